@@ -1,0 +1,15 @@
+"""Failures that the user can mend. Each message says what went wrong, where, and what to do."""
+
+
+class CodetuneError(Exception):
+    """The work could not be done. The command exits with 1."""
+
+
+class UsageError(CodetuneError):
+    """The options make no sense, alone or together. The command exits with 2."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's complaint, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

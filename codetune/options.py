@@ -1,0 +1,63 @@
+"""Declares a setting once, as a dataclass field. The flags, the TOML file and the checks are views of it."""
+
+import dataclasses
+import typing
+from pathlib import Path
+from typing import Any, Literal, NewType, TypeVar
+
+from codetune.errors import UsageError
+
+T = TypeVar("T")
+
+Count = NewType("Count", int)
+"""A whole number that the command line also takes as 500M or 2B."""
+
+
+def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:
+    return dataclasses.field(default=default, metadata={"group": group, "help": help, "low": low, "high": high})
+
+
+def required(group: str, help: str) -> Any:
+    return dataclasses.field(metadata={"group": group, "help": help})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_options(settings: Any) -> None:
+    """Enforces each field's range and choices, and takes a lone string for a tuple or a path."""
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if value is None:
+            continue
+        kind, choices = typing.get_origin(field.type), typing.get_args(field.type)
+        low, high = field.metadata.get("low"), field.metadata.get("high")
+        if kind is tuple:
+            items = [value] if isinstance(value, str | Path | float | int) else value
+            object.__setattr__(settings, field.name, tuple(choices[0](item) for item in items))
+        elif Path in (field.type, *choices):
+            object.__setattr__(settings, field.name, Path(value).expanduser())
+        elif kind is Literal and value not in choices:
+            raise UsageError(f"{flag(field.name)} takes one of {', '.join(choices)}, not {value!r}.")
+        elif low is not None and not value >= low:
+            raise UsageError(f"{flag(field.name)} must be at least {low}, not {value}.")
+        elif high is not None and not value <= high:
+            raise UsageError(f"{flag(field.name)} must be at most {high}, not {value}.")
+
+
+def changed(settings: Any, *names: str) -> list[str]:
+    """The flags among `names` that are not at their default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+    return [flag(name) for name in names if getattr(settings, name) != defaults[name]]
+
+
+def refuse_together(settings: Any, *names: str) -> None:
+    if len(given := changed(settings, *names)) > 1:
+        raise UsageError(f"{' and '.join(given)} exclude each other. Pass one of them.")
+
+
+def refuse_unused(settings: Any, why: str, *names: str) -> None:
+    """Every option acts or is an error: refuses those of `names` that were set though they cannot act."""
+    if given := changed(settings, *names):
+        raise UsageError(f"{given[0]} has no effect {why}. Leave it out.")

@@ -1,0 +1,253 @@
+"""Python to SPy, one logical line at a time.
+
+No tree is built, which is what makes it fast. That is safe because the text has passed the syntax check: in
+a valid program, a line's first token and its bracket depth settle what every other token means.
+"""
+
+import functools
+import keyword
+import re
+from collections.abc import Iterator
+
+from codetune.spy import grammar
+from codetune.spy.grammar import BLOCK_END, BLOCK_START, CLOSERS, COMPOUND, CONCAT, LINE_SEP, OPENERS
+from codetune.spy.literals import lift, restore
+from codetune.spy.syntax import check_syntax, error_at
+
+_TOKEN = re.compile(
+    rf" *+([(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}"
+    r"|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\])"
+)
+_SPELLING = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")} | {",": " "}
+_STATEMENT = {text: name for name, text in grammar.STATEMENTS.items()}
+_CONTEXTUAL = frozenset({"*", "**", "for", "import"})
+_OPERAND_FOLLOWS = frozenset(["", *keyword.kwlist, *_SPELLING, *"([{:=*", ":="]) - {"True", "False", "None", "..."}
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"()[]{}\n"))
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"[{]}", b"(())")
+_SHORT_LINE = 200
+_SPACED_DOT = re.compile(r"\.(?<=\s\.)")
+_INTEGER = re.compile(r"[0-9][0-9_]*")
+_ADJACENT_STRINGS = re.compile(rf'"#*(?={grammar.STRING})')
+_SPARE_SEPARATOR = re.compile(rf"{LINE_SEP}(?={BLOCK_END}|<\w+_stmt>|<async_keyword>)")
+
+
+class _LazyImportError(Exception):
+    """Python 3.15's `lazy import` passes the syntax check, but SPy has no spelling for it."""
+
+
+def encode(text: str) -> str:
+    """The SPy form of a Python program. Raises a ValueError, with a position, if it does not parse."""
+    text = text.removeprefix("\ufeff")
+    check_syntax(text)
+    lifted = lift(text)
+    if lifted.unclosed:
+        raise error_at(text, len(text) - len(lifted.unclosed), "this string is never closed")
+    try:
+        skeleton, open_blocks = encode_skeleton(lifted.skeleton)
+    except _LazyImportError:
+        raise error_at(text, text.find("lazy"), "lazy imports are newer than Python 3.14") from None
+    return finish(skeleton + BLOCK_END * len(open_blocks), lifted.literals)
+
+
+def finish(skeleton: str, literals: list[str]) -> str:
+    return restore(_SPARE_SEPARATOR.sub("", skeleton).replace("#", "#\n"), literals)
+
+
+def encode_skeleton(skeleton: str) -> tuple[str, list[int]]:
+    """The SPy skeleton, and the indentation of each header whose block is still open at its end."""
+    out: list[str] = []
+    headers: list[int] = []
+    in_match = [False]
+    comments: list[int] = []  # Comments on their own lines wait to learn which block the next code is in.
+    skeleton = skeleton.replace("\r\n", "\n").replace("\r", "\n")
+
+    def close_blocks(indent: int) -> None:
+        while headers and indent <= headers[-1]:
+            headers.pop()
+            in_match.pop()
+            out.append(BLOCK_END)
+
+    def place_comments(next_indent: int) -> None:
+        for indent in comments:
+            close_blocks(max(indent, next_indent))
+            out.append("#")
+        comments.clear()
+
+    for indent, line in _logical_lines(skeleton):
+        if line == "#":
+            comments.append(indent)
+            continue
+        if comments:
+            place_comments(indent)
+        if headers and indent <= headers[-1]:
+            close_blocks(indent)
+        encode_line = _encode_short_line if len(line) <= _SHORT_LINE else _encode_line
+        encoded = encode_line(line, in_match[-1])
+        out.append(encoded)
+        if encoded.endswith(BLOCK_START):
+            headers.append(indent)
+            in_match.append(line.startswith("match"))
+    place_comments(0)
+    return "".join(out), headers
+
+
+def _logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
+    """Each logical line that is not blank, as its indentation and its text."""
+    brackets = skeleton.encode().translate(_ONE_KIND_OF_BRACKET, _NOT_BRACKETS).replace(b"()", b"")
+    only_spaces = "\t" not in skeleton and "\f" not in skeleton
+    depth = indent = 0
+    parts: list[str] = []
+    for line, marks in zip(skeleton.split("\n"), brackets.split(b"\n"), strict=True):
+        if not (code := line.lstrip()) and not parts:
+            continue
+        if not parts or (not indent and parts == ["\\"]):  # After a lone backslash at the margin, count on.
+            parts.clear()
+            indent = len(line) - len(code)
+            if not only_spaces:
+                indent = len(line[:indent].rpartition("\f")[2].expandtabs())
+        if marks:
+            depth += len(marks) - 2 * marks.count(b")")
+        if depth > 0 or code[-1:] == "\\":
+            parts.append(code)
+        elif not parts:
+            yield indent, code
+        else:
+            if joined := " ".join([*parts, code]).replace("\\", " ").strip():
+                yield indent, joined
+            parts.clear()
+    if joined := " ".join(parts).replace("\\", " ").strip():
+        yield indent, joined
+
+
+def _encode_line(line: str, in_match: bool) -> str:
+    tokens = _TOKEN.findall(line)
+    if "." in line and _SPACED_DOT.search(line):
+        tokens = _bracket_integers(tokens)
+    comment = tokens.pop() if tokens[-1] == "#" else ""
+    if tokens[-1] == ":":
+        return _header(tokens[:-1]) + comment + BLOCK_START
+    if in_match or tokens[0] in COMPOUND or tokens[0] == "async":
+        colon = _header_colon(tokens)
+        body = _simple_statements(tokens[colon + 1 :])
+        return _header(tokens[:colon]) + BLOCK_START + body + comment + BLOCK_END
+    return _simple_statements(tokens) + (comment or LINE_SEP)
+
+
+_encode_short_line = functools.lru_cache(4096)(_encode_line)  # Nearly half of all lines repeat a recent one.
+
+
+def _bracket_integers(tokens: list[str]) -> list[str]:
+    """`1 .real` becomes `(1).real`, the same tree, because without its space it would be a float."""
+    out: list[str] = []
+    for token in tokens:
+        if token == "." and out and _INTEGER.fullmatch(out[-1]):
+            out[-1:] = ["(", out[-1], ")"]
+        out.append(token)
+    return out
+
+
+def _header_colon(tokens: list[str]) -> int:
+    depth = lambdas = 0
+    for index, token in enumerate(tokens):
+        depth += (token in OPENERS) - (token in CLOSERS)
+        if depth == 0:
+            lambdas += (token == "lambda") - (token == ":")
+            if lambdas < 0:
+                return index
+    return len(tokens)
+
+
+def _after_bracket(tokens: list[str], start: int) -> int:
+    depth = 0
+    for index in range(start, len(tokens)):
+        depth += (tokens[index] in OPENERS) - (tokens[index] in CLOSERS)
+        if depth == 0:
+            return index + 1
+    return len(tokens)
+
+
+def _header(tokens: list[str]) -> str:
+    first, rest = tokens[0], tokens[1:]
+    if first == "async":
+        return _SPELLING[first] + _header(rest)
+    if first == "def":
+        return _STATEMENT[first] + _signature(rest)
+    if first == "for":
+        return _STATEMENT[first] + _expression(tokens).removeprefix(_SPELLING[first])
+    if first == "except" and rest[:1] == ["*"]:
+        first, rest = "except*", rest[1:]
+    return _STATEMENT[first] + _expression(rest)
+
+
+def _signature(tokens: list[str]) -> str:
+    start = _after_bracket(tokens, 1) if tokens[1] == "[" else 1
+    end = _after_bracket(tokens, start)
+    parameters = tokens[start + 1 : end - 1]
+    if "#" in parameters:
+        return _expression(tokens)
+    return _expression([*tokens[:start], ",", *parameters, *tokens[end:]])
+
+
+def _simple_statements(tokens: list[str]) -> str:
+    if ";" not in tokens:
+        return _simple_statement(tokens)
+    statements: list[list[str]] = [[]]
+    for token in tokens:
+        if token == ";":
+            statements.append([])
+        else:
+            statements[-1].append(token)
+    return LINE_SEP.join(_simple_statement(statement) for statement in statements if statement)
+
+
+def _simple_statement(tokens: list[str]) -> str:
+    first = tokens[0]
+    if first == "from":
+        return _import_from(tokens)
+    if first in ("import", "assert", "del") or (first == "type" and _names_an_alias(tokens)):
+        return _STATEMENT[first] + _expression(tokens[1:])
+    return _expression(tokens)
+
+
+def _names_an_alias(tokens: list[str]) -> bool:
+    return len(tokens) > 1 and re.fullmatch(grammar.NAME, tokens[1]) is not None and not keyword.iskeyword(tokens[1])
+
+
+def _import_from(tokens: list[str]) -> str:
+    middle = tokens.index("import")
+    module, names = "".join(tokens[1:middle]), tokens[middle + 1 :]
+    if names[0] == "(" and "#" not in names:
+        names = names[1 : -2 if names[-2] == "," else -1]
+    start = _STATEMENT["from __future__ import"] if module == "__future__" else _STATEMENT["from"] + module
+    return f"{start} {_expression(names)}"
+
+
+def _expression(tokens: list[str]) -> str:
+    simple = _CONTEXTUAL.isdisjoint(tokens)
+    text = "".join(map(_SPELLING.get, tokens, tokens) if simple else _spell_in_context(tokens))
+    return _ADJACENT_STRINGS.sub(rf"\g<0>{CONCAT}", text) if text.count('"') > 1 else text
+
+
+def _spell_in_context(tokens: list[str]) -> Iterator[str]:
+    depth, previous = 0, ""
+    targets: list[int] = []  # The depth of each `for` that still waits for its `in`.
+    for token in tokens:
+        spelled = _SPELLING.get(token, token)
+        if token in OPENERS:
+            depth += 1
+        elif token in CLOSERS:
+            depth -= 1
+        elif token == "for":
+            targets.append(depth)
+        elif token in (",", "in") and targets and targets[-1] == depth:
+            spelled = "," if token == "," else " "
+            if token == "in":
+                targets.pop()
+        elif token in ("*", "**") and previous not in _OPERAND_FOLLOWS:
+            spelled = "<times>" if token == "*" else "<power>"
+        elif token == "import":
+            raise _LazyImportError
+        if token != "#":
+            previous = token
+        yield spelled

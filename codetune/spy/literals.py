@@ -1,0 +1,112 @@
+"""Lifts strings and comments out of a text, and puts them back.
+
+Python and SPy spell these alike and neither direction may touch them. What remains is the skeleton: the
+text with `"` for each string (its prefix stays) and `#` for each comment. F-strings and t-strings are
+followed through their fields as PEP 701 defines them, since no flat pattern finds the end of `f"{d["a"]}"`.
+"""
+
+import re
+from dataclasses import dataclass
+
+_START = re.compile(r"""["'#]""")
+_LITERAL = re.compile(
+    r"#[^\r\n]*+"
+    r'|"""(?:[^"\\]++|\\.|"(?!""))*+"""'
+    r"|'''(?:[^'\\]++|\\.|'(?!''))*+'''"
+    r'|"(?!"")(?:[^"\\\r\n]++|\\\r\n|\\.)*+"'
+    r"|'(?!'')(?:[^'\\\r\n]++|\\\r\n|\\.)*+'",
+    re.DOTALL,
+)
+_FORMAT_PREFIX = re.compile(r"(?<![0-9A-Za-z_\x80-\U0010ffff])(?:[fFtT][rR]?|[rR][fFtT])\Z")
+_IN_TEXT = re.compile(r"""\\N\{[-A-Za-z0-9 ]*\}|\\\r\n|\\[^{}]|[{}"'\r\n]""")
+_IN_RAW_TEXT = re.compile(r"""\\\r\n|\\[^{}]|[{}"'\r\n]""")
+_IN_FIELD = re.compile(r"""["'#:()\[\]{}]""")
+_STAND_IN = re.compile(r'["#]')
+
+
+@dataclass(frozen=True)
+class Lifted:
+    skeleton: str
+    literals: list[str]
+    unclosed: str  # From the quote of a string that never closes to the end of the text; usually empty.
+
+
+def lift(text: str) -> Lifted:
+    skeleton: list[str] = []
+    literals: list[str] = []
+    position = 0
+    while found := _START.search(text, position):
+        start = found.start()
+        skeleton.append(text[position:start])
+        if text[start - 1] in "fFtTrR" and (prefix := _format_prefix(text, start)):
+            position = _formatted_end(text, start, prefix)
+        else:
+            position = _flat_end(text, start)
+        if position < 0:
+            return Lifted("".join(skeleton), literals, text[start:])
+        skeleton.append("#" if text[start] == "#" else '"')
+        literals.append(text[start:position])
+    skeleton.append(text[position:])
+    return Lifted("".join(skeleton), literals, "")
+
+
+def restore(skeleton: str, literals: list[str]) -> str:
+    code = _STAND_IN.split(skeleton)
+    parts = [""] * (2 * len(code) - 1)
+    parts[::2], parts[1::2] = code, literals[: len(code) - 1]
+    return "".join(parts)
+
+
+def _flat_end(text: str, start: int) -> int:
+    found = _LITERAL.match(text, start)
+    return found.end() if found else -1
+
+
+def _format_prefix(text: str, start: int) -> str:
+    found = _FORMAT_PREFIX.search(text, max(start - 2, 0), start)
+    return found[0] if found and text[start] != "#" else ""
+
+
+def _formatted_end(text: str, start: int, prefix: str) -> int:
+    """Where the f-string or t-string at `start` ends, or -1."""
+    # One entry for each construct that is open: a quote for a string's text, "{" for a field, ":" for its
+    # format, "(" for any bracket inside a field. Each holds the pattern that scans its string's text.
+    stack: list[tuple[str, re.Pattern[str]]] = []
+
+    def open_string(start: int, prefix: str) -> int:
+        quote = text[start] * (3 if text.startswith(text[start] * 3, start) else 1)
+        stack.append((quote, _IN_RAW_TEXT if "r" in prefix.lower() else _IN_TEXT))
+        return start + len(quote)
+
+    position = open_string(start, prefix)
+    while stack:
+        inside, pattern = stack[-1]
+        in_code = inside in ("{", "(")
+        found = (_IN_FIELD if in_code else pattern).search(text, position) if position >= 0 else None
+        if not found:
+            return -1
+        mark, start, position = found[0], found.start(), found.end()
+        if in_code:
+            if mark in "\"'#":
+                prefix = _format_prefix(text, start)
+                position = open_string(start, prefix) if prefix else _flat_end(text, start)
+            elif mark in "([{":
+                stack.append(("(", pattern))
+            elif mark != ":":
+                stack.pop()
+            elif inside == "{":
+                stack[-1] = (":", pattern)
+        elif mark == "{":
+            if inside != ":" and text.startswith("{", position):
+                position += 1
+            else:
+                stack.append(("{", pattern))
+        elif inside == ":":
+            if mark == "}":
+                stack.pop()
+        elif text.startswith(inside, start):
+            stack.pop()
+            position = start + len(inside)
+        elif mark in "\r\n" and len(inside) == 1:
+            return -1
+    return position

@@ -1,0 +1,80 @@
+"""Says whether a text is Python, by the 3.14 grammar whichever interpreter runs this."""
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import ast_serialize
+
+T = TypeVar("T")
+
+MAX_CHARACTERS = 4_000_000
+
+# The parser recurses once for each link of a chain such as a+b+c or a.b().c, and each link needs a symbol.
+_NOT_LINKS = bytes(set(range(256)) - set(b"+-*/%@&|^<>.([:"))
+_STACK_PER_LINK = 2048
+_LINKS_ANY_STACK_HOLDS = 4_000
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+_stack_size_lock = threading.Lock()
+
+
+class SourceError(ValueError):
+    """Bad Python or bad SPy, with its position. Lines and columns count from 1."""
+
+    def __init__(self, reason: str, line: int, column: int) -> None:
+        super().__init__(reason, line, column)
+        self.reason, self.line, self.column = reason, line, column
+
+    def __str__(self) -> str:
+        return f"line {self.line}, column {self.column}: {self.reason}"
+
+
+def error_at(text: str, offset: int, reason: str) -> SourceError:
+    lines = _LINE_BREAK.split(text[:offset])
+    return SourceError(reason, len(lines), len(lines[-1]) + 1)
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise error_at(text, MAX_CHARACTERS, f"the text is longer than {MAX_CHARACTERS:,} characters")
+
+
+def check_syntax(text: str) -> None:
+    """Raises a SourceError unless `text` parses."""
+    check_size(text)
+    if "\0" in text:
+        raise error_at(text, text.index("\0"), "source code cannot hold a null character")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise error_at(text, error.start, "source code cannot hold a lone surrogate") from None
+    errors = with_stack_for(text, lambda: ast_serialize.parse("<text>", text, python_version=(3, 14))[1])
+    for found in errors:
+        # CPython's parser takes a repeated keyword argument; only its compiler objects.
+        if found.get("blocker") and not found["message"].startswith("Duplicate keyword"):
+            raise SourceError(found["message"], found["line"], max(found["column"], 1))
+
+
+def is_python(text: str) -> bool:
+    try:
+        check_syntax(text)
+    except SourceError:
+        return False
+    return True
+
+
+def with_stack_for(text: str, parse: Callable[[], T]) -> T:
+    """Runs a recursive native parser where `text` cannot overflow its stack. Unused stack costs no memory."""
+    links = len(text.encode().translate(None, _NOT_LINKS))
+    if links <= _LINKS_ANY_STACK_HOLDS:
+        return parse()
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(((links * _STACK_PER_LINK >> 24) + 1) << 24)
+            try:
+                result = thread.submit(parse)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
