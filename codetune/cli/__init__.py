@@ -1,0 +1,64 @@
+"""The commands. Each parses its options, calls one function and prints the result."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from codetune import __version__
+from codetune.cli import preprocess, train
+from codetune.errors import CodetuneError, UsageError, first_line
+
+app = typer.Typer(
+    help="Preprocess code into packed shards, then fine-tune a model on them.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("preprocess")(preprocess.command)
+app.command("train")(train.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"codetune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)] = False,
+    debug: Annotated[bool, typer.Option("--debug", hidden=True)] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # The libraries' own bars and advice would bury ours. Set before they are imported, and inherited by workers.
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    debug = "--debug" in sys.argv
+    if not debug:
+        for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+            os.environ.setdefault(name, "error")
+    try:
+        app(prog_name="codetune")
+    except Exception as error:
+        if debug:
+            raise
+        from codetune.cli.terminal import say
+
+        say(f"Error: {_explain(error)}", logging.ERROR)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, CodetuneError):
+        return str(error)
+    if isinstance(error, ConnectionError):
+        return f"{first_line(error)}. Check the network, then run the same command again."
+    if isinstance(error, OSError) and error.errno:
+        place = f" at {error.filename}" if error.filename else ""
+        return f"{os.strerror(error.errno)}{place}. Mend that, then run the same command again."
+    return f"{type(error).__name__}: {first_line(error)}. Run again with --debug to see where it arose."

@@ -1,0 +1,106 @@
+"""Makes a command's flags, and the keys of its --config file, from its settings dataclass."""
+
+import dataclasses
+import difflib
+import inspect
+import tomllib
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from codetune.errors import UsageError
+from codetune.options import Count, flag
+from codetune.units import parse_count
+
+Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.", rich_help_panel="General")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.", rich_help_panel="General")]
+
+
+def with_flags_of(settings_type: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Turns `run(settings, **own_flags)` into a typer command."""
+    fields = dataclasses.fields(settings_type)
+
+    def decorate(run: Callable[..., None]) -> Callable[..., None]:
+        own = list(inspect.signature(run).parameters.values())[1:]
+
+        def command(config: Path | None, debug: bool, **values: Any) -> None:
+            from codetune.cli.terminal import show_log
+
+            show_log()
+            own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
+            run(settings_type(**{name: value for name, value in values.items() if value is not None}), **own_values)
+
+        config = typer.Option(
+            help="A TOML file with any of these options. Flags win.",
+            metavar="FILE",
+            rich_help_panel="General",
+            callback=_read_config,
+            is_eager=True,
+        )
+        parameters = [
+            *map(_parameter, fields),
+            *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
+            _keyword("config", Annotated[Path | None, config], None),
+            _keyword("debug", Debug, False),
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        command.__doc__ = run.__doc__
+        return command
+
+    return decorate
+
+
+def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    kind: Any = field.type
+    default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+    name, details = flag(field.name), {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
+    if typing.get_origin(kind) is tuple:
+        kind, default = list[typing.get_args(kind)[0]] | None, default or None  # type: ignore[misc]
+    elif Count in (kind, *typing.get_args(kind)):
+        kind, details = int | None, details | {"parser": _count, "metavar": "COUNT"}
+    elif kind in (bool, bool | None) and default is not False:
+        name += f"/--no-{name[2:]}"
+    return _keyword(field.name, Annotated[kind, typer.Option(name, **details)], default)
+
+
+def _count(text: str) -> int:
+    try:
+        return parse_count(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+def _read_config(context: typer.Context, path: Path | None) -> None:
+    """The file's values become the defaults. It may hold a table for each command, or one command's keys."""
+    if path is None:
+        return
+    try:
+        file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path} cannot be read as TOML ({error}). Check --config.") from error
+    commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
+    tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}
+    known = {p.opts[0].removeprefix("--"): p for p in context.command.params if p.name not in ("config", "debug")}
+    defaults = {}
+    for key, value in (file | tables.get(context.info_name or "", {})).items():
+        name = key.replace("_", "-")
+        if name not in known and name.removeprefix("no-") in known and isinstance(value, bool):
+            name, value = name.removeprefix("no-"), not value
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            cure = f"Did you mean {close[0]}?" if close else "See --help for its options."
+            raise UsageError(f"{path} sets {key}, which `codetune {context.info_name}` does not have. {cure}")
+        values = value if isinstance(value, list) else [value]
+        if any(isinstance(item, dict | list) for item in values) or (len(values) != 1 and not known[name].multiple):
+            raise UsageError(f"{path} gives {key} a table or a list. Write it as you would after {flag(name)}.")
+        texts = [str(item) for item in values]  # As text, so that they are checked exactly as flags are.
+        defaults[str(known[name].name)] = texts if known[name].multiple else texts[0]
+    context.default_map = defaults

@@ -1,0 +1,85 @@
+"""Notes and progress on stderr, results on stdout. Text from users' files never acts on the terminal."""
+
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import rich.console
+import rich.progress
+import rich.table
+
+from codetune.progress import OnProgress, Progress
+from codetune.units import duration_text, size_text
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 30  # Where stderr is a log file, progress is a plain line now and then.
+
+_stderr = rich.console.Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def harmless(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str, level: int = logging.INFO) -> None:
+    _stderr.print(harmless(text), style={logging.WARNING: "yellow", logging.ERROR: "red"}.get(level))
+
+
+def print_facts(facts: Iterable[tuple[str, object]]) -> None:
+    facts = list(facts)
+    width = max(len(name) for name, _ in facts)
+    for name, value in facts:
+        print(harmless(f"{name:<{width}}  {value}".replace("\n", "\\n").rstrip()))
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), record.levelno)
+
+
+def show_log() -> None:
+    log = logging.getLogger("codetune")
+    log.handlers, log.propagate = [_Say()], False
+    log.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress_bar() -> Iterator[OnProgress]:
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(20),
+        rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=rich.table.Column(ratio=1)),
+        console=_stderr,
+        transient=True,
+        redirect_stdout=False,
+        disable=not _stderr.is_terminal,
+    )
+    task = bar.add_task("", status="", visible=False)
+    starts: dict[str, tuple[float, int]] = {}
+    last_line = time.monotonic()
+
+    def show(progress: Progress) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        since, done_before = starts.setdefault(progress.phase, (now, progress.done))
+        status = _status(progress, (progress.done - done_before) / max(now - since, 1e-9))
+        bar.update(task, description=progress.phase, completed=progress.done, total=progress.total, status=status)
+        bar.update(task, visible=True)
+        if not _stderr.is_terminal and now - last_line > _SECONDS_BETWEEN_LINES:
+            say(f"{progress.phase}: {status}")
+            last_line = now
+
+    with bar:
+        yield show
+
+
+def _status(progress: Progress, rate: float) -> str:
+    in_bytes = progress.unit == "bytes"
+    whole = f"{size_text(progress.total)}" if in_bytes else f"{progress.total:,} {progress.unit}"
+    parts = [f"{progress.done / max(progress.total, 1):.0%} of {whole}"]
+    if rate > 0:
+        speed = size_text(rate) if in_bytes else f"{rate:,.{2 if rate < 100 else 0}f} {progress.unit}"
+        parts += [f"{speed}/s", f"{duration_text((progress.total - progress.done) / rate)} left"]
+    return ", ".join([*parts, progress.note] if progress.note else parts)

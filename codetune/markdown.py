@@ -1,0 +1,16 @@
+"""Markdown for cards, in which a user's text stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+
+def code(value: object) -> str:
+    """`value` as a code span that no name or template can break out of, also in a table."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)).replace("|", "\\|")
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)

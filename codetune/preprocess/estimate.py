@@ -1,0 +1,46 @@
+"""Guesses the size of the job from the start of each source, to refuse one that cannot fit on the disk."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+
+from codetune.errors import CodetuneError
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.unit import Source
+from codetune.shards.rows import token_type
+from codetune.units import size_text
+
+log = logging.getLogger(__name__)
+
+_CHARACTERS_PER_TOKEN = 3.2  # On the low side for code, so that the guess errs towards more disk.
+_BYTES_PER_RECORD = 400  # In the scratch files and the ledger together.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    documents: float
+    tokens: float
+    disk: int
+
+
+def estimate(sources: list[Source], settings: PreprocessSettings, vocab_size: int, workers: int) -> Estimate:
+    documents = sum(source.size * source.documents_per_byte for source in sources)
+    tokens = sum(source.size * source.characters_per_byte for source in sources) / _CHARACTERS_PER_TOKEN
+    if not settings.validation_size:
+        tokens *= min(settings.sample + settings.held_out_share, 1)
+    share = min(1, (settings.limit or documents) / max(documents, 1), (settings.max_tokens or tokens) / max(tokens, 1))
+    documents, tokens = documents * share, tokens * share
+    # Scratch files go as they are packed, so only the shards being written exist twice.
+    at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
+    return Estimate(documents, tokens, int(at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD))
+
+
+def check_disk(needed: int, settings: PreprocessSettings) -> None:
+    written = sum(path.stat().st_size for path in settings.out.rglob("*") if path.is_file())
+    free = shutil.disk_usage(settings.out).free
+    if needed - written > free:
+        raise CodetuneError(
+            f"This needs about {size_text(needed)} in {settings.out}, which has {size_text(free)} free. "
+            "Take a part with --max-tokens (500M needs about 1 GB), or choose another --out."
+        )
+    log.info("This needs about %s of disk; %s is free.", size_text(needed), size_text(free))

@@ -1,0 +1,65 @@
+"""Cuts token sequences into pieces and gives each piece a row. Only lengths are handled here."""
+
+import bisect
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from codetune.shards.rows import Array, ends
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """In the order of the tokens, which they cover without gap. Within a row, pieces keep that order."""
+
+    lengths: Array
+    rows: Array
+
+
+def pack(lengths: Array, seq_length: int, mode: str) -> Pieces:
+    if mode == "concat":
+        boundaries = ends(lengths)
+        cuts = np.union1d(boundaries, np.arange(0, boundaries[-1], seq_length))
+        return Pieces(np.diff(cuts), cuts[:-1] // seq_length)
+    pieces = _cut(lengths.astype(np.int64), seq_length)
+    return Pieces(pieces, np.arange(len(pieces)) if mode == "none" else _best_fit(pieces, seq_length))
+
+
+def _cut(lengths: Array, seq_length: int) -> Array:
+    """Full rows, then a remainder."""
+    counts = -(-lengths // seq_length)
+    last = np.cumsum(counts) - 1
+    pieces = np.full(counts.sum(), seq_length)
+    pieces[last] = lengths - (counts - 1) * seq_length
+    # A piece's first token is never a target, so an EOS that stood alone would not be learned.
+    alone = last[(pieces[last] == 1) & (counts > 1)]
+    pieces[alone] += 1
+    pieces[alone - 1] -= 1
+    return pieces
+
+
+def _best_fit(lengths: Array, seq_length: int) -> Array:
+    """Best-fit decreasing: each piece, longest first, goes to the fullest row that has room for it."""
+    rows = np.empty(len(lengths), np.int64)
+    rows_with_room: defaultdict[int, list[int]] = defaultdict(list)
+    rooms: list[int] = []  # The keys of rows_with_room, in order.
+    opened = 0
+    order = np.argsort(-lengths, kind="stable")
+    for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        place = bisect.bisect_left(rooms, length)
+        if place == len(rooms):
+            row, room, opened = opened, seq_length, opened + 1
+        else:
+            room = rooms[place]
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rooms[place]
+        rows[piece] = row
+        if left := room - length:
+            if not rows_with_room[left]:
+                bisect.insort(rooms, left)
+            rows_with_room[left].append(row)
+    # Number the rows by their first piece, so that a shard reads roughly in the order of the source.
+    first_pieces = np.unique(rows, return_index=True)[1]
+    return np.asarray(np.argsort(np.argsort(first_pieces))[rows])

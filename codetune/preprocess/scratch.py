@@ -1,0 +1,59 @@
+"""The files that pass from one phase to the next. A file that exists is whole, which is all that resuming needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from codetune.files import written_whole
+from codetune.shards.ledger import LEDGER
+from codetune.shards.rows import Array
+
+# What the map phase knows of a document: the ledger's columns that need no plan, then what the plan needs.
+RECORDS = pa.schema(
+    [
+        *(field for field in LEDGER if field.name not in ("id", "duplicate_of", "split", "pieces")),
+        ("key", pa.uint64()),  # The first bytes of the curated text's SHA-256: equal for copies.
+        ("validation_draw", pa.float64()),
+        ("sampled", pa.bool_()),
+        ("lengths", pa.list_(pa.uint32())),  # Of the token sequences that it became; usually one.
+        ("tokens", pa.uint32()),
+        ("plain_tokens", pa.uint32()),  # What it would take without rewriting; 0 outside a sample.
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    folder: Path
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.folder / "tokenizer"
+
+    def records(self, unit: int) -> Path:
+        return self.folder / "units" / f"{unit}.records"
+
+    def tokens(self, unit: int) -> Path:
+        return self.folder / "units" / f"{unit}.tokens"
+
+    def mask(self, unit: int) -> Path:
+        return self.folder / "units" / f"{unit}.mask"
+
+    def placements(self, split: str, number: int) -> Path:
+        return self.folder / "packed" / f"{split}-{number}.pieces"
+
+    def packed(self, split: str, number: int) -> Path:
+        return self.folder / "packed" / f"{split}-{number}.json"
+
+    def write_records(self, unit: int, records: pa.Table) -> None:
+        with written_whole(self.records(unit)) as path, pa.ipc.new_file(str(path), RECORDS) as file:
+            file.write_table(records)
+
+    def read_records(self, unit: int) -> pa.Table:
+        return pa.ipc.open_file(pa.py_buffer(self.records(unit).read_bytes())).read_all()
+
+
+def write_array(path: Path, values: Array) -> None:
+    with written_whole(path) as temporary:
+        temporary.write_bytes(values.data)

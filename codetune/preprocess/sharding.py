@@ -1,0 +1,94 @@
+"""Phase three. A window of kept documents becomes one shard, whoever runs it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from codetune.files import write_text
+from codetune.preprocess.mapping import Recipe
+from codetune.preprocess.packing import Pieces, pack
+from codetune.preprocess.planning import Window
+from codetune.preprocess.scratch import write_array
+from codetune.shards.manifest import Shard
+from codetune.shards.rows import Array, Rows, ends, schema, token_type
+from codetune.shards.writer import BATCH_TOKENS, shard_path, write_shard
+
+PLACEMENT = np.dtype([("id", "<i8"), ("shard", "<u4"), ("row", "<u4"), ("start", "<u4"), ("length", "<u4")])
+
+
+def pack_window(recipe: Recipe, window: Window, unit_starts: Array) -> None:
+    tokens, mask, lengths, owners = _gather(recipe, window.ids, unit_starts)
+    pieces = pack(lengths, recipe.settings.seq_length, recipe.settings.packing)
+    shard, placements = write_pieces(
+        recipe.settings.out, window, recipe.settings.seq_length, tokens, mask, pieces
+    )
+    placements["id"] = owners[np.searchsorted(ends(lengths), ends(pieces.lengths)[:-1], side="right") - 1]
+    write_array(recipe.scratch.placements(window.split, window.number), placements)
+    write_text(recipe.scratch.packed(window.split, window.number), shard.model_dump_json())
+
+
+def units_of(ids: Array, unit_starts: Array) -> Array:
+    return np.searchsorted(unit_starts, ids, side="right") - 1
+
+
+def write_pieces(
+    folder: Path, window: Window, seq_length: int, tokens: Array, mask: Array | None, pieces: Pieces
+) -> tuple[Shard, Array]:
+    """Writes the shard, and returns where each piece went. The placements' ids are left to the caller."""
+    order = np.argsort(pieces.rows, kind="stable")
+    lengths, sources = pieces.lengths[order], ends(pieces.lengths)[order]
+    piece_ends, token_ends = ends(np.bincount(pieces.rows)), ends(lengths)
+
+    def batches() -> Iterator[Rows]:
+        step = max(BATCH_TOKENS // seq_length, 1)
+        for first_row in range(0, len(piece_ends) - 1, step):
+            cuts = piece_ends[first_row : first_row + step + 1]
+            own = slice(cuts[0], cuts[-1])
+            yield Rows(
+                tokens=_joined(tokens, sources[own], lengths[own]),
+                row_ends=token_ends[cuts] - token_ends[cuts[0]],
+                piece_lengths=lengths[own],
+                piece_ends=cuts - cuts[0],
+                mask=None if mask is None else _joined(mask, sources[own], lengths[own]),
+            )
+
+    path = shard_path(window.split, window.number)
+    shard = write_shard(folder, path, schema(tokens.dtype, mask is not None), batches())
+    placements = np.zeros(len(order), PLACEMENT)
+    placements["shard"], placements["row"], placements["length"] = window.number, pieces.rows, pieces.lengths
+    placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
+    return shard, placements
+
+
+def _gather(recipe: Recipe, ids: Array, unit_starts: Array) -> tuple[Array, Array | None, Array, Array]:
+    """The documents' tokens and mask end to end, the length of each sequence, and the id that it belongs to."""
+    units = units_of(ids, unit_starts)
+    spans, lengths, owners = [], [], []
+    for unit in np.unique(units).tolist():
+        own = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
+        records, rows = recipe.scratch.read_records(unit), own - unit_starts[unit]
+        sizes, sequences = records["tokens"].to_numpy(), records["lengths"].take(rows)
+        spans.append((unit, ends(sizes)[rows], sizes[rows]))
+        lengths.append(pc.list_flatten(sequences).to_numpy())
+        owners.append(np.repeat(own, pc.list_value_length(sequences).to_numpy()))
+    scratch = recipe.scratch
+    tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(recipe.vocab_size))
+    has_mask = scratch.mask(spans[0][0]).exists()
+    mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
+    return tokens, mask, np.concatenate(lengths), np.concatenate(owners)
+
+
+def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
+    values, position = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype), 0
+    for path, starts, sizes in spans:
+        part = _joined(np.asarray(np.memmap(path, dtype, "r")), starts, sizes)
+        values[position : position + len(part)] = part
+        position += len(part)
+    return values
+
+
+def _joined(values: Array, starts: Array, lengths: Array) -> Array:
+    return np.concatenate([values[s : s + n] for s, n in zip(starts.tolist(), lengths.tolist(), strict=True)])

@@ -1,0 +1,104 @@
+"""Datasets on the Hub. `datasets` says which files make up a split; they are then read in ranges, at one commit."""
+
+import logging
+from functools import partial
+
+from huggingface_hub import HfApi, HfFileSystem, RepoFolder, errors
+
+from codetune.errors import CodetuneError, first_line
+from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, PYTHON, canonical
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources import records
+from codetune.preprocess.sources.datafile import DataFile, format_of
+from codetune.preprocess.sources.unit import Source
+from codetune.preprocess.sources.walking import path_filter
+from codetune.shards import manifest
+
+log = logging.getLogger(__name__)
+
+
+def open_hub(name: str, split: str, settings: PreprocessSettings) -> Source:
+    page = f"https://huggingface.co/datasets/{name}"
+    try:
+        return _open(name, split, page, settings)
+    except errors.GatedRepoError as error:
+        raise CodetuneError(f"{name} is gated. Accept its terms at {page}, then run `hf auth login`.") from error
+    except errors.RevisionNotFoundError as error:
+        raise CodetuneError(f"{name} has no revision {settings.revision}. Check --revision.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise CodetuneError(
+            f"{name} is neither a file or folder here nor a dataset on the Hub. "
+            "Check the name; a private dataset needs `hf auth login`."
+        ) from error
+    except CodetuneError:
+        raise
+    except Exception as error:  # The client's network errors share no narrower class.
+        raise CodetuneError(
+            f"{name} is not a file or folder here, and the Hub did not serve it ({first_line(error)}). "
+            "Check the name and the network."
+        ) from error
+
+
+def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Source:
+    api = HfApi()
+    api.auth_check(name, repo_type="dataset")
+    info = api.dataset_info(name, revision=settings.revision, expand=["sha", "gated", "cardData"])
+    commit = str(info.sha)
+    data_dir = settings.data_dir or (None if settings.subset else _language_folder(api, name, commit, settings))
+    wanted = path_filter(settings)
+    files = [file for file in _files(name, commit, data_dir, settings) if wanted(file.name)]
+    if not files:
+        raise CodetuneError(f"No file of {name} is left to read. Check --include and --exclude.")
+    if unknown := [file.name for file in files if not format_of(file.name)]:
+        raise CodetuneError(f"{name} holds {unknown[0]}, a format that codetune does not read. Skip it with --exclude.")
+    licenses = info.card_data.get("license") if info.card_data else None
+    description = manifest.Source.model_validate(
+        {
+            "name": name,
+            "split": split,
+            "revision": commit,
+            "data_dir": data_dir,
+            "license": ", ".join(licenses) if isinstance(licenses, list) else licenses,
+            "terms": page if info.gated else None,
+        }
+    )
+    return Source(description, sum(file.size for file in files), partial(records.chunks, files, settings))
+
+
+def _language_folder(api: HfApi, name: str, commit: str, settings: PreprocessSettings) -> str | None:
+    """In a dataset with one folder for each language, at its top or under data/, the folder to read."""
+
+    def folders(path: str | None) -> dict[str, str]:
+        entries = api.list_repo_tree(name, path, revision=commit, repo_type="dataset")
+        return {canonical(e.path.rpartition("/")[2]): e.path for e in entries if isinstance(e, RepoFolder)}
+
+    found = folders(None)
+    if "data" in found:
+        found = folders(found["data"]) or found
+    if len(PROGRAMMING_LANGUAGES & found.keys()) < 2:
+        return None
+    language = canonical(settings.language or PYTHON)
+    if language not in found:
+        listed = ", ".join(sorted(PROGRAMMING_LANGUAGES & found.keys()))
+        raise CodetuneError(f"{name} has no folder for {language}. Pass --data-dir, or --language with one of: {listed}.")
+    if not settings.language:
+        log.info("%s has a folder for each language. Taking %s; --language picks another.", name, found[language])
+    return found[language]
+
+
+def _files(name: str, commit: str, data_dir: str | None, settings: PreprocessSettings) -> list[DataFile]:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, settings.subset, data_dir=data_dir, revision=commit)
+    except (ValueError, FileNotFoundError, RuntimeError) as error:
+        reason = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".")
+        raise CodetuneError(f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir.") from error
+    splits = {str(split): urls for split, urls in builder.config.data_files.items()}
+    if settings.split not in splits:
+        raise CodetuneError(f"{name} has no split {settings.split!r}. Pass --split with one of: {', '.join(splits)}.")
+    filesystem = HfFileSystem()
+    return [
+        DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"])
+        for url in splits[settings.split]
+    ]

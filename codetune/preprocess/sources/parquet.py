@@ -1,0 +1,76 @@
+"""Parquet files, cut at row groups. Only the columns that matter are fetched."""
+
+import functools
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from codetune.preprocess.document import Document
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.columns import Columns, find_columns
+from codetune.preprocess.sources.datafile import DataFile
+from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, fed
+
+_LARGEST_GROUP = 8 * UNIT_BYTES  # A larger row group is read here in parts, so that all workers share it.
+_BATCH_ROWS = 64
+
+
+def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
+    with file.errors_named():
+        metadata = _metadata(file)
+        columns = find_columns(metadata.schema.to_arrow_schema().names, file.name, settings)
+        groups: list[int] = []
+        first_row = rows = size = 0
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            groups.append(number)
+            rows, size = rows + group.num_rows, size + group.total_byte_size
+            if size < UNIT_BYTES and rows < UNIT_DOCUMENTS and number + 1 < metadata.num_row_groups:
+                continue
+            stored = file.size * rows // max(metadata.num_rows, 1)
+            if size <= _LARGEST_GROUP and rows <= 8 * UNIT_DOCUMENTS:
+                yield Chunk(functools.partial(_read, file, columns, groups, first_row), stored)
+            else:
+                documents = _read(file, columns, groups, first_row, whole=False)
+                yield from in_chunks(documents, stored / rows)
+            groups, first_row, rows, size = [], first_row + rows, 0, 0
+
+
+def in_chunks(documents: Iterator[Document], bytes_per_document: float) -> Iterator[Chunk]:
+    batch: list[Document] = []
+    size = 0
+    for document in documents:
+        batch.append(document)
+        size += len(document.text)
+        if size >= UNIT_BYTES or len(batch) >= UNIT_DOCUMENTS:
+            yield fed(batch, int(len(batch) * bytes_per_document))
+            batch, size = [], 0
+    if batch:
+        yield fed(batch, int(len(batch) * bytes_per_document))
+
+
+def documents_of(batch: pa.RecordBatch, columns: Columns, file: DataFile, first_row: int) -> Iterator[Document]:
+    for number, record in enumerate(batch.select(columns.names).to_pylist(), first_row + 1):
+        yield columns.document(record, f"{file.name}:{number}")
+
+
+def _metadata(file: DataFile) -> pq.FileMetaData:
+    return _read_metadata(file) if file.is_local else _remote_metadata(file)
+
+
+def _read_metadata(file: DataFile) -> pq.FileMetaData:
+    with file.open() as stream:
+        return pq.read_metadata(stream)
+
+
+_remote_metadata = functools.lru_cache(2)(_read_metadata)  # Or each unit would fetch the footer again.
+
+
+def _read(file: DataFile, columns: Columns, groups: list[int], first_row: int, whole: bool = True) -> Iterator[Document]:
+    with file.errors_named(), file.open() as stream:
+        reading = {"pre_buffer": True} if whole else {"pre_buffer": False, "buffer_size": UNIT_BYTES}
+        reader = pq.ParquetFile(stream, metadata=_metadata(file), **reading)
+        for batch in reader.iter_batches(_BATCH_ROWS, groups, columns.names, use_threads=False):
+            yield from documents_of(batch, columns, file, first_row)
+            first_row += len(batch)

@@ -1,0 +1,92 @@
+"""Lists the files of a folder as git would show them, in an order that no file system changes."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pathspec
+
+from codetune.errors import UsageError
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.shards.destination import WORK
+
+Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
+
+
+class LocalFile(NamedTuple):
+    path: str
+    name: str  # Within the source.
+    size: int
+    repo: str | None = None
+    name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
+
+
+def path_filter(settings: PreprocessSettings) -> Callable[[str], bool]:
+    """Whether --include and --exclude let a path through."""
+    try:
+        include, exclude = (pathspec.GitIgnoreSpec.from_lines(lines) for lines in (settings.include, settings.exclude))
+    except ValueError as error:
+        raise UsageError(f"--include or --exclude has a bad pattern ({error}). Write it as in .gitignore.") from error
+    return lambda path: (not settings.include or include.match_file(path)) and not (
+        settings.exclude and exclude.match_file(path)
+    )
+
+
+def walk(root: Path, out: Path) -> Iterator[LocalFile]:
+    """Skips what .gitignore names, hidden entries, virtual environments, shard folders, and links to folders."""
+    root = root.resolve()
+    checkout = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(checkout) for rule in _rules(folder)]
+    if _is_ignored(f"{root}/", rules):  # The user named it, so the rules that hide all of it do not apply.
+        rules = []
+    yield from _walk(root, "", rules, printable(checkout.name), 0, out.resolve())
+
+
+def printable(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which Arrow cannot store."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _walk(folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int, out: Path) -> Iterator[LocalFile]:
+    with os.scandir(folder) as listing:
+        entries = {entry.name: entry for entry in listing}
+    is_shard_folder = WORK in entries or {"manifest.json", "tokenizer", "documents"} <= entries.keys()
+    if prefix and (folder == out or is_shard_folder or "pyvenv.cfg" in entries):
+        return
+    if prefix and ".git" in entries:
+        rules, repo, name_in_repo = [], prefix.rstrip("/"), len(prefix)
+    if ".gitignore" in entries:
+        rules = rules + _rules(folder)
+    for name, entry in sorted(entries.items()):
+        if name.startswith(".") or name == "__pycache__":
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            if not _is_ignored(f"{entry.path}/", rules):
+                yield from _walk(Path(entry.path), f"{prefix}{printable(name)}/", rules, repo, name_in_repo, out)
+        elif entry.is_file() and not _is_ignored(entry.path, rules):
+            yield LocalFile(entry.path, prefix + printable(name), entry.stat().st_size, repo, name_in_repo)
+
+
+def _rules(folder: Path) -> Rules:
+    if not (folder / ".gitignore").is_file():
+        return []
+    lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    return [(folder, pathspec.GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
+
+
+def _is_pattern(line: str) -> bool:
+    """Git passes over a line that is no pattern."""
+    try:
+        pathspec.GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True
+
+
+def _is_ignored(path: str, rules: Rules) -> bool:
+    for folder, spec in reversed(rules):
+        verdict = spec.check_file(path[len(str(folder)) + 1 :]).include
+        if verdict is not None:
+            return verdict
+    return False

@@ -1,0 +1,75 @@
+"""Prepares the folder's tokenizer: the user's, checked, with the tokens that this run needs added at the end."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from codetune.errors import CodetuneError, first_line
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.shards.manifest import MANIFEST, TokenizerInfo, read_manifest
+from codetune.shards.models import ModelFiles, find_model
+from codetune.shards.tokenizer import Tokenizer, load_tokenizer
+from codetune.spy.grammar import PLACEHOLDERS
+
+log = logging.getLogger(__name__)
+
+_PYTHON_PROBE = 'def f(a, b):\n    if a  == B:\n\t\treturn "x" , a .b\n\n\n        pass \n'
+_SPY_PROBE = "<def_stmt>f a b<block_start><return>a <line_sep>x<is><none><block_end>"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    stands_for: dict[str, str]  # The text behind each token that codetune added.
+
+    def adding(self, tokens: dict[str, str], *, special: bool) -> "Vocabulary":
+        new = {token: text for token, text in tokens.items() if token not in self.tokenizer.ids}
+        return Vocabulary(self.tokenizer.with_tokens(list(tokens), special=special), self.stands_for | new)
+
+    def info(self) -> TokenizerInfo:
+        return TokenizerInfo(
+            sha256=self.tokenizer.sha256, vocab_size=self.tokenizer.size, added_tokens=self.stands_for
+        )
+
+
+def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles) -> Vocabulary:
+    name = settings.tokenizer or settings.model
+    vocabulary = _load(find_model(name) if settings.tokenizer else model, name)
+    vocabulary = _with_eos(vocabulary, settings.eos_token, name)
+    if settings.spy:
+        # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
+        vocabulary = vocabulary.adding(PLACEHOLDERS, special=False)
+        vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
+    _check(vocabulary.tokenizer, name, bool(settings.spy))
+    return vocabulary
+
+
+def _load(files: ModelFiles, name: str) -> Vocabulary:
+    in_shard_folder = files.folder.name == "tokenizer" and (files.folder.parent / MANIFEST).exists()
+    stands_for = read_manifest(files.folder.parent).tokenizer.added_tokens if in_shard_folder else {}
+    return Vocabulary(load_tokenizer(files.folder, name), stands_for)
+
+
+def _with_eos(vocabulary: Vocabulary, chosen: str | None, name: str) -> Vocabulary:
+    eos = chosen or vocabulary.tokenizer.config.get("eos_token")
+    if not eos:
+        raise CodetuneError(f"The tokenizer of {name} has no token that ends a text. Name one with --eos-token.")
+    if eos not in vocabulary.tokenizer.ids:
+        log.warning("The tokenizer has no %s, so it is added as a new token.", eos)
+    vocabulary = vocabulary.adding({eos: "\n\n"}, special=True)
+    tokenizer = replace(vocabulary.tokenizer, config=vocabulary.tokenizer.config | {"eos_token": eos})
+    return replace(vocabulary, tokenizer=tokenizer)
+
+
+def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
+    try:
+        built = tokenizer.build()
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise CodetuneError(f"The tokenizer of {name} is damaged ({first_line(error)}). Get it again.") from error
+    if any(built.token_to_id(token["content"]) != token["id"] for token in tokenizer.definition["added_tokens"]):
+        raise CodetuneError(f"The tokenizer of {name} has gaps in its ids. Pass another with --tokenizer.")
+    for probe, cure in [(_PYTHON_PROBE, "Pass another with --tokenizer"), (_SPY_PROBE, "Pass --no-spy")][: 1 + spy]:
+        back = built.decode(built.encode(probe, add_special_tokens=False).ids, skip_special_tokens=False)
+        if back != probe:
+            raise CodetuneError(
+                f"The tokenizer of {name} changes code: {probe[:24]!r}... comes back as {back[:24]!r}... {cure}."
+            )

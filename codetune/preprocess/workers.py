@@ -1,0 +1,92 @@
+"""Where the work runs. Nothing here knows what the work is."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from codetune.errors import CodetuneError
+
+Label = TypeVar("Label")
+Task = Callable[[], Any] | None  # None stands for work that an earlier run finished.
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor | None  # None runs each task in this process.
+    count: int
+
+    def in_order(
+        self, tasks: Iterable[tuple[Label, Task]], wanted: Callable[[], float] = lambda: float("inf")
+    ) -> Generator[tuple[Label, Any], None, None]:
+        """Each task's label and result, in order. At most two for each worker, or `wanted()`, run ahead."""
+        running: deque[tuple[Label, Future[Any] | None]] = deque()
+
+        def oldest() -> tuple[Label, Any]:
+            label, future = running.popleft()
+            return label, future.result() if future else None
+
+        try:
+            for label, task in tasks:
+                if self.executor is None:
+                    yield label, task() if task else None
+                    continue
+                running.append((label, self.executor.submit(task) if task else None))
+                while running and len(running) >= min(2 * self.count + 1, wanted()):
+                    yield oldest()
+            while running:
+                yield oldest()
+        except (GeneratorExit, Exception):
+            # Tasks that ran ahead must not write into the folder after the caller has moved on.
+            for future in [future for _, future in running if future and not future.cancel()]:
+                future.exception()
+            raise
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def local_workers(count: int) -> Iterator[Workers]:
+    if count == 1:
+        _use_one_thread()
+        yield Workers(None, 1)
+        return
+    others = set(multiprocessing.active_children())
+    # Spawned, not forked: the tokenizers and pyarrow run threads, which a fork would leave deadlocked.
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        yield Workers(pool, count)
+    except BrokenProcessPool as error:
+        raise CodetuneError(
+            "A worker process died, perhaps for lack of memory. "
+            "Run the same command again to carry on, with fewer --workers if it recurs."
+        ) from error
+    finally:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _use_one_thread() -> None:
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+
+
+def _start_worker() -> None:
+    _use_one_thread()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends its workers.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,79 @@
+"""The data card: the manifest, for people."""
+
+from codetune.markdown import code, table
+from codetune.shards.manifest import Manifest, Source
+
+CARD = "README.md"
+
+_SPY = """
+Python is stored as SPy: the same syntax tree in fewer tokens, after SimPy (arXiv:2404.16333). A model that is
+trained on it writes SPy; `codetune generate` and `codetune spy decode` turn that back into Python.
+"""
+_GATED = """
+**Terms.** A source is gated. Whoever passes this folder on must pass on its terms, have each recipient accept
+them on the page above, and honour its opt-outs.
+"""
+
+
+def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
+    """`licenses` counts the kept documents under each licence."""
+    documents = manifest.documents
+    splits = [(name, split) for name, split in manifest.splits.items() if split.shards]
+    files = "".join(f"\n  - split: {name}\n    path: {name}/*.arrow" for name, _ in splits)
+    counts = [(name, f"{s.documents:,}", f"{s.rows:,}", f"{s.tokens:,}", len(s.shards)) for name, s in splits]
+    fates = [("read", f"{documents.read:,}"), ("kept", f"{documents.kept:,}")]
+    fates += [(f"dropped: {code(reason)}", f"{n:,}") for reason, n in documents.dropped.items()]
+    fates += [(f"kept, changed: {code(change)}", f"{n:,}") for change, n in documents.changed.items()]
+    by_license = sorted(licenses.items(), key=lambda item: (-item[1], item[0]))
+    settings = [(code(name), code(value)) for name, value in manifest.settings.items() if value not in (None, [])]
+    parent = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
+    return f"""---
+tags:
+- codetune
+configs:
+- config_name: default
+  data_files:{files}
+---
+
+# Packed {manifest.kind} for fine-tuning
+
+Rows of up to {manifest.seq_length:,} tokens, made by codetune for {code(manifest.model.id)}.
+The fingerprint is `{manifest.fingerprint}`.{parent}
+{_SPY if manifest.settings.get("spy") else ""}
+{table(["Split", "Documents", "Rows", "Tokens", "Shards"], counts)}
+
+## Use
+
+```sh
+codetune train --shards THIS_FOLDER
+```
+
+```python
+import datasets
+
+rows = datasets.load_dataset("arrow", data_files="THIS_FOLDER/train/*.arrow", split="train")
+```
+
+`tokenizer/` loads with `AutoTokenizer`. `documents/` has one row for each document that was read.
+
+## Sources
+
+{table(["Source", "Version", "Licence", "Terms"], map(_source_row, manifest.sources))}
+{_GATED if any(source.terms for source in manifest.sources) else ""}
+Tokens can be turned back into the text, so each document's licence applies to this folder.
+
+{table(["Licence of the document", "Kept"], [(code(name), f"{n:,}") for name, n in by_license])}
+
+## Documents
+
+{table(["Documents", "Count"], fates)}
+
+## Settings
+
+{table(["Setting", "Value"], settings)}
+"""
+
+
+def _source_row(source: Source) -> list[str]:
+    version = source.revision or source.content_hash
+    return [code(value) if value else "" for value in (source.name, version, source.license, source.terms)]

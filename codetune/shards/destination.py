@@ -1,0 +1,88 @@
+"""Takes charge of a folder to write shards into: one writer at a time, and nobody else's files are touched."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from codetune.errors import CodetuneError
+from codetune.files import PARTIAL
+from codetune.shards.manifest import MANIFEST, SPLITS, read_manifest
+from codetune.shards.tokenizer import FILES
+
+WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
+
+_SUBFOLDERS = (*SPLITS, "documents", "tokenizer")
+_OURS = re.compile(
+    r"(?:manifest\.json|README\.md|(?:train|validation)/\d{5,}\.arrow|documents/\d{5,}\.parquet"
+    rf"|tokenizer/(?:{'|'.join(FILES)}))(?:\.\w+{PARTIAL})?"
+)
+_LOCK = "lock"
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[Path]:
+    """Locks `folder` and yields its work folder, which is removed at the end unless it holds unfinished work."""
+    work = folder / WORK
+    _refuse_foreign_files(folder)
+    work.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(work / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise CodetuneError(f"Another run is writing {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield work
+    finally:
+        is_idle = not _our_files(folder) and all(path.name == _LOCK for path in work.iterdir())
+        if is_idle or (folder / MANIFEST).exists():
+            shutil.rmtree(work, ignore_errors=True)
+        lock.release()
+
+
+def clear(folder: Path) -> None:
+    """Removes what codetune wrote, the manifest first, so that a half-cleared folder never looks whole."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+    for path in _our_files(folder):
+        path.unlink()
+    for name in _SUBFOLDERS:
+        with suppress(OSError):
+            (folder / name).rmdir()
+    for path in (folder / WORK).iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif path.name != _LOCK:
+            path.unlink()
+
+
+def remove_partial_files(folder: Path) -> None:
+    for path in _our_files(folder):
+        if path.name.endswith(PARTIAL):
+            path.unlink()
+
+
+def _our_files(folder: Path) -> list[Path]:
+    paths = [*folder.glob("*"), *(path for name in _SUBFOLDERS for path in (folder / name).glob("*"))]
+    return [path for path in paths if _OURS.fullmatch(path.relative_to(folder).as_posix())]
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise CodetuneError(f"{folder} is a file. Name a folder to write into.")
+    for name in (*_SUBFOLDERS, WORK):
+        if (folder / name).is_symlink() or (folder / name).is_file():
+            raise CodetuneError(f"{folder / name} is in the way: it is not a folder. Choose another folder.")
+    if (folder / WORK).exists():
+        return
+    if (folder / MANIFEST).exists():
+        with suppress(CodetuneError):
+            read_manifest(folder)
+            return
+    if taken := _our_files(folder):
+        raise CodetuneError(
+            f"{taken[0]} is in the way, and no valid manifest says that codetune wrote it. "
+            "Move it, or choose another folder."
+        )

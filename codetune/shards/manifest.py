@@ -1,0 +1,183 @@
+"""manifest.json: what a folder holds and where it came from. It may be a stranger's, so reading validates."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, Field
+
+from codetune.errors import CodetuneError
+from codetune.files import write_text
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SPLITS = ("train", "validation")
+MAX_MANIFEST_BYTES = 64 << 20
+
+_PLAIN_PATH = re.compile(r"(?:\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
+
+
+def _plain_path(path: str) -> str:
+    if not _PLAIN_PATH.fullmatch(path):
+        raise ValueError(f"{path!r} is not a plain path inside the folder")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_plain_path)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Number = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class _Record(pydantic.BaseModel, frozen=True, strict=True):
+    pass
+
+
+class Model(_Record, frozen=True):
+    id: str
+    revision: str | None
+
+
+class TokenizerInfo(_Record, frozen=True):
+    sha256: Sha256
+    vocab_size: Annotated[int, Field(gt=0, le=2**32)]
+    added_tokens: dict[str, str]  # Each token that codetune added, with the text that it stands for.
+
+
+class Source(_Record, frozen=True):
+    name: str
+    split: Literal["train", "validation"]
+    revision: str | None = None
+    content_hash: str | None = None
+    data_dir: str | None = None
+    license: str | None = None
+    terms: str | None = None  # The page of a gated dataset, where each recipient accepts its terms.
+    encodings: dict[str, str] = {}  # Each file that was not read as UTF-8.
+
+
+class Documents(_Record, frozen=True):
+    read: Number
+    kept: Number
+    dropped: dict[str, Number]
+    changed: dict[str, Number]
+
+
+class Shard(_Record, frozen=True):
+    path: RelativePath
+    rows: Number
+    tokens: Number
+    bytes: Number
+    sha256: Sha256
+    content_sha256: Sha256
+
+
+class Split(_Record, frozen=True):
+    documents: Number
+    rows: Number
+    tokens: Number
+    characters: Number
+    source_bytes: Number
+    shards: list[Shard]
+
+
+class Savings(_Record, frozen=True):
+    """One sample of documents, tokenized as they came and as they are stored."""
+
+    plain_tokens: Number
+    stored_tokens: Number
+
+
+class Manifest(_Record, frozen=True):
+    format_version: Literal[1]
+    kind: Literal["code", "conversations"]
+    model: Model
+    seq_length: Annotated[int, Field(gt=1, lt=2**31)]
+    tokenizer: TokenizerInfo
+    settings: dict[str, Any]
+    sources: list[Source]
+    documents: Documents
+    splits: dict[str, Split]
+    savings: Savings | None
+    files: dict[RelativePath, Sha256]
+    fingerprint: Sha256
+    parent: Sha256 | None
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for name in SPLITS for shard in self.splits[name].shards]
+
+    @property
+    def row_fill(self) -> float:
+        train = self.splits["train"]
+        return train.tokens / max(train.rows * self.seq_length, 1)
+
+    @pydantic.model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if set(self.splits) != set(SPLITS):
+            raise ValueError("splits must be train and validation")
+        for name, split in self.splits.items():
+            counted = (sum(shard.rows for shard in split.shards), sum(shard.tokens for shard in split.shards))
+            if counted != (split.rows, split.tokens):
+                raise ValueError(f"the rows or tokens of {name} are not the sum of its shards'")
+        if self.documents.read != self.documents.kept + sum(self.documents.dropped.values()):
+            raise ValueError("documents read are not those kept plus those dropped")
+        paths = [MANIFEST, *self.files, *(shard.path for shard in self.shards)]
+        if len(set(paths)) != len(paths):
+            raise ValueError("a file is listed twice")
+        if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"} <= set(self.files):
+            raise ValueError("the tokenizer's files are not listed")
+        if self.fingerprint != fingerprint(self.tokenizer.sha256, self.splits):
+            raise ValueError("the fingerprint is not that of the listed tokenizer and shards")
+        return self
+
+
+def fingerprint(tokenizer_sha256: str, splits: dict[str, Split]) -> str:
+    lines = [f"{name} {shard.content_sha256}" for name in SPLITS for shard in splits[name].shards]
+    return hash_lines([tokenizer_sha256, *lines])
+
+
+def hash_lines(lines: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(line.encode(errors="backslashreplace") + b"\n")
+    return digest.hexdigest()
+
+
+def inside(folder: Path, path: str) -> Path:
+    """A listed file, refused if a link leads out of the folder or it is a device or a pipe."""
+    file = (folder / path).resolve()
+    if not file.is_relative_to(folder.resolve()):
+        raise CodetuneError(f"{folder / path} links to a place outside its folder. Put the file itself there.")
+    if file.exists() and not file.is_file():
+        raise CodetuneError(f"{folder / path} is not a plain file. Get the folder again.")
+    return file
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).exists():
+        state = "has no manifest.json" if folder.exists() else "does not exist"
+        raise CodetuneError(f"{folder} {state}. Pass a folder that `codetune preprocess` finished.")
+    with inside(folder, MANIFEST).open("rb") as file:
+        return parse_manifest(file.read(MAX_MANIFEST_BYTES), str(folder / MANIFEST))
+
+
+def parse_manifest(content: bytes, place: str) -> Manifest:
+    try:
+        return Manifest.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+    version = problem["input"]
+    if problem["loc"] == ("format_version",) and isinstance(version, int) and version > FORMAT_VERSION:
+        raise CodetuneError(
+            f"{place} has format version {version}, and this codetune reads {FORMAT_VERSION}. Upgrade codetune."
+        )
+    field = ".".join(map(str, problem["loc"]))[:200]
+    reason = problem["msg"].removeprefix("Value error, ")[:200]
+    raise CodetuneError(f"{place} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again.")
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_text(folder / MANIFEST, json.dumps(manifest.model_dump(mode="json"), indent=2) + "\n")

@@ -1,0 +1,71 @@
+"""Finds a model's small files, in a folder, in an earlier run or on the Hub. Weights are not fetched here."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from codetune.errors import CodetuneError, first_line
+from codetune.shards.tokenizer import FILES, read_json
+
+_HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
+_SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json"]
+_OLDER_FILES = ["vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "spiece.model", "vocab.txt"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    id: str  # A Hub id, or the absolute path of a folder.
+    revision: str | None
+    folder: Path
+
+    @property
+    def context(self) -> int | None:
+        """The most positions that the model was made for, if it says."""
+        config = read_json(self.folder / "config.json")
+        config = config.get("text_config", config)
+        names = ("max_position_embeddings", "n_positions", "max_seq_len")
+        return next((config[name] for name in names if isinstance(config.get(name), int)), None)
+
+
+def looks_like_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def find_model(name: str, revision: str | None = None) -> ModelFiles:
+    """`name` is a model folder, a run's --out folder, a shard folder (for its tokenizer) or a Hub id."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if (folder / "final").is_dir():
+            folder /= "final"
+        elif (folder / "manifest.json").exists() and (folder / "tokenizer").is_dir():
+            folder /= "tokenizer"
+        elif any(folder.glob("checkpoint-*")):
+            raise CodetuneError(f"The run in {name} has not finished. Resume it, or name one of its checkpoints.")
+        return ModelFiles(str(folder.resolve()), None, folder)
+    if not looks_like_hub_id(name):
+        raise CodetuneError(f"There is no model folder at {name}. Pass a folder or a Hub id such as owner/name.")
+    folder = _download(name, revision, _SMALL_FILES)
+    if not (folder / "tokenizer.json").exists():
+        folder = _download(name, folder.name, _OLDER_FILES)
+    return ModelFiles(name, folder.name, folder)
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download, utils
+
+    try:
+        with utils.disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except errors.GatedRepoError as error:
+        raise CodetuneError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise CodetuneError(
+            f"{name} is neither a folder nor a model on the Hub. Check the name; a private one needs `hf auth login`."
+        ) from error
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        raise CodetuneError(
+            f"{name} is not a folder and could not be fetched from the Hub ({first_line(error.__cause__ or error)}). "
+            "Check the name and the network."
+        ) from error

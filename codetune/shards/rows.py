@@ -1,0 +1,72 @@
+"""Rows of packed tokens as flat arrays, and their form in an Arrow file."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Row `i` is `tokens[row_ends[i]:row_ends[i + 1]]`; `piece_ends` cuts `piece_lengths` in the same way."""
+
+    tokens: Array
+    row_ends: Array
+    piece_lengths: Array
+    piece_ends: Array
+    mask: Array | None
+
+
+def token_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
+def ends(lengths: Array) -> Array:
+    """Offsets for `lengths`: 0, then each running total."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def schema(tokens: np.dtype[Any], masked: bool) -> pa.Schema:
+    columns = {"input_ids": pa.from_numpy_dtype(tokens), "seq_lengths": pa.uint32()}
+    if masked:
+        columns["completion_mask"] = pa.bool_()
+    return pa.schema({name: pa.list_(kind) for name, kind in columns.items()})
+
+
+def to_arrow(values: Array) -> pa.Array:
+    """As `pa.array`, which would first spend a third of a second importing pandas."""
+    if values.dtype == bool:
+        kind, memory = pa.bool_(), np.packbits(values, bitorder="little")
+    else:
+        kind, memory = pa.from_numpy_dtype(values.dtype), np.ascontiguousarray(values)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(memory)])
+
+
+def to_batch(rows: Rows) -> pa.RecordBatch:
+    columns = [(rows.row_ends, rows.tokens), (rows.piece_ends, rows.piece_lengths.astype("<u4"))]
+    if rows.mask is not None:
+        columns.append((rows.row_ends, rows.mask))
+    lists = [pa.ListArray.from_arrays(to_arrow(cuts.astype("<i4")), to_arrow(values)) for cuts, values in columns]
+    return pa.record_batch(lists, schema=schema(rows.tokens.dtype, rows.mask is not None))
+
+
+class ContentHash:
+    """A hash of a shard's tokens, lengths and masks that does not depend on how Arrow stored them."""
+
+    def __init__(self) -> None:
+        self._streams = [hashlib.sha256() for _ in range(4)]
+
+    def update(self, rows: Rows) -> None:
+        self._streams[0].update(np.ascontiguousarray(rows.tokens).data)
+        self._streams[1].update(np.diff(rows.row_ends).astype("<u4").data)
+        self._streams[2].update(rows.piece_lengths.astype("<u4").data)
+        if rows.mask is not None:
+            self._streams[3].update(rows.mask.astype("u1").data)
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(b"".join(stream.digest() for stream in self._streams)).hexdigest()

@@ -1,0 +1,187 @@
+"""A tokenizer as data: loading it without running code, saving it, and telling whether two of them agree."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+import tokenizers
+
+from codetune.errors import CodetuneError, first_line
+from codetune.files import write_text
+
+Json = dict[str, Any]
+
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+_KEPT_SETTINGS = ("bos_token", "eos_token", "pad_token", "unk_token", "add_bos_token", "model_max_length")
+_TOKEN_DEFAULTS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    definition: Json  # tokenizer.json
+    config: Json  # The few fields of tokenizer_config.json that matter.
+    chat_template: str | None = None
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        vocab = self.definition["model"]["vocab"]
+        if isinstance(vocab, list):
+            vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
+        return {**vocab, **{token["content"]: token["id"] for token in self.definition["added_tokens"]}}
+
+    @property
+    def size(self) -> int:
+        return max(self.ids.values()) + 1
+
+    @functools.cached_property
+    def rules(self) -> Json:
+        """All that decides the ids apart from added tokens, spelled the same whichever version saved it."""
+        model = dict(self.definition["model"])
+        vocab, merges = model.pop("vocab"), model.pop("merges", [])
+        model.pop("type", None)
+        steps = {name: self.definition.get(name) for name in ("normalizer", "pre_tokenizer")}
+        return {
+            "steps": _without_defaults({**_without_stray_spaces(steps), "model": model}),
+            "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+            "scores": [f"{score:.4f}" for _, score in vocab] if isinstance(vocab, list) else [],
+        }
+
+    @property
+    def sha256(self) -> str:
+        canonical = orjson.dumps({"ids": self.ids, **self.rules}, option=orjson.OPT_SORT_KEYS)
+        return hashlib.sha256(canonical).hexdigest()
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether this is `other`, plus perhaps tokens added at the end."""
+        size = other.size
+        return self.rules == other.rules and {t: n for t, n in self.ids.items() if n < size} == other.ids
+
+    def with_tokens(self, contents: list[str], *, special: bool) -> "Tokenizer":
+        """Makes each of `contents` an added token. One that the vocabulary has keeps its id."""
+        added = list(self.definition["added_tokens"])
+        present, size = {token["content"] for token in added}, self.size
+        for content in dict.fromkeys(contents):
+            if content not in present:
+                number = self.ids.get(content, size)
+                size = max(size, number + 1)
+                added.append({"id": number, "content": content, **_TOKEN_DEFAULTS, "special": special})
+        return replace(self, definition={**self.definition, "added_tokens": added})
+
+    def without_stray_spaces(self) -> "Tokenizer":
+        return replace(self, definition=_without_stray_spaces(self.definition))
+
+    def build(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_buffer(orjson.dumps(self.definition))
+
+    def save(self, folder: Path) -> list[str]:
+        """Writes files that AutoTokenizer takes as they are, and returns their names."""
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        texts = [orjson.dumps(self.definition).decode(), json.dumps(config | self.config, indent=2) + "\n"]
+        if self.chat_template is not None:
+            texts.append(self.chat_template)
+        for name, text in zip(FILES, texts, strict=False):
+            write_text(folder / name, text)
+        return list(FILES[: len(texts)])
+
+
+def load_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
+    """Reads the tokenizer in `folder`. Errors call it `name`."""
+    try:
+        return _load(folder, name or str(folder))
+    except CodetuneError:
+        raise
+    except Exception as error:  # The files may hold anything, and `tokenizers` raises a bare Exception.
+        raise CodetuneError(
+            f"The tokenizer of {name or folder} cannot be read ({first_line(error)}). Get its files again."
+        ) from error
+
+
+def read_json(path: Path) -> Json:
+    """A settings file of a model folder; empty if there is none."""
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def _load(folder: Path, name: str) -> Tokenizer:
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    if config.get("auto_map"):
+        raise CodetuneError(
+            f"The tokenizer of {name} needs remote code, which codetune does not run. "
+            "Save it as a plain tokenizer.json and pass that folder as `preprocess --tokenizer`."
+        )
+    if (folder / "tokenizer.json").exists():
+        definition = orjson.loads((folder / "tokenizer.json").read_bytes())
+    elif any((folder / file).exists() for file in _OLDER_FILES):
+        definition = _converted(folder, config)
+    else:
+        raise CodetuneError(f"{name} has no tokenizer.json. Name a model or a folder that has a tokenizer.")
+    definition |= {"truncation": None, "padding": None, "added_tokens": definition.get("added_tokens") or []}
+    if definition["model"].get("dropout"):
+        definition["model"]["dropout"] = None
+    settings = {key: config[key] for key in _KEPT_SETTINGS if config.get(key) is not None}
+    settings = {key: value["content"] if isinstance(value, dict) else value for key, value in settings.items()}
+    tokenizer = Tokenizer(definition, settings, _chat_template(folder, config))
+
+    # Some repositories list added tokens only in the settings, and gpt2 names its EOS only in config.json.
+    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if token["content"] not in tokenizer.ids:
+            tokenizer = tokenizer.with_tokens([token["content"]], special=token.get("special", False))
+    if "eos_token" not in config:
+        eos = read_json(folder / "config.json").get("eos_token_id")
+        settings |= {"eos_token": t["content"] for t in definition["added_tokens"] if t["id"] == eos}
+    _ = tokenizer.size, tokenizer.rules  # Malformed files fail here, where the error gets their name.
+    return tokenizer
+
+
+def _converted(folder: Path, config: Json) -> Json:
+    from transformers import AutoTokenizer  # Imports torch, so only tokenizers with older files pay for it.
+
+    converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config.update(converted.special_tokens_map)
+    return dict(json.loads(converted.backend_tokenizer.to_str()))
+
+
+def _chat_template(folder: Path, config: Json) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return None if template is None else str(template)
+
+
+def _without_stray_spaces(definition: Json) -> Json:
+    """SentencePiece-style rules put a space after every added token. This keeps only the one that opens a text."""
+
+    def first_only(step: Json | None) -> Json | None:
+        if step and step["type"] == "Sequence":
+            return {**step, "pretokenizers": [first_only(part) for part in step["pretokenizers"]]}
+        if step and step["type"] == "Metaspace":
+            prepends = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+            return _metaspace("first" if prepends else "never", step.get("split", True))
+        return step
+
+    steps = (definition.get("normalizer") or {}).get("normalizers", [])
+    if [step["type"] for step in steps] == ["Prepend", "Replace"] and not definition.get("pre_tokenizer"):
+        return {**definition, "normalizer": None, "pre_tokenizer": _metaspace("first", split=False)}
+    return {**definition, "pre_tokenizer": first_only(definition.get("pre_tokenizer"))}
+
+
+def _metaspace(prepend_scheme: str, split: bool) -> Json:
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": split}
+
+
+def _without_defaults(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_defaults(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "ByteLevel":
+        value = {"use_regex": True, **value, "trim_offsets": None}
+    if value.get("type") == "Sequence" and not (value.get("normalizers") or value.get("pretokenizers")):
+        return None
+    return {key: plain for key, item in value.items() if (plain := _without_defaults(item))}

@@ -1,0 +1,32 @@
+"""Amounts as people write and read them."""
+
+from decimal import Decimal
+
+_MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+
+
+def parse_count(text: str) -> int:
+    """Reads 1500, 1,500, 1_500, 1.5k, 500M or 2B."""
+    plain = str(text).strip().upper().replace(",", "_")
+    try:
+        number = Decimal(plain[:-1]) * _MULTIPLES[plain[-1]] if plain[-1:] in _MULTIPLES else Decimal(plain)
+        if abs(number) < 10**18 and number == int(number) and all(len(g) == 3 for g in plain.split("_")[1:]):
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise ValueError(f"{text!r} is not a whole number such as 1500, 500M or 2B.")
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"
