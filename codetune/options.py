@@ -14,7 +14,9 @@ Count = NewType("Count", int)
 
 
 def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:
-    return dataclasses.field(default=default, metadata={"group": group, "help": help, "low": low, "high": high})
+    return dataclasses.field(
+        default=default, metadata={"group": group, "help": help, "low": low, "high": high}
+    )
 
 
 def required(group: str, help: str) -> Any:

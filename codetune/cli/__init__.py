@@ -9,16 +9,18 @@ import typer
 
 from codetune import __version__
 from codetune.cli import preprocess, train
+from codetune.cli.flags import GroupedCommand
 from codetune.errors import CodetuneError, UsageError, first_line
 
 app = typer.Typer(
     help="Preprocess code into packed shards, then fine-tune a model on them.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command("preprocess")(preprocess.command)
-app.command("train")(train.command)
+app.command("preprocess", cls=GroupedCommand)(preprocess.command)
+app.command("train", cls=GroupedCommand)(train.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,7 +31,9 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _before_the_command(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
     debug: Annotated[bool, typer.Option("--debug", hidden=True)] = False,
 ) -> None:
     pass

@@ -7,16 +7,33 @@ import tomllib
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from codetune.errors import UsageError
 from codetune.options import Count, flag
 from codetune.units import parse_count
 
-Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.", rich_help_panel="General")]
+Debug = Annotated[
+    bool, typer.Option("--debug", help="Show a traceback on failure.", rich_help_panel="General")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.", rich_help_panel="General")]
+
+
+class GroupedCommand(TyperCommand):
+    """Plain help, in groups. Typer's own groups need rich, which would triple the time that --help takes."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                group = getattr(parameter, "rich_help_panel", None) or "General"
+                groups.setdefault(group, []).append((record[0].removesuffix(" <bool>"), record[1]))
+        for name, records in groups.items():
+            with formatter.section(name):
+                formatter.write_dl(records)
 
 
 def with_flags_of(settings_type: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -31,7 +48,10 @@ def with_flags_of(settings_type: Any) -> Callable[[Callable[..., None]], Callabl
 
             show_log()
             own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
-            run(settings_type(**{name: value for name, value in values.items() if value is not None}), **own_values)
+            run(
+                settings_type(**{name: value for name, value in values.items() if value is not None}),
+                **own_values,
+            )
 
         config = typer.Option(
             help="A TOML file with any of these options. Flags win.",
@@ -61,9 +81,15 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind: Any = field.type
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
-    name, details = flag(field.name), {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
+    name, details = (
+        flag(field.name),
+        {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]},
+    )
     if typing.get_origin(kind) is tuple:
         kind, default = list[typing.get_args(kind)[0]] | None, default or None  # type: ignore[misc]
+        details["metavar"] = "VALUE"
+    elif typing.get_origin(kind) is Literal and len(choices := typing.get_args(kind)) > 4:
+        details |= {"metavar": "NAME", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif Count in (kind, *typing.get_args(kind)):
         kind, details = int | None, details | {"parser": _count, "metavar": "COUNT"}
     elif kind in (bool, bool | None) and default is not False:
@@ -88,7 +114,9 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
         raise UsageError(f"{path} cannot be read as TOML ({error}). Check --config.") from error
     commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
     tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}
-    known = {p.opts[0].removeprefix("--"): p for p in context.command.params if p.name not in ("config", "debug")}
+    known = {
+        p.opts[0].removeprefix("--"): p for p in context.command.params if p.name not in ("config", "debug")
+    }
     defaults = {}
     for key, value in (file | tables.get(context.info_name or "", {})).items():
         name = key.replace("_", "-")
@@ -99,8 +127,12 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
             cure = f"Did you mean {close[0]}?" if close else "See --help for its options."
             raise UsageError(f"{path} sets {key}, which `codetune {context.info_name}` does not have. {cure}")
         values = value if isinstance(value, list) else [value]
-        if any(isinstance(item, dict | list) for item in values) or (len(values) != 1 and not known[name].multiple):
-            raise UsageError(f"{path} gives {key} a table or a list. Write it as you would after {flag(name)}.")
+        if any(isinstance(item, dict | list) for item in values) or (
+            len(values) != 1 and not known[name].multiple
+        ):
+            raise UsageError(
+                f"{path} gives {key} a table or a list. Write it as you would after {flag(name)}."
+            )
         texts = [str(item) for item in values]  # As text, so that they are checked exactly as flags are.
         defaults[str(known[name].name)] = texts if known[name].multiple else texts[0]
     context.default_map = defaults

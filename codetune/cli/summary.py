@@ -16,7 +16,10 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
         *((f"    changed: {name}", f"{count:,}") for name, count in documents.changed.items()),
         *((f"  dropped: {name}", f"{count:,}") for name, count in documents.dropped.items()),
         *(
-            (name.capitalize(), f"{split.tokens:,} tokens in {split.rows:,} rows, from {split.documents:,} documents")
+            (
+                name.capitalize(),
+                f"{split.tokens:,} tokens in {split.rows:,} rows, from {split.documents:,} documents",
+            )
             for name, split in splits.items()
         ),
         ("Characters per token", f"{characters / max(tokens, 1):.2f}"),

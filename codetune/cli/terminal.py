@@ -50,7 +50,9 @@ def progress_bar() -> Iterator[OnProgress]:
     bar = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(20),
-        rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=rich.table.Column(ratio=1)),
+        rich.progress.TextColumn(
+            "{task.fields[status]}", markup=False, table_column=rich.table.Column(ratio=1)
+        ),
         console=_stderr,
         transient=True,
         redirect_stdout=False,
@@ -65,7 +67,9 @@ def progress_bar() -> Iterator[OnProgress]:
         now = time.monotonic()
         since, done_before = starts.setdefault(progress.phase, (now, progress.done))
         status = _status(progress, (progress.done - done_before) / max(now - since, 1e-9))
-        bar.update(task, description=progress.phase, completed=progress.done, total=progress.total, status=status)
+        bar.update(
+            task, description=progress.phase, completed=progress.done, total=progress.total, status=status
+        )
         bar.update(task, visible=True)
         if not _stderr.is_terminal and now - last_line > _SECONDS_BETWEEN_LINES:
             say(f"{progress.phase}: {status}")

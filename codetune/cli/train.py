@@ -1,2 +1,51 @@
-def command() -> None:
-    pass
+"""`codetune train`."""
+
+import dataclasses
+import shlex
+from json import dumps
+from typing import Annotated
+
+import typer
+
+from codetune.cli.flags import Json, with_flags_of
+from codetune.train import TrainResult, TrainSettings, train
+from codetune.units import size_text
+
+LocalRank = Annotated[int | None, typer.Option("--local_rank", "--local-rank", hidden=True)]
+
+
+@with_flags_of(TrainSettings)
+def command(settings: TrainSettings, json: Json = False, local_rank: LocalRank = None) -> None:
+    """Fine-tune a model on folders of shards."""
+    # The deepspeed launcher adds --local_rank, and sets LOCAL_RANK to the same.
+    from codetune.cli.terminal import print_facts, progress_bar
+    from codetune.train.launch import is_first_rank
+
+    with progress_bar() as show:
+        result = train(settings, show)
+    if not is_first_rank():
+        return
+    if json:
+        print(dumps(dataclasses.asdict(result), indent=2, default=str))
+        return
+    print_facts(_facts(result))
+    if result.final:
+        print(f"\nNext: codetune generate --model {shlex.quote(str(result.final))} --prompt 'def main():'")
+
+
+def _facts(result: TrainResult) -> list[tuple[str, object]]:
+    facts: list[tuple[str, object]] = [
+        ("Steps", f"{result.steps:,} of {result.global_batch:,} rows"),
+        ("Tokens", f"{result.tokens:,}"),
+    ]
+    if result.memory_per_device:
+        facts.append(("Memory per device", f"about {size_text(result.memory_per_device)}"))
+    if result.eval_loss is not None:
+        before = f"{result.eval_loss_before:.4f} -> " if result.eval_loss_before is not None else ""
+        facts.append(("Validation loss", f"{before}{result.eval_loss:.4f}"))
+        facts.append(("Bits per byte", f"{result.eval_bits_per_byte:.4f}"))
+    if result.best_step:
+        facts.append(("Best step", f"{result.best_step:,}"))
+    if result.final:
+        facts.append(("Model", result.final))
+    return facts

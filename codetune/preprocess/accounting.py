@@ -44,13 +44,17 @@ def ledger_parts(plan: Plan, windows: list[Window]) -> Iterator[LedgerPart]:
         last = min(int(np.searchsorted(starts, starts[unit] + _DOCUMENTS_IN_A_FILE)), len(starts) - 1)
         start, end = int(starts[unit]), int(starts[last])
         touched = [(w.split, w.number) for w in windows if w.ids[0] < end and w.ids[-1] >= start]
-        yield LedgerPart(number, range(unit, last), start, plan.fates[start:end], plan.duplicate_of[start:end], touched)
+        yield LedgerPart(
+            number, range(unit, last), start, plan.fates[start:end], plan.duplicate_of[start:end], touched
+        )
         unit, number = last, number + 1
 
 
 def write_part(recipe: Recipe, part: LedgerPart) -> Account:
     ids = np.arange(part.first_id, part.first_id + len(part.fates))
-    records = pa.concat_tables(map(recipe.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
+    records = (
+        pa.concat_tables(map(recipe.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
+    )
     fates, is_kept = pa.array(FATES).take(part.fates), part.fates <= VALIDATION
     columns = {name: records[name] for name in records.column_names} | {
         "id": ids,
@@ -67,8 +71,12 @@ def write_part(recipe: Recipe, part: LedgerPart) -> Account:
     plain, stored = records["plain_tokens"].to_numpy(), records["tokens"].to_numpy()
     measured = is_kept & (plain > 0)
     savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
-    firsts = {reason: pc.index(ledger["dropped"], reason).as_py() for reason in _UNREADABLE if tally.dropped[reason]}
-    return Account(tally, savings, {reason: ledger["location"][row].as_py() for reason, row in firsts.items()})
+    firsts = {
+        reason: pc.index(ledger["dropped"], reason).as_py() for reason in _UNREADABLE if tally.dropped[reason]
+    }
+    return Account(
+        tally, savings, {reason: ledger["location"][row].as_py() for reason, row in firsts.items()}
+    )
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:

@@ -28,11 +28,15 @@ def estimate(sources: list[Source], settings: PreprocessSettings, vocab_size: in
     tokens = sum(source.size * source.characters_per_byte for source in sources) / _CHARACTERS_PER_TOKEN
     if not settings.validation_size:
         tokens *= min(settings.sample + settings.held_out_share, 1)
-    share = min(1, (settings.limit or documents) / max(documents, 1), (settings.max_tokens or tokens) / max(tokens, 1))
+    share = min(
+        1, (settings.limit or documents) / max(documents, 1), (settings.max_tokens or tokens) / max(tokens, 1)
+    )
     documents, tokens = documents * share, tokens * share
     # Scratch files go as they are packed, so only the shards being written exist twice.
     at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
-    return Estimate(documents, tokens, int(at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD))
+    return Estimate(
+        documents, tokens, int(at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD)
+    )
 
 
 def check_disk(needed: int, settings: PreprocessSettings) -> None:

@@ -41,9 +41,17 @@ _EXTENSIONS = {
 }
 _PROSE_AND_SETTINGS = {"markdown": "md", "restructuredtext": "rst", "text": "txt", "yaml": "yaml yml"}
 _BY_EXTENSION = {
-    extension: name for name, line in (_EXTENSIONS | _PROSE_AND_SETTINGS).items() for extension in line.split()
+    extension: name
+    for name, line in (_EXTENSIONS | _PROSE_AND_SETTINGS).items()
+    for extension in line.split()
 }
-_ALIASES = _BY_EXTENSION | {"c++": "cpp", "c#": "c-sharp", "csharp": "c-sharp", "python3": PYTHON, "golang": "go"}
+_ALIASES = _BY_EXTENSION | {
+    "c++": "cpp",
+    "c#": "c-sharp",
+    "csharp": "c-sharp",
+    "python3": PYTHON,
+    "golang": "go",
+}
 
 PROGRAMMING_LANGUAGES = frozenset(_EXTENSIONS)
 

@@ -108,7 +108,14 @@ def _measure_savings(kept: list[_Curated], encoder: TextEncoder) -> None:
 
 
 def _records(curated: Iterable[_Curated], source: str) -> pa.Table:
-    blank = {"source_bytes": 0, "characters": 0, "key": 0, "validation_draw": 0.0, "sampled": False, "plain_tokens": 0}
+    blank = {
+        "source_bytes": 0,
+        "characters": 0,
+        "key": 0,
+        "validation_draw": 0.0,
+        "sampled": False,
+        "plain_tokens": 0,
+    }
     described = ("location", "repo", "path", "licenses", "language", "changes", "dropped")
     rows = [
         blank

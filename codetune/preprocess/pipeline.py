@@ -21,7 +21,7 @@ from codetune.preprocess.scratch import Scratch
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sharding import pack_window, units_of
 from codetune.preprocess.sources import open_sources
-from codetune.preprocess.sources.unit import Source, Unit
+from codetune.preprocess.sources.unit import UNIT_BYTES, Source, Unit
 from codetune.preprocess.tokenizing import FastTokenizerDiffersError
 from codetune.preprocess.vocabulary import prepare_vocabulary
 from codetune.preprocess.workers import Task, Workers, local_workers, usable_cores
@@ -50,7 +50,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
         "settings": settings.recorded() | {"eos_token": vocabulary.tokenizer.config["eos_token"]},
         "sources": [source.description for source in sources],
     }
-    worker_count = settings.workers or usable_cores()
+    worker_count = settings.workers or min(usable_cores(), _expected_units(sources))
 
     with destination.claim(settings.out) as work:
         scratch = Scratch(work)
@@ -70,6 +70,10 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
 
         files += [f"tokenizer/{name}" for name in vocabulary.tokenizer.save(settings.out / "tokenizer")]
         return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
+
+
+def _expected_units(sources: list[Source]) -> int:
+    return 1 + int(sum(source.size * source.characters_per_byte for source in sources) / UNIT_BYTES)
 
 
 def _warn_of_short_context(model: ModelFiles, settings: PreprocessSettings) -> None:
@@ -104,7 +108,11 @@ def _map_and_plan(recipe: Recipe, sources: list[Source], workers: Workers, on_pr
             yield (number, unit), None if is_done else partial(map_unit, recipe, number, unit)
 
     def share_done() -> float:
-        amounts = [(done, total), (planner.read, settings.limit), (planner.tokens_so_far, settings.max_tokens)]
+        amounts = [
+            (done, total),
+            (planner.read, settings.limit),
+            (planner.tokens_so_far, settings.max_tokens),
+        ]
         return min(max(part / whole if whole else 0 for part, whole in amounts), 1)
 
     def units_left() -> float:
@@ -130,7 +138,11 @@ def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
         reasons.update(recipe.scratch.read_records(unit)["dropped"][:count].drop_null().to_pylist())
     destination.clear(recipe.settings.out)
     if not reasons:
-        cause = "The first document alone exceeds --max-tokens" if recipe.settings.max_tokens else "The source is empty"
+        cause = (
+            "The first document alone exceeds --max-tokens"
+            if recipe.settings.max_tokens
+            else "The source is empty"
+        )
         raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")
     listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
     raise CodetuneError(
@@ -139,12 +151,19 @@ def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
     )
 
 
-def _pack(recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers, on_progress: OnProgress) -> list[Shard]:
+def _pack(
+    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers, on_progress: OnProgress
+) -> list[Shard]:
     """Validation comes first because its documents lie in all units. Then each unit can go once it is packed."""
     scratch, shards, freed = recipe.scratch, [], 0
     total, done = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64)), 0
     tasks = (
-        (w, None if scratch.packed(w.split, w.number).exists() else partial(pack_window, recipe, w, plan.unit_starts))
+        (
+            w,
+            None
+            if scratch.packed(w.split, w.number).exists()
+            else partial(pack_window, recipe, w, plan.unit_starts),
+        )
         for w in windows
     )
     for window, _ in workers.in_order(tasks):
@@ -169,5 +188,7 @@ def _write_ledger(
         savings.update(account.savings)
         unreadable = account.first_unreadable | unreadable
     for reason, place in unreadable.items():
-        log.warning("Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place)
+        log.warning(
+            "Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place
+        )
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None

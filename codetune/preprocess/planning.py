@@ -124,7 +124,9 @@ class Planner:
     def _spend_budget(self, block: dict[str, Array]) -> int:
         """How many of the block's documents come before the one that would exceed --max-tokens."""
         size, budget, lowest = self._settings.validation_size, self._settings.max_tokens, self._lowest_draws
-        rows = np.flatnonzero((block["fates"] == TRAIN) & (block["validation_draw"] >= self._settings.held_out_share))
+        rows = np.flatnonzero(
+            (block["fates"] == TRAIN) & (block["validation_draw"] >= self._settings.held_out_share)
+        )
         draws, costs = block["validation_draw"][rows], block["tokens"][rows] * block["sampled"][rows]
         for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
             if size and len(lowest) < size:

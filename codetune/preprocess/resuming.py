@@ -16,7 +16,9 @@ from codetune.shards.manifest import MANIFEST, Manifest, read_manifest
 log = logging.getLogger(__name__)
 
 
-def finished_already(out: Path, scratch: Scratch, identity: dict[str, Any], overwrite: bool) -> Manifest | None:
+def finished_already(
+    out: Path, scratch: Scratch, identity: dict[str, Any], overwrite: bool
+) -> Manifest | None:
     """The manifest, if this very run is complete. Otherwise leaves the folder ready for it to start or carry on.
 
     `identity` holds the manifest's fields that are known before any work: all that decides the bytes.
@@ -24,8 +26,12 @@ def finished_already(out: Path, scratch: Scratch, identity: dict[str, Any], over
     wanted, note = _plain(identity), scratch.folder / "run.json"
     if not overwrite and (out / MANIFEST).exists():
         manifest = read_manifest(out)
-        _refuse_change(out, "was made with", _plain({name: getattr(manifest, name) for name in identity}), wanted)
-        if missing := [p for p in [*manifest.files, *(s.path for s in manifest.shards)] if not (out / p).exists()]:
+        _refuse_change(
+            out, "was made with", _plain({name: getattr(manifest, name) for name in identity}), wanted
+        )
+        if missing := [
+            p for p in [*manifest.files, *(s.path for s in manifest.shards)] if not (out / p).exists()
+        ]:
             raise CodetuneError(f"{out / missing[0]} is missing. Pass --overwrite to make the folder again.")
         log.info("%s is already complete, from the same sources and settings. There is nothing to do.", out)
         return manifest
@@ -50,12 +56,18 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_change(out: Path, state: str, before: dict[str, Any], now: dict[str, Any]) -> None:
-    settings = [name for name, value in now["settings"].items() if before["settings"].get(name, value) != value]
+    settings = [
+        name for name, value in now["settings"].items() if before["settings"].get(name, value) != value
+    ]
     others = [name for name in now if name != "settings" and before.get(name) != now[name]]
     if settings:
-        difference = f"{flag(settings[0])} {before['settings'][settings[0]]}, not {now['settings'][settings[0]]}"
+        difference = (
+            f"{flag(settings[0])} {before['settings'][settings[0]]}, not {now['settings'][settings[0]]}"
+        )
     elif others:
         difference = "other source data" if "sources" in others else f"another {others[0]}"
     else:
         return
-    raise CodetuneError(f"{out} {state} {difference}. Pass --overwrite to start again, or choose another --out.")
+    raise CodetuneError(
+        f"{out} {state} {difference}. Pass --overwrite to start again, or choose another --out."
+    )

@@ -31,7 +31,9 @@ class PreprocessSettings:
     max_tokens: Count | None = option(None, "Amount", "Stop at this many training tokens: 500M, 2B.", low=1)
     sample: float = option(1.0, "Amount", "The share of the training documents to keep.", low=1e-9, high=1)
 
-    validation_fraction: float = option(0.005, "Validation", "The share to hold out; 0 for none.", low=0, high=1)
+    validation_fraction: float = option(
+        0.005, "Validation", "The share to hold out; 0 for none.", low=0, high=1
+    )
     validation_size: Count | None = option(None, "Validation", "Hold out this many documents instead.", low=1)
     validation_dataset: str | None = option(None, "Validation", "Validate on this source instead.")
 
@@ -41,8 +43,12 @@ class PreprocessSettings:
 
     filters: Literal["default", "none"] = option("default", "Curation", "BigCode's quality filters.")
     max_line_length: int = option(1000, "Curation", "Drop a document with a longer line.", low=1)
-    max_mean_line_length: float = option(100.0, "Curation", "Drop one whose lines are longer on average.", low=1)
-    min_alphanumeric: float = option(0.25, "Curation", "Drop one with less of letters and digits.", low=0, high=1)
+    max_mean_line_length: float = option(
+        100.0, "Curation", "Drop one whose lines are longer on average.", low=1
+    )
+    min_alphanumeric: float = option(
+        0.25, "Curation", "Drop one with less of letters and digits.", low=0, high=1
+    )
     max_document_bytes: Count = option(Count(1_000_000), "Curation", "Drop a larger one.", low=1, high=10**8)
     dedup: Literal["exact", "none"] = option("exact", "Curation", "Keep only the first of equal documents.")
     require_syntax: bool | None = option(None, "Curation", "Drop Python that does not parse. On with SPy.")
@@ -50,7 +56,9 @@ class PreprocessSettings:
     spy: bool | None = option(None, "Rewriting", "Store Python as SPy, in fewer tokens. On for code.")
 
     seq_length: int = option(1024, "Packing", "The most tokens in a row.", low=4, high=2**24)
-    packing: Literal["best-fit", "concat", "none"] = option("best-fit", "Packing", "How documents share rows.")
+    packing: Literal["best-fit", "concat", "none"] = option(
+        "best-fit", "Packing", "How documents share rows."
+    )
     shard_size: Count = option(Count(16_000_000), "Packing", "Tokens in a shard.", low=1, high=10**9)
 
     workers: int | None = option(None, "Running", "Processes to use. By default, one for each core.", low=1)
@@ -68,7 +76,9 @@ class PreprocessSettings:
     def resolved(self) -> "PreprocessSettings":
         """With the defaults that depend on other options filled in."""
         spy = self.spy is not False
-        return dataclasses.replace(self, spy=spy, require_syntax=spy if self.require_syntax is None else self.require_syntax)
+        return dataclasses.replace(
+            self, spy=spy, require_syntax=spy if self.require_syntax is None else self.require_syntax
+        )
 
     @property
     def held_out_share(self) -> float:

@@ -17,9 +17,13 @@ import tokenizers
 from codetune.shards.rows import Array, token_type
 from codetune.shards.tokenizer import Json, Tokenizer
 
-_CONTROL = re.compile(r"<[|｜].+[|｜]>|<fim[-_]\w+>")  # Control tokens that some tokenizers do not mark special.
+_CONTROL = re.compile(
+    r"<[|｜].+[|｜]>|<fim[-_]\w+>"
+)  # Control tokens that some tokenizers do not mark special.
 _USUAL = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
-_PROBE = f"  def f(x1, y):\r\n\t'''It's 12345 or ٣²½ 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
+_PROBE = (
+    f"  def f(x1, y):\r\n\t'''It's 12345 or ٣²½ 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
+)
 _SAMPLE_CHARACTERS = 2000
 
 # Digits followed by ByteLevel, as SmolLM2 and StarCoder have it, in one pass instead of two.
@@ -34,7 +38,12 @@ class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, *, fast: bool) -> None:
         eos = tokenizer.config["eos_token"]
         added = [
-            {**token, "special": token["special"] or token["content"] == eos or bool(_CONTROL.fullmatch(token["content"]))}
+            {
+                **token,
+                "special": token["special"]
+                or token["content"] == eos
+                or bool(_CONTROL.fullmatch(token["content"])),
+            }
             for token in tokenizer.definition["added_tokens"]
         ]
         definition = {**tokenizer.definition, "added_tokens": added}
@@ -83,11 +92,15 @@ class TextEncoder:
         return np.isin(np.arange(size), reachable) if reachable else None
 
     def _by_reference(self, texts: list[str]) -> list[Array]:
-        return [np.array(self.reference.encode(text, add_special_tokens=False).ids, self.dtype) for text in texts]
+        return [
+            np.array(self.reference.encode(text, add_special_tokens=False).ids, self.dtype) for text in texts
+        ]
 
     def _by_fast(self, texts: list[str]) -> list[Array]:
         assert self._fast is not None
-        ids, offsets = self._fast.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
+        ids, offsets = self._fast.encode_batch_flat(
+            texts, add_special_tokens=False, split_special_tokens=True
+        )
         flat = np.frombuffer(ids, "<u4").astype(self.dtype)
         return [flat[start:end] for start, end in itertools.pairwise(np.frombuffer(offsets, "<u8").tolist())]
 
@@ -129,7 +142,12 @@ def _with_one_split(definition: Json) -> Json:
             {"type": "Digits", "individual_digits": True},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True} as byte_level,
         ]:
-            split = {"type": "Split", "pattern": {"Regex": _DIGITS_THEN_BYTES}, "behavior": "Isolated", "invert": False}
+            split = {
+                "type": "Split",
+                "pattern": {"Regex": _DIGITS_THEN_BYTES},
+                "behavior": "Isolated",
+                "invert": False,
+            }
             steps = [split, {**byte_level, "use_regex": False}]
             return {**definition, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
     return definition

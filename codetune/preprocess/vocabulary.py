@@ -52,7 +52,9 @@ def _load(files: ModelFiles, name: str) -> Vocabulary:
 def _with_eos(vocabulary: Vocabulary, chosen: str | None, name: str) -> Vocabulary:
     eos = chosen or vocabulary.tokenizer.config.get("eos_token")
     if not eos:
-        raise CodetuneError(f"The tokenizer of {name} has no token that ends a text. Name one with --eos-token.")
+        raise CodetuneError(
+            f"The tokenizer of {name} has no token that ends a text. Name one with --eos-token."
+        )
     if eos not in vocabulary.tokenizer.ids:
         log.warning("The tokenizer has no %s, so it is added as a new token.", eos)
     vocabulary = vocabulary.adding({eos: "\n\n"}, special=True)
@@ -64,10 +66,16 @@ def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
     try:
         built = tokenizer.build()
     except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise CodetuneError(f"The tokenizer of {name} is damaged ({first_line(error)}). Get it again.") from error
-    if any(built.token_to_id(token["content"]) != token["id"] for token in tokenizer.definition["added_tokens"]):
+        raise CodetuneError(
+            f"The tokenizer of {name} is damaged ({first_line(error)}). Get it again."
+        ) from error
+    if any(
+        built.token_to_id(token["content"]) != token["id"] for token in tokenizer.definition["added_tokens"]
+    ):
         raise CodetuneError(f"The tokenizer of {name} has gaps in its ids. Pass another with --tokenizer.")
-    for probe, cure in [(_PYTHON_PROBE, "Pass another with --tokenizer"), (_SPY_PROBE, "Pass --no-spy")][: 1 + spy]:
+    for probe, cure in [(_PYTHON_PROBE, "Pass another with --tokenizer"), (_SPY_PROBE, "Pass --no-spy")][
+        : 1 + spy
+    ]:
         back = built.decode(built.encode(probe, add_special_tokens=False).ids, skip_special_tokens=False)
         if back != probe:
             raise CodetuneError(

@@ -25,7 +25,9 @@ def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
     fates += [(f"dropped: {code(reason)}", f"{n:,}") for reason, n in documents.dropped.items()]
     fates += [(f"kept, changed: {code(change)}", f"{n:,}") for change, n in documents.changed.items()]
     by_license = sorted(licenses.items(), key=lambda item: (-item[1], item[0]))
-    settings = [(code(name), code(value)) for name, value in manifest.settings.items() if value not in (None, [])]
+    settings = [
+        (code(name), code(value)) for name, value in manifest.settings.items() if value not in (None, [])
+    ]
     parent = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
     return f"""---
 tags:

@@ -33,7 +33,9 @@ def claim(folder: Path) -> Iterator[Path]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise CodetuneError(f"Another run is writing {folder}. Wait for it, or choose another folder.") from None
+        raise CodetuneError(
+            f"Another run is writing {folder}. Wait for it, or choose another folder."
+        ) from None
     try:
         yield work
     finally:

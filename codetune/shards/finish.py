@@ -10,8 +10,16 @@ import pyarrow.compute as pc
 
 from codetune.files import sha256_of, write_text
 from codetune.shards.card import CARD, data_card
-from codetune.shards.manifest import FORMAT_VERSION, SPLITS, Documents, Manifest, Shard, Split, fingerprint
-from codetune.shards.manifest import write_manifest
+from codetune.shards.manifest import (
+    FORMAT_VERSION,
+    SPLITS,
+    Documents,
+    Manifest,
+    Shard,
+    Split,
+    fingerprint,
+    write_manifest,
+)
 
 
 @dataclass
@@ -28,7 +36,9 @@ class Tally:
         self.dropped.update(ledger["dropped"].drop_null().to_pylist())
         self.changed.update(pc.list_flatten(kept["changes"]).to_pylist())
         self.licenses.update(", ".join(names or ["not stated"]) for names in kept["licenses"].to_pylist())
-        for split, *sizes in zip(*kept.select(["split", "characters", "source_bytes"]).to_pydict().values(), strict=True):
+        for split, *sizes in zip(
+            *kept.select(["split", "characters", "source_bytes"]).to_pydict().values(), strict=True
+        ):
             self.amounts[split, "documents"] += 1
             self.amounts[split, "characters"] += sizes[0]
             self.amounts[split, "source_bytes"] += sizes[1]
@@ -38,7 +48,9 @@ class Tally:
             counter.update(getattr(other, name))
 
 
-def finish_folder(folder: Path, shards: list[Shard], files: list[str], tally: Tally, **fields: Any) -> Manifest:
+def finish_folder(
+    folder: Path, shards: list[Shard], files: list[str], tally: Tally, **fields: Any
+) -> Manifest:
     """`fields` are those of the manifest that cannot be told from the files."""
     splits = {name: _split(name, shards, tally) for name in SPLITS}
     kept = sum(split.documents for split in splits.values())

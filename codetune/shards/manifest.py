@@ -150,7 +150,9 @@ def inside(folder: Path, path: str) -> Path:
     """A listed file, refused if a link leads out of the folder or it is a device or a pipe."""
     file = (folder / path).resolve()
     if not file.is_relative_to(folder.resolve()):
-        raise CodetuneError(f"{folder / path} links to a place outside its folder. Put the file itself there.")
+        raise CodetuneError(
+            f"{folder / path} links to a place outside its folder. Put the file itself there."
+        )
     if file.exists() and not file.is_file():
         raise CodetuneError(f"{folder / path} is not a plain file. Get the folder again.")
     return file
@@ -176,7 +178,9 @@ def parse_manifest(content: bytes, place: str) -> Manifest:
         )
     field = ".".join(map(str, problem["loc"]))[:200]
     reason = problem["msg"].removeprefix("Value error, ")[:200]
-    raise CodetuneError(f"{place} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again.")
+    raise CodetuneError(
+        f"{place} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again."
+    )
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codetune.errors import CodetuneError, first_line
+from codetune.shards.dialect import DIALECT
 from codetune.shards.tokenizer import FILES, read_json
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
-_SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json"]
-_OLDER_FILES = ["vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "spiece.model", "vocab.txt"]
+_SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json", DIALECT]
+_OLDER_FILES = [
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.txt",
+]
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,14 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
         elif (folder / "manifest.json").exists() and (folder / "tokenizer").is_dir():
             folder /= "tokenizer"
         elif any(folder.glob("checkpoint-*")):
-            raise CodetuneError(f"The run in {name} has not finished. Resume it, or name one of its checkpoints.")
+            raise CodetuneError(
+                f"The run in {name} has not finished. Resume it, or name one of its checkpoints."
+            )
         return ModelFiles(str(folder.resolve()), None, folder)
     if not looks_like_hub_id(name):
-        raise CodetuneError(f"There is no model folder at {name}. Pass a folder or a Hub id such as owner/name.")
+        raise CodetuneError(
+            f"There is no model folder at {name}. Pass a folder or a Hub id such as owner/name."
+        )
     folder = _download(name, revision, _SMALL_FILES)
     if not (folder / "tokenizer.json").exists():
         folder = _download(name, folder.name, _OLDER_FILES)

@@ -76,12 +76,16 @@ def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatc
             reader = pa.ipc.open_file(file)
             if not reader.schema.equals(expected):
                 raise ValueError("its columns are not those of this folder")
-            batches = [_view(reader.get_batch(i), manifest.seq_length) for i in range(reader.num_record_batches)]
+            batches = [
+                _view(reader.get_batch(i), manifest.seq_length) for i in range(reader.num_record_batches)
+            ]
         counted = sum(len(b.rows.row_ends) - 1 for b in batches), sum(len(b.rows.tokens) for b in batches)
         if counted != (shard.rows, shard.tokens):
             raise ValueError("its rows or tokens are not as many as the manifest says")
     except (ValueError, OSError, pa.ArrowException) as error:
-        raise CodetuneError(f"{folder / shard.path} is damaged ({first_line(error)}). Get it again.") from error
+        raise CodetuneError(
+            f"{folder / shard.path} is damaged ({first_line(error)}). Get it again."
+        ) from error
     return batches
 
 

@@ -51,7 +51,9 @@ def to_batch(rows: Rows) -> pa.RecordBatch:
     columns = [(rows.row_ends, rows.tokens), (rows.piece_ends, rows.piece_lengths.astype("<u4"))]
     if rows.mask is not None:
         columns.append((rows.row_ends, rows.mask))
-    lists = [pa.ListArray.from_arrays(to_arrow(cuts.astype("<i4")), to_arrow(values)) for cuts, values in columns]
+    lists = [
+        pa.ListArray.from_arrays(to_arrow(cuts.astype("<i4")), to_arrow(values)) for cuts, values in columns
+    ]
     return pa.record_batch(lists, schema=schema(rows.tokens.dtype, rows.mask is not None))
 
 

@@ -18,7 +18,13 @@ Json = dict[str, Any]
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
 _KEPT_SETTINGS = ("bos_token", "eos_token", "pad_token", "unk_token", "add_bos_token", "model_max_length")
-_TOKEN_DEFAULTS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
+_TOKEN_DEFAULTS = {
+    "single_word": False,
+    "lstrip": False,
+    "rstrip": False,
+    "normalized": False,
+    "special": False,
+}
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,9 @@ def _load(folder: Path, name: str) -> Tokenizer:
     if definition["model"].get("dropout"):
         definition["model"]["dropout"] = None
     settings = {key: config[key] for key in _KEPT_SETTINGS if config.get(key) is not None}
-    settings = {key: value["content"] if isinstance(value, dict) else value for key, value in settings.items()}
+    settings = {
+        key: value["content"] if isinstance(value, dict) else value for key, value in settings.items()
+    }
     tokenizer = Tokenizer(definition, settings, _chat_template(folder, config))
 
     # Some repositories list added tokens only in the settings, and gpt2 names its EOS only in config.json.
@@ -132,7 +140,8 @@ def _load(folder: Path, name: str) -> Tokenizer:
             tokenizer = tokenizer.with_tokens([token["content"]], special=token.get("special", False))
     if "eos_token" not in config:
         eos = read_json(folder / "config.json").get("eos_token_id")
-        settings |= {"eos_token": t["content"] for t in definition["added_tokens"] if t["id"] == eos}
+        if named := [token["content"] for token in definition["added_tokens"] if token["id"] == eos]:
+            settings["eos_token"] = named[0]
     _ = tokenizer.size, tokenizer.rules  # Malformed files fail here, where the error gets their name.
     return tokenizer
 

@@ -21,7 +21,12 @@ _TOKEN = re.compile(
 _SPELLING = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")} | {",": " "}
 _STATEMENT = {text: name for name, text in grammar.STATEMENTS.items()}
 _CONTEXTUAL = frozenset({"*", "**", "for", "import"})
-_OPERAND_FOLLOWS = frozenset(["", *keyword.kwlist, *_SPELLING, *"([{:=*", ":="]) - {"True", "False", "None", "..."}
+_OPERAND_FOLLOWS = frozenset(["", *keyword.kwlist, *_SPELLING, *"([{:=*", ":="]) - {
+    "True",
+    "False",
+    "None",
+    "...",
+}
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"()[]{}\n"))
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"[{]}", b"(())")
@@ -211,7 +216,11 @@ def _simple_statement(tokens: list[str]) -> str:
 
 
 def _names_an_alias(tokens: list[str]) -> bool:
-    return len(tokens) > 1 and re.fullmatch(grammar.NAME, tokens[1]) is not None and not keyword.iskeyword(tokens[1])
+    return (
+        len(tokens) > 1
+        and re.fullmatch(grammar.NAME, tokens[1]) is not None
+        and not keyword.iskeyword(tokens[1])
+    )
 
 
 def _import_from(tokens: list[str]) -> str:

@@ -88,7 +88,9 @@ STATEMENTS = {name: text.strip() for name, text in PLACEHOLDERS.items() if name.
 WORDS = {name: text.strip() for name, text in list(PLACEHOLDERS.items())[4:] if name not in STATEMENTS}
 
 # Keywords that open a block, apart from the soft ones: match and case.
-COMPOUND = frozenset({"if", "elif", "else", "while", "for", "try", "except", "finally", "with", "def", "class"})
+COMPOUND = frozenset(
+    {"if", "elif", "else", "while", "for", "try", "except", "finally", "with", "def", "class"}
+)
 OPENERS, CLOSERS = frozenset("([{"), frozenset(")]}")
 
 # Tokens of a skeleton (see literals.py) that Python and SPy spell alike.

@@ -1,0 +1,14 @@
+"""Stage two: from folders of shards to a model. pipeline.py tells the whole story."""
+
+from codetune.progress import OnProgress, ignore_progress
+from codetune.train.result import TrainResult
+from codetune.train.settings import TrainSettings
+
+__all__ = ["TrainResult", "TrainSettings", "train"]
+
+
+def train(settings: TrainSettings, on_progress: OnProgress = ignore_progress) -> TrainResult:
+    """Trains, and writes checkpoints, metrics.jsonl and final/ under `settings.out`."""
+    from codetune.train.launch import launch  # Late, so that `--help` need not wait for torch.
+
+    return launch(settings, on_progress)

@@ -31,7 +31,12 @@ def open_sources(settings: PreprocessSettings, on_progress: OnProgress) -> list[
         refuse_unused(settings, "on source files, which have no columns", "text_column")
     for (name, _), source in zip(named, sources, strict=True):
         found = source.description
-        where = "".join([f", {found.data_dir}" if found.data_dir else "", f" at {found.revision:.10}" if found.revision else ""])
+        where = "".join(
+            [
+                f", {found.data_dir}" if found.data_dir else "",
+                f" at {found.revision:.10}" if found.revision else "",
+            ]
+        )
         log.info("Reading %s%s: %s.", name, where, size_text(source.size))
     return sources
 
@@ -52,4 +57,6 @@ def _measured(source: Source) -> Source:
         return source
     documents = unit.documents()
     characters = sum(len(document.text) for document in documents)
-    return replace(source, documents_per_byte=len(documents) / unit.size, characters_per_byte=characters / unit.size)
+    return replace(
+        source, documents_per_byte=len(documents) / unit.size, characters_per_byte=characters / unit.size
+    )

@@ -40,7 +40,9 @@ def _read(file: LocalFile, settings: PreprocessSettings) -> Document:
         try:
             _decode(Path(file.path).read_bytes(), document)
         except OSError as error:
-            raise CodetuneError(f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude.") from error
+            raise CodetuneError(
+                f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude."
+            ) from error
     return document
 
 

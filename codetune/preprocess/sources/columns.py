@@ -13,7 +13,14 @@ _TEXT = ("content", "code", "text", "source_code", "contents", "file_content", "
 _DETAILS = {
     "repo": ("max_stars_repo_name", "repo", "repo_name", "repository", "repository_name"),
     "path": ("max_stars_repo_path", "path", "file_path", "filepath", "file_name", "filename"),
-    "licenses": ("max_stars_repo_licenses", "licenses", "license", "licences", "licence", "detected_licenses"),
+    "licenses": (
+        "max_stars_repo_licenses",
+        "licenses",
+        "license",
+        "licences",
+        "licence",
+        "detected_licenses",
+    ),
     "language": ("lang", "language", "programming_language"),
 }
 
@@ -55,27 +62,37 @@ def find_columns(names: Iterable[str], file: str, settings: PreprocessSettings) 
     by_key = {_key(name): name for name in reversed(names)}
     listed = ", ".join(names[:40]) or "none"
     if settings.text_column:
-        text = settings.text_column if settings.text_column in names else by_key.get(_key(settings.text_column))
+        text = (
+            settings.text_column if settings.text_column in names else by_key.get(_key(settings.text_column))
+        )
         if text is None:
             raise CodetuneError(f"{file} has no column {settings.text_column!r}. Its columns are: {listed}.")
     else:
         text = _text_column(by_key, file, listed)
-    found = {role: next((by_key[key] for key in keys if key in by_key), None) for role, keys in _DETAILS.items()}
+    found = {
+        role: next((by_key[key] for key in keys if key in by_key), None) for role, keys in _DETAILS.items()
+    }
     return Columns(text, {role: name for role, name in found.items() if name is not None})
 
 
 def _text_column(by_key: dict[str, str], file: str, listed: str) -> str:
-    candidates = [by_key[key] for key in _TEXT[:-1] if key in by_key] or [by_key[k] for k in _TEXT if k in by_key]
+    candidates = [by_key[key] for key in _TEXT[:-1] if key in by_key] or [
+        by_key[k] for k in _TEXT if k in by_key
+    ]
     if "content" in by_key or len(candidates) == 1:
         return candidates[0]
     if candidates:
-        raise CodetuneError(f"{file} could hold its code in {' or '.join(candidates)}. Choose with --text-column.")
+        raise CodetuneError(
+            f"{file} could hold its code in {' or '.join(candidates)}. Choose with --text-column."
+        )
     if "blob_id" in by_key:
         raise CodetuneError(
             f"{file} holds the ids of files (blob_id) but not their text, as the-stack-v2 does. "
             "Use a dataset with the text, such as bigcode/the-stack-dedup."
         )
-    raise CodetuneError(f"{file} has no column that looks like code; it has: {listed}. Name one with --text-column.")
+    raise CodetuneError(
+        f"{file} has no column that looks like code; it has: {listed}. Name one with --text-column."
+    )
 
 
 def _key(name: str) -> str:

@@ -22,7 +22,9 @@ def open_hub(name: str, split: str, settings: PreprocessSettings) -> Source:
     try:
         return _open(name, split, page, settings)
     except errors.GatedRepoError as error:
-        raise CodetuneError(f"{name} is gated. Accept its terms at {page}, then run `hf auth login`.") from error
+        raise CodetuneError(
+            f"{name} is gated. Accept its terms at {page}, then run `hf auth login`."
+        ) from error
     except errors.RevisionNotFoundError as error:
         raise CodetuneError(f"{name} has no revision {settings.revision}. Check --revision.") from error
     except errors.RepositoryNotFoundError as error:
@@ -44,13 +46,17 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
     api.auth_check(name, repo_type="dataset")
     info = api.dataset_info(name, revision=settings.revision, expand=["sha", "gated", "cardData"])
     commit = str(info.sha)
-    data_dir = settings.data_dir or (None if settings.subset else _language_folder(api, name, commit, settings))
+    data_dir = settings.data_dir or (
+        None if settings.subset else _language_folder(api, name, commit, settings)
+    )
     wanted = path_filter(settings)
     files = [file for file in _files(name, commit, data_dir, settings) if wanted(file.name)]
     if not files:
         raise CodetuneError(f"No file of {name} is left to read. Check --include and --exclude.")
     if unknown := [file.name for file in files if not format_of(file.name)]:
-        raise CodetuneError(f"{name} holds {unknown[0]}, a format that codetune does not read. Skip it with --exclude.")
+        raise CodetuneError(
+            f"{name} holds {unknown[0]}, a format that codetune does not read. Skip it with --exclude."
+        )
     licenses = info.card_data.get("license") if info.card_data else None
     description = manifest.Source.model_validate(
         {
@@ -80,9 +86,13 @@ def _language_folder(api: HfApi, name: str, commit: str, settings: PreprocessSet
     language = canonical(settings.language or PYTHON)
     if language not in found:
         listed = ", ".join(sorted(PROGRAMMING_LANGUAGES & found.keys()))
-        raise CodetuneError(f"{name} has no folder for {language}. Pass --data-dir, or --language with one of: {listed}.")
+        raise CodetuneError(
+            f"{name} has no folder for {language}. Pass --data-dir, or --language with one of: {listed}."
+        )
     if not settings.language:
-        log.info("%s has a folder for each language. Taking %s; --language picks another.", name, found[language])
+        log.info(
+            "%s has a folder for each language. Taking %s; --language picks another.", name, found[language]
+        )
     return found[language]
 
 
@@ -93,10 +103,14 @@ def _files(name: str, commit: str, data_dir: str | None, settings: PreprocessSet
         builder = datasets.load_dataset_builder(name, settings.subset, data_dir=data_dir, revision=commit)
     except (ValueError, FileNotFoundError, RuntimeError) as error:
         reason = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".")
-        raise CodetuneError(f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir.") from error
+        raise CodetuneError(
+            f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir."
+        ) from error
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
     if settings.split not in splits:
-        raise CodetuneError(f"{name} has no split {settings.split!r}. Pass --split with one of: {', '.join(splits)}.")
+        raise CodetuneError(
+            f"{name} has no split {settings.split!r}. Pass --split with one of: {', '.join(splits)}."
+        )
     filesystem = HfFileSystem()
     return [
         DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"])

@@ -62,10 +62,14 @@ def _columns(block: bytes, file: DataFile, settings: PreprocessSettings) -> Colu
     records = itertools.islice((record for _, record in _records(block, 1) if record), _RECORDS_FOR_COLUMNS)
     if names := dict.fromkeys(name for record in records for name in record):
         return find_columns(names, file.name, settings)
-    raise CodetuneError(f"{file.name} does not start with JSON objects, one on each line. Check how it was saved.")
+    raise CodetuneError(
+        f"{file.name} does not start with JSON objects, one on each line. Check how it was saved."
+    )
 
 
-def _read_range(file: DataFile, offset: int, size: int, columns: Columns, first_line: int) -> Iterator[Document]:
+def _read_range(
+    file: DataFile, offset: int, size: int, columns: Columns, first_line: int
+) -> Iterator[Document]:
     with file.errors_named(), file.open() as stream:
         stream.seek(offset)
         return _parse(stream.read(size), file.name, columns, first_line)
@@ -74,4 +78,6 @@ def _read_range(file: DataFile, offset: int, size: int, columns: Columns, first_
 def _parse(block: bytes, name: str, columns: Columns, first_line: int) -> Iterator[Document]:
     for number, record in _records(block, first_line):
         location = f"{name}:{number}"
-        yield Document(location, dropped="bad_record") if record is None else columns.document(record, location)
+        yield (
+            Document(location, dropped="bad_record") if record is None else columns.document(record, location)
+        )

@@ -40,7 +40,9 @@ def open_local(name: str, split: str, settings: PreprocessSettings, on_progress:
             f"Choose with --include, such as --include '*{Path(data[0].name).suffix}'."
         )
     if not files:
-        raise CodetuneError(f"{name} has no files to read. Check the path, --include, --exclude and .gitignore.")
+        raise CodetuneError(
+            f"{name} has no files to read. Check the path, --include, --exclude and .gitignore."
+        )
 
     def chunks() -> Iterator[Chunk]:
         if holds_records:
@@ -64,12 +66,16 @@ def _list(path: Path, settings: PreprocessSettings) -> list[LocalFile]:
         if not folder.is_dir():
             raise CodetuneError(f"{path} has no folder {settings.data_dir}. Check --data-dir.")
         if folder.resolve() == settings.out.resolve():
-            raise CodetuneError(f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}.")
+            raise CodetuneError(
+                f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}."
+            )
         return list(walk(folder, settings.out))
     if path.is_file():
         return [LocalFile(str(path.absolute()), printable(path.name), path.stat().st_size)]
     if path.exists():
-        raise CodetuneError(f"{path} is a pipe or a device, and a source is read more than once. Save it to a file.")
+        raise CodetuneError(
+            f"{path} is a pipe or a device, and a source is read more than once. Save it to a file."
+        )
     root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
     files: dict[str, LocalFile] = {}
     for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - skips hidden files.
@@ -93,12 +99,16 @@ def _content_hash(files: list[LocalFile], largest: int | None, on_progress: OnPr
                 for file in batch
             ]
         except OSError as error:
-            raise CodetuneError(f"{error.filename} cannot be read ({error.strerror}). Skip it with --exclude.") from error
+            raise CodetuneError(
+                f"{error.filename} cannot be read ({error.strerror}). Skip it with --exclude."
+            ) from error
 
     def lines() -> Iterator[str]:
         step, done, total = 512 if largest else 1, 0, sum(file.size for file in files)
         batches = [files[start : start + step] for start in range(0, len(files), step)]
-        threads = ThreadPoolExecutor(1 if largest else 8)  # Small files would only fight over the interpreter.
+        threads = ThreadPoolExecutor(
+            1 if largest else 8
+        )  # Small files would only fight over the interpreter.
         try:
             for batch, described in zip(batches, threads.map(describe, batches), strict=True):
                 yield from described

@@ -50,7 +50,9 @@ def in_chunks(documents: Iterator[Document], bytes_per_document: float) -> Itera
         yield fed(batch, int(len(batch) * bytes_per_document))
 
 
-def documents_of(batch: pa.RecordBatch, columns: Columns, file: DataFile, first_row: int) -> Iterator[Document]:
+def documents_of(
+    batch: pa.RecordBatch, columns: Columns, file: DataFile, first_row: int
+) -> Iterator[Document]:
     for number, record in enumerate(batch.select(columns.names).to_pylist(), first_row + 1):
         yield columns.document(record, f"{file.name}:{number}")
 
@@ -67,7 +69,9 @@ def _read_metadata(file: DataFile) -> pq.FileMetaData:
 _remote_metadata = functools.lru_cache(2)(_read_metadata)  # Or each unit would fetch the footer again.
 
 
-def _read(file: DataFile, columns: Columns, groups: list[int], first_row: int, whole: bool = True) -> Iterator[Document]:
+def _read(
+    file: DataFile, columns: Columns, groups: list[int], first_row: int, whole: bool = True
+) -> Iterator[Document]:
     with file.errors_named(), file.open() as stream:
         reading = {"pre_buffer": True} if whole else {"pre_buffer": False, "buffer_size": UNIT_BYTES}
         reader = pq.ParquetFile(stream, metadata=_metadata(file), **reading)

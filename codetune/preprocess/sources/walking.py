@@ -25,11 +25,16 @@ class LocalFile(NamedTuple):
 def path_filter(settings: PreprocessSettings) -> Callable[[str], bool]:
     """Whether --include and --exclude let a path through."""
     try:
-        include, exclude = (pathspec.GitIgnoreSpec.from_lines(lines) for lines in (settings.include, settings.exclude))
+        include, exclude = (
+            pathspec.GitIgnoreSpec.from_lines(lines) for lines in (settings.include, settings.exclude)
+        )
     except ValueError as error:
-        raise UsageError(f"--include or --exclude has a bad pattern ({error}). Write it as in .gitignore.") from error
-    return lambda path: (not settings.include or include.match_file(path)) and not (
-        settings.exclude and exclude.match_file(path)
+        raise UsageError(
+            f"--include or --exclude has a bad pattern ({error}). Write it as in .gitignore."
+        ) from error
+    return lambda path: (
+        (not settings.include or include.match_file(path))
+        and not (settings.exclude and exclude.match_file(path))
     )
 
 
@@ -37,7 +42,12 @@ def walk(root: Path, out: Path) -> Iterator[LocalFile]:
     """Skips what .gitignore names, hidden entries, virtual environments, shard folders, and links to folders."""
     root = root.resolve()
     checkout = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(checkout) for rule in _rules(folder)]
+    rules = [
+        rule
+        for folder in reversed(root.parents)
+        if folder.is_relative_to(checkout)
+        for rule in _rules(folder)
+    ]
     if _is_ignored(f"{root}/", rules):  # The user named it, so the rules that hide all of it do not apply.
         rules = []
     yield from _walk(root, "", rules, printable(checkout.name), 0, out.resolve())
@@ -48,7 +58,9 @@ def printable(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _walk(folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int, out: Path) -> Iterator[LocalFile]:
+def _walk(
+    folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int, out: Path
+) -> Iterator[LocalFile]:
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
     is_shard_folder = WORK in entries or {"manifest.json", "tokenizer", "documents"} <= entries.keys()
@@ -63,7 +75,9 @@ def _walk(folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int,
             continue
         if entry.is_dir(follow_symlinks=False):
             if not _is_ignored(f"{entry.path}/", rules):
-                yield from _walk(Path(entry.path), f"{prefix}{printable(name)}/", rules, repo, name_in_repo, out)
+                yield from _walk(
+                    Path(entry.path), f"{prefix}{printable(name)}/", rules, repo, name_in_repo, out
+                )
         elif entry.is_file() and not _is_ignored(entry.path, rules):
             yield LocalFile(entry.path, prefix + printable(name), entry.stat().st_size, repo, name_in_repo)
 

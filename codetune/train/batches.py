@@ -1,0 +1,82 @@
+"""Rows to batches: tokens end to end, with the length of each piece and the target of each position."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from codetune.shards.reader import Row, SplitReader
+from codetune.shards.rows import Array, ends
+from codetune.train.order import Order
+
+IGNORED = -100
+
+_ROWS_AT_ONCE = 4096  # The order is computed for about this many rows at a time.
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Array
+    labels: Array  # As transformers has them: a position's own token, or IGNORED if it is not a target.
+    piece_lengths: Array
+    row_lengths: Array
+    is_filler: bool = (
+        False  # Keeps a rank in step with the others when it has no rows. It counts for nothing.
+    )
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(len(self.tokens)) - np.repeat(ends(self.piece_lengths)[:-1], self.piece_lengths)
+
+    @property
+    def trained(self) -> int:
+        return 0 if self.is_filler else int(np.count_nonzero(self.labels != IGNORED))
+
+    @property
+    def size(self) -> int:
+        return 0 if self.is_filler else len(self.tokens)
+
+
+def make_batch(rows: Sequence[Row], cross_document_attention: bool) -> Batch:
+    if not rows:
+        return Batch(
+            np.zeros(2, np.int64), np.array([IGNORED, 0]), np.array([2]), np.array([2]), is_filler=True
+        )
+    tokens = np.concatenate([row.tokens for row in rows], dtype=np.int64)
+    row_lengths = pieces = np.array([len(row.tokens) for row in rows])
+    if not cross_document_attention:
+        pieces = np.concatenate([row.piece_lengths for row in rows], dtype=np.int64)
+    labels, start = tokens.copy(), 0
+    labels[pieces.cumsum() - pieces] = IGNORED
+    for row in rows:
+        if row.mask is not None:
+            labels[start : start + len(row.mask)][~row.mask] = IGNORED
+        start += len(row.tokens)
+    return Batch(tokens, labels, pieces, row_lengths)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """One rank's batches. Every rank gets the same number, whatever is left for it."""
+
+    batch_size: int
+    rank: int
+    ranks: int
+    cross_document_attention: bool
+
+    def training(self, readers: list[SplitReader], order: Order, step: int) -> Iterator[Batch]:
+        """From `step` on, without end."""
+        accumulation = order.global_batch // (self.batch_size * self.ranks)
+        while True:
+            for pairs in order.steps(step, max(_ROWS_AT_ONCE // order.global_batch, 1)):
+                own = pairs[self.rank :: self.ranks]
+                for start in range(0, accumulation * self.batch_size, self.batch_size):
+                    rows = [readers[folder][row] for folder, row in own[start : start + self.batch_size]]
+                    yield make_batch(rows, self.cross_document_attention)
+                step += 1
+
+    def validation(self, reader: SplitReader) -> Iterator[Batch]:
+        at_once = self.batch_size * self.ranks
+        for start in range(0, len(reader), at_once):
+            numbers = range(start + self.rank, min(start + at_once, len(reader)), self.ranks)
+            yield make_batch([reader[number] for number in numbers], self.cross_document_attention)

@@ -1,0 +1,193 @@
+"""The run's folder: which checkpoints are whole, where to resume, and what may be removed."""
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from codetune.errors import CodetuneError
+from codetune.files import PARTIAL, write_text
+from codetune.options import flag
+from codetune.train.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+METRICS, FINAL = "metrics.jsonl", "final"
+STATE = "codetune_state.json"  # Written last, so a checkpoint that has it is whole.
+
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+
+
+@dataclass
+class RunState:
+    """What the Trainer's own checkpoint does not hold."""
+
+    identity: dict[str, Any]
+    devices: int
+    steps: int
+    step: int = 0
+    tokens: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    files: dict[str, int] = field(
+        default_factory=dict
+    )  # With their sizes, so that a partial copy is noticed.
+
+
+def checkpoint_of(out: Path, step: int) -> Path:
+    return out / f"checkpoint-{step}"
+
+
+def checkpoints_in(out: Path) -> dict[int, Path]:
+    found = {
+        int(match[1]): path
+        for path in out.glob("checkpoint-*")
+        if (match := _CHECKPOINT.fullmatch(path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def read_state(checkpoint: Path) -> RunState | None:
+    """None unless the checkpoint is whole."""
+    try:
+        state = RunState(**json.loads((checkpoint / STATE).read_bytes()))
+        return (
+            state
+            if all((checkpoint / name).stat().st_size == size for name, size in state.files.items())
+            else None
+        )
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def seal(checkpoint: Path, state: RunState) -> None:
+    files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file()]
+    for path in files:
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+    write_text(checkpoint / STATE, json.dumps(asdict(state) | {"files": sizes}, indent=2))
+
+
+def rotate(out: Path, keep: int, best_step: int | None) -> None:
+    for step, path in list(checkpoints_in(out).items())[:-keep]:
+        if step != best_step:
+            _remove(path)
+
+
+def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
+    """The checkpoint to resume from, if any. Changes nothing."""
+    if settings.resume_from:
+        if state := read_state(settings.resume_from):
+            return settings.resume_from, state
+        raise CodetuneError(
+            f"{settings.resume_from} is not a whole checkpoint of codetune's. Check --resume-from."
+        )
+    if not settings.resume:
+        return None
+    for path in reversed(checkpoints_in(settings.out).values()):
+        if state := read_state(path):
+            return path, state
+        log.warning("%s is incomplete, and is passed over.", path)
+    log.info("%s has no whole checkpoint, so the run starts at step 0.", settings.out)
+    return None
+
+
+def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
+    for name, value in now.identity.items():
+        if (old := before.identity.get(name, value)) != value:
+            difference = "other --shards" if name == "shards" else f"{flag(name)} {old}, not {value}"
+            raise CodetuneError(
+                f"{checkpoint} was trained with {difference}. Resume with the same, "
+                f"or start a new run from its weights with --model and another --out."
+            )
+    if before.step > now.steps:
+        raise CodetuneError(
+            f"{checkpoint} is already past the run's {now.steps} steps. Raise --max-steps or --epochs."
+        )
+    if before.steps != now.steps:
+        log.warning(
+            "The run had %d steps and now has %d, so the rate follows a new curve.", before.steps, now.steps
+        )
+
+
+def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState] | None) -> list[Path]:
+    """What this run will remove from --out. Refuses if that would lose work that nobody gave up."""
+    out = settings.out
+    continues_here = start is not None and start[0].resolve().parent == out.resolve()
+    after = start[1].step if start and continues_here else -1
+    stale = [path for step, path in checkpoints_in(out).items() if step > after]
+    results = [out / name for name in (FINAL, METRICS) if (out / name).exists() and not continues_here]
+    if settings.resume:  # It may drop half-written checkpoints, but not an unknown run's.
+        lost = [path for path in stale + results if path.name == FINAL or (not start and _looks_whole(path))]
+    elif continues_here:
+        lost = [path for path in stale if _looks_whole(path)]
+    else:
+        lost = stale + [path for path in results if path.name == FINAL or _has_steps(path)]
+    if lost and not settings.overwrite:
+        cure = (
+            "Pass --overwrite to replace it" if settings.resume or start else "Pass --resume or --overwrite"
+        )
+        raise CodetuneError(f"{lost[-1]} is from an earlier run. {cure}, or choose another --out.")
+    if any(model.resolve().is_relative_to(path.resolve()) for path in [*stale, out / FINAL]):
+        raise CodetuneError(f"--model lies in {out}, and this run would replace it. Choose another --out.")
+    return stale + results
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(out / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise CodetuneError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def prepare_folder(out: Path, stale: list[Path], start: tuple[Path, RunState] | None) -> None:
+    """Removes `stale`, and keeps the metrics up to the checkpoint."""
+    kept = read_metrics(start[0].resolve().parent) if start else []
+    for path in [*stale, *out.glob(f"{FINAL}*{PARTIAL}")]:
+        _remove(path)
+    lines = [json.dumps(line) + "\n" for line in kept if start and line["step"] <= start[1].step]
+    write_text(out / METRICS, "".join(lines))
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    """The whole lines; a killed run may have left half of one."""
+    lines = (out / METRICS).read_bytes().split(b"\n")[:-1] if (out / METRICS).exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise CodetuneError(f"{out / METRICS} is damaged ({error}). Mend or remove it.") from error
+
+
+def _looks_whole(path: Path) -> bool:
+    """A checkpoint of ours lacks its state only until it is sealed; one with no such note is another tool's."""
+    is_foreign = (path / "trainer_state.json").exists() and not (path / "codetune.json").exists()
+    return is_foreign or read_state(path) is not None
+
+
+def _has_steps(metrics: Path) -> bool:
+    return b'"loss"' in metrics.read_bytes()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        (path / STATE).unlink(missing_ok=True)
+        (path / "trainer_state.json").unlink(missing_ok=True)
+        shutil.rmtree(path)
+    else:
+        path.unlink()

@@ -1,0 +1,123 @@
+"""Turns a checkpoint into final/: a plain Hugging Face model folder."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from codetune.files import PARTIAL, write_text
+from codetune.markdown import code, table
+from codetune.shards.dialect import Dialect, write_dialect
+from codetune.shards.tokenizer import Tokenizer, read_json
+from codetune.train.checkpoints import FINAL, RunState
+from codetune.train.inputs import Inputs
+from codetune.train.plan import Plan
+
+_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
+_SPY = """
+The model reads and writes SPy, a form of Python in fewer tokens. `codetune generate` converts both ways, as do
+`codetune.spy.encode` and `codetune.spy.decode`.
+"""
+
+
+def export(checkpoint: Path, plan: Plan, run: RunState, evaluation: dict[str, Any]) -> Path:
+    """final/ appears whole or not at all."""
+    final = plan.settings.out / FINAL
+    folder = final.with_name(FINAL + PARTIAL)
+    folder.mkdir()
+    if plan.settings.lora_rank:
+        from codetune.train.lora import save_merged
+
+        unset_hf_deepspeed_config()  # Or loading the base model would wait for the other ranks to share it.
+        save_merged(checkpoint, folder, plan.settings, plan.inputs)
+    else:
+        for file in (file for pattern in _MODEL_FILES for file in checkpoint.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+    write_companions(folder, plan.inputs)
+    _set_stop_tokens(folder, plan.inputs)
+    write_text(folder / "README.md", _model_card(plan, run, evaluation))
+    if final.exists():
+        shutil.rmtree(final.rename(final.with_name(f"{FINAL}-old{PARTIAL}")))
+    return folder.rename(final)
+
+
+def write_companions(folder: Path, inputs: Inputs) -> None:
+    """The tokenizer and the dialect, with which any checkpoint can generate."""
+    write_dialect(folder, _dialect(inputs))
+    _exported_tokenizer(inputs).save(folder)
+
+
+def _dialect(inputs: Inputs) -> Dialect:
+    manifests = [folder.manifest for folder in inputs.folders]
+    return Dialect(
+        spy=any(manifest.documents.changed.get("spy") for manifest in manifests),
+        chat=any(manifest.kind == "conversations" for manifest in manifests),
+    )
+
+
+def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
+    """The longest vocabulary, with the template and the end token that the data was made with."""
+    folder = max(inputs.folders, key=lambda folder: folder.manifest.kind == "conversations")
+    return replace(
+        inputs.tokenizer,
+        config=folder.tokenizer.config,
+        chat_template=folder.tokenizer.chat_template or inputs.tokenizer.chat_template,
+    )
+
+
+def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
+    tokenizers = [_exported_tokenizer(inputs), *(folder.tokenizer for folder in inputs.folders)]
+    stops = [tokenizer.ids[tokenizer.config["eos_token"]] for tokenizer in tokenizers]
+    config = read_json(folder / "generation_config.json")
+    own = config.get("eos_token_id")
+    stops = list(dict.fromkeys([*stops, *(own if isinstance(own, list) else [] if own is None else [own])]))
+    config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "use_cache": True}
+    config.pop("_from_model_config", None)
+    write_text(folder / "generation_config.json", json.dumps(config, indent=2) + "\n")
+
+
+def _model_card(plan: Plan, run: RunState, evaluation: dict[str, Any]) -> str:
+    model, total = plan.inputs.model, sum(plan.tokens_per_epoch)
+    base = f"base_model: {model.id}\n" if model.revision and not plan.settings.from_scratch else ""
+    name = model.id if model.revision else Path(model.id).name
+    data = [
+        (
+            code(folder.label),
+            ", ".join(code(source.name) for source in folder.manifest.sources),
+            f"{tokens / total:.1%}",
+            f"`{folder.manifest.fingerprint}`",
+        )
+        for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
+    ]
+    facts = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
+    facts |= {
+        key: value
+        for key, value in (evaluation | run.identity).items()
+        if key not in ("step", "shards", "model")
+    }
+    start = "with the architecture of" if plan.settings.from_scratch else "from"
+    return f"""---
+library_name: transformers
+{base}tags:
+- codetune
+---
+
+# {code(plan.settings.run_name or name)}, trained with codetune
+
+Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
+{_SPY if _dialect(plan.inputs).spy else ""}
+```sh
+codetune generate --model THIS_FOLDER --prompt "def main():"
+```
+
+## Data
+
+{table(["Folder", "Sources", "Share of tokens", "Fingerprint"], data)}
+
+## Training
+
+{table(["Name", "Value"], [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])])}
+"""

@@ -1,0 +1,93 @@
+"""What the run has to work with, and the defaults that follow from it."""
+
+import ctypes
+import json
+import logging
+import os
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.train.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    devices: int
+    gpu: bool
+    precision: str
+    zero: int
+    own_deepspeed: dict[str, Any] | None  # The content of --deepspeed.
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.zero > 0 or self.own_deepspeed is not None
+
+    def describe(self) -> str:
+        kind = "GPU" if self.gpu else "CPU rank"
+        engine = f", ZeRO-{self.zero}" if self.uses_deepspeed else ""
+        return f"{self.devices} {kind}{'s' * (self.devices > 1)}, {self.precision}{engine}"
+
+
+def find_hardware(settings: TrainSettings, launched_ranks: int | None) -> Hardware:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if launched_ranks and settings.devices not in (None, launched_ranks):
+        raise UsageError(
+            f"--devices is {settings.devices}, but the launcher started {launched_ranks}. Leave it out."
+        )
+    if not launched_ranks and gpus and (settings.devices or 0) > gpus:
+        raise UsageError(f"--devices is {settings.devices}, but this machine shows {gpus} GPUs. Lower it.")
+    own = _read_deepspeed_file(settings)
+    zero = settings.zero if settings.zero is not None else 2 if gpus else 0
+    if own is not None:
+        zero = own.get("zero_optimization", {}).get("stage", 0)
+    if settings.offload and not zero:
+        raise UsageError("--offload needs DeepSpeed. Pass --zero 1, 2 or 3 with it.")
+    return Hardware(
+        launched_ranks or settings.devices or gpus or 1, gpus > 0, _precision(settings, gpus > 0), zero, own
+    )
+
+
+def has_native_bf16(gpu: bool) -> bool:
+    """Without it a CPU takes 4 to 20 times as long in bf16 as in fp32."""
+    if gpu:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, which must then zero it again for the next step."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def _precision(settings: TrainSettings, gpu: bool) -> str:
+    if settings.precision == "auto":
+        return "bf16" if has_native_bf16(gpu) else "fp16" if gpu else "fp32"
+    if settings.precision == "fp16" and not gpu:
+        raise UsageError("--precision fp16 needs a GPU, and none is in sight. Pass --precision auto.")
+    if settings.precision == "bf16" and not has_native_bf16(gpu):
+        log.warning("This hardware has no native bf16, so it will be slow. --precision auto is faster here.")
+    return settings.precision
+
+
+def _read_deepspeed_file(settings: TrainSettings) -> dict[str, Any] | None:
+    if settings.deepspeed is None:
+        return None
+    try:
+        config = dict(json.loads(settings.deepspeed.read_bytes()))
+        if config.get("zero_optimization", {}).get("stage", 0) not in range(4):
+            raise ValueError("zero_optimization.stage must be 0, 1, 2 or 3")
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise CodetuneError(
+            f"{settings.deepspeed} is no DeepSpeed config ({error}). Check --deepspeed."
+        ) from error
+    return config

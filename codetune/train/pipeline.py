@@ -1,0 +1,174 @@
+"""The whole of training, top to bottom, as each rank runs it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
+from transformers.utils.logging import disable_progress_bar
+
+from codetune.errors import CodetuneError
+from codetune.progress import OnProgress
+from codetune.shards.verify import damaged_shards
+from codetune.train import checkpoints, zero
+from codetune.train.arguments import extra_arguments, reporters, training_arguments
+from codetune.train.checkpoints import RunState
+from codetune.train.export import export
+from codetune.train.hardware import Hardware, keep_freed_memory
+from codetune.train.inputs import Inputs
+from codetune.train.memory import memory_per_device
+from codetune.train.model import load_model
+from codetune.train.plan import Plan, announce, make_plan
+from codetune.train.result import TrainResult
+from codetune.train.settings import TrainSettings
+from codetune.train.signals import StopRequest, on_sigterm
+from codetune.train.trainer import ShardTrainer
+
+log = logging.getLogger(__name__)
+
+Start = tuple[Path, RunState] | None
+
+
+def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress: OnProgress) -> TrainResult:
+    start = checkpoints.find_start(settings)
+    plan = make_plan(settings, inputs, hardware, start[1].identity["global_batch"] if start else None)
+    state = _first_state(plan, start)
+    stale = checkpoints.in_the_way(settings, inputs.model.folder, start)
+    other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
+    deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
+    announce(plan)
+    if settings.dry_run:
+        extra_arguments(settings.trainer_arg), reporters(settings.report_to)
+        return _result(plan, plan.tokens, memory_per_device=memory_per_device(plan))
+
+    if deepspeed:
+        zero.start_deepspeed(hardware.gpu)
+    arguments = training_arguments(plan, deepspeed)
+    _check_ranks(arguments, hardware)
+    is_first, stop = arguments.process_index == 0, StopRequest()
+    with ExitStack() as stack, on_sigterm(stop.set), _explaining_memory(plan):
+        if is_first:
+            stack.enter_context(checkpoints.claim(settings.out))
+        if arguments.local_process_index == 0:
+            _verify(inputs, on_progress)
+        model = _build_model(plan, arguments)
+        _wait_for_all()  # Nothing is removed until every node has good shards, the model, and its starting point.
+        if is_first:
+            checkpoints.prepare_folder(settings.out, stale, start)
+            if start and other_ranks:
+                zero.convert_to_universal(start[0])
+        _wait_for_all()
+        if state.step < plan.steps:
+            trainer = ShardTrainer(model, arguments, plan, state, stop, on_progress)
+            trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
+        if state.step < plan.steps:
+            saved = checkpoints.checkpoint_of(settings.out, state.step)
+            raise CodetuneError(f"SIGTERM stopped the run after saving {saved}. Carry on with --resume.")
+        return _finish(plan, state, start, is_first)
+
+
+def _first_state(plan: Plan, start: Start) -> RunState:
+    state = RunState(plan.identity(), plan.hardware.devices, plan.steps)
+    if start is None:
+        return state
+    checkpoints.check_same_run(*start, state)
+    log.info("Resuming from %s, at step %d of %d.", start[0], start[1].step, plan.steps)
+    return replace(start[1], devices=state.devices, steps=state.steps)
+
+
+def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
+    if arguments.world_size != hardware.devices:
+        raise CodetuneError(
+            f"{hardware.devices} ranks were started, but the Trainer sees {arguments.world_size}. "
+            "Check RANK, LOCAL_RANK, WORLD_SIZE and any ACCELERATE_* variables."
+        )
+
+
+def _verify(inputs: Inputs, on_progress: OnProgress) -> None:
+    for folder in inputs.folders:
+        if problems := list(damaged_shards(folder.path, folder.manifest, on_progress).values()):
+            more = f" {len(problems) - 1} more shards are wrong too." if len(problems) > 1 else ""
+            raise CodetuneError(problems[0] + more)
+
+
+def _build_model(plan: Plan, arguments: Any) -> Any:
+    """Weights that are trained stay in fp32, in which small updates are not rounded away."""
+    settings, hardware = plan.settings, plan.hardware
+    disable_progress_bar()
+    if not hardware.gpu:
+        keep_freed_memory()
+    if not settings.lora_rank:
+        return load_model(settings, plan.inputs, torch.float32)
+    from codetune.train.lora import with_adapters
+
+    unset_hf_deepspeed_config()  # peft needs the embeddings whole, so ZeRO-3 shares the model out only later.
+    model = load_model(
+        settings, plan.inputs, torch.bfloat16 if hardware.precision == "bf16" else torch.float32
+    )
+    model = with_adapters(model, settings, plan.inputs)
+    if hardware.uses_deepspeed:
+        set_hf_deepspeed_config(arguments.hf_deepspeed_config)
+    return model
+
+
+def _finish(plan: Plan, state: RunState, start: Start, is_first: bool) -> TrainResult:
+    out, step = plan.settings.out, state.best_step or state.step
+    evaluations = {line["step"]: line for line in checkpoints.read_metrics(out) if "eval_loss" in line}
+    evaluation, before = evaluations.get(step, {}), evaluations.get(0, {}).get("eval_loss")
+    if is_first:
+        # With --resume-from, the best or the last checkpoint may lie in the earlier run's folder.
+        places = [checkpoints.checkpoint_of(out, step)]
+        if start:
+            places.append(
+                start[0] if start[1].step == step else checkpoints.checkpoint_of(start[0].parent, step)
+            )
+        checkpoint = next(filter(checkpoints.read_state, places), None)
+        if checkpoint is None:
+            raise CodetuneError(
+                f"{places[-1]} is gone, so final/ cannot be made of it. Put it back and --resume."
+            )
+        export(checkpoint, plan, state, evaluation)
+    if before is not None and evaluation.get("eval_loss", 0) > before:
+        log.warning("The validation loss is higher than before training. A lower --learning-rate may help.")
+    return _result(
+        plan,
+        state.tokens,
+        final=out / checkpoints.FINAL,
+        eval_loss_before=before,
+        eval_loss=evaluation.get("eval_loss"),
+        eval_bits_per_byte=evaluation.get("eval_bits_per_byte"),
+        best_step=state.best_step,
+    )
+
+
+def _result(plan: Plan, tokens: int, **more: Any) -> TrainResult:
+    return TrainResult(
+        steps=plan.steps,
+        tokens=tokens,
+        global_batch=plan.order.global_batch,
+        devices=plan.hardware.devices,
+        **more,
+    )
+
+
+def _wait_for_all() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+@contextmanager
+def _explaining_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise CodetuneError(
+                f"Out of memory on {plan.hardware.describe()}. Try a lower --batch-size, --gradient-checkpointing, "
+                "--zero 3 with --offload, --lora-rank, or shards with a shorter --seq-length."
+            ) from error
+        raise

@@ -1,0 +1,97 @@
+"""The run as numbers, settled before any weight is loaded."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from codetune.errors import UsageError
+from codetune.train.hardware import Hardware
+from codetune.train.inputs import Inputs
+from codetune.train.order import Order, draws_per_epoch
+from codetune.train.settings import DEFAULT_ACCUMULATION, TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: TrainSettings
+    inputs: Inputs
+    hardware: Hardware
+    order: Order
+    accumulation: int
+    steps: int
+
+    @property
+    def tokens_per_epoch(self) -> list[float]:
+        splits = [folder.manifest.splits["train"] for folder in self.inputs.folders]
+        return [
+            split.tokens * draws / split.rows for split, draws in zip(splits, self.order.draws, strict=True)
+        ]
+
+    @property
+    def tokens(self) -> int:
+        """Exact for whole epochs without weights; otherwise the expected number."""
+        return round(sum(self.tokens_per_epoch) * self.order.rows_before(self.steps) / sum(self.order.draws))
+
+    @property
+    def eval_every(self) -> str:
+        """By default rare enough to take a tenth of the time at most, a row costing a third of a trained one."""
+        rows = sum(folder.manifest.splits["validation"].rows for folder in self.inputs.folders)
+        return self.settings.eval_every or str(
+            500 * max(math.ceil(3 * rows / self.order.global_batch / 500), 1)
+        )
+
+    def is_due(self, every: str, step: int) -> bool:
+        return (
+            step == self.steps or step % (self.order.steps_per_epoch if every == "epoch" else int(every)) == 0
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a checkpoint to be this run's, under the name of the option to check."""
+        names = ["cross_document_attention", "from_scratch", "lora_rank", "lora_alpha", "lora_dropout"]
+        names += ["lr_scheduler", "warmup", "weight_decay", "seed", "keep_best"]
+        return {
+            "shards": [folder.manifest.fingerprint for folder in self.inputs.folders],
+            "weight": list(self.settings.weight),
+            "model": self.inputs.model.id,
+            "global_batch": self.order.global_batch,
+            "learning_rate": self.settings.peak_learning_rate,
+            "zero": self.hardware.zero,
+            "precision": self.hardware.precision,
+            **{name: getattr(self.settings, name) for name in names},
+        }
+
+
+def make_plan(settings: TrainSettings, inputs: Inputs, hardware: Hardware, resumed_batch: int | None) -> Plan:
+    """A resumed run keeps its global batch unless told otherwise, so that the devices may change."""
+    at_once = settings.batch_size * hardware.devices
+    asked = settings.global_batch or at_once * (settings.gradient_accumulation or 0)
+    global_batch = asked or resumed_batch or at_once * DEFAULT_ACCUMULATION
+    if global_batch % at_once:
+        raise UsageError(
+            f"A global batch of {global_batch} rows cannot be made of {settings.batch_size} rows on each of "
+            f"{hardware.devices} devices. Change --batch-size, or make --global-batch a multiple of {at_once}."
+        )
+    splits = [folder.manifest.splits["train"] for folder in inputs.folders]
+    rows = [split.rows for split in splits]
+    draws = draws_per_epoch(rows, [split.tokens for split in splits], settings.weight)
+    order = Order(rows, draws, global_batch, settings.seed)
+    steps = settings.max_steps or math.ceil((settings.epochs or 1) * order.steps_per_epoch)
+    return Plan(settings, inputs, hardware, order, global_batch // at_once, steps)
+
+
+def announce(plan: Plan) -> None:
+    settings, hardware, total = plan.settings, plan.hardware, sum(plan.tokens_per_epoch)
+    epochs = plan.order.rows_before(plan.steps) / sum(plan.order.draws)
+    log.info(
+        f"Training {plan.inputs.model.id} on {plan.tokens:,} tokens in {plan.steps:,} steps ({epochs:.3g} epochs)."
+    )
+    log.info(
+        f"Global batch: {plan.order.global_batch} rows of up to {plan.inputs.seq_length:,} tokens, as "
+        f"{settings.batch_size} x {plan.accumulation} accumulated on {hardware.describe()}."
+    )
+    if len(plan.inputs.folders) > 1:
+        shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
+        log.info("Mix: %s.", ", ".join(f"{folder.label} {tokens / total:.1%}" for folder, tokens in shares))

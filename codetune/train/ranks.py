@@ -1,0 +1,126 @@
+"""Starts one process for each device, and hands their notes, progress and errors back to the caller.
+
+`python -m codetune.train.ranks SOCKET` is such a process.
+"""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+from codetune.errors import CodetuneError, first_line
+from codetune.progress import OnProgress, Progress
+from codetune.train.result import TrainResult
+from codetune.train.settings import TrainSettings
+from codetune.train.signals import on_sigterm
+
+
+def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> TrainResult:
+    ranks: dict[Any, subprocess.Popen[bytes]] = {}
+
+    def pass_on_sigterm() -> None:
+        for process in ranks.values():
+            process.terminate()
+
+    try:
+        with on_sigterm(pass_on_sigterm):
+            shared = _environment(count)
+            for rank in range(count):
+                ours, theirs = Pipe()
+                with theirs:
+                    # -P keeps the working folder, which may have a train.py of its own, off the import path.
+                    ranks[ours] = subprocess.Popen(
+                        [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                        env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                        pass_fds=[theirs.fileno()],
+                        stdout=sys.__stderr__,
+                    )
+                ours.send(settings)
+            return _relay(ranks, on_progress)
+    finally:
+        for connection, process in ranks.items():
+            process.kill()
+            process.wait()
+            connection.close()
+
+
+def _environment(count: int) -> dict[str, str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], str(count))
+    return defaults | dict(os.environ) | sizes | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+def _relay(ranks: dict[Any, subprocess.Popen[bytes]], on_progress: OnProgress) -> TrainResult:
+    results: dict[Any, TrainResult] = {}
+    while running := [connection for connection in ranks if connection not in results]:
+        for connection in wait(running):
+            try:
+                message = connection.recv()
+            except (EOFError, ConnectionError):
+                status = ranks[connection].wait()
+                cause = ", perhaps for lack of memory (see --dry-run)" if status == -signal.SIGKILL else ""
+                raise CodetuneError(
+                    f"Rank {list(ranks).index(connection)} ended with status {status}{cause}. Carry on with --resume."
+                ) from None
+            if isinstance(message, Exception):
+                raise message
+            if isinstance(message, Progress):
+                on_progress(message)
+            elif isinstance(message, TrainResult):
+                results[connection] = message
+            else:
+                logging.getLogger(__name__).log(*message)
+    for connection, process in ranks.items():
+        connection.send("end")
+        process.wait()  # So that its loggers can flush.
+    return results[next(iter(ranks))]
+
+
+class _SendLog(logging.Handler):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._connection.send((record.levelno, record.getMessage()))
+
+
+def _be_a_rank(connection: Connection) -> None:
+    from codetune.train.launch import launch
+
+    def end_with_parent() -> None:
+        try:
+            connection.recv()
+        except (EOFError, ConnectionError):
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends its ranks.
+    settings = connection.recv()
+    watcher = threading.Thread(target=end_with_parent, daemon=True)
+    watcher.start()
+    log = logging.getLogger("codetune")
+    log.handlers, log.propagate = [_SendLog(connection)], False
+    log.setLevel(logging.INFO)
+    try:
+        connection.send(launch(settings, connection.send))
+    except Exception as error:
+        is_plain = isinstance(error, CodetuneError) or type(error).__module__ == "builtins"
+        report = error if is_plain else RuntimeError(f"{type(error).__name__}: {first_line(error)}")
+        report.add_note(f"In rank {os.environ['RANK']}: {traceback.format_exc()}")
+        connection.send(report)
+    watcher.join()  # Staying alive keeps the other ranks from reporting a lost connection instead of the cause.
+
+
+if __name__ == "__main__":
+    _be_a_rank(Connection(int(sys.argv[1])))

@@ -1,0 +1,18 @@
+"""What a run reports when it ends."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    steps: int
+    tokens: int
+    global_batch: int
+    devices: int
+    final: Path | None = None  # None for a dry run.
+    eval_loss_before: float | None = None
+    eval_loss: float | None = None  # Of the weights in `final`, as is the next.
+    eval_bits_per_byte: float | None = None
+    best_step: int | None = None  # With --keep-best.
+    memory_per_device: int | None = None  # In bytes; a dry run's estimate.

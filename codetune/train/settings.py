@@ -1,0 +1,132 @@
+"""The options of `codetune train`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from codetune.errors import UsageError
+from codetune.options import Count, check_options, flag, option, refuse_together, refuse_unused, required
+
+Scheduler = Literal[
+    "cosine",
+    "linear",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "polynomial",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "warmup_stable_decay",
+]
+
+DEFAULT_ACCUMULATION = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    shards: tuple[str, ...] = required("Data", "A folder that preprocess wrote. Repeat it to mix several.")
+    weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
+    cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
+
+    model: str | None = option(None, "Model", "A Hub id, folder or earlier run. By default, the manifest's.")
+    from_scratch: bool = option(False, "Model", "Take the model's architecture with random weights.")
+    lora_rank: int | None = option(None, "Model", "Train LoRA adapters of this rank, not all weights.", low=1)
+    lora_alpha: int | None = option(None, "Model", "LoRA's scale. By default, twice the rank.", low=1)
+    lora_dropout: float = option(0.0, "Model", "Dropout before the adapters.", low=0, high=0.99)
+    trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
+
+    epochs: float | None = option(
+        None, "Length", "Passes over the data. By default, one.", low=1e-9, high=1e9
+    )
+    max_steps: Count | None = option(None, "Length", "Train for this many optimiser steps instead.", low=1)
+
+    batch_size: int = option(2, "Optimiser", "Rows that a device takes at once.", low=1)
+    gradient_accumulation: int | None = option(
+        None, "Optimiser", f"Batches in a step. By default, {DEFAULT_ACCUMULATION}.", low=1
+    )
+    global_batch: int | None = option(None, "Optimiser", "Or the rows in a step, over all devices.", low=1)
+    learning_rate: float | None = option(
+        None, "Optimiser", "The peak: by default 5e-5, or 2e-4 with LoRA.", low=0
+    )
+    lr_scheduler: Scheduler = option("cosine", "Optimiser", "How the rate moves after the warm-up.")
+    warmup: float = option(0.03, "Optimiser", "Steps, or below 1 a share of the run.", low=0)
+    weight_decay: float = option(0.05, "Optimiser", "AdamW's, for all but norms and biases.", low=0)
+    seed: int = option(0, "Optimiser", "Decides the order of the rows, and dropout.", low=0, high=2**32 - 1)
+
+    devices: int | None = option(None, "Hardware", "Ranks to start. By default all GPUs, else one.", low=1)
+    zero: int | None = option(
+        None, "Hardware", "DeepSpeed's stage, or 0 for none. 2 on GPUs, else 0.", low=0, high=3
+    )
+    offload: bool = option(False, "Hardware", "Keep the optimiser in RAM; at stage 3, the weights too.")
+    deepspeed: Path | None = option(None, "Hardware", "Your own DeepSpeed JSON file, instead of those two.")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto", "Hardware", "auto takes bf16 where native."
+    )
+    gradient_checkpointing: bool = option(False, "Hardware", "Recompute activations to save memory.")
+    compile: bool = option(False, "Hardware", "Compile the model's layers with torch.compile.")
+
+    out: Path = option(Path("checkpoints"), "Output", "The folder for checkpoints, metrics.jsonl and final/.")
+    log_every: str = option("10", "Output", "Steps between lines of metrics.jsonl, or 'epoch'.")
+    eval_every: str | None = option(
+        None, "Output", "Steps between evaluations, or 'epoch'. By default 500, or more for a large split."
+    )
+    save_every: str = option("500", "Output", "Steps between checkpoints, or 'epoch'.")
+    keep_checkpoints: int = option(2, "Output", "How many of the latest checkpoints stay.", low=1)
+    keep_best: bool = option(False, "Output", "Export the weights with the lowest validation loss.")
+    resume: bool = option(False, "Output", "Carry on from the last whole checkpoint in --out.")
+    resume_from: Path | None = option(None, "Output", "Carry on from this checkpoint.")
+    overwrite: bool = option(False, "Output", "Replace an earlier run in --out.")
+    report_to: tuple[str, ...] = option((), "Output", "Also log to tensorboard, wandb, mlflow or the like.")
+    run_name: str | None = option(None, "Output", "The run's name in those tools and in the model card.")
+    dry_run: bool = option(False, "Output", "Print steps, tokens and memory. Loads no weights.")
+
+    trainer_arg: tuple[str, ...] = option((), "The rest", "KEY=VALUE for another TrainingArguments field.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if not self.shards or not all(self.shards):
+            raise UsageError("--shards is empty. Name a folder that `codetune preprocess` wrote.")
+        if self.weight and (
+            len(self.weight) != len(self.shards) or not all(0 < w < math.inf for w in self.weight)
+        ):
+            raise UsageError(
+                f"Give one positive --weight for each of the {len(self.shards)} --shards, or none."
+            )
+        for name in ("log_every", "eval_every", "save_every"):
+            value = str(getattr(self, name))
+            if (
+                getattr(self, name) is not None
+                and value != "epoch"
+                and not (value.isdecimal() and int(value) > 0)
+            ):
+                raise UsageError(f"{flag(name)} takes a number of steps or 'epoch', not {value!r}.")
+        for pair in _EXCLUSIVE:
+            refuse_together(self, *pair)
+        if self.lora_rank is None:
+            refuse_unused(self, "without --lora-rank", "lora_alpha", "lora_dropout")
+        if self.lr_scheduler == "constant" and self.warmup:
+            refuse_unused(self, "with --lr-scheduler constant, unlike constant_with_warmup", "warmup")
+        if self.warmup > 1 and self.warmup % 1:
+            raise UsageError(f"--warmup takes whole steps or a share below 1, not {self.warmup}.")
+        if self.trust_remote_code and not self.model:
+            raise UsageError(
+                "--trust-remote-code needs --model, so that you choose whose code runs, not a manifest."
+            )
+
+    @property
+    def peak_learning_rate(self) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return 2e-4 if self.lora_rank else 5e-5
+
+
+_EXCLUSIVE = [
+    ("epochs", "max_steps"),
+    ("gradient_accumulation", "global_batch"),
+    ("deepspeed", "zero"),
+    ("deepspeed", "offload"),
+    ("from_scratch", "lora_rank"),
+    ("resume", "resume_from"),
+    ("resume", "overwrite"),
+]

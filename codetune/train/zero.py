@@ -1,0 +1,114 @@
+"""DeepSpeed: its configuration, its start, and the check that it really runs."""
+
+import copy
+import importlib.util
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.train.plan import Plan
+
+_FROM_THE_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def deepspeed_config(plan: Plan, universal: bool) -> dict[str, Any]:
+    """No optimizer or scheduler: those would override the Trainer's, and decay the norms."""
+    hardware, settings = plan.hardware, plan.settings
+    config: dict[str, Any] = {"zero_optimization": {"stage": hardware.zero}}
+    if hardware.own_deepspeed is not None:
+        config = _checked(copy.deepcopy(hardware.own_deepspeed), plan)
+    zero = config.setdefault("zero_optimization", {"stage": 0})
+    if settings.offload:
+        kinds = ["offload_optimizer", "offload_param"] if hardware.zero == 3 else ["offload_optimizer"]
+        zero |= {kind: {"device": "cpu", "pin_memory": hardware.gpu} for kind in kinds}
+    if hardware.zero == 3:
+        zero["stage3_gather_16bit_weights_on_model_save"] = True  # Or a checkpoint holds no weights.
+    if not hardware.gpu:
+        zero.setdefault("reduce_bucket_size", 2**24)  # The default takes 2 GB a rank, to no gain on CPUs.
+        config.setdefault("zero_force_ds_cpu_optimizer", False)
+    if universal:
+        config.setdefault("checkpoint", {})["load_universal"] = True
+    for name in ("bf16", "fp16"):
+        config.setdefault(name, {})["enabled"] = hardware.precision == name
+    config["fp16"].setdefault("initial_scale_power", 12)
+    return (
+        dict.fromkeys([*_FROM_THE_FLAGS, "gradient_clipping"], "auto") | {"steps_per_print": 2**62} | config
+    )
+
+
+def _checked(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    file, precision = plan.settings.deepspeed, plan.hardware.precision
+    for key, flags in {
+        "optimizer": "--learning-rate and --weight-decay",
+        "scheduler": "--lr-scheduler",
+    }.items():
+        if key in config:
+            raise UsageError(f'{file} has a block "{key}", which would override {flags}. Remove the block.')
+    wanted = (plan.order.global_batch, plan.settings.batch_size, plan.accumulation)
+    for key, value in zip(_FROM_THE_FLAGS, wanted, strict=True):
+        if config.get(key, "auto") not in ("auto", value):
+            raise UsageError(
+                f'{file} sets {key} to {config[key]}, and the flags make it {value}. Set it to "auto".'
+            )
+    for name in ("bf16", "fp16"):
+        if config.get(name, {}).get("enabled", "auto") not in ("auto", precision == name):
+            raise UsageError(f'{file} sets {name} against --precision {precision}. Set "enabled" to "auto".')
+    return config
+
+
+def start_deepspeed(gpu: bool) -> None:
+    """Comes before TrainingArguments, which comes before the model is loaded."""
+    if importlib.util.find_spec("deepspeed") is None:
+        raise CodetuneError("DeepSpeed is not installed. Install it, or pass --zero 0.")
+    os.environ.pop("ACCELERATE_USE_CPU", None)  # It would turn ZeRO into plain DDP without a word.
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    if not gpu:
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Saves a minute of compiling.
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+
+def check_engine(wrapped: Any, stage: int) -> None:
+    import deepspeed
+
+    running = wrapped.zero_optimization_stage() if isinstance(wrapped, deepspeed.DeepSpeedEngine) else None
+    if running != stage:
+        found = "no DeepSpeed engine" if running is None else f"stage {int(running)}"
+        raise CodetuneError(
+            f"ZeRO-{stage} was asked for, but {found} started. Unset any ACCELERATE_* variables, or pass --zero 0."
+        )
+
+
+def convert_to_universal(checkpoint: Path) -> None:
+    """Adds a copy of the optimiser's state that any number of ranks can load."""
+    tag = (checkpoint / "latest").read_text().strip()
+    target, pointer = checkpoint / f"{tag}_universal", checkpoint / "latest_universal"
+    if pointer.exists() and pointer.read_text() == target.name:
+        return
+    shutil.rmtree(target, ignore_errors=True)
+    command = [sys.executable, "-P", "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
+    folders = ["--input_folder", str(checkpoint / tag), "--output_folder", str(target)]
+    done = subprocess.run([*command, *folders], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CodetuneError(
+            f"{checkpoint} could not be converted for another number of devices "
+            f"({done.stderr.strip().splitlines()[-1:]}). Resume it on as many devices as it had."
+        )
+
+
+def repair_after_universal(engine: Any, decays: list[float]) -> None:
+    """Loading leaves all groups with one shared Adam step and with the first group's weight decay."""
+    optimizer = engine.optimizer.optimizer
+    for state in optimizer.state.values():
+        if torch.is_tensor(state.get("step")):
+            state["step"] = state["step"].clone()
+    for group, decay in zip(optimizer.param_groups, decays, strict=True):
+        group["weight_decay"] = decay

@@ -1,0 +1,126 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+# No test may leave this machine. Those that need a Hub get a stand-in on loopback.
+os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+
+from codetune import cli
+from tests import tiny
+
+COMMAND = str(Path(sys.executable).with_name("codetune"))
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def refused(self, *words, code=1):
+        """The command failed with a short message that holds each of `words`."""
+        assert self.code == code, self.err
+        message = self.err[self.err.rindex("Error:") :]
+        assert "Traceback" not in self.err
+        assert "--debug" not in message, message
+        assert all(str(word) in message for word in words), message
+
+
+def run_process(*arguments, env=None, input=None, command=(COMMAND,)):
+    done = subprocess.run(
+        [*command, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        input=input,
+        timeout=600,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def codetune(capsys, monkeypatch):
+    """Runs the command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["codetune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return Outcome(exit_.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    return tiny.save_tokenizer(tmp_path_factory.mktemp("tokenizer"), tiny.byte_level())
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory, tokenizer):
+    return tiny.save_model(tmp_path_factory.mktemp("model"), tokenizer)
+
+
+@pytest.fixture
+def attempt(codetune, tokenizer):
+    """Runs `preprocess` into out/, on a source or on a list of texts or records."""
+
+    def run(source, *flags, out="out"):
+        if isinstance(source, list):
+            source = tiny.write_jsonl("corpus.jsonl", source)
+        return codetune("preprocess", "--dataset", source, "--out", out, "--model", tokenizer, *flags)
+
+    return run
+
+
+@pytest.fixture
+def prepare(attempt):
+    def run(source, *flags, out="out"):
+        attempt(source, "--overwrite", *flags, out=out).ok()
+        return tiny.Folder(out)
+
+    return run
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    """Cuts a small source into many units, as a large one would be."""
+    from codetune.preprocess import sources
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(sources.__name__) and hasattr(module, "UNIT_BYTES"):
+            monkeypatch.setattr(module, "UNIT_BYTES", 4096)
+
+
+@pytest.fixture(scope="session")
+def make_shards(tmp_path_factory, model):
+    from codetune.preprocess import PreprocessSettings, preprocess
+
+    def make(records, **settings):
+        folder = tmp_path_factory.mktemp("shards")
+        source = tiny.write_jsonl(folder / "corpus.jsonl", records)
+        settings = {"model": str(model), "seq_length": 64, "validation_size": 3} | settings
+        preprocess(PreprocessSettings(dataset=str(source), out=folder / "code", **settings))
+        return tiny.Folder(folder / "code")
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shards(make_shards):
+    """SPy in rows of 64 tokens. Shared, so a test that changes it must copy it first."""
+    return make_shards([tiny.program(number) for number in range(12)])

@@ -1,0 +1,114 @@
+"""The real client against a stand-in Hub that has The Stack's layout and columns."""
+
+import io
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests import tiny
+from tests.conftest import run_process
+from tests.hub import TOKEN, Repo, running_hub
+
+pytestmark = pytest.mark.slow
+
+STACK = "bigcode/the-stack-dedup"
+
+
+def stack_file(texts, language, extension, **writing):
+    rows = [
+        {
+            "hexsha": f"{number:040x}",
+            "ext": extension,
+            "lang": language,
+            "max_stars_repo_path": f"src/file{number}.{extension}",
+            "max_stars_repo_name": f"owner/repo{number % 3}",
+            "max_stars_repo_licenses": ["MIT"],
+            "max_stars_count": None if number % 2 else number,
+            "content": text,
+        }
+        for number, text in enumerate(texts)
+    ]
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file, **{"row_group_size": 10} | writing)
+    return file.getvalue()
+
+
+@pytest.fixture
+def hub(tmp_path, model):
+    files = {
+        "README.md": b"---\nlicense: other\n---\n",
+        "data/python/data-00000-of-00002.parquet": stack_file(map(tiny.program, range(15)), "Python", "py"),
+        "data/python/data-00001-of-00002.parquet": stack_file(
+            map(tiny.program, range(15, 30)), "Python", "py"
+        ),
+        "data/java/data-00000-of-00001.parquet": stack_file(["class A { int size; }\n"], "Java", "java"),
+        "data/cpp/data-00000-of-00001.parquet": stack_file(["int main() { return 0; }\n"], "C++", "cc"),
+        **{f"data/a{number}/data-00000-of-00001.parquet": b"" for number in range(60)},  # A second page.
+    }
+    with running_hub(tmp_path / "home") as hub:
+        hub.repos[f"datasets/{STACK}"] = Repo(files, gated=True, license="other")
+        weights = {file.name: file.read_bytes() for file in model.iterdir()}
+        config = json.loads(weights["config.json"]) | {"max_position_embeddings": 8192}
+        hub.repos["models/HuggingFaceTB/SmolLM2-135M"] = Repo(
+            weights | {"config.json": json.dumps(config).encode()}
+        )
+        yield hub
+
+
+def preprocess(hub, *flags, dataset=STACK, **env):
+    return run_process("preprocess", "--dataset", dataset, "--out", "shards/", *flags, env=hub.env | env)
+
+
+def test_the_two_commands_of_the_readme(hub):
+    outcome = preprocess(hub, PYTHONPROFILEIMPORTTIME="1").ok()
+    assert "Taking data/python" in outcome.err
+    assert not [line for line in outcome.err.splitlines() if line.split("|")[-1].strip() == "torch"]
+    assert "codetune train --shards shards" in outcome.out
+    assert not [path for path in hub.served if path.startswith("data/") and "/python/" not in path]
+
+    folder = tiny.Folder("shards")
+    assert folder.manifest["documents"]["kept"] == 30
+    assert folder.manifest["sources"][0]["revision"] == hub.repos[f"datasets/{STACK}"].commit
+    assert folder.manifest["model"]["revision"] == hub.repos["models/HuggingFaceTB/SmolLM2-135M"].commit
+    first = folder.kept[0]
+    assert (first["repo"], first["path"], first["licenses"]) == ("owner/repo0", "src/file0.py", ["MIT"])
+    assert not any(TOKEN.encode() in content for content in folder.files().values())
+    assert f"huggingface.co/datasets/{STACK}" in Path("shards/README.md").read_text()
+
+    run_process("train", "--shards", "shards/", env=hub.env).ok()
+    assert Path("checkpoints/final/model.safetensors").exists()
+
+
+def test_a_gated_dataset_names_its_terms_and_the_login(hub):
+    preprocess(hub, HF_TOKEN="").refused(f"https://huggingface.co/datasets/{STACK}", "hf auth login")
+    assert not hub.served
+
+
+@pytest.mark.parametrize(
+    ("flags", "language"), [(("--language", "C++"), "cpp"), (("--data-dir", "data/java"), "java")]
+)
+def test_another_language_is_chosen(hub, flags, language):
+    preprocess(hub, *flags).ok()
+    assert [row["language"] for row in tiny.Folder("shards").kept] == [language]
+
+
+def test_wrong_names_are_explained(hub):
+    preprocess(hub, dataset="bigcode/nothing").refused("bigcode/nothing", "neither")
+    preprocess(hub, "--revision", "v9").refused("v9", "--revision")
+    preprocess(hub, "--language", "go").refused("java", "--language")
+    preprocess(hub, "--split", "test").refused("--split", "train")
+    preprocess(hub, "--model", "nobody/nothing").refused("nobody/nothing", "neither")
+
+
+def test_a_subset_and_split_are_those_that_the_card_defines(hub):
+    card = "---\nconfigs:\n" + "".join(
+        f"- config_name: {name}\n  data_files:\n  - split: test\n    path: {name}.jsonl\n" for name in "ab"
+    )
+    files = {f"{name}.jsonl": json.dumps({"code": f"{name} = 1\n"}).encode() for name in "ab"}
+    hub.repos["datasets/some/sets"] = Repo(files | {"README.md": f"{card}---\n".encode()})
+    preprocess(hub, dataset="some/sets").refused("--subset", "'a', 'b'")
+    preprocess(hub, "--subset", "b", "--split", "test", "--no-spy", dataset="some/sets").ok()
+    assert tiny.Folder("shards").texts() == ["b = 1\n"]

@@ -1,0 +1,134 @@
+"""The loss and its gradient, against the model's own on each piece alone."""
+
+import math
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.train.conftest import load, summed_loss
+
+GEMMA = {"head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": None}
+MODELS = {
+    "llama": ("llama", {}),
+    "untied": ("gpt_neox", {"tie_word_embeddings": False}),
+    "absolute positions": ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+    "sliding window": ("mistral", {"sliding_window": 8}),
+    "biased head": ("phi", {"tie_word_embeddings": False}),
+    "eager only": ("codegen", {"tie_word_embeddings": False, "rotary_dim": 4}),
+    "scaled logits": ("granite", {"logits_scaling": 4.0}),
+    "capped logits": ("gemma2", GEMMA | {"final_logit_softcapping": 30.0}),
+}
+
+
+@pytest.fixture(scope="module")
+def plain(make_shards):
+    return make_shards([tiny.program(number, 1) for number in range(8)], spy=False, seq_length=160)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradient_equal_the_models_own(
+    attempt_training, train, other_model, plain, monkeypatch, name
+):
+    monkeypatch.setattr(
+        "codetune.train.loss.LOGITS_AT_ONCE", {"cpu": 1}
+    )  # Several chunks, as on a real model.
+    kind, changes = MODELS[name]
+    source = other_model(kind, initializer_range=0.2, **changes)
+    flags = ("--model", source, "--max-steps", 1, "--global-batch", 16, "--batch-size", 4)
+    assert ("own loss" in attempt_training(*flags, data=plain, out="notes").ok().err) == ("logits" in name)
+    run, model = train(*flags, data=plain), load(source)
+
+    with torch.no_grad():
+        total, targets = summed_loss(model, plain.rows("validation"))
+    source_bytes = sum(row["source_bytes"] for row in plain.kept if row["split"] == "validation")
+    assert run.lines[0]["step"] == 0
+    assert run.lines[0]["eval_loss"] == pytest.approx(total.item() / targets, rel=1e-5)
+    assert run.lines[0]["eval_bits_per_byte"] == pytest.approx(total.item() / math.log(2) / source_bytes, rel=1e-5)
+
+    total, targets = summed_loss(model, plain.rows())
+    (total / targets).backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert run.series("loss") == pytest.approx([total.item() / targets], rel=1e-5)
+    assert run.series("grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
+def test_whole_steps_equal_a_plain_trainers(train, model, make_shards):
+    from transformers import Trainer, TrainingArguments
+
+    data = make_shards(
+        [tiny.program(number, 1) for number in range(7)], spy=False, packing="none", seq_length=256
+    )
+    run = train("--max-steps", 5, "--warmup", 2, data=data)
+    rows = [torch.tensor(row["input_ids"]) for row in data.rows()]
+
+    def collate(rows):
+        pad = lambda value: torch.nn.utils.rnn.pad_sequence(rows, True, value)  # noqa: E731
+        return {"input_ids": pad(0), "labels": pad(-100)}
+
+    arguments = TrainingArguments(
+        "plain",
+        per_device_train_batch_size=4,
+        max_steps=5,
+        warmup_steps=2,
+        learning_rate=1e-3,
+        weight_decay=0.05,
+        lr_scheduler_type="cosine",
+        logging_steps=1,
+        use_cpu=True,
+        remove_unused_columns=False,
+        save_strategy="no",
+    )
+    trainer = Trainer(load(model), arguments, collate, rows)
+    trainer.train()
+    for name in ("loss", "learning_rate", "grad_norm"):
+        assert run.series(name) == pytest.approx(
+            [line[name] for line in trainer.state.log_history[:5]], rel=1e-4
+        )
+    for name, weight in run.weights().items():
+        torch.testing.assert_close(weight, trainer.model.state_dict()[name], atol=1e-4, rtol=0)
+
+
+def test_the_shape_of_the_batch_and_recomputing_change_nothing(train):
+    whole = train("--batch-size", 4, out="whole")
+    train("--batch-size", 1, out="single").assert_like(whole)
+    train("--gradient-checkpointing", out="recomputed").assert_like(whole)
+
+
+def test_bf16_stays_close_and_keeps_fp32_weights(train):
+    exact, half = train("--max-steps", 3, out="exact"), train("--max-steps", 3, "--precision", "bf16")
+    assert half.series("loss") != exact.series("loss")
+    for name in ("loss", "grad_norm"):
+        assert half.series(name) == pytest.approx(exact.series(name), rel=0.02)
+    assert {weight.dtype for weight in half.weights().values()} == {torch.float32}
+
+
+def test_cross_document_attention_trains_whole_rows(train, model, plain):
+    run = train("--cross-document-attention", "--max-steps", 1, "--global-batch", 16, data=plain)
+    joined = [row | {"seq_lengths": [len(row["input_ids"])]} for row in plain.rows()]
+    assert joined != plain.rows()
+    total, targets = summed_loss(load(model), joined)
+    assert run.series("loss") == pytest.approx([total.item() / targets], rel=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("mamba", {"state_size": 4}), ("bloom", {})])
+def test_a_model_whose_pieces_leak_is_refused(attempt_training, other_model, plain, kind, changes):
+    flags = ("--model", other_model(kind, **changes), "--max-steps", 1)
+    attempt_training(*flags, data=plain).refused("--cross-document-attention")
+    attempt_training(*flags, "--cross-document-attention", data=plain).ok()
+
+
+def test_a_back_end_that_leaks_is_passed_over(train, monkeypatch):
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    expected = train("--max-steps", 2, out="expected")
+    monkeypatch.setitem(AttentionInterface._global_mapping, "per_piece", sdpa_attention_forward)
+    train("--max-steps", 2).assert_like(expected)
+
+
+@pytest.mark.slow
+def test_compiling_changes_nothing(train):
+    torch._dynamo.utils.counters.clear()
+    train("--max-steps", 3, "--compile").assert_like(train("--max-steps", 3, out="eager"))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

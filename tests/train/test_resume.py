@@ -1,0 +1,135 @@
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from codetune.train import checkpoints
+from tests import tiny
+from tests.conftest import COMMAND
+from tests.train.conftest import BASE, Run
+
+KEEP = ("--epochs", 3, "--save-every", 4, "--keep-checkpoints", 99)
+
+
+def break_off(whole, step):
+    """A copy of a finished run, as if it had been killed some time after the checkpoint at `step`."""
+    shutil.copytree(whole.path, "run", ignore=shutil.ignore_patterns("final"))
+    for number, path in checkpoints.checkpoints_in(Path("run")).items():
+        if number > step:
+            shutil.rmtree(path)
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 99, "lo')
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--lora-rank", 2, "--lora-dropout", 0.2), ("--keep-best", "--eval-every", 3)]
+)
+def test_resuming_in_the_second_epoch_gives_the_same_bits(train, other_model, shards, flags):
+    flags = (*KEEP, *flags, "--model", other_model(attention_dropout=0.2))
+    whole = train(*flags, out="whole")
+    assert len(shards.rows()) / 4 < 8 < len(shards.rows()) / 2
+    break_off(whole, 8)
+    train(*flags, "--resume").assert_like(whole, tolerance=0)
+    train(*flags, "--resume-from", "whole/checkpoint-8", out="copy").assert_like(whole, tolerance=0)
+
+
+def test_resuming_reads_no_earlier_row(train, monkeypatch, shards):
+    from codetune.shards.reader import SplitReader
+
+    break_off(train(*KEEP, "--epochs", 1, out="whole"), 4)
+    honest, read = SplitReader.__getitem__, []
+    monkeypatch.setattr(
+        SplitReader, "__getitem__", lambda self, row: read.append(len(self)) or honest(self, row)
+    )
+    train(*KEEP, "--epochs", 1, "--resume")
+    assert read.count(len(shards.rows())) == len(shards.rows()) - 4 * 4
+
+
+@pytest.mark.parametrize("damage", [checkpoints.STATE, "optimizer.pt"])
+def test_a_half_written_checkpoint_is_passed_over(train, attempt_training, damage):
+    whole = train(*KEEP, out="whole")
+    break_off(whole, 8)
+    os.truncate(f"run/checkpoint-8/{damage}", 10)
+    notes = attempt_training(*KEEP, "--resume").ok().err
+    assert "checkpoint-8 is incomplete" in notes
+    assert "Resuming from run/checkpoint-4" in notes
+    Run("run").assert_like(whole, tolerance=0)
+
+
+def test_another_run_cannot_be_resumed(train, attempt_training, make_shards):
+    break_off(train(*KEEP, out="whole"), 4)
+    other = make_shards([tiny.program(number) for number in range(20, 32)])
+    attempt_training(*KEEP, "--resume", data=other).refused("other --shards")
+    for flag, value in (("--global-batch", 8), ("--seed", 1), ("--learning-rate", 0.5)):
+        attempt_training(*KEEP, "--resume", flag, value).refused(flag, "checkpoint-4")
+    assert Path("run/checkpoint-4/model.safetensors").exists()
+
+
+def test_a_used_folder_is_never_overwritten_unasked(train, attempt_training):
+    first = train(*KEEP)
+    before = (first.final / "model.safetensors").read_bytes()
+    Path("run/notes.txt").write_text("mine")
+    attempt_training().refused("--resume or --overwrite")
+    attempt_training(*KEEP, "--resume-from", "run/checkpoint-4").refused("--overwrite")
+    attempt_training("--model", "run", "--overwrite").refused("--model lies in")
+    with checkpoints.claim(Path("run")):
+        attempt_training("--overwrite").refused("Another run")
+    assert train(*KEEP, "--resume").lines == first.lines
+    assert (first.final / "model.safetensors").read_bytes() == before
+    train("--max-steps", 1, "--overwrite")
+    assert {path.name for path in Path("run").glob("[!.]*")} == {
+        "checkpoint-1",
+        "final",
+        "metrics.jsonl",
+        "notes.txt",
+    }
+
+
+LONG = ("--max-steps", 60, "--save-every", 3, "--keep-checkpoints", 1, "--eval-every", 20)
+
+
+def start_and_wait_for_a_step(shards, *flags):
+    metrics = Path("run/metrics.jsonl")
+    before = metrics.read_bytes() if metrics.exists() else b""
+    arguments = map(str, ["train", "--shards", shards, "--out", "run", *BASE, *flags])
+    process = subprocess.Popen([COMMAND, *arguments], stderr=subprocess.PIPE, text=True)
+    while not (metrics.exists() and b'"loss"' in (now := metrics.read_bytes()) and len(now) > len(before)):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+    return process
+
+
+@pytest.mark.slow
+def test_kill_9_at_random_moments_changes_nothing(train, shards):
+    chance = random.Random(0)
+    for _ in range(3):
+        process = start_and_wait_for_a_step(shards, *LONG, "--resume")
+        time.sleep(chance.uniform(0, 0.2))
+        process.kill()
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+    train(*LONG, "--resume").assert_like(train(*LONG, out="whole"), tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_sigterm_saves_a_checkpoint_first(train, shards, devices):
+    process = start_and_wait_for_a_step(shards, "--max-steps", 60, "--devices", devices)
+    process.terminate()
+    assert "Carry on with --resume" in process.communicate()[1]
+    assert process.returncode == 1
+    assert checkpoints.read_state(Path(f"run/checkpoint-{Run('run').lines[-1]['step']}"))
+    train("--max-steps", 60, "--resume").assert_like(train("--max-steps", 60, out="whole"), tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_ranks_end_when_the_command_is_killed(shards):
+    process = start_and_wait_for_a_step(shards, "--max-steps", "1M", "--devices", 2)
+    process.kill()
+    process.communicate(timeout=30)  # The ranks hold the same pipe, so this returns only once they are gone.
+    assert process.returncode == -signal.SIGKILL
