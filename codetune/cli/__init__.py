@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from codetune import __version__
-from codetune.cli import preprocess, train
+from codetune.cli import generate, preprocess, spy, train
 from codetune.cli.flags import GroupedCommand
 from codetune.errors import CodetuneError, UsageError, first_line
 
@@ -21,6 +21,8 @@ app = typer.Typer(
 )
 app.command("preprocess", cls=GroupedCommand)(preprocess.command)
 app.command("train", cls=GroupedCommand)(train.command)
+app.command("generate", cls=GroupedCommand)(generate.command)
+app.add_typer(spy.app, name="spy")
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,8 +48,14 @@ def main() -> None:
     if not debug:
         for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
             os.environ.setdefault(name, "error")
+    command = typer.main.get_command(app)
+    for (
+        parameter
+    ) in command.params:  # Typer imports pydantic for a default of None, which doubles --help's time.
+        parameter.default = False
     try:
-        app(prog_name="codetune")
+        # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
+        command([word for word in sys.argv[1:] if not word.startswith("--local_rank=")], "codetune")
     except Exception as error:
         if debug:
             raise

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,19 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     width = max(len(name) for name, _ in facts)
     for name, value in facts:
         print(harmless(f"{name:<{width}}  {value}".replace("\n", "\\n").rstrip()))
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """The first column is set to the left, and the figures to the right."""
+    lines = [[harmless(cell).replace("\n", "\\n") for cell in line] for line in (header, *rows)]
+    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for name, *figures in lines:
+        print("  ".join([name.ljust(first), *map(str.rjust, figures, others)]))
+
+
+def print_code(text: str) -> None:
+    """Exactly as it is for a pipe or a file; for a terminal, without characters that would act on it."""
+    print(harmless(text) if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n")
 
 
 class _Say(logging.Handler):

@@ -3,21 +3,15 @@
 import dataclasses
 import shlex
 from json import dumps
-from typing import Annotated
-
-import typer
 
 from codetune.cli.flags import Json, with_flags_of
 from codetune.train import TrainResult, TrainSettings, train
 from codetune.units import size_text
 
-LocalRank = Annotated[int | None, typer.Option("--local_rank", "--local-rank", hidden=True)]
-
 
 @with_flags_of(TrainSettings)
-def command(settings: TrainSettings, json: Json = False, local_rank: LocalRank = None) -> None:
+def command(settings: TrainSettings, json: Json = False) -> None:
     """Fine-tune a model on folders of shards."""
-    # The deepspeed launcher adds --local_rank, and sets LOCAL_RANK to the same.
     from codetune.cli.terminal import print_facts, progress_bar
     from codetune.train.launch import is_first_rank
 

@@ -17,7 +17,7 @@ from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.rows import Array
 
 _DOCUMENTS_IN_A_FILE = 20_000
-_UNREADABLE = ("bad_record", "no_text", "undecodable")
+_UNREADABLE = ("bad_record", "no_text", "undecodable", "spy_mismatch", "spy_unchecked")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from codetune.preprocess.document import Document
 from codetune.preprocess.filters import low_quality
 from codetune.preprocess.languages import PYTHON, canonical, language_of_path
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.spy import encode
+from codetune.spy import decode_leniently, encode
+from codetune.spy.judging import same_program
 from codetune.spy.syntax import SourceError, is_python
 
 _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
@@ -43,7 +44,16 @@ def rewrite(document: Document, settings: PreprocessSettings) -> str | None:
     if not settings.spy:
         return "syntax_error" if settings.require_syntax and not is_python(document.text) else None
     try:
-        document.change(encode(document.text), "spy")
+        spy = encode(document.text)
     except SourceError:
         return "syntax_error" if settings.require_syntax else None
-    return None if document.text else "empty"
+    if settings.spy_check and (reason := _round_trip_fault(document.text, spy)):
+        return reason
+    document.change(spy, "spy")
+    return None if spy else "empty"
+
+
+def _round_trip_fault(python: str, spy: str) -> str | None:
+    decoded = decode_leniently(spy)
+    is_same = decoded.is_complete and same_program(python, decoded.python)
+    return {True: None, False: "spy_mismatch", None: "spy_unchecked"}[is_same]

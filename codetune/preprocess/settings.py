@@ -54,6 +54,7 @@ class PreprocessSettings:
     require_syntax: bool | None = option(None, "Curation", "Drop Python that does not parse. On with SPy.")
 
     spy: bool | None = option(None, "Rewriting", "Store Python as SPy, in fewer tokens. On for code.")
+    spy_check: bool = option(False, "Rewriting", "Decode every document again, and compare the syntax trees.")
 
     seq_length: int = option(1024, "Packing", "The most tokens in a row.", low=4, high=2**24)
     packing: Literal["best-fit", "concat", "none"] = option(
@@ -72,6 +73,8 @@ class PreprocessSettings:
         refuse_together(self, "validation_fraction", "validation_size", "validation_dataset")
         if self.filters == "none":
             refuse_unused(self, "with --filters none", *_THRESHOLDS)
+        if self.spy is False:
+            refuse_unused(self, "with --no-spy", "spy_check")
 
     def resolved(self) -> "PreprocessSettings":
         """With the defaults that depend on other options filled in."""

@@ -7,14 +7,14 @@ a valid program, a line's first token and its bracket depth settle what every ot
 import functools
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from codetune.spy import grammar
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, CLOSERS, COMPOUND, CONCAT, LINE_SEP, OPENERS
 from codetune.spy.literals import lift, restore
 from codetune.spy.syntax import check_syntax, error_at
 
-_TOKEN = re.compile(
+TOKEN = re.compile(
     rf" *+([(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}"
     r"|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\])"
 )
@@ -37,7 +37,7 @@ _ADJACENT_STRINGS = re.compile(rf'"#*(?={grammar.STRING})')
 _SPARE_SEPARATOR = re.compile(rf"{LINE_SEP}(?={BLOCK_END}|<\w+_stmt>|<async_keyword>)")
 
 
-class _LazyImportError(Exception):
+class LazyImportError(Exception):
     """Python 3.15's `lazy import` passes the syntax check, but SPy has no spelling for it."""
 
 
@@ -49,23 +49,22 @@ def encode(text: str) -> str:
     if lifted.unclosed:
         raise error_at(text, len(text) - len(lifted.unclosed), "this string is never closed")
     try:
-        skeleton, open_blocks = encode_skeleton(lifted.skeleton)
-    except _LazyImportError:
+        skeleton, open_blocks = encode_lines(logical_lines(lifted.skeleton))
+    except LazyImportError:
         raise error_at(text, text.find("lazy"), "lazy imports are newer than Python 3.14") from None
-    return finish(skeleton + BLOCK_END * len(open_blocks), lifted.literals)
+    return finish(skeleton + BLOCK_END * open_blocks, lifted.literals)
 
 
 def finish(skeleton: str, literals: list[str]) -> str:
     return restore(_SPARE_SEPARATOR.sub("", skeleton).replace("#", "#\n"), literals)
 
 
-def encode_skeleton(skeleton: str) -> tuple[str, list[int]]:
-    """The SPy skeleton, and the indentation of each header whose block is still open at its end."""
+def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
+    """The SPy skeleton, and how many blocks are still open at its end."""
     out: list[str] = []
-    headers: list[int] = []
+    headers: list[int] = []  # The indentation of each header whose block is open.
     in_match = [False]
     comments: list[int] = []  # Comments on their own lines wait to learn which block the next code is in.
-    skeleton = skeleton.replace("\r\n", "\n").replace("\r", "\n")
 
     def close_blocks(indent: int) -> None:
         while headers and indent <= headers[-1]:
@@ -79,7 +78,7 @@ def encode_skeleton(skeleton: str) -> tuple[str, list[int]]:
             out.append("#")
         comments.clear()
 
-    for indent, line in _logical_lines(skeleton):
+    for indent, line in lines:
         if line == "#":
             comments.append(indent)
             continue
@@ -87,18 +86,18 @@ def encode_skeleton(skeleton: str) -> tuple[str, list[int]]:
             place_comments(indent)
         if headers and indent <= headers[-1]:
             close_blocks(indent)
-        encode_line = _encode_short_line if len(line) <= _SHORT_LINE else _encode_line
-        encoded = encode_line(line, in_match[-1])
+        encoded = (_encode_short_line if len(line) <= _SHORT_LINE else encode_line)(line, in_match[-1])
         out.append(encoded)
         if encoded.endswith(BLOCK_START):
             headers.append(indent)
             in_match.append(line.startswith("match"))
     place_comments(0)
-    return "".join(out), headers
+    return "".join(out), len(headers)
 
 
-def _logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
+def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
     """Each logical line that is not blank, as its indentation and its text."""
+    skeleton = skeleton.replace("\r\n", "\n").replace("\r", "\n")
     brackets = skeleton.encode().translate(_ONE_KIND_OF_BRACKET, _NOT_BRACKETS).replace(b"()", b"")
     only_spaces = "\t" not in skeleton and "\f" not in skeleton
     depth = indent = 0
@@ -125,21 +124,21 @@ def _logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
         yield indent, joined
 
 
-def _encode_line(line: str, in_match: bool) -> str:
-    tokens = _TOKEN.findall(line)
+def encode_line(line: str, in_match: bool) -> str:
+    tokens = TOKEN.findall(line)
     if "." in line and _SPACED_DOT.search(line):
         tokens = _bracket_integers(tokens)
     comment = tokens.pop() if tokens[-1] == "#" else ""
     if tokens[-1] == ":":
         return _header(tokens[:-1]) + comment + BLOCK_START
     if in_match or tokens[0] in COMPOUND or tokens[0] == "async":
-        colon = _header_colon(tokens)
+        colon = header_colon(tokens)
         body = _simple_statements(tokens[colon + 1 :])
         return _header(tokens[:colon]) + BLOCK_START + body + comment + BLOCK_END
     return _simple_statements(tokens) + (comment or LINE_SEP)
 
 
-_encode_short_line = functools.lru_cache(4096)(_encode_line)  # Nearly half of all lines repeat a recent one.
+_encode_short_line = functools.lru_cache(4096)(encode_line)  # Nearly half of all lines repeat a recent one.
 
 
 def _bracket_integers(tokens: list[str]) -> list[str]:
@@ -152,7 +151,7 @@ def _bracket_integers(tokens: list[str]) -> list[str]:
     return out
 
 
-def _header_colon(tokens: list[str]) -> int:
+def header_colon(tokens: list[str]) -> int:
     depth = lambdas = 0
     for index, token in enumerate(tokens):
         depth += (token in OPENERS) - (token in CLOSERS)
@@ -160,15 +159,6 @@ def _header_colon(tokens: list[str]) -> int:
             lambdas += (token == "lambda") - (token == ":")
             if lambdas < 0:
                 return index
-    return len(tokens)
-
-
-def _after_bracket(tokens: list[str], start: int) -> int:
-    depth = 0
-    for index in range(start, len(tokens)):
-        depth += (tokens[index] in OPENERS) - (tokens[index] in CLOSERS)
-        if depth == 0:
-            return index + 1
     return len(tokens)
 
 
@@ -186,8 +176,8 @@ def _header(tokens: list[str]) -> str:
 
 
 def _signature(tokens: list[str]) -> str:
-    start = _after_bracket(tokens, 1) if tokens[1] == "[" else 1
-    end = _after_bracket(tokens, start)
+    start = grammar.after_bracket(tokens, 1) if tokens[1] == "[" else 1
+    end = grammar.after_bracket(tokens, start)
     parameters = tokens[start + 1 : end - 1]
     if "#" in parameters:
         return _expression(tokens)
@@ -256,7 +246,7 @@ def _spell_in_context(tokens: list[str]) -> Iterator[str]:
         elif token in ("*", "**") and previous not in _OPERAND_FOLLOWS:
             spelled = "<times>" if token == "*" else "<power>"
         elif token == "import":
-            raise _LazyImportError
+            raise LazyImportError
         if token != "#":
             previous = token
         yield spelled

@@ -86,6 +86,9 @@ PLACEHOLDERS = {
 # Python's spelling of the placeholders that open a statement, and of those that stand inside one.
 STATEMENTS = {name: text.strip() for name, text in PLACEHOLDERS.items() if name.endswith("_stmt>")}
 WORDS = {name: text.strip() for name, text in list(PLACEHOLDERS.items())[4:] if name not in STATEMENTS}
+SIMPLE_STATEMENTS = tuple(
+    f"<{name}_stmt>" for name in ("assert", "del", "import", "import_from", "import_from_future", "type")
+)
 
 # Keywords that open a block, apart from the soft ones: match and case.
 COMPOUND = frozenset(
@@ -100,3 +103,17 @@ NUMBER = (
     r"0[xX][0-9a-fA-F_]+|0[oO][0-7_]+|0[bB][01_]+"
     r"|(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9][0-9_]*)?[jJ]?"
 )
+
+
+def after_bracket(tokens: list[str], start: int) -> int:
+    """The index after the closer of the bracket that opens at `start`."""
+    depth = 0
+    for index in range(start, len(tokens)):
+        depth += (tokens[index] in OPENERS) - (tokens[index] in CLOSERS)
+        if depth == 0:
+            return index + 1
+    return len(tokens)
+
+
+def depth_change(skeleton: str) -> int:
+    return sum(map(skeleton.count, OPENERS)) - sum(map(skeleton.count, CLOSERS))

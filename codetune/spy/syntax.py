@@ -31,25 +31,30 @@ class SourceError(ValueError):
         return f"line {self.line}, column {self.column}: {self.reason}"
 
 
+def count_lines(text: str) -> int:
+    """Line breaks, as Python counts them."""
+    return len(_LINE_BREAK.findall(text))
+
+
 def error_at(text: str, offset: int, reason: str) -> SourceError:
     lines = _LINE_BREAK.split(text[:offset])
     return SourceError(reason, len(lines), len(lines[-1]) + 1)
 
 
-def check_size(text: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise error_at(text, MAX_CHARACTERS, f"the text is longer than {MAX_CHARACTERS:,} characters")
-
-
-def check_syntax(text: str) -> None:
-    """Raises a SourceError unless `text` parses."""
-    check_size(text)
+def check_text(text: str, limit: int = MAX_CHARACTERS) -> None:
+    if len(text) > limit:
+        raise error_at(text, limit, f"the text is longer than {limit:,} characters")
     if "\0" in text:
         raise error_at(text, text.index("\0"), "source code cannot hold a null character")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise error_at(text, error.start, "source code cannot hold a lone surrogate") from None
+
+
+def check_syntax(text: str, limit: int = MAX_CHARACTERS) -> None:
+    """Raises a SourceError unless `text` parses."""
+    check_text(text, limit)
     errors = with_stack_for(text, lambda: ast_serialize.parse("<text>", text, python_version=(3, 14))[1])
     for found in errors:
         # CPython's parser takes a repeated keyword argument; only its compiler objects.

@@ -28,7 +28,7 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
             files.id, revision=files.revision, trust_remote_code=settings.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        raise _cannot_load(inputs, error) from error
+        raise cannot_load(inputs.model.id, error) from error
 
 
 def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> PreTrainedModel:
@@ -51,7 +51,7 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
             **options,
         )
     except (OSError, ValueError) as error:
-        raise _cannot_load(inputs, error) from error
+        raise cannot_load(inputs.model.id, error) from error
     if missing := sorted(report["missing_keys"]):
         raise CodetuneError(
             f"{inputs.model.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would start random. "
@@ -111,10 +111,9 @@ def _whole(parameter: Any) -> AbstractContextManager[Any]:
     return gathered
 
 
-def _cannot_load(inputs: Inputs, error: Exception) -> CodetuneError:
+def cannot_load(name: str, error: Exception) -> CodetuneError:
     if "trust_remote_code" in str(error):
         return CodetuneError(
-            f"{inputs.model.id} runs code from its repository. "
-            "If you trust it, pass it as --model with --trust-remote-code."
+            f"{name} runs code from its repository. If you trust it, pass it as --model with --trust-remote-code."
         )
-    return CodetuneError(f"{inputs.model.id} cannot be loaded ({first_line(error)}). Check --model.")
+    return CodetuneError(f"{name} cannot be loaded ({first_line(error)}). Check --model.")

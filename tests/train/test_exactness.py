@@ -44,7 +44,9 @@ def test_loss_and_gradient_equal_the_models_own(
     source_bytes = sum(row["source_bytes"] for row in plain.kept if row["split"] == "validation")
     assert run.lines[0]["step"] == 0
     assert run.lines[0]["eval_loss"] == pytest.approx(total.item() / targets, rel=1e-5)
-    assert run.lines[0]["eval_bits_per_byte"] == pytest.approx(total.item() / math.log(2) / source_bytes, rel=1e-5)
+    assert run.lines[0]["eval_bits_per_byte"] == pytest.approx(
+        total.item() / math.log(2) / source_bytes, rel=1e-5
+    )
 
     total, targets = summed_loss(model, plain.rows())
     (total / targets).backward()

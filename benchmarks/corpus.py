@@ -1,0 +1,54 @@
+"""The benchmark corpus: every non-empty .py file of ten pinned wheels, downloaded once into benchmarks/work/."""
+
+import functools
+import importlib.util
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+WORK = Path(__file__).parent / "work"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+MODELS = {"SmolLM2": SMOLLM2, "gpt2": "openai-community/gpt2", "pythia": "EleutherAI/pythia-70m"}
+WHEELS = {
+    "corpus": "django==5.1.4 scrapy==2.12.0 networkx==3.4.2 timm==1.0.12 celery==5.4.0 "
+    "sphinx==8.1.3 rich==13.9.4 paramiko==3.5.0 nltk==3.9.1 twisted==24.11.0",
+    "unseen": "flask==3.1.0 httpx==0.28.1 click==8.1.7 jinja2==3.1.4 pytest==8.3.4 "
+    "boltons==24.1.0 arrow==1.3.0 tqdm==4.67.1 marshmallow==3.23.1 gunicorn==23.0.0",
+}
+
+
+@functools.cache
+def files(name="corpus"):
+    """Records with content, repo and path."""
+    folder, wheels = WORK / name, WHEELS[name].split()
+    if len(list(folder.glob("*.whl"))) < len(wheels):
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+        subprocess.run([*download, *wheels], check=True)
+    records = []
+    for wheel in sorted(folder.glob("*.whl")):
+        with zipfile.ZipFile(wheel) as archive:
+            for path in sorted(archive.namelist()):
+                if path.endswith(".py") and (data := archive.read(path)):
+                    text = importlib.util.decode_source(data)
+                    records.append({"content": text, "repo": wheel.name.split("-")[0].lower(), "path": path})
+    return records
+
+
+def texts(name="corpus"):
+    return [record["content"] for record in files(name)]
+
+
+def parquet(name="corpus", copies=1):
+    """A folder with one file for each copy. Copies differ in a first-line comment, so none is a duplicate."""
+    folder = WORK / f"{name}-{copies}x"
+    folder.mkdir(parents=True, exist_ok=True)
+    for copy in range(copies):
+        if not (path := folder / f"{copy}.parquet").exists():
+            comment = f"# copy {copy}\n" if copies > 1 else ""
+            records = [record | {"content": comment + record["content"]} for record in files(name)]
+            pq.write_table(pa.Table.from_pylist(records), path, row_group_size=200)
+    return folder

@@ -1,0 +1,22 @@
+"""`codetune generate`."""
+
+import dataclasses
+import logging
+from json import dumps
+
+from codetune.cli.flags import Json, with_flags_of
+from codetune.evaluate import GenerateSettings, generate
+
+
+@with_flags_of(GenerateSettings)
+def command(settings: GenerateSettings, json: Json = False) -> None:
+    """Let a model finish some code or answer a request. SPy comes back as Python."""
+    from codetune.cli.terminal import print_code, say
+
+    generation = generate(settings)
+    if json:
+        print(dumps(dataclasses.asdict(generation), indent=2))
+        return
+    print_code(generation.raw if settings.raw else generation.text)
+    if generation.problem:
+        say(f"Incomplete: {generation.problem}.", logging.WARNING)

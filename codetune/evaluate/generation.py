@@ -1,0 +1,71 @@
+"""From a prompt to Python: builds the request that a model expects, and reads its reply."""
+
+import sys
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.evaluate.settings import GenerateSettings, Generation
+from codetune.evaluate.speaker import Reply, Request, Speaker
+from codetune.evaluate.steering import Course
+from codetune.shards.models import find_model
+from codetune.spy import decode_leniently
+from codetune.spy.lexing import State, advance
+from codetune.spy.prompts import Prompt, encode_prompt
+
+_CUT_SHORT = "the model had not finished at --max-new-tokens, or at the end of its context"
+
+
+def run(settings: GenerateSettings) -> Generation:
+    prompt = _read_prompt(settings)
+    speaker = Speaker(find_model(settings.model), settings.trust_remote_code)
+    request = code_request(speaker, prompt)
+    return read_code(speaker, request, speaker.write([request], settings)[0])
+
+
+def code_request(speaker: Speaker, python: str) -> Request:
+    """The prompt's last token is taken back, and the model must write its text again as part of the next.
+
+    A text that ends in a newline or half a word is tokenized as no text in training was: there the newline
+    and the next line's indentation are one token, and a lone newline means that the file ends.
+    """
+    try:
+        prompt = encode_prompt(python) if speaker.dialect.spy else Prompt(python)
+    except ValueError as error:
+        raise CodetuneError(
+            f"The prompt is not the start of a Python program ({error}). Put prose in a comment or a docstring."
+        ) from error
+    ids = speaker.encoder.encode([prompt.spy])[0].tolist()
+    whole, kept = speaker.text_of(ids), len(ids)
+    if whole[-1:].isascii():  # A token may hold half of another character.
+        kept = max(kept - 1, 0)
+        while kept and speaker.text_of(ids[kept - 1 : kept]).isspace():
+            kept -= 1
+    read = speaker.text_of(ids[:kept])
+    starts = tuple(filter(None, (whole[len(read) :] + text for text in prompt.follows or [""])))
+    state = advance(State(), read) if speaker.dialect.spy else None
+    return Request([*speaker.encoder.bos, *ids[:kept]] or [speaker.encoder.eos], Course(starts, state))
+
+
+def read_code(speaker: Speaker, request: Request, reply: Reply) -> Generation:
+    raw = speaker.encoder.reference.decode(request.ids + reply.ids, skip_special_tokens=True)
+    text, problem = raw, None if reply.has_ended else _CUT_SHORT
+    if speaker.dialect.spy:
+        decoded = decode_leniently(raw)
+        text = decoded.python
+        if decoded.problem:
+            problem = f"{problem or 'the model wrote broken SPy'} (in --raw, {decoded.problem})"
+    return Generation(text, raw, len(reply.ids), problem)
+
+
+def _read_prompt(settings: GenerateSettings) -> str:
+    if settings.prompt is not None:
+        return settings.prompt
+    if settings.prompt_file is None and sys.stdin.isatty():
+        raise UsageError("There is no prompt. Pass --prompt or --prompt-file, or pipe one in.")
+    try:
+        if settings.prompt_file:
+            return settings.prompt_file.read_text(encoding="utf-8-sig")
+        return sys.stdin.read().removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise CodetuneError(
+            f"{settings.prompt_file or 'The prompt'} is not UTF-8. Save it as that."
+        ) from error

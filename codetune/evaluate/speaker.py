@@ -1,0 +1,113 @@
+"""A model that is ready to write, with its tokenizer and what it has learned to read."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList, set_seed
+from transformers.utils.logging import disable_progress_bar
+
+from codetune.errors import CodetuneError
+from codetune.evaluate.settings import Sampling
+from codetune.evaluate.steering import Course, Rules, Steering
+from codetune.preprocess.tokenizing import TextEncoder
+from codetune.shards.dialect import Dialect, read_dialect
+from codetune.shards.models import ModelFiles
+from codetune.shards.tokenizer import load_tokenizer
+from codetune.train.hardware import has_native_bf16
+from codetune.train.model import cannot_load
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: list[int]
+    course: Course
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]  # Without the token that stopped it.
+    has_ended: bool  # By itself, and not at the limit.
+
+
+class Speaker:
+    def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
+        self.files, self._trust_remote_code = files, trust_remote_code
+        self.tokenizer = load_tokenizer(files.folder, files.id)
+        if self.tokenizer.config.get("eos_token") not in self.tokenizer.ids:
+            raise CodetuneError(
+                f"The tokenizer of {files.id} has no token that ends a text. Pass another --model."
+            )
+        self.dialect = read_dialect(files.folder) or Dialect(chat=self.tokenizer.chat_template is not None)
+        self.encoder = TextEncoder(self.tokenizer, fast=False)
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """Loaded on first use, so that a wrong prompt is told at once."""
+        if (self.files.folder / "adapter_config.json").exists():
+            raise CodetuneError(
+                f"{self.files.id} holds only a LoRA adapter. Pass the run's final/ as --model."
+            )
+        gpu = torch.cuda.is_available()
+        disable_progress_bar()
+        try:
+            model = AutoModelForCausalLM.from_pretrained(
+                self.files.id,
+                revision=self.files.revision,
+                dtype=torch.bfloat16 if gpu and has_native_bf16(gpu) else torch.float32,
+                trust_remote_code=self._trust_remote_code,
+            )
+        except (OSError, ValueError) as error:
+            raise cannot_load(self.files.id, error) from error
+        return model.to("cuda" if gpu else "cpu").eval()  # type: ignore[arg-type]
+
+    def text_of(self, ids: list[int]) -> str:
+        return str(self.encoder.reference.decode(ids, skip_special_tokens=False))
+
+    def write(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
+        """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
+        longest, pad = max(len(request.ids) for request in requests), self._stops[0]
+        room = (self.files.context or longest + sampling.max_new_tokens) - longest
+        if room < 1:
+            raise CodetuneError(
+                f"The prompt has {longest:,} tokens, and the model has {self.files.context:,} positions. Shorten it."
+            )
+        drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        config = self.model.generation_config = GenerationConfig(
+            max_new_tokens=min(sampling.max_new_tokens, room),
+            repetition_penalty=sampling.repetition_penalty,
+            eos_token_id=self._stops,
+            pad_token_id=pad,
+            use_cache=True,
+            **({"do_sample": True, **drawing} if sampling.temperature else {"do_sample": False}),
+        )
+        ids = [[pad] * (longest - len(request.ids)) + request.ids for request in requests]
+        seen = [[0] * (longest - len(request.ids)) + [1] * len(request.ids) for request in requests]
+        set_seed(sampling.seed)
+        written = self.model.generate(
+            torch.tensor(ids, device=self.model.device),
+            attention_mask=torch.tensor(seen, device=self.model.device),
+            generation_config=config,
+            logits_processor=LogitsProcessorList([Steering(self._rules, [r.course for r in requests])]),
+        )
+        return [self._reply(row) for row in written[:, longest:].tolist()]
+
+    def _reply(self, ids: list[int]) -> Reply:
+        end = next((index for index, token in enumerate(ids) if token in self._stops), None)
+        return Reply(ids[:end], end is not None)
+
+    @functools.cached_property
+    def _stops(self) -> list[int]:
+        own = self.model.generation_config.eos_token_id
+        return [self.encoder.eos, *(own if isinstance(own, list) else [] if own is None else [own])]
+
+    @functools.cached_property
+    def _rules(self) -> Rules:
+        # Each token is decoded after another, because SentencePiece drops the space that opens a text.
+        before = self.encoder.encode(["a"])[0].tolist()
+        rows = range(len(self.model.get_output_embeddings().weight))
+        texts = self.encoder.reference.decode_batch(
+            [[*before, row] for row in rows], skip_special_tokens=True
+        )
+        return Rules([text[1:] for text in texts], self._stops)

@@ -1,0 +1,70 @@
+"""What SPy would save on a corpus, for any tokenizer. Nothing is written."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from codetune.errors import CodetuneError
+from codetune.preprocess import curation
+from codetune.preprocess.languages import PYTHON
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources import open_sources
+from codetune.preprocess.tokenizing import TextEncoder
+from codetune.preprocess.vocabulary import prepare_vocabulary
+from codetune.progress import OnProgress, Progress
+from codetune.shards.models import find_model
+
+_BATCH = 200
+
+
+@dataclass(frozen=True)
+class Saving:
+    tokenizer: str
+    documents: int
+    python_tokens: int
+    spy_tokens: int
+
+    @property
+    def saved(self) -> float:
+        return 1 - self.spy_tokens / self.python_tokens
+
+
+def measure_savings(
+    settings: PreprocessSettings, tokenizers: list[str], on_progress: OnProgress
+) -> list[Saving]:
+    """Over the Python that `preprocess` would keep, duplicates included."""
+    settings = settings.resolved()
+    encoders = [
+        [
+            TextEncoder(
+                prepare_vocabulary(replace(settings, model=name, spy=spy), find_model(name)).tokenizer,
+                fast=True,
+            )
+            for spy in (False, True)
+        ]
+        for name in tokenizers
+    ]
+    pairs, documents, counts = _pairs(settings, on_progress), 0, [[0, 0] for _ in tokenizers]
+    while batch := list(itertools.islice(pairs, _BATCH)):
+        documents += len(batch)
+        for pair, count in zip(encoders, counts, strict=True):
+            for form, texts in enumerate(zip(*batch, strict=True)):
+                count[form] += sum(map(len, pair[form].encode(list(texts))))
+    if not documents:
+        raise CodetuneError(f"{', '.join(settings.dataset)} holds no Python that parses. Name other code.")
+    return [Saving(name, documents, *count) for name, count in zip(tokenizers, counts, strict=True)]
+
+
+def _pairs(settings: PreprocessSettings, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
+    sources = open_sources(settings, on_progress)
+    total, done, read = sum(source.size for source in sources), 0, 0
+    for unit in (unit for source in sources for unit in source.units()):
+        for document in unit.documents():
+            curation.clean(document)
+            python = document.text
+            dropped = document.dropped or curation.screen(document, len(python), settings)
+            if not dropped and document.language == PYTHON and not curation.rewrite(document, settings):
+                yield python, document.text
+            if (read := read + 1) == settings.limit:
+                return
+        on_progress(Progress("Counting", done := done + unit.size, total, "bytes"))

@@ -1,0 +1,152 @@
+"""SPy to Python: cuts the text into statements, spells each, lays them out, and checks that the result parses."""
+
+import bisect
+import itertools
+import re
+from dataclasses import dataclass
+
+from codetune.spy import grammar
+from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, SIMPLE_STATEMENTS, depth_change
+from codetune.spy.layout import Line, lay_out
+from codetune.spy.literals import Lifted, lift, restore
+from codetune.spy.spacing import python_line
+from codetune.spy.syntax import MAX_CHARACTERS, SourceError, check_syntax, check_text, count_lines, error_at
+
+MAX_DEPTH = 200  # Of blocks. Python itself stops at 100.
+
+_ROOM = 8  # SPy has fewer tokens than its Python, but up to this many times the characters.
+_BOUNDARY = re.compile(rf"({LINE_SEP}|{BLOCK_START}|{BLOCK_END}|(?:<async_keyword>)?<[a-z_]+_stmt>|#\r?\n?)")
+_KNOWN = "|".join([*grammar.PLACEHOLDERS, "<notin>", "<isnot>"]).replace("<", "").replace(">", "")
+_VALID = re.compile(rf"(?:[^<>;\\$?`!#\x00-\x1f\x7f]++|<(?:{_KNOWN})>|#(?:\r?\n)?)*+")
+_NAMES = {"\n": "a line break", "\r": "a line break", "\t": "a tab"}
+
+
+@dataclass(frozen=True)
+class Decoded:
+    python: str
+    problem: str | None  # Where and why the text stops being SPy; None if all of it was decoded.
+
+    @property
+    def is_complete(self) -> bool:
+        return self.problem is None
+
+
+class _FaultError(Exception):
+    """Holds an offset in the skeleton, and a reason."""
+
+
+def decode(text: str) -> str:
+    """The Python program that an SPy text stands for. Raises a ValueError, with a position, if there is none."""
+    python, error = _decode(text)
+    if error:
+        raise error
+    return python
+
+
+def decode_leniently(text: str) -> Decoded:
+    """For a model's output: the Python up to and including the first statement that is cut short or wrong."""
+    python, error = _decode(text)
+    return Decoded(python, str(error) if error else None)
+
+
+def _decode(text: str) -> tuple[str, SourceError | None]:
+    text = text.removeprefix("\ufeff")
+    try:
+        check_text(text, _ROOM * MAX_CHARACTERS)
+    except SourceError as error:
+        return "", error
+    lifted = lift(text)
+    literals = [*lifted.literals, lifted.unclosed.rstrip("\r\n")]
+    lines: list[Line] = []
+    fault: tuple[int, str] | None = None
+    try:
+        _read_statements(lifted, lines)
+    except _FaultError as found:
+        fault = found.args
+    pieces = lay_out(lines, literals)
+    python = restore("".join(pieces), literals)
+    try:
+        check_syntax(python, 2 * MAX_CHARACTERS)
+    except SourceError as error:
+        index = _piece_at_line(pieces, literals, error.line)
+        if not fault or index < len(lines) - 1:
+            fault = lines[index].offset, f"this statement is not valid: {error.reason}"
+            python = restore("".join(pieces[: index + 1]), literals)
+    if fault is None:
+        return python, None
+    return python, error_at(text, len(restore(lifted.skeleton[: fault[0]], literals)), fault[1])
+
+
+def _read_statements(lifted: Lifted, lines: list[Line]) -> None:
+    """Appends to `lines`, so that they hold what came before a fault, and as much of its statement as there is."""
+    skeleton = lifted.skeleton if lifted.unclosed else lifted.skeleton.rstrip("\r\n")
+    valid = _VALID.match(skeleton).end()  # type: ignore[union-attr]
+    parts = _BOUNDARY.split(skeleton[:valid])
+    depth = brackets = offset = start = 0
+    opener, body = "", list[str]()
+    comment = ""  # A header's, which comes before its block starts.
+
+    def end_statement(ending: str = "") -> None:
+        nonlocal opener, comment
+        if text := python_line(opener, "".join(body)) + ending:
+            lines.append(Line(depth, text, start))
+        opener = comment = ""
+        body.clear()
+
+    def fail(reason: str) -> _FaultError:
+        end_statement(comment)
+        return _FaultError(offset, reason)
+
+    for code, mark in itertools.zip_longest(parts[::2], parts[1::2], fillvalue=""):
+        if code and comment:
+            raise fail(f"{BLOCK_START} must follow this header")
+        if code:
+            body.append(code)
+            offset += len(code)
+        if not mark:
+            break
+        is_header = bool(opener) and opener not in SIMPLE_STATEMENTS
+        if mark[0] == "#":
+            brackets += depth_change(code)
+            if brackets > 0:
+                body.append("#")
+                offset += len(mark)
+                continue
+            if comment:
+                raise fail(f"{BLOCK_START} must follow this header")
+            if is_header:
+                comment = "  #"
+            else:
+                end_statement("  #" if opener or body else "#")
+        elif is_header != (mark == BLOCK_START):
+            raise fail(f"{BLOCK_START} must follow this header" if is_header else f"{mark} follows no header")
+        elif brackets + depth_change(code) > 0:
+            raise fail("a bracket is still open")
+        elif mark == BLOCK_START:
+            end_statement(":" + comment)
+            if (depth := depth + 1) > MAX_DEPTH:
+                raise fail(f"more than {MAX_DEPTH} blocks are open")
+        else:
+            end_statement()
+            if mark == BLOCK_END and (depth := depth - 1) < 0:
+                raise fail(f"{mark} ends no block")
+            opener = "" if mark in (BLOCK_END, LINE_SEP) else mark
+        if not comment:
+            start = offset if opener else offset + len(mark)
+        brackets, offset = 0, offset + len(mark)
+
+    if valid < len(skeleton):
+        name = _NAMES.get(skeleton[valid], repr(skeleton[valid : valid + 1]))
+        raise fail(f"{name} cannot stand outside a string or comment")
+    if lifted.unclosed:
+        body.append('"')
+        raise fail("this string is never closed")
+    if depth or (opener and opener not in SIMPLE_STATEMENTS):
+        raise fail("the text ends inside a block")
+    end_statement()
+
+
+def _piece_at_line(pieces: list[str], literals: list[str], line: int) -> int:
+    breaks = iter(map(count_lines, literals))
+    counts = (p.count("\n") + sum(itertools.islice(breaks, p.count('"') + p.count("#"))) for p in pieces)
+    return min(bisect.bisect_left(list(itertools.accumulate(counts)), line), len(pieces) - 1)

@@ -1,0 +1,57 @@
+"""Asks a real parser whether two texts are the same program."""
+
+import ast
+import dataclasses
+import re
+import warnings
+from typing import Any
+
+from codetune.spy.encoder import logical_lines
+from codetune.spy.literals import lift
+
+_LONGEST_LINE = 2000  # Of a skeleton. libcst recurses along a chain of operators, and a long one crashes it.
+_LAYOUT = re.compile("whitespace|lpar|rpar|semicolon|leading_lines|lines_after|header|footer|indent|newline")
+
+
+def same_program(one: str, other: str) -> bool | None:
+    """Whether trees, strings and comments agree. None if neither `ast` nor libcst can read `one`."""
+    if lift(one).literals != lift(other).literals:
+        return False
+    for tree in (_by_ast, _by_libcst):  # libcst knows syntax that is newer than this interpreter.
+        if (expected := tree(one)) is not None:
+            return bool(tree(other) == expected)
+    return None
+
+
+def _by_ast(text: str) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.dump(ast.parse(text.removeprefix("\ufeff")))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _by_libcst(text: str) -> Any:
+    import libcst
+
+    if any(len(line) > _LONGEST_LINE for _, line in logical_lines(lift(text).skeleton)):
+        return None
+
+    def statements(nodes: Any) -> list[Any]:
+        lines = [node.body if isinstance(node, libcst.SimpleStatementLine) else [node] for node in nodes]
+        return [meaning(node) for line in lines for node in line]
+
+    def meaning(node: Any) -> Any:
+        if isinstance(node, libcst.Module | libcst.BaseSuite):
+            return statements(node.body)
+        if isinstance(node, libcst.ImportAlias):  # Its comma goes with the import's brackets.
+            return meaning(node.name), meaning(node.asname)
+        if isinstance(node, libcst.CSTNode):
+            names = [field.name for field in dataclasses.fields(node) if not _LAYOUT.search(field.name)]
+            return type(node).__name__, [meaning(getattr(node, name)) for name in names]
+        return [meaning(item) for item in node] if isinstance(node, list | tuple) else node
+
+    try:
+        return meaning(libcst.parse_module(text))
+    except (libcst.ParserSyntaxError, libcst.CSTValidationError, RecursionError):
+        return None

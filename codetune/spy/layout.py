@@ -1,0 +1,136 @@
+"""Lines of Python to a file: indentation, blank lines, and line breaks inside brackets."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from codetune.spy.grammar import CLOSERS, OPENERS, depth_change
+
+WIDTH = 88
+INDENT = "    "
+
+_DEEPEST_BREAK = 8  # Beyond this many brackets nothing is indented further, which keeps time and size linear.
+_FILLER = "\0"  # Gives a string's stand-in the width of the string.
+_DEFINITION = ("def ", "class ", "async def ")
+_IMPORT = ("import ", "from ")
+_BRACKET = re.compile(r"[()\[\]{}]")
+_BREAKS = [  # Where a long run inside brackets may break, best first.
+    re.compile(rf"[()\[\]{{}}]|{pattern}")
+    for pattern in (
+        "(?<!async) (?=for |async for )",
+        "(?<=,) ",
+        " (?=if |else )",
+        " (?=or |and )",
+        r'(?<=["\0]) (?=\w{0,2}")',
+    )
+]
+
+
+class Line(NamedTuple):
+    """A statement, a header or a comment. `"` and `#` stand for its strings and comments."""
+
+    depth: int
+    text: str
+    offset: int  # Where it starts in the SPy.
+
+
+def lay_out(lines: list[Line], literals: list[str]) -> list[str]:
+    """Each line's text in the file, with the blank lines before it and the line break after it."""
+    out, used = [], 0
+    for (depth, text, _), blank in zip(lines, _blank_lines(lines), strict=True):
+        indent, strings = INDENT * depth, text.count('"')
+        if "#" in text:  # Never broken elsewhere, so that each comment still speaks of all that it did.
+            used += text.count("#")
+            if "#" in text[:-1]:
+                text = _broken_at_comments(text, indent)
+        elif len(indent) + len(text) + sum(map(len, literals[used : used + strings])) - strings > WIDTH:
+            text = _wrapped(text, indent, literals[used : used + strings])
+        used += strings
+        out.append(f"{blank}{indent}{text}\n")
+    return out
+
+
+def _blank_lines(lines: list[Line]) -> list[str]:
+    blanks = [""] * len(lines)
+    latest: dict[int, str] = {}  # The last statement at each depth.
+    start = 0  # Of the decorators and comments that lead up to this line.
+    for index, (depth, text, _) in enumerate(lines):
+        if lines[start].depth != depth:
+            start = index
+        if text[0] in "@#":
+            continue
+        if start and lines[start - 1].depth >= depth:
+            before = latest.get(depth, "")
+            if text.startswith(_DEFINITION) or before.startswith(_DEFINITION):
+                blanks[start] = "\n" if depth else "\n\n"
+            elif not depth and text.startswith(_IMPORT) != before.startswith(_IMPORT):
+                blanks[start] = "\n"
+        latest[depth], start = text, index + 1
+    return blanks
+
+
+def _broken_at_comments(text: str, indent: str) -> str:
+    first, *rest = text.split("#")
+    out, depth = [first], depth_change(first)
+    for index, part in enumerate(rest, 1):
+        if index == len(rest) and not part:
+            out.append("#")
+            break
+        part = part.lstrip()
+        level = min(depth - (part[:1] in CLOSERS), _DEEPEST_BREAK)
+        out.append(f"#\n{indent}{INDENT * level}{part}")
+        depth += depth_change(part)
+    return "".join(out)
+
+
+def _wrapped(text: str, indent: str, strings: list[str]) -> str:
+    if text.startswith("from ") and "," in text and "(" not in text:
+        text = text.replace(" import ", " import (", 1) + ")"
+    if not _BRACKET.search(text):
+        return text
+    first, *rest = text.split('"')
+    widths = [3 if "\n" in string else len(string) for string in strings]
+    text = first + "".join(
+        f'"{_FILLER * (width - 1)}{part}' for width, part in zip(widths, rest, strict=True)
+    )
+    return "\n".join(_break(text, indent, 0)).replace(_FILLER, "")[len(indent) :]
+
+
+def _break(text: str, indent: str, depth: int) -> Iterator[str]:
+    """Opens the widest pair of brackets, and gives its items a line each if they do not fit on one."""
+    fits = len(indent) + len(text) <= WIDTH or depth >= _DEEPEST_BREAK
+    start, end = (0, 0) if fits else _widest_brackets(text)
+    if end - start < 8:
+        yield indent + text
+        return
+    yield indent + text[:start]
+    for item in _items(text[start:end], WIDTH - len(indent + INDENT), _BREAKS):
+        yield from _break(item, indent + INDENT, depth + 1)
+    yield from _break(text[end:], indent, depth + 1)
+
+
+def _widest_brackets(text: str) -> tuple[int, int]:
+    """The inside of the widest outermost pair. The text may open with the closer of an earlier line."""
+    best, depth, start = (0, 0), 0, 0
+    for found in _BRACKET.finditer(text, 1 if text[0] in CLOSERS else 0):
+        if found[0] in OPENERS:
+            start, depth = start if depth else found.end(), depth + 1
+        elif not (depth := depth - 1) and found.start() - start > best[1] - best[0]:
+            best = start, found.start()
+    return best
+
+
+def _items(text: str, width: int, breaks: list[re.Pattern[str]]) -> Iterator[str]:
+    if len(text) <= width or not breaks:
+        yield text
+        return
+    depth = start = 0
+    parts = []
+    for found in breaks[0].finditer(text):
+        if found[0] != " ":
+            depth += 1 if found[0] in OPENERS else -1
+        elif not depth:
+            parts.append(text[start : found.start()])
+            start = found.end()
+    for part in [*parts, text[start:]]:
+        yield from _items(part, width, breaks[1:])

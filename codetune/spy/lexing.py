@@ -1,0 +1,141 @@
+"""Follows SPy as it is written, a token at a time, and says when it can no longer be SPy.
+
+This knows strings, comments, brackets and blocks, but no grammar of expressions.
+"""
+
+import re
+from typing import NamedTuple
+
+from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, PLACEHOLDERS, SIMPLE_STATEMENTS
+
+_PART = re.compile("|".join([*PLACEHOLDERS, r"[0-9A-Za-z_\x80-\U0010ffff]+", "."]), re.DOTALL)
+_FORMAT_PREFIXES = frozenset({"f", "t", "fr", "rf", "tr", "rt"})
+_OPENER_OF = {")": "(", "]": "[", "}": "{"}
+_SYMBOLS = frozenset("+-/%&|^@~*=:.")
+
+
+class State(NamedTuple):
+    blocks: int = 0
+    brackets: str = ""
+    statement: str = (
+        ""  # "" before it starts, then "async", "header" or "simple"; "block" if none may end here.
+    )
+    last: str = ""  # In code: a comma, an opener, a word that may prefix a string, or two quotes just closed.
+    inside: str = ""  # "#" in a comment; in a string, its quote.
+    marks: str = (
+        ""  # In a string: a backslash, or the quotes that may close it. "start" before its first character.
+    )
+    fields: int = -1  # In an f-string, the braces that are open; otherwise -1.
+
+    @property
+    def may_end(self) -> bool:
+        is_closed = not self.blocks and not self.brackets and self.inside in ("", "#")
+        return is_closed and self.statement in ("", "simple")
+
+
+def shape(text: str) -> str:
+    """Texts of one shape move every state alike. A vocabulary has far fewer shapes than tokens."""
+    parts = _PART.findall(text)
+    return "".join("a" if _is_word(part) and _prefix(part) == "a" else part for part in parts)
+
+
+def advance(state: State, text: str) -> State | None:
+    """The state after `text`, or None if SPy cannot go on that way."""
+    following: State | None = state
+    for part in _PART.findall(text):
+        if following is None:
+            break
+        if following.inside == "#":
+            following = following._replace(inside="") if part == "\n" else None if part == "\r" else following
+        else:
+            following = (_in_string if following.inside else _in_code)(following, part)
+    return following
+
+
+def _is_word(part: str) -> bool:
+    return part[0].isalnum() or part[0] == "_" or not part.isascii()
+
+
+def _prefix(word: str) -> str:
+    return word.lower() if word.lower() in _FORMAT_PREFIXES or word in ("r", "R") else "a"
+
+
+def _in_string(state: State, part: str) -> State | None:
+    quote, marks, fields = state.inside, state.marks, state.fields
+    if marks == "\\" and not (part in "{}" and fields >= 0):
+        return state._replace(marks="\\" * (part == "\r"))
+    if fields >= 0 and part in "{}":
+        if part == "{" and marks == "{":
+            return state._replace(marks="", fields=0)
+        return state._replace(
+            marks="{" * (part == "{" and not fields), fields=max(fields + 2 * (part == "{") - 1, 0)
+        )
+    if fields > 0:
+        return state._replace(marks="")
+    if part == quote[0]:
+        if marks == "start":
+            return state._replace(inside="", marks="", last=quote * 2)
+        if len(marks) + 1 == len(quote):
+            return state._replace(inside="", marks="", last="", fields=-1)
+        return state._replace(marks=marks + part)
+    if part in "\r\n" and len(quote) == 1:
+        return None
+    return state._replace(marks="\\" * (part == "\\"))
+
+
+def _in_code(state: State, part: str) -> State | None:
+    statement, last = state.statement, state.last
+    if last == part * 2 and part in "\"'":
+        return state._replace(inside=part * 3, last="")
+    state = state._replace(last="", fields=-1)
+    if part in (LINE_SEP, BLOCK_START, BLOCK_END) or part.endswith("_stmt>"):
+        return None if state.brackets else _at_boundary(state, part)
+    if part == "<async_keyword>" and not state.brackets:
+        return state._replace(statement="async") if statement in ("", "block", "simple") else None
+    if part == "#":
+        return state._replace(
+            inside="#", statement="" if statement == "simple" and not state.brackets else statement
+        )
+    if statement == "async":
+        return None
+    if part in " ,":
+        is_due = (
+            statement in ("header", "simple") and last not in ("(", "[", "{", " ") and last + part != ",,"
+        )
+        return state._replace(last=part) if is_due else None
+    state = state._replace(statement="header" if statement == "header" else "simple")
+    if part in "([{":
+        return state._replace(brackets=state.brackets + part, last=part)
+    if part in _OPENER_OF:
+        return (
+            state._replace(brackets=state.brackets[:-1])
+            if state.brackets.endswith(_OPENER_OF[part])
+            else None
+        )
+    if part in "\"'":
+        return state._replace(inside=part, marks="start", fields=0 if last in _FORMAT_PREFIXES else -1)
+    if _is_word(part):
+        return state._replace(last=_prefix(last + part if last.isalpha() else part))
+    return state if part in PLACEHOLDERS or part in _SYMBOLS else None
+
+
+def _at_boundary(state: State, mark: str) -> State | None:
+    if state.statement == "async":
+        return (
+            state._replace(statement="header")
+            if mark in ("<def_stmt>", "<for_stmt>", "<with_stmt>")
+            else None
+        )
+    if (state.statement == "header") != (mark == BLOCK_START):
+        return None
+    if mark == BLOCK_START:
+        return state._replace(blocks=state.blocks + 1, statement="block")
+    if mark == BLOCK_END:
+        return (
+            state._replace(blocks=state.blocks - 1, statement="")
+            if state.blocks and state.statement != "block"
+            else None
+        )
+    if mark == LINE_SEP:
+        return state._replace(statement="") if state.statement == "simple" else None
+    return state._replace(statement="simple" if mark in SIMPLE_STATEMENTS else "header")

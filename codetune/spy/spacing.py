@@ -1,0 +1,109 @@
+"""One SPy statement to one line of Python, spaced by convention. Strings and comments are still lifted out."""
+
+import functools
+import re
+
+from codetune.spy import grammar
+from codetune.spy.grammar import CLOSERS, CONCAT, OPENERS
+
+_TOKEN = re.compile(rf"{grammar.STRING}|{grammar.NAME}|{grammar.NUMBER}|<[a-z_]+>|:=|\.\.\.|[^\n]")
+_CONSTANTS = {name: grammar.WORDS[name] for name in ("<true>", "<false>", "<none>", "<ellipsis>")}
+_WORDS = {name: text for name, text in grammar.WORDS.items() if name not in _CONSTANTS}
+_WORDS |= {"<notin>": "not in", "<isnot>": "is not", ":=": ":="}
+_SYMBOLS = frozenset("+-/%&|^@~*")
+_SPECIAL = frozenset([*"()[]{} ,.:=#", CONCAT, *_SYMBOLS, *_WORDS])
+_SHORT = 200
+
+
+def python_line(opener: str, body: str) -> str:
+    """`opener` is the statement's `_stmt` placeholder, if it has one. Nothing is checked here."""
+    return (_recent_line if len(body) <= _SHORT else _line)(opener, body)
+
+
+def _line(opener: str, body: str) -> str:
+    if not opener:
+        return _expression(_TOKEN.findall(body))
+    if opener.startswith("<async_keyword>"):
+        return "async " + _line(opener.removeprefix("<async_keyword>"), body)
+    keyword = grammar.STATEMENTS[opener]
+    if opener == "<import_from_stmt>":
+        module, space, names = body.partition(" ")
+        module = module.replace("<ellipsis>", "...")
+        return f"from {module} import {_line('', names)}" if space else f"from {module}"
+    tokens = _TOKEN.findall(body.removeprefix(" ") if opener == "<import_from_future_stmt>" else body)
+    if opener == "<for_stmt>":
+        return _expression(["<for>", *tokens])
+    text = _expression(_with_brackets(tokens) if opener == "<def_stmt>" else tokens)
+    return f"{keyword} {text}" if text else keyword
+
+
+_recent_line = functools.lru_cache(4096)(_line)
+
+
+def _with_brackets(tokens: list[str]) -> list[str]:
+    """A signature's parameters run from the space after its name to its arrow."""
+    start = grammar.after_bracket(tokens, 1) if tokens[1:2] == ["["] else 1
+    if not tokens or tokens[start : start + 1] == ["("]:
+        return tokens
+    end = tokens.index("<arrow>") if "<arrow>" in tokens else len(tokens)
+    first = start + (tokens[start : start + 1] in ([" "], [","]))
+    return [*tokens[:start], "(", *tokens[first:end], ")", *tokens[end:]]
+
+
+def _expression(tokens: list[str]) -> str:
+    out: list[str] = []
+    # What is open: a bracket, "for" until its `in`, "lambda" until its colon, ":" after a parameter's colon.
+    inside = [""]
+    after_operand = False
+    gap = ""  # The space that the last token wants after itself, unless a comma, colon or closer follows.
+    for token in tokens:
+        if token not in _SPECIAL:
+            # Two operands in a row are an error, which the space keeps from turning into one valid name.
+            out.append((" " if after_operand else gap) + _CONSTANTS.get(token, token))
+            after_operand, gap = True, ""
+        elif token == ".":
+            out.append(gap + token)
+            after_operand, gap = False, ""
+        elif token in OPENERS:
+            out.append(gap + token)
+            inside.append(token)
+            after_operand, gap = False, ""
+        elif token in CLOSERS:
+            out.append(token)
+            while len(inside) > 1 and inside.pop() not in OPENERS:
+                pass
+            after_operand, gap = True, ""
+        elif token == " " and inside[-1] == "for":
+            out.append(" in")
+            inside.pop()
+            after_operand, gap = False, " "
+        elif token in " ,":
+            out.append(",")
+            if inside[-1] == ":":
+                inside.pop()
+            after_operand, gap = False, " "
+        elif token == "=":
+            gap = " " if inside[-1] in ("", ":") else ""
+            out.append(gap + token)
+            after_operand = False
+        elif token == ":":
+            is_slice = inside[-1] == "["
+            out.append(gap + token if is_slice else token)
+            if inside[-1] == "lambda":
+                inside.pop()
+            elif inside[-1] == "(":
+                inside.append(":")
+            after_operand, gap = False, "" if is_slice else " "
+        elif token in _SYMBOLS:
+            out.append((" " if after_operand else gap) + token)
+            after_operand, gap = False, " " if after_operand else ""
+        elif token == "#":
+            out.append("  #")
+        elif token == CONCAT:
+            after_operand, gap = False, " "
+        else:
+            out.append((" " if after_operand else gap) + _WORDS[token])
+            if token in ("<for>", "<lambda>"):
+                inside.append(_WORDS[token])
+            after_operand, gap = False, " "
+    return "".join(out)
