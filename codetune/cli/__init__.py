@@ -49,13 +49,12 @@ def main() -> None:
         for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
             os.environ.setdefault(name, "error")
     command = typer.main.get_command(app)
-    for (
-        parameter
-    ) in command.params:  # Typer imports pydantic for a default of None, which doubles --help's time.
-        parameter.default = False
+    # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
+    words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
+    if words and not words[0].startswith("-"):
+        command.params = []  # None was given, and their defaults would make typer import pydantic.
     try:
-        # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
-        command([word for word in sys.argv[1:] if not word.startswith("--local_rank=")], "codetune")
+        command(words, "codetune")
     except Exception as error:
         if debug:
             raise

@@ -17,9 +17,8 @@ import tokenizers
 from codetune.shards.rows import Array, token_type
 from codetune.shards.tokenizer import Json, Tokenizer
 
-_CONTROL = re.compile(
-    r"<[|｜].+[|｜]>|<fim[-_]\w+>"
-)  # Control tokens that some tokenizers do not mark special.
+# Control tokens that some tokenizers do not mark special.
+_CONTROL = re.compile(r"<[|｜].+[|｜]>|<fim[-_]\w+>")
 _USUAL = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
 _PROBE = (
     f"  def f(x1, y):\r\n\t'''It's 12345 or ٣²½ 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "

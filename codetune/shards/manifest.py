@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, Field
@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field
 from codetune.errors import CodetuneError
 from codetune.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 MAX_MANIFEST_BYTES = 64 << 20

@@ -17,14 +17,10 @@ _SYMBOLS = frozenset("+-/%&|^@~*=:.")
 class State(NamedTuple):
     blocks: int = 0
     brackets: str = ""
-    statement: str = (
-        ""  # "" before it starts, then "async", "header" or "simple"; "block" if none may end here.
-    )
+    statement: str = ""  # Once it has started: "async", "header" or "simple". "block" in an empty block.
     last: str = ""  # In code: a comma, an opener, a word that may prefix a string, or two quotes just closed.
     inside: str = ""  # "#" in a comment; in a string, its quote.
-    marks: str = (
-        ""  # In a string: a backslash, or the quotes that may close it. "start" before its first character.
-    )
+    marks: str = ""  # In a string: a backslash, the quotes that may close it, or "start" while it is empty.
     fields: int = -1  # In an f-string, the braces that are open; otherwise -1.
 
     @property

@@ -93,7 +93,7 @@ def _attend_per_piece(
                 .tril()
                 .triu(1 - window)
             )
-        outputs.append(sdpa_attention_forward(module, *piece, mask, **kwargs)[0])
+        outputs.append(sdpa_attention_forward(module, piece[0], piece[1], piece[2], mask, **kwargs)[0])
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
 
 

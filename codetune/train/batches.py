@@ -20,13 +20,12 @@ class Batch:
     labels: Array  # As transformers has them: a position's own token, or IGNORED if it is not a target.
     piece_lengths: Array
     row_lengths: Array
-    is_filler: bool = (
-        False  # Keeps a rank in step with the others when it has no rows. It counts for nothing.
-    )
+    is_filler: bool = False  # Keeps a rank with no rows in step with the others, and counts for nothing.
 
     @property
     def positions(self) -> Array:
-        return np.arange(len(self.tokens)) - np.repeat(ends(self.piece_lengths)[:-1], self.piece_lengths)
+        starts: Array = np.repeat(ends(self.piece_lengths)[:-1], self.piece_lengths)
+        return np.asarray(np.arange(len(self.tokens)) - starts)
 
     @property
     def trained(self) -> int:

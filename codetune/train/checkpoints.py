@@ -37,9 +37,7 @@ class RunState:
     tokens: int = 0
     best_step: int | None = None
     best_loss: float | None = None
-    files: dict[str, int] = field(
-        default_factory=dict
-    )  # With their sizes, so that a partial copy is noticed.
+    files: dict[str, int] = field(default_factory=dict)  # With sizes, so that a partial copy is noticed.
 
 
 def checkpoint_of(out: Path, step: int) -> Path:

@@ -92,7 +92,7 @@ def _model_card(plan: Plan, run: RunState, evaluation: dict[str, Any]) -> str:
         )
         for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     ]
-    facts = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
+    facts: dict[str, Any] = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
     facts |= {
         key: value
         for key, value in (evaluation | run.identity).items()

@@ -56,7 +56,7 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None) -> Hardwa
 def has_native_bf16(gpu: bool) -> bool:
     """Without it a CPU takes 4 to 20 times as long in bf16 as in fp32."""
     if gpu:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 

@@ -21,9 +21,7 @@ def memory_per_device(plan: Plan) -> int:
     parameters = trained = sum(parameter.numel() for parameter in model.parameters())
     if settings.lora_rank:
         trained = sum(settings.lora_rank * sum(matrix.shape) for matrix in matrices)
-    if (
-        hardware.uses_deepspeed
-    ):  # Weights and gradients as they are computed with; Adam's moments and an fp32 copy.
+    if hardware.uses_deepspeed:  # Weights and gradients as computed with; Adam's moments and an fp32 copy.
         weights, gradients, optimiser = width * parameters, width * trained, 12.0 * trained
     else:  # fp32 weights, beside their cast for the forward pass.
         weights = width * parameters if settings.lora_rank else (4 + width % 4) * parameters

@@ -94,7 +94,7 @@ def _grow_embeddings(model: PreTrainedModel, inputs: Inputs) -> None:
         for n, token in new.items()
     }
     head = model.get_output_embeddings()
-    tensors = [model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)]
+    tensors: list[Any] = [model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)]
     for tensor in {id(tensor): tensor for tensor in tensors if tensor is not None}.values():
         with torch.no_grad(), _whole(tensor):
             for number, ids in parts.items():

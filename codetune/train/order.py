@@ -17,8 +17,8 @@ def permute(positions: Array, size: int, key: str) -> Array:
     half = max((size - 1).bit_length() + 1, 8) // 2
     low = np.uint64((1 << half) - 1)
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")[:_ROUNDS]
-    values = positions.astype(np.uint64)
-    outside = np.arange(len(values))
+    values: Array = positions.astype(np.uint64)
+    outside: Array = np.arange(len(values))
     while len(outside):
         left, right = values[outside] >> half, values[outside] & low
         for round_key in round_keys:

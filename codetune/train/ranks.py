@@ -64,7 +64,8 @@ def _environment(count: int) -> dict[str, str]:
 def _relay(ranks: dict[Any, subprocess.Popen[bytes]], on_progress: OnProgress) -> TrainResult:
     results: dict[Any, TrainResult] = {}
     while running := [connection for connection in ranks if connection not in results]:
-        for connection in wait(running):
+        ready: list[Any] = wait(running)
+        for connection in ready:
             try:
                 message = connection.recv()
             except (EOFError, ConnectionError):

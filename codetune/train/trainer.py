@@ -32,6 +32,9 @@ _DAY = 86_400
 class ShardTrainer(Trainer):
     """To the Trainer the whole run is one epoch, of batches that start at whatever step it resumes."""
 
+    model: Any
+    model_wrapped: Any
+
     def __init__(
         self,
         model: Any,
@@ -154,9 +157,7 @@ class ShardTrainer(Trainer):
             return
         window, control = self._window, self.control
         self._require_finite(logs["loss"], "loss")
-        if (
-            self.plan.hardware.precision != "fp16"
-        ):  # There an overflow only skips a step and lowers the scale.
+        if self.plan.hardware.precision != "fp16":  # There an overflow only skips a step.
             self._require_finite(logs.get("grad_norm", 0.0), "gradient")
         window.loss += logs["loss"] * self._step_trained
         window.trained += self._step_trained
@@ -255,7 +256,9 @@ class _Hooks(TrainerCallback):
 
 def _evaluation_metrics(sums: dict[str, tuple[float, ...]], by_folder: bool) -> dict[str, float]:
     """From each folder's summed loss, trained tokens and source bytes."""
-    parts = {"": tuple(map(sum, zip(*sums.values(), strict=True)))} if sums else {}
+    parts: dict[str, tuple[float, ...]] = {}
+    if sums:
+        parts[""] = tuple(map(math.fsum, zip(*sums.values(), strict=True)))
     parts |= {f"/{label}": part for label, part in sums.items() if by_folder}
     metrics = {}
     for suffix, (loss, trained, source_bytes) in parts.items():

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 from huggingface_hub import HfApi, HfFileSystem, RepoFolder, errors
 
@@ -111,7 +112,7 @@ def _files(name: str, commit: str, data_dir: str | None, settings: PreprocessSet
         raise CodetuneError(
             f"{name} has no split {settings.split!r}. Pass --split with one of: {', '.join(splits)}."
         )
-    filesystem = HfFileSystem()
+    filesystem: Any = HfFileSystem()
     return [
         DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"])
         for url in splits[settings.split]

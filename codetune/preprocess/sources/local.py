@@ -106,9 +106,7 @@ def _content_hash(files: list[LocalFile], largest: int | None, on_progress: OnPr
     def lines() -> Iterator[str]:
         step, done, total = 512 if largest else 1, 0, sum(file.size for file in files)
         batches = [files[start : start + step] for start in range(0, len(files), step)]
-        threads = ThreadPoolExecutor(
-            1 if largest else 8
-        )  # Small files would only fight over the interpreter.
+        threads = ThreadPoolExecutor(1 if largest else 8)  # Small files would fight over the interpreter.
         try:
             for batch, described in zip(batches, threads.map(describe, batches), strict=True):
                 yield from described
