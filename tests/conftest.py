@@ -124,3 +124,16 @@ def make_shards(tmp_path_factory, model):
 def shards(make_shards):
     """SPy in rows of 64 tokens. Shared, so a test that changes it must copy it first."""
     return make_shards([tiny.program(number) for number in range(12)])
+
+
+@pytest.fixture(scope="session")
+def learn(tmp_path_factory):
+    """Trains the tiny model until it knows a small folder by heart."""
+    from codetune.train import TrainSettings, train
+
+    def run(folder, steps=150, **settings):
+        settings = {"learning_rate": 1e-2, "batch_size": 4, "global_batch": 4, "precision": "fp32"} | settings
+        out = tmp_path_factory.mktemp("run")
+        return train(TrainSettings(shards=str(folder), out=out, max_steps=steps, **settings)).final
+
+    return run

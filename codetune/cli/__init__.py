@@ -52,7 +52,8 @@ def main() -> None:
     # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
     words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
     if words and not words[0].startswith("-"):
-        command.params = []  # None was given, and their defaults would make typer import pydantic.
+        # No option of its own was given, and checking their defaults would double the time of `train --help`.
+        command.params, command.add_help_option = [], False
     try:
         command(words, "codetune")
     except Exception as error:

@@ -22,7 +22,7 @@ def run(settings: GenerateSettings) -> Generation:
 
 
 def code_request(speaker: Speaker, python: str) -> Request:
-    """The prompt's last token is taken back, and the model must write its text again as part of the next.
+    """The prompt's last word or token is taken back, and the model must write its text again as it goes on.
 
     A text that ends in a newline or half a word is tokenized as no text in training was: there the newline
     and the next line's indentation are one token, and a lone newline means that the file ends.
@@ -37,12 +37,17 @@ def code_request(speaker: Speaker, python: str) -> Request:
     whole, kept = speaker.text_of(ids), len(ids)
     if whole[-1:].isascii():  # A token may hold half of another character.
         kept = max(kept - 1, 0)
-        while kept and speaker.text_of(ids[kept - 1 : kept]).isspace():
+        while kept and _may_merge(speaker.text_of(ids[kept - 1 : kept + 1]), speaker.text_of(ids[kept:])):
             kept -= 1
     read = speaker.text_of(ids[:kept])
     starts = tuple(filter(None, (whole[len(read) :] + text for text in prompt.follows or [""])))
     state = advance(State(), read) if speaker.dialect.spy else None
     return Request([*speaker.encoder.bos, *ids[:kept]] or [speaker.encoder.eos], Course(starts, state))
+
+
+def _may_merge(pair: str, rest: str) -> bool:
+    """Whether two tokens lie in the prompt's last word or white space, which more text may cut differently."""
+    return pair.isspace() or (pair.isascii() and pair.lstrip(" ").isalpha() and rest.isalpha())
 
 
 def read_code(speaker: Speaker, request: Request, reply: Reply) -> Generation:

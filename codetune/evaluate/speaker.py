@@ -60,7 +60,7 @@ class Speaker:
             )
         except (OSError, ValueError) as error:
             raise cannot_load(self.files.id, error) from error
-        return model.to("cuda" if gpu else "cpu").eval()  # type: ignore[arg-type]
+        return model.to("cuda" if gpu else "cpu").eval()
 
     def text_of(self, ids: list[int]) -> str:
         return str(self.encoder.reference.decode(ids, skip_special_tokens=False))

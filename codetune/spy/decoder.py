@@ -54,7 +54,7 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
     try:
         check_text(text, _ROOM * MAX_CHARACTERS)
     except SourceError as error:
-        return "", error
+        return _decode(text[: text.index("\0")])[0] if "null" in error.reason else "", error
     lifted = lift(text)
     literals = [*lifted.literals, lifted.unclosed.rstrip("\r\n")]
     lines: list[Line] = []

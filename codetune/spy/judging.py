@@ -3,11 +3,11 @@
 import ast
 import dataclasses
 import re
-import warnings
 from typing import Any
 
 from codetune.spy.encoder import logical_lines
 from codetune.spy.literals import lift
+from codetune.spy.syntax import parse_by_cpython
 
 _LONGEST_LINE = 2000  # Of a skeleton. libcst recurses along a chain of operators, and a long one crashes it.
 _LAYOUT = re.compile("whitespace|lpar|rpar|semicolon|leading_lines|lines_after|header|footer|indent|newline")
@@ -25,9 +25,8 @@ def same_program(one: str, other: str) -> bool | None:
 
 def _by_ast(text: str) -> str | None:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.dump(ast.parse(text.removeprefix("\ufeff")))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.dump(tree) if (tree := parse_by_cpython(text)) else None
+    except RecursionError:
         return None
 
 

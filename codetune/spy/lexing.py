@@ -39,8 +39,8 @@ def advance(state: State, text: str) -> State | None:
     """The state after `text`, or None if SPy cannot go on that way."""
     following: State | None = state
     for part in _PART.findall(text):
-        if following is None:
-            break
+        if following is None or part == "\0":
+            return None
         if following.inside == "#":
             following = following._replace(inside="") if part == "\n" else None if part == "\r" else following
         else:

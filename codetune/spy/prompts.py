@@ -53,7 +53,10 @@ def _check_start(skeleton: str, literals: list[str]) -> None:
     try:
         check_syntax(restore(skeleton, literals))
     except SourceError as error:
-        words = [_is_operand(token) for token in TOKEN.findall(code[last_line:])]
+        tokens = TOKEN.findall(code[last_line:])
+        if tokens and any(word.startswith(tokens[-1]) for word in keyword.kwlist):
+            tokens.pop()
+        words = list(map(_is_operand, tokens))
         is_prose = any(one and other for one, other in itertools.pairwise(words))
         if is_prose or error.line <= count_lines(restore(code[:last_line], literals)):
             raise
@@ -76,7 +79,9 @@ def _encode(skeleton: str, in_string: bool) -> tuple[str, tuple[str, ...]]:
 
     # The last line is finished. Indentation after it says which block goes on; without any, the model decides.
     is_indented = margin.isspace()
-    next_indent = len(margin.expandtabs()) if is_indented else indent + last.rstrip(" #").endswith(":")
+    next_indent = len(margin.expandtabs()) if is_indented else indent
+    if last.rstrip(" #").endswith(":"):
+        next_indent = indent + 1
     encoded = _up_to_cursor([*lines, (next_indent, _CURSOR)])
     if not encoded.endswith(LINE_SEP):
         return encoded, ()

@@ -31,6 +31,10 @@ def _line(opener: str, body: str) -> str:
         module = module.replace("<ellipsis>", "...")
         return f"from {module} import {_line('', names)}" if space else f"from {module}"
     tokens = _TOKEN.findall(body.removeprefix(" ") if opener == "<import_from_future_stmt>" else body)
+    if opener in ("<def_stmt>", "<class_stmt>", "<type_stmt>") and tokens[1:2] == ["["]:
+        end = grammar.after_bracket(tokens, 1)
+        if tokens[end - 1] == "]":  # Type parameters are spaced as a statement is, not as a slice.
+            tokens[:end] = [f"{_expression(tokens[:1])}[{_expression(tokens[2 : end - 1])}]"]
     if opener == "<for_stmt>":
         return _expression(["<for>", *tokens])
     text = _expression(_with_brackets(tokens) if opener == "<def_stmt>" else tokens)
@@ -42,12 +46,11 @@ _recent_line = functools.lru_cache(4096)(_line)
 
 def _with_brackets(tokens: list[str]) -> list[str]:
     """A signature's parameters run from the space after its name to its arrow."""
-    start = grammar.after_bracket(tokens, 1) if tokens[1:2] == ["["] else 1
-    if not tokens or tokens[start : start + 1] == ["("]:
+    if not tokens or tokens[1:2] == ["("]:
         return tokens
     end = tokens.index("<arrow>") if "<arrow>" in tokens else len(tokens)
-    first = start + (tokens[start : start + 1] in ([" "], [","]))
-    return [*tokens[:start], "(", *tokens[first:end], ")", *tokens[end:]]
+    first = 1 + (tokens[1:2] in ([" "], [","]))
+    return [tokens[0], "(", *tokens[first:end], ")", *tokens[end:]]
 
 
 def _expression(tokens: list[str]) -> str:

@@ -1,7 +1,9 @@
 """Says whether a text is Python, by the 3.14 grammar whichever interpreter runs this."""
 
+import ast
 import re
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -17,6 +19,8 @@ _NOT_LINKS = bytes(set(range(256)) - set(b"+-*/%@&|^<>.([:"))
 _STACK_PER_LINK = 2048
 _LINKS_ANY_STACK_HOLDS = 4_000
 _LINE_BREAK = re.compile(r"\r\n?|\n")
+# The fast parser rejects `raise;` and some statements that open with a name `match`. There, CPython judges.
+_MISREAD = re.compile(r"\braise[\s\\]*+;|(?:^|[;:\r\n])[ \t\f]*+match\b")
 _stack_size_lock = threading.Lock()
 
 
@@ -59,7 +63,17 @@ def check_syntax(text: str, limit: int = MAX_CHARACTERS) -> None:
     for found in errors:
         # CPython's parser takes a repeated keyword argument; only its compiler objects.
         if found.get("blocker") and not found["message"].startswith("Duplicate keyword"):
+            if _MISREAD.search(text) and parse_by_cpython(text):
+                return
             raise SourceError(found["message"], found["line"], max(found["column"], 1))
+
+
+def parse_by_cpython(text: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text.removeprefix("\ufeff"))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
 def is_python(text: str) -> bool:

@@ -51,7 +51,7 @@ def chunked_loss(forward: Forward, head: Any, inputs: dict[str, Any], labels: to
         else:
             weight, bias = head.weight, head.bias
         hidden = hidden.flatten(0, -2)[trained]
-        loss: torch.Tensor = _LinearCrossEntropy.apply(
+        loss: torch.Tensor = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden, weight, bias, targets[trained], torch.is_grad_enabled()
         )
         return loss

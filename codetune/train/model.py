@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import (
@@ -43,7 +43,7 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
             )
             model = AutoModelForCausalLM.from_config(config, **options)
             return model
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             inputs.model.id,
             revision=inputs.model.revision,
             config=config,
@@ -52,13 +52,14 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
         )
     except (OSError, ValueError) as error:
         raise cannot_load(inputs.model.id, error) from error
+    model, report = loaded[0], loaded[1]
     if missing := sorted(report["missing_keys"]):
         raise CodetuneError(
             f"{inputs.model.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would start random. "
             "Pass a whole causal language model as --model."
         )
     _grow_embeddings(model, inputs)
-    return model
+    return cast(PreTrainedModel, model)
 
 
 def new_token_ids(inputs: Inputs) -> list[int]:

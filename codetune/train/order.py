@@ -20,7 +20,8 @@ def permute(positions: Array, size: int, key: str) -> Array:
     values: Array = positions.astype(np.uint64)
     outside: Array = np.arange(len(values))
     while len(outside):
-        left, right = values[outside] >> half, values[outside] & low
+        left: Array = values[outside] >> half
+        right: Array = values[outside] & low
         for round_key in round_keys:
             mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 import pyarrow as pa
 
@@ -24,14 +24,13 @@ class DataFile:
     def is_local(self) -> bool:
         return "://" not in self.url
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> Any:
         if self.is_local:
             return Path(self.url).open("rb")
         import fsspec
 
         filesystem, path = fsspec.core.url_to_fs(self.url)
-        file: IO[bytes] = filesystem.open(path, "rb", cache_type="none", size=self.size)
-        return file
+        return filesystem.open(path, "rb", cache_type="none", size=self.size)
 
     @contextmanager
     def errors_named(self) -> Iterator[None]:
