@@ -36,22 +36,20 @@ class GroupedCommand(TyperCommand):
                 formatter.write_dl(records)
 
 
-def with_flags_of(settings_type: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turns `run(settings, **own_flags)` into a typer command."""
-    fields = dataclasses.fields(settings_type)
+def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Turns `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
+    fields = dataclasses.fields(settings_type) if settings_type else ()
 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
-        own = list(inspect.signature(run).parameters.values())[1:]
+        own = list(inspect.signature(run).parameters.values())[bool(settings_type) :]
 
         def command(config: Path | None, debug: bool, **values: Any) -> None:
             from codetune.cli.terminal import show_log
 
             show_log()
             own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
-            run(
-                settings_type(**{name: value for name, value in values.items() if value is not None}),
-                **own_values,
-            )
+            given = {name: value for name, value in values.items() if value is not None}
+            run(*([settings_type(**given)] if settings_type else []), **own_values)
 
         config = typer.Option(
             help="A TOML file with any of these options. Flags win.",
@@ -115,7 +113,9 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
     commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
     tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}
     known = {
-        p.opts[0].removeprefix("--"): p for p in context.command.params if p.name not in ("config", "debug")
+        p.opts[0].removeprefix("--").lower(): p
+        for p in context.command.params
+        if p.name not in ("config", "debug")
     }
     defaults = {}
     for key, value in (file | tables.get(context.info_name or "", {})).items():

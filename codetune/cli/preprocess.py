@@ -1,17 +1,32 @@
 """`codetune preprocess`."""
 
+import dataclasses
 import shlex
+from json import dumps
+from typing import Annotated
+
+import typer
 
 from codetune.cli.flags import Json, with_flags_of
-from codetune.preprocess import PreprocessSettings, preprocess
+from codetune.preprocess import Forecast, PreprocessSettings, forecast, preprocess
+from codetune.units import duration_text, size_text
+
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Judge from a sample, and write nothing.", rich_help_panel="Running")
+]
 
 
 @with_flags_of(PreprocessSettings)
-def command(settings: PreprocessSettings, json: Json = False) -> None:
+def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = False) -> None:
     """Filter a corpus, rewrite Python as SPy, tokenize it and pack it into a folder of shards."""
     from codetune.cli.summary import contents, spy_note
     from codetune.cli.terminal import print_facts, progress_bar
 
+    if dry_run:
+        with progress_bar() as show:
+            expected = forecast(settings, show)
+        print(dumps(dataclasses.asdict(expected), indent=2)) if json else print_facts(_facts(expected))
+        return
     with progress_bar() as show:
         manifest = preprocess(settings, show)
     if json:
@@ -21,3 +36,14 @@ def command(settings: PreprocessSettings, json: Json = False) -> None:
     if note := spy_note(manifest):
         print(f"\n{note}")
     print(f"\nNext: codetune train --shards {shlex.quote(str(settings.out))}")
+
+
+def _facts(expected: Forecast) -> list[tuple[str, object]]:
+    return [
+        ("Sampled", f"{expected.sampled:,} documents. The whole source may have more duplicates."),
+        ("Documents", f"about {expected.documents:,}"),
+        *((f"  dropped: {reason}", f"about {count:,}") for reason, count in expected.dropped.items()),
+        ("Tokens", f"about {expected.tokens:,}"),
+        ("Disk", f"about {size_text(expected.disk)} at the peak"),
+        ("Time", f"about {duration_text(expected.seconds)} with --workers {expected.workers}"),
+    ]

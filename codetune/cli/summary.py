@@ -1,8 +1,10 @@
 """A shard folder's manifest, in a few lines."""
 
 import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
 
-from codetune.shards.manifest import Manifest
+from codetune.shards.manifest import Manifest, Source
 from codetune.units import size_text
 
 
@@ -25,7 +27,47 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
         ("Characters per token", f"{characters / max(tokens, 1):.2f}"),
         ("Row fill", f"{manifest.row_fill:.1%} of {manifest.seq_length:,} tokens"),
         ("Shards", f"{len(manifest.shards):,}, {size_text(sum(shard.bytes for shard in manifest.shards))}"),
+        *_choices(manifest),
     ]
+
+
+def origins(manifest: Manifest) -> list[tuple[str, object]]:
+    tokenizer = manifest.tokenizer
+    return [
+        ("Kind", manifest.kind),
+        *(
+            ("Source" if source.split == "train" else "Validation source", _source(source))
+            for source in manifest.sources
+        ),
+        (
+            "Model",
+            manifest.model.id + (f" at {manifest.model.revision:.10}" if manifest.model.revision else ""),
+        ),
+        (
+            "Tokenizer",
+            f"{tokenizer.vocab_size:,} tokens, {len(tokenizer.added_tokens):,} added, {tokenizer.sha256:.12}",
+        ),
+        ("Fingerprint", manifest.fingerprint),
+        *([("Derived from", manifest.parent)] if manifest.parent else []),
+    ]
+
+
+def _source(source: Source) -> str:
+    details = [source.data_dir, f"{source.revision or source.content_hash or '':.10}", source.license]
+    return ", ".join(filter(None, [source.name, *details, source.terms and f"gated: {source.terms}"]))
+
+
+def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
+    """What codetune chose by itself, and the user may want to overrule."""
+    if template := manifest.settings.get("template"):
+        name = str(template).rpartition(" (")[0]
+        yield "Template", {"chatml": "ChatML", "tokenizer": "the tokenizer's own"}.get(name, name)
+    files = defaultdict(list)
+    for name, encoding in (item for source in manifest.sources for item in source.encodings.items()):
+        files[encoding].append(name)
+    for encoding, names in files.items():
+        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        yield f"Read as {encoding}", f"{names[0]}{more} (--encoding overrules this)"
 
 
 def spy_note(manifest: Manifest) -> str | None:

@@ -6,6 +6,9 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.evaluate.settings import GenerateSettings, Generation
 from codetune.evaluate.speaker import Reply, Request, Speaker
 from codetune.evaluate.steering import Course
+from codetune.options import refuse_unused
+from codetune.preprocess.chat.templates import RejectedError
+from codetune.preprocess.infilling import Infiller, sentinels_of
 from codetune.shards.models import find_model
 from codetune.spy import decode_leniently
 from codetune.spy.lexing import State, advance
@@ -17,8 +20,50 @@ _CUT_SHORT = "the model had not finished at --max-new-tokens, or at the end of i
 def run(settings: GenerateSettings) -> Generation:
     prompt = _read_prompt(settings)
     speaker = Speaker(find_model(settings.model), settings.trust_remote_code)
+    if settings.suffix is not None:
+        reply = speaker.write([_gap_request(speaker, prompt, settings.suffix)], settings)[0]
+        middle = speaker.text_after(reply.ids)
+        return Generation(prompt + middle + settings.suffix, middle, len(reply.ids), _problem(reply))
+    if speaker.dialect.chat if settings.chat is None else settings.chat:
+        request = chat_request(speaker, prompt, settings.system)
+        return read_answer(speaker, request, speaker.write([request], settings)[0])
+    refuse_unused(settings, "on a model that continues code", "system")
     request = code_request(speaker, prompt)
     return read_code(speaker, request, speaker.write([request], settings)[0])
+
+
+def chat_request(speaker: Speaker, prompt: str, system: str | None = None) -> Request:
+    """A template may end in a space that training joined to the answer's first word, so that is taken back."""
+    turns = [("system", system), ("user", prompt)]
+    try:
+        ids = speaker.chat.prompt(
+            [{"role": role, "content": text} for role, text in turns if text is not None]
+        )
+    except RejectedError as error:
+        raise CodetuneError(
+            f"The model's chat template refuses this ({error}). Leave out --system."
+        ) from error
+    last = speaker.text_after(ids[-1:])
+    if len(ids) > 1 and last.isascii() and last:
+        return Request(ids[:-1], Course((last,)))
+    return Request(ids, Course())
+
+
+def read_answer(speaker: Speaker, request: Request, reply: Reply) -> Generation:
+    answer = speaker.text_after(reply.ids).removeprefix("".join(request.course.starts))
+    return Generation(answer, speaker.text_of(request.ids + reply.ids), len(reply.ids), _problem(reply))
+
+
+def _gap_request(speaker: Speaker, prefix: str, suffix: str) -> Request:
+    if not sentinels_of(speaker.tokenizer):
+        raise CodetuneError(
+            f"{speaker.files.id} has no fill-in-the-middle tokens. Train it on shards made with --fim-rate."
+        )
+    return Request(Infiller(speaker.tokenizer, speaker.encoder).prompt(prefix, suffix), Course())
+
+
+def _problem(reply: Reply) -> str | None:
+    return None if reply.has_ended else _CUT_SHORT
 
 
 def code_request(speaker: Speaker, python: str) -> Request:
@@ -52,7 +97,7 @@ def _may_merge(pair: str, rest: str) -> bool:
 
 def read_code(speaker: Speaker, request: Request, reply: Reply) -> Generation:
     raw = speaker.encoder.reference.decode(request.ids + reply.ids, skip_special_tokens=True)
-    text, problem = raw, None if reply.has_ended else _CUT_SHORT
+    text, problem = raw, _problem(reply)
     if speaker.dialect.spy:
         decoded = decode_leniently(raw)
         text = decoded.python

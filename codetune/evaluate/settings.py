@@ -29,11 +29,19 @@ class GenerateSettings(Sampling):
     model: str = required("Model", "A run, a model folder or a Hub id.")
     prompt: str | None = option(None, "Prompt", "Unfinished code, or a request. By default, standard input.")
     prompt_file: Path | None = option(None, "Prompt", "Read the prompt from this file.")
+    suffix: str | None = option(None, "Prompt", "The code after a gap, for a model that fills in the middle.")
+    system: str | None = option(None, "Prompt", "A system message, for a model that converses.")
+    chat: bool | None = option(
+        None, "Prompt", "Apply the chat template. By default, as the model was trained."
+    )
     raw: bool = option(False, "Prompt", "Print the model's own text, such as SPy, and not Python.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_together(self, "prompt", "prompt_file")
+        refuse_together(self, "suffix", "system")
+        if self.chat:
+            refuse_unused(self, "with --chat", "suffix")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 from codetune.errors import CodetuneError
 from codetune.evaluate.settings import Sampling
 from codetune.evaluate.steering import Course, Rules, Steering
+from codetune.preprocess.chat.masking import ChatEncoder
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.dialect import Dialect, read_dialect
 from codetune.shards.models import ModelFiles
@@ -41,6 +42,7 @@ class Speaker:
             )
         self.dialect = read_dialect(files.folder) or Dialect(chat=self.tokenizer.chat_template is not None)
         self.encoder = TextEncoder(self.tokenizer, fast=False)
+        self._letter: list[int] = self.encoder.encode(["a"])[0].tolist()
 
     @functools.cached_property
     def model(self) -> Any:
@@ -64,6 +66,16 @@ class Speaker:
 
     def text_of(self, ids: list[int]) -> str:
         return str(self.encoder.reference.decode(ids, skip_special_tokens=False))
+
+    def text_after(self, ids: list[int]) -> str:
+        """Without control tokens, and after other text, because SentencePiece drops the space that opens one."""
+        return str(self.encoder.reference.decode(self._letter + ids, skip_special_tokens=True))[1:]
+
+    @functools.cached_property
+    def chat(self) -> ChatEncoder:
+        if self.tokenizer.chat_template is None:
+            raise CodetuneError(f"{self.files.id} has no chat template. Leave out --chat.")
+        return ChatEncoder(self.tokenizer, f"chat template of {self.files.id}")
 
     def write(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
         """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
@@ -100,14 +112,9 @@ class Speaker:
     @functools.cached_property
     def _stops(self) -> list[int]:
         own = self.model.generation_config.eos_token_id
-        return [self.encoder.eos, *(own if isinstance(own, list) else [] if own is None else [own])]
+        return [*self.tokenizer.stops, *(own if isinstance(own, list) else [] if own is None else [own])]
 
     @functools.cached_property
     def _rules(self) -> Rules:
-        # Each token is decoded after another, because SentencePiece drops the space that opens a text.
-        before = self.encoder.encode(["a"])[0].tolist()
         rows = range(len(self.model.get_output_embeddings().weight))
-        texts = self.encoder.reference.decode_batch(
-            [[*before, row] for row in rows], skip_special_tokens=True
-        )
-        return Rules([text[1:] for text in texts], self._stops)
+        return Rules([self.text_after([row]) for row in rows], self._stops)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import Forecast, PreprocessSettings, Removal, RemoveSettings
 from codetune.progress import OnProgress, ignore_progress
 
 if TYPE_CHECKING:
     from codetune.shards.manifest import Manifest
 
-__all__ = ["PreprocessSettings", "preprocess"]
+__all__ = ["Forecast", "PreprocessSettings", "Removal", "RemoveSettings", "forecast", "preprocess", "remove"]
 
 
 def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Manifest:
@@ -21,3 +22,19 @@ def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_pr
     from codetune.preprocess.pipeline import run  # Late, so that `--help` need not wait for pyarrow.
 
     return run(settings, on_progress)
+
+
+def forecast(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Forecast:
+    """What `preprocess` would do, judged from a sample. Writes nothing."""
+    from codetune.preprocess.forecasting import run
+
+    return run(settings, on_progress)
+
+
+def remove(
+    folder: str | Path, settings: RemoveSettings, on_progress: OnProgress = ignore_progress
+) -> Removal:
+    """Writes the shard folder again, at `settings.out`, without the documents that the settings name."""
+    from codetune.preprocess.removal import run
+
+    return run(str(folder), settings, on_progress)

@@ -17,7 +17,10 @@ from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.rows import Array
 
 _DOCUMENTS_IN_A_FILE = 20_000
-_UNREADABLE = ("bad_record", "no_text", "undecodable", "spy_mismatch", "spy_unchecked")
+_UNREADABLE = (
+    *("bad_record", "no_text", "undecodable", "too_large", "untokenizable", "spy_mismatch", "spy_unchecked"),
+    *("bad_conversation", "no_prompt", "no_answer", "rejected_by_template"),
+)
 
 
 @dataclass(frozen=True)

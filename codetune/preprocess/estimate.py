@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.settings import PreprocessSettings
@@ -16,14 +15,7 @@ _CHARACTERS_PER_TOKEN = 3.2  # On the low side for code, so that the guess errs 
 _BYTES_PER_RECORD = 400  # In the scratch files and the ledger together.
 
 
-@dataclass(frozen=True)
-class Estimate:
-    documents: float
-    tokens: float
-    disk: int
-
-
-def estimate(sources: list[Source], settings: PreprocessSettings, vocab_size: int, workers: int) -> Estimate:
+def disk_needed(sources: list[Source], settings: PreprocessSettings, vocab_size: int, workers: int) -> int:
     documents = sum(source.size * source.documents_per_byte for source in sources)
     tokens = sum(source.size * source.characters_per_byte for source in sources) / _CHARACTERS_PER_TOKEN
     if not settings.validation_size:
@@ -31,12 +23,15 @@ def estimate(sources: list[Source], settings: PreprocessSettings, vocab_size: in
     share = min(
         1, (settings.limit or documents) / max(documents, 1), (settings.max_tokens or tokens) / max(tokens, 1)
     )
-    documents, tokens = documents * share, tokens * share
-    # Scratch files go as they are packed, so only the shards being written exist twice.
+    return disk_for(documents * share, tokens * share, settings, vocab_size, workers)
+
+
+def disk_for(
+    documents: float, tokens: float, settings: PreprocessSettings, vocab_size: int, workers: int
+) -> int:
+    """Scratch files go as they are packed, so only the shards being written exist twice."""
     at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
-    return Estimate(
-        documents, tokens, int(at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD)
-    )
+    return int(at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD)
 
 
 def check_disk(needed: int, settings: PreprocessSettings) -> None:

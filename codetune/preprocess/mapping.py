@@ -1,127 +1,131 @@
 """Phase one. A unit of the source becomes a file of tokens and a record for each document, whoever runs it."""
 
 import functools
-import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
-from codetune.preprocess import curation
-from codetune.preprocess.document import Document, draw
+from codetune.preprocess.chat.masking import ChatEncoder
+from codetune.preprocess.curation import curate
+from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.document import Document
+from codetune.preprocess.infilling import Infiller
 from codetune.preprocess.scratch import RECORDS, Scratch, write_array
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.unit import Unit
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.rows import Array
-from codetune.shards.tokenizer import load_tokenizer
+from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that a worker needs to know of a run."""
+    """All that a worker needs to know of a run, beside the tokenizer and the passages in `scratch`."""
 
     settings: PreprocessSettings
     scratch: Scratch
-    tokenizer_sha256: str
+    identity: str  # A hash, which keeps a worker that outlives a run from using that run's tokenizer.
     vocab_size: int
+    template_name: str | None  # For conversations.
     fast: bool
 
 
-@dataclass(slots=True)
-class _Curated:
-    document: Document
-    record: dict[str, Any]
-    plain_text: str
+@dataclass(frozen=True)
+class Mapped:
+    records: pa.Table
+    tokens: Array
+    mask: Array | None
 
 
 def map_unit(recipe: Recipe, number: int, unit: Unit) -> None:
-    encoder = text_encoder(recipe.scratch.tokenizer, recipe.tokenizer_sha256, recipe.fast)
-    curated = [_curate(document, unit, recipe.settings) for document in unit.documents()]
-    kept = [item for item in curated if not item.document.dropped]
-    sequences = _tokenize(kept, encoder)
-    if recipe.settings.spy:
-        _measure_savings(kept, encoder)
-    write_array(recipe.scratch.tokens(number), np.concatenate([np.empty(0, encoder.dtype), *sequences]))
-    recipe.scratch.write_records(number, _records(curated, unit.source))
+    mapped = _mapper(recipe).map(unit)
+    write_array(recipe.scratch.tokens(number), mapped.tokens)
+    if mapped.mask is not None:
+        write_array(recipe.scratch.mask(number), mapped.mask)
+    recipe.scratch.write_records(number, mapped.records)
+
+
+class Mapper:
+    def __init__(
+        self,
+        settings: PreprocessSettings,
+        tokenizer: Tokenizer,
+        passages: list[str],
+        template_name: str | None,
+        fast: bool,
+    ) -> None:
+        self._settings = settings
+        self._encoder = TextEncoder(tokenizer, fast=fast and not template_name)
+        self._chat = ChatEncoder(tokenizer, template_name) if template_name else None
+        self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
+        self._benchmarks = Benchmarks(passages) if passages else None
+
+    def map(self, unit: Unit) -> Mapped:
+        documents = unit.documents()
+        kept = curate(documents, self._settings, self._benchmarks, unit.held_out)
+        tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
+        if self._settings.spy:
+            self._measure_savings(kept)
+        return Mapped(
+            _records(documents, unit.source),
+            np.concatenate([np.empty(0, self._encoder.dtype), *tokens]),
+            None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
+        )
+
+    def _code(self, documents: list[Document]) -> list[Array]:
+        """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
+        encoder, parts = self._encoder, list[Array]()
+        bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
+        for document, ids in zip(documents, encoder.encode([d.text for d in documents]), strict=True):
+            if not len(ids) or encoder.has_control(ids):
+                document.dropped = "untokenizable"
+                continue
+            if encoder.alters(document.text):
+                document.changes.append("altered_by_tokenizer")
+            if self._infiller and (examples := self._infiller.examples(document, ids, self._settings)):
+                document.changes.append("fim")
+                parts += examples
+                document.lengths = tuple(map(len, examples))
+            else:
+                parts += (bos, ids, eos)
+                document.lengths = (len(bos) + len(ids) + 1,)
+        return parts
+
+    def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
+        tokens, masks = [], []
+        for document in documents:
+            example = chat.example(document, self._settings)
+            if isinstance(example, str):
+                document.dropped = example
+            else:
+                tokens.append(example[0])
+                masks.append(example[1])
+                document.lengths = (len(example[0]),)
+        return tokens, masks
+
+    def _measure_savings(self, documents: list[Document]) -> None:
+        sample, characters = [], 0
+        for document in sorted(documents, key=lambda document: document.key):
+            if characters < _SAVINGS_SAMPLE:
+                sample.append(document)
+                characters += len(document.plain_text)
+        plain = self._encoder.encode([document.plain_text for document in sample], sampled=False)
+        for document, ids in zip(sample, plain, strict=True):
+            document.plain_tokens = len(self._encoder.bos) + len(ids) + 1
 
 
 @functools.lru_cache(1)
-def text_encoder(folder: Path, sha256: str, fast: bool) -> TextEncoder:
-    """Built once in each worker. The hash keeps a worker that outlives a run from using its old tokenizer."""
-    return TextEncoder(load_tokenizer(folder), fast=fast)
+def _mapper(recipe: Recipe) -> Mapper:
+    """Built once in each worker."""
+    tokenizer, passages = load_tokenizer(recipe.scratch.tokenizer), recipe.scratch.passages.read_bytes()
+    return Mapper(recipe.settings, tokenizer, orjson.loads(passages), recipe.template_name, recipe.fast)
 
 
-def _curate(document: Document, unit: Unit, settings: PreprocessSettings) -> _Curated:
-    if document.dropped:
-        return _Curated(document, {}, "")
-    curation.clean(document)
-    plain_text, data = document.text, document.text.encode()
-    digest = hashlib.sha256(data).digest()
-    validation_draw = -1.0 if unit.held_out else draw(settings.seed, "validation", digest)
-    sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample
-    may_validate = settings.validation_size or validation_draw < settings.held_out_share
-    document.dropped = (
-        curation.screen(document, len(data), settings)
-        or (None if sampled or may_validate else "not_sampled")
-        or curation.rewrite(document, settings)
-    )
-    record = {
-        "content_hash": digest.hex(),
-        "source_bytes": len(data),
-        "characters": len(plain_text),
-        "key": int.from_bytes(digest[:8]),
-        "validation_draw": validation_draw,
-        "sampled": sampled,
-    }
-    return _Curated(document, record, plain_text)
-
-
-def _tokenize(kept: list[_Curated], encoder: TextEncoder) -> list[Array]:
-    """The kept documents' tokens, in order, each between the tokenizer's own BOS and one EOS."""
-    bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
-    parts: list[Array] = []
-    for item, ids in zip(kept, encoder.encode([item.document.text for item in kept]), strict=True):
-        if not len(ids) or encoder.has_control(ids):
-            item.document.dropped = "untokenizable"
-            continue
-        if encoder.alters(item.document.text):
-            item.document.changes.append("altered_by_tokenizer")
-        parts += (bos, ids, eos)
-        item.record["lengths"] = [len(bos) + len(ids) + 1]
-    return parts
-
-
-def _measure_savings(kept: list[_Curated], encoder: TextEncoder) -> None:
-    sample, characters = [], 0
-    for item in sorted(kept, key=lambda item: item.record["key"]):
-        if characters < _SAVINGS_SAMPLE:
-            sample.append(item)
-            characters += len(item.plain_text)
-    for item, ids in zip(sample, encoder.encode([item.plain_text for item in sample]), strict=True):
-        item.record["plain_tokens"] = len(encoder.bos) + len(ids) + 1
-
-
-def _records(curated: Iterable[_Curated], source: str) -> pa.Table:
-    blank = {
-        "source_bytes": 0,
-        "characters": 0,
-        "key": 0,
-        "validation_draw": 0.0,
-        "sampled": False,
-        "plain_tokens": 0,
-    }
-    described = ("location", "repo", "path", "licenses", "language", "changes", "dropped")
-    rows = [
-        blank
-        | {name: getattr(item.document, name) for name in described}
-        | item.record
-        | {"source": source, "tokens": sum(item.record.get("lengths", ()))}
-        for item in curated
-    ]
-    return pa.Table.from_pylist(rows, RECORDS)
+def _records(documents: list[Document], source: str) -> pa.Table:
+    names = [name for name in RECORDS.names if name != "source"]
+    columns = {name: [getattr(document, name) for document in documents] for name in names}
+    return pa.table(columns | {"source": [source] * len(documents)}, RECORDS)

@@ -1,10 +1,11 @@
 """The whole of preprocessing, top to bottom."""
 
+import json
 import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -12,55 +13,46 @@ from typing import Any, NoReturn
 import numpy as np
 
 from codetune.errors import CodetuneError
+from codetune.files import write_text
 from codetune.preprocess.accounting import ledger_parts, write_part
-from codetune.preprocess.estimate import check_disk, estimate
+from codetune.preprocess.cluster import cluster_workers
+from codetune.preprocess.estimate import check_disk, disk_needed
+from codetune.preprocess.job import Job, prepare_job
 from codetune.preprocess.mapping import Recipe, map_unit
 from codetune.preprocess.planning import FATES, MAPPED_OUT, TRAIN, VALIDATION, Plan, Planner, Window
 from codetune.preprocess.resuming import finished_already
 from codetune.preprocess.scratch import Scratch
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sharding import pack_window, units_of
-from codetune.preprocess.sources import open_sources
-from codetune.preprocess.sources.unit import UNIT_BYTES, Source, Unit
+from codetune.preprocess.sources.unit import Source, Unit
 from codetune.preprocess.tokenizing import FastTokenizerDiffersError
-from codetune.preprocess.vocabulary import prepare_vocabulary
-from codetune.preprocess.workers import Task, Workers, local_workers, usable_cores
+from codetune.preprocess.workers import Task, Workers, local_workers
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
 from codetune.shards.finish import Tally, finish_folder
 from codetune.shards.ledger import ledger_path
-from codetune.shards.manifest import Manifest, Model, Savings, Shard
-from codetune.shards.models import ModelFiles, find_model
+from codetune.shards.manifest import Manifest, Savings, Shard, hash_lines
 
 log = logging.getLogger(__name__)
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
-    sources = open_sources(settings, on_progress)
-    settings = replace(settings.resolved(), out=settings.out.absolute())
-    model = find_model(settings.model)
-    _warn_of_short_context(model, settings)
-    vocabulary = prepare_vocabulary(settings, model)
-    info = vocabulary.info()
-    identity: dict[str, Any] = {
-        "kind": "code",
-        "model": Model(id=model.id, revision=model.revision),
-        "seq_length": settings.seq_length,
-        "tokenizer": info,
-        "settings": settings.recorded() | {"eos_token": vocabulary.tokenizer.config["eos_token"]},
-        "sources": [source.description for source in sources],
-    }
-    worker_count = settings.workers or min(usable_cores(), _expected_units(sources))
+    job = prepare_job(settings, on_progress)
+    settings, sources, tokenizer, identity = (
+        job.settings,
+        job.sources,
+        job.vocabulary.tokenizer,
+        job.identity(),
+    )
 
     with destination.claim(settings.out) as work:
         scratch = Scratch(work)
         if manifest := finished_already(settings.out, scratch, identity, settings.overwrite):
             return manifest
-        check_disk(estimate(sources, settings, info.vocab_size, worker_count).disk, settings)
-        vocabulary.tokenizer.save(scratch.tokenizer)
-        recipe = Recipe(settings, scratch, info.sha256, info.vocab_size, fast=True)
+        check_disk(disk_needed(sources, settings, tokenizer.size, job.worker_count), settings)
+        recipe = _write_recipe(job, scratch, identity)
 
-        with local_workers(worker_count) as workers:
+        with _start_workers(job, scratch) as workers:
             plan = _map_with_checked_tokenizer(recipe, sources, workers, on_progress)
             if not (plan.fates == TRAIN).any():
                 _refuse_empty(recipe, plan)
@@ -68,20 +60,23 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
             shards = _pack(recipe, plan, windows, workers, on_progress)
             files, tally, savings = _write_ledger(recipe, plan, windows, workers)
 
-        files += [f"tokenizer/{name}" for name in vocabulary.tokenizer.save(settings.out / "tokenizer")]
+        destination.remove_partial_files(settings.out)  # Of workers that a cluster lost.
+        files += [f"tokenizer/{name}" for name in tokenizer.save(settings.out / "tokenizer")]
         return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
 
 
-def _expected_units(sources: list[Source]) -> int:
-    return 1 + int(sum(source.size * source.characters_per_byte for source in sources) / UNIT_BYTES)
+def _write_recipe(job: Job, scratch: Scratch, identity: dict[str, Any]) -> Recipe:
+    tokenizer = job.vocabulary.tokenizer
+    tokenizer.save(scratch.tokenizer)
+    write_text(scratch.passages, json.dumps(job.passages))
+    digest = hash_lines([repr(identity)])
+    return Recipe(job.settings, scratch, digest, tokenizer.size, job.vocabulary.template_name, fast=True)
 
 
-def _warn_of_short_context(model: ModelFiles, settings: PreprocessSettings) -> None:
-    if model.context and settings.seq_length > model.context:
-        log.warning(
-            "--seq-length %d exceeds the %d positions of %s, so only another model can train on this folder.",
-            *(settings.seq_length, model.context, settings.model),
-        )
+def _start_workers(job: Job, scratch: Scratch) -> AbstractContextManager[Workers]:
+    if job.settings.cluster:
+        return cluster_workers(job.settings.cluster, scratch.folder)
+    return local_workers(job.worker_count)
 
 
 def _map_with_checked_tokenizer(

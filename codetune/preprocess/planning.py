@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from codetune.preprocess.duplicates import NONE, KeyIndex
+from codetune.preprocess.curation.minhash import SIGNATURE
+from codetune.preprocess.duplicates import NONE, KeyIndex, NearIndex
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards.rows import Array
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
-FATES = ("train", "validation", None, "duplicate", "not_sampled")
-TRAIN, VALIDATION, MAPPED_OUT, DUPLICATE, NOT_SAMPLED = range(len(FATES))
+FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled")
+TRAIN, VALIDATION, MAPPED_OUT, DUPLICATE, NEAR_DUPLICATE, NOT_SAMPLED = range(len(FATES))
 
 _ALWAYS_VALIDATE_FROM = 20
 _SMALLEST_BLOCK = 20_000
@@ -56,7 +57,7 @@ class Planner:
         self.is_full = False  # The limit or the budget is reached, so no more units are wanted.
         self.read = 0  # Documents, apart from those of --validation-dataset.
         self._settings = settings
-        self._exact = KeyIndex(bands=1)
+        self._exact, self._near = KeyIndex(1, np.uint64), NearIndex()
         self._unit_starts = [0]
         self._waiting: list[dict[str, Array]] = []
         self._waiting_tokens = self._train_tokens = self._settled = self._unsampled = 0
@@ -78,6 +79,9 @@ class Planner:
         names = ("key", "tokens", "validation_draw", "sampled")
         unit = {name: np.array(records[name].to_numpy()) for name in names}
         unit["fates"] = np.where(records["dropped"].is_valid().to_numpy(), MAPPED_OUT, TRAIN).astype(np.uint8)
+        if self._settings.dedup == "near":
+            signatures = records["signature"].fill_null(bytes(SIGNATURE.itemsize)).to_pylist()
+            unit["signature"] = np.frombuffer(b"".join(signatures), SIGNATURE)
         self._unsampled += records["dropped"].drop_null().to_pylist().count("not_sampled")
         self._waiting.append(unit)
         self._waiting_tokens += int(unit["tokens"][unit["sampled"]].sum())
@@ -89,10 +93,13 @@ class Planner:
 
     def finish(self) -> Plan:
         self._settle()
-        del self._exact
+        del self._exact, self._near
         fates, duplicate_of, tokens, draws, sampled = (
             np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)]) for name in list(self._columns)
         )
+        copies = np.flatnonzero(fates == DUPLICATE)
+        copies = copies[fates[duplicate_of[copies]] == NEAR_DUPLICATE]
+        duplicate_of[copies] = duplicate_of[duplicate_of[copies]]  # So that each names a document that stays.
         kept = fates == TRAIN
         fates[kept & (sampled == 0)] = NOT_SAMPLED
         fates[kept & self._held_out(draws, kept)] = VALIDATION
@@ -118,8 +125,12 @@ class Planner:
         else:  # Even so, a copy of a document in --validation-dataset is never trained on.
             held_out = block["validation_draw"][rows] < 0
             self._exact.store(block["key"][rows[held_out], None], rows[held_out] + self._settled)
-            first[rows[~held_out]] = self._exact.find(block["key"][rows[~held_out], None])
+            first[rows[~held_out]] = self._exact.find(block["key"][rows[~held_out], None], rows[~held_out])
         block["fates"][first != NONE] = DUPLICATE
+        if self._settings.dedup == "near":
+            rows = np.flatnonzero(block["fates"] == TRAIN)
+            first[rows] = self._near.admit(block["signature"][rows], rows + self._settled)
+            block["fates"][rows[first[rows] != NONE]] = NEAR_DUPLICATE
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
         """How many of the block's documents come before the one that would exceed --max-tokens."""

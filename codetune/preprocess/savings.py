@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from codetune.errors import CodetuneError
-from codetune.preprocess import curation
+from codetune.preprocess.curation import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import open_sources
@@ -33,7 +33,7 @@ def measure_savings(
     settings: PreprocessSettings, tokenizers: list[str], on_progress: OnProgress
 ) -> list[Saving]:
     """Over the Python that `preprocess` would keep, duplicates included."""
-    settings = settings.resolved()
+    settings = settings.resolved("code")
     encoders = [
         [
             TextEncoder(
@@ -56,15 +56,13 @@ def measure_savings(
 
 
 def _pairs(settings: PreprocessSettings, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
-    sources = open_sources(settings, on_progress)
+    sources = open_sources(settings, on_progress, checksums=False)
     total, done, read = sum(source.size for source in sources), 0, 0
     for unit in (unit for source in sources for unit in source.units()):
-        for document in unit.documents():
-            curation.clean(document)
-            python = document.text
-            dropped = document.dropped or curation.screen(document, len(python), settings)
-            if not dropped and document.language == PYTHON and not curation.rewrite(document, settings):
-                yield python, document.text
-            if (read := read + 1) == settings.limit:
-                return
+        documents = unit.documents()[: settings.limit and settings.limit - read]
+        for document in curate(documents, settings, None, unit.held_out):
+            if document.language == PYTHON:
+                yield document.plain_text, document.text
+        if (read := read + len(documents)) == settings.limit:
+            return
         on_progress(Progress("Counting", done := done + unit.size, total, "bytes"))

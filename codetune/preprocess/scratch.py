@@ -14,7 +14,8 @@ RECORDS = pa.schema(
     [
         *(field for field in LEDGER if field.name not in ("id", "duplicate_of", "split", "pieces")),
         ("key", pa.uint64()),  # The first bytes of the curated text's SHA-256: equal for copies.
-        ("validation_draw", pa.float64()),
+        ("signature", pa.binary()),  # MinHash's, with --dedup near.
+        ("validation_draw", pa.float64()),  # Held out if it is low; -1 in --validation-dataset.
         ("sampled", pa.bool_()),
         ("lengths", pa.list_(pa.uint32())),  # Of the token sequences that it became; usually one.
         ("tokens", pa.uint32()),
@@ -30,6 +31,10 @@ class Scratch:
     @property
     def tokenizer(self) -> Path:
         return self.folder / "tokenizer"
+
+    @property
+    def passages(self) -> Path:
+        return self.folder / "passages.json"
 
     def records(self, unit: int) -> Path:
         return self.folder / "units" / f"{unit}.records"

@@ -1,5 +1,6 @@
 """The options of `codetune preprocess`."""
 
+import codecs
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,24 +9,46 @@ from typing import Any, Literal
 from codetune.errors import UsageError
 from codetune.options import Count, check_options, option, refuse_together, refuse_unused, required
 
-_THRESHOLDS = ("max_line_length", "max_mean_line_length", "min_alphanumeric")
+_THRESHOLDS = (
+    "max_line_length",
+    "max_mean_line_length",
+    "min_alphanumeric",
+    "keep_generated",
+    "min_comment_share",
+    "max_comment_share",
+)
+CHAT_COLUMNS = ("prompt_column", "response_column", "messages_column")
+_FOR_CODE = (*_THRESHOLDS, "require_syntax", "spy_check", "fim_rate")
+_FOR_CONVERSATIONS = ("template", "clean_responses", "train_on_eos", "too_long")
 
 # The manifest names the sources, model and tokenizer by their content. The others never change a byte.
-_NOT_RECORDED = ("dataset", "validation_dataset", "model", "tokenizer", "out", "workers", "overwrite")
+_NOT_RECORDED = (
+    "dataset",
+    "validation_dataset",
+    "model",
+    "tokenizer",
+    "out",
+    "workers",
+    "cluster",
+    "overwrite",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessSettings:
-    dataset: tuple[str, ...] = required("Source", "A Hub id, file, folder or glob. Repeat it for several.")
+    dataset: tuple[str, ...] = required(
+        "Source", "A Hub id, file, folder, glob or URL. Repeat it for several."
+    )
     out: Path = required("Source", "The folder to write.")
     data_dir: str | None = option(None, "Source", "Read only this folder of a Hub dataset or local folder.")
     subset: str | None = option(None, "Source", "The configuration of a Hub dataset.")
-    split: str = option("train", "Source", "The split of a Hub dataset.")
+    split: str = option("train", "Source", "The split of a Hub dataset or a saved DatasetDict.")
     revision: str | None = option(None, "Source", "A branch, tag or commit of a Hub dataset.")
     text_column: str | None = option(None, "Source", "The column that holds the code. Usually found.")
     include: tuple[str, ...] = option((), "Source", "Read only files that match, as in .gitignore: '*.py'.")
     exclude: tuple[str, ...] = option((), "Source", "Skip files that match: 'tests/'.")
     language: str | None = option(None, "Source", "Keep one language, and assume it where none is known.")
+    encoding: str | None = option(None, "Source", "The encoding of text files, if the guess is wrong.")
 
     limit: Count | None = option(None, "Amount", "Read at most this many documents.", low=1)
     max_tokens: Count | None = option(None, "Amount", "Stop at this many training tokens: 500M, 2B.", low=1)
@@ -49,12 +72,36 @@ class PreprocessSettings:
     min_alphanumeric: float = option(
         0.25, "Curation", "Drop one with less of letters and digits.", low=0, high=1
     )
-    max_document_bytes: Count = option(Count(1_000_000), "Curation", "Drop a larger one.", low=1, high=10**8)
-    dedup: Literal["exact", "none"] = option("exact", "Curation", "Keep only the first of equal documents.")
+    min_comment_share: float = option(0.0, "Curation", "Drop Python with less in comments.", low=0, high=1)
+    max_comment_share: float = option(1.0, "Curation", "Drop Python with more in comments.", low=0, high=1)
+    keep_generated: bool = option(False, "Curation", "Keep files that say that a tool generated them.")
+    license: tuple[str, ...] = option((), "Curation", "Keep only documents under these licences: MIT.")
+    max_document_bytes: Count = option(
+        Count(1_000_000), "Curation", "Drop a larger document.", low=1, high=10**8
+    )
+    dedup: Literal["exact", "near", "none"] = option("exact", "Curation", "Keep only the first of copies.")
+    secrets: Literal["redact", "drop", "keep"] = option("redact", "Curation", "Keys, tokens and passwords.")
+    decontaminate: tuple[str, ...] = option(
+        (), "Curation", "Drop documents that hold this benchmark's tasks."
+    )
     require_syntax: bool | None = option(None, "Curation", "Drop Python that does not parse. On with SPy.")
 
     spy: bool | None = option(None, "Rewriting", "Store Python as SPy, in fewer tokens. On for code.")
     spy_check: bool = option(False, "Rewriting", "Decode every document again, and compare the syntax trees.")
+    fim_rate: float = option(0.0, "Rewriting", "The share to store as fill-in-the-middle.", low=0, high=1)
+    fim_spm_rate: float = option(0.5, "Rewriting", "The share of those with the suffix first.", low=0, high=1)
+
+    prompt_column: str | None = option(None, "Conversations", "The column of the requests. Usually found.")
+    response_column: str | None = option(None, "Conversations", "The column of the answers. Usually found.")
+    messages_column: str | None = option(None, "Conversations", "Or the column of whole conversations.")
+    template: str | None = option(
+        None,
+        "Conversations",
+        "A Jinja file, chatml, or 'Q: {prompt} A: {response}'. By default, the tokenizer's.",
+    )
+    clean_responses: bool = option(False, "Conversations", "Remove prints, asserts and comments from Python.")
+    train_on_eos: bool = option(True, "Conversations", "Train the token that ends an answer.")
+    too_long: Literal["drop", "truncate"] = option("drop", "Conversations", "For one that exceeds a row.")
 
     seq_length: int = option(1024, "Packing", "The most tokens in a row.", low=4, high=2**24)
     packing: Literal["best-fit", "concat", "none"] = option(
@@ -63,7 +110,8 @@ class PreprocessSettings:
     shard_size: Count = option(Count(16_000_000), "Packing", "Tokens in a shard.", low=1, high=10**9)
 
     workers: int | None = option(None, "Running", "Processes to use. By default, one for each core.", low=1)
-    seed: int = option(0, "Running", "Decides the validation split and the sample.")
+    cluster: str | None = option(None, "Running", "Run on the Dask scheduler at this address instead.")
+    seed: int = option(0, "Running", "Decides the validation split, the sample and FIM's cuts.")
     overwrite: bool = option(False, "Running", "Replace what codetune wrote in --out before.")
 
     def __post_init__(self) -> None:
@@ -75,13 +123,39 @@ class PreprocessSettings:
             refuse_unused(self, "with --filters none", *_THRESHOLDS)
         if self.spy is False:
             refuse_unused(self, "with --no-spy", "spy_check")
+        if not self.fim_rate:
+            refuse_unused(self, "without --fim-rate", "fim_spm_rate")
+        for column in CHAT_COLUMNS:
+            refuse_together(self, "text_column", column)
+        for pair in _EXCLUSIVE:
+            refuse_together(self, *pair)
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding {self.encoding} is unknown. Try utf-8, utf-16 or cp1252.") from None
 
-    def resolved(self) -> "PreprocessSettings":
-        """With the defaults that depend on other options filled in."""
+    def resolved(self, kind: str) -> "PreprocessSettings":
+        """Checked against what the source holds, with the defaults that depend on it filled in."""
+        if kind == "conversations":
+            refuse_unused(self, "on conversations", *_FOR_CODE)
+            if self.spy or self.packing == "concat":
+                wrong = "--spy rewrites files of code" if self.spy else "--packing concat cuts documents"
+                raise UsageError(f"{wrong}, and this source holds conversations. Leave it out.")
+            return dataclasses.replace(self, spy=False)
+        refuse_unused(self, "on code, and this source holds no conversations", *_FOR_CONVERSATIONS)
         spy = self.spy is not False
+        if self.fim_rate and spy:
+            raise UsageError("--fim-rate cuts between characters, which SPy does not allow. Add --no-spy.")
+        if self.fim_rate and (self.packing == "concat" or self.seq_length < 16):
+            raise UsageError(
+                "--fim-rate keeps each example in one row. Use best-fit rows of 16 tokens or more."
+            )
         return dataclasses.replace(
             self, spy=spy, require_syntax=spy if self.require_syntax is None else self.require_syntax
         )
+
+    def without_amounts(self) -> "PreprocessSettings":
+        return dataclasses.replace(self, limit=None, max_tokens=None, validation_size=None)
 
     @property
     def held_out_share(self) -> float:
@@ -91,3 +165,51 @@ class PreprocessSettings:
         """Those that shape the bytes, as the manifest holds them."""
         values = {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+_EXCLUSIVE = [
+    ("messages_column", "prompt_column"),
+    ("messages_column", "response_column"),
+    ("workers", "cluster"),
+]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a run is expected to do. A sample holds fewer of the duplicates than the whole source does."""
+
+    sampled: int  # Documents, on which the rest is based.
+    documents: int
+    dropped: dict[str, int]
+    tokens: int
+    disk: int  # Bytes, at the peak.
+    seconds: float
+    workers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoveSettings:
+    """Each name selects documents by itself, and all that are selected go."""
+
+    out: Path = required("Output", "The new folder.")
+    overwrite: bool = option(False, "Output", "Replace what codetune wrote in --out before.")
+    repo: tuple[str, ...] = option((), "Documents", "A repository, or 'OWNER/*'. Repeat it for several.")
+    path: tuple[str, ...] = option((), "Documents", "A file's path in the ledger, in whichever repository.")
+    hash: tuple[str, ...] = option((), "Documents", "The SHA-256 of a document's text.")
+    list: Path | None = option(None, "Documents", "A file with one such name on each line.")
+    with_copies: bool = option(False, "Documents", "Also remove their copies in other repositories.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if not (self.repo or self.path or self.hash or self.list):
+            raise UsageError("Name what to remove with --repo, --path, --hash or --list.")
+
+
+@dataclass(frozen=True)
+class Removal:
+    documents: int  # That left the ledger.
+    stored: int  # Those of them that had tokens in the shards.
+    tokens: int
+    copies: dict[str, int]  # Stored copies in other repositories. They were removed only with `with_copies`.
+    unmatched: list[str]  # Names that no document had.
+    fingerprint: str

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
 from codetune.files import write_text
 from codetune.preprocess.mapping import Recipe
-from codetune.preprocess.packing import Pieces, pack
+from codetune.preprocess.packing import pack
 from codetune.preprocess.planning import Window
 from codetune.preprocess.scratch import write_array
 from codetune.shards.manifest import Shard
@@ -19,13 +19,20 @@ from codetune.shards.writer import BATCH_TOKENS, shard_path, write_shard
 PLACEMENT = np.dtype([("id", "<i8"), ("shard", "<u4"), ("row", "<u4"), ("start", "<u4"), ("length", "<u4")])
 
 
+class Sequences(NamedTuple):
+    """Tokens and their mask end to end, with the length of each sequence and the id of its document."""
+
+    tokens: Array
+    mask: Array | None
+    lengths: Array
+    owners: Array
+
+
 def pack_window(recipe: Recipe, window: Window, unit_starts: Array) -> None:
-    tokens, mask, lengths, owners = _gather(recipe, window.ids, unit_starts)
-    pieces = pack(lengths, recipe.settings.seq_length, recipe.settings.packing)
-    shard, placements = write_pieces(
-        recipe.settings.out, window, recipe.settings.seq_length, tokens, mask, pieces
+    settings, sequences = recipe.settings, _gather(recipe, window.ids, unit_starts)
+    shard, placements = write_sequences(
+        settings.out, window, sequences, settings.seq_length, settings.packing
     )
-    placements["id"] = owners[np.searchsorted(ends(lengths), ends(pieces.lengths)[:-1], side="right") - 1]
     write_array(recipe.scratch.placements(window.split, window.number), placements)
     write_text(recipe.scratch.packed(window.split, window.number), shard.model_dump_json())
 
@@ -34,10 +41,11 @@ def units_of(ids: Array, unit_starts: Array) -> Array:
     return np.searchsorted(unit_starts, ids, side="right") - 1
 
 
-def write_pieces(
-    folder: Path, window: Window, seq_length: int, tokens: Array, mask: Array | None, pieces: Pieces
+def write_sequences(
+    folder: Path, window: Window, sequences: Sequences, seq_length: int, mode: str
 ) -> tuple[Shard, Array]:
-    """Writes the shard, and returns where each piece went. The placements' ids are left to the caller."""
+    """Packs and writes the shard, and returns where each piece went."""
+    tokens, mask, pieces = sequences.tokens, sequences.mask, pack(sequences.lengths, seq_length, mode)
     order = np.argsort(pieces.rows, kind="stable")
     lengths, sources = pieces.lengths[order], ends(pieces.lengths)[order]
     piece_ends, token_ends = ends(np.bincount(pieces.rows)), ends(lengths)
@@ -48,11 +56,11 @@ def write_pieces(
             cuts = piece_ends[first_row : first_row + step + 1]
             own = slice(cuts[0], cuts[-1])
             yield Rows(
-                tokens=_joined(tokens, sources[own], lengths[own]),
+                tokens=joined(tokens, sources[own], lengths[own]),
                 row_ends=token_ends[cuts] - token_ends[cuts[0]],
                 piece_lengths=lengths[own],
                 piece_ends=cuts - cuts[0],
-                mask=None if mask is None else _joined(mask, sources[own], lengths[own]),
+                mask=None if mask is None else joined(mask, sources[own], lengths[own]),
             )
 
     path = shard_path(window.split, window.number)
@@ -60,11 +68,11 @@ def write_pieces(
     placements = np.zeros(len(order), PLACEMENT)
     placements["shard"], placements["row"], placements["length"] = window.number, pieces.rows, pieces.lengths
     placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
+    placements["id"] = sequences.owners[units_of(ends(pieces.lengths)[:-1], ends(sequences.lengths))]
     return shard, placements
 
 
-def _gather(recipe: Recipe, ids: Array, unit_starts: Array) -> tuple[Array, Array | None, Array, Array]:
-    """The documents' tokens and mask end to end, the length of each sequence, and the id that it belongs to."""
+def _gather(recipe: Recipe, ids: Array, unit_starts: Array) -> Sequences:
     units = units_of(ids, unit_starts)
     spans, lengths, owners = [], [], []
     for unit in np.unique(units).tolist():
@@ -78,17 +86,17 @@ def _gather(recipe: Recipe, ids: Array, unit_starts: Array) -> tuple[Array, Arra
     tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(recipe.vocab_size))
     has_mask = scratch.mask(spans[0][0]).exists()
     mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
-    return tokens, mask, np.concatenate(lengths), np.concatenate(owners)
+    return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))
 
 
 def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
     values, position = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype), 0
     for path, starts, sizes in spans:
-        part = _joined(np.asarray(np.memmap(path, dtype, "r")), starts, sizes)
+        part = joined(np.asarray(np.memmap(path, dtype, "r")), starts, sizes)
         values[position : position + len(part)] = part
         position += len(part)
     return values
 
 
-def _joined(values: Array, starts: Array, lengths: Array) -> Array:
+def joined(values: Array, starts: Array, lengths: Array) -> Array:
     return np.concatenate([values[s : s + n] for s, n in zip(starts.tolist(), lengths.tolist(), strict=True)])

@@ -61,14 +61,14 @@ class TextEncoder:
     def is_fast(self) -> bool:
         return self._fast is not None
 
-    def encode(self, texts: list[str]) -> list[Array]:
-        """Each text's ids, with no BOS or EOS, as views of one buffer."""
+    def encode(self, texts: list[str], *, sampled: bool = True) -> list[Array]:
+        """Each text's ids, with no BOS or EOS. Without `sampled`, they are parts of a batch that was checked."""
         if self._fast is None or not texts:
             return self._by_reference(texts)
         try:
             encoded = self._by_fast(texts)
             middle = texts[len(texts) // 2]
-            agreed = self._same([texts[0][:_SAMPLE_CHARACTERS], middle[-_SAMPLE_CHARACTERS:]])
+            agreed = not sampled or self._same([texts[0][:_SAMPLE_CHARACTERS], middle[-_SAMPLE_CHARACTERS:]])
         except Exception:  # Such as a pattern that runs out of stack on one odd text.
             return self._by_reference(texts)
         if not agreed:

@@ -3,8 +3,12 @@
 import logging
 from dataclasses import dataclass, replace
 
-from codetune.errors import CodetuneError, first_line
+from codetune.errors import CodetuneError
+from codetune.preprocess.chat.masking import ChatEncoder
+from codetune.preprocess.chat.templates import CHATML_TOKENS, Template, choose_template
+from codetune.preprocess.infilling import SENTINELS, sentinels_of
 from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.manifest import MANIFEST, TokenizerInfo, read_manifest
 from codetune.shards.models import ModelFiles, find_model
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
@@ -13,6 +17,7 @@ from codetune.spy.grammar import PLACEHOLDERS
 log = logging.getLogger(__name__)
 
 _PYTHON_PROBE = 'def f(a, b):\n    if a  == B:\n\t\treturn "x" , a .b\n\n\n        pass \n'
+_SENTINEL_TEXTS = ("\n# Before\n", "\n# After\n", "\n# Between\n")
 _SPY_PROBE = "<def_stmt>f a b<block_start><return>a <line_sep>x<is><none><block_end>"
 
 
@@ -20,10 +25,22 @@ _SPY_PROBE = "<def_stmt>f a b<block_start><return>a <line_sep>x<is><none><block_
 class Vocabulary:
     tokenizer: Tokenizer
     stands_for: dict[str, str]  # The text behind each token that codetune added.
+    template: Template | None = None
+
+    @property
+    def template_name(self) -> str | None:
+        if self.template is None:
+            return None
+        return (
+            "tokenizer's chat template"
+            if self.template.name == "tokenizer"
+            else f"template {self.template.name!r}"
+        )
 
     def adding(self, tokens: dict[str, str], *, special: bool) -> "Vocabulary":
         new = {token: text for token, text in tokens.items() if token not in self.tokenizer.ids}
-        return Vocabulary(self.tokenizer.with_tokens(list(tokens), special=special), self.stands_for | new)
+        tokenizer = self.tokenizer.with_tokens(list(tokens), special=special)
+        return replace(self, tokenizer=tokenizer, stands_for=self.stands_for | new)
 
     def info(self) -> TokenizerInfo:
         return TokenizerInfo(
@@ -31,16 +48,40 @@ class Vocabulary:
         )
 
 
-def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles) -> Vocabulary:
+def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
     name = settings.tokenizer or settings.model
     vocabulary = _load(find_model(name) if settings.tokenizer else model, name)
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
         vocabulary = vocabulary.adding(PLACEHOLDERS, special=False)
+    if settings.fim_rate:
+        sentinels = sentinels_of(vocabulary.tokenizer) or SENTINELS[0]
+        vocabulary = vocabulary.adding(dict(zip(sentinels, _SENTINEL_TEXTS, strict=True)), special=True)
+    if settings.spy or settings.fim_rate:
         vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
     _check(vocabulary.tokenizer, name, bool(settings.spy))
-    return vocabulary
+    return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary
+
+
+def _with_template(vocabulary: Vocabulary, settings: PreprocessSettings) -> Vocabulary:
+    """The tokenizer carries the template, and names the token that ends an answer as `eot_token`."""
+    encoder = TextEncoder(vocabulary.tokenizer, fast=False)
+    bos = "".join(map(encoder.reference.id_to_token, encoder.bos))
+    template = choose_template(settings.template, vocabulary.tokenizer.chat_template, bos)
+    if template.name == "chatml":
+        texts = ("\n\n", f"\n{vocabulary.tokenizer.config['eos_token']}")
+        vocabulary = vocabulary.adding(dict(zip(CHATML_TOKENS, texts, strict=True)), special=True)
+    tokenizer = replace(vocabulary.tokenizer, chat_template=template.jinja)
+    vocabulary = replace(vocabulary, template=template)
+    end_token = ChatEncoder(tokenizer, str(vocabulary.template_name)).end_token
+    if end_token is None and settings.train_on_eos:
+        raise CodetuneError(
+            f"The {vocabulary.template_name} puts no control token after an answer, so the model would never stop. "
+            "Add {{ eos_token }} there, or pass --no-train-on-eos."
+        )
+    config = tokenizer.config | {"eot_token": end_token or tokenizer.config["eos_token"]}
+    return replace(vocabulary, tokenizer=replace(tokenizer, config=config))
 
 
 def _load(files: ModelFiles, name: str) -> Vocabulary:
@@ -63,19 +104,13 @@ def _with_eos(vocabulary: Vocabulary, chosen: str | None, name: str) -> Vocabula
 
 
 def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
-    try:
-        built = tokenizer.build()
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise CodetuneError(
-            f"The tokenizer of {name} is damaged ({first_line(error)}). Get it again."
-        ) from error
+    built = tokenizer.build()
     if any(
         built.token_to_id(token["content"]) != token["id"] for token in tokenizer.definition["added_tokens"]
     ):
         raise CodetuneError(f"The tokenizer of {name} has gaps in its ids. Pass another with --tokenizer.")
-    for probe, cure in [(_PYTHON_PROBE, "Pass another with --tokenizer"), (_SPY_PROBE, "Pass --no-spy")][
-        : 1 + spy
-    ]:
+    probes = [(_PYTHON_PROBE, "Pass another with --tokenizer"), (_SPY_PROBE, "Pass --no-spy")]
+    for probe, cure in probes[: 1 + spy]:
         back = built.decode(built.encode(probe, add_special_tokens=False).ids, skip_special_tokens=False)
         if back != probe:
             raise CodetuneError(

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,11 +17,13 @@ from codetune.errors import CodetuneError
 Label = TypeVar("Label")
 Task = Callable[[], Any] | None  # None stands for work that an earlier run finished.
 
+_SECONDS_TO_DRAIN = 120
+
 
 @dataclass(frozen=True)
 class Workers:
     executor: Executor | None  # None runs each task in this process.
-    count: int
+    count: Callable[[], int]  # A cluster may grow while the run goes on.
 
     def in_order(
         self, tasks: Iterable[tuple[Label, Task]], wanted: Callable[[], float] = lambda: float("inf")
@@ -39,14 +41,13 @@ class Workers:
                     yield label, task() if task else None
                     continue
                 running.append((label, self.executor.submit(task) if task else None))
-                while running and len(running) >= min(2 * self.count + 1, wanted()):
+                while running and len(running) >= min(2 * self.count() + 1, wanted()):
                     yield oldest()
             while running:
                 yield oldest()
         except (GeneratorExit, Exception):
             # Tasks that ran ahead must not write into the folder after the caller has moved on.
-            for future in [future for _, future in running if future and not future.cancel()]:
-                future.exception()
+            wait([future for _, future in running if future], _SECONDS_TO_DRAIN)
             raise
 
 
@@ -58,13 +59,13 @@ def usable_cores() -> int:
 def local_workers(count: int) -> Iterator[Workers]:
     if count == 1:
         _use_one_thread()
-        yield Workers(None, 1)
+        yield Workers(None, lambda: 1)
         return
     others = set(multiprocessing.active_children())
     # Spawned, not forked: the tokenizers and pyarrow run threads, which a fork would leave deadlocked.
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
     try:
-        yield Workers(pool, count)
+        yield Workers(pool, lambda: count)
     except BrokenProcessPool as error:
         raise CodetuneError(
             "A worker process died, perhaps for lack of memory. "

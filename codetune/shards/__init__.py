@@ -1,1 +1,54 @@
-"""The folder that passes from preprocessing to training. docs/format.md specifies it."""
+"""The folder that passes from preprocessing to training. docs/format.md specifies it.
+
+Each function takes a path or a URL, and imports late so that `--help` need not wait for pyarrow.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from codetune.progress import OnProgress, ignore_progress
+
+if TYPE_CHECKING:
+    from codetune.shards.examples import Example
+    from codetune.shards.manifest import Manifest
+
+__all__ = ["copy_folder", "inspect_folder", "read_examples", "verify_folder"]
+
+
+def inspect_folder(folder: str | Path) -> Manifest:
+    """The folder's manifest. No other file is read."""
+    from codetune.shards.remote import Place
+
+    return Place(str(folder)).manifest()
+
+
+def read_examples(folder: str | Path, count: int) -> list[Example]:
+    """The first training examples, decoded, with the part that is trained."""
+    from codetune.shards.examples import first_examples
+    from codetune.shards.remote import Place
+
+    return first_examples(Place(str(folder)), count)
+
+
+def verify_folder(folder: str | Path, on_progress: OnProgress = ignore_progress) -> dict[str, str]:
+    """A message for each file that is damaged, missing or stray, by its path. Empty if the folder is whole."""
+    from codetune.shards.remote import Place
+    from codetune.shards.verify import problems_of
+
+    return problems_of(Place(str(folder)), on_progress)
+
+
+def copy_folder(
+    source: str | Path,
+    target: str | Path,
+    *,
+    overwrite: bool = False,
+    on_progress: OnProgress = ignore_progress,
+) -> Manifest:
+    """Copies and checks every file. Called again, it carries on."""
+    from codetune.shards.copying import copy
+    from codetune.shards.remote import Place
+
+    return copy(Place(str(source)), Place(str(target)), overwrite, on_progress)

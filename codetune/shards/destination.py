@@ -10,16 +10,11 @@ import filelock
 
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL
-from codetune.shards.manifest import MANIFEST, SPLITS, read_manifest
-from codetune.shards.tokenizer import FILES
+from codetune.shards.manifest import FOLDERS, LISTED_PATH, MANIFEST, read_manifest
 
 WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
 
-_SUBFOLDERS = (*SPLITS, "documents", "tokenizer")
-_OURS = re.compile(
-    r"(?:manifest\.json|README\.md|(?:train|validation)/\d{5,}\.arrow|documents/\d{5,}\.parquet"
-    rf"|tokenizer/(?:{'|'.join(FILES)}))(?:\.\w+{PARTIAL})?"
-)
+_OURS = re.compile(rf"(?:manifest\.json|{LISTED_PATH.pattern})(?:\.\w+{PARTIAL})?")
 _LOCK = "lock"
 
 
@@ -39,8 +34,7 @@ def claim(folder: Path) -> Iterator[Path]:
     try:
         yield work
     finally:
-        is_idle = not _our_files(folder) and all(path.name == _LOCK for path in work.iterdir())
-        if is_idle or (folder / MANIFEST).exists():
+        if not holds_work(folder) or (folder / MANIFEST).exists():
             shutil.rmtree(work, ignore_errors=True)
         lock.release()
 
@@ -50,7 +44,7 @@ def clear(folder: Path) -> None:
     (folder / MANIFEST).unlink(missing_ok=True)
     for path in _our_files(folder):
         path.unlink()
-    for name in _SUBFOLDERS:
+    for name in FOLDERS:
         with suppress(OSError):
             (folder / name).rmdir()
     for path in (folder / WORK).iterdir():
@@ -60,6 +54,14 @@ def clear(folder: Path) -> None:
             path.unlink()
 
 
+def holds_work(folder: Path) -> bool:
+    return bool(_our_files(folder)) or any(path.name != _LOCK for path in (folder / WORK).iterdir())
+
+
+def is_our_name(path: str) -> bool:
+    return _OURS.fullmatch(path) is not None
+
+
 def remove_partial_files(folder: Path) -> None:
     for path in _our_files(folder):
         if path.name.endswith(PARTIAL):
@@ -67,14 +69,14 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def _our_files(folder: Path) -> list[Path]:
-    paths = [*folder.glob("*"), *(path for name in _SUBFOLDERS for path in (folder / name).glob("*"))]
-    return [path for path in paths if _OURS.fullmatch(path.relative_to(folder).as_posix())]
+    paths = [*folder.glob("*"), *(path for name in FOLDERS for path in (folder / name).glob("*"))]
+    return [path for path in paths if is_our_name(path.relative_to(folder).as_posix())]
 
 
 def _refuse_foreign_files(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise CodetuneError(f"{folder} is a file. Name a folder to write into.")
-    for name in (*_SUBFOLDERS, WORK):
+    for name in (*FOLDERS, WORK):
         if (folder / name).is_symlink() or (folder / name).is_file():
             raise CodetuneError(f"{folder / name} is in the way: it is not a folder. Choose another folder.")
     if (folder / WORK).exists():

@@ -5,7 +5,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from codetune.errors import CodetuneError, first_line
 from codetune.files import written_whole
+from codetune.shards.manifest import inside
 
 PIECE = pa.struct({"shard": pa.uint32(), "row": pa.uint32(), "start": pa.uint32(), "length": pa.uint32()})
 LEDGER = pa.schema(
@@ -28,6 +30,9 @@ LEDGER = pa.schema(
     }
 )
 
+_NEVER_NULL = ("id", "source_bytes", "characters")
+_LARGEST, _MOST_ROWS = 1 << 30, 1_000_000
+
 
 def ledger_path(number: int) -> str:
     return f"documents/{number:05d}.parquet"
@@ -36,3 +41,23 @@ def ledger_path(number: int) -> str:
 def write_ledger(path: Path, table: pa.Table) -> None:
     with written_whole(path) as temporary:
         pq.write_table(table.select(LEDGER.names).cast(LEDGER), temporary, compression="zstd")
+
+
+def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(inside(folder, path)) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            if (
+                sum(group.total_byte_size for group in groups) > _LARGEST
+                or file.metadata.num_rows > _MOST_ROWS
+            ):
+                raise ValueError("it is far larger than a part of a ledger")
+            if not file.schema_arrow.equals(LEDGER):
+                raise ValueError("its columns are not the ledger's")
+            table = file.read(columns)
+        table.validate(full=True)
+        if any(table[name].null_count for name in _NEVER_NULL if name in table.column_names):
+            raise ValueError("it has nulls")
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise CodetuneError(f"{folder / path} is damaged ({first_line(error)}). Get it again.") from error
+    return table

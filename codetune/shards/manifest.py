@@ -1,5 +1,6 @@
 """manifest.json: what a folder holds and where it came from. It may be a stranger's, so reading validates."""
 
+import functools
 import hashlib
 import json
 import re
@@ -18,12 +19,18 @@ MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 MAX_MANIFEST_BYTES = 64 << 20
 
-_PLAIN_PATH = re.compile(r"(?:\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
+FOLDERS = (*SPLITS, "documents", "tokenizer")
+
+# Every path that a manifest may list. So none leads outside, and a copy can never bring a stranger's script.
+LISTED_PATH = re.compile(
+    r"README\.md|(?:train|validation)/[0-9]{5,12}\.arrow|documents/[0-9]{5,12}\.parquet"
+    r"|tokenizer/(?:tokenizer\.json|tokenizer_config\.json|chat_template\.jinja)"
+)
 
 
 def _plain_path(path: str) -> str:
-    if not _PLAIN_PATH.fullmatch(path):
-        raise ValueError(f"{path!r} is not a plain path inside the folder")
+    if not LISTED_PATH.fullmatch(path):
+        raise ValueError(f"{path!r} is not a path that a shard folder has")
     return path
 
 
@@ -109,6 +116,20 @@ class Manifest(_Record, frozen=True):
     def shards(self) -> list[Shard]:
         return [shard for name in SPLITS for shard in self.splits[name].shards]
 
+    @functools.cached_property
+    def listing(self) -> dict[str, tuple[str, int | None]]:
+        """Every file but the manifest, with its SHA-256 and, for a shard, its size."""
+        shards = {shard.path: (shard.sha256, shard.bytes) for shard in self.shards}
+        return {path: (sha256, None) for path, sha256 in self.files.items()} | shards
+
+    @property
+    def tokenizer_files(self) -> list[str]:
+        return [path for path in self.files if path.startswith("tokenizer/")]
+
+    @property
+    def ledger_files(self) -> list[str]:
+        return sorted(path for path in self.files if path.startswith("documents/"))
+
     @property
     def row_fill(self) -> float:
         train = self.splits["train"]
@@ -122,6 +143,8 @@ class Manifest(_Record, frozen=True):
             counted = (sum(shard.rows for shard in split.shards), sum(shard.tokens for shard in split.shards))
             if counted != (split.rows, split.tokens):
                 raise ValueError(f"the rows or tokens of {name} are not the sum of its shards'")
+            if not all(shard.path.startswith(f"{name}/") and shard.rows for shard in split.shards):
+                raise ValueError(f"a shard of {name} is empty or lies in another folder")
         if self.documents.read != self.documents.kept + sum(self.documents.dropped.values()):
             raise ValueError("documents read are not those kept plus those dropped")
         paths = [MANIFEST, *self.files, *(shard.path for shard in self.shards)]
@@ -129,6 +152,8 @@ class Manifest(_Record, frozen=True):
             raise ValueError("a file is listed twice")
         if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"} <= set(self.files):
             raise ValueError("the tokenizer's files are not listed")
+        if not self.ledger_files or any(path.endswith(".arrow") for path in self.files):
+            raise ValueError("the files must hold the ledger, and no shard")
         if self.fingerprint != fingerprint(self.tokenizer.sha256, self.splits):
             raise ValueError("the fingerprint is not that of the listed tokenizer and shards")
         return self

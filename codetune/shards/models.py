@@ -6,6 +6,7 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError, first_line
 from codetune.shards.dialect import DIALECT
+from codetune.shards.remote import Place, is_url, local_files
 from codetune.shards.tokenizer import FILES, read_json
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
@@ -42,6 +43,9 @@ def looks_like_hub_id(name: str) -> bool:
 def find_model(name: str, revision: str | None = None) -> ModelFiles:
     """`name` is a model folder, a run's --out folder, a shard folder (for its tokenizer) or a Hub id."""
     folder = Path(name).expanduser()
+    if is_url(name):
+        manifest = Place(name).manifest()
+        folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
     if folder.is_dir():
         if (folder / "final").is_dir():
             folder /= "final"

@@ -17,7 +17,15 @@ Json = dict[str, Any]
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
-_KEPT_SETTINGS = ("bos_token", "eos_token", "pad_token", "unk_token", "add_bos_token", "model_max_length")
+_KEPT_SETTINGS = (
+    "bos_token",
+    "eos_token",
+    "eot_token",
+    "pad_token",
+    "unk_token",
+    "add_bos_token",
+    "model_max_length",
+)
 _TOKEN_DEFAULTS = {
     "single_word": False,
     "lstrip": False,
@@ -78,11 +86,25 @@ class Tokenizer:
                 added.append({"id": number, "content": content, **_TOKEN_DEFAULTS, "special": special})
         return replace(self, definition={**self.definition, "added_tokens": added})
 
-    def without_stray_spaces(self) -> "Tokenizer":
-        return replace(self, definition=_without_stray_spaces(self.definition))
+    def without_stray_spaces(self, opening: str = "first") -> "Tokenizer":
+        return replace(self, definition=_without_stray_spaces(self.definition, opening))
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids that end an answer and a text."""
+        return [
+            self.ids[self.config[name]]
+            for name in ("eot_token", "eos_token")
+            if self.config.get(name) in self.ids
+        ]
 
     def build(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_buffer(orjson.dumps(self.definition))
+        try:
+            return tokenizers.Tokenizer.from_buffer(orjson.dumps(self.definition))
+        except Exception as error:  # `tokenizers` raises nothing narrower.
+            raise CodetuneError(
+                f"The tokenizer is damaged ({first_line(error)}). Get its files again."
+            ) from error
 
     def save(self, folder: Path) -> list[str]:
         """Writes files that AutoTokenizer takes as they are, and returns their names."""
@@ -142,7 +164,11 @@ def _load(folder: Path, name: str) -> Tokenizer:
         eos = read_json(folder / "config.json").get("eos_token_id")
         if named := [token["content"] for token in definition["added_tokens"] if token["id"] == eos]:
             settings["eos_token"] = named[0]
-    _ = tokenizer.size, tokenizer.rules  # Malformed files fail here, where the error gets their name.
+    _ = (
+        tokenizer.size,
+        tokenizer.sha256,
+        tokenizer.stops,
+    )  # Malformed files fail here, where the error gets their name.
     return tokenizer
 
 
@@ -163,7 +189,7 @@ def _chat_template(folder: Path, config: Json) -> str | None:
     return None if template is None else str(template)
 
 
-def _without_stray_spaces(definition: Json) -> Json:
+def _without_stray_spaces(definition: Json, opening: str = "first") -> Json:
     """SentencePiece-style rules put a space after every added token. This keeps only the one that opens a text."""
 
     def first_only(step: Json | None) -> Json | None:
@@ -171,12 +197,12 @@ def _without_stray_spaces(definition: Json) -> Json:
             return {**step, "pretokenizers": [first_only(part) for part in step["pretokenizers"]]}
         if step and step["type"] == "Metaspace":
             prepends = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
-            return _metaspace("first" if prepends else "never", step.get("split", True))
+            return _metaspace(opening if prepends else "never", step.get("split", True))
         return step
 
     steps = (definition.get("normalizer") or {}).get("normalizers", [])
     if [step["type"] for step in steps] == ["Prepend", "Replace"] and not definition.get("pre_tokenizer"):
-        return {**definition, "normalizer": None, "pre_tokenizer": _metaspace("first", split=False)}
+        return {**definition, "normalizer": None, "pre_tokenizer": _metaspace(opening, split=False)}
     return {**definition, "pre_tokenizer": first_only(definition.get("pre_tokenizer"))}
 
 

@@ -1,5 +1,7 @@
 """Checks a folder against its manifest: every byte, then what the bytes say."""
 
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -7,35 +9,75 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of
 from codetune.progress import OnProgress, Progress, ignore_progress
-from codetune.shards.manifest import Manifest, Shard, inside
+from codetune.shards.ledger import read_ledger
+from codetune.shards.manifest import FOLDERS, LISTED_PATH, Manifest, Shard, inside
 from codetune.shards.reader import map_shard
+from codetune.shards.remote import Place
 from codetune.shards.rows import ContentHash
 from codetune.shards.tokenizer import FILES, Tokenizer, load_tokenizer
 
 _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy.
 
 
-def damaged_shards(
-    folder: Path, manifest: Manifest, on_progress: OnProgress = ignore_progress, *, fingerprint: bool = False
-) -> dict[str, str]:
-    """A message for each shard that is wrong. With `fingerprint` the tokens are hashed too, in a second pass."""
+def problems_of(place: Place, on_progress: OnProgress, manifest: Manifest | None = None) -> dict[str, str]:
+    """Everything that can be checked. A remote folder is fetched a file at a time, and nothing is kept."""
+    manifest = manifest or place.manifest()
+    shards = {shard.path: shard for shard in manifest.shards}
 
-    def problem(shard: Shard) -> str | None:
+    def check(folder: Path, path: str) -> None:
+        if path in shards:
+            check_shard(folder, manifest, shards[path], fingerprint=True)
+        else:
+            check_file(folder, path, manifest.files[path])
+        if path.startswith("documents/"):
+            read_ledger(folder, path)
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = place.folder or Path(temporary)
+
+        def fetch_and_check(path: str) -> None:
+            if not place.folder:
+                place.fetch(path, manifest, folder / path)
+            check(folder, path)
+            if not place.folder and path not in manifest.tokenizer_files:
+                (folder / path).unlink()
+
+        problems = _failures(fetch_and_check, list(manifest.listing), on_progress)
+        if not problems.keys() & set(manifest.tokenizer_files):
+            problems |= _failures(
+                lambda _: checked_tokenizer(folder, manifest), ["tokenizer"], ignore_progress
+            )
+        problems = {path: text.replace(str(folder), str(place)) for path, text in problems.items()}
+    for file in sorted(file for name in FOLDERS[:-1] for file in folder.glob(f"{name}/*")):
+        if (path := file.relative_to(folder).as_posix()) not in manifest.listing and LISTED_PATH.fullmatch(
+            path
+        ):
+            problems[path] = f"{file} is not in the manifest, and other tools would read it. Remove it."
+    return problems
+
+
+def damaged_shards(folder: Path, manifest: Manifest, on_progress: OnProgress) -> dict[str, str]:
+    """What training needs to know, at the speed of the disk: a message for each shard that is wrong."""
+    shards = {shard.path: shard for shard in manifest.shards}
+    return _failures(
+        lambda path: check_shard(folder, manifest, shards[path], fingerprint=False), list(shards), on_progress
+    )
+
+
+def _failures(check: Callable[[str], object], paths: list[str], on_progress: OnProgress) -> dict[str, str]:
+    def problem(path: str) -> str | None:
         try:
-            check_file(folder, shard.path, shard.sha256, shard.bytes)
-            _check_content(folder, manifest, shard, fingerprint)
+            check(path)
         except CodetuneError as error:
             return str(error)
         return None
 
-    problems, done, total = {}, 0, sum(shard.bytes for shard in manifest.shards)
-    threads = ThreadPoolExecutor(_THREADS)
+    problems, threads = {}, ThreadPoolExecutor(_THREADS)
     try:
-        for shard, message in zip(manifest.shards, threads.map(problem, manifest.shards), strict=True):
+        for done, (path, message) in enumerate(zip(paths, threads.map(problem, paths), strict=True), 1):
             if message:
-                problems[shard.path] = message
-            done += shard.bytes
-            on_progress(Progress("Verifying", done, total, "bytes"))
+                problems[path] = message
+            on_progress(Progress("Verifying", done, len(paths), "files"))
     finally:
         threads.shutdown(cancel_futures=True)
     return problems
@@ -69,7 +111,9 @@ def checked_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     return tokenizer
 
 
-def _check_content(folder: Path, manifest: Manifest, shard: Shard, fingerprint: bool) -> None:
+def check_shard(folder: Path, manifest: Manifest, shard: Shard, *, fingerprint: bool) -> None:
+    """With `fingerprint` the tokens are hashed too, in a second pass."""
+    check_file(folder, shard.path, shard.sha256, shard.bytes)
     content = ContentHash()
     for batch in map_shard(folder, manifest, shard):
         if (largest := int(batch.rows.tokens.max(initial=0))) >= manifest.tokenizer.vocab_size:

@@ -114,7 +114,7 @@ def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
             depth += len(marks) - 2 * marks.count(b")")
         if depth > 0 or code[-1:] == "\\":
             parts.append(code)
-        elif not parts:
+        elif not parts and code:
             yield indent, code
         else:
             if joined := " ".join([*parts, code]).replace("\\", " ").strip():

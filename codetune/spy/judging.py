@@ -30,11 +30,20 @@ def _by_ast(text: str) -> str | None:
         return None
 
 
-def _by_libcst(text: str) -> Any:
+def parse_by_libcst(text: str) -> Any:
+    """The module, or None if libcst rejects it or might crash on it."""
     import libcst
 
     if any(len(line) > _LONGEST_LINE for _, line in logical_lines(lift(text).skeleton)):
         return None
+    try:
+        return libcst.parse_module(text)
+    except (libcst.ParserSyntaxError, libcst.CSTValidationError, RecursionError):
+        return None
+
+
+def _by_libcst(text: str) -> Any:
+    import libcst
 
     def statements(nodes: Any) -> list[Any]:
         lines = [node.body if isinstance(node, libcst.SimpleStatementLine) else [node] for node in nodes]
@@ -51,6 +60,6 @@ def _by_libcst(text: str) -> Any:
         return [meaning(item) for item in node] if isinstance(node, list | tuple) else node
 
     try:
-        return meaning(libcst.parse_module(text))
-    except (libcst.ParserSyntaxError, libcst.CSTValidationError, RecursionError):
+        return meaning(parse_by_libcst(text))
+    except RecursionError:
         return None

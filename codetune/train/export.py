@@ -70,7 +70,7 @@ def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
 
 def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
     tokenizers = [_exported_tokenizer(inputs), *(folder.tokenizer for folder in inputs.folders)]
-    stops = [tokenizer.ids[tokenizer.config["eos_token"]] for tokenizer in tokenizers]
+    stops = [stop for tokenizer in tokenizers for stop in tokenizer.stops]
     config = read_json(folder / "generation_config.json")
     own = config.get("eos_token_id")
     stops = list(dict.fromkeys([*stops, *(own if isinstance(own, list) else [] if own is None else [own])]))

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.shards.manifest import Manifest, read_manifest
+from codetune.shards.manifest import Manifest
 from codetune.shards.models import ModelFiles, find_model, looks_like_hub_id
+from codetune.shards.remote import Place, local_files
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.shards.verify import checked_tokenizer
 from codetune.train.settings import TrainSettings
@@ -14,7 +15,8 @@ from codetune.train.settings import TrainSettings
 @dataclass(frozen=True)
 class Folder:
     label: str  # Its name in metrics and cards; distinct within a run.
-    path: Path
+    place: Place
+    path: Path  # On this machine. The shards of a remote place get here only when they are needed.
     manifest: Manifest
     tokenizer: Tokenizer
 
@@ -43,8 +45,8 @@ def open_inputs(settings: TrainSettings) -> Inputs:
     for folder in folders:
         if not tokenizer.extends(folder.tokenizer):
             raise CodetuneError(
-                f"The tokenizers of {folder.path} and {longest.path} do not fit. "
-                f"Make the first again with `codetune preprocess --tokenizer {longest.path}`."
+                f"The tokenizers of {folder.place} and {longest.place} do not fit. "
+                f"Make the first again with `codetune preprocess --tokenizer {longest.place}`."
             )
     # Random weights know no tokenizer, so from scratch any will do.
     model_tokenizer = tokenizer if settings.from_scratch else load_tokenizer(model.folder, model.id)
@@ -52,7 +54,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         tokenizer = model_tokenizer
     elif not tokenizer.extends(model_tokenizer):
         raise CodetuneError(
-            f"The tokenizer of {longest.path} does not fit {model.id}: the same ids would mean other text. "
+            f"The tokenizer of {longest.place} does not fit {model.id}: the same ids would mean other text. "
             f"Make the shards again with `codetune preprocess --tokenizer {model.id}`."
         )
     inputs = Inputs(folders, model, model_tokenizer, tokenizer)
@@ -67,22 +69,23 @@ def open_inputs(settings: TrainSettings) -> Inputs:
 def _open_folders(settings: TrainSettings) -> list[Folder]:
     folders: list[Folder] = []
     for name in settings.shards:
-        path = Path(name).expanduser()
-        manifest = read_manifest(path)
+        place = Place(name)
+        manifest = place.manifest()
+        path = local_files(place, manifest, manifest.tokenizer_files)
         if not manifest.splits["train"].rows:
-            raise CodetuneError(f"{path} has no training rows. Pass another --shards.")
+            raise CodetuneError(f"{place} has no training rows. Pass another --shards.")
         if any(manifest.fingerprint == folder.manifest.fingerprint for folder in folders):
             raise UsageError(
-                f"{path} holds the same shards as an earlier --shards. Use --weight to favour a folder."
+                f"{place} holds the same shards as an earlier --shards. Use --weight to favour a folder."
             )
         if settings.out.resolve().is_relative_to(path.resolve()):
             raise UsageError(
                 f"--out lies in the shard folder {path}, which training leaves as it is. Choose another."
             )
-        label = path.resolve().name
+        label = path.resolve().name if place.folder else str(place).rpartition("/")[2]
         if any(folder.label == label for folder in folders):
             label = f"{label}-{len(folders) + 1}"
-        folders.append(Folder(label, path, manifest, checked_tokenizer(path, manifest)))
+        folders.append(Folder(label, place, path, manifest, checked_tokenizer(path, manifest)))
     if settings.keep_best and not any(folder.manifest.splits["validation"].rows for folder in folders):
         raise UsageError("--keep-best needs validation rows, and the shards have none. Leave it out.")
     return folders
@@ -96,6 +99,6 @@ def _model_of(folders: list[Folder]) -> ModelFiles:
         )
     if not looks_like_hub_id(model.id) and not Path(model.id).is_dir():
         raise CodetuneError(
-            f"{folders[0].path} was made for the model in {model.id}, which is not here. Pass --model."
+            f"{folders[0].place} was made for the model in {model.id}, which is not here. Pass --model."
         )
     return find_model(model.id, model.revision)

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from codetune.train.inputs import Inputs
-from codetune.train.model import load_model, new_token_ids
+from codetune.train.model import load_model
 from codetune.train.settings import TrainSettings
 
 
@@ -17,14 +17,14 @@ def with_adapters(model: PreTrainedModel, settings: TrainSettings, inputs: Input
     assert settings.lora_rank
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
-    rows = {name: new_token_ids(inputs) for name, module in model.named_modules() if module in layers}
+    rows = {name: _untaught_ids(inputs) for name, module in model.named_modules() if module in layers}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
         lora_dropout=settings.lora_dropout,
         target_modules="all-linear",
-        trainable_token_indices=rows if new_token_ids(inputs) else None,
+        trainable_token_indices=rows if _untaught_ids(inputs) else None,
     )
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
@@ -36,3 +36,16 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
     model = peft.PeftModel.from_pretrained(load_model(settings, inputs, torch.float32), checkpoint)
     model.save_pretrained(str(folder / "adapter"))
     model.merge_and_unload().save_pretrained(folder)
+
+
+def _untaught_ids(inputs: Inputs) -> list[int]:
+    """The new tokens, and those of a chat template that is new to the model: a base model has hardly seen them."""
+    templates = "".join(
+        str(folder.tokenizer.chat_template)
+        for folder in inputs.folders
+        if folder.manifest.kind == "conversations"
+        and folder.tokenizer.chat_template != inputs.model_tokenizer.chat_template
+    )
+    added = inputs.model_tokenizer.definition["added_tokens"]
+    spelled = [token["id"] for token in added if token["special"] and token["content"] in templates]
+    return [*spelled, *range(inputs.model_tokenizer.size, inputs.tokenizer.size)]

@@ -62,10 +62,6 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
     return cast(PreTrainedModel, model)
 
 
-def new_token_ids(inputs: Inputs) -> list[int]:
-    return list(range(inputs.model_tokenizer.size, inputs.tokenizer.size))
-
-
 def compile_layers(model: torch.nn.Module) -> None:
     """Layer by layer, so that they share one compilation and the checkpoint's names stay as they are."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -14,6 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress
+from codetune.shards.remote import local_files
 from codetune.shards.verify import damaged_shards
 from codetune.train import checkpoints, zero
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
@@ -55,7 +56,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         if is_first:
             stack.enter_context(checkpoints.claim(settings.out))
         if arguments.local_process_index == 0:
-            _verify(inputs, on_progress)
+            _fetch_and_verify(inputs, on_progress)
         model = _build_model(plan, arguments)
         _wait_for_all()  # Nothing is removed until every node has good shards, the model, and its starting point.
         if is_first:
@@ -89,8 +90,11 @@ def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
         )
 
 
-def _verify(inputs: Inputs, on_progress: OnProgress) -> None:
+def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
     for folder in inputs.folders:
+        local_files(
+            folder.place, folder.manifest, (shard.path for shard in folder.manifest.shards), on_progress
+        )
         if problems := list(damaged_shards(folder.path, folder.manifest, on_progress).values()):
             more = f" {len(problems) - 1} more shards are wrong too." if len(problems) > 1 else ""
             raise CodetuneError(problems[0] + more)

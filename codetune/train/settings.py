@@ -25,7 +25,7 @@ DEFAULT_ACCUMULATION = 8
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    shards: tuple[str, ...] = required("Data", "A folder that preprocess wrote. Repeat it to mix several.")
+    shards: tuple[str, ...] = required("Data", "A shard folder or its URL. Repeat it to mix several.")
     weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
     cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
 

@@ -27,6 +27,8 @@ EXAMPLES = {
         "<match_stmt>*a b<block_start><case_stmt>[*_]<block_start><pass><block_end><block_end>"
     ),
     "try: a\nexcept* E: b": "<try_stmt><block_start>a<block_end><except_group_stmt>E<block_start>b<block_end>",
+    "a\n\\\n\nb": "a<line_sep>b<line_sep>",
+    "raise; match = 1": "<raise><line_sep>match=1<line_sep>",
     "1 .real": "(1).real<line_sep>",
 }
 

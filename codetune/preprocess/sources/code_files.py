@@ -1,7 +1,9 @@
 """Source files, each one document."""
 
-import importlib.util
+import codecs
+import contextlib
 import io
+import tokenize
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,9 @@ from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON, language_of_path
 from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources import notebooks
 from codetune.preprocess.sources.datafile import format_of
+from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk
 from codetune.preprocess.sources.walking import LocalFile
 
@@ -20,8 +24,12 @@ def chunks(files: list[LocalFile], settings: PreprocessSettings) -> Iterator[Chu
     for end, file in enumerate(files, 1):
         size += file.size
         if size >= UNIT_BYTES or end - start >= UNIT_DOCUMENTS or end == len(files):
-            yield Chunk(partial(_read_all, files[start:end], settings), size)
+            yield Chunk(partial(_read_all, files[start:end], settings), size, "code")
             start, size = end, 0
+
+
+def largest_file(file: LocalFile, settings: PreprocessSettings) -> int:
+    return notebooks.LARGEST if notebooks.is_notebook(file.name) else settings.max_document_bytes
 
 
 def _read_all(files: list[LocalFile], settings: PreprocessSettings) -> list[Document]:
@@ -32,30 +40,49 @@ def _read(file: LocalFile, settings: PreprocessSettings) -> Document:
     document = Document(file.name, repo=file.repo, path=file.name[file.name_in_repo :])
     if format_of(file.name):
         document.dropped = "data_file"
-    elif file.size > settings.max_document_bytes:
+    elif file.size > largest_file(file, settings):
         document.dropped = "too_large"
     elif file.repo and Path(file.path).is_symlink():  # In a checkout it may point anywhere, at a key for one.
         document.dropped = "link"
     else:
         try:
-            _decode(Path(file.path).read_bytes(), document)
+            _decode(Path(file.path).read_bytes(), document, settings.encoding)
         except OSError as error:
             raise CodetuneError(
                 f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude."
             ) from error
+        if notebooks.is_notebook(file.name) and not document.dropped:
+            notebooks.read_notebook(document)
     return document
 
 
-def _decode(data: bytes, document: Document) -> None:
-    if b"\0" in data:
+def _decode(data: bytes, document: Document, chosen: str | None) -> None:
+    """As Python reads a source file: by its coding line, and with any kind of line ending as a newline."""
+    if (
+        b"\0" in data
+        and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        and "16" not in str(chosen)
+    ):
         document.dropped = "binary"
         return
+    encoding = _declared(data, document) or chosen or ("utf-8" if data.isascii() else guess_encoding(data))
     try:
-        if language_of_path(document.location) == PYTHON:
-            document.text = importlib.util.decode_source(data)
-        else:
-            document.text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except (SyntaxError, UnicodeError, LookupError):
+        encoding = codecs.lookup(encoding or "utf-8").name
+        text = data.decode(encoding).removeprefix("\ufeff")
+        text.encode()
+    except (UnicodeError, LookupError):
         document.dropped = "undecodable"
-    if b"\r" in data:
-        document.changes.append("line_endings")
+        return
+    document.text = text
+    if encoding != "utf-8" and not data.isascii():
+        document.changes.append(f"read_as_{encoding}")
+    if "\r" in text:
+        document.change(text.replace("\r\n", "\n").replace("\r", "\n"), "line_endings")
+
+
+def _declared(data: bytes, document: Document) -> str | None:
+    if b"coding" in data[:500] and language_of_path(document.location) == PYTHON:
+        with contextlib.suppress(SyntaxError):
+            lines = io.BytesIO(data[:500].replace(b"\r", b"\n").replace(b"\n\n", b"\n"))
+            return tokenize.detect_encoding(lines.readline)[0].replace("utf-8-sig", "utf-8")
+    return None

@@ -1,97 +1,159 @@
 """Finds the columns that matter in a file of records, and makes a document of each record."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
+
+import orjson
 
 from codetune.errors import CodetuneError
+from codetune.options import changed
 from codetune.preprocess.document import Document
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CHAT_COLUMNS, PreprocessSettings
+from codetune.preprocess.sources.conversations import read_conversation
 
-# The Stack's names, then plain ones. The first that a file has is taken.
-_TEXT = ("content", "code", "text", "source_code", "contents", "file_content", "whole_func_string", "source")
-_DETAILS = {
-    "repo": ("max_stars_repo_name", "repo", "repo_name", "repository", "repository_name"),
-    "path": ("max_stars_repo_path", "path", "file_path", "filepath", "file_name", "filename"),
-    "licenses": (
-        "max_stars_repo_licenses",
-        "licenses",
-        "license",
-        "licences",
-        "licence",
-        "detected_licenses",
-    ),
-    "language": ("lang", "language", "programming_language"),
+WHOLE_RECORD = "\0"  # As the text column: each document's text is then its whole record, in JSON.
+
+# For each role, the names that people give its column. Among the details, The Stack's names come first.
+_CONTENT = {
+    "text": "content code text source_code contents file_content whole_func_string",
+    "messages": "messages conversations conversation",
+    "prompt": "instruction prompt question query problem input",
+    "response": "output completion response answer solution",
 }
+_DETAILS = {
+    "repo": "max_stars_repo_name repo repo_name repository repository_name",
+    "path": "max_stars_repo_path path file_path filepath file_name filename",
+    "licenses": "max_stars_repo_licenses licenses license licences licence detected_licenses",
+    "language": "lang language programming_language",
+}
+_CHAT_DETAILS = {"system": "system system_prompt", "tools": "tools"}
+_ALPACA_DETAILS = {"input": "input context", "history": "history"}
 
 
 @dataclass(frozen=True)
 class Columns:
-    text: str
-    details: dict[str, str]
+    roles: dict[str, str]  # The column of each role.
+    largest: int | None  # Of a document's characters. None takes whole records, and the roles mean nothing.
+
+    @property
+    def kind(self) -> str:
+        return "conversations" if self.roles.keys() & {"messages", "prompt"} else "code"
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([self.text, *self.details.values()]))
+        return list(dict.fromkeys(self.roles.values()))
 
     def document(self, record: Mapping[str, Any], location: str) -> Document:
-        repo, path, licenses, language = (record.get(self.details.get(name, "\0")) for name in _DETAILS)
-        names = licenses if isinstance(licenses, list) else [licenses] if licenses else []
-        document = Document(
-            location,
-            repo=_text(repo),
-            path=_text(path),
-            licenses=[str(name) for name in names if name] or None,
-            language=_text(language),
-        )
-        text = record.get(self.text)
-        if isinstance(text, bytes):
+        if self.largest is None:
+            return Document(location, orjson.dumps(record, default=str).decode())
+        values = {role: record.get(name) for role, name in self.roles.items()}
+        repo, path, licenses, language = map(values.get, _DETAILS)
+        document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
+        document.licenses = _licenses(licenses)
+        if "text" not in values:
+            conversation = read_conversation(values)
+            if isinstance(conversation, str):
+                document.dropped = conversation
+            else:
+                document.conversation, document.text = conversation, conversation.text()
+        elif isinstance(content := values["text"], bytes):
             try:
-                document.text = text.decode()
+                document.text = content.decode()
             except UnicodeDecodeError:
                 document.dropped = "undecodable"
-        elif isinstance(text, str):
-            document.text = text
+        elif isinstance(content, str):
+            document.text = content
         else:
             document.dropped = "no_text"
+        if len(document.text) > self.largest:  # At once, so that a unit never holds it.
+            document.text, document.conversation, document.dropped = "", None, "too_large"
         return document
 
 
 def find_columns(names: Iterable[str], file: str, settings: PreprocessSettings) -> Columns:
-    names = list(names)
-    by_key = {_key(name): name for name in reversed(names)}
-    listed = ", ".join(names[:40]) or "none"
+    header = _Header(list(names), file)
+    if settings.text_column == WHOLE_RECORD:
+        return Columns({str(number): name for number, name in enumerate(header.names)}, None)
+    roles = _content_roles(header, settings)
+    details = _DETAILS if "text" in roles else _DETAILS | _CHAT_DETAILS
+    if _key(roles.get("prompt", "")) == "instruction":
+        details = details | _ALPACA_DETAILS
+    for role, spellings in details.items():
+        if found := [name for name in header.find(spellings) if name not in roles.values()]:
+            roles[role] = found[0]
+    if settings.license and "licenses" not in roles:
+        header.refuse("has no column of licences", "Leave out --license")
+    if twice := [name for name in roles.values() if header.names.count(name) > 1]:
+        header.refuse(f"has two columns called {twice[0]}", "Rename one")
+    return Columns(roles, settings.max_document_bytes)
+
+
+@dataclass(frozen=True)
+class _Header:
+    names: list[str]
+    file: str
+
+    def find(self, spellings: str) -> list[str]:
+        return [name for key in spellings.split() for name in dict.fromkeys(self.names) if _key(name) == key]
+
+    def named(self, wanted: str) -> str:
+        found = [wanted] if wanted in self.names else self.find(_key(wanted))
+        return found[0] if found else self.refuse(f"has no column {wanted!r}", "Name one of them")
+
+    def only(self, candidates: list[str], what: str, flag: str) -> str:
+        if len(candidates) > 1:
+            self.refuse(f"could hold its {what} in {' or '.join(candidates)}", f"Choose with {flag}")
+        return (
+            candidates[0] if candidates else self.refuse(f"has no column of {what}", f"Name it with {flag}")
+        )
+
+    def refuse(self, problem: str, cure: str) -> NoReturn:
+        listed = ", ".join(name[:60] for name in self.names[:40]) or "none"
+        raise CodetuneError(f"{self.file} {problem}; its columns are: {listed}. {cure}.")
+
+
+def _content_roles(header: _Header, settings: PreprocessSettings) -> dict[str, str]:
     if settings.text_column:
-        text = (
-            settings.text_column if settings.text_column in names else by_key.get(_key(settings.text_column))
-        )
-        if text is None:
-            raise CodetuneError(f"{file} has no column {settings.text_column!r}. Its columns are: {listed}.")
-    else:
-        text = _text_column(by_key, file, listed)
-    found = {
-        role: next((by_key[key] for key in keys if key in by_key), None) for role, keys in _DETAILS.items()
-    }
-    return Columns(text, {role: name for role, name in found.items() if name is not None})
+        return {"text": header.named(settings.text_column)}
+    if settings.messages_column:
+        return {"messages": header.named(settings.messages_column)}
+    texts, messages, prompts, responses = map(header.find, _CONTENT.values())
+    if header.find("instruction"):  # Alpaca: its input belongs to the instruction, and its text repeats them.
+        prompts = [name for name in prompts if _key(name) != "input"]
+        texts = [name for name in texts if _key(name) != "text" or not responses]
+    if not changed(settings, *CHAT_COLUMNS):
+        layouts = {"--text-column": texts, "--messages-column": messages}
+        layouts["--prompt-column and --response-column"] = responses and prompts
+        if len(flags := [flag for flag, found in layouts.items() if found]) > 1:
+            header.refuse("can be read in more than one way", f"Choose with {', or '.join(flags)}")
+        if messages:
+            return {"messages": header.only(messages, "conversations", "--messages-column")}
+        if not (prompts and responses):
+            return {"text": _text_column(header, texts, is_request=bool(prompts or header.find("role")))}
+    prompts = [header.named(settings.prompt_column)] if settings.prompt_column else prompts
+    responses = [header.named(settings.response_column)] if settings.response_column else responses
+    prompt = header.only([name for name in prompts if [name] != responses], "prompts", "--prompt-column")
+    return {"prompt": prompt, "response": header.only(responses, "answers", "--response-column")}
 
 
-def _text_column(by_key: dict[str, str], file: str, listed: str) -> str:
-    candidates = [by_key[key] for key in _TEXT[:-1] if key in by_key] or [
-        by_key[k] for k in _TEXT if k in by_key
-    ]
-    if "content" in by_key or len(candidates) == 1:
-        return candidates[0]
-    if candidates:
-        raise CodetuneError(
-            f"{file} could hold its code in {' or '.join(candidates)}. Choose with --text-column."
+def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
+    if texts and is_request:
+        header.refuse(
+            "may hold code or conversations",
+            "Choose with --text-column, or --prompt-column and --response-column",
         )
-    if "blob_id" in by_key:
-        raise CodetuneError(
-            f"{file} holds the ids of files (blob_id) but not their text, as the-stack-v2 does. "
-            "Use a dataset with the text, such as bigcode/the-stack-dedup."
+    if not texts and header.find("blob_id"):
+        header.refuse(
+            "holds the ids of files but not their text, as the-stack-v2 does",
+            "Use a dataset with the text, such as bigcode/the-stack-dedup",
         )
-    raise CodetuneError(
-        f"{file} has no column that looks like code; it has: {listed}. Name one with --text-column."
+    if candidates := header.find("content") or texts or header.find("source"):
+        return header.only(candidates, "code", "--text-column")
+    header.refuse(
+        "has no column that looks like code or conversations",
+        "Name it with --text-column, --messages-column, or --prompt-column and --response-column",
     )
 
 
@@ -101,3 +163,10 @@ def _key(name: str) -> str:
 
 def _text(value: object) -> str | None:
     return None if value is None or value == "" else str(value)
+
+
+def _licenses(value: object) -> list[str] | None:
+    """A list that went through a CSV file is a text such as ['MIT', 'Apache-2.0']."""
+    if isinstance(value, str) and value.startswith("["):
+        value = re.findall(r"""["']([^"']+)["']""", value)
+    return [str(name) for name in (value if isinstance(value, list) else [value]) if name] or None

@@ -1,17 +1,32 @@
-"""A file of records, local or remote."""
+"""A file of records, local or remote, and the way from its bytes to UTF-8."""
 
+import codecs
+import functools
+import io
 import posixpath
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from codetune.errors import CodetuneError, first_line
+from codetune.preprocess.sources.decoding import guess_encoding
+from codetune.preprocess.sources.fetching import RemoteFile
+from codetune.units import size_text
 
-FORMATS = {".parquet": "parquet", ".jsonl": "json"}
+TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+FORMATS = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow", **TEXT_FORMATS}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+
+# Code shrinks 5 to 10 times. Beyond the allowance, a file that grows more than this is refused.
+MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 256_000_000
+
+_BUFFER = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -19,33 +34,108 @@ class DataFile:
     url: str  # A local path, or anything that fsspec opens.
     name: str  # Within its source; the ledger and messages use this, which holds no credential.
     size: int
+    encoding: str = "utf-8"
 
     @property
     def is_local(self) -> bool:
         return "://" not in self.url
 
-    def open(self) -> Any:
-        if self.is_local:
-            return Path(self.url).open("rb")
-        import fsspec
+    @property
+    def is_plain(self) -> bool:
+        """Whether a worker can read any range of its text by itself."""
+        return self.is_local and self.encoding == "utf-8" and not _compression_of(self.name)
 
-        filesystem, path = fsspec.core.url_to_fs(self.url)
-        return filesystem.open(path, "rb", cache_type="none", size=self.size)
+    @property
+    def is_on_the_web(self) -> bool:
+        """A web server need not serve ranges, so its files are only read from start to end."""
+        return self.url.startswith(("http://", "https://"))
+
+    def open(self) -> Any:
+        if self.is_on_the_web:
+            return Path(_downloaded(self).name).open("rb")
+        return self._from_the_start()
+
+    @contextmanager
+    def text(self) -> Iterator[tuple[io.BufferedReader, Any]]:
+        """The text in UTF-8 without a BOM, and the stored file, whose position is the progress."""
+        with self.errors_named(), self._from_the_start() as stored:
+            stream = self._decompressed(stored)
+            if self.encoding != "utf-8":
+                stream = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), self.encoding, "utf-8")
+            with io.BufferedReader(stream, _BUFFER) as text:
+                if text.peek(3).startswith(codecs.BOM_UTF8):
+                    text.read(3)
+                yield text, stored
+
+    def with_encoding(self, chosen: str | None) -> "DataFile":
+        if format_of(self.name) not in TEXT_FORMATS.values():
+            return self
+        if chosen is None:
+            with self.text() as (text, _):
+                chosen = guess_encoding(text.read(_BUFFER * 2), is_whole=not text.peek(1))
+        return replace(self, encoding=codecs.lookup(chosen or "utf-8").name.removesuffix("-sig"))
+
+    def check_expansion(self, stored: int, expanded: int) -> None:
+        if expanded > EXPANSION_ALLOWANCE + MAX_EXPANSION * stored:
+            raise CodetuneError(
+                f"{self.name} expands to over {size_text(expanded)}, more than {MAX_EXPANSION} times its size. "
+                "If it is sound, save it without compression."
+            )
 
     @contextmanager
     def errors_named(self) -> Iterator[None]:
-        """Gives a library's failure this file's name. One that may pass becomes a ConnectionError."""
         try:
             yield
         except (CodetuneError, MemoryError):
             raise
+        except UnicodeError as error:
+            raise CodetuneError(f"{self.name} is not all {self.encoding}. Name its --encoding.") from error
         except Exception as error:
-            if not self.is_local and not isinstance(error, pa.ArrowInvalid | ValueError | FileNotFoundError):
-                raise ConnectionError(f"{self.name} could not be fetched ({type(error).__name__})") from error
             raise CodetuneError(
                 f"{self.name} cannot be read ({first_line(error)}). Get the file again, or leave it out."
             ) from error
 
+    def _from_the_start(self) -> Any:
+        if self.is_local:
+            return Path(self.url).open("rb", buffering=0)
+        return RemoteFile(self.url, self.name, self.size, has_ranges=not self.is_on_the_web)
+
+    def _decompressed(self, stored: Any) -> Any:
+        if compression := _compression_of(self.name):
+            return _Bounded(pa.CompressedInputStream(pa.PythonFile(stored, "r"), compression), stored, self)
+        return stored
+
+
+class _Bounded(io.RawIOBase):
+    def __init__(self, expanding: Any, stored: Any, file: DataFile) -> None:
+        self._expanding, self._stored, self._file, self._count = expanding, stored, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._expanding.readinto(buffer)
+        self._count += count
+        self._file.check_expansion(self._stored.tell(), self._count)
+        return count
+
+
+@functools.lru_cache(1)
+def _downloaded(file: DataFile) -> Any:
+    """A temporary file, which goes when the next is fetched."""
+    copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    with file._from_the_start() as stream:
+        shutil.copyfileobj(stream, copy, _BUFFER)
+    copy.flush()
+    return copy
+
 
 def format_of(name: str) -> str | None:
-    return FORMATS.get(posixpath.splitext(name.strip().lower())[1])
+    stem, extension = posixpath.splitext(name.strip().lower())
+    return (
+        TEXT_FORMATS.get(posixpath.splitext(stem)[1]) if extension in COMPRESSIONS else FORMATS.get(extension)
+    )
+
+
+def _compression_of(name: str) -> str | None:
+    return COMPRESSIONS.get(posixpath.splitext(name.strip().lower())[1])

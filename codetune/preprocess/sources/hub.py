@@ -58,6 +58,7 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
         raise CodetuneError(
             f"{name} holds {unknown[0]}, a format that codetune does not read. Skip it with --exclude."
         )
+    files = [file.with_encoding(settings.encoding or "utf-8") for file in files]
     licenses = info.card_data.get("license") if info.card_data else None
     description = manifest.Source.model_validate(
         {
@@ -66,6 +67,7 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
             "revision": commit,
             "data_dir": data_dir,
             "license": ", ".join(licenses) if isinstance(licenses, list) else licenses,
+            "encodings": records.encodings(files),
             "terms": page if info.gated else None,
         }
     )
@@ -108,6 +110,7 @@ def _files(name: str, commit: str, data_dir: str | None, settings: PreprocessSet
             f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir."
         ) from error
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
+    splits["all"] = splits.get("all") or [url for urls in splits.values() for url in urls]
     if settings.split not in splits:
         raise CodetuneError(
             f"{name} has no split {settings.split!r}. Pass --split with one of: {', '.join(splits)}."

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from codetune.errors import CodetuneError
@@ -13,51 +14,91 @@ from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, language_of_pat
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import code_files, records
 from codetune.preprocess.sources.datafile import DataFile, format_of
-from codetune.preprocess.sources.unit import Chunk, Source
+from codetune.preprocess.sources.notebooks import is_notebook
+from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import LocalFile, path_filter, printable, walk
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
+from codetune.shards.tokenizer import read_json
+
+_ABOUT_DATASETS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 def is_local(name: str) -> bool:
     return Path(name).expanduser().exists() or (glob.has_magic(name) and "://" not in name)
 
 
-def open_local(name: str, split: str, settings: PreprocessSettings, on_progress: OnProgress) -> Source:
+def is_saved_with_splits(path: Path) -> bool:
+    return path.is_dir() and (path / "dataset_dict.json").exists()
+
+
+def open_local(
+    name: str, split: str, settings: PreprocessSettings, on_checksums: OnProgress | None
+) -> Source:
+    """Without `on_checksums` to report to, none are taken."""
     path = Path(name).expanduser()
     files = _list(path, settings)
     if settings.include or settings.exclude:
         wanted = path_filter(settings)
         files = [file for file in files if wanted(file.name)]
-    data = [file for file in files if format_of(file.name)]
-    code = [file for file in files if language_of_path(file.name) in PROGRAMMING_LANGUAGES]
-    holds_records = bool(data) and not code
-    if holds_records:
-        files = data
-    elif sum(file.size for file in data) > sum(file.size for file in code):
-        raise CodetuneError(
-            f"{name} holds both data ({data[0].name}) and source files ({code[0].name}). "
-            f"Choose with --include, such as --include '*{Path(data[0].name).suffix}'."
-        )
     if not files:
         raise CodetuneError(
             f"{name} has no files to read. Check the path, --include, --exclude and .gitignore."
         )
-
-    def chunks() -> Iterator[Chunk]:
-        if holds_records:
-            return records.chunks([DataFile(file.path, file.name, file.size) for file in files], settings)
-        return code_files.chunks(files, settings)
-
-    largest = None if holds_records else settings.max_document_bytes
+    data = _data_files(files, name)
+    decoded = [DataFile(file.path, file.name, file.size).with_encoding(settings.encoding) for file in data]
+    files = data or files
     description = manifest.Source.model_validate(
         {
             "name": printable(Path(os.path.abspath(path)).name),  # noqa: PTH100 - a link keeps its own name.
             "split": split,
-            "content_hash": _content_hash(files, largest, on_progress),
+            "content_hash": on_checksums and _content_hash(files, bool(data), settings, on_checksums),
+            "encodings": records.encodings(decoded),
         }
     )
-    return Source(description, sum(file.size for file in files), chunks, holds_records)
+    chunks = (
+        partial(records.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
+    )
+    return Source(description, sum(file.size for file in files), chunks, holds_records=bool(data))
+
+
+def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
+    """The files of records, or none if this is a source tree, in which they are only counted."""
+    data = [file for file in files if format_of(file.name) and Path(file.name).name not in _ABOUT_DATASETS]
+    code = [f for f in files if language_of_path(f.name) in PROGRAMMING_LANGUAGES or is_notebook(f.name)]
+    if not code:
+        return data
+    # Any project may have a large lock file or table, so those count for less.
+    weights = (
+        file.size / (10 if file.name.lower().endswith((".json", ".csv", ".tsv")) else 1) for file in data
+    )
+    if sum(weights) > sum(file.size for file in code):
+        largest = max(data, key=lambda file: file.size).name
+        raise CodetuneError(
+            f"{name} holds both data ({largest}) and source files ({code[0].name}). Choose with "
+            f"--include '*{Path(largest).suffix}' or --include '*{Path(code[0].name).suffix}'."
+        )
+    return []
+
+
+def _saved_dataset(folder: Path, root: Path, split: str) -> list[LocalFile]:
+    """What `save_to_disk` wrote, without the caches that `map` leaves beside it."""
+    if is_saved_with_splits(folder):
+        splits = read_json(folder / "dataset_dict.json")["splits"]
+        if split not in (*splits, "all"):
+            raise CodetuneError(
+                f"{folder} has no split {split!r}. Pass --split with one of: {', '.join(splits)}."
+            )
+        return [
+            file
+            for name in splits
+            if split in (name, "all")
+            for file in _saved_dataset(folder / name, root, split)
+        ]
+    paths = [
+        folder / Path(entry["filename"]).name for entry in read_json(folder / "state.json")["_data_files"]
+    ]
+    return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), p.stat().st_size) for p in paths]
 
 
 def _list(path: Path, settings: PreprocessSettings) -> list[LocalFile]:
@@ -69,6 +110,10 @@ def _list(path: Path, settings: PreprocessSettings) -> list[LocalFile]:
             raise CodetuneError(
                 f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}."
             )
+        if is_saved_with_splits(folder) or all(
+            (folder / n).exists() for n in ("state.json", "dataset_info.json")
+        ):
+            return _saved_dataset(folder, folder, settings.split)
         return list(walk(folder, settings.out))
     if path.is_file():
         return [LocalFile(str(path.absolute()), printable(path.name), path.stat().st_size)]
@@ -89,14 +134,18 @@ def _list(path: Path, settings: PreprocessSettings) -> list[LocalFile]:
     return list(files.values())
 
 
-def _content_hash(files: list[LocalFile], largest: int | None, on_progress: OnProgress) -> str:
+def _content_hash(
+    files: list[LocalFile], are_data: bool, settings: PreprocessSettings, on_progress: OnProgress
+) -> str:
     """Reads every byte that can matter, so that an edit is noticed even if size and time stay the same."""
+
+    def is_read(file: LocalFile) -> bool:
+        return are_data or file.size <= code_files.largest_file(file, settings)
 
     def describe(batch: list[LocalFile]) -> list[str]:
         try:
             return [
-                f"{file.size if largest and file.size > largest else sha256_of(Path(file.path))} {file.name}"
-                for file in batch
+                f"{sha256_of(Path(file.path)) if is_read(file) else file.size} {file.name}" for file in batch
             ]
         except OSError as error:
             raise CodetuneError(
@@ -104,9 +153,9 @@ def _content_hash(files: list[LocalFile], largest: int | None, on_progress: OnPr
             ) from error
 
     def lines() -> Iterator[str]:
-        step, done, total = 512 if largest else 1, 0, sum(file.size for file in files)
+        step, done, total = 1 if are_data else 512, 0, sum(file.size for file in files)
         batches = [files[start : start + step] for start in range(0, len(files), step)]
-        threads = ThreadPoolExecutor(1 if largest else 8)  # Small files would fight over the interpreter.
+        threads = ThreadPoolExecutor(8 if are_data else 1)  # Small files would fight over the interpreter.
         try:
             for batch, described in zip(batches, threads.map(describe, batches), strict=True):
                 yield from described

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,10 +11,10 @@ from codetune.preprocess.document import Document
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
-from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, fed
+from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, in_chunks
 
 _LARGEST_GROUP = 8 * UNIT_BYTES  # A larger row group is read here in parts, so that all workers share it.
-_BATCH_ROWS = 64
+BATCH_ROWS = 64
 
 
 def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
@@ -24,30 +25,20 @@ def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
         first_row = rows = size = 0
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
+            file.check_expansion(file.size, group.total_byte_size)
             groups.append(number)
             rows, size = rows + group.num_rows, size + group.total_byte_size
             if size < UNIT_BYTES and rows < UNIT_DOCUMENTS and number + 1 < metadata.num_row_groups:
                 continue
             stored = file.size * rows // max(metadata.num_rows, 1)
-            if size <= _LARGEST_GROUP and rows <= 8 * UNIT_DOCUMENTS:
-                yield Chunk(functools.partial(_read, file, columns, groups, first_row), stored)
+            if size <= _LARGEST_GROUP and rows <= 8 * UNIT_DOCUMENTS and not file.is_on_the_web:
+                yield Chunk(functools.partial(_read, file, columns, groups, first_row), stored, columns.kind)
             else:
-                documents = _read(file, columns, groups, first_row, whole=False)
-                yield from in_chunks(documents, stored / rows)
+                for part in in_chunks(
+                    _read(file, columns, groups, first_row, whole=False), columns.kind, int
+                ):
+                    yield replace(part, size=stored * len(list(part.read())) // rows)
             groups, first_row, rows, size = [], first_row + rows, 0, 0
-
-
-def in_chunks(documents: Iterator[Document], bytes_per_document: float) -> Iterator[Chunk]:
-    batch: list[Document] = []
-    size = 0
-    for document in documents:
-        batch.append(document)
-        size += len(document.text)
-        if size >= UNIT_BYTES or len(batch) >= UNIT_DOCUMENTS:
-            yield fed(batch, int(len(batch) * bytes_per_document))
-            batch, size = [], 0
-    if batch:
-        yield fed(batch, int(len(batch) * bytes_per_document))
 
 
 def documents_of(
@@ -75,6 +66,6 @@ def _read(
     with file.errors_named(), file.open() as stream:
         reading = {"pre_buffer": True} if whole else {"pre_buffer": False, "buffer_size": UNIT_BYTES}
         reader = pq.ParquetFile(stream, metadata=_metadata(file), **reading)
-        for batch in reader.iter_batches(_BATCH_ROWS, groups, columns.names, use_threads=False):
+        for batch in reader.iter_batches(BATCH_ROWS, groups, columns.names, use_threads=False):
             yield from documents_of(batch, columns, file, first_row)
             first_row += len(batch)

@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import jsonl, parquet
+from codetune.preprocess.sources import arrow, delimited, jsonl, parquet
 from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.unit import Chunk
 
-_READERS = {"parquet": parquet.chunks, "json": jsonl.chunks}
+_READERS = {"parquet": parquet.chunks, "arrow": arrow.chunks, "json": jsonl.chunks, "csv": delimited.chunks}
 
 
 def chunks(files: list[DataFile], settings: PreprocessSettings) -> Iterator[Chunk]:
     for file in files:
         yield from _READERS[str(format_of(file.name))](file, settings)
+
+
+def encodings(files: list[DataFile]) -> dict[str, str]:
+    return {file.name: file.encoding for file in files if file.encoding != "utf-8"}

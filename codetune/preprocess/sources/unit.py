@@ -1,18 +1,17 @@
 """What every source comes down to: units of documents, cut by the source alone."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from codetune.errors import CodetuneError, first_line
+from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
 from codetune.shards import manifest
+from codetune.units import size_text
 
 UNIT_BYTES = 4 << 20  # Of text. Small enough to share work evenly and to lose little to a fault.
 UNIT_DOCUMENTS = 8192
-
-_PAUSES = (1, 3, 10, 30)
+MAX_UNIT_BYTES = 400_000_000  # Parquet stores a repeated value once, so its sizes are no guarantee.
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Chunk:
 
     read: Callable[[], Iterable[Document]]
     size: int  # As stored, for progress.
+    kind: str | None  # "code" or "conversations"; None if it could not be read.
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Unit:
         return self.chunk.size
 
     def documents(self) -> list[Document]:
-        for pause in _PAUSES:
-            try:
-                return list(self.chunk.read())
-            except ConnectionError:
-                time.sleep(pause)
-        try:
-            return list(self.chunk.read())
-        except ConnectionError as error:
-            raise CodetuneError(f"{first_line(error)}. Run the same command again to carry on.") from error
+        documents, size = [], 0
+        for document in self.chunk.read():
+            documents.append(document)
+            if (size := size + len(document.text)) > MAX_UNIT_BYTES:
+                raise CodetuneError(
+                    f"The row group at {document.location} expands to over {size_text(MAX_UNIT_BYTES)}. "
+                    "If it is sound, save it with smaller row groups."
+                )
+        return documents
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,34 @@ class Source:
     size: int
     chunks: Callable[[], Iterator[Chunk]]
     holds_records: bool = True
-    documents_per_byte: float = 0.0  # These two are measured on its first unit.
+    kind: str = "code"  # These three are taken from its first unit.
+    documents_per_byte: float = 0.0
     characters_per_byte: float = 0.0
 
     def units(self) -> Iterator[Unit]:
-        held_out = self.description.split == "validation"
-        return (Unit(self.description.name, held_out, chunk) for chunk in self.chunks())
+        for chunk in self.chunks():
+            if chunk.kind not in (None, self.kind):
+                raise CodetuneError(
+                    f"{self.description.name} has {chunk.kind} where the rest is {self.kind}. "
+                    "Make a folder of each, and mix them with `codetune train --shards A --shards B`."
+                )
+            yield Unit(self.description.name, self.description.split == "validation", chunk)
 
 
-def fed(documents: list[Document], size: int) -> Chunk:
+def fed(documents: list[Document], size: int, kind: str | None) -> Chunk:
     """For a file that can only be read from its start: one reader hands the documents to the workers."""
-    return Chunk(partial(list, documents), size)
+    return Chunk(partial(list, documents), size, kind)
+
+
+def in_chunks(documents: Iterator[Document], kind: str, position: Callable[[], int]) -> Iterator[Chunk]:
+    """`position` gives the stored bytes that have been read so far."""
+    batch: list[Document] = []
+    size = reported = 0
+    for document in documents:
+        batch.append(document)
+        size += len(document.text)
+        if size >= UNIT_BYTES or len(batch) >= UNIT_DOCUMENTS:
+            yield fed(batch, position() - reported, kind)
+            batch, size, reported = [], 0, position()
+    if batch:
+        yield fed(batch, position() - reported, kind)

@@ -1,0 +1,83 @@
+"""`codetune verify`, `copy` and `remove`."""
+
+import dataclasses
+import logging
+from json import dumps
+from typing import Annotated
+
+import typer
+
+from codetune.cli.flags import Json, with_flags_of
+from codetune.errors import CodetuneError
+from codetune.preprocess import RemoveSettings, remove
+from codetune.shards import copy_folder, verify_folder
+from codetune.units import size_text
+
+Folder = Annotated[str, typer.Argument(help="A shard folder, or its URL.", metavar="DIR")]
+
+
+@with_flags_of()
+def verify_command(folder: Folder, json: Json = False) -> None:
+    """Check every file of a shard folder against its manifest."""
+    from codetune.cli.terminal import harmless, progress_bar
+
+    with progress_bar() as show:
+        problems = verify_folder(folder, show)
+    lines = list(problems.values()) or ["Every file is whole."]
+    print(
+        dumps({"whole": not problems, "problems": problems}, indent=2) if json else harmless("\n".join(lines))
+    )
+    if problems:
+        raise CodetuneError(
+            f"The folder is not whole: {len(problems):,} wrong, first {next(iter(problems))}."
+        )
+
+
+@with_flags_of()
+def copy_command(
+    source: Annotated[str, typer.Argument(help="A shard folder, or its URL.", metavar="FROM")],
+    target: Annotated[
+        str, typer.Argument(help="A folder, s3://BUCKET/PATH or hf://datasets/OWNER/NAME.", metavar="TO")
+    ],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace other shards there.")] = False,
+) -> None:
+    """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
+    from codetune.cli.terminal import harmless, progress_bar
+    from codetune.shards.remote import shown
+
+    with progress_bar() as show:
+        manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
+    size = size_text(sum(shard.bytes for shard in manifest.shards))
+    print(harmless(f"{shown(target)} is whole: {len(manifest.listing) + 1:,} files, {size} of shards."))
+
+
+@with_flags_of(RemoveSettings)
+def remove_command(settings: RemoveSettings, folder: Folder, json: Json = False) -> None:
+    """Write a shard folder again without some repositories or files."""
+    from codetune.cli.terminal import print_facts, progress_bar, say
+
+    with progress_bar() as show:
+        removal = remove(folder, settings, show)
+    copies = ", ".join(f"{count:,} in {repo}" for repo, count in list(removal.copies.items())[:10])
+    copies += ", and more" * (len(removal.copies) > 10)
+    if removal.unmatched:
+        say(
+            f"Warning: no document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}.",
+            logging.WARNING,
+        )
+    if copies and not settings.with_copies:
+        say(
+            f"Warning: copies of their text stay in the shards: {copies}. --with-copies removes them too.",
+            logging.WARNING,
+        )
+    if json:
+        print(dumps(dataclasses.asdict(removal), indent=2))
+        return
+    print_facts(
+        [
+            ("Removed from the ledger", f"{removal.documents:,} documents"),
+            ("Removed from the shards", f"{removal.stored:,} documents, {removal.tokens:,} tokens"),
+            *([("  of which copies", copies)] if copies and settings.with_copies else []),
+            ("Fingerprint", removal.fingerprint),
+        ]
+    )

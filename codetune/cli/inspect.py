@@ -1,0 +1,74 @@
+"""`codetune inspect`."""
+
+import os
+import sys
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from codetune.cli.flags import Json, with_flags_of
+from codetune.errors import UsageError
+from codetune.report import is_run, read_run, write_report
+from codetune.shards import inspect_folder, read_examples
+
+if TYPE_CHECKING:
+    from codetune.shards.examples import Example
+
+
+@with_flags_of()
+def command(
+    folder: Annotated[str, typer.Argument(help="A shard folder, its URL, or a training run.", metavar="DIR")],
+    show: Annotated[
+        int | None, typer.Option(help="Print this many examples, with what is trained.", min=1)
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a report as one page.", metavar="FILE")] = None,
+    color: Annotated[
+        bool | None, typer.Option("--color/--no-color", help="By default, on a terminal.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show what a shard folder holds, or how a run went."""
+    from codetune.cli.summary import contents, origins
+    from codetune.cli.terminal import print_facts, progress_bar, say
+
+    if color is not None and (json or not show):
+        raise UsageError("--color has no effect without --show, or with --json. Leave it out.")
+    if show and is_run(folder):
+        raise UsageError(f"{folder} is a training run, and --show prints shards. Name the run's --shards.")
+    if html:
+        with progress_bar() as on_progress:
+            write_report(folder, html, on_progress)
+        say(f"Wrote {html}.")
+    if is_run(folder):
+        run = read_run(Path(folder))
+        print(dumps(vars(run), indent=2)) if json else print_facts(run.facts())
+    elif show and json:
+        examples = read_examples(folder, show)
+        spans = [[{"text": text, "trained": is_trained} for text, is_trained in e.spans()] for e in examples]
+        print(dumps([{"row": e.row, "spans": own} for e, own in zip(examples, spans, strict=True)], indent=2))
+    elif show:
+        _print_examples(
+            read_examples(folder, show),
+            sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color,
+        )
+    elif json:
+        print(inspect_folder(folder).model_dump_json(indent=2))
+    else:
+        manifest = inspect_folder(folder)
+        settings = [
+            (f"  {name}", value) for name, value in manifest.settings.items() if value not in (None, [])
+        ]
+        print_facts([*origins(manifest), *contents(manifest), ("Settings", ""), *settings])
+
+
+def _print_examples(examples: "list[Example]", color: bool) -> None:
+    from codetune.cli.terminal import harmless
+
+    start, end = ("\x1b[32m", "\x1b[0m") if color else ("⟦", "⟧")
+    print(f"Tokens that are {start}trained{end} are marked. The others are only read.")
+    for number, example in enumerate(examples, 1):
+        counts = f"{len(example.tokens):,} tokens, {sum(example.trained):,} trained"
+        print(f"\n--- Example {number}, in row {example.row}: {counts} ---")
+        print("".join(start * trained + harmless(text) + end * trained for text, trained in example.spans()))

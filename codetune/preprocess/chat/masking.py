@@ -1,0 +1,156 @@
+"""A conversation to token ids, and the mask of those that are trained.
+
+Nothing is found by searching for a marker that a message could quote. To learn where an answer lies, the
+conversation is rendered again with a private character in that answer's place: what stays the same is template.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from tokenizers import AddedToken
+
+from codetune.errors import CodetuneError
+from codetune.preprocess.chat.templates import RejectedError, render
+from codetune.preprocess.document import Conversation, Document, Message
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.tokenizing import TextEncoder
+from codetune.shards.rows import Array
+from codetune.shards.tokenizer import Tokenizer
+
+# From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
+_REAL, _SPELLED, _PLACE = 0x100000, 0x108000, "\U0010fffd"
+_PRIVATE = re.compile("[\U00100000-\U0010ffff]")
+_PLACEHOLDER: Message = {"role": "assistant", "content": _PLACE}
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, name: str) -> None:
+        """`name` is what messages call the template."""
+        self._tokenizer, self._name = tokenizer, name
+        bare = replace(tokenizer, definition={**tokenizer.definition, "post_processor": None})
+        self._text = TextEncoder(bare, fast=False)
+        controls = [t for t in tokenizer.definition["added_tokens"] if t["content"] in self._text.control]
+        self._real, self._spelled = (
+            {t["content"]: chr(base + index) * len(t["content"]) for index, t in enumerate(controls)}
+            for base in (_REAL, _SPELLED)
+        )
+        self._unspelled = {stand_in: text for text, stand_in in self._spelled.items()}
+        self._control = re.compile("|".join(map(re.escape, sorted(self._real, key=len, reverse=True))))
+        self._either = re.compile("|".join([self._control.pattern, *self._unspelled]))
+        flags = ("lstrip", "rstrip", "normalized", "single_word")
+        built = self._text.reference
+        built.add_tokens([AddedToken(self._real[t["content"]], **{f: t[f] for f in flags}) for t in controls])
+        self._own_ids = np.arange(built.get_vocab_size() + len(controls))
+        for token in controls:
+            self._own_ids[built.token_to_id(self._real[token["content"]])] = token["id"]
+        self.ending, self.end_token = self._ending()
+        self._end_of_turn = re.compile(rf"\s*(?:{self._control.pattern})|{re.escape(self.ending)}|")
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """The ids after which a model writes its answer."""
+        text = render(self._tokenizer, self._protected(Conversation(messages)), asking=True)
+        return list(self._own_ids[self._encode(text)[0]].tolist())
+
+    def example(self, document: Document, settings: PreprocessSettings) -> tuple[Array, Array] | str:
+        """The ids and their mask, or the reason to drop the document."""
+        assert document.conversation
+        if _PRIVATE.search(document.text):
+            return "untokenizable"
+        conversation, row = self._protected(document.conversation), settings.seq_length
+        try:
+            text = render(self._tokenizer, conversation)
+        except RejectedError:
+            return "rejected_by_template"
+        ids, offsets = self._encode(text)
+        if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
+            return "untokenizable"
+        if len(ids) > row and settings.too_long == "drop":
+            return "too_long"
+        is_cut, ids, (starts, stops) = len(ids) > row, ids[:row], offsets[:row].T
+        mask = np.zeros(len(ids), bool)
+        document.source_bytes, document.characters = 0, int(stops[-1])
+        for start, end, end_of_turn in self._answers(conversation, text, document.location):
+            if start >= document.characters:
+                break
+            mask |= (stops > start) & (starts < (end_of_turn if settings.train_on_eos else end))
+            document.source_bytes += len(
+                self._as_written(text[start : min(end, document.characters)]).encode()
+            )
+        if not mask[1:].any():
+            return "prompt_too_long" if is_cut else "no_answer"
+        changes = {
+            "truncated": is_cut,
+            "altered_by_template": any(
+                m.get("content", "").strip() not in text for m in conversation.messages
+            ),
+            "altered_by_tokenizer": self._text.alters(document.text.replace("\x1e", "")),
+        }
+        document.changes += [name for name, applies in changes.items() if applies]
+        return self._own_ids[ids].astype(self._text.dtype), mask
+
+    def _answers(self, conversation: Conversation, text: str, place: str) -> Iterator[tuple[int, int, int]]:
+        """Where each trained answer starts and ends in `text`, and where its turn ends."""
+        messages, is_asked = conversation.messages, False
+        for index, message in enumerate(messages):
+            is_asked |= message["role"] != "assistant"
+            if message["role"] != "assistant" or not is_asked or message.get("weight") == 0:
+                continue
+            before, found, after = self._around(conversation, index, _PLACEHOLDER).partition(_PLACE)
+            asking = self._around(conversation._replace(messages=messages[:index]), index, None)
+            start = len(asking if asking and text.startswith(asking) else before)
+            end = len(text) - len(after)
+            if not (
+                found
+                and text.startswith((asking or before, before))
+                and text.endswith(after)
+                and start <= end
+            ):
+                raise CodetuneError(
+                    f"The {self._name} renders the rest of {place} differently for each answer, "
+                    "so the answers cannot be told from it. Pass another with --template, such as chatml."
+                )
+            without_calls = {"content": ""} | {key: v for key, v in message.items() if key != "tool_calls"}
+            if message.get("tool_calls") and self._around(conversation, index, without_calls) == text:
+                raise CodetuneError(
+                    f"The {self._name} leaves out tool calls, and {place} has one. Pass --template chatml."
+                )
+            yield start, end, self._end_of_turn.match(text, end).end()  # type: ignore[union-attr]
+
+    def _around(self, conversation: Conversation, index: int, message: Message | None) -> str:
+        """The text with `message` at `index`, or with a question left open there. Empty if it is rejected."""
+        messages = conversation.messages
+        changed = [*messages[:index], message, *messages[index + 1 :]] if message else messages
+        try:
+            return render(self._tokenizer, conversation._replace(messages=changed), asking=not message)
+        except RejectedError:
+            return ""
+
+    def _ending(self) -> tuple[str, str | None]:
+        """What follows an answer up to and including the token that ends its turn, and that token."""
+        try:
+            text = render(self._tokenizer, Conversation([{"role": "user", "content": "Hello"}, _PLACEHOLDER]))
+        except RejectedError as error:
+            raise CodetuneError(
+                f"The {self._name} fails ({error}). Mend it, or pass another --template."
+            ) from error
+        if text.count(_PLACE) != 1 or "Hello" not in text:
+            raise CodetuneError(f"The {self._name} does not show each of `messages` once. Check --template.")
+        after = text.partition(_PLACE)[2]
+        found = self._control.search(after)
+        return (after[: found.end()], found[0]) if found else ("", None)
+
+    def _protected(self, conversation: Conversation) -> Conversation:
+        return conversation.edited(
+            lambda text: self._control.sub(lambda found: self._spelled[found[0]], text)
+        )
+
+    def _as_written(self, text: str) -> str:
+        return self._either.sub(lambda found: self._unspelled.get(found[0], found[0]), text)
+
+    def _encode(self, text: str) -> tuple[Array, Array]:
+        """Stand-ins are as long as their tokens, so the offsets are those of `text`."""
+        text = self._either.sub(lambda found: self._real.get(found[0]) or self._unspelled[found[0]], text)
+        encoding = self._text.reference.encode(text, add_special_tokens=False)
+        return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)

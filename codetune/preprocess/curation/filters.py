@@ -1,0 +1,67 @@
+"""Quality filters, with the values of BigCode's pipeline for The Stack. Each returns its reason, or None."""
+
+import re
+import string
+
+import numpy as np
+
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.spy.literals import lift
+
+_ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
+_HEAD = re.compile(r"(?:[^\n]{0,1000}\n?){5}")
+_GENERATED = re.compile(
+    r"\b(?:auto(?:matically)?[- ]?generated(?= (?:by|from|file|code|with|using|on)\b| ?[^\w ]|$)"
+    r"|generated (?:automatically|by (?:django|the protocol buffer))|generated\b.*\bdo not (?:edit|modify))|@generated"
+)
+_LITERAL = re.compile(r'(^[ \t]*[rRuU]?"(?=[ \t]*(?:#|\r?$))|#)|"', re.MULTILINE)
+
+
+def low_quality(text: str, settings: PreprocessSettings) -> str | None:
+    return _long_lines(text, settings) or _few_letters(text, settings) or _generated(text, settings)
+
+
+def comment_share(python: str, settings: PreprocessSettings) -> str | None:
+    """Of the characters, in comments and in strings that have their lines to themselves, as docstrings do."""
+    if (settings.min_comment_share, settings.max_comment_share) == (0, 1):
+        return None
+    lifted = lift(python)
+    marks = _LITERAL.findall(lifted.skeleton)
+    share = sum(len(text) for text, mark in zip(lifted.literals, marks, strict=True) if mark) / len(python)
+    if share < settings.min_comment_share:
+        return "few_comments"
+    return "mostly_comments" if share > settings.max_comment_share else None
+
+
+def is_allowed(licenses: list[str] | None, allowed: tuple[str, ...]) -> bool:
+    """A repository's licences may each cover other files, so all of them must be allowed."""
+    names = {name.strip().lower() for entry in allowed for name in entry.split(",")}
+    return bool(licenses) and all(name.strip().lower() in names for name in licenses or ())
+
+
+def _long_lines(text: str, settings: PreprocessSettings) -> str | None:
+    if text.isascii() and "\r" not in text:  # Most files, for which no list of lines need be made.
+        breaks = np.flatnonzero(np.frombuffer(f"\n{text.removesuffix(chr(10))}\n".encode(), np.uint8) == 10)
+        lines = len(breaks) - 1
+        longest, total = (breaks[1:] - breaks[:-1]).max() - 1, breaks[-1] - lines
+    else:
+        lengths = list(
+            map(len, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n"))
+        )
+        lines, longest, total = len(lengths), max(lengths), sum(lengths)
+    if longest > settings.max_line_length:
+        return "long_line"
+    return "long_mean_line" if total > settings.max_mean_line_length * lines else None
+
+
+def _few_letters(text: str, settings: PreprocessSettings) -> str | None:
+    needed, data = settings.min_alphanumeric * len(text), text.encode()
+    enough_in_ascii = len(data) - len(data.translate(None, _ALPHANUMERIC)) >= needed
+    return None if enough_in_ascii or sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
+
+
+def _generated(text: str, settings: PreprocessSettings) -> str | None:
+    """By what its first five lines say."""
+    head = _HEAD.match(text)[0].lower()  # type: ignore[index]
+    says_so = "generated" in head and any(map(_GENERATED.search, head.splitlines()))
+    return "generated" if says_so and not settings.keep_generated else None

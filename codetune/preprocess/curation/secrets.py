@@ -1,0 +1,82 @@
+"""Finds credentials by their shape. Only the secret's own characters are replaced, so the code still parses."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from codetune.preprocess.document import Document
+
+REDACTED = "REDACTED"
+
+# The group of each is the secret. They must also be valid for RE2, which has no look-around.
+_TOKENS = [
+    r"((?:AKIA|ASIA)[A-Z0-9]{16})\b",  # AWS
+    r"(?i:secret_?access_?key|aws_?secret(?:_?key)?)\W{1,8}([A-Za-z0-9/+]{40})(?:[^\w/+]|$)",
+    r"(?:AccountKey|SharedAccessKey)=([A-Za-z0-9/+]{40,}=*)",  # Azure
+    r"(AIza[\w-]{35}|GOCSPX-[\w-]{28}|ya29\.[\w-]{40,})",  # Google
+    r"(gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{50,}|glpat-[\w-]{20,})",  # GitHub, GitLab
+    r"(xox[abeprs]-[0-9]+-[A-Za-z0-9-]{10,})",  # Slack
+    r"hooks\.slack\.com/services/T\w+/B\w+/(\w{20,})",
+    r"discord(?:app)?\.com/api/webhooks/\d+/([\w-]{40,})",
+    r"([sr]k_(?:live|test)_[A-Za-z0-9]{20,})",  # Stripe
+    r"\b(sk-(?:proj|ant|svcacct|admin)-[\w-]{32,}|sk-[A-Za-z0-9]{32,})",  # OpenAI, Anthropic
+    r"\b(hf_[A-Za-z0-9]{34,}|npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{50,})\b",
+    r"(SG\.[\w-]{22}\.[\w-]{43})",  # SendGrid
+    r"[0-9]:(AA[\w-]{33})\b",  # Telegram
+    r"\b(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{20,})",  # A signed JSON Web Token
+    r"""://[^\s:/'"]*:([^\s/'"{}<>\\]+)@[\w\[{$%]""",  # A password in a URL
+]
+_TOKEN = re.compile("|".join(_TOKENS), re.ASCII)
+_STAND_IN = re.compile(
+    rf"(?i)pass(?:word|wd)?|pwd?|secret|token|\*+|x+|\.+|%(?:\(\w+\))?s|\$[A-Z_]+|{REDACTED}"
+)
+
+_KEY_OPENS = r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+_BASE64 = "[A-Za-z0-9+/]"
+_KEY = re.compile(rf"({_KEY_OPENS})(?=.{{0,400}}?{_BASE64}{{40}})((?:(?!-----[BE]).){{0,16000}})", re.DOTALL)
+# A line of a key, however the lines are quoted and joined. Only its last may be short.
+_KEY_LINE = re.compile(
+    rf"""(?<!\\){_BASE64}{{40,}}+=*|(?<!\\)[A-Za-z0-9/]{_BASE64}*+=*(?=(?:\\[nr]|[\s"',+#\\]|b["'])*+\0)"""
+)
+
+
+def handle(documents: list[Document], mode: str) -> list[Document]:
+    """Redacts or drops those with a secret, and returns the ones that stay."""
+    for document in _suspects(documents, [document.text for document in documents]):
+        conversation = document.conversation
+        document.change(
+            conversation.edited(redact) if conversation else redact(document.text), "secret_redacted"
+        )
+        if mode == "drop" and "secret_redacted" in document.changes:
+            document.dropped = "secret"
+    return [document for document in documents if not document.dropped]
+
+
+def redact_origins(documents: list[Document]) -> None:
+    """A repository may be named by a URL with a token in it, and the ledger keeps that name."""
+    for document in _suspects(documents, [f"{d.repo} {d.path} {d.location}" for d in documents]):
+        document.repo = document.repo and redact(document.repo)
+        document.path, document.location = document.path and redact(document.path), redact(document.location)
+
+
+def redact(text: str) -> str:
+    return _TOKEN.sub(_without_token, _KEY.sub(_without_key, text))
+
+
+def _suspects(documents: list[Document], texts: list[str]) -> list[Document]:
+    """One pass of RE2 over all of them is a hundred times as fast as Python's `re`."""
+    found = pc.match_substring_regex(pa.array(texts, pa.large_string()), f"{_TOKEN.pattern}|{_KEY_OPENS}")
+    return [documents[index] for index in pc.indices_nonzero(found).to_pylist()]
+
+
+def _without_token(found: re.Match[str]) -> str:
+    start, end = (place - found.start() for place in found.span(found.lastindex or 0))
+    return (
+        found[0] if _STAND_IN.fullmatch(found[0][start:end]) else found[0][:start] + REDACTED + found[0][end:]
+    )
+
+
+def _without_key(found: re.Match[str]) -> str:
+    end = "\0" * found.string.startswith("-----END", found.end())
+    return found[1] + _KEY_LINE.sub(REDACTED, found[2] + end).removesuffix(end)

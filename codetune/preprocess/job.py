@@ -1,0 +1,64 @@
+"""All that is settled before any document is curated: the sources, the tokenizer, and what decides the bytes."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from codetune.preprocess.curation.contamination import passages_of
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources import open_sources, read_records
+from codetune.preprocess.sources.unit import UNIT_BYTES, Source
+from codetune.preprocess.vocabulary import Vocabulary, prepare_vocabulary
+from codetune.preprocess.workers import usable_cores
+from codetune.progress import OnProgress
+from codetune.shards.manifest import Model, hash_lines
+from codetune.shards.models import ModelFiles, find_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: PreprocessSettings
+    sources: list[Source]
+    model: ModelFiles
+    vocabulary: Vocabulary
+    passages: list[str]  # Of the benchmarks that --decontaminate names.
+
+    @property
+    def worker_count(self) -> int:
+        characters = sum(source.size * source.characters_per_byte for source in self.sources)
+        return self.settings.workers or min(usable_cores(), 1 + int(characters / UNIT_BYTES))
+
+    def identity(self) -> dict[str, Any]:
+        """The manifest's fields that are known before any work. Files that options name count by their content."""
+        template = self.vocabulary.template
+        by_content = {
+            "eos_token": self.vocabulary.tokenizer.config["eos_token"],
+            "template": template and f"{template.name} ({hash_lines([template.jinja]):.12})",
+            "decontaminate": f"{len(self.passages)} passages ({hash_lines(self.passages):.12})"
+            if self.passages
+            else None,
+        }
+        return {
+            "kind": self.sources[0].kind,
+            "model": Model(id=self.model.id, revision=self.model.revision),
+            "seq_length": self.settings.seq_length,
+            "tokenizer": self.vocabulary.info(),
+            "settings": self.settings.recorded() | by_content,
+            "sources": [source.description for source in self.sources],
+        }
+
+
+def prepare_job(settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool = True) -> Job:
+    sources = open_sources(settings, on_progress, checksums=checksums)
+    settings = replace(settings.resolved(sources[0].kind), out=settings.out.absolute())
+    model = find_model(settings.model)
+    if model.context and settings.seq_length > model.context:
+        log.warning(
+            "--seq-length %d exceeds the %d positions of %s, so only another model can train on this folder.",
+            *(settings.seq_length, model.context, settings.model),
+        )
+    vocabulary = prepare_vocabulary(settings, model, sources[0].kind)
+    passages = {text for name in settings.decontaminate for text in passages_of(read_records(name), name)}
+    return Job(settings, sources, model, vocabulary, sorted(passages))

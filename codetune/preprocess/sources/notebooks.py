@@ -1,0 +1,40 @@
+"""A Jupyter notebook as one source file: its code cells, with IPython's own commands made comments."""
+
+import json
+import re
+
+from codetune.preprocess.document import Document
+from codetune.preprocess.languages import PYTHON, canonical
+from codetune.spy.syntax import is_python
+
+LARGEST = 64_000_000  # Bytes. Outputs make a notebook far larger than its code.
+
+_COMMAND = re.compile(r"^([ \t]*)((?:[\w, ]+=\s*)?[%!].*|\??[\w.]+\?+[ \t]*)$", re.MULTILINE)
+_RUNS_PYTHON = ("%%time", "%%capture", "%%prun")
+
+
+def is_notebook(name: str) -> bool:
+    return name.strip().lower().endswith(".ipynb")
+
+
+def read_notebook(document: Document) -> None:
+    """Replaces the document's JSON by its code."""
+    try:
+        notebook = json.loads(document.text)
+        about = notebook.get("metadata", {})
+        language = about.get("kernelspec", {}).get("language") or about.get("language_info", {}).get("name")
+        document.language = canonical(language or PYTHON)
+        cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+        cells = [_plain(cell) if document.language == PYTHON else cell for cell in cells if cell.strip()]
+        document.change("\n".join(cell.strip("\n") + "\n" for cell in cells), "notebook_code_cells")
+        document.text.encode()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        document.text, document.dropped = "", "bad_record"
+
+
+def _plain(cell: str) -> str:
+    if is_python(cell):
+        return cell
+    if cell.lstrip().startswith("%%") and not cell.lstrip().startswith(_RUNS_PYTHON):
+        return "".join(f"# {line}" for line in cell.splitlines(keepends=True))
+    return _COMMAND.sub(lambda found: f"{found[1]}{'pass  ' * bool(found[1])}# {found[2]}", cell)

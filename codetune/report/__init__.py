@@ -1,0 +1,20 @@
+"""One HTML page about a shard folder or a training run. It has no script, and needs no network."""
+
+from pathlib import Path
+
+from codetune.files import write_text
+from codetune.progress import OnProgress, ignore_progress
+from codetune.report.runs import Run, is_run, read_run
+
+__all__ = ["Run", "is_run", "read_run", "write_report"]
+
+
+def write_report(folder: str | Path, file: str | Path, on_progress: OnProgress = ignore_progress) -> None:
+    """`folder` is a shard folder, its URL, or the --out of a run, finished or not."""
+    from codetune.report.pages import (
+        run_page,
+        shards_page,
+    )  # Late, so that `--help` need not wait for matplotlib.
+
+    page = run_page(read_run(Path(folder))) if is_run(folder) else shards_page(str(folder), on_progress)
+    write_text(Path(file), page.encode(errors="backslashreplace").decode())

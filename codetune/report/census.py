@@ -1,0 +1,40 @@
+"""Adds up a ledger for the report, one file at a time."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from codetune.shards.rows import Array
+
+LENGTH_EDGES = 2 ** np.arange(0, 28, 0.5)
+COLUMNS = ["repo", "licenses", "language", "dropped", "pieces"]
+
+_MOST_NAMES = 200_000  # Beyond this many repositories the smallest are forgotten, and count as "others".
+
+
+@dataclass
+class Census:
+    lengths: Array = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1, np.int64))
+    tokens_by: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def count(self, ledger: pa.Table) -> None:
+        kept = ledger.filter(pc.is_null(ledger["dropped"])).combine_chunks()
+        lengths = pc.struct_field(pc.list_flatten(kept["pieces"]), "length").fill_null(0).to_numpy()
+        tokens = np.bincount(pc.list_parent_indices(kept["pieces"]).to_numpy(), lengths, len(kept)).astype(
+            np.int64
+        )
+        self.lengths += np.histogram(tokens, LENGTH_EDGES)[0]
+        names = {
+            "Language": kept["language"],
+            "Repository": kept["repo"],
+            "Licence": pc.binary_join(kept["licenses"], ", "),
+        }
+        for title, column in names.items():
+            counts = self.tokens_by[title]
+            for name, count in zip(column.to_pylist(), tokens.tolist(), strict=True):
+                counts[name or "not stated"] += count
+            if len(counts) > _MOST_NAMES:
+                self.tokens_by[title] = Counter(dict(counts.most_common(_MOST_NAMES // 2)))

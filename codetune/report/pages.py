@@ -1,0 +1,107 @@
+"""Gathers what each page shows, and fills page.html with it. Jinja escapes every value."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jinja2
+
+from codetune.progress import OnProgress, Progress
+from codetune.report import plots
+from codetune.report.census import COLUMNS, LENGTH_EDGES, Census
+from codetune.report.runs import Run
+from codetune.shards.examples import examples
+from codetune.shards.ledger import read_ledger
+from codetune.shards.remote import Place, local_files
+from codetune.shards.verify import check_file
+from codetune.units import size_text
+
+_BARS = 10
+_SAMPLE_ROWS = 3
+
+
+class Bar(NamedTuple):
+    name: str
+    count: int  # type: ignore[assignment]
+    share: float
+    kind: str = ""
+
+
+def shards_page(name: str, on_progress: OnProgress) -> str:
+    place, census = Place(name), Census()
+    manifest = place.manifest()
+    for done, path in enumerate(manifest.ledger_files):
+        on_progress(Progress("Reading the ledger", done, len(manifest.ledger_files), "files"))
+        folder = local_files(place, manifest, [path])
+        check_file(folder, path, manifest.files[path])
+        census.count(read_ledger(folder, path, COLUMNS))
+    documents, splits, savings = manifest.documents, manifest.splits, manifest.savings
+    tokens, read = sum(split.tokens for split in splits.values()), max(documents.read, 1)
+    facts = [
+        ("Tokens", f"{tokens:,}"),
+        ("Documents kept", f"{documents.kept:,} of {documents.read:,}"),
+        ("Row fill", f"{manifest.row_fill:.1%}"),
+        (
+            "Characters per token",
+            f"{sum(split.characters for split in splits.values()) / max(tokens, 1):.2f}",
+        ),
+        ("On disk", size_text(sum(shard.bytes for shard in manifest.shards))),
+    ]
+    fates = [Bar(name, split.documents, split.documents / read) for name, split in splits.items()]
+    fates += [Bar(f"dropped: {reason}", n, n / read, "dropped") for reason, n in documents.dropped.items()]
+    fates += [Bar(f"kept, changed: {step}", n, n / read, "changed") for step, n in documents.changed.items()]
+    bars = {
+        f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in census.tokens_by.items()
+    }
+    if savings and savings.plain_tokens and documents.changed.get("spy"):
+        share = savings.stored_tokens / savings.plain_tokens
+        bars[f"SPy saved {1 - share:.1%} of the tokens in a sample"] = [
+            Bar("as Python", savings.plain_tokens, 1, "changed"),
+            Bar("as stored", savings.stored_tokens, share),
+        ]
+    sampled = examples(place, manifest, max(-(-splits["train"].rows // _SAMPLE_ROWS), 1))
+    return _fill(
+        title=place.folder.resolve().name if place.folder else str(place).rpartition("/")[2],
+        subtitle=f"Packed {manifest.kind} for {manifest.model.id}, in rows of {manifest.seq_length:,} tokens",
+        facts=facts,
+        fates=fates,
+        plots={"Lengths": plots.lengths(census.lengths, LENGTH_EDGES, manifest.seq_length)},
+        bars=bars,
+        rows={row: list(pieces) for row, pieces in itertools.groupby(sampled, lambda example: example.row)},
+        sources=manifest.sources,
+        settings={"fingerprint": manifest.fingerprint, "parent": manifest.parent, **manifest.settings},
+    )
+
+
+def run_page(run: Run) -> str:
+    series = {
+        "Loss": (
+            "nats per token",
+            {"training": run.series("loss"), "validation": run.series("eval_loss")},
+            False,
+        ),
+        "Validation": ("bits per source byte", {"": run.series("eval_bits_per_byte")}, False),
+        "Learning rate": ("rate", {"": run.series("learning_rate")}, True),
+        "Speed": ("tokens per second", {"": run.series("tokens_per_second")}, True),
+    }
+    return _fill(
+        title=run.name,
+        subtitle=f"Training of {run.settings['model']}" if "model" in run.settings else "A training run",
+        facts=run.facts(),
+        plots={title: plots.curves(*plot) for title, plot in series.items() if any(plot[1].values())},
+        settings=run.settings,
+    )
+
+
+def _largest(counts: Mapping[str, int], total: int) -> list[Bar]:
+    largest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:_BARS]
+    bars = [Bar(name, count, count / max(total, 1)) for name, count in largest]
+    rest = total - sum(count for _, count in largest)
+    return [*bars, Bar("all others", rest, rest / total, "changed")] if rest > 0 else bars
+
+
+def _fill(**values: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
+    )
+    return pages.get_template("page.html").render(values)

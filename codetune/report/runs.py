@@ -1,0 +1,47 @@
+"""What a training run has written so far."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    is_finished: bool
+    steps: int | None  # That were planned; unknown before the first checkpoint, as are the settings.
+    settings: dict[str, Any]
+    metrics: list[dict[str, Any]]
+
+    def series(self, name: str) -> list[tuple[int, float]]:
+        lines = (line for line in self.metrics if isinstance(line.get(name), int | float))
+        return [(line["step"], line[name]) for line in lines if math.isfinite(line[name])]
+
+    def facts(self) -> list[tuple[str, object]]:
+        step = max((line["step"] for line in self.metrics), default=0)
+        facts: list[tuple[str, object]] = [
+            ("State", "finished" if self.is_finished else "unfinished"),
+            ("Steps", f"{step:,}" + (f" of {self.steps:,}" if self.steps else "")),
+        ]
+        if tokens := self.series("tokens"):
+            facts.append(("Tokens", f"{tokens[-1][1]:,}"))
+        for name, title in (("eval_loss", "Validation loss"), ("eval_bits_per_byte", "Bits per byte")):
+            if values := [f"{value:.3f}" for _, value in self.series(name)]:
+                facts.append((title, f"{values[0]} → {values[-1]}" if len(values) > 1 else values[0]))
+        if speeds := sorted(value for _, value in self.series("tokens_per_second")):
+            facts.append(("Tokens per second", f"{speeds[len(speeds) // 2]:,.0f}"))
+        return facts
+
+
+def is_run(folder: str | Path) -> bool:
+    return Path(folder, "metrics.jsonl").is_file()
+
+
+def read_run(folder: Path) -> Run:
+    from codetune.train.checkpoints import FINAL, checkpoints_in, read_metrics, read_state
+
+    state = next(filter(None, map(read_state, reversed(checkpoints_in(folder).values()))), None)
+    is_finished = (folder / FINAL).is_dir() and (state is None or state.step == state.steps)
+    steps, settings = (state.steps, state.identity) if state else (None, {})
+    return Run(folder.resolve().name, is_finished, steps, settings, read_metrics(folder))

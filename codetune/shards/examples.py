@@ -1,0 +1,66 @@
+"""Stored tokens as text again, for people to see what is trained."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tokenizers
+
+from codetune.shards.manifest import Manifest
+from codetune.shards.reader import Row, SplitReader
+from codetune.shards.remote import Place, local_files
+from codetune.shards.rows import ends
+from codetune.shards.verify import check_shard, checked_tokenizer
+
+_CONTEXT = 4  # A character has at most this many bytes, and so this many tokens.
+
+
+@dataclass(frozen=True)
+class Example:
+    """One piece of a row: a conversation, a document, or a row's length of one."""
+
+    row: int
+    tokens: list[str]  # A token that holds the start of a character is empty, and the last has all of it.
+    trained: list[bool]
+
+    def spans(self) -> list[tuple[str, bool]]:
+        runs = itertools.groupby(zip(self.tokens, self.trained, strict=True), key=lambda pair: pair[1])
+        return [("".join(text for text, _ in run), is_trained) for is_trained, run in runs]
+
+
+def first_examples(place: Place, count: int) -> list[Example]:
+    return list(itertools.islice(examples(place, place.manifest()), count))
+
+
+def examples(place: Place, manifest: Manifest, step: int = 1) -> Iterator[Example]:
+    """Of every `step`th training row."""
+    folder = local_files(place, manifest, manifest.tokenizer_files)
+    tokenizer = checked_tokenizer(folder, manifest).build()
+    reader, first = SplitReader(folder, manifest, "train"), 0
+    for shard in manifest.splits["train"].shards:
+        if numbers := range(first + -first % step, first + shard.rows, step):
+            check_shard(local_files(place, manifest, [shard.path]), manifest, shard, fingerprint=False)
+        for number in numbers:
+            yield from _pieces(reader[number], number, tokenizer)
+        first += shard.rows
+
+
+def _pieces(row: Row, number: int, tokenizer: tokenizers.Tokenizer) -> Iterator[Example]:
+    trained = np.ones(len(row.tokens), bool) if row.mask is None else row.mask
+    for start, end in itertools.pairwise(ends(row.piece_lengths).tolist()):
+        texts = _texts(row.tokens[start:end].tolist(), tokenizer)
+        yield Example(number, texts, [False, *trained[start + 1 : end].tolist()])
+
+
+def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:
+    """Each is decoded after the one before it, because SentencePiece drops the space that opens a text."""
+    texts, before, start = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        text = tokenizer.decode(ids[before:end], skip_special_tokens=False)
+        if text.endswith("\ufffd") and end - start < _CONTEXT and end < len(ids):
+            texts.append("")
+        else:
+            texts.append(text[len(tokenizer.decode(ids[before:start], skip_special_tokens=False)) :])
+            before, start = start, end
+    return texts
