@@ -1,7 +1,10 @@
 """The benchmark corpus: every non-empty .py file of ten pinned wheels, downloaded once into benchmarks/work/."""
 
+import ast
 import functools
 import importlib.util
+import json
+import random
 import subprocess
 import sys
 import zipfile
@@ -52,3 +55,17 @@ def parquet(name="corpus", copies=1):
             records = [record | {"content": comment + record["content"]} for record in files(name)]
             pq.write_table(pa.Table.from_pylist(records), path, row_group_size=200)
     return folder
+
+
+def pairs(count=400):
+    """A JSONL file of short functions, each with its docstring as the prompt."""
+    found = {}
+    for record in files():
+        for node in ast.parse(record["content"]).body:
+            if isinstance(node, ast.FunctionDef) and node.body[1:] and (prompt := ast.get_docstring(node)):
+                node.body, node.decorator_list = node.body[1:], []
+                if 30 < len(prompt) < 300 and len(function := ast.unparse(node)) < 500:
+                    found[prompt] = {"prompt": prompt, "completion": function}
+    chosen = random.Random(0).sample(list(found.values()), count)
+    (path := WORK / f"pairs-{count}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in chosen))
+    return path

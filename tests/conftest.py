@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +50,7 @@ def run_process(*arguments, env=None, input=None, command=(COMMAND,)):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CODETUNE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture
@@ -137,3 +139,9 @@ def learn(tmp_path_factory):
         return train(TrainSettings(shards=str(folder), out=out, max_steps=steps, **settings)).final
 
     return run
+
+
+@pytest.fixture
+def own_shards(shards):
+    """A copy that a test may change."""
+    return Path(shutil.copytree(shards, "mine"))

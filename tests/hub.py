@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on loopback, for the real client to talk to."""
 
+import base64
 import hashlib
 import json
 import re
@@ -32,6 +33,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos = {}  # By "datasets/owner/name" or "models/owner/name".
         self.served = {}  # Bytes, by file.
+        self.commits = []  # The paths of each.
         self.cut_short = 0  # How many of the next large replies break off halfway.
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0", "HF_TOKEN": TOKEN}
@@ -54,6 +56,10 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.query = parse_qs(url.query)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if url.path in ("/api/repos/create", "/api/validate-yaml"):
+            return (
+                self.create() if url.path.endswith("create") else self.reply({"errors": [], "warnings": []})
+            )
         route = re.fullmatch(
             r"/(api/)?(?:(datasets|models)/)?([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", url.path
         )
@@ -69,6 +75,35 @@ class Handler(BaseHTTPRequestHandler):
         return getattr(self, action.replace("-", "_"))(name, repo, path)
 
     do_HEAD = do_POST = do_GET
+
+    def create(self):
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.fail(401, "Unauthorized")
+        asked = json.loads(self.body)
+        name = f"{asked['type']}s/{asked['organization']}/{asked['name']}"
+        status = 409 if name in self.server.repos else 200
+        self.server.repos.setdefault(
+            name, Repo(private=asked.get("private") or asked.get("visibility") == "private")
+        )
+        return self.reply({"url": f"{self.server.url}/{name}"}, status)
+
+    def preupload(self, name, repo, path):
+        files = json.loads(self.body)["files"]
+        self.reply(
+            {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+        )
+
+    def commit(self, name, repo, path):
+        changes = [(line["key"], line["value"]) for line in map(json.loads, self.body.splitlines())][1:]
+        for kind, change in changes:
+            if kind == "file":
+                repo.files[change["path"]] = base64.b64decode(change["content"])
+            else:
+                del repo.files[change["path"]]
+        self.server.commits.append([change["path"] for _, change in changes])
+        self.reply(
+            {"commitOid": repo.commit, "commitUrl": f"{self.server.url}/datasets/{name}/commit/{repo.commit}"}
+        )
 
     def auth_check(self, name, repo, path):
         self.reply({})

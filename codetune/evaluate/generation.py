@@ -43,9 +43,8 @@ def chat_request(speaker: Speaker, prompt: str, system: str | None = None) -> Re
         raise CodetuneError(
             f"The model's chat template refuses this ({error}). Leave out --system."
         ) from error
-    last = speaker.text_after(ids[-1:])
-    if len(ids) > 1 and last.isascii() and last:
-        return Request(ids[:-1], Course((last,)))
+    if len(ids) > 1 and speaker.text_after(ids[-1:]) == " ":
+        return Request(ids[:-1], Course((" ",)))
     return Request(ids, Course())
 
 

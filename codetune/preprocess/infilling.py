@@ -45,7 +45,7 @@ class Infiller:
         key, room = document.key.to_bytes(8), settings.seq_length - len(self._bos) - 4
         if draw(settings.seed, "fim", key) >= settings.fim_rate:
             return None
-        examples, waiting = [], _divided(document.text, len(ids) / room)[::-1]
+        examples, waiting = list[Array](), _divided(document.text, len(ids) / room)[::-1]
         while waiting:
             text = waiting.pop()
             example = self._example(text, f"{document.key} {len(examples)}".encode(), settings)

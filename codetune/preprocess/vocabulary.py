@@ -67,7 +67,7 @@ def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: st
 def _with_template(vocabulary: Vocabulary, settings: PreprocessSettings) -> Vocabulary:
     """The tokenizer carries the template, and names the token that ends an answer as `eot_token`."""
     encoder = TextEncoder(vocabulary.tokenizer, fast=False)
-    bos = "".join(map(encoder.reference.id_to_token, encoder.bos))
+    bos = "".join(str(encoder.reference.id_to_token(number)) for number in encoder.bos)
     template = choose_template(settings.template, vocabulary.tokenizer.chat_template, bos)
     if template.name == "chatml":
         texts = ("\n\n", f"\n{vocabulary.tokenizer.config['eos_token']}")

@@ -120,7 +120,7 @@ class Manifest(_Record, frozen=True):
     def listing(self) -> dict[str, tuple[str, int | None]]:
         """Every file but the manifest, with its SHA-256 and, for a shard, its size."""
         shards = {shard.path: (shard.sha256, shard.bytes) for shard in self.shards}
-        return {path: (sha256, None) for path, sha256 in self.files.items()} | shards
+        return {**{path: (sha256, None) for path, sha256 in self.files.items()}, **shards}
 
     @property
     def tokenizer_files(self) -> list[str]:

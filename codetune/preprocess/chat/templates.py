@@ -1,10 +1,11 @@
 """Chat templates. Whatever --template names becomes Jinja, which travels with the tokenizer into the model."""
 
+import functools
 import json
 import re
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.preprocess.document import Conversation
@@ -27,7 +28,7 @@ _CHATML = """\
 _FORMAT = """\
 {%% for message in messages %%}
     {%%- if message.role == 'assistant' %%}{{- (message.content or '') + %(end)s + eos_token }}
-    {%%- elif message.role not in ('system', 'user') %%}{{- raise_exception('A format string has no place for tools.') }}
+    {%%- elif message.role not in ('system', 'user') %%}{{- raise_exception('This format has no place for tools.') }}
     {%%- else %%}
         {%%- if loop.first or loop.previtem.role != 'system' %%}{{- %(start)s }}{%%- endif %%}
         {{- message.content + ('\\n\\n' if message.role == 'system' else %(middle)s) }}
@@ -68,18 +69,26 @@ def render(tokenizer: Tokenizer, conversation: Conversation, *, asking: bool = F
     """As `apply_chat_template`, in its sandbox. With `asking`, up to where the next answer starts."""
     from transformers.utils.chat_template_utils import render_jinja_template  # This imports no torch.
 
+    tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
     try:
-        texts, _ = render_jinja_template(
+        rendered = render_jinja_template(
             [conversation.messages],
             tools=conversation.tools,
-            chat_template=tokenizer.chat_template,
+            chat_template=_without_clock(str(tokenizer.chat_template)),
             add_generation_prompt=asking,
-            strftime_now=TODAY.strftime,
-            **{name: text for name, text in tokenizer.config.items() if isinstance(text, str)},
+            strftime_now="",  # Any call that is left fails, and does not tell the time.
+            **tokens,
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise RejectedError(first_line(error)) from error
-    return str(texts[0])
+    return str(rendered[0][0])
+
+
+@functools.lru_cache(4)
+def _without_clock(jinja: str) -> str:
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda found: _literal(TODAY.strftime(found[2])), jinja
+    )
 
 
 def _from_format(text: str) -> str:

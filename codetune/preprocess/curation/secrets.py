@@ -37,7 +37,7 @@ _BASE64 = "[A-Za-z0-9+/]"
 _KEY = re.compile(rf"({_KEY_OPENS})(?=.{{0,400}}?{_BASE64}{{40}})((?:(?!-----[BE]).){{0,16000}})", re.DOTALL)
 # A line of a key, however the lines are quoted and joined. Only its last may be short.
 _KEY_LINE = re.compile(
-    rf"""(?<!\\){_BASE64}{{40,}}+=*|(?<!\\)[A-Za-z0-9/]{_BASE64}*+=*(?=(?:\\[nr]|[\s"',+#\\]|b["'])*+\0)"""
+    rf"""(?<!\\){_BASE64}{{40,}}+=*|(?<!\\)(?![bru]["'])[A-Za-z0-9/]{_BASE64}*+=*(?=(?:\\[nr]|[\s"',+#\\]|[bru]["'])*+\0)"""
 )
 
 

@@ -15,7 +15,7 @@ from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.local import is_local, is_saved_with_splits, open_local
 from codetune.preprocess.sources.unit import Source, Unit
-from codetune.progress import OnProgress, ignore_progress
+from codetune.progress import OnProgress
 from codetune.shards.models import looks_like_hub_id
 from codetune.shards.remote import is_url, shown
 from codetune.units import size_text

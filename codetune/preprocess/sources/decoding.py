@@ -27,4 +27,6 @@ def guess_encoding(start: bytes, is_whole: bool = True) -> str | None:
     sample = start if is_whole or b"\0" in start else start[: start.rfind(b"\n") + 1]
     matches = charset_normalizer.from_bytes(sample, cp_isolation=_SAVED_BY_PEOPLE, preemptive_behaviour=False)
     best = min(matches, key=lambda m: (m.chaos, "cp1252" not in m.could_be_from_charset), default=None)
-    return best and ("cp1252" if "cp1252" in best.could_be_from_charset else best.encoding)
+    if best is None:
+        return None
+    return "cp1252" if "cp1252" in best.could_be_from_charset else best.encoding

@@ -48,6 +48,7 @@ def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tup
             elif mark == b"}" and not depth:
                 yield from take(position)
     if depth or in_string:
+        line += buffer.count(b"\n", start, len(buffer) - len(buffer[start:].lstrip()))
         raise CodetuneError(
             f"{name} ends inside the record at line {line}. Mend its brackets, or get it again."
         )

@@ -48,7 +48,9 @@ def _of_lines(
         if block and not block.isspace():
             columns = columns or _columns(_lines(block, 1), file, settings)
             if file.is_plain:
-                yield Chunk(partial(_read_range, file, offset, len(block), columns, line), size, columns.kind)
+                yield Chunk(
+                    partial(_read_range, file, offset, len(block), columns, line), len(block), columns.kind
+                )
             else:
                 yield Chunk(partial(_parse, block, file.name, columns, line), size, columns.kind)
         line, offset = line + block.count(b"\n"), offset + len(block) + skipped

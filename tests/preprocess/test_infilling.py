@@ -1,0 +1,52 @@
+import re
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests import tiny
+
+TEXTS = [tiny.program(n) + f"name = 'é中🙂 <fim_middle> {n}'\n" for n in range(40)]
+FLAGS = ("--no-spy", "--seq-length", 96)
+
+
+def restored(folder, document, sentinels):
+    """The document's text, and the order of each of its examples."""
+    prefix, suffix, middle = map(folder.tokenizer.token_to_id, sentinels)
+    text, orders = "", []
+    opening = folder.tokenizer.encode("a", add_special_tokens=False).ids
+    for ids in folder.pieces(document):
+        assert [ids.count(token) for token in (prefix, suffix, middle)] == [1, 1, 1]
+        assert ids[0] == prefix
+        second, third = ids.index(suffix), ids.index(middle)
+        parts = (ids[1:second], ids[third + 1 : -1], ids[second + 1 : third])
+        text += "".join(folder.tokenizer.decode(opening + part)[1:] for part in parts)
+        orders.append("SPM" if second == 1 else "PSM")
+    return text, orders
+
+
+@pytest.mark.parametrize("spelling", ["<fim_{}>", "<fim-{}>", "<|fim_{}|>", "added", "sentencepiece"])
+def test_each_example_lies_whole_in_a_row_and_nothing_is_lost(prepare, tmp_path, spelling):
+    sentinels = [
+        (spelling if "{" in spelling else "<fim_{}>").format(part) for part in ("prefix", "suffix", "middle")
+    ]
+    if spelling == "sentencepiece":
+        own = tiny.save_tokenizer(tmp_path / "own", tiny.sentencepiece(legacy=True), eos_token="</s>")
+    else:
+        own = tiny.save_tokenizer(
+            tmp_path / "own", tiny.byte_level([tiny.EOS, *sentinels * ("{" in spelling)])
+        )
+    folder = prepare(TEXTS, *FLAGS, "--fim-rate", 1, "--tokenizer", own)
+    texts, orders = zip(*(restored(folder, document, sentinels) for document in folder.kept), strict=True)
+    assert list(texts) == TEXTS
+    assert {order for own in orders for order in own} == {"PSM", "SPM"}
+    assert list(folder.manifest["tokenizer"]["added_tokens"]) == sentinels * ("{" not in spelling)
+    loaded = AutoTokenizer.from_pretrained(folder.path / "tokenizer")
+    assert loaded.encode("".join(sentinels)) == [folder.tokenizer.token_to_id(name) for name in sentinels]
+
+
+def test_the_rate_is_a_share_of_the_documents(prepare, attempt):
+    folder = prepare(TEXTS, *FLAGS, "--fim-rate", 0.5)
+    plain = [text for text in folder.texts() if not re.match("<fim_prefix>", text)]
+    assert 10 < folder.changed["fim"] == len(TEXTS) - len(plain) < 30
+    assert set(plain) < set(TEXTS)
+    attempt(TEXTS, "--fim-rate", 0.5).refused("--no-spy", code=2)

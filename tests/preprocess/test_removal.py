@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+CODE = [
+    {"content": tiny.program(n), "repo": f"owner{n // 20}/repo{n // 10}", "path": f"{n}.py"}
+    for n in range(60)
+]
+CHAT = [{"prompt": r["path"], "completion": "a" * n + "b", "repo": r["repo"]} for n, r in enumerate(CODE)]
+FLAGS = ("--seq-length", 96, "--shard-size", 700, "--validation-fraction", 0.2)
+
+
+def content(folder):
+    columns = ["input_ids", "completion_mask"][: len(folder.rows()[0]) - 1]
+    return [
+        (row["content_hash"], row["split"], [folder.pieces(row, c) for c in columns]) for row in folder.kept
+    ]
+
+
+@pytest.mark.parametrize(
+    ("records", "flags"), [(CODE, ()), (CHAT, ()), (CODE, ("--no-spy", "--fim-rate", 0.5))]
+)
+def test_the_pieces_equal_those_of_a_run_that_never_saw_the_repository(codetune, prepare, records, flags):
+    whole = prepare(records, *FLAGS, *flags, "--dedup", "none", out="whole")
+    never = prepare([r for r in records if r["repo"] != "owner1/repo2"], *FLAGS, *flags, "--dedup", "none")
+    Path("corpus.jsonl").unlink()
+    codetune("remove", whole, "--repo", "Owner1/Repo2", "--out", "new").ok()
+    codetune("verify", "new").ok()
+    new = tiny.Folder("new")
+    assert content(new) == content(never)
+    assert new.manifest["documents"] == never.manifest["documents"]
+    assert sum(len(row["input_ids"]) for row in new.rows()) == never.manifest["splits"]["train"]["tokens"]
+    assert new.manifest["parent"] == whole.manifest["fingerprint"]
+    assert "repo2" not in repr(new.ledger) + repr(new.files())
+
+
+@pytest.mark.parametrize("packing", ["concat", "none"])
+def test_other_packings_keep_each_text_and_can_be_cut_twice(codetune, prepare, packing):
+    whole = prepare(CODE, *FLAGS, "--no-spy", "--packing", packing)
+    codetune("remove", whole, "--repo", "owner0/*", "--out", "once").ok()
+    codetune(
+        "remove", "once", "--path", "33.py", "--hash", whole.ledger[41]["content_hash"], "--out", "twice"
+    ).ok()
+    assert tiny.Folder("twice").texts() == [CODE[n]["content"] for n in range(20, 60) if n not in (33, 41)]
+
+
+@pytest.mark.parametrize("dedup", ["exact", "none"])
+def test_a_copy_under_another_name_is_told_and_goes_only_when_asked(codetune, prepare, dedup):
+    folder = prepare([*CODE[:30], CODE[0] | {"repo": "late/fork"}], "--no-spy", "--dedup", dedup)
+    told = codetune("remove", folder, "--repo", "late/fork", "--out", "a").ok().err
+    assert "1 in owner0/repo0" in told
+    assert "--with-copies" in told
+    assert CODE[0]["content"] in tiny.Folder("a").texts()
+    codetune("remove", folder, "--repo", "late/fork", "--out", "b", "--with-copies").ok()
+    assert tiny.Folder("b").texts() == [record["content"] for record in CODE[1:30]]
+
+
+def test_a_list_and_names_that_match_nothing(codetune, prepare):
+    folder = prepare(CODE)
+    Path("out.txt").write_bytes(
+        "# Asked\r\nhttps://github.com/owner0/repo1.git\r\n\r\n 55.py\r\nno/such\r\n".encode("utf-16")
+    )
+    result = json.loads(codetune("remove", folder, "--list", "out.txt", "--out", "new", "--json").ok().out)
+    assert (result["documents"], result["unmatched"]) == (11, ["no/such"])
+    codetune("remove", folder, "--repo", "no/such", "--out", "other").refused("no/such")
+    codetune("remove", folder, "--path", "1.py", "--out", "new").refused("--overwrite")
+    codetune("remove", folder, "--path", "1.py", "--out", folder).refused("itself", code=2)
+    codetune("remove", folder, *(f"--repo=owner{n}/*" for n in range(3)), "--out", "other").refused("every")
+    assert not list(Path("other").iterdir())

@@ -1,0 +1,122 @@
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from codetune import CodetuneError
+from codetune.shards import copy_folder, read_examples
+from codetune.shards.remote import Place
+from tests import tiny
+from tests.conftest import run_process
+from tests.hub import Repo, running_hub
+from tests.shards.test_verify import SHARD, edit_manifest, flip
+
+TRAIN = ("--out", "run", "--max-steps", 2, "--global-batch", 2)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
+    for name, value in (settings | {"ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    filesystem = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    filesystem.mkdir("team")
+    yield filesystem
+    filesystem.rm("team", recursive=True)
+    server.stop()
+
+
+def test_a_local_copy_is_equal_and_replaces_nothing_unasked(codetune, shards, prepare):
+    codetune("copy", shards, "copied").ok()
+    assert tiny.Folder("copied").files() == shards.files()
+    other = prepare(["x = 1"])
+    codetune("copy", other, "copied").refused("--overwrite")
+    codetune("copy", other, "copied", "--overwrite").ok()
+    assert tiny.Folder("copied").files() == other.files()
+    Path("project").mkdir()
+    Path("project/README.md").write_text("Mine")
+    codetune("copy", shards, "project", "--overwrite").refused("README.md")
+
+
+@pytest.mark.parametrize("target", ["copied", "memory://copied"])
+def test_a_copy_resumes_and_has_no_manifest_until_it_is_whole(shards, own_shards, monkeypatch, target):
+    monkeypatch.setattr("codetune.shards.copying._BATCH_FILES", 1)
+    last = "validation/00000.arrow"
+    flip(own_shards / last)
+    with pytest.raises(CodetuneError, match=last):
+        copy_folder(own_shards, target)
+    assert Place(target).manifest_bytes() is None
+    flip(own_shards / last)
+    (own_shards / SHARD).unlink()  # It has arrived, so it is not needed again.
+    copy_folder(own_shards, target)
+    copy_folder(target, "back")
+    assert tiny.Folder("back").files() == shards.files()
+
+
+@pytest.mark.slow
+def test_a_folder_trains_from_s3_when_source_and_original_are_gone(codetune, prepare, model, s3):
+    folder, url = prepare([tiny.program(n) for n in range(20)], "--seq-length", 64), "s3://team/shards/v1"
+    codetune("copy", folder, url).ok()
+    codetune("copy", folder, "s3://nobodys/shards").refused("bucket")
+    shutil.rmtree(folder)
+    Path("corpus.jsonl").unlink()
+    codetune("verify", url).ok()
+    assert json.loads(codetune("inspect", url, "--json").ok().out) == folder.manifest
+    codetune("train", "--shards", url, "--model", model, *TRAIN, "--dry-run").ok()
+    assert not list(Path("cache").rglob("*.arrow"))
+    codetune("train", "--shards", url, "--model", model, *TRAIN).ok()
+    assert folder.manifest["fingerprint"] in Path("run/final/README.md").read_text()
+
+    s3.pipe(f"{url}/{SHARD}", b"damaged")
+    codetune("verify", url).refused(SHARD)
+    codetune("train", "--shards", url, "--model", model, *TRAIN, "--overwrite").ok()  # From the cache.
+    flip(next(Path("cache").glob(f"{folder.manifest['fingerprint']}*/{SHARD}")))
+    codetune("train", "--shards", url, "--model", model, *TRAIN, "--overwrite").refused(SHARD)
+
+
+@pytest.mark.slow
+def test_a_source_may_lie_on_s3(prepare, s3):
+    s3.pipe(
+        {"team/raw/a.jsonl": b'{"code": "a"}', "team/raw/b.csv": b"code\nb\n", "team/raw/notes.txt": b"c"}
+    )
+    assert prepare("s3://team/raw", "--no-spy").texts() == ["a", "b"]
+    assert prepare("s3://team/raw/*.csv", "--no-spy").texts() == ["b"]
+
+
+def test_runs_that_share_a_cache_fetch_each_file_once(shards, monkeypatch):
+    copy_folder(shards, "memory://shared")
+    fetched, fetch = [], Place.fetch
+    monkeypatch.setattr(
+        Place, "fetch", lambda place, path, *rest: (fetched.append(path), fetch(place, path, *rest))
+    )
+    with ThreadPoolExecutor(6) as threads:
+        examples = list(threads.map(read_examples, ["memory://shared"] * 6, [2] * 6))
+    assert examples == [read_examples(shards, 2)] * 6
+    assert sorted(fetched) == ["tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json", SHARD]
+
+
+@pytest.mark.slow
+def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards, tmp_path):
+    terms, url = "https://example.com/terms", "hf://datasets/team/shards"
+    edit_manifest(own_shards, lambda manifest: manifest["sources"][0].update(terms=terms))
+    with running_hub(tmp_path / "home") as hub:
+        run_process("copy", own_shards, url, env=hub.env | {"HF_TOKEN": ""}).refused("hf auth login")
+        assert terms in run_process("copy", own_shards, url, env=hub.env).ok().err
+        assert hub.repos["datasets/team/shards"].private
+        assert hub.commits[-1] == ["manifest.json"]
+        assert hub.repos["datasets/team/shards"].files == tiny.Folder(own_shards).files()
+        run_process("train", "--shards", url, *TRAIN, env=hub.env).ok()
+        hub.repos["datasets/team/open"] = Repo({".gitattributes": b""})
+        assert "public" in run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).ok().err
+        run_process("verify", "hf://datasets/team/open/v1", env=hub.env).ok()
