@@ -50,7 +50,7 @@ def test_secrets_are_replaced_and_reach_no_output(attempt):
     texts = [
         f"value_{n} = '{form.format(secret)}'\n" for n, (form, secret) in enumerate(SECRETS.items())
     ] + QUOTED_KEYS
-    repo = "https://me:{}@example.com/a.git".format(hidden := made_up(12))
+    repo = f"https://me:{(hidden := made_up(12))}@example.com/a.git"
     outcome = attempt([{"content": text, "repo": repo} for text in texts], *PLAIN, "--filters", "none").ok()
     folder = tiny.Folder("out")
     assert folder.changed == {"secret_redacted": len(texts)}
