@@ -28,9 +28,8 @@ def stored_ids():
     folder, reference, texts = tiny.Folder(OUT), Tokenizer.from_pretrained(corpus.SMOLLM2), corpus.texts()
     reference.encode_special_tokens = True
     equal = sum(folder.ids(row) == [*reference.encode(texts[row["id"]]).ids, 0] for row in folder.kept)
-    print(
-        f"{len(folder.ledger):,} read, dropped {folder.dropped}; {equal:,} of {len(folder.kept):,} have the ids of tokenizers."
-    )
+    print(f"{len(folder.ledger):,} read, and dropped: {folder.dropped}.")
+    print(f"{equal:,} of {len(folder.kept):,} have the ids that tokenizers gives.")
 
 
 def secrets():
@@ -82,7 +81,7 @@ def contamination(benchmark):
         row["dropped"] == "contaminated" for row in ledger_of(texts + planted, "--decontaminate", benchmark)
     ]
     print(
-        f"Contaminated: {sum(hits[len(texts) :])} of {len(tasks)} planted tasks, {sum(hits[: len(texts)])} corpus files."
+        f"Contaminated: {sum(hits[len(texts) :])} of {len(tasks)} planted, {sum(hits[: len(texts)])} real files."
     )
 
 

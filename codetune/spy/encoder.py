@@ -52,6 +52,8 @@ def encode(text: str) -> str:
         skeleton, open_blocks = encode_lines(logical_lines(lifted.skeleton))
     except LazyImportError:
         raise error_at(text, text.find("lazy"), "lazy imports are newer than Python 3.14") from None
+    except LookupError:  # The fast parser gives a tab another width than Python does.
+        raise error_at(text, max(text.find("\t"), 0), "tabs and spaces are mixed inconsistently") from None
     return finish(skeleton + BLOCK_END * open_blocks, lifted.literals)
 
 

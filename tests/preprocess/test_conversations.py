@@ -265,7 +265,8 @@ CLEANED = {
     "def f():\n    print(1)\n": "def f():\n    pass\n",
     "print(\n  1,\n)\nprinter = P()\n": "printer = P()\n",
     "print(1); x = 2\ny = 3; assert y\nif y: print(2)": "x = 2\ny = 3\nif y: pass",
-    "# Gone\ns = '''\n# Title\nprint(1)\n'''  # stays\nlog.print(print(s))\n": "s = '''\n# Title\nprint(1)\n'''  # stays\nlog.print(print(s))\n",
+    "# Gone\ns = '''\n# Title\nprint(1)\n'''  # stays\n": "s = '''\n# Title\nprint(1)\n'''  # stays\n",
+    "log.print(print(s))\n": "log.print(print(s))\n",
     "    # A body\n    assert x\n    return x\n": "    return x\n",
 }
 
