@@ -28,8 +28,8 @@ class Census:
         )
         self.lengths += np.histogram(tokens, LENGTH_EDGES)[0]
         names = {
-            "Language": kept["language"],
             "Repository": kept["repo"],
+            "Language": kept["language"],
             "Licence": pc.binary_join(kept["licenses"], ", "),
         }
         for title, column in names.items():

@@ -49,7 +49,7 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     ]
     fates = [Bar(name, split.documents, split.documents / read) for name, split in splits.items()]
     fates += [Bar(f"dropped: {reason}", n, n / read, "dropped") for reason, n in documents.dropped.items()]
-    fates += [Bar(f"kept, changed: {step}", n, n / read, "changed") for step, n in documents.changed.items()]
+    fates += [Bar(f"changed: {step}", n, n / read, "changed") for step, n in documents.changed.items()]
     bars = {
         f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in census.tokens_by.items()
     }

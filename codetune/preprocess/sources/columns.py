@@ -162,11 +162,11 @@ def _key(name: str) -> str:
 
 
 def _text(value: object) -> str | None:
-    return None if value is None or value == "" else str(value)
+    return None if value is None else str(value).strip() or None
 
 
 def _licenses(value: object) -> list[str] | None:
     """A list that went through a CSV file is a text such as ['MIT', 'Apache-2.0']."""
     if isinstance(value, str) and value.startswith("["):
         value = re.findall(r"""["']([^"']+)["']""", value)
-    return [str(name) for name in (value if isinstance(value, list) else [value]) if name] or None
+    return list(filter(None, map(_text, value if isinstance(value, list) else [value]))) or None

@@ -20,11 +20,12 @@ def guess_encoding(start: bytes, is_whole: bool = True) -> str | None:
     """None if nothing fits. A stray byte in UTF-8 must cost one record, not garble all the others."""
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(start, is_whole)
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if 2 * text.count("\ufffd") <= beyond_ascii and "\0" not in text[:100]:
+    is_wide = 4 * start.count(0, 0, 200) > len(start[:200])  # UTF-16 without a BOM is valid UTF-8 too.
+    if 2 * text.count("\ufffd") <= beyond_ascii and not is_wide:
         return "utf-8"
     import charset_normalizer
 
-    sample = start if is_whole or b"\0" in start else start[: start.rfind(b"\n") + 1]
+    sample = start if is_whole or is_wide else start[: start.rfind(b"\n") + 1]
     matches = charset_normalizer.from_bytes(sample, cp_isolation=_SAVED_BY_PEOPLE, preemptive_behaviour=False)
     best = min(matches, key=lambda m: (m.chaos, "cp1252" not in m.could_be_from_charset), default=None)
     if best is None:
