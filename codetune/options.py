@@ -1,6 +1,7 @@
 """Declares a setting once, as a dataclass field. The flags, the TOML file and the checks are views of it."""
 
 import dataclasses
+import re
 import typing
 from pathlib import Path
 from typing import Any, Literal, NewType, TypeVar
@@ -39,6 +40,10 @@ def check_options(settings: Any) -> None:
             items = [value] if isinstance(value, str | Path | float | int) else value
             object.__setattr__(settings, field.name, tuple(choices[0](item) for item in items))
         elif Path in (field.type, *choices):
+            if re.match(r"\w\w+:/", str(value)):
+                raise UsageError(
+                    f"{flag(field.name)} takes a local path. `codetune copy` moves shards to a URL."
+                )
             object.__setattr__(settings, field.name, Path(value).expanduser())
         elif kind is Literal and value not in choices:
             raise UsageError(f"{flag(field.name)} takes one of {', '.join(choices)}, not {value!r}.")

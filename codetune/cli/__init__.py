@@ -52,6 +52,8 @@ def main() -> None:
     if not debug:
         for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
             os.environ.setdefault(name, "error")
+        for name in ("distributed", "distributed.client", "distributed.batched", "tornado.application"):
+            logging.getLogger(name).disabled = True
     command = typer.main.get_command(app)
     # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
     words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]

@@ -1,6 +1,7 @@
 """From a prompt to Python: builds the request that a model expects, and reads its reply."""
 
 import sys
+from dataclasses import replace
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.evaluate.settings import GenerateSettings, Generation
@@ -11,6 +12,7 @@ from codetune.preprocess.chat.templates import RejectedError
 from codetune.preprocess.infilling import Infiller, sentinels_of
 from codetune.shards.models import find_model
 from codetune.spy import decode_leniently
+from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.lexing import State, advance
 from codetune.spy.prompts import Prompt, encode_prompt
 
@@ -20,6 +22,10 @@ _CUT_SHORT = "the model had not finished at --max-new-tokens, or at the end of i
 def run(settings: GenerateSettings) -> Generation:
     prompt = _read_prompt(settings)
     speaker = Speaker(find_model(settings.model), settings.trust_remote_code)
+    if settings.spy and not PLACEHOLDERS.keys() <= speaker.tokenizer.ids.keys():
+        raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
+    if settings.spy is not None:
+        speaker.dialect = replace(speaker.dialect, spy=settings.spy, chat=False)
     if settings.suffix is not None:
         reply = speaker.write([_gap_request(speaker, prompt, settings.suffix)], settings)[0]
         middle = speaker.text_after(reply.ids)
@@ -75,7 +81,7 @@ def code_request(speaker: Speaker, python: str) -> Request:
         prompt = encode_prompt(python) if speaker.dialect.spy else Prompt(python)
     except ValueError as error:
         raise CodetuneError(
-            f"The prompt is not the start of a Python program ({error}). Put prose in a comment or a docstring."
+            f"The prompt is not the start of a Python program ({error}). Put prose in a comment, or pass --no-spy."
         ) from error
     ids = speaker.encoder.encode([prompt.spy])[0].tolist()
     whole, kept = speaker.text_of(ids), len(ids)

@@ -34,6 +34,7 @@ class GenerateSettings(Sampling):
     chat: bool | None = option(
         None, "Prompt", "Apply the chat template. By default, as the model was trained."
     )
+    spy: bool | None = option(None, "Prompt", "Convert code to SPy and back. By default, as it was trained.")
     raw: bool = option(False, "Prompt", "Print the model's own text, such as SPy, and not Python.")
 
     def __post_init__(self) -> None:
@@ -41,7 +42,8 @@ class GenerateSettings(Sampling):
         refuse_together(self, "prompt", "prompt_file")
         refuse_together(self, "suffix", "system")
         if self.chat:
-            refuse_unused(self, "with --chat", "suffix")
+            refuse_unused(self, "with --chat", "suffix", "spy")
+        refuse_together(self, "suffix", "spy")
 
 
 @dataclass(frozen=True)

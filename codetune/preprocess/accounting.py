@@ -67,7 +67,7 @@ def write_part(recipe: Recipe, part: LedgerPart) -> Account:
         "pieces": _pieces(recipe, part, ids),
     }
     ledger = pa.table(columns)
-    write_ledger(recipe.settings.out / ledger_path(part.number), ledger)
+    write_ledger(recipe.scratch.staged / ledger_path(part.number), ledger)
 
     tally = Tally()
     tally.count(ledger)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from codetune import __version__
-from codetune.errors import CodetuneError, first_line
+from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.files import write_text
 from codetune.preprocess.workers import Workers
 
@@ -26,6 +26,8 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
         import distributed
     except ImportError as error:
         raise CodetuneError("--cluster needs Dask. Install codetune with its extra, [cluster].") from error
+    if "://" in address and not address.startswith(("tcp://", "tls://", "ws://", "wss://", "ucx://")):
+        raise UsageError("--cluster takes a Dask scheduler's address, such as tcp://host:8786.")
     try:
         client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -33,7 +35,9 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
 
     @functools.lru_cache(1)
     def threads(second: int) -> int:
-        return max(int(sum(client.nthreads().values())), 1)
+        if not (count := int(sum(client.nthreads().values()))):
+            log.warning("The cluster has no workers. Waiting for one; Ctrl-C keeps the finished work.")
+        return max(count, 1)
 
     with client:
         _check_workers(client, work)
@@ -56,6 +60,8 @@ def _check_workers(client: Any, work: Path) -> None:
         answers = client.run(_report, note)
     except ImportError as error:
         raise CodetuneError(f"A worker cannot run codetune ({error}). Install it on every worker.") from error
+    finally:
+        note.unlink()
     for worker, (version, seen) in answers.items():
         if version != __version__:
             raise CodetuneError(

@@ -33,10 +33,11 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     samples, planner = [], Planner(settings.without_amounts())
     for number, source in enumerate(job.sources):
         on_progress(Progress("Sampling", number, len(job.sources), "sources"))
-        if units := _spread(source):
+        if units := _spread(source, settings.limit):
             started = time.monotonic()
             records = pa.concat_tables(mapper.map(unit).records for unit in units)
             scale = max(source.size / max(sum(unit.size for unit in units), 1), 1)
+            records = records.slice(0, settings.limit)
             samples.append(_Sample(records, scale, time.monotonic() - started))
             planner.add(records, units[0].held_out)
     if not any(len(sample.records) for sample in samples):
@@ -51,7 +52,8 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
             documents[fate] += sample.scale  # type: ignore[assignment]
             tokens[fate] += count * sample.scale
     read, train = documents.total(), max(tokens[str(FATES[TRAIN])], 1)
-    share = min(1, (settings.limit or read) / read, (settings.max_tokens or train) / train)
+    held_out = (settings.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
+    share = min(1, (settings.limit or read) / read, ((settings.max_tokens or train) + held_out) / train)
     splits = [str(FATES[split]) for split in (TRAIN, VALIDATION)]
     stored = sum(tokens[split] for split in splits) * share
     return Forecast(
@@ -65,15 +67,16 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     )
 
 
-def _spread(source: Source) -> list[Unit]:
+def _spread(source: Source, limit: int | None) -> list[Unit]:
     """Units at even steps through as much of the source as can be listed in a moment."""
     units: list[Unit] = []
-    step, deadline = 1, time.monotonic() + _SECONDS_TO_LOOK
+    step, read, deadline = 1, 0.0, time.monotonic() + _SECONDS_TO_LOOK
     for number, unit in enumerate(source.units()):
         if number % step == 0:
             units.append(unit)
         if len(units) > 2 * _UNITS:
             units, step = units[::2], 2 * step
-        if time.monotonic() > deadline:
+        read += unit.size * source.documents_per_byte
+        if time.monotonic() > deadline or (limit and read >= limit):
             break
     return units

@@ -28,7 +28,6 @@ class Recipe:
 
     settings: PreprocessSettings
     scratch: Scratch
-    identity: str  # A hash, which keeps a worker that outlives a run from using that run's tokenizer.
     vocab_size: int
     template_name: str | None  # For conversations.
     fast: bool

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from codetune.preprocess.estimate import check_disk, disk_needed
 from codetune.preprocess.job import Job, prepare_job
 from codetune.preprocess.mapping import Recipe, map_unit
 from codetune.preprocess.planning import FATES, MAPPED_OUT, TRAIN, VALIDATION, Plan, Planner, Window
-from codetune.preprocess.resuming import finished_already
+from codetune.preprocess.resuming import finished_already, start_or_resume
 from codetune.preprocess.scratch import Scratch
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sharding import pack_window, units_of
@@ -31,7 +32,7 @@ from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
 from codetune.shards.finish import Tally, finish_folder
 from codetune.shards.ledger import ledger_path
-from codetune.shards.manifest import Manifest, Savings, Shard, hash_lines
+from codetune.shards.manifest import Manifest, Savings, Shard
 
 log = logging.getLogger(__name__)
 
@@ -45,38 +46,37 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
         job.identity(),
     )
 
-    with destination.claim(settings.out) as work:
-        scratch = Scratch(work)
-        if manifest := finished_already(settings.out, scratch, identity, settings.overwrite):
+    with destination.claim(settings.out) as work, _start_workers(job, work) as workers:
+        if not settings.overwrite and (manifest := finished_already(settings.out, identity)):
             return manifest
         check_disk(disk_needed(sources, settings, tokenizer.size, job.worker_count), settings)
-        recipe = _write_recipe(job, scratch, identity)
+        recipe = _write_recipe(job, start_or_resume(settings.out, work, identity, settings.overwrite))
 
-        with _start_workers(job, scratch) as workers:
-            plan = _map_with_checked_tokenizer(recipe, sources, workers, on_progress)
-            if not (plan.fates == TRAIN).any():
-                _refuse_empty(recipe, plan)
-            windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
-            shards = _pack(recipe, plan, windows, workers, on_progress)
-            files, tally, savings = _write_ledger(recipe, plan, windows, workers)
+        plan = _map_with_checked_tokenizer(recipe, sources, workers, on_progress)
+        if not (plan.fates == TRAIN).any():
+            _refuse_empty(recipe, plan)
+        windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
+        shards = _pack(recipe, plan, windows, workers, on_progress)
+        files, tally, savings = _write_ledger(recipe, plan, windows, workers)
 
-        destination.remove_partial_files(settings.out)  # Of workers that a cluster lost.
+        _move_into_place(recipe, [*files, *(shard.path for shard in shards)])
         files += [f"tokenizer/{name}" for name in tokenizer.save(settings.out / "tokenizer")]
         return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
 
 
-def _write_recipe(job: Job, scratch: Scratch, identity: dict[str, Any]) -> Recipe:
+def _start_workers(job: Job, work: Path) -> AbstractContextManager[Workers]:
+    return (
+        cluster_workers(job.settings.cluster, work)
+        if job.settings.cluster
+        else local_workers(job.worker_count)
+    )
+
+
+def _write_recipe(job: Job, scratch: Scratch) -> Recipe:
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
     write_text(scratch.passages, json.dumps(job.passages))
-    digest = hash_lines([repr(identity)])
-    return Recipe(job.settings, scratch, digest, tokenizer.size, job.vocabulary.template_name, fast=True)
-
-
-def _start_workers(job: Job, scratch: Scratch) -> AbstractContextManager[Workers]:
-    if job.settings.cluster:
-        return cluster_workers(job.settings.cluster, scratch.folder)
-    return local_workers(job.worker_count)
+    return Recipe(job.settings, scratch, tokenizer.size, job.vocabulary.template_name, fast=True)
 
 
 def _map_with_checked_tokenizer(
@@ -129,8 +129,11 @@ def _map_and_plan(recipe: Recipe, sources: list[Source], workers: Workers, on_pr
 
 def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
+    first = ""
     for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
-        reasons.update(recipe.scratch.read_records(unit)["dropped"][:count].drop_null().to_pylist())
+        records = recipe.scratch.read_records(unit).slice(0, count)
+        reasons.update(records["dropped"].drop_null().to_pylist())
+        first = first or "".join(records["location"][:1].to_pylist())
     destination.clear(recipe.settings.out)
     if not reasons:
         cause = (
@@ -142,7 +145,7 @@ def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
     listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
     raise CodetuneError(
         f"None of the {len(plan.fates):,} documents is left to train on: {listed}. "
-        "Check the source, or relax the options behind these reasons."
+        f"Look at the first, {first}, or relax the options behind these reasons."
     )
 
 
@@ -186,4 +189,22 @@ def _write_ledger(
         log.warning(
             "Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place
         )
+    if count := tally.changed["altered_by_template"]:
+        log.warning(
+            "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
+        )
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
+
+
+def _move_into_place(recipe: Recipe, paths: list[str]) -> None:
+    out, staged = recipe.settings.out, recipe.scratch.staged
+    destination.remove_partial_files(out)
+    for path in paths:
+        (out / path).parent.mkdir(exist_ok=True)
+        if (staged / path).exists():
+            (staged / path).replace(out / path)
+        elif not (out / path).exists():
+            destination.clear(out)
+            raise CodetuneError(
+                f"{path} was deleted from the unfinished work in {out}. Run the command again."
+            )

@@ -1,6 +1,7 @@
 """Honours an opt-out: writes a folder again without some documents, from the stored tokens alone."""
 
 import itertools
+import logging
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,8 +26,10 @@ from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
 from codetune.shards.reader import map_shard
 from codetune.shards.remote import Place, local_files
 from codetune.shards.rows import Array, ends
-from codetune.shards.verify import problems_of
+from codetune.shards.verify import require_whole
 from codetune.shards.writer import shard_path
+
+log = logging.getLogger(__name__)
 
 _INHERITED = ("kind", "model", "seq_length", "tokenizer", "settings", "sources", "savings")
 
@@ -37,16 +40,24 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
     folder = local_files(place, manifest, manifest.listing, on_progress)
     if out.resolve() == folder.resolve():
         raise UsageError("--out is the folder itself, which a crash would then destroy. Name a new one.")
-    if problems := problems_of(Place(str(folder)), on_progress, manifest):
-        raise CodetuneError(next(iter(problems.values())))
+    require_whole(Place(str(folder)), on_progress, manifest)
     selection = select(folder, manifest, settings)
+    by_shard = _placements(folder, manifest)
+    if all(
+        np.isin(old["id"], selection.ids).all() for (split, _), old in by_shard.items() if split == "train"
+    ):
+        raise CodetuneError("That would remove every training document. Delete the folder instead.")
+    if not place.folder:
+        log.warning(
+            "The old shards are also in %s now. Delete that folder when you no longer need them.", folder
+        )
 
     with destination.claim(out):
         if not settings.overwrite and ((out / MANIFEST).exists() or destination.holds_work(out)):
             raise CodetuneError(f"{out} holds other shards. Pass --overwrite, or choose another --out.")
         destination.clear(out)
         try:
-            shards, moved = _write_shards(folder, manifest, selection, out, on_progress)
+            shards, moved = _write_shards(folder, manifest, by_shard, selection, out, on_progress)
             tally = _write_ledger(folder, manifest, selection, moved, out)
             for path in manifest.tokenizer_files:
                 _copy(folder, path, out / path)
@@ -67,11 +78,16 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
 
 
 def _write_shards(
-    folder: Path, manifest: Manifest, selection: Selection, out: Path, on_progress: OnProgress
+    folder: Path,
+    manifest: Manifest,
+    by_shard: dict[tuple[str, int], Array],
+    selection: Selection,
+    out: Path,
+    on_progress: OnProgress,
 ) -> tuple[list[Shard], Array]:
     """Also returns the new place of every piece that stays."""
     shards: list[Shard] = []
-    moved, by_shard, done = [np.empty(0, PLACEMENT)], _placements(folder, manifest), itertools.count(1)
+    moved, done = [np.empty(0, PLACEMENT)], itertools.count(1)
     for split in SPLITS:
         first = len(shards)
         for number, shard in enumerate(manifest.splits[split].shards):
@@ -87,8 +103,6 @@ def _write_shards(
         raise CodetuneError(
             f"The ledger of {folder} names shards that it does not have. Get the folder again."
         )
-    if not any(shard.path.startswith("train/") for shard in shards):
-        raise CodetuneError("That would remove every training document. Delete the folder instead.")
     placements = np.concatenate(moved)
     return shards, placements[np.argsort(placements["id"], kind="stable")]
 

@@ -11,39 +11,51 @@ from codetune.files import write_text
 from codetune.options import flag
 from codetune.preprocess.scratch import Scratch
 from codetune.shards import destination
-from codetune.shards.manifest import MANIFEST, Manifest, read_manifest
+from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manifest
 
 log = logging.getLogger(__name__)
 
 
-def finished_already(
-    out: Path, scratch: Scratch, identity: dict[str, Any], overwrite: bool
-) -> Manifest | None:
-    """The manifest, if this very run is complete. Otherwise leaves the folder ready for it to start or carry on.
+Identity = dict[str, Any]  # The manifest's fields that are known before any work: all that decides the bytes.
 
-    `identity` holds the manifest's fields that are known before any work: all that decides the bytes.
-    """
-    wanted, note = _plain(identity), scratch.folder / "run.json"
-    if not overwrite and (out / MANIFEST).exists():
-        manifest = read_manifest(out)
-        _refuse_change(
-            out, "was made with", _plain({name: getattr(manifest, name) for name in identity}), wanted
+
+def finished_already(out: Path, identity: Identity) -> Manifest | None:
+    """The manifest, if this very run is complete. Refuses a folder that another run made."""
+    if not (out / MANIFEST).exists():
+        return None
+    manifest = read_manifest(out)
+    if manifest.parent:
+        raise CodetuneError(
+            f"{out} was made by `codetune remove`, and this would undo that. Choose another --out."
         )
-        if missing := [
-            p for p in [*manifest.files, *(s.path for s in manifest.shards)] if not (out / p).exists()
-        ]:
-            raise CodetuneError(f"{out / missing[0]} is missing. Pass --overwrite to make the folder again.")
-        log.info("%s is already complete, from the same sources and settings. There is nothing to do.", out)
-        return manifest
-    wanted["codetune version"] = __version__
-    if not overwrite and note.exists() and any(scratch.folder.glob("units/*.records")):
-        _refuse_change(out, "holds unfinished work with", json.loads(note.read_bytes()), wanted)
-        destination.remove_partial_files(out)
+    _refuse_change(
+        out, "was made with", _plain({name: getattr(manifest, name) for name in identity}), _plain(identity)
+    )
+    for path, (_, size) in manifest.listing.items():
+        if not (out / path).exists() or size not in (None, (out / path).stat().st_size):
+            raise CodetuneError(
+                f"{out / path} is missing or cut short. Pass --overwrite to make the folder again."
+            )
+    log.info("%s is already complete, from the same sources and settings. There is nothing to do.", out)
+    return manifest
+
+
+def start_or_resume(out: Path, work: Path, identity: Identity, overwrite: bool) -> Scratch:
+    """Unfinished work of this very run is kept, also with `overwrite`, so that the same command carries on.
+
+    The scratch folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
+    """
+    wanted, note = _plain(identity) | {"codetune version": __version__}, work / "run.json"
+    scratch = Scratch(work / hash_lines([json.dumps(wanted)])[:16])
+    before = json.loads(note.read_bytes()) if note.exists() and any(work.glob("*/units/*.records")) else None
+    if before == wanted and not (out / MANIFEST).exists():
         log.info("Carrying on with the unfinished work in %s.", out)
-    else:
-        destination.clear(out)
-        write_text(note, json.dumps(wanted))
-    return None
+        return scratch
+    if before and not overwrite:
+        _refuse_change(out, "holds unfinished work with", before, wanted)
+    destination.clear(out)
+    write_text(note, json.dumps(wanted))
+    return scratch
 
 
 def _plain(identity: dict[str, Any]) -> dict[str, Any]:

@@ -36,6 +36,11 @@ class Scratch:
     def passages(self) -> Path:
         return self.folder / "passages.json"
 
+    @property
+    def staged(self) -> Path:
+        """Where workers write shards and ledger. Only the holder of the lock moves them into the folder."""
+        return self.folder / "staged"
+
     def records(self, unit: int) -> Path:
         return self.folder / "units" / f"{unit}.records"
 

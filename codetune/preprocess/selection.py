@@ -1,7 +1,9 @@
 """Finds the documents that an opt-out names, and the copies of them that stand under other names."""
 
+import logging
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +13,17 @@ import pyarrow.compute as pc
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.settings import RemoveSettings
+from codetune.preprocess.sources.decoding import guess_encoding
+from codetune.preprocess.sources.walking import printable
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest
 from codetune.shards.rows import Array
 
+log = logging.getLogger(__name__)
+
 _COLUMNS = ["id", "repo", "path", "content_hash", "dropped", "duplicate_of"]
-_ADDRESS = re.compile(r"^https?://[^/]+/|(?:\.git)?/?$")
+_ADDRESS = r"^(?:\w+://[^/]+/|\w+@[^:]+:|(?:www\.)?\w+\.(?:com|org|co)/)|(?:\.git|/\*|/(?:-/)?tree/.*)?/?$"
+_DEEPEST = 4  # Parts of a name that are matched alone: an owner, a repository, a checkout inside it.
 
 
 @dataclass(frozen=True)
@@ -30,25 +37,25 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
     listed = _read_list(settings.list) if settings.list else []
     # For each column, the values that match and the names that they were asked by.
     wanted = {
-        "repo": {_repo(name): name for name in (*settings.repo, *listed)},
+        "repo": {re.sub(_ADDRESS, "", name.strip().lower()): name for name in (*settings.repo, *listed)},
         "path": {name: name for name in (*settings.path, *listed)},
-        "content_hash": {name.lower(): name for name in (*settings.hash, *listed)},
+        "hash": {name.lower(): name for name in (*settings.hash, *listed)},
     }
-    named, matched = [], set[str]()
+    known = {kind: pa.array(map(printable, names), pa.string()) for kind, names in wanted.items()}
+    named, matched, unnamed = [], set[str](), 0
     for path in manifest.ledger_files:
         ledger = read_ledger(folder, path, _COLUMNS)
-        repos = pc.replace_substring_regex(pc.utf8_lower(ledger["repo"]), _ADDRESS.pattern, "")
-        owners = pc.replace_substring_regex(repos, "/.*", "/*")
+        unnamed += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
         hits = np.zeros(len(ledger), bool)
-        for column, values in [
-            ("repo", repos),
-            ("repo", owners),
-            *((c, ledger[c]) for c in list(wanted)[1:]),
-        ]:
-            found = pc.is_in(values, pa.array(list(wanted[column]), pa.string()))
-            matched.update(map(wanted[column].__getitem__, values.filter(found).unique().to_pylist()))
+        for kind, values in _names_of(ledger):
+            found = pc.is_in(values, known[kind])
+            matched.update(
+                wanted[kind].get(value, value) for value in values.filter(found).unique().to_pylist()
+            )
             hits |= found.to_numpy()
         named.append(ledger.filter(hits))
+    if unnamed and wanted["repo"]:
+        log.warning("%d stored documents name no repository, so they could not be checked.", unnamed)
     unmatched = [
         name for name in (*settings.repo, *settings.path, *settings.hash, *listed) if name not in matched
     ]
@@ -74,13 +81,17 @@ def _stored_copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table
     )
 
 
-def _repo(name: str) -> str:
-    return _ADDRESS.sub("", name.strip().lower())
+def _names_of(ledger: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    repos = pc.replace_substring_regex(pc.utf8_lower(ledger["repo"]), _ADDRESS, "")
+    yield "repo", repos
+    for parts in range(_DEEPEST):
+        yield "repo", pc.replace_substring_regex(repos, f"^((?:[^/]*/){{{parts}}}[^/]*)/.*", r"\1")
+    yield "path", ledger["path"]
+    yield "path", pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/")
+    yield "hash", ledger["content_hash"]
 
 
 def _read_list(file: Path) -> list[str]:
-    from codetune.preprocess.sources.decoding import guess_encoding
-
     content = file.read_bytes()
     lines = content.decode(guess_encoding(content) or "utf-8", "replace").removeprefix("\ufeff").splitlines()
-    return [name for line in lines if (name := line.strip().strip('"')) and not name.startswith("#")]
+    return [name for line in lines if (name := re.sub(r"(?:^|\s)#.*", "", line).strip().strip('"'))]

@@ -42,7 +42,7 @@ class PreprocessSettings:
     out: Path = required("Source", "The folder to write.")
     data_dir: str | None = option(None, "Source", "Read only this folder of a Hub dataset or local folder.")
     subset: str | None = option(None, "Source", "The configuration of a Hub dataset.")
-    split: str = option("train", "Source", "The split of a Hub dataset or a saved DatasetDict.")
+    split: str = option("train", "Source", "The split of a Hub dataset, or of a folder that has splits.")
     revision: str | None = option(None, "Source", "A branch, tag or commit of a Hub dataset.")
     text_column: str | None = option(None, "Source", "The column that holds the code. Usually found.")
     include: tuple[str, ...] = option((), "Source", "Read only files that match, as in .gitignore: '*.py'.")
@@ -193,9 +193,9 @@ class RemoveSettings:
 
     out: Path = required("Output", "The new folder.")
     overwrite: bool = option(False, "Output", "Replace what codetune wrote in --out before.")
-    repo: tuple[str, ...] = option((), "Documents", "A repository, or 'OWNER/*'. Repeat it for several.")
+    repo: tuple[str, ...] = option((), "Documents", "A repository or an owner. Repeat it for several.")
     path: tuple[str, ...] = option((), "Documents", "A file's path in the ledger, in whichever repository.")
-    hash: tuple[str, ...] = option((), "Documents", "The SHA-256 of a document's text.")
+    hash: tuple[str, ...] = option((), "Documents", "A content_hash in the ledger.")
     list: Path | None = option(None, "Documents", "A file with one such name on each line.")
     with_copies: bool = option(False, "Documents", "Also remove their copies in other repositories.")
 

@@ -31,7 +31,7 @@ class Sequences(NamedTuple):
 def pack_window(recipe: Recipe, window: Window, unit_starts: Array) -> None:
     settings, sequences = recipe.settings, _gather(recipe, window.ids, unit_starts)
     shard, placements = write_sequences(
-        settings.out, window, sequences, settings.seq_length, settings.packing
+        recipe.scratch.staged, window, sequences, settings.seq_length, settings.packing
     )
     write_array(recipe.scratch.placements(window.split, window.number), placements)
     write_text(recipe.scratch.packed(window.split, window.number), shard.model_dump_json())

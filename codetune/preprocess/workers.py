@@ -17,7 +17,7 @@ from codetune.errors import CodetuneError
 Label = TypeVar("Label")
 Task = Callable[[], Any] | None  # None stands for work that an earlier run finished.
 
-_SECONDS_TO_DRAIN = 120
+_SECONDS_TO_DRAIN, _SECONDS_BETWEEN_COUNTS = 60, 30
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Workers:
 
         def oldest() -> tuple[Label, Any]:
             label, future = running.popleft()
+            while future and not future.done() and wait([future], _SECONDS_BETWEEN_COUNTS).not_done:
+                self.count()  # A cluster says so if it has no workers left.
             return label, future.result() if future else None
 
         try:

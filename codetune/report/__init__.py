@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from codetune.errors import UsageError
 from codetune.files import write_text
 from codetune.progress import OnProgress, ignore_progress
 from codetune.report.runs import Run, is_run, read_run
@@ -16,5 +17,9 @@ def write_report(folder: str | Path, file: str | Path, on_progress: OnProgress =
         shards_page,
     )  # Late, so that `--help` need not wait for matplotlib.
 
+    if Path(file).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(
+            f"The report is a page, and {file} is not named like one. Pass a name such as report.html."
+        )
     page = run_page(read_run(Path(folder))) if is_run(folder) else shards_page(str(folder), on_progress)
     write_text(Path(file), page.encode(errors="backslashreplace").decode())

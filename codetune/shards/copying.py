@@ -10,9 +10,11 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
+from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, parse_manifest
 from codetune.shards.remote import Place
 from codetune.shards.uploading import Uploader
+from codetune.shards.verify import require_whole
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,11 @@ def copy(source: Place, target: Place, overwrite: bool, on_progress: OnProgress)
         source.folder and target.folder and source.folder.resolve() == target.folder.resolve()
     ):
         raise UsageError(f"{source} is both the source and the target. Name another target.")
+    if (card := _sha256(source, CARD)) and card != manifest.files.get(CARD, card):
+        log.warning("%s/%s has been edited, and is copied as it is.", source, CARD)
+        manifest = manifest.model_copy(update={"files": manifest.files | {CARD: card}})
+    if overwrite and target.manifest_bytes() not in (None, content):
+        require_whole(source, on_progress, manifest)  # Before a whole folder makes way for it.
     total, done = len(manifest.listing), 0
     if target.folder:
         steps = _to_folder(source, target.folder, manifest, content or b"", overwrite)
@@ -54,7 +61,8 @@ def _to_folder(
         note.write_bytes(content)
         destination.remove_partial_files(folder)
         for path, (sha256, _) in manifest.listing.items():
-            if _sha256(target, path) != sha256:
+            is_edited = path == CARD and (folder / path).exists() and not overwrite
+            if not is_edited and _sha256(target, path) != sha256:
                 (folder / MANIFEST).unlink(missing_ok=True)
                 source.fetch(path, manifest, folder / path)
             yield 1
@@ -66,16 +74,20 @@ def _to_remote(
     source: Place, target: Place, manifest: Manifest, content: bytes, overwrite: bool
 ) -> Iterator[int]:
     uploader = Uploader(target)
-    present, before = uploader.prepare(), target.manifest_bytes()
-    ours = {path for path in present if destination.is_our_name(path)} - {MANIFEST}
-    wrong, right = ours - manifest.listing.keys(), set[str]()
-    for path in sorted(ours - wrong):
-        (right if _sha256(target, path) == manifest.listing[path][0] else wrong).add(path)
+    uploader.prepare()
+    present, before = target.names(), target.manifest_bytes()
+    ours = parse_manifest(before, f"{target}/{MANIFEST}").listing.keys() if before else set()
+    if before not in (None, content) and not overwrite:
+        raise CodetuneError(f"{target} holds other shards. Pass --overwrite, or choose another place.")
+    wrong, right = present - manifest.listing.keys(), set[str]()
+    for path in sorted(present - wrong):
+        is_edited = path == CARD and before == content and not overwrite
+        (right if is_edited or _sha256(target, path) == manifest.listing[path][0] else wrong).add(path)
         yield path in right
-    if before != content and (before is not None or wrong) and not overwrite:
+    if foreign := wrong - ours:
         raise CodetuneError(
-            f"{target}/{MANIFEST if before else min(wrong)} is not this folder's. "
-            "Pass --overwrite to replace it, or choose another place."
+            f"{target}/{min(foreign)} is in the way, and no manifest says that codetune wrote it. "
+            "Remove it, or choose another place."
         )
     waiting = [path for path in manifest.listing if path not in right]
     if before == content and not waiting and not wrong:

@@ -58,10 +58,6 @@ def holds_work(folder: Path) -> bool:
     return bool(_our_files(folder)) or any(path.name != _LOCK for path in (folder / WORK).iterdir())
 
 
-def is_our_name(path: str) -> bool:
-    return _OURS.fullmatch(path) is not None
-
-
 def remove_partial_files(folder: Path) -> None:
     for path in _our_files(folder):
         if path.name.endswith(PARTIAL):
@@ -70,7 +66,7 @@ def remove_partial_files(folder: Path) -> None:
 
 def _our_files(folder: Path) -> list[Path]:
     paths = [*folder.glob("*"), *(path for name in FOLDERS for path in (folder / name).glob("*"))]
-    return [path for path in paths if is_our_name(path.relative_to(folder).as_posix())]
+    return [path for path in paths if _OURS.fullmatch(path.relative_to(folder).as_posix())]
 
 
 def _refuse_foreign_files(folder: Path) -> None:

@@ -40,7 +40,7 @@ def ledger_path(number: int) -> str:
 
 def write_ledger(path: Path, table: pa.Table) -> None:
     with written_whole(path) as temporary:
-        pq.write_table(table.select(LEDGER.names).cast(LEDGER), temporary, compression="zstd")
+        pq.write_table(table.select(LEDGER.names).cast(LEDGER), temporary.absolute(), compression="zstd")
 
 
 def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa.Table:

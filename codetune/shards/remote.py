@@ -3,19 +3,22 @@
 import functools
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from codetune.errors import CodetuneError
+from codetune.errors import CodetuneError, UsageError
 from codetune.files import sha256_of, written_whole
 from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.manifest import (
+    FOLDERS,
+    LISTED_PATH,
     MANIFEST,
     MAX_MANIFEST_BYTES,
     Manifest,
@@ -40,6 +43,10 @@ def shown(name: str) -> str:
 @dataclass(frozen=True)
 class Place:
     name: str
+
+    def __post_init__(self) -> None:
+        if not self.name.strip():
+            raise UsageError("The name of a folder is empty. Pass a path or a URL.")
 
     def __str__(self) -> str:
         return shown(self.name).rstrip("/") or "/"
@@ -80,6 +87,23 @@ class Place:
             raise CodetuneError(f"{self} has no manifest.json. Check the URL, and that you are logged in.")
         return parse_manifest(content, f"{self}/{MANIFEST}")
 
+    def names(self) -> set[str]:
+        """The paths that are there and have a name of the format's. Empty where nothing can be listed."""
+        if self.folder:
+            found = [
+                file.relative_to(self.folder).as_posix()
+                for name in FOLDERS
+                for file in self.folder.glob(f"{name}/*")
+            ]
+            return set(filter(LISTED_PATH.fullmatch, found))
+        filesystem, root = self.remote
+        found = []
+        for folder in () if self.name.startswith(("http://", "https://")) else ("", *FOLDERS):
+            with suppress(FileNotFoundError), self.errors_named():
+                names = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=False)
+                found += [posixpath.join(folder, posixpath.basename(name)) for name in names]
+        return set(filter(LISTED_PATH.fullmatch, found))
+
     def blocks(self, path: str, size: int = _BLOCK) -> Iterator[bytes]:
         """Raises FileNotFoundError if the file is not there."""
         with self.errors_named(path), self._open(path) as file:
@@ -111,6 +135,10 @@ class Place:
         except Exception as error:  # Each client has errors of its own, and their text may hold a token.
             if self.folder or isinstance(error, CodetuneError | FileNotFoundError):
                 raise
+            if type(error).__name__ == "GatedRepoError":
+                raise CodetuneError(
+                    f"{self} is gated. Accept its terms on the Hub, then run `hf auth login`."
+                ) from error
             raise CodetuneError(
                 f"{self}/{path} could not be reached ({type(error).__name__}). "
                 "Check the network and your credentials, then run the same command again."

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.shards.manifest import FOLDERS
 from codetune.shards.remote import Place
 
 log = logging.getLogger(__name__)
@@ -23,20 +22,11 @@ class Uploader:
         ):
             raise UsageError(f"{place} cannot be written. For the Hub, name hf://datasets/OWNER/NAME.")
 
-    def prepare(self) -> set[str]:
-        """Makes a private repository if there is none, and returns the paths that are there."""
-        filesystem, root = self._place.remote
-        with self._place.errors_named():
-            if self._hub:
+    def prepare(self) -> None:
+        """On the Hub, makes a private repository if there is none."""
+        if self._hub:
+            with self._place.errors_named():
                 self._create_repository(self._hub["repo"])
-            found: set[str] = set()
-            for folder in ("", *FOLDERS):
-                try:
-                    names = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=False)
-                except FileNotFoundError:
-                    continue
-                found.update(posixpath.join(folder, posixpath.basename(name)) for name in names)
-            return found
 
     def put(self, folder: Path, paths: list[str]) -> None:
         filesystem, root = self._place.remote
@@ -56,6 +46,9 @@ class Uploader:
             if self._hub and paths:
                 from huggingface_hub import CommitOperationDelete
 
+                log.warning(
+                    "The Hub keeps old files in earlier commits. To honour an opt-out, run super_squash_history."
+                )
                 self._commit([CommitOperationDelete(self._in_repo(path)) for path in paths])
             else:
                 for path in paths:

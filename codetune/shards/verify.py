@@ -9,8 +9,9 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of
 from codetune.progress import OnProgress, Progress, ignore_progress
+from codetune.shards.card import CARD
 from codetune.shards.ledger import read_ledger
-from codetune.shards.manifest import FOLDERS, LISTED_PATH, Manifest, Shard, inside
+from codetune.shards.manifest import Manifest, Shard, inside
 from codetune.shards.reader import map_shard
 from codetune.shards.remote import Place
 from codetune.shards.rows import ContentHash
@@ -48,12 +49,18 @@ def problems_of(place: Place, on_progress: OnProgress, manifest: Manifest | None
                 lambda _: checked_tokenizer(folder, manifest), ["tokenizer"], ignore_progress
             )
         problems = {path: text.replace(str(folder), str(place)) for path, text in problems.items()}
-    for file in sorted(file for name in FOLDERS[:-1] for file in folder.glob(f"{name}/*")):
-        if (path := file.relative_to(folder).as_posix()) not in manifest.listing and LISTED_PATH.fullmatch(
-            path
-        ):
-            problems[path] = f"{file} is not in the manifest, and other tools would read it. Remove it."
+    for path in sorted(place.names() - manifest.listing.keys()):
+        problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
+    if "checksum" in problems.get(CARD, ""):
+        problems[CARD] = f"{place}/{CARD} has been edited. Nothing depends on it; the manifest has the facts."
     return problems
+
+
+def require_whole(place: Place, on_progress: OnProgress, manifest: Manifest) -> None:
+    """But for the card, which people edit."""
+    for path, problem in problems_of(place, on_progress, manifest).items():
+        if path != CARD:
+            raise CodetuneError(problem)
 
 
 def damaged_shards(folder: Path, manifest: Manifest, on_progress: OnProgress) -> dict[str, str]:

@@ -15,6 +15,8 @@ _CURSOR = "\U0010fffd"  # A name that marks where the prompt ends, while the res
 _STATEMENT_FOLLOWS = (LINE_SEP, "<async_keyword>", *grammar.STATEMENTS)
 _NO_NAME_FOLLOWS = tuple("< ([{)]}.:=+-/%&|^@#")
 _WORD = re.compile(rf"{grammar.NAME}|{grammar.NUMBER}")
+# Not yet a token of SPy, so the model writes it anew.
+_HALF_A_TOKEN = re.compile(r"(?:!|(?<![\w.])async +|(?<=[\d.])(?<![A-Za-z_]\d)[eE][-+])\Z")
 _LONE_STRING = re.compile(rf"{grammar.STRING} *")
 
 
@@ -34,6 +36,8 @@ def encode_prompt(text: str) -> Prompt:
     text = text.removeprefix("\ufeff")
     check_text(text)
     lifted = lift(text)
+    if not lifted.unclosed and (half := _HALF_A_TOKEN.search(lifted.skeleton[-20:])):
+        return encode_prompt(text[: -len(half[0])])
     skeleton = lifted.skeleton + '"' * bool(lifted.unclosed)
     _check_start(skeleton, [*lifted.literals, '""'])
     try:
@@ -70,11 +74,14 @@ def _encode(skeleton: str, in_string: bool) -> tuple[str, tuple[str, ...]]:
     lines = list(logical_lines(skeleton))
     margin = skeleton.rpartition("\n")[2]
     indent, last = lines[-1] if lines else (0, "#")
+    if lines[1:] and _is_match(lines, indent) and "case".startswith(last.rstrip()):
+        return _up_to_cursor([*lines[:-1], (indent, f"case {_CURSOR}:")]), ()
     is_open = depth_change(last) > 0 or skeleton.rstrip().endswith("\\")
     is_docstring = _LONE_STRING.fullmatch(last) is not None and not in_string
     is_header = last.rstrip(" #").endswith(":") and (last.startswith(("match", "case")) or last.endswith("#"))
-    if is_open or (margin.strip() and not (is_docstring or is_header or last.endswith("#"))):
-        encoded = _up_to_cursor([*lines[:-1], (indent, _completed(last))])
+    is_import = last.startswith("from ") and last.rstrip().endswith(")")
+    if is_open or (margin.strip() and not (is_docstring or is_header or is_import or last.endswith("#"))):
+        encoded = _up_to_cursor([*lines[:-1], (indent, _completed(last, _is_match(lines, indent)))])
         return encoded, _follows(TOKEN.findall(last), spaced=skeleton[-1].isspace())
 
     # The last line is finished. Indentation after it says which block goes on; without any, the model decides.
@@ -82,11 +89,19 @@ def _encode(skeleton: str, in_string: bool) -> tuple[str, tuple[str, ...]]:
     next_indent = len(margin.expandtabs()) if is_indented else indent
     if last.rstrip(" #").endswith(":"):
         next_indent = indent + 1
-    encoded = _up_to_cursor([*lines, (next_indent, _CURSOR)])
+    encoded = _up_to_cursor(
+        [*lines, (next_indent, f"case {_CURSOR}:" if _is_match(lines, next_indent) else _CURSOR)]
+    )
     if not encoded.endswith(LINE_SEP):
         return encoded, ()
     may_close = not is_indented and not is_docstring
     return encoded.removesuffix(LINE_SEP), (*_STATEMENT_FOLLOWS, *[BLOCK_END] * may_close)
+
+
+def _is_match(lines: list[tuple[int, str]], indent: int) -> bool:
+    """Whether a line at `indent` would stand directly in a match statement."""
+    parent = next((line for margin, line in reversed(lines) if margin < indent and line != "#"), "")
+    return parent.startswith("match")
 
 
 def _up_to_cursor(lines: list[tuple[int, str]]) -> str:
@@ -94,7 +109,7 @@ def _up_to_cursor(lines: list[tuple[int, str]]) -> str:
     return encoded[: encoded.rindex(_CURSOR)]
 
 
-def _completed(line: str) -> str:
+def _completed(line: str, in_match: bool) -> str:
     """Half a line, then the cursor, then whatever makes it look whole to the encoder."""
     tokens = TOKEN.findall(line)
     open_brackets: list[str] = []
@@ -104,7 +119,7 @@ def _completed(line: str) -> str:
         elif token in CLOSERS:
             open_brackets.pop()
     first = tokens[tokens[0] == "async"]
-    is_soft_header = first in ("match", "case") and len(tokens) > 1 and tokens[1][-1] not in "=.,:(["
+    is_soft_header = in_match or (first == "match" and len(tokens) > 1 and tokens[1][-1] not in "=.,:([")
     ending = "".join(reversed(open_brackets)).translate(str.maketrans("([{", ")]}"))
     if first == "def" and "(" not in tokens:  # The cursor is part of the name.
         return f"{line.rstrip()}{' ' * (tokens[-1] == first)}{_CURSOR}{ending}():"

@@ -82,7 +82,13 @@ def training_arguments(plan: Plan, deepspeed: dict[str, Any] | None) -> Training
         "ddp_find_unused_parameters": False,
         "ddp_timeout": 7200,  # One rank may verify terabytes while the others wait.
         "activation_checkpointing_kwargs": {"use_reentrant": False},
+        "lr_scheduler_kwargs": {
+            "cosine_with_min_lr": {"min_lr_rate": 0.1},
+            "warmup_stable_decay": {"num_decay_steps": plan.steps // 5},
+        }.get(settings.lr_scheduler, {}),
     }
+    if deepspeed and deepspeed["gradient_clipping"] != "auto":
+        defaults["max_grad_norm"] = deepspeed["gradient_clipping"]
     try:
         return TrainingArguments(
             output_dir=str(settings.out),
@@ -91,7 +97,7 @@ def training_arguments(plan: Plan, deepspeed: dict[str, Any] | None) -> Training
             max_steps=plan.steps,
             learning_rate=settings.peak_learning_rate,
             lr_scheduler_type=settings.lr_scheduler,
-            warmup_steps=settings.warmup,
+            warmup_steps=plan.warmup_steps,
             weight_decay=settings.weight_decay,
             seed=settings.seed,
             bf16=hardware.precision == "bf16",

@@ -1,6 +1,6 @@
 """The ways to keep packed pieces apart, best first, and the model inputs that each of them needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class PieceLengths:
     """Opaque to torch.compile, which would otherwise compile again for each batch's lengths."""
 
     values: list[int]
+    windows: set[int | None] = field(default_factory=set)  # That the layers asked for.
 
 
 class PiecesLostError(Exception):
@@ -35,6 +36,14 @@ def candidates(model: PreTrainedModel, half_precision_gpu: bool) -> list[str]:
     flash = {"flash_attention_3": is_flash_attn_3_available, "flash_attention_2": is_flash_attn_2_available}
     names = [name for name, is_installed in flash.items() if half_precision_gpu and is_installed()]
     return [*names, *([PER_PIECE] if own == "sdpa" else []), own]
+
+
+def reach(model: PreTrainedModel) -> int | None:
+    """How far back some layers look, if the config limits that."""
+    config = model.config.get_text_config()
+    if set(getattr(config, "layer_types", None) or [""]) == {"full_attention"}:
+        return None
+    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
 
 
 def is_flat(attention: str) -> bool:
@@ -83,6 +92,7 @@ def _attend_per_piece(
     if piece_lengths is None or attention_mask is not None:
         raise PiecesLostError
     window, outputs = kwargs.get("sliding_window"), []
+    piece_lengths.windows.add(window)
     for piece in zip(
         *(states.split(piece_lengths.values, dim=2) for states in (query, key, value)), strict=True
     ):

@@ -99,10 +99,22 @@ def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
     return None
 
 
+def earlier_revision(settings: TrainSettings) -> str | None:
+    """The commit of the Hub model that the run to resume started from."""
+    paths = [settings.resume_from] if settings.resume_from else checkpoints_in(settings.out).values()
+    states = filter(None, map(read_state, paths if settings.resume or settings.resume_from else ()))
+    return next((s.identity.get("revision") for s in states if s.identity["model"] == settings.model), None)
+
+
 def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
     for name, value in now.identity.items():
         if (old := before.identity.get(name, value)) != value:
-            difference = "other --shards" if name == "shards" else f"{flag(name)} {old}, not {value}"
+            unnamed = {
+                "shards": "other --shards",
+                "base": "other weights in --model",
+                "revision": "another --model",
+            }
+            difference = unnamed.get(name, f"{flag(name)} {old}, not {value}")
             raise CodetuneError(
                 f"{checkpoint} was trained with {difference}. Resume with the same, "
                 f"or start a new run from its weights with --model and another --out."
@@ -167,15 +179,17 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
     """The whole lines; a killed run may have left half of one."""
     lines = (out / METRICS).read_bytes().split(b"\n")[:-1] if (out / METRICS).exists() else []
     try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise CodetuneError(f"{out / METRICS} is damaged ({error}). Mend or remove it.") from error
+        return [
+            record | {"step": int(record["step"])} for record in map(json.loads, filter(bytes.strip, lines))
+        ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise CodetuneError(f"{out / METRICS} is damaged ({error!r}). Mend or remove it.") from error
 
 
 def _looks_whole(path: Path) -> bool:
     """A checkpoint of ours lacks its state only until it is sealed; one with no such note is another tool's."""
     is_foreign = (path / "trainer_state.json").exists() and not (path / "codetune.json").exists()
-    return is_foreign or read_state(path) is not None
+    return is_foreign or (path / STATE).exists()
 
 
 def _has_steps(metrics: Path) -> bool:

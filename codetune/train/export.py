@@ -10,7 +10,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from codetune.files import PARTIAL, write_text
 from codetune.markdown import code, table
-from codetune.shards.dialect import Dialect, write_dialect
+from codetune.shards.dialect import Dialect, read_dialect, write_dialect
 from codetune.shards.tokenizer import Tokenizer, read_json
 from codetune.train.checkpoints import FINAL, RunState
 from codetune.train.inputs import Inputs
@@ -51,10 +51,13 @@ def write_companions(folder: Path, inputs: Inputs) -> None:
 
 
 def _dialect(inputs: Inputs) -> Dialect:
-    manifests = [folder.manifest for folder in inputs.folders]
+    """`generate` converses by default if most tokens were conversations. Without code, SPy stays as it was."""
+    code = [folder.manifest for folder in inputs.folders if folder.manifest.kind == "code"]
+    tokens = sum(folder.manifest.splits["train"].tokens for folder in inputs.folders)
+    before = read_dialect(inputs.model.folder) or Dialect()
     return Dialect(
-        spy=any(manifest.documents.changed.get("spy") for manifest in manifests),
-        chat=any(manifest.kind == "conversations" for manifest in manifests),
+        spy=any(manifest.documents.changed.get("spy") for manifest in code) if code else before.spy,
+        chat=2 * sum(manifest.splits["train"].tokens for manifest in code) <= tokens,
     )
 
 
@@ -96,7 +99,7 @@ def _model_card(plan: Plan, run: RunState, evaluation: dict[str, Any]) -> str:
     facts |= {
         key: value
         for key, value in (evaluation | run.identity).items()
-        if key not in ("step", "shards", "model")
+        if key not in ("step", "shards", "model", "base")
     }
     start = "with the architecture of" if plan.settings.from_scratch else "from"
     return f"""---

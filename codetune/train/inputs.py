@@ -1,15 +1,20 @@
 """Opens the folders and the model's small files, and refuses what does not belong together. Needs no torch."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from codetune.errors import CodetuneError, UsageError
+from codetune.shards.dialect import Dialect, read_dialect
 from codetune.shards.manifest import Manifest
 from codetune.shards.models import ModelFiles, find_model, looks_like_hub_id
 from codetune.shards.remote import Place, local_files
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.shards.verify import checked_tokenizer
+from codetune.train.checkpoints import earlier_revision
 from codetune.train.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Inputs:
 
 def open_inputs(settings: TrainSettings) -> Inputs:
     folders = _open_folders(settings)
-    model = find_model(settings.model) if settings.model else _model_of(folders)
+    model = find_model(settings.model, earlier_revision(settings)) if settings.model else _model_of(folders)
     if not (model.folder / "config.json").exists():
         raise CodetuneError(
             f"{model.id} has no config.json. Pass --model with a whole model, such as a run's final/."
@@ -62,6 +67,11 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
             f"Make the shards again with `codetune preprocess --seq-length {model.context}`."
+        )
+    code = [folder.manifest.settings.get("spy") for folder in folders if folder.manifest.kind == "code"]
+    if not all(code) and (any(code) or (read_dialect(model.folder) or Dialect()).spy):
+        log.warning(
+            "Some code is stored without SPy, beside shards or a model with it. Python would be learned both ways."
         )
     return inputs
 

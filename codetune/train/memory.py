@@ -34,7 +34,9 @@ def memory_per_device(plan: Plan) -> int:
         offloaded = settings.offload or zero.get(offload, {}).get("device") in ("cpu", "nvme")
         return 0 if offloaded and hardware.gpu else size / hardware.devices
 
-    state = on_device(weights, 3, "offload_param") + on_device(gradients, 2, "offload_optimizer")
+    # With LoRA the model is loaded whole, and shared out only after it has reached the device.
+    state = weights if settings.lora_rank else on_device(weights, 3, "offload_param")
+    state += on_device(gradients, 2, "offload_optimizer")
     state += on_device(optimiser, 1, "offload_optimizer")
 
     # The backward pass keeps about the input and output of each matrix, and each layer's norms in fp32.

@@ -41,6 +41,12 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
             config.get_text_config().vocab_size = max(
                 config.get_text_config().vocab_size, inputs.tokenizer.size
             )
+            for name in ("bos_token", "eos_token", "pad_token"):  # The config's ids are another tokenizer's.
+                setattr(
+                    config.get_text_config(),
+                    f"{name}_id",
+                    inputs.tokenizer.ids.get(inputs.tokenizer.config.get(name, "")),
+                )
             model = AutoModelForCausalLM.from_config(config, **options)
             return model
         loaded: Any = AutoModelForCausalLM.from_pretrained(

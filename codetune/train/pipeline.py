@@ -48,7 +48,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         return _result(plan, plan.tokens, memory_per_device=memory_per_device(plan))
 
     if deepspeed:
-        zero.start_deepspeed(hardware.gpu)
+        zero.start_deepspeed(deepspeed, hardware.gpu)
     arguments = training_arguments(plan, deepspeed)
     _check_ranks(arguments, hardware)
     is_first, stop = arguments.process_index == 0, StopRequest()

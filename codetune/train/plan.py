@@ -1,8 +1,10 @@
 """The run as numbers, settled before any weight is loaded."""
 
+import hashlib
 import logging
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from codetune.errors import UsageError
@@ -43,6 +45,11 @@ class Plan:
             500 * max(math.ceil(3 * rows / self.order.global_batch / 500), 1)
         )
 
+    @property
+    def warmup_steps(self) -> int:
+        """A share is rounded down, because a warm-up's first step has a rate of 0 and a short run may have no other."""
+        return int(self.settings.warmup * (self.steps if self.settings.warmup < 1 else 1))
+
     def is_due(self, every: str, step: int) -> bool:
         return (
             step == self.steps or step % (self.order.steps_per_epoch if every == "epoch" else int(every)) == 0
@@ -56,12 +63,28 @@ class Plan:
             "shards": [folder.manifest.fingerprint for folder in self.inputs.folders],
             "weight": list(self.settings.weight),
             "model": self.inputs.model.id,
+            "revision": self.inputs.model.revision,
+            "base": _glimpse(self.inputs.model.folder)
+            if self.settings.lora_rank and not self.inputs.model.revision
+            else None,
+            "trainer_arg": sorted(self.settings.trainer_arg),
             "global_batch": self.order.global_batch,
             "learning_rate": self.settings.peak_learning_rate,
             "zero": self.hardware.zero,
             "precision": self.hardware.precision,
             **{name: getattr(self.settings, name) for name in names},
         }
+
+
+def _glimpse(model: Path) -> str:
+    """A hash of samples of the weights. Adapters hold none of their own, so on others they would be nonsense."""
+    digest = hashlib.sha256()
+    for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(path.stat().st_size * part // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]
 
 
 def make_plan(settings: TrainSettings, inputs: Inputs, hardware: Hardware, resumed_batch: int | None) -> Plan:
@@ -79,6 +102,10 @@ def make_plan(settings: TrainSettings, inputs: Inputs, hardware: Hardware, resum
     draws = draws_per_epoch(rows, [split.tokens for split in splits], settings.weight)
     order = Order(rows, draws, global_batch, settings.seed)
     steps = settings.max_steps or math.ceil((settings.epochs or 1) * order.steps_per_epoch)
+    if settings.warmup >= steps == 1:
+        raise UsageError("--warmup would take the run's only step, at a rate of 0. Leave it out.")
+    if settings.warmup >= steps:
+        log.warning("The run ends after %d steps, before its --warmup does.", steps)
     return Plan(settings, inputs, hardware, order, global_batch // at_once, steps)
 
 

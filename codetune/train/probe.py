@@ -69,7 +69,7 @@ class _Probe:
                 "The model gives non-finite logits before any training. Check --model and --precision."
             )
         alone = self._logits(own, make_batch([Row(self._second, np.array([self._length]), None)], False))[0]
-        for name in [*fast, own]:
+        for name in [*(fast if fast and self._window_is_handed_on() else []), own]:
             try:
                 self._model.set_attn_implementation(name)
                 packed = [
@@ -84,12 +84,28 @@ class _Probe:
             is_same = _distance(packed[0], alone) <= yardstick * (1e-2 if self._is_exact else 0.3)
             if is_tight and (is_same or name == own):
                 return name
-        if self._plan.settings.cross_document_attention:
+        are_alone = all(f.manifest.settings.get("packing") == "none" for f in self._plan.inputs.folders)
+        if self._plan.settings.cross_document_attention or are_alone:
             return own
         raise CodetuneError(
             f"In {self._plan.inputs.model.id}, documents that share a row can see each other, and codetune cannot "
-            "prevent it. Pass --cross-document-attention to train all the same."
+            "prevent it. Make the shards with --packing none, or pass --cross-document-attention."
         )
+
+    def _window_is_handed_on(self) -> bool:
+        """Some models keep their sliding window only in the dense mask, which the fast ways never build."""
+        reach = attention.reach(self._model)
+        if not reach or reach >= self._plan.inputs.seq_length:
+            return True
+        inputs = attention.model_inputs(
+            self._batch(self._first, apart=True), attention.PER_PIECE, self._device
+        )[0]
+        try:
+            self._model.set_attn_implementation(attention.PER_PIECE)
+            self._wrapped(**inputs)
+        except (attention.PiecesLostError, TypeError, ValueError):
+            return False
+        return reach in inputs["piece_lengths"].windows
 
     def same_as_own_loss(self, objective: Objective) -> bool:
         if objective.head is None or getattr(self._model.config, "output_router_logits", False):

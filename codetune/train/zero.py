@@ -7,13 +7,16 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from codetune.errors import CodetuneError, UsageError
+from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.train.plan import Plan
+
+log = logging.getLogger(__name__)
 
 _FROM_THE_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -63,17 +66,45 @@ def _checked(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
     return config
 
 
-def start_deepspeed(gpu: bool) -> None:
+def start_deepspeed(config: dict[str, Any], gpu: bool) -> None:
     """Comes before TrainingArguments, which comes before the model is loaded."""
     if importlib.util.find_spec("deepspeed") is None:
         raise CodetuneError("DeepSpeed is not installed. Install it, or pass --zero 0.")
     os.environ.pop("ACCELERATE_USE_CPU", None)  # It would turn ZeRO into plain DDP without a word.
     import deepspeed
 
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    for name in ("DeepSpeed", "accelerate"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|deepspeed")
+    try:
+        deepspeed.runtime.zero.config.DeepSpeedZeroConfig(
+            **{key: value for key, value in config["zero_optimization"].items() if value != "auto"}
+        )
+    except ValueError as error:
+        raise UsageError(
+            f"DeepSpeed refuses zero_optimization ({first_line(error)}). Check --deepspeed."
+        ) from error
+    offload = config["zero_optimization"].get("offload_optimizer", {}).get("device")
+    if offload == "cpu" and config.get("zero_force_ds_cpu_optimizer", True):
+        config["zero_force_ds_cpu_optimizer"] = _has_cpu_adam()
     if not gpu:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Saves a minute of compiling.
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+
+def _has_cpu_adam() -> bool:
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    log.info("Loading DeepSpeed's optimiser for offload. The first time, it compiles for a minute or two.")
+    os.environ["PATH"] += os.pathsep + str(
+        Path(sys.executable).parent
+    )  # For ninja, in a venv that is not active.
+    try:
+        CPUAdamBuilder().load(verbose=False)
+    except Exception as error:  # A compiler is missing, or CUDA's version is not torch's.
+        log.warning("It does not compile (%s), so torch's slower AdamW is used.", first_line(error))
+        return False
+    return True
 
 
 def check_engine(wrapped: Any, stage: int) -> None:

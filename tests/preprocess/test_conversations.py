@@ -227,7 +227,9 @@ def test_tool_calls_are_trained_and_their_results_are_not(prepare, attempt, with
     folder = prepare([{"messages": messages, "tools": tools}])
     assert folder.ids(folder.kept[0]) == reference(folder, messages, tools=tools)
     assert trained(folder) == [f"<tool_call>{json.dumps(call['function'])}</tool_call>{END}", "One." + END]
-    attempt("corpus.jsonl", *with_template(STOCK), out="other").refused("tool calls", "corpus.jsonl:1")
+    attempt("corpus.jsonl", *with_template(STOCK), out="other").refused(
+        "leaves out", "tool", "corpus.jsonl:1"
+    )
 
 
 def test_bad_conversations_are_counted_and_the_others_stay(prepare):
@@ -285,3 +287,46 @@ def test_cleaning_leaves_prose_and_other_languages(prepare):
     assert trained(folder) == [prose + "```python\nx = 1\n```\nDone." + END]
     assert "print(0)" in folder.texts()[0]
     assert (folder.changed, folder.dropped) == ({"responses_cleaned": 1}, {"no_answer": 1})
+
+
+def test_context_joins_the_prompt_however_late_it_turns_up_and_unused_columns_are_told(attempt):
+    records = [{"question": f"q{n}", "answer": "a", "label": False} for n in range(300)]
+    outcome = attempt([*records, {"question": "Count.", "context": "CREATE TABLE t", "answer": "a"}]).ok()
+    assert "question (the prompt)" in outcome.err
+    assert "Not used: label" in outcome.err
+    assert "Count.\n\nCREATE TABLE t" in tiny.Folder("out").texts()[-1]
+
+
+def test_every_way_to_store_a_tool_call_trains_the_same(prepare):
+    def call(arguments):
+        return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+    function = {"name": "f", "arguments": {"a": 1}}
+    ways = [
+        call('{"a": 1}'),
+        {"role": "assistant", "function_call": function},
+        {"from": "function_call", "value": json.dumps(function)},
+    ]
+    expected = [f"<tool_call>{json.dumps(function)}</tool_call>{END}"]
+    for way in ways:
+        assert trained(prepare([{"messages": [*turns("q"), way]}])) == expected
+    pq.write_table(
+        pa.table({"messages": [[*turns("q"), call(given)] for given in ({"a": 1}, {"b": "c"})]}), "a.parquet"
+    )
+    assert trained(prepare("a.parquet")) == expected
+
+
+def test_a_shared_system_prompt_makes_no_near_copies(prepare):
+    system = " ".join(f"rule{n}" for n in range(400))
+    records = [
+        {"system": system, "prompt": f"问题{chr(20000 + n)}", "completion": f"回答{chr(21000 + n)}"}
+        for n in range(9)
+    ]
+    assert prepare(records, "--dedup", "near", "--seq-length", 4096).dropped == {}
+
+
+def test_a_templates_own_complaint_and_a_stray_field_are_told(attempt, with_template):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + STOCK
+    records = [{"messages": [SYSTEM, *turns("a", "b")]}]
+    attempt(records, *with_template(strict)).refused("No system role", "corpus.jsonl:1")
+    attempt(records, "--template", "{system} {prompt} {response}").refused("no other field")

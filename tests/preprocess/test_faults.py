@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -70,9 +71,9 @@ def is_alive(process):
 def test_kill_9_at_seeded_moments_in_every_phase_changes_nothing(job):
     (arguments, expected), chance = job, random.Random(0)
     units, shards = sorted(chance.sample(range(35), 2)), sorted(chance.sample(range(25), 2))
-    moments = [".codetune/run.json", *(f".codetune/units/{n}.records" for n in units)]
-    for moment in [*moments, *(f"train/{n:05d}.arrow*" for n in shards), "documents/*"]:
-        finished = {path: path.stat().st_mtime_ns for path in Path("out").glob(".codetune/units/*.records")}
+    moments = [".codetune/run.json", *(f".codetune/*/units/{n}.records" for n in units)]
+    for moment in [*moments, *(f".codetune/*/staged/train/{n:05d}.arrow*" for n in shards), "documents/*"]:
+        finished = {path: path.stat().st_mtime_ns for path in Path("out").glob(".codetune/*/units/*.records")}
         with started(arguments, until=moment) as (run, _):
             time.sleep(chance.random() / 200)
             run.kill()
@@ -86,7 +87,7 @@ def test_kill_9_at_seeded_moments_in_every_phase_changes_nothing(job):
 @pytest.mark.parametrize("fault", ["dead worker", "ctrl-c"])
 def test_a_dead_worker_or_ctrl_c_ends_the_run_and_leaves_no_process(job, fault):
     arguments, expected = job
-    with started(arguments, until=".codetune/units/3.records") as (run, children):
+    with started(arguments, until=".codetune/*/units/3.records") as (run, children):
         if fault == "ctrl-c":
             os.killpg(run.pid, signal.SIGINT)
         else:
@@ -114,7 +115,7 @@ def test_a_full_disk_stops_the_run_and_the_same_command_carries_on(attempt, prep
         attempt("corpus.jsonl", *flags).refused("No space left", "same command")
     assert not Path("out/manifest.json").exists()
     attempt("corpus.jsonl", *flags, "--seed", 1).refused("unfinished", "--seed", "--overwrite")
-    attempt("corpus.jsonl", *flags).ok()
+    assert "Carrying on" in attempt("corpus.jsonl", *flags, "--overwrite").ok().err
     assert tiny.Folder("out").files() == expected
 
 
@@ -148,9 +149,32 @@ def test_a_cluster_gives_the_same_bytes_also_when_a_worker_is_killed(job):
         run_process(*arguments, *flags, command=COMMAND).ok()
         assert tiny.Folder("out").files() == expected
         shutil.rmtree("out")
-        with started(arguments, *flags, until=".codetune/units/3.records") as (run, _):
+        with started(arguments, *flags, until=".codetune/*/units/3.records") as (run, _):
             os.kill(workers[0], signal.SIGKILL)
             assert not Path("out/manifest.json").exists()
             errors = run.communicate(timeout=200)[1]
         assert run.returncode == 0, errors
         assert tiny.Folder("out").files() == expected
+
+
+def test_a_task_that_outlives_its_run_cannot_write_into_the_next(attempt, prepare, monkeypatch):
+    def interrupted(*arguments):
+        late.append(arguments)
+        raise OSError(errno.EIO, "Interrupted")
+
+    def overtaken(*arguments):
+        mapping.map_unit(*arguments)
+        mapping.write_array(late[0][0].scratch.tokens(0), np.zeros(9999, "<u2"))
+
+    late = []
+    monkeypatch.setattr("codetune.preprocess.pipeline.map_unit", interrupted)
+    assert attempt(["old = 1\n"], "--no-spy").code == 1
+    monkeypatch.setattr("codetune.preprocess.pipeline.map_unit", overtaken)
+    assert prepare(["new = 2\n"], "--no-spy").texts() == ["new = 2\n"]
+
+
+def test_a_refusal_comes_before_anything_is_overwritten(attempt, prepare):
+    before = prepare(TEXTS[:9]).files()
+    attempt("corpus.jsonl", "--overwrite", "--cluster", "nonsense://127.0.0.1:1").refused("--cluster", code=2)
+    attempt("corpus.jsonl", out="s3://team/shards").refused("codetune copy", code=2)
+    assert tiny.Folder("out").files() == before

@@ -46,6 +46,8 @@ SAVED = {
     "excel.CSV": ("Export of our files;\r\n;\r\n" + table(";", (" ID", "Source Code ")) + ";\r\n").encode(
         "cp1252"
     ),
+    "titled.csv": ("Code,\n" + table()).encode(),
+    "spaced.csv": table("|").replace("|", ", ").encode(),
     "one column.csv": table(header=["code"], rows=[[text] for text in TEXTS]).encode(),
 }
 
@@ -231,3 +233,29 @@ def test_source_files_are_read_as_python_reads_them(prepare):
     folder = prepare("tree", *PLAIN, "--require-syntax")
     assert folder.texts() == [text for _, text in files.values()]
     assert folder.changed["read_as_cp1252"] == 1
+
+
+def test_a_downloaded_datasets_test_split_is_not_trained_on(prepare):
+    Path("data").mkdir()
+    for name in ("train-00000", "validation", "test"):
+        tiny.write_jsonl(f"data/{name}.jsonl", [name])
+    assert prepare("data", *PLAIN).texts() == ["train-00000"]
+    assert prepare("data", *PLAIN, "--split", "test").texts() == ["test"]
+    assert len(prepare("data", *PLAIN, "--split", "all").kept) == 3
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("cp1251", "Привет мир, это функция"), ("gbk", "计算两个数的总和并返回结果")]
+)
+def test_one_comment_in_another_script_is_enough(prepare, encoding, words):
+    texts = [*map(tiny.program, range(9)), f"# {words}\n"]
+    Path("a.csv").write_bytes(table(rows=list(enumerate(texts))).encode(encoding))
+    assert prepare("a.csv", *PLAIN).texts() == texts
+
+
+def test_only_a_notebooks_real_commands_become_comments(prepare):
+    python = 'print("%s"\n  % 3)\nsql = """a\n  != 2"""\n'
+    Path("a.ipynb").write_text(
+        json.dumps({"cells": [{"cell_type": "code", "source": "!pip install \\\n it's\n" + python}]})
+    )
+    assert prepare("a.ipynb", *PLAIN).texts() == ["# !pip install \\\n#  it's\n" + python]

@@ -31,6 +31,8 @@ SECRETS = {
     "sk" + "_live_{}": made_up(24),
     "sk" + "-proj-{}": made_up(48),
     "h" + "f_{}": made_up(34, string.ascii_letters),
+    "line\\nh" + "f_{}": made_up(34, string.ascii_letters),
+    "AK" + "IAIOSFODNN7EXAMPLE', '{}": made_up(38) + "A1",
     "AccountKey={}==": made_up(86),
     "postgres://admin:{}@db.example.com/main": made_up(6) + "@!" + made_up(4),
     "redis://:{}@localhost": made_up(12),
@@ -63,7 +65,7 @@ def test_secrets_are_replaced_and_reach_no_output(attempt):
     "text",
     [
         "f'postgres://{user}:{password}@{host}'",
-        "'http://%s:%s@host' % pair, 'http://user:password@host', 'http://host:80/a@b'",
+        "'http://host:80?to=a@b', 'http://%s:%s@host' % pair, 'http://user:password@host', 'http://host:80/a@b'",
         f"if line == '{PEM[0]}':\n    read_the_whole_key_from(line)\nelif line == '{PEM[-1]}': pass",
         "hf_hub_download_with_a_very_long_descriptive_name(task-" + "a" * 40 + ")",
     ],

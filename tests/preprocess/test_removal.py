@@ -69,4 +69,24 @@ def test_a_list_and_names_that_match_nothing(codetune, prepare):
     codetune("remove", folder, "--path", "1.py", "--out", "new").refused("--overwrite")
     codetune("remove", folder, "--path", "1.py", "--out", folder).refused("itself", code=2)
     codetune("remove", folder, *(f"--repo=owner{n}/*" for n in range(3)), "--out", "other").refused("every")
-    assert not list(Path("other").iterdir())
+    assert not Path("other").exists()
+
+
+def test_a_repository_is_found_however_it_is_spelled(codetune, prepare):
+    repos = [
+        "git@github.com:al/r0.git",
+        "github.com/al/r0",
+        "al/r0/vendor/sub",
+        "bo/x",
+        "cy/y",
+        "al/r01",
+        None,
+    ]
+    records = [{"content": f"x = {n}\n", "repo": repo, "path": "a.py"} for n, repo in enumerate(repos)]
+    folder = prepare([*records, {"content": "<reponame>al/r0<filename>b.py\ny = 1\n"}])
+    Path("out.txt").write_text("https://github.com/al/r0/tree/main  # asked in May\nbo\ncy/y/a.py\n")
+    assert (
+        "1 stored documents name no"
+        in codetune("remove", folder, "--list", "out.txt", "--out", "new").ok().err
+    )
+    assert [row["repo"] for row in tiny.Folder("new").ledger] == ["al/r01", None]

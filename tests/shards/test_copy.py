@@ -120,3 +120,26 @@ def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards,
         hub.repos["datasets/team/open"] = Repo({".gitattributes": b""})
         assert "public" in run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).ok().err
         run_process("verify", "hf://datasets/team/open/v1", env=hub.env).ok()
+
+
+def test_overwrite_spares_foreign_files_and_a_whole_target(codetune, shards, own_shards, prepare):
+    filesystem, _ = Place("memory://theirs").remote
+    filesystem.pipe("/theirs/README.md", b"Mine")
+    codetune("copy", shards, "memory://theirs", "--overwrite").refused("README.md")
+    assert filesystem.cat("/theirs/README.md") == b"Mine"
+    other = prepare(["x = 1"])
+    flip(own_shards / SHARD)
+    codetune("copy", own_shards, other, "--overwrite").refused(SHARD)
+    codetune("verify", other).ok()
+    for source in (shards, other):
+        codetune("copy", source, "memory://replaced", "--overwrite").ok()
+        codetune("verify", "memory://replaced").ok()
+    filesystem.pipe("/replaced/train/00009.arrow", b"Stray")
+    codetune("verify", "memory://replaced").refused("00009")
+
+
+def test_an_edited_card_travels_and_is_never_replaced_unasked(codetune, shards, own_shards):
+    (own_shards / "README.md").write_text("Our notes")
+    assert "edited" in codetune("copy", own_shards, "copied").ok().err
+    codetune("copy", shards, "copied").ok()
+    assert Path("copied/README.md").read_text() == "Our notes"

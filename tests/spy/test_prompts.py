@@ -34,7 +34,11 @@ def test_prose_is_no_prompt():
 
 
 def test_any_start_of_a_program_is_a_prompt():
-    text = tiny.program(1, functions=1)
+    text = (
+        tiny.program(1, functions=1)
+        + "from a import (b, c)\nasync def f():\n    match a:\n        case [1, x]:\n"
+    )
+    text += "            y = x != 1.5e-3\n        case _:\n            pass\n"
     for end in range(len(text) + 1):
         assert advance(State(), encode_prompt(text[:end]).spy) is not None, text[:end]
 

@@ -155,3 +155,9 @@ def test_running_out_of_memory_names_the_options_that_help(attempt_training, mon
         "codetune.train.trainer.ShardTrainer.compute_loss", lambda *_, **__: torch.empty(1 << 50)
     )
     attempt_training().refused("Out of memory", "--batch-size", "--gradient-checkpointing", "--offload")
+
+
+@pytest.mark.parametrize("scheduler", ["cosine", "cosine_with_min_lr", "warmup_stable_decay"])
+def test_a_run_of_one_step_learns(train, scheduler):
+    before, after = train("--max-steps", 1, "--lr-scheduler", scheduler).series("eval_loss")
+    assert after < before

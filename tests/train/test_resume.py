@@ -133,3 +133,20 @@ def test_ranks_end_when_the_command_is_killed(shards):
     process.kill()
     process.communicate(timeout=30)  # The ranks hold the same pipe, so this returns only once they are gone.
     assert process.returncode == -signal.SIGKILL
+
+
+def test_resume_never_removes_a_checkpoint_that_was_once_whole(train, attempt_training):
+    run = train("--max-steps", 2)
+    shutil.rmtree(run.final)
+    (run.path / "checkpoint-2/optimizer.pt").unlink()
+    attempt_training("--max-steps", 2, "--resume").refused("checkpoint-2", "--overwrite")
+
+
+def test_adapters_do_not_resume_on_other_weights_or_arguments(train, attempt_training, other_model):
+    flags = ("--model", other_model(), "--lora-rank", 2)
+    train(*flags, "--max-steps", 1)
+    attempt_training(*flags, "--max-steps", 2, "--resume", "--trainer-arg", "optim=sgd").refused(
+        "--trainer-arg"
+    )
+    other_model(initializer_range=0.5)
+    attempt_training(*flags, "--max-steps", 2, "--resume").refused("other weights")

@@ -24,7 +24,7 @@ def clean_answers(document: Document) -> str | None:
     """Returns the reason to drop it, if an answer held nothing else."""
     assert document.conversation
     messages = [
-        message | {"content": clean(message["content"])}
+        message | {"content": clean(message["content"], document.language)}
         if message["role"] == "assistant" and "content" in message
         else message
         for message in document.conversation.messages
@@ -34,20 +34,21 @@ def clean_answers(document: Document) -> str | None:
     return None if all(m.get("content", "").strip() or m.get("tool_calls") for m in answers) else "no_answer"
 
 
-def clean(answer: str) -> str:
-    return _cleaned(answer, is_labelled=False) if is_python(answer) else _clean_mixed(answer)
+def clean(answer: str, language: str | None = None) -> str:
+    """`language` is that of code which no fence names, if the source says."""
+    usual = language or PYTHON
+    if usual == PYTHON and is_python(answer):
+        return _cleaned(answer, is_labelled=False)
 
-
-def _clean_mixed(answer: str) -> str:
     def block(found: re.Match[str]) -> str:
-        if found["language"] and canonical(found["language"]) != PYTHON:
+        if canonical(found["language"] or usual) != PYTHON:
             return found[0]
         code = _cleaned(found["code"], is_labelled=bool(found["language"]))
         is_emptied = code != found["code"] and not code.strip()
         return "" if is_emptied else found["open"] + code + found["close"]
 
     cleaned, blocks = _FENCED.subn(block, answer)
-    return cleaned if blocks else _cleaned(answer, is_labelled=False)
+    return cleaned if blocks or usual != PYTHON else _cleaned(answer, is_labelled=False)
 
 
 def _cleaned(code: str, is_labelled: bool) -> str:

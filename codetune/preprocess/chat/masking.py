@@ -23,6 +23,7 @@ from codetune.shards.tokenizer import Tokenizer
 _REAL, _SPELLED, _PLACE = 0x100000, 0x108000, "\U0010fffd"
 _PRIVATE = re.compile("[\U00100000-\U0010ffff]")
 _PLACEHOLDER: Message = {"role": "assistant", "content": _PLACE}
+_SAID = ("content", "reasoning_content", "reasoning", "thinking")
 
 
 class ChatEncoder:
@@ -61,8 +62,10 @@ class ChatEncoder:
         conversation, row = self._protected(document.conversation), settings.seq_length
         try:
             text = render(self._tokenizer, conversation)
-        except RejectedError:
+        except RejectedError as error:
+            document.location += f" ({error})"
             return "rejected_by_template"
+        self._check_tools(conversation, text, document.location)
         ids, offsets = self._encode(text)
         if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
             return "untokenizable"
@@ -74,6 +77,11 @@ class ChatEncoder:
         for start, end, end_of_turn in self._answers(conversation, text, document.location):
             if start >= document.characters:
                 break
+            if end_of_turn == end and settings.train_on_eos:
+                raise CodetuneError(
+                    f"The {self._name} puts no control token after an answer of {document.location}, so the model "
+                    "would not stop there. Pass a --template for this tokenizer, or --no-train-on-eos."
+                )
             mask |= (stops > start) & (starts < (end_of_turn if settings.train_on_eos else end))
             document.source_bytes += len(
                 self._as_written(text[start : min(end, document.characters)]).encode()
@@ -83,12 +91,35 @@ class ChatEncoder:
         changes = {
             "truncated": is_cut,
             "altered_by_template": any(
-                m.get("content", "").strip() not in text for m in conversation.messages
+                str(m.get(key, "")).strip() not in text for m in conversation.messages for key in _SAID
             ),
             "altered_by_tokenizer": self._text.alters(document.text.replace("\x1e", "")),
         }
         document.changes += [name for name, applies in changes.items() if applies]
         return self._own_ids[ids].astype(self._text.dtype), mask
+
+    def _check_tools(self, conversation: Conversation, text: str, place: str) -> None:
+        """Many templates pass over them in silence, and an answer would be trained without its grounds."""
+        messages = conversation.messages
+        without = {
+            "the list of tools": conversation._replace(tools=None),
+            "tool calls": conversation._replace(
+                messages=[
+                    {"content": ""} | {k: v for k, v in m.items() if k != "tool_calls"}
+                    if "tool_calls" in m
+                    else m
+                    for m in messages
+                ]
+            ),
+            "the results of tools": conversation._replace(
+                messages=[m | {"content": _PLACE} if m["role"] == "tool" else m for m in messages]
+            ),
+        }
+        for part, other in without.items():
+            if other != conversation and self._rendered(other) == text:
+                raise CodetuneError(
+                    f"The {self._name} leaves out {part}, which {place} has. Pass --template chatml."
+                )
 
     def _answers(self, conversation: Conversation, text: str, place: str) -> Iterator[tuple[int, int, int]]:
         """Where each trained answer starts and ends in `text`, and where its turn ends."""
@@ -97,8 +128,9 @@ class ChatEncoder:
             is_asked |= message["role"] != "assistant"
             if message["role"] != "assistant" or not is_asked or message.get("weight") == 0:
                 continue
-            before, found, after = self._around(conversation, index, _PLACEHOLDER).partition(_PLACE)
-            asking = self._around(conversation._replace(messages=messages[:index]), index, None)
+            marked = conversation._replace(messages=[*messages[:index], _PLACEHOLDER, *messages[index + 1 :]])
+            before, found, after = self._rendered(marked).partition(_PLACE)
+            asking = self._rendered(conversation._replace(messages=messages[:index]), asking=True)
             start = len(asking if asking and text.startswith(asking) else before)
             end = len(text) - len(after)
             if not (
@@ -111,19 +143,12 @@ class ChatEncoder:
                     f"The {self._name} renders the rest of {place} differently for each answer, "
                     "so the answers cannot be told from it. Pass another with --template, such as chatml."
                 )
-            without_calls = {"content": ""} | {key: v for key, v in message.items() if key != "tool_calls"}
-            if message.get("tool_calls") and self._around(conversation, index, without_calls) == text:
-                raise CodetuneError(
-                    f"The {self._name} leaves out tool calls, and {place} has one. Pass --template chatml."
-                )
             yield start, end, self._end_of_turn.match(text, end).end()  # type: ignore[union-attr]
 
-    def _around(self, conversation: Conversation, index: int, message: Message | None) -> str:
-        """The text with `message` at `index`, or with a question left open there. Empty if it is rejected."""
-        messages = conversation.messages
-        changed = [*messages[:index], message, *messages[index + 1 :]] if message else messages
+    def _rendered(self, conversation: Conversation, asking: bool = False) -> str:
+        """Empty if it is rejected."""
         try:
-            return render(self._tokenizer, conversation._replace(messages=changed), asking=not message)
+            return render(self._tokenizer, conversation, asking=asking)
         except RejectedError:
             return ""
 

@@ -92,9 +92,11 @@ def _without_clock(jinja: str) -> str:
 
 
 def _from_format(text: str) -> str:
-    parts = re.split(r"\{(prompt|response)\}", text)
+    parts = re.split(r"\{(\w+)\}", text)
     if parts[1::2] != ["prompt", "response"]:
-        raise CodetuneError(f"The template {text!r} must have {{prompt}} once, and then {{response}} once.")
+        raise CodetuneError(
+            f"The template {text!r} must have {{prompt}} once, then {{response}} once, and no other field."
+        )
     return _FORMAT % dict(zip(("start", "middle", "end"), map(_literal, parts[::2]), strict=True))
 
 

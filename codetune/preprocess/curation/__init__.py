@@ -47,6 +47,11 @@ def _identify(document: Document, settings: PreprocessSettings) -> str | None:
     """Removes the line of metadata with which starcoderdata opens half of its files, and hashes the rest."""
     if found := _METADATA_LINE.match(document.text):
         document.change(document.text[found.end() :], "metadata_line_removed")
+        named = dict(re.findall(r"<(\w+)>([^<\n]+)", found[0]))
+        document.repo, document.path = (
+            document.repo or named.get("reponame"),
+            document.path or named.get("filename"),
+        )
     data = document.text.encode()
     document.content_hash = hashlib.sha256(data).hexdigest()
     document.source_bytes, document.characters = len(data), len(document.text)

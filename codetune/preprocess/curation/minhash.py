@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from codetune.preprocess.document import Document
+from codetune.preprocess.document import Conversation, Document
 from codetune.shards.rows import Array, ends
 
 BANDS, _ROWS, _SHINGLE = 25, 10, 5
@@ -15,7 +15,7 @@ THRESHOLD = 0.7
 SIGNATURE = np.dtype([("keys", "<u4", BANDS), ("sketch", "<u8", 8)])
 
 _WORD = (string.ascii_letters + string.digits + "_").encode()
-_ONLY_WORDS = bytes(byte if byte in _WORD else 32 for byte in range(256))
+_ONLY_WORDS = bytes(byte if byte in _WORD or byte > 127 else 32 for byte in range(256))
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -24,7 +24,7 @@ def sign(documents: list[Document]) -> None:
 
     if not documents:
         return
-    shingles = [_shingles(document.text) for document in documents]
+    shingles = [_shingles(_own_text(document)) for document in documents]
     offsets = ends(np.array(list(map(len, shingles)))).astype(np.uint64)
     matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingles), offsets, 256, 0)
     minima = np.array(matrix.to_rows(), np.uint64)
@@ -44,10 +44,17 @@ def are_near(one: Array, other: Array) -> Array:
     return np.asarray(1 - differing / 256 / 0.75 >= THRESHOLD)
 
 
+def _own_text(document: Document) -> str:
+    """Conversations that differ may share a long system prompt and a list of tools."""
+    if document.conversation is None:
+        return document.text
+    return Conversation([m for m in document.conversation.messages if m["role"] != "system"]).text()
+
+
 def _shingles(text: str) -> Array:
     data = text.encode()
     words = data.translate(_ONLY_WORDS).split()
-    if len(words) < _SHINGLE or len(words) * 50 < len(data):  # Too little of it is in such words to judge by.
+    if len(words) < _SHINGLE:  # Too few to judge by, so the signs count too.
         words = data.split()
     hashes = np.fromiter(map(zlib.crc32, words), np.uint64, len(words))
     count = max(len(words) - _SHINGLE + 1, 1)

@@ -5,35 +5,44 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from codetune.preprocess.document import Document
+from codetune.preprocess.document import Conversation, Document
 
 REDACTED = "REDACTED"
 
 # The group of each is the secret. They must also be valid for RE2, which has no look-around.
 _TOKENS = [
     r"((?:AKIA|ASIA)[A-Z0-9]{16})\b",  # AWS
-    r"(?i:secret_?access_?key|aws_?secret(?:_?key)?)\W{1,8}([A-Za-z0-9/+]{40})(?:[^\w/+]|$)",
+    r"(?i:secret_?access_?key|aws_?secret(?:_?key)?)(?:: str)?\W{1,8}([A-Za-z0-9/+]{40})(?:[^\w/+]|$)",
     r"(?:AccountKey|SharedAccessKey)=([A-Za-z0-9/+]{40,}=*)",  # Azure
+    r"[?&]sig=([A-Za-z0-9%]{43,})",
     r"(AIza[\w-]{35}|GOCSPX-[\w-]{28}|ya29\.[\w-]{40,})",  # Google
     r"(gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{50,}|glpat-[\w-]{20,})",  # GitHub, GitLab
-    r"(xox[abeprs]-[0-9]+-[A-Za-z0-9-]{10,})",  # Slack
+    r"((?:xox[abeprs]|xapp)-[0-9]+-[A-Za-z0-9-]{10,})",  # Slack
     r"hooks\.slack\.com/services/T\w+/B\w+/(\w{20,})",
     r"discord(?:app)?\.com/api/webhooks/\d+/([\w-]{40,})",
     r"([sr]k_(?:live|test)_[A-Za-z0-9]{20,})",  # Stripe
-    r"\b(sk-(?:proj|ant|svcacct|admin)-[\w-]{32,}|sk-[A-Za-z0-9]{32,})",  # OpenAI, Anthropic
-    r"\b(hf_[A-Za-z0-9]{34,}|npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{50,})\b",
+    r"(?:\b|\\[nrt])(sk-(?:proj|ant|svcacct|admin|or)-[\w-]{32,}|sk-[A-Za-z0-9]{32,})",  # OpenAI, Anthropic
+    r"(gsk_[A-Za-z0-9]{48,}|dop_v1_[0-9a-f]{64})",  # Groq, DigitalOcean
+    r"://([0-9a-f]{40})@",
+    r"(?:\b|\\[nrt])(hf_[A-Za-z0-9]{34,}|npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{50,})\b",
     r"(SG\.[\w-]{22}\.[\w-]{43})",  # SendGrid
     r"[0-9]:(AA[\w-]{33})\b",  # Telegram
-    r"\b(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{20,})",  # A signed JSON Web Token
+    r"(?:\b|\\[nrt])(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{20,})",  # A signed JSON Web Token
     r"""://[^\s:/'"]*:([^\s/'"{}<>\\]+)@[\w\[{$%]""",  # A password in a URL
 ]
 _TOKEN = re.compile("|".join(_TOKENS), re.ASCII)
 _STAND_IN = re.compile(
-    rf"(?i)pass(?:word|wd)?|pwd?|secret|token|\*+|x+|\.+|%(?:\(\w+\))?s|\$[A-Z_]+|{REDACTED}"
+    rf"(?i)pass(?:word|wd)?|pwd?|secret|token|\*+|x+|\.+|%(?:\(\w+\))?s|\$[A-Z_]+|\d+[?#].*|{REDACTED}"
+)
+
+# AWS's secret has no mark of its own, but it comes with an id that has.
+_AWS_ID = re.compile(_TOKENS[0])
+_AWS_SECRET = re.compile(
+    r"""(?<=["'])(?=[^"']{0,39}[A-Z])(?=[^"']{0,39}[0-9/+])[A-Za-z0-9/+]{40}(?=\\?["'])"""
 )
 
 _KEY_OPENS = r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-_BASE64 = "[A-Za-z0-9+/]"
+_BASE64 = r"(?:[A-Za-z0-9+/]|\\/)"  # JSON may escape a slash.
 _KEY = re.compile(rf"({_KEY_OPENS})(?=.{{0,400}}?{_BASE64}{{40}})((?:(?!-----[BE]).){{0,16000}})", re.DOTALL)
 # A line of a key, however the lines are quoted and joined. Only its last may be short.
 _KEY_LINE = re.compile(
@@ -44,10 +53,7 @@ _KEY_LINE = re.compile(
 def handle(documents: list[Document], mode: str) -> list[Document]:
     """Redacts or drops those with a secret, and returns the ones that stay."""
     for document in _suspects(documents, [document.text for document in documents]):
-        conversation = document.conversation
-        document.change(
-            conversation.edited(redact) if conversation else redact(document.text), "secret_redacted"
-        )
+        document.change(_redacted(document), "secret_redacted")
         if mode == "drop" and "secret_redacted" in document.changes:
             document.dropped = "secret"
     return [document for document in documents if not document.dropped]
@@ -61,7 +67,19 @@ def redact_origins(documents: list[Document]) -> None:
 
 
 def redact(text: str) -> str:
+    text = _AWS_SECRET.sub(REDACTED, text) if _AWS_ID.search(text) else text
     return _TOKEN.sub(_without_token, _KEY.sub(_without_key, text))
+
+
+def _redacted(document: Document) -> str | Conversation:
+    """In a tool call, the name that gives a secret away is another string than the secret."""
+    if document.conversation is None:
+        return redact(document.text)
+    secrets = {found[found.lastindex or 0] for found in _TOKEN.finditer(document.text)}
+    secrets.update(_AWS_SECRET.findall(document.text) if _AWS_ID.search(document.text) else ())
+    return document.conversation.edited(
+        lambda text: REDACTED if len(text) > 30 and text in secrets else redact(text)
+    )
 
 
 def _suspects(documents: list[Document], texts: list[str]) -> list[Document]:

@@ -9,11 +9,11 @@ from typing import Any
 import orjson
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.options import refuse_unused
+from codetune.options import changed, refuse_unused
 from codetune.preprocess.settings import CHAT_COLUMNS, PreprocessSettings
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
-from codetune.preprocess.sources.local import is_local, is_saved_with_splits, open_local
+from codetune.preprocess.sources.local import has_splits, is_local, open_local
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress
 from codetune.shards.models import looks_like_hub_id
@@ -31,8 +31,8 @@ def open_sources(settings: PreprocessSettings, on_progress: OnProgress, *, check
         raise UsageError("--dataset is empty. Name a Hub dataset, a file or a folder.")
     if all(is_local(name) or is_url(name) for name, _ in named):
         refuse_unused(settings, "without a Hub dataset", "subset", "revision")
-        if not any(is_saved_with_splits(Path(name).expanduser()) for name, _ in named):
-            refuse_unused(settings, "without a Hub dataset or a saved DatasetDict", "split")
+        if changed(settings, "split") and not any(has_splits(name, settings) for name, _ in named):
+            refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
         if not any(Path(name).expanduser().is_dir() for name, _ in named):
             refuse_unused(settings, "without a Hub dataset or a folder", "data_dir")
     sources = [
@@ -52,7 +52,7 @@ def open_sources(settings: PreprocessSettings, on_progress: OnProgress, *, check
         found = source.description
         folder = f", {found.data_dir}" if found.data_dir else ""
         revision = f" at {found.revision:.10}" if found.revision else ""
-        log.info("Reading %s%s%s: %s.", shown(name), folder, revision, size_text(source.size))
+        log.info("Reading %s%s%s: %s.%s", shown(name), folder, revision, size_text(source.size), source.note)
     return [replace(source, kind=next(iter(kinds), "code")) for source in sources]
 
 
@@ -91,13 +91,14 @@ def _open(name: str, split: str, settings: PreprocessSettings, on_checksums: OnP
 
 
 def _measured(source: Source) -> Source:
-    chunk = next((chunk for chunk in source.chunks() if chunk.kind), None)
-    if chunk is None:
+    chunk = next((chunk for chunk in source.chunks() if chunk.layout), None)
+    if not (chunk and chunk.layout):
         return source
     documents, size = Unit(source.description.name, False, chunk).documents(), max(chunk.size, 1)
     return replace(
         source,
-        kind=str(chunk.kind),
+        kind=chunk.layout.kind,
+        note=chunk.layout.note,
         documents_per_byte=len(documents) / size,
         characters_per_byte=sum(len(document.text) for document in documents) / size,
     )

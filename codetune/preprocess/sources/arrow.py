@@ -36,4 +36,4 @@ def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
                     yield from documents_of(part, columns, file, row + start)
                 row += len(batch)
 
-        yield from in_chunks(documents(), columns.kind, lambda: int(done))
+        yield from in_chunks(documents(), columns.layout, lambda: int(done))

@@ -15,7 +15,7 @@ from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import notebooks
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.decoding import guess_encoding
-from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk
+from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.preprocess.sources.walking import LocalFile
 
 
@@ -24,7 +24,7 @@ def chunks(files: list[LocalFile], settings: PreprocessSettings) -> Iterator[Chu
     for end, file in enumerate(files, 1):
         size += file.size
         if size >= UNIT_BYTES or end - start >= UNIT_DOCUMENTS or end == len(files):
-            yield Chunk(partial(_read_all, files[start:end], settings), size, "code")
+            yield Chunk(partial(_read_all, files[start:end], settings), size, Layout("code"))
             start, size = end, 0
 
 

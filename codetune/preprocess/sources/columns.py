@@ -1,5 +1,6 @@
 """Finds the columns that matter in a file of records, and makes a document of each record."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ import orjson
 
 from codetune.errors import CodetuneError
 from codetune.options import changed
+from codetune.preprocess.curation.secrets import redact
 from codetune.preprocess.document import Document
 from codetune.preprocess.settings import CHAT_COLUMNS, PreprocessSettings
 from codetune.preprocess.sources.conversations import read_conversation
+from codetune.preprocess.sources.unit import Layout
 
 WHOLE_RECORD = "\0"  # As the text column: each document's text is then its whole record, in JSON.
 
@@ -19,7 +22,7 @@ WHOLE_RECORD = "\0"  # As the text column: each document's text is then its whol
 _CONTENT = {
     "text": "content code text source_code contents file_content whole_func_string",
     "messages": "messages conversations conversation",
-    "prompt": "instruction prompt question query problem input",
+    "prompt": "instruction prompt question query problem task input",
     "response": "output completion response answer solution",
 }
 _DETAILS = {
@@ -28,18 +31,26 @@ _DETAILS = {
     "licenses": "max_stars_repo_licenses licenses license licences licence detected_licenses",
     "language": "lang language programming_language",
 }
-_CHAT_DETAILS = {"system": "system system_prompt", "tools": "tools"}
-_ALPACA_DETAILS = {"input": "input context", "history": "history"}
+_CHAT_DETAILS = {"system": "system system_prompt", "tools": "tools functions"}
+_PAIR_DETAILS = {"input": "input", "context": "context", "history": "history"}
 
 
 @dataclass(frozen=True)
 class Columns:
     roles: dict[str, str]  # The column of each role.
     largest: int | None  # Of a document's characters. None takes whole records, and the roles mean nothing.
+    unused: list[str]
 
     @property
-    def kind(self) -> str:
-        return "conversations" if self.roles.keys() & {"messages", "prompt"} else "code"
+    def layout(self) -> Layout:
+        if not self.roles.keys() & {"messages", "prompt"}:
+            return Layout("code")
+        used = ", ".join(
+            name if name == role else f"{name} (the {role})" for role, name in self.roles.items()
+        )
+        return Layout(
+            "conversations", f" Columns: {used}." + f" Not used: {_listed(self.unused)}." * bool(self.unused)
+        )
 
     @property
     def names(self) -> list[str]:
@@ -48,7 +59,8 @@ class Columns:
     def document(self, record: Mapping[str, Any], location: str) -> Document:
         if self.largest is None:
             return Document(location, orjson.dumps(record, default=str).decode())
-        values = {role: record.get(name) for role, name in self.roles.items()}
+        roles = _with_details(tuple(self.roles.items()), tuple(record))  # In JSON, a field may turn up late.
+        values = {role: record.get(name) for role, name in roles.items()}
         repo, path, licenses, language = map(values.get, _DETAILS)
         document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
         document.licenses = _licenses(licenses)
@@ -75,19 +87,25 @@ class Columns:
 def find_columns(names: Iterable[str], file: str, settings: PreprocessSettings) -> Columns:
     header = _Header(list(names), file)
     if settings.text_column == WHOLE_RECORD:
-        return Columns({str(number): name for number, name in enumerate(header.names)}, None)
-    roles = _content_roles(header, settings)
-    details = _DETAILS if "text" in roles else _DETAILS | _CHAT_DETAILS
-    if _key(roles.get("prompt", "")) == "instruction":
-        details = details | _ALPACA_DETAILS
-    for role, spellings in details.items():
-        if found := [name for name in header.find(spellings) if name not in roles.values()]:
-            roles[role] = found[0]
+        return Columns({str(number): name for number, name in enumerate(header.names)}, None, [])
+    roles = _with_details(tuple(_content_roles(header, settings).items()), tuple(header.names))
     if settings.license and "licenses" not in roles:
         header.refuse("has no column of licences", "Leave out --license")
     if twice := [name for name in roles.values() if header.names.count(name) > 1]:
         header.refuse(f"has two columns called {twice[0]}", "Rename one")
-    return Columns(roles, settings.max_document_bytes)
+    return Columns(roles, settings.max_document_bytes, [n for n in header.names if n not in roles.values()])
+
+
+@functools.lru_cache(64)
+def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> dict[str, str]:
+    roles, header = dict(known), _Header(list(names), "")
+    details = (
+        _DETAILS | ({} if "text" in roles else _CHAT_DETAILS) | (_PAIR_DETAILS if "prompt" in roles else {})
+    )
+    for role, spellings in details.items():
+        if found := [name for name in header.find(spellings) if name not in roles.values()]:
+            roles.setdefault(role, found[0])
+    return roles
 
 
 @dataclass(frozen=True)
@@ -110,8 +128,7 @@ class _Header:
         )
 
     def refuse(self, problem: str, cure: str) -> NoReturn:
-        listed = ", ".join(name[:60] for name in self.names[:40]) or "none"
-        raise CodetuneError(f"{self.file} {problem}; its columns are: {listed}. {cure}.")
+        raise CodetuneError(f"{self.file} {problem}; its columns are: {_listed(self.names)}. {cure}.")
 
 
 def _content_roles(header: _Header, settings: PreprocessSettings) -> dict[str, str]:
@@ -120,8 +137,10 @@ def _content_roles(header: _Header, settings: PreprocessSettings) -> dict[str, s
     if settings.messages_column:
         return {"messages": header.named(settings.messages_column)}
     texts, messages, prompts, responses = map(header.find, _CONTENT.values())
-    if header.find("instruction"):  # Alpaca: its input belongs to the instruction, and its text repeats them.
-        prompts = [name for name in prompts if _key(name) != "input"]
+    prompts = [
+        name for name in prompts if _key(name) != "input"
+    ] or prompts  # Beside another, it is joined to it.
+    if header.find("instruction"):  # Alpaca's text repeats its other columns.
         texts = [name for name in texts if _key(name) != "text" or not responses]
     if not changed(settings, *CHAT_COLUMNS):
         layouts = {"--text-column": texts, "--messages-column": messages}
@@ -155,6 +174,11 @@ def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
         "has no column that looks like code or conversations",
         "Name it with --text-column, --messages-column, or --prompt-column and --response-column",
     )
+
+
+def _listed(names: list[str]) -> str:
+    """In a file without a header, these are data."""
+    return ", ".join(redact(name)[:60] for name in names[:40]) or "none"
 
 
 def _key(name: str) -> str:

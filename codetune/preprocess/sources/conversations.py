@@ -40,8 +40,8 @@ def _pair(values: dict[str, Any]) -> list[Message]:
     if isinstance(prompt, list):  # As TRL has it: whatever the prompt's turns say, only the rest is trained.
         asked = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _messages(prompt)]
         return asked + (_messages(response) if isinstance(response, list) else [_turn("assistant", response)])
-    extra = _content(values.get("input"))
-    prompt = "\n\n".join(filter(None, [_content(prompt), extra])) if extra.strip() else prompt
+    if extras := [text for name in ("input", "context") if (text := _content(values.get(name))).strip()]:
+        prompt = "\n\n".join(filter(None, [_content(prompt), *extras]))
     exchanges = [*_list(values.get("history")), (prompt, response)]
     return [_turn(*turn) for pair in exchanges for turn in zip(("user", "assistant"), pair, strict=True)]
 
@@ -49,12 +49,24 @@ def _pair(values: dict[str, Any]) -> list[Message]:
 def _messages(value: Any) -> list[Message]:
     messages = []
     for record in _list(value):
-        message = {key: item for key, item in record.items() if item is not None}
-        role = _ROLES[(message.pop("role", None) or message.pop("from")).strip().lower()]
+        message = {key: item for key, item in record.items() if item not in (None, [])}
+        speaker = (message.pop("role", None) or message.pop("from")).strip().lower()
         content = message.pop("content" if "content" in message else "value", None)
-        is_call = content is None and message.get("tool_calls")
-        messages.append(({"role": role} if is_call else _turn(role, content)) | message)
+        if speaker == "function_call":  # ShareGPT's way.
+            message["function_call"], content = orjson.loads(content), None
+        if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
+            message["tool_calls"] = list(map(_call, [calls] if isinstance(calls, dict) else _list(calls)))
+        is_call = content is None and calls
+        messages.append(({"role": _ROLES[speaker]} if is_call else _turn(_ROLES[speaker], content)) | message)
     return messages
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI stores the arguments as a string of JSON, which a template would encode a second time."""
+    call = call if "function" in call else {"type": "function", "function": call}
+    if isinstance(arguments := call["function"].get("arguments"), str):
+        return call | {"function": call["function"] | {"arguments": orjson.loads(arguments or "{}")}}
+    return call
 
 
 def _turn(role: str, content: Any) -> Message:

@@ -19,7 +19,14 @@ from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.fetching import RemoteFile
 from codetune.units import size_text
 
-TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+TEXT_FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".jsonlines": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+}
 FORMATS = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow", **TEXT_FORMATS}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 

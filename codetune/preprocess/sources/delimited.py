@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
@@ -24,44 +25,56 @@ def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
     with file.text() as (text, stored):
         stream = io.TextIOWrapper(text, "utf-8", "surrogateescape", newline="")
         lines = iter(lambda: stream.readline(LONGEST_CELL + 1), "")
-        if found := _find_header(lines, file, settings):
-            yield from in_chunks(_documents(lines, file, *found), found[0].kind, stored.tell)
+        start = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
+        if found := _find_header(start, file, settings):
+            header, columns = found
+            rest = itertools.chain(start[header.line :], lines)
+            yield from in_chunks(_documents(rest, file, header, columns), columns.layout, stored.tell)
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def _find_header(
-    lines: Iterator[str], file: DataFile, settings: PreprocessSettings
-) -> tuple[Columns, list[str], str, int] | None:
-    """The first line that names our columns, with its delimiter and number. A title may stand above it."""
-    refusals = []
-    for number, line in enumerate(itertools.islice(lines, _LINES_ABOVE_THE_HEADER), 1):
-        try:
-            delimiter = (
-                csv.Sniffer()
-                .sniff(line[:2000].strip("\r\n").replace('"', "").replace("'", ""), ",;\t|")
-                .delimiter
-            )
-        except csv.Error:  # One column.
-            delimiter = "\t" if ".tsv" in file.name.lower() else ","
-        names = [
-            name.strip()
-            for name in next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-        ]
-        if any(names):
+    lines: list[str], file: DataFile, settings: PreprocessSettings
+) -> tuple[_Header, Columns] | None:
+    """The first line that names our columns. A title may stand above it, padded to the width of the table."""
+    found, refusals = [], []
+    for header in (_as_header(number, line[:100_000], file) for number, line in enumerate(lines, 1)):
+        if header.filled:
             try:
-                return find_columns(names, file.name, settings), names, delimiter, number
+                found.append((header, find_columns(header.names, file.name, settings)))
             except CodetuneError as error:
-                refusals.append((sum(map(bool, names)), error))
-                if refusals[-1][0] > 2:  # No title has that many cells.
-                    break
-    if refusals:
-        raise next((error for cells, error in refusals if cells > 1), refusals[0][1])
-    return None
+                refusals.append((header.filled > 1, error))
+            is_padded = header.filled == 1 < len(header.names)
+            if not is_padded and (found or header.filled > 3):
+                break
+    if refusals and not found:
+        raise max(refusals, key=lambda refusal: refusal[0])[1]
+    return max(found, key=lambda pair: pair[0].filled, default=None)
 
 
-def _documents(
-    lines: Iterator[str], file: DataFile, columns: Columns, names: list[str], delimiter: str, above: int
-) -> Iterator[Document]:
-    rows, width = csv.reader(lines, delimiter=delimiter, strict=True), len(_trimmed(names))
+def _as_header(number: int, line: str, file: DataFile) -> _Header:
+    try:
+        unquoted = re.sub(r"""["'\r\n]""", "", line[:2000])
+        delimiter = csv.Sniffer().sniff(unquoted, ",;\t|").delimiter
+    except csv.Error:  # One column.
+        delimiter = "\t" if ".tsv" in file.name.lower() else ","
+    is_spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+    return _Header(number, [name.strip() for name in next(csv.reader([line], **dialect), [])], dialect)
+
+
+def _documents(lines: Iterator[str], file: DataFile, header: _Header, columns: Columns) -> Iterator[Document]:
+    above, names = header.line, header.names
+    rows, width = csv.reader(lines, strict=True, **header.dialect), len(_trimmed(names))
     while True:
         first = above + rows.line_num + 1
         try:

@@ -38,7 +38,7 @@ def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tup
             mark, position = (found[0], found.end()) if found else (b"", len(buffer))
             if mark and is_closed:
                 raise CodetuneError(
-                    f"{name} goes on after its array ends at line {line}. Save one array in a file."
+                    f"{name} goes on after its array ends at line {line}. Save one array, or an object on each line."
                 )
             in_string = mark == b'"'
             depth += (mark in (b"[", b"{")) - (mark in (b"]", b"}"))

@@ -35,7 +35,7 @@ def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
         if first := list(itertools.islice(records, _RECORDS_FOR_COLUMNS)):
             columns = _columns(first, file, settings)
             documents = _documents(itertools.chain(first, records), file.name, columns)
-            yield from in_chunks(documents, columns.kind, stored.tell)
+            yield from in_chunks(documents, columns.layout, stored.tell)
 
 
 def _of_lines(
@@ -49,10 +49,10 @@ def _of_lines(
             columns = columns or _columns(_lines(block, 1), file, settings)
             if file.is_plain:
                 yield Chunk(
-                    partial(_read_range, file, offset, len(block), columns, line), len(block), columns.kind
+                    partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
                 )
             else:
-                yield Chunk(partial(_parse, block, file.name, columns, line), size, columns.kind)
+                yield Chunk(partial(_parse, block, file.name, columns, line), size, columns.layout)
         line, offset = line + block.count(b"\n"), offset + len(block) + skipped
         if skipped:
             yield fed([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)

@@ -2,7 +2,9 @@
 
 import glob
 import itertools
+import logging
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +23,9 @@ from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 from codetune.shards.tokenizer import read_json
 
+log = logging.getLogger(__name__)
+
+_SPLITS = {"train": "train training", "validation": "validation valid val dev", "test": "test eval"}
 _ABOUT_DATASETS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -46,6 +51,8 @@ def open_local(
             f"{name} has no files to read. Check the path, --include, --exclude and .gitignore."
         )
     data = _data_files(files, name)
+    if path.is_dir() and not settings.include and not is_saved_with_splits(path):
+        data = _of_split(data, name, settings.split)
     decoded = [DataFile(file.path, file.name, file.size).with_encoding(settings.encoding) for file in data]
     files = data or files
     description = manifest.Source.model_validate(
@@ -60,6 +67,39 @@ def open_local(
         partial(records.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
     )
     return Source(description, sum(file.size for file in files), chunks, holds_records=bool(data))
+
+
+def has_splits(name: str, settings: PreprocessSettings) -> bool:
+    path = Path(name).expanduser()
+    return path.is_dir() and (is_saved_with_splits(path) or len(_by_split(_list(path, settings))) > 1)
+
+
+def _by_split(files: list[LocalFile]) -> dict[str, list[LocalFile]]:
+    """By their names, as in a dataset that was downloaded: train.jsonl, test-00000.parquet, dev/a.csv."""
+    splits: dict[str, list[LocalFile]] = {}
+    for file in files:
+        words = set(re.findall("[a-z]+", file.name.lower()))
+        split = next((name for name, spellings in _SPLITS.items() if words & set(spellings.split())), "train")
+        splits.setdefault(split, []).append(file)
+    return splits
+
+
+def _of_split(files: list[LocalFile], name: str, split: str) -> list[LocalFile]:
+    splits = _by_split(files)
+    if len(splits) < 2 or split == "all":
+        return files
+    if split not in splits:
+        raise CodetuneError(
+            f"{name} has no split {split!r}. Pass --split with one of: {', '.join(splits)}, all."
+        )
+    other = next(own[0].name for key, own in splits.items() if key != split)
+    log.warning(
+        "Only the %s split of %s is read, not files such as %s. --split all reads them too.",
+        split,
+        name,
+        other,
+    )
+    return splits[split]
 
 
 def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:

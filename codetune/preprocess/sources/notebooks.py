@@ -5,11 +5,13 @@ import re
 
 from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON, canonical
+from codetune.spy.grammar import depth_change
+from codetune.spy.literals import lift
 from codetune.spy.syntax import is_python
 
 LARGEST = 64_000_000  # Bytes. Outputs make a notebook far larger than its code.
 
-_COMMAND = re.compile(r"^([ \t]*)((?:[\w, ]+=\s*)?[%!].*|\??[\w.]+\?+[ \t]*)$", re.MULTILINE)
+_COMMAND = re.compile(r"([ \t]*)((?:[\w, ]+=\s*)?[%!].*|\??[\w.]+\?+\s*|(?:pip|conda) install .*)", re.DOTALL)
 _RUNS_PYTHON = ("%%time", "%%capture", "%%prun")
 
 
@@ -37,4 +39,18 @@ def _plain(cell: str) -> str:
         return cell
     if cell.lstrip().startswith("%%") and not cell.lstrip().startswith(_RUNS_PYTHON):
         return "".join(f"# {line}" for line in cell.splitlines(keepends=True))
-    return _COMMAND.sub(lambda found: f"{found[1]}{'pass  ' * bool(found[1])}# {found[2]}", cell)
+    lines: list[str] = []
+    start, goes_on = 0, False  # The Python since the last command, and whether that ended in a backslash.
+    for line in cell.splitlines(keepends=True):
+        found = _COMMAND.fullmatch(line)
+        if goes_on or (found and _is_between_statements("".join(lines[start:]))):
+            indent = found[1] if found and not goes_on else ""
+            line = f"{indent}{'pass  ' * bool(indent)}# {line[len(indent) :]}"
+            start, goes_on = len(lines) + 1, line.rstrip().endswith("\\")
+        lines.append(line)
+    return "".join(lines)
+
+
+def _is_between_statements(python: str) -> bool:
+    lifted = lift(python)
+    return not lifted.unclosed and depth_change(lifted.skeleton) <= 0 and not lifted.skeleton.endswith("\\\n")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,10 +33,12 @@ def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
                 continue
             stored = file.size * rows // max(metadata.num_rows, 1)
             if size <= _LARGEST_GROUP and rows <= 8 * UNIT_DOCUMENTS and not file.is_on_the_web:
-                yield Chunk(functools.partial(_read, file, columns, groups, first_row), stored, columns.kind)
+                yield Chunk(
+                    functools.partial(_read, file, columns, groups, first_row), stored, columns.layout
+                )
             else:
                 for part in in_chunks(
-                    _read(file, columns, groups, first_row, whole=False), columns.kind, int
+                    _read(file, columns, groups, first_row, whole=False), columns.layout, int
                 ):
                     yield replace(part, size=stored * len(list(part.read())) // rows)
             groups, first_row, rows, size = [], first_row + rows, 0, 0
@@ -45,7 +48,14 @@ def documents_of(
     batch: pa.RecordBatch, columns: Columns, file: DataFile, first_row: int
 ) -> Iterator[Document]:
     for number, record in enumerate(batch.select(columns.names).to_pylist(), first_row + 1):
-        yield columns.document(record, f"{file.name}:{number}")
+        yield columns.document(_without_nulls(record), f"{file.name}:{number}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct the fields of all the others, which must not end up in a tool call."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _metadata(file: DataFile) -> pq.FileMetaData:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
@@ -14,13 +15,18 @@ UNIT_DOCUMENTS = 8192
 MAX_UNIT_BYTES = 400_000_000  # Parquet stores a repeated value once, so its sizes are no guarantee.
 
 
+class Layout(NamedTuple):
+    kind: str  # "code" or "conversations".
+    note: str = ""  # Which columns are read, for the user to check.
+
+
 @dataclass(frozen=True)
 class Chunk:
     """A part of a file or folder. `read` is pickled and called in a worker."""
 
     read: Callable[[], Iterable[Document]]
     size: int  # As stored, for progress.
-    kind: str | None  # "code" or "conversations"; None if it could not be read.
+    layout: Layout | None  # None if it could not be read.
 
 
 @dataclass(frozen=True)
@@ -51,26 +57,27 @@ class Source:
     size: int
     chunks: Callable[[], Iterator[Chunk]]
     holds_records: bool = True
-    kind: str = "code"  # These three are taken from its first unit.
+    kind: str = "code"  # These four are taken from its first unit.
+    note: str = ""
     documents_per_byte: float = 0.0
     characters_per_byte: float = 0.0
 
     def units(self) -> Iterator[Unit]:
         for chunk in self.chunks():
-            if chunk.kind not in (None, self.kind):
+            if chunk.layout and chunk.layout.kind != self.kind:
                 raise CodetuneError(
-                    f"{self.description.name} has {chunk.kind} where the rest is {self.kind}. "
+                    f"{self.description.name} has {chunk.layout.kind} where the rest is {self.kind}. "
                     "Make a folder of each, and mix them with `codetune train --shards A --shards B`."
                 )
             yield Unit(self.description.name, self.description.split == "validation", chunk)
 
 
-def fed(documents: list[Document], size: int, kind: str | None) -> Chunk:
+def fed(documents: list[Document], size: int, layout: Layout | None) -> Chunk:
     """For a file that can only be read from its start: one reader hands the documents to the workers."""
-    return Chunk(partial(list, documents), size, kind)
+    return Chunk(partial(list, documents), size, layout)
 
 
-def in_chunks(documents: Iterator[Document], kind: str, position: Callable[[], int]) -> Iterator[Chunk]:
+def in_chunks(documents: Iterator[Document], layout: Layout, position: Callable[[], int]) -> Iterator[Chunk]:
     """`position` gives the stored bytes that have been read so far."""
     batch: list[Document] = []
     size = reported = 0
@@ -78,7 +85,7 @@ def in_chunks(documents: Iterator[Document], kind: str, position: Callable[[], i
         batch.append(document)
         size += len(document.text)
         if size >= UNIT_BYTES or len(batch) >= UNIT_DOCUMENTS:
-            yield fed(batch, position() - reported, kind)
+            yield fed(batch, position() - reported, layout)
             batch, size, reported = [], 0, position()
     if batch:
-        yield fed(batch, position() - reported, kind)
+        yield fed(batch, position() - reported, layout)
