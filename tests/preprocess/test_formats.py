@@ -245,10 +245,11 @@ def test_a_downloaded_datasets_test_split_is_not_trained_on(prepare):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "words"), [("cp1251", "Привет мир, это функция"), ("gbk", "计算两个数的总和并返回结果")]
+    ("encoding", "words"),
+    [("cp1251", "Привет мир, это функция"), ("cp932", "これは関数です。合計を計算します")],
 )
-def test_one_comment_in_another_script_is_enough(prepare, encoding, words):
-    texts = [*map(tiny.program, range(9)), f"# {words}\n"]
+def test_other_code_pages_are_found(prepare, encoding, words):
+    texts = [f"{tiny.program(number)}# {words}\n" for number in range(9)]
     Path("a.csv").write_bytes(table(rows=list(enumerate(texts))).encode(encoding))
     assert prepare("a.csv", *PLAIN).texts() == texts
 

@@ -14,6 +14,10 @@ MODELS = {
     "untied": ("gpt_neox", {"tie_word_embeddings": False}),
     "absolute positions": ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
     "sliding window": ("mistral", {"sliding_window": 8}),
+    "window only in the mask": (
+        "phimoe",
+        {"sliding_window": 8, "num_local_experts": 2, "router_jitter_noise": 0.0},
+    ),
     "biased head": ("phi", {"tie_word_embeddings": False}),
     "eager only": ("codegen", {"tie_word_embeddings": False, "rotary_dim": 4}),
     "scaled logits": ("granite", {"logits_scaling": 4.0}),
@@ -30,9 +34,7 @@ def plain(make_shards):
 def test_loss_and_gradient_equal_the_models_own(
     attempt_training, train, other_model, plain, monkeypatch, name
 ):
-    monkeypatch.setattr(
-        "codetune.train.loss.LOGITS_AT_ONCE", {"cpu": 1}
-    )  # Several chunks, as on a real model.
+    monkeypatch.setattr("codetune.train.loss.LOGITS_AT_ONCE", {"cpu": 1})  # For several chunks.
     kind, changes = MODELS[name]
     source = other_model(kind, initializer_range=0.2, **changes)
     flags = ("--model", source, "--max-steps", 1, "--global-batch", 16, "--batch-size", 4)

@@ -25,8 +25,7 @@ def guess_encoding(start: bytes, is_whole: bool = True) -> str | None:
         return "utf-8"
     import charset_normalizer
 
-    lines = start.split(b"\n")[: None if is_whole else -1]
-    sample = start if is_wide else b" ".join(w for line in lines for w in line.split() if not w.isascii())
+    sample = start if is_whole or is_wide else start[: start.rfind(b"\n") + 1]
     matches = charset_normalizer.from_bytes(sample, cp_isolation=_SAVED_BY_PEOPLE, preemptive_behaviour=False)
     best = min(matches, key=lambda m: (m.chaos, "cp1252" not in m.could_be_from_charset), default=None)
     if best is None:
