@@ -1,5 +1,6 @@
 """The whole of preprocessing, top to bottom."""
 
+import importlib
 import json
 import logging
 import shutil
@@ -118,6 +119,7 @@ def _map_and_plan(recipe: Recipe, sources: list[Source], workers: Workers, on_pr
 
     with closing(workers.in_order(tasks(), units_left)) as results:
         for (number, unit), _ in results:
+            importlib.import_module("pandas")  # pyarrow is about to, and would swallow a Ctrl-C meanwhile.
             planner.add(recipe.scratch.read_records(number), unit.held_out)
             done, units_done = done + unit.size, units_done + 1
             expected = done if planner.is_full or not share_done() else int(done / share_done())

@@ -57,7 +57,7 @@ from codetune.shards import manifest, reader, verify
 from codetune.train import batches, order
 folder = pathlib.Path({str(data)!r})
 listed = manifest.read_manifest(folder)
-assert not verify.damaged_shards(folder, listed)
+assert not verify.damaged_shards(folder, listed, id)
 anonymous = lambda: int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1])
 before, rows = anonymous(), reader.SplitReader(folder, listed, "train")
 loader = batches.Loader(1, 0, 1, False).training([rows], order.Order([2000], [2000], 8, 0), 0)
