@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.estimate import disk_for
-from codetune.preprocess.job import prepare_job
+from codetune.preprocess.job import prepare_job, worker_count
 from codetune.preprocess.mapping import Mapper
 from codetune.preprocess.planning import FATES, TRAIN, VALIDATION, Planner
 from codetune.preprocess.settings import Forecast, PreprocessSettings
+from codetune.preprocess.sources import open_sources
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress
 
@@ -27,7 +28,8 @@ class _Sample:
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
-    job = prepare_job(settings, on_progress, checksums=False)
+    job = prepare_job(settings, open_sources(settings, on_progress, checksums=False))
+    workers = worker_count(settings, job.sources)
     settings, tokenizer = job.settings, job.vocabulary.tokenizer
     mapper = Mapper(settings, tokenizer, job.passages, job.vocabulary.template_name, fast=True)
     samples, planner = [], Planner(settings.without_amounts())
@@ -61,9 +63,9 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
         documents=round(read * share),
         dropped={name: round(count * share) for name, count in documents.most_common() if name not in splits},
         tokens=round(stored),
-        disk=disk_for(read * share, stored, settings, tokenizer.size, job.worker_count),
-        seconds=sum(sample.seconds * sample.scale for sample in samples) * share / job.worker_count,
-        workers=job.worker_count,
+        disk=disk_for(read * share, stored, settings, tokenizer.size, workers),
+        seconds=sum(sample.seconds * sample.scale for sample in samples) * share / workers,
+        workers=workers,
     )
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import open_sources, read_records
+from codetune.preprocess.sources import read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
 from codetune.preprocess.vocabulary import Vocabulary, prepare_vocabulary
 from codetune.preprocess.workers import usable_cores
-from codetune.progress import OnProgress
 from codetune.shards.manifest import Model, hash_lines
 from codetune.shards.models import ModelFiles, find_model
 
@@ -24,11 +23,6 @@ class Job:
     model: ModelFiles
     vocabulary: Vocabulary
     passages: list[str]  # Of the benchmarks that --decontaminate names.
-
-    @property
-    def worker_count(self) -> int:
-        characters = sum(source.size * source.characters_per_byte for source in self.sources)
-        return self.settings.workers or min(usable_cores(), 1 + int(characters / UNIT_BYTES))
 
     def identity(self) -> dict[str, Any]:
         """The manifest's fields that are known before any work. Files that options name count by their content."""
@@ -50,8 +44,12 @@ class Job:
         }
 
 
-def prepare_job(settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool = True) -> Job:
-    sources = open_sources(settings, on_progress, checksums=checksums)
+def worker_count(settings: PreprocessSettings, sources: list[Source]) -> int:
+    characters = sum(source.size * source.characters_per_byte for source in sources)
+    return settings.workers or min(usable_cores(), 1 + int(characters / UNIT_BYTES))
+
+
+def prepare_job(settings: PreprocessSettings, sources: list[Source]) -> Job:
     settings = replace(settings.resolved(sources[0].kind), out=settings.out.absolute())
     model = find_model(settings.model)
     if model.context and settings.seq_length > model.context:

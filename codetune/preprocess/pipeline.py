@@ -6,7 +6,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +19,14 @@ from codetune.files import write_text
 from codetune.preprocess.accounting import ledger_parts, write_part
 from codetune.preprocess.cluster import cluster_workers
 from codetune.preprocess.estimate import check_disk, disk_needed
-from codetune.preprocess.job import Job, prepare_job
+from codetune.preprocess.job import Job, prepare_job, worker_count
 from codetune.preprocess.mapping import Recipe, map_unit
 from codetune.preprocess.planning import FATES, MAPPED_OUT, TRAIN, VALIDATION, Plan, Planner, Window
 from codetune.preprocess.resuming import finished_already, start_or_resume
 from codetune.preprocess.scratch import Scratch
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sharding import pack_window, units_of
+from codetune.preprocess.sources import open_sources
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.preprocess.tokenizing import FastTokenizerDiffersError
 from codetune.preprocess.workers import Task, Workers, local_workers
@@ -39,38 +40,36 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
-    job = prepare_job(settings, on_progress)
-    settings, sources, tokenizer, identity = (
-        job.settings,
-        job.sources,
-        job.vocabulary.tokenizer,
-        job.identity(),
-    )
-
-    with destination.claim(settings.out) as work, _start_workers(job, work) as workers:
-        if not settings.overwrite and (manifest := finished_already(settings.out, identity)):
-            return manifest
-        check_disk(disk_needed(sources, settings, tokenizer.size, job.worker_count), settings)
-        recipe = _write_recipe(job, start_or_resume(settings.out, work, identity, settings.overwrite))
-
-        plan = _map_with_checked_tokenizer(recipe, sources, workers, on_progress)
-        if not (plan.fates == TRAIN).any():
-            _refuse_empty(recipe, plan)
-        windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
-        shards = _pack(recipe, plan, windows, workers, on_progress)
-        files, tally, savings = _write_ledger(recipe, plan, windows, workers)
-
-        _move_into_place(recipe, [*files, *(shard.path for shard in shards)])
-        files += [f"tokenizer/{name}" for name in tokenizer.save(settings.out / "tokenizer")]
-        return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
+    sources = open_sources(settings, on_progress, checksums=True)
+    with ExitStack() as stack:
+        # Local workers do their imports while the tokenizer is fetched. They end before the lock is given up.
+        locking = stack.enter_context(ExitStack())
+        count = 1 if settings.cluster else worker_count(settings, sources)
+        workers = stack.enter_context(local_workers(count, imports=(map_unit.__module__, "pandas")))
+        job = prepare_job(settings, sources)
+        work = locking.enter_context(destination.claim(job.settings.out))
+        if settings.cluster:
+            workers = stack.enter_context(cluster_workers(settings.cluster, work))
+        return _make_folder(job, work, workers, on_progress)
 
 
-def _start_workers(job: Job, work: Path) -> AbstractContextManager[Workers]:
-    return (
-        cluster_workers(job.settings.cluster, work)
-        if job.settings.cluster
-        else local_workers(job.worker_count)
-    )
+def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress) -> Manifest:
+    settings, tokenizer, identity = job.settings, job.vocabulary.tokenizer, job.identity()
+    if not settings.overwrite and (manifest := finished_already(settings.out, identity)):
+        return manifest
+    check_disk(disk_needed(job.sources, settings, tokenizer.size, workers.count()), settings)
+    recipe = _write_recipe(job, start_or_resume(settings.out, work, identity, settings.overwrite))
+
+    plan = _map_with_checked_tokenizer(recipe, job.sources, workers, on_progress)
+    if not (plan.fates == TRAIN).any():
+        _refuse_empty(recipe, plan)
+    windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
+    shards = _pack(recipe, plan, windows, workers, on_progress)
+    files, tally, savings = _write_ledger(recipe, plan, windows, workers)
+
+    _move_into_place(recipe, [*files, *(shard.path for shard in shards)])
+    files += [f"tokenizer/{name}" for name in tokenizer.save(settings.out / "tokenizer")]
+    return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
 
 
 def _write_recipe(job: Job, scratch: Scratch) -> Recipe:

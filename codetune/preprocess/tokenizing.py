@@ -132,7 +132,11 @@ class TextEncoder:
 
 
 def _unusual_characters(text: str) -> set[str]:
-    return set(text.encode().translate(None, _USUAL).decode())
+    data = text.encode()
+    values = np.frombuffer(data, np.uint8)
+    if np.count_nonzero(values - 32 >= 95) == np.count_nonzero(values == 10):  # Most texts, told quickly.
+        return set()
+    return set(data.translate(None, _USUAL).decode())
 
 
 def _with_one_split(definition: Json) -> Json:

@@ -1,5 +1,6 @@
 """Where the work runs. Nothing here knows what the work is."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -58,15 +59,18 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def local_workers(count: int) -> Iterator[Workers]:
+def local_workers(count: int, imports: tuple[str, ...]) -> Iterator[Workers]:
+    """The workers start at once, and load the modules that `imports` names."""
     if count == 1:
         _use_one_thread()
         yield Workers(None, lambda: 1)
         return
     others = set(multiprocessing.active_children())
     # Spawned, not forked: the tokenizers and pyarrow run threads, which a fork would leave deadlocked.
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker, imports)
     try:
+        for _ in range(count):
+            pool.submit(int)  # A pool starts a process only for a task.
         yield Workers(pool, lambda: count)
     except BrokenProcessPool as error:
         raise CodetuneError(
@@ -83,10 +87,12 @@ def _use_one_thread() -> None:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
 
 
-def _start_worker() -> None:
+def _start_worker(*imports: str) -> None:
     _use_one_thread()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends its workers.
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    for name in imports:
+        importlib.import_module(name)
 
 
 def _end_with_parent() -> None:

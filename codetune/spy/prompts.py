@@ -16,7 +16,9 @@ _STATEMENT_FOLLOWS = (LINE_SEP, "<async_keyword>", *grammar.STATEMENTS)
 _NO_NAME_FOLLOWS = tuple("< ([{)]}.:=+-/%&|^@#")
 _WORD = re.compile(rf"{grammar.NAME}|{grammar.NUMBER}")
 # Not yet a token of SPy, so the model writes it anew.
-_HALF_A_TOKEN = re.compile(r"(?:!|(?<![\w.])async(?: +(?:de?|fo?|wi?t?)?)?|(?<=[\d.])(?<![A-Za-z_]\d)[eE][-+])\Z")
+_HALF_A_TOKEN = re.compile(
+    r"(?:!|(?<![\w.])async(?: +(?:de?|fo?|wi?t?)?)?|(?<=[\d.])(?<![A-Za-z_]\d)[eE][-+])\Z"
+)
 _LONE_STRING = re.compile(rf"{grammar.STRING} *")
 
 
