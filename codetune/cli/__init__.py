@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from codetune import __version__
-from codetune.cli import folders, generate, inspect, preprocess, spy, train
+from codetune.cli import evaluate, folders, generate, inspect, preprocess, spy, train
 from codetune.cli.flags import GroupedCommand
 from codetune.errors import CodetuneError, UsageError, first_line
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command("preprocess", cls=GroupedCommand)(preprocess.command)
 app.command("train", cls=GroupedCommand)(train.command)
 app.command("generate", cls=GroupedCommand)(generate.command)
+app.command("evaluate", cls=GroupedCommand)(evaluate.command)
 app.command("inspect", cls=GroupedCommand)(inspect.command)
 app.command("verify", cls=GroupedCommand)(folders.verify_command)
 app.command("copy", cls=GroupedCommand)(folders.copy_command)

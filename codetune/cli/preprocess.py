@@ -19,7 +19,7 @@ DryRun = Annotated[
 @with_flags_of(PreprocessSettings)
 def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = False) -> None:
     """Filter a corpus, rewrite Python as SPy, tokenize it and pack it into a folder of shards."""
-    from codetune.cli.summary import contents, spy_note
+    from codetune.cli.summary import contents, rewriting_note
     from codetune.cli.terminal import print_facts, progress_bar
 
     if dry_run:
@@ -33,7 +33,7 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
         print(manifest.model_dump_json(indent=2))
         return
     print_facts(contents(manifest))
-    if note := spy_note(manifest):
+    if note := rewriting_note(manifest):
         print(f"\n{note}")
     print(f"\nNext: codetune train --shards {shlex.quote(str(settings.out))}")
 

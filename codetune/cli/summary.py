@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from codetune.shards.manifest import Manifest, Source
 from codetune.units import size_text
 
+_TOO_FEW_TO_TEACH_SPY = 1_000_000
+
 
 def contents(manifest: Manifest) -> list[tuple[str, object]]:
     documents, splits = manifest.documents, manifest.splits
@@ -70,13 +72,22 @@ def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
         yield f"Read as {encoding}", f"{names[0]}{more} (--encoding overrules this)"
 
 
-def spy_note(manifest: Manifest) -> str | None:
-    if not manifest.documents.changed.get("spy") or not manifest.savings:
+def rewriting_note(manifest: Manifest) -> str | None:
+    """What SPy and idioms saved, and what they cost."""
+    is_spy, idioms = manifest.documents.changed.get("spy"), manifest.settings.get("idioms")
+    if not manifest.savings or not (is_spy or idioms):
         return None
     saved = 1 - manifest.savings.stored_tokens / max(manifest.savings.plain_tokens, 1)
-    note = (
-        f"Python is stored as SPy, which saved {saved:.1%} of the tokens in a sample. A model needs training to "
-        "learn SPy, and then writes it: `codetune generate` and `codetune spy decode` give Python back. "
-        "To train on plain Python, pass --no-spy."
-    )
-    return textwrap.fill(note, 100, break_on_hyphens=False)
+    means = "SPy with idioms" if is_spy and idioms else "SPy" if is_spy else "Idioms"
+    notes = [f"{means} saved {saved:.1%} of the tokens in a sample."]
+    if is_spy:
+        notes.append(
+            "A model needs training to learn SPy, and then writes it: `codetune generate` and `codetune spy decode` "
+            "give Python back. To train on plain Python, pass --no-spy."
+        )
+    if idioms:
+        notes.append("Idioms are new tokens, and harder to learn than SPy: a model is worse until it has.")
+    lines = textwrap.wrap(" ".join(notes), 100, break_on_hyphens=False)
+    if is_spy and manifest.splits["train"].tokens < _TOO_FEW_TO_TEACH_SPY:
+        lines.append("This corpus is too small to teach SPy. Expect a better model with --no-spy.")
+    return "\n".join(lines)

@@ -1,12 +1,20 @@
-"""Using a trained model: generation."""
+"""Using and judging a model. The functions import late, so that `--help` need not wait for torch."""
 
-from codetune.evaluate.settings import GenerateSettings, Generation
+from codetune.evaluate.settings import EvaluateSettings, GenerateSettings, Generation, Scores
+from codetune.progress import OnProgress, ignore_progress
 
-__all__ = ["GenerateSettings", "Generation", "generate"]
+__all__ = ["EvaluateSettings", "GenerateSettings", "Generation", "Scores", "evaluate", "generate"]
 
 
 def generate(settings: GenerateSettings) -> Generation:
     """Continues or answers the prompt, in Python whatever the model writes."""
-    from codetune.evaluate.generation import run  # Late, so that `--help` need not wait for torch.
+    from codetune.evaluate.generation import run
 
     return run(settings)
+
+
+def evaluate(settings: EvaluateSettings, on_progress: OnProgress = ignore_progress) -> list[Scores]:
+    """The scores of each model, in order."""
+    from codetune.evaluate.pipeline import run
+
+    return run(settings, on_progress)

@@ -3,6 +3,8 @@
 import sys
 from dataclasses import replace
 
+from transformers import set_seed
+
 from codetune.errors import CodetuneError, UsageError
 from codetune.evaluate.settings import GenerateSettings, Generation
 from codetune.evaluate.speaker import Reply, Request, Speaker
@@ -22,6 +24,7 @@ _CUT_SHORT = "the model had not finished at --max-new-tokens, or at the end of i
 def run(settings: GenerateSettings) -> Generation:
     prompt = _read_prompt(settings)
     speaker = Speaker(find_model(settings.model), settings.trust_remote_code)
+    set_seed(settings.seed)
     if settings.spy and not PLACEHOLDERS.keys() <= speaker.tokenizer.ids.keys():
         raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
     if settings.spy is not None:

@@ -1,8 +1,9 @@
-"""The options of `codetune generate`, and its result."""
+"""The options of `codetune generate` and `evaluate`, and their results."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from codetune.errors import UsageError
 from codetune.options import check_options, option, refuse_together, refuse_unused, required
 
 
@@ -52,3 +53,43 @@ class Generation:
     raw: str  # The same, as the model read and wrote it.
     tokens: int  # That the model wrote.
     problem: str | None  # Why the text is incomplete, or None.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(Sampling):
+    model: tuple[str, ...] = required("Model", "A run, a model folder or a Hub id. Repeat it to compare.")
+    dataset: str | None = option(None, "What", "Code to predict: a source, or a shard folder's validation split.")
+    benchmark: str | None = option(None, "What", "Tasks to solve: humaneval, mbpp, or a file like theirs.")
+    limit: int | None = option(None, "What", "Take only this many documents and tasks.", low=1)
+
+    samples: int = option(1, "Benchmark", "Answers to each task. More than one needs a --temperature.", low=1)
+    batch_size: int = option(8, "Benchmark", "Answers that are written at once.", low=1)
+    allow_code_execution: bool = option(False, "Benchmark", "Run the answers, with no sandbox, for pass@k.")
+    timeout: float = option(10.0, "Benchmark", "Seconds for an answer and its tests.", low=0.01, high=86_400)
+    out: Path = option(Path("samples"), "Benchmark", "The folder for the answers.")
+    overwrite: bool = option(False, "Benchmark", "Replace earlier answers there.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model or not (self.dataset or self.benchmark):
+            raise UsageError("Name a --model, and a --dataset or a --benchmark to judge it on.")
+        if not self.benchmark:
+            sampling = ("max_new_tokens", "temperature", "repetition_penalty", "samples", "batch_size")
+            refuse_unused(self, "without --benchmark", *sampling, "allow_code_execution", "out", "overwrite")
+        if not self.temperature:
+            refuse_unused(self, "at --temperature 0, where all answers are the same", "samples")
+        if not self.allow_code_execution:
+            refuse_unused(self, "without --allow-code-execution", "timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A figure that was not asked for is None."""
+
+    model: str
+    bits_per_byte: float | None = None
+    tokens_per_byte: float | None = None
+    pass_at: dict[int, float] | None = None
+    parses: float | None = None  # The share of the answers.
+    tokens_per_answer: float | None = None
+    samples: Path | None = None

@@ -1,11 +1,12 @@
 """A model that is ready to write, with its tokenizer and what it has learned to read."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList, set_seed
+from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.utils.logging import disable_progress_bar
 
 from codetune.errors import CodetuneError
@@ -77,7 +78,7 @@ class Speaker:
             raise CodetuneError(f"{self.files.id} has no chat template. Leave out --chat.")
         return ChatEncoder(self.tokenizer, f"chat template of {self.files.id}")
 
-    def write(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
+    def write(self, requests: list[Request], sampling: Sampling, is_done: Callable[[int, list[int]], bool] = lambda row, ids: False) -> list[Reply]:
         """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
         longest, pad = max(len(request.ids) for request in requests), self._stops[0]
         room = (self.files.context or longest + sampling.max_new_tokens) - longest
@@ -96,11 +97,16 @@ class Speaker:
         )
         ids = [[pad] * (longest - len(request.ids)) + request.ids for request in requests]
         seen = [[0] * (longest - len(request.ids)) + [1] * len(request.ids) for request in requests]
-        set_seed(sampling.seed)
+
+        def finished(so_far: torch.Tensor, scores: Any) -> torch.Tensor:
+            rows = enumerate(so_far[:, longest:].tolist())
+            return torch.tensor([own[-1] in self._stops or is_done(row, own) for row, own in rows], device=so_far.device)
+
         written = self.model.generate(
             torch.tensor(ids, device=self.model.device),
             attention_mask=torch.tensor(seen, device=self.model.device),
             generation_config=config,
+            stopping_criteria=StoppingCriteriaList([finished]),
             logits_processor=LogitsProcessorList([Steering(self._rules, [r.course for r in requests])]),
         )
         return [self._reply(row) for row in written[:, longest:].tolist()]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from codetune.preprocess.curation.contamination import passages_of
+from codetune.preprocess.idioms import learn_idioms
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
@@ -59,4 +60,10 @@ def prepare_job(settings: PreprocessSettings, sources: list[Source]) -> Job:
         )
     vocabulary = prepare_vocabulary(settings, model, sources[0].kind)
     passages = {text for name in settings.decontaminate for text in passages_of(read_records(name), name)}
+    if settings.idioms:
+        log.info("Learning idioms from a sample.")
+        idioms = learn_idioms(sources, vocabulary.tokenizer, sorted(passages), settings)
+        if len(idioms) < settings.idioms:
+            log.warning("The sample has only %d idioms that save tokens.", len(idioms))
+        vocabulary = vocabulary.adding(idioms, special=False)
     return Job(settings, sources, model, vocabulary, sorted(passages))

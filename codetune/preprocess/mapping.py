@@ -1,7 +1,7 @@
 """Phase one. A unit of the source becomes a file of tokens and a record for each document, whoever runs it."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import orjson
@@ -30,6 +30,7 @@ class Recipe:
     scratch: Scratch
     vocab_size: int
     template_name: str | None  # For conversations.
+    first_idiom: int | None
     fast: bool
 
 
@@ -55,10 +56,15 @@ class Mapper:
         tokenizer: Tokenizer,
         passages: list[str],
         template_name: str | None,
+        first_idiom: int | None,
         fast: bool,
     ) -> None:
         self._settings = settings
         self._encoder = TextEncoder(tokenizer, fast=fast and not template_name)
+        self._stock = self._encoder if settings.spy else None  # What savings are measured against.
+        if first_idiom and not template_name:
+            added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
+            self._stock = TextEncoder(replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast)
         self._chat = ChatEncoder(tokenizer, template_name) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
         self._benchmarks = Benchmarks(passages) if passages else None
@@ -67,8 +73,8 @@ class Mapper:
         documents = unit.documents()
         kept = curate(documents, self._settings, self._benchmarks, unit.held_out)
         tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
-        if self._settings.spy:
-            self._measure_savings(kept)
+        if self._stock:
+            self._measure_savings(kept, self._stock)
         return Mapped(
             _records(documents, unit.source),
             np.concatenate([np.empty(0, self._encoder.dtype), *tokens]),
@@ -106,13 +112,13 @@ class Mapper:
                 document.lengths = (len(example[0]),)
         return tokens, masks
 
-    def _measure_savings(self, documents: list[Document]) -> None:
+    def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:
         sample, characters = [], 0
         for document in sorted(documents, key=lambda document: document.key):
             if characters < _SAVINGS_SAMPLE:
                 sample.append(document)
                 characters += len(document.plain_text)
-        plain = self._encoder.encode([document.plain_text for document in sample], sampled=False)
+        plain = stock.encode([document.plain_text for document in sample], sampled=False)
         for document, ids in zip(sample, plain, strict=True):
             document.plain_tokens = len(self._encoder.bos) + len(ids) + 1
 
@@ -121,7 +127,7 @@ class Mapper:
 def _mapper(recipe: Recipe) -> Mapper:
     """Built once in each worker."""
     tokenizer, passages = load_tokenizer(recipe.scratch.tokenizer), recipe.scratch.passages.read_bytes()
-    return Mapper(recipe.settings, tokenizer, orjson.loads(passages), recipe.template_name, recipe.fast)
+    return Mapper(recipe.settings, tokenizer, orjson.loads(passages), recipe.template_name, recipe.first_idiom, recipe.fast)
 
 
 def _records(documents: list[Document], source: str) -> pa.Table:

@@ -18,7 +18,7 @@ _THRESHOLDS = (
     "max_comment_share",
 )
 CHAT_COLUMNS = ("prompt_column", "response_column", "messages_column")
-_FOR_CODE = (*_THRESHOLDS, "require_syntax", "spy_check", "fim_rate")
+_FOR_CODE = (*_THRESHOLDS, "require_syntax", "spy_check", "idioms", "fim_rate")
 _FOR_CONVERSATIONS = ("template", "clean_responses", "train_on_eos", "too_long")
 
 # The manifest names the sources, model and tokenizer by their content. The others never change a byte.
@@ -88,6 +88,7 @@ class PreprocessSettings:
 
     spy: bool | None = option(None, "Rewriting", "Store Python as SPy, in fewer tokens. On for code.")
     spy_check: bool = option(False, "Rewriting", "Decode every document again, and compare the syntax trees.")
+    idioms: int = option(0, "Rewriting", "Learn this many frequent runs as new tokens.", low=0, high=16_384)
     fim_rate: float = option(0.0, "Rewriting", "The share to store as fill-in-the-middle.", low=0, high=1)
     fim_spm_rate: float = option(0.5, "Rewriting", "The share of those with the suffix first.", low=0, high=1)
 

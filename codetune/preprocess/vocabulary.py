@@ -37,6 +37,13 @@ class Vocabulary:
             else f"template {self.template.name!r}"
         )
 
+    @property
+    def first_idiom(self) -> int | None:
+        """Its id. Idioms may also have come with --tokenizer."""
+        added = self.tokenizer.definition["added_tokens"]
+        ours = self.stands_for.keys() - PLACEHOLDERS.keys()
+        return min((t["id"] for t in added if t["content"] in ours and not t["special"]), default=None)
+
     def adding(self, tokens: dict[str, str], *, special: bool) -> "Vocabulary":
         new = {token: text for token, text in tokens.items() if token not in self.tokenizer.ids}
         tokenizer = self.tokenizer.with_tokens(list(tokens), special=special)
@@ -58,7 +65,7 @@ def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: st
     if settings.fim_rate:
         sentinels = sentinels_of(vocabulary.tokenizer) or SENTINELS[0]
         vocabulary = vocabulary.adding(dict(zip(sentinels, _SENTINEL_TEXTS, strict=True)), special=True)
-    if settings.spy or settings.fim_rate:
+    if settings.spy or settings.fim_rate or settings.idioms:
         vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
     _check(vocabulary.tokenizer, name, bool(settings.spy))
     return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary

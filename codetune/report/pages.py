@@ -53,9 +53,10 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     bars = {
         f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in census.tokens_by.items()
     }
-    if savings and savings.plain_tokens and documents.changed.get("spy"):
+    means = ["SPy"] * ("spy" in documents.changed) + ["idioms"] * bool(manifest.settings.get("idioms"))
+    if savings and savings.plain_tokens and means:
         share = savings.stored_tokens / savings.plain_tokens
-        bars[f"SPy saved {1 - share:.1%} of the tokens in a sample"] = [
+        bars[f"{' and '.join(means)} saved {1 - share:.1%} of the tokens in a sample"] = [
             Bar("as Python", savings.plain_tokens, 1, "changed"),
             Bar("as stored", savings.stored_tokens, share),
         ]

@@ -1,0 +1,33 @@
+"""`codetune evaluate`."""
+
+import dataclasses
+from json import dumps
+
+from codetune.cli.flags import Json, with_flags_of
+from codetune.evaluate import EvaluateSettings, Scores, evaluate
+
+
+@with_flags_of(EvaluateSettings)
+def command(settings: EvaluateSettings, json: Json = False) -> None:
+    """Compare models by bits per byte on some code, or on HumanEval or MBPP."""
+    from codetune.cli.terminal import print_table, progress_bar, say
+
+    with progress_bar() as show:
+        scores = evaluate(settings, show)
+    if json:
+        print(dumps(list(map(dataclasses.asdict, scores)), indent=2, default=str))
+        return
+    rows = list(map(_cells, scores))
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if scores[0].samples:
+        say(f"The answers are in {settings.out}.")
+
+
+def _cells(scores: Scores) -> dict[str, str]:
+    cells = {"Model": scores.model}
+    if scores.bits_per_byte is not None:
+        cells |= {"Bits per byte": f"{scores.bits_per_byte:.4f}", "Tokens per byte": f"{scores.tokens_per_byte:.4f}"}
+    cells |= {f"pass@{k}": f"{share:.1%}" for k, share in (scores.pass_at or {}).items()}
+    if scores.parses is not None:
+        cells |= {"Parse": f"{scores.parses:.1%}", "Tokens per answer": f"{scores.tokens_per_answer:.0f}"}
+    return cells

@@ -1,0 +1,86 @@
+"""The whole of `codetune evaluate`, top to bottom."""
+
+import json
+import logging
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from codetune.errors import CodetuneError
+from codetune.evaluate import compression
+from codetune.evaluate.execution import passes
+from codetune.evaluate.settings import EvaluateSettings, Scores
+from codetune.evaluate.solving import Answer, pass_at, solve
+from codetune.evaluate.speaker import Speaker
+from codetune.evaluate.tasks import read_tasks
+from codetune.files import write_text
+from codetune.preprocess.workers import usable_cores
+from codetune.progress import OnProgress, Progress
+from codetune.shards.models import find_model
+from codetune.spy.syntax import is_python
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
+    speakers = [Speaker(find_model(name), settings.trust_remote_code) for name in settings.model]
+    material = compression.read_material(settings.dataset, settings.limit, on_progress) if settings.dataset else None
+    tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
+    files = [_samples_file(settings, number) for number in range(len(speakers))] if tasks else []
+    for speaker in speakers if material else ():
+        assert material
+        compression.pieces_for(speaker, material)  # So that the last model is not refused after hours.
+    if tasks and not settings.allow_code_execution:
+        log.info("No answer is run, so there is no pass@k. Pass --allow-code-execution for that.")
+
+    scores = []
+    for number, name in enumerate(settings.model):
+        speaker, figures = speakers.pop(0), dict[str, Any]()  # One model in memory at a time.
+        if material:
+            figures["bits_per_byte"], figures["tokens_per_byte"] = compression.measure(speaker, material, on_progress)
+        if tasks:
+            figures |= _judge(solve(speaker, tasks, settings, on_progress), files[number], settings, on_progress)
+        scores.append(Scores(model=name, **figures))
+    return scores
+
+
+def _samples_file(settings: EvaluateSettings, number: int) -> Path:
+    name = Path(settings.model[number]).absolute().name
+    file = settings.out / f"{Path(str(settings.benchmark)).name.partition('.')[0]}-{number + 1}-{name}.jsonl"
+    if file.exists() and not settings.overwrite:
+        raise CodetuneError(f"{file} holds earlier answers. Pass --overwrite, or choose another --out.")
+    settings.out.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+def _judge(answers: list[Answer], file: Path, settings: EvaluateSettings, on_progress: OnProgress) -> dict[str, Any]:
+    records, count = [answer.record() for answer in answers], settings.samples
+    figures = {
+        "parses": statistics.fmean(is_python(answer.solution) for answer in answers),
+        "tokens_per_answer": statistics.fmean(answer.tokens for answer in answers),
+        "samples": file,
+    }
+    _write(file, records)
+    if settings.allow_code_execution:
+        passed = _run_all(answers, settings.timeout, on_progress)
+        by_task = [sum(passed[start : start + count]) for start in range(0, len(passed), count)]
+        ks = sorted(k for k in {1, 10, 100, count} if k <= count)
+        figures["pass_at"] = {k: statistics.fmean(pass_at(k, count, own) for own in by_task) for k in ks}
+        _write(file, [record | {"passed": own} for record, own in zip(records, passed, strict=True)])
+    return figures
+
+
+def _run_all(answers: list[Answer], seconds: float, on_progress: OnProgress) -> list[bool]:
+    threads, passed = ThreadPoolExecutor(usable_cores()), []
+    try:
+        for result in threads.map(lambda answer: passes(f"{answer.solution}\n{answer.task.tests}", seconds), answers):
+            passed.append(result)
+            on_progress(Progress("Running the tests", len(passed), len(answers), "answers"))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return passed
+
+
+def _write(file: Path, records: list[dict[str, object]]) -> None:
+    write_text(file, "".join(json.dumps(record) + "\n" for record in records))

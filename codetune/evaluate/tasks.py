@@ -1,0 +1,61 @@
+"""HumanEval's and MBPP's tasks: what a model is asked, where its answer ends, and the tests for it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from codetune.errors import CodetuneError
+from codetune.preprocess.sources import read_records
+from codetune.spy.literals import lift, restore
+
+_ON_THE_HUB = {"humaneval": "openai/openai_humaneval", "mbpp": "google-research-datasets/mbpp"}
+_FENCED = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str | int
+    prompt: str  # Unfinished Python.
+    tests: str
+    function: str | None  # That the prompt leaves open. In MBPP the model writes its own.
+
+    @property
+    def request(self) -> str:
+        """For a model that converses."""
+        return f"Complete this Python code. Reply with all of it, in one code block.\n\n```python\n{self.prompt}```"
+
+    def solution_in_answer(self, answer: str) -> str:
+        found = _FENCED.search(answer)
+        return f"{self.prompt}\n{found[1] if found else answer}"
+
+    def solution_in_code(self, python: str) -> str | None:
+        """`python` is the prompt and what followed. None unless the model has gone on past its answer."""
+        lifted = lift(python)
+        after = rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])" if self.function else r'^def .*?\n(?=assert\b|print\b|if\b|")'
+        found = re.search(after, lifted.skeleton + '"' * bool(lifted.unclosed), re.MULTILINE | re.DOTALL)
+        return restore(lifted.skeleton[: found.end()], lifted.literals).rstrip() + "\n" if found else None
+
+
+def read_tasks(name: str, limit: int | None) -> list[Task]:
+    source = name if Path(name).exists() else _ON_THE_HUB.get(name.lower(), name)
+    try:
+        tasks = list(map(_task, read_records(source, "test")[:limit]))
+    except (KeyError, IndexError, TypeError) as error:
+        raise CodetuneError(
+            f"{name} has a record that is not like HumanEval's or MBPP's ({error!r}). Check --benchmark."
+        ) from error
+    if not tasks:
+        raise CodetuneError(f"{name} has no tasks. Check --benchmark.")
+    return tasks
+
+
+def _task(record: dict[str, Any]) -> Task:
+    if "test_list" not in record:
+        function = record["entry_point"]
+        return Task(record["task_id"], record["prompt"], f"{record['test']}\ncheck({function})\n", function)
+    tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *record["test_list"]]
+    # The first test tells the model what to call its function.
+    asked = f"{record.get('text') or record['prompt']}\n{record['test_list'][0]}".replace('"""', "'''")
+    prefix = "r" * ("\\" in asked)
+    return Task(record["task_id"], f'{prefix}"""\n{asked}\n"""\n', "\n".join(tests) + "\n", None)

@@ -1,0 +1,147 @@
+"""Learns idioms: frequent runs of tokens, such as `self.` or `<is><not><none>`, each to be added as one token.
+
+Merging pairs, as BPE does, proposes candidates. But an added token matches wherever its text occurs, also in the
+middle of a word. So the candidates are tried on the sample, and the worse half goes, until enough are left.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from codetune.errors import CodetuneError
+from codetune.preprocess.curation import curate
+from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.document import Document
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.unit import Source
+from codetune.preprocess.tokenizing import TextEncoder
+from codetune.shards.rows import Array
+from codetune.shards.tokenizer import Tokenizer
+from codetune.spy.grammar import PLACEHOLDERS
+
+_READ, _SAMPLE = 64_000_000, 8_000_000  # Characters: from the start of the sources, and taken from those.
+_FROM_ONE_DOCUMENT = 12_000
+_WIDESPREAD = 3  # An idiom occurs in this many repositories, so that it is nobody's own name or data.
+_CANDIDATES_FOR_EACH, _ROUNDS, _LONGEST = 4, 24, 80
+_PLACEHOLDER = re.compile("|".join(PLACEHOLDERS))
+_UNUSUAL = re.compile(r"[^\n\t -~]+")
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    ids: Array
+    ends: Array  # Of each token, in the characters of the whole sample.
+    lengths: list[int]  # Of each document.
+
+
+def learn_idioms(
+    sources: list[Source], tokenizer: Tokenizer, passages: list[str], settings: PreprocessSettings
+) -> dict[str, str]:
+    """Each idiom with the Python text that it stands for. There may be fewer than were asked for."""
+    documents = _sample(sources, passages, settings)
+    texts = [_UNUSUAL.sub("", document.text[:_FROM_ONE_DOCUMENT]) for document in documents]
+    tokenizer = tokenizer.without_stray_spaces(opening="never")
+    pieces = _pieces(TextEncoder(tokenizer, fast=False), tokenizer.size)
+
+    def tokenize(idioms: list[str]) -> _Tokens:
+        encoded = TextEncoder(tokenizer.with_tokens(idioms, special=False), fast=True).encode(texts, sampled=False)
+        ids = np.concatenate([np.empty(0, np.int64), *encoded], dtype=np.int64)
+        return _Tokens(ids, np.array(list(map(len, [*pieces, *idioms])))[ids].cumsum(), list(map(len, encoded)))
+
+    def is_usable(text: str) -> bool:
+        """A stray `<` could take the start of a placeholder or a control token."""
+        return len(text) <= _LONGEST and text not in tokenizer.ids and "<" not in _PLACEHOLDER.sub("", text)
+
+    stock = tokenize([])
+    wanted = max(settings.idioms * _CANDIDATES_FOR_EACH, 2048)
+    idioms = _candidates(stock, _owners(documents), pieces, wanted, is_usable)
+    while idioms:
+        scores = _scores(tokenize(idioms), stock, len(pieces), len(idioms))
+        best = np.argsort(-scores, kind="stable")[: max(len(idioms) * 2 // 3, settings.idioms)]
+        idioms = [idioms[index] for index in best if scores[index] > 0]
+        if len(idioms) <= settings.idioms:
+            break
+    if not idioms:
+        raise CodetuneError(f"The {len(documents):,} documents of the sample share no idiom. Leave out --idioms.")
+    return {idiom: _PLACEHOLDER.sub(lambda found: PLACEHOLDERS[found[0]], idiom) for idiom in idioms}
+
+
+def _sample(sources: list[Source], passages: list[str], settings: PreprocessSettings) -> list[Document]:
+    """Those with the highest validation draws: a seeded choice, and the last to be held out."""
+    training = [source for source in sources if source.description.split == "train"]
+    unwritten = replace(settings, spy=False, spy_check=False, require_syntax=False, dedup="exact")
+    benchmarks, found, read = Benchmarks(passages) if passages else None, dict[int, Document](), 0
+    for source in training:
+        room = min(_READ, 3 * (settings.max_tokens or _READ)) // len(training)
+        for unit in source.units():
+            documents = unit.documents()[: settings.limit and settings.limit - read]
+            for document in curate(documents, unwritten, benchmarks, held_out=False):
+                if room > 0 and document.sampled:
+                    found.setdefault(document.key, document)
+                    room -= len(document.text)
+            if (read := read + len(documents)) == settings.limit or room <= 0:
+                break
+    ranked = sorted(found.values(), key=lambda document: document.validation_draw)[settings.validation_size or 1 :]
+    ranked = [document for document in reversed(ranked) if document.validation_draw >= settings.held_out_share]
+    sizes = np.cumsum([min(len(document.text), _FROM_ONE_DOCUMENT) for document in ranked])
+    return curate(ranked[: np.searchsorted(sizes, _SAMPLE) + 1], replace(settings, dedup="exact"), None, held_out=False)
+
+
+def _pieces(encoder: TextEncoder, size: int) -> list[str]:
+    before = encoder.encode(["a"])[0].tolist()
+    return [text[1:] for text in encoder.reference.decode_batch([[*before, n] for n in range(size)], False)]
+
+
+def _owners(documents: list[Document]) -> Array:
+    """A number for each document's repository, or for each document if there are too few of those."""
+    repos = np.unique([document.repo or "" for document in documents], return_inverse=True)[1]
+    return repos if repos.max(initial=0) + 1 >= _WIDESPREAD else np.arange(len(documents))
+
+
+def _candidates(
+    stock: _Tokens, owners: Array, pieces: list[str], count: int, is_usable: Callable[[str], bool]
+) -> list[str]:
+    """Each round merges many of the commonest pairs at once, none of which overlaps another."""
+    ids, texts = stock.ids, list(pieces)
+    documents = np.repeat(np.arange(len(owners)), stock.lengths)
+    for _ in range(4 * _ROUNDS):
+        pairs = np.where(documents[:-1] == documents[1:], ids[:-1] << 20 | ids[1:], 0)
+        merged: dict[int, int] = {}
+        lefts, rights = set[int](), set[int]()
+        for pair in _by_use(pairs, owners[documents[:-1]])[: count // 4].tolist():
+            left, right = divmod(pair, 1 << 20)
+            if left not in rights and right not in lefts and is_usable(texts[left] + texts[right]):
+                merged[pair] = len(texts)
+                texts.append(texts[left] + texts[right])
+                lefts.add(left)
+                rights.add(right)
+                if len(merged) >= count / _ROUNDS:
+                    break
+        if not merged or len(texts) - len(pieces) >= count:
+            break
+        places = np.flatnonzero(np.isin(pairs, list(merged)))
+        places = places[np.diff(places, prepend=-2) > 1]  # In a run of one token, only the first pair.
+        ids = ids.copy()
+        ids[places] = list(map(merged.__getitem__, pairs[places].tolist()))
+        ids, documents = np.delete(ids, places + 1), np.delete(documents, places + 1)
+    return list(dict.fromkeys(texts[len(pieces) :]))
+
+
+def _by_use(pairs: Array, owners: Array) -> Array:
+    """The widespread pairs, most used first. Use within one owner counts for less and less."""
+    keys, counts = np.unique(pairs << 20 | owners, return_counts=True)
+    distinct, firsts, spread = np.unique(keys >> 20, return_index=True, return_counts=True)
+    use = np.add.reduceat(np.sqrt(counts), firsts) if len(firsts) else counts
+    wanted = (spread >= _WIDESPREAD) & (distinct > 0)
+    return np.asarray(distinct[wanted][np.argsort(-use[wanted], kind="stable")])
+
+
+def _scores(tokens: _Tokens, stock: _Tokens, first: int, count: int) -> Array:
+    """For each idiom, its matches between the stock tokens, less those that cut one."""
+    is_boundary = np.zeros(max(stock.ends[-1], tokens.ends[-1]) + 1, bool)
+    is_boundary[0] = is_boundary[stock.ends] = True
+    places = np.flatnonzero(tokens.ids >= first)
+    fits = is_boundary[tokens.ends[places]] & is_boundary[np.append(0, tokens.ends)[places]]
+    return np.bincount(tokens.ids[places] - first, np.where(fits, 1, -1), count)

@@ -1,0 +1,114 @@
+import itertools
+import json
+import math
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from codetune.evaluate.execution import passes
+from codetune.evaluate.solving import pass_at
+from tests import tiny
+from tests.train.conftest import Run
+
+TEXTS = [tiny.program(number) for number in range(12)]
+PROMPTS = {name: f'def {name}(a, b):\n    """Give the {name}."""\n' for name in ("total", "size")}
+PROGRAMS = [PROMPTS["total"] + "    return a + b\n\n\nprint(1)\n", PROMPTS["size"] + "    return a - b\n\n\nprint(2)\n"]
+TASKS = [
+    {"task_id": f"T/{name}", "prompt": prompt, "entry_point": name, "test": "def check(f):\n    assert f(3, 4) == 7\n"}
+    for name, prompt in PROMPTS.items()
+]
+
+
+@pytest.fixture
+def evaluate(codetune):
+    return lambda *flags: json.loads(codetune("evaluate", "--json", *flags).ok().out)
+
+
+def test_bits_per_byte_equal_the_models_own_loss_over_the_bytes(evaluate, tokenizer, tmp_path):
+    folder = tiny.save_model(tmp_path / "long", tokenizer, max_position_embeddings=1024)
+    [scores] = evaluate("--model", folder, "--dataset", tiny.write_jsonl("a.jsonl", ["def (:", *TEXTS]), "--limit", 4)
+    model, encode = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).encode
+    texts = ["def (:", *TEXTS[:3]]
+    sequences = [torch.tensor([[*encode(text), 0]]) for text in texts]
+    nats = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in sequences)
+    assert scores["bits_per_byte"] == pytest.approx(nats / math.log(2) / len("".join(texts)), rel=1e-5)
+    assert scores["tokens_per_byte"] == sum(ids.numel() for ids in sequences) / len("".join(texts))
+
+
+def test_plain_and_spy_models_compare_on_one_folder_as_training_judged_them(evaluate, codetune, shards, make_shards, learn):
+    plain = make_shards(TEXTS, spy=False)
+    runs = [learn(folder, steps=5).parent for folder in (plain, shards)]
+    scores = evaluate("--model", runs[0], "--model", runs[1], "--dataset", plain)
+    expected = [Run(run).series("eval_bits_per_byte")[-1] for run in runs]
+    assert [own["bits_per_byte"] for own in scores] == pytest.approx(expected, rel=1e-5)
+    assert f"{expected[1]:.4f}" in codetune("evaluate", "--model", runs[1], "--dataset", shards).ok().out
+    codetune("evaluate", "--model", runs[0], "--dataset", shards).refused("--no-spy")
+
+
+@pytest.mark.parametrize("spy", [True, False])
+def test_answers_end_with_their_function_and_run_only_when_allowed(evaluate, codetune, make_shards, learn, spy):
+    flags = ("--model", learn(make_shards(PROGRAMS, spy=spy, validation_size=None)), "--benchmark", tiny.write_jsonl("t.jsonl", TASKS))
+    [unrun] = evaluate(*flags)
+    assert (unrun["pass_at"], unrun["parses"]) == (None, 1)
+    codetune("evaluate", *flags).refused("--overwrite")
+    [scores] = evaluate(*flags, "--overwrite", "--allow-code-execution")
+    records = [json.loads(line) for line in Path(scores["samples"]).read_text().splitlines()]
+    assert [(r["task_id"], r["completion"], r["passed"]) for r in records] == [
+        ("T/total", "    return a + b\n", True),
+        ("T/size", "    return a - b\n", False),
+    ]
+    assert scores["pass_at"] == {"1": 0.5}
+    assert scores["tokens_per_answer"] < 15
+
+
+def test_mbpp_tasks_and_samples_that_differ_across_batches(evaluate, model):
+    task = {"task_id": 11, "text": "Add.", "code": "", "test_list": ["assert add(1, 2) == 3"], "test_setup_code": ""}
+    flags = ("--samples", 4, "--batch-size", 2, "--temperature", 1, "--max-new-tokens", 9, "--allow-code-execution")
+    [scores] = evaluate("--model", model, "--benchmark", tiny.write_jsonl("mbpp.jsonl", [task]), *flags)
+    solutions = {json.loads(line)["solution"] for line in Path(scores["samples"]).read_text().splitlines()}
+    assert len(solutions) == 4
+    assert all(text.startswith('"""\nAdd.\nassert add(1, 2) == 3\n"""\n') for text in solutions)
+    assert scores["pass_at"] == {"1": 0, "4": 0}
+
+
+def test_pass_at_k_is_the_mean_over_all_draws():
+    for k, passed in itertools.product((1, 2, 5), range(7)):
+        draws = list(itertools.combinations([True] * passed + [False] * (6 - passed), k))
+        assert pass_at(k, 6, passed) == pytest.approx(sum(map(any, draws)) / len(draws))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "assert 1 == 2",
+        "while True: pass",
+        "import time; time.sleep(99)",
+        "x = bytearray(8 << 30)",
+        "while True: print('x' * 999)",
+        "import os; os._exit(0)",
+        "raise SystemExit",
+        "input()",
+    ],
+)
+def test_a_wrong_looping_or_hungry_program_fails(program):
+    assert not passes(program, 0.7)
+
+
+def test_a_program_has_its_own_folder_and_leaves_no_process(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "private")
+    program = "import os, subprocess\nassert 'HF_TOKEN' not in os.environ and not os.listdir()\n"
+    assert passes(program + "open('left', 'w')\nsubprocess.Popen(['/bin/sleep', '987.6'])", 30)
+    time.sleep(0.2)
+    assert not Path("left").exists()
+    assert not [p for p in psutil.process_iter(["cmdline"]) if "987.6" in (p.info["cmdline"] or [])]
+
+
+def test_options_that_cannot_act_are_errors(codetune, model):
+    codetune("evaluate", "--model", model).refused("--dataset", code=2)
+    codetune("evaluate", "--model", model, "--dataset", "a", "--allow-code-execution").refused("--benchmark", code=2)
+    codetune("evaluate", "--model", model, "--benchmark", "a", "--samples", 5).refused("--temperature", code=2)
+    codetune("evaluate", "--model", model, "--benchmark", tiny.write_jsonl("a.jsonl", TEXTS)).refused("HumanEval")

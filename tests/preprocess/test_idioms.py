@@ -1,0 +1,59 @@
+import pytest
+from transformers import AutoTokenizer
+
+from codetune.spy import decode
+from codetune.spy.grammar import PLACEHOLDERS
+from tests import tiny
+
+RECORDS = [{"content": tiny.program(n) + "name = 'é <a>'\n", "repo": f"repo{n % 5}"} for n in range(60)]
+
+
+def idioms_of(folder):
+    return [token for token in folder.manifest["tokenizer"]["added_tokens"] if token not in PLACEHOLDERS]
+
+
+def tokens_of(folder):
+    return sum(split["tokens"] for split in folder.manifest["splits"].values())
+
+
+@pytest.mark.parametrize("spy", ["--spy", "--no-spy"])
+def test_idioms_save_tokens_and_change_no_text(prepare, attempt, spy):
+    plain, without = prepare(RECORDS, "--no-spy", out="plain"), prepare(RECORDS, spy, out="without")
+    summary = " ".join(attempt(RECORDS, spy, "--idioms", 40).ok().out.split())
+    folder = tiny.Folder("out")
+    assert 30 <= len(idioms_of(folder)) <= 40
+    assert folder.texts() == without.texts()
+    assert tokens_of(folder) < 0.7 * tokens_of(without)
+    assert f"saved {1 - tokens_of(folder) / tokens_of(plain):.1%}" in summary
+    assert "harder to learn" in summary
+    loaded = AutoTokenizer.from_pretrained(folder.path / "tokenizer")
+    assert [loaded.encode(text) for text in folder.texts()] == [folder.ids(row)[:-1] for row in folder.kept]
+    reused = prepare(RECORDS, spy, "--tokenizer", folder, out="reused")
+    assert reused.manifest["fingerprint"] == folder.manifest["fingerprint"]
+
+
+def test_no_idiom_is_one_repositorys_own_or_held_out_or_a_secret(prepare):
+    secret = "gh" + "p_" + "Qz7" * 12
+    records = [r | {"content": r["content"] + f"key = '{secret}'\n" + "zzz.yyy()\n" * 9 * (r["repo"] == "repo0")} for r in RECORDS]
+    held_out = tiny.write_jsonl("held.jsonl", [{"content": f"qqq.jjj({n})\n" * 99, "repo": str(n)} for n in range(9)])
+    learned = "\0".join(idioms_of(prepare(records, "--idioms", 200, "--validation-dataset", held_out)))
+    assert "DACT" in learned
+    assert not [part for part in ("Qz", "zz", "qq") if part in learned]
+
+
+def test_with_one_repository_files_are_counted_and_workers_change_nothing(prepare):
+    texts = [record["content"] for record in RECORDS]
+    one, two = (prepare(texts, "--idioms", 20, "--workers", count, out=f"out{count}") for count in (1, 2))
+    assert idioms_of(one)
+    assert one.files() == two.files()
+
+
+def test_a_model_with_idioms_still_answers_in_python(codetune, make_shards, learn):
+    final = learn(make_shards(RECORDS, idioms=30, seq_length=128), steps=60)
+    raw = codetune("generate", "--model", final, "--prompt", '"""Module 1."""\n', "--raw").ok().out
+    assert decode(raw).startswith('"""Module 1."""\n\nimport os\n')
+
+
+def test_too_little_to_learn_from_is_told(attempt):
+    attempt(["x = 1\n", "y = 2\n"], "--idioms", 9).refused("no idiom")
+    assert "too small to teach SPy" in attempt(RECORDS).ok().out
