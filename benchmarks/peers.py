@@ -11,7 +11,7 @@ from pathlib import Path
 OUT = Path(__file__).parent / "work" / "out"
 EOS = "<|endoftext|>"
 
-os.environ.update(RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
 
 def _datatrove(pipeline, name, tasks=2):

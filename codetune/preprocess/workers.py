@@ -1,5 +1,6 @@
 """Where the work runs. Nothing here knows what the work is."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -84,7 +85,8 @@ def local_workers(count: int, imports: tuple[str, ...]) -> Iterator[Workers]:
 
 
 def _use_one_thread() -> None:
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    for name in ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"):
+        os.environ.setdefault(name, "1")
 
 
 def _start_worker(*imports: str) -> None:
@@ -93,6 +95,8 @@ def _start_worker(*imports: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     for name in imports:
         importlib.import_module(name)
+    gc.freeze()  # The work makes many objects and hardly a cycle, so searching for cycles is kept rare.
+    gc.set_threshold(100_000)
 
 
 def _end_with_parent() -> None:

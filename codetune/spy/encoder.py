@@ -14,10 +14,10 @@ from codetune.spy.grammar import BLOCK_END, BLOCK_START, CLOSERS, COMPOUND, CONC
 from codetune.spy.literals import lift, restore
 from codetune.spy.syntax import check_syntax, error_at
 
-TOKEN = re.compile(
-    rf" *+([(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}"
-    r"|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\])"
+_ONE_TOKEN = (
+    rf"[(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\]"
 )
+TOKEN = re.compile(rf" *+({_ONE_TOKEN})")
 _SPELLING = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")} | {",": " "}
 _STATEMENT = {text: name for name, text in grammar.STATEMENTS.items()}
 _CONTEXTUAL = frozenset({"*", "**", "for", "import"})
@@ -27,6 +27,14 @@ _OPERAND_FOLLOWS = frozenset(["", *keyword.kwlist, *_SPELLING, *"([{:=*", ":="])
     "None",
     "...",
 }
+
+# A run of names, brackets and the like, which need only lose their spaces; or else one token.
+_KEYWORD = rf"(?:{'|'.join(keyword.kwlist)})(?![0-9A-Za-z_\x80-\U0010ffff])"
+_RUN_OR_TOKEN = re.compile(
+    rf'(?:[()\[\]{{}}, "]++|(?:(?<=\S)\.|(?!{_KEYWORD})){grammar.NAME}|=(?!=)|[-:+/%@&|^~](?![=>/])|[0-9]++(?![\w.]))++'
+    rf"|{_ONE_TOKEN}"
+)
+_NEED_ALL_TOKENS = _CONTEXTUAL | {"async", ";", "#", "."}
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"()[]{}\n"))
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"[{]}", b"(())")
@@ -127,6 +135,33 @@ def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
 
 
 def encode_line(line: str, in_match: bool) -> str:
+    return (not in_match and _encode_runs(line)) or _encode_tokens(line, in_match)
+
+
+def _encode_runs(line: str) -> str | None:
+    """The short way, which serves four lines in five. None where the place of a token decides its spelling."""
+    runs = _RUN_OR_TOKEN.findall(line)
+    if not _NEED_ALL_TOKENS.isdisjoint(runs) or line.startswith(("type", "match")):
+        return None
+    first = runs[0]
+    opener = _STATEMENT.get(first, "")
+    if opener:
+        del runs[0]
+    text = "".join(map(_SPELLING.get, runs, runs)).replace(" ", "").replace(",", " ")
+    if text.count('"') > 1:
+        text = _ADJACENT_STRINGS.sub(_with_concat, text)
+    if first not in COMPOUND:
+        return opener + text + LINE_SEP
+    if text[-1] != ":":
+        return None
+    if first != "def":
+        return opener + text[:-1] + BLOCK_START
+    signature, arrow, result = text[:-1].partition("<arrow>")
+    name, _, parameters = signature.partition("(")
+    return None if "[" in name else f"{opener}{name} {parameters[:-1]}{arrow}{result}{BLOCK_START}"
+
+
+def _encode_tokens(line: str, in_match: bool) -> str:
     tokens = TOKEN.findall(line)
     if "." in line and _SPACED_DOT.search(line):
         tokens = _bracket_integers(tokens)
@@ -140,7 +175,7 @@ def encode_line(line: str, in_match: bool) -> str:
     return _simple_statements(tokens) + (comment or LINE_SEP)
 
 
-_encode_short_line = functools.lru_cache(4096)(encode_line)  # Nearly half of all lines repeat a recent one.
+_encode_short_line = functools.lru_cache(16_384)(encode_line)  # Nearly half of all lines repeat a recent one.
 
 
 def _bracket_integers(tokens: list[str]) -> list[str]:
@@ -227,7 +262,11 @@ def _import_from(tokens: list[str]) -> str:
 def _expression(tokens: list[str]) -> str:
     simple = _CONTEXTUAL.isdisjoint(tokens)
     text = "".join(map(_SPELLING.get, tokens, tokens) if simple else _spell_in_context(tokens))
-    return _ADJACENT_STRINGS.sub(rf"\g<0>{CONCAT}", text) if text.count('"') > 1 else text
+    return _ADJACENT_STRINGS.sub(_with_concat, text) if text.count('"') > 1 else text
+
+
+def _with_concat(found: re.Match[str]) -> str:
+    return found[0] + CONCAT
 
 
 def _spell_in_context(tokens: list[str]) -> Iterator[str]:

@@ -17,6 +17,9 @@ _LITERAL = re.compile(
     r"|'(?!'')(?:[^'\\\r\n]++|\\\r\n|\\.)*+'",
     re.DOTALL,
 )
+_SPLIT_AT_LITERALS = re.compile(f"({_LITERAL.pattern})", re.DOTALL)
+_PREFIX_ENDS = frozenset("fFtTrR")
+_SIMPLE_FIELDS = re.compile(r"(?:[^{}]++|\{[\w.!]++\})*+")
 _FORMAT_PREFIX = re.compile(r"(?<![0-9A-Za-z_\x80-\U0010ffff])(?:[fFtT][rR]?|[rR][fFtT])\Z")
 _IN_TEXT = re.compile(r"""\\N\{[-A-Za-z0-9 ]*\}|\\\r\n|\\[^{}]|[{}"'\r\n]""")
 _IN_RAW_TEXT = re.compile(r"""\\\r\n|\\[^{}]|[{}"'\r\n]""")
@@ -32,6 +35,26 @@ class Lifted:
 
 
 def lift(text: str) -> Lifted:
+    """One flat pattern is right unless a string is unclosed or an f-string nests its quotes. Both would show."""
+    parts = _SPLIT_AT_LITERALS.split(text)
+    literals, code = parts[1::2], parts[:-1:2]
+    for before, literal in zip(code, literals, strict=True):
+        if before[-1:] in _PREFIX_ENDS and "{" in literal and not _is_flat(before[-3:], literal):
+            return _lift_one_by_one(text)
+    parts[1::2] = ["#" if literal[0] == "#" else "\0" for literal in literals]
+    skeleton = "".join(parts)
+    if '"' in skeleton or "'" in skeleton or "\0" in text:
+        return _lift_one_by_one(text)
+    return Lifted(skeleton.replace("\0", '"'), literals, "")
+
+
+def _is_flat(before: str, literal: str) -> bool:
+    text = before + literal
+    prefix = _format_prefix(text, len(before))
+    return not prefix or bool(_SIMPLE_FIELDS.fullmatch(literal)) or _formatted_end(text, len(before), prefix) == len(text)
+
+
+def _lift_one_by_one(text: str) -> Lifted:
     skeleton: list[str] = []
     literals: list[str] = []
     position = 0
