@@ -14,7 +14,7 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/codetune preprocess --dataset '$(DEMO_SOURCE)' --out demo/shards --overwrite \
-		--max-tokens 45k --seq-length 512 --validation-size 1
+		--max-tokens 24k --seq-length 512 --validation-size 1
 	$(BIN)/codetune train --shards demo/shards --out demo/run --overwrite \
 		--global-batch 2 --learning-rate 2e-4
 	$(BIN)/codetune generate --model demo/run --max-new-tokens 60 --prompt 'def is_even(number):'

@@ -21,7 +21,9 @@ def main(count="2048"):
         ids = [encoding.ids for encoding in tokenizer.encode_batch(forms)]
         exact = sum(map(str.__eq__, tokenizer.decode_batch(ids, skip_special_tokens=False), forms))
         saved = 1 - sum(map(len, ids)) / plain
-        print(f"{flag}: {saved:.1%} saved, {exact} of {len(texts)} decode exactly, learned in {seconds:.0f} s")
+        print(
+            f"{flag}: {saved:.1%} saved, {exact} of {len(texts)} decode exactly, learned in {seconds:.0f} s"
+        )
     shutil.rmtree(OUT)
 
 

@@ -1,6 +1,6 @@
 """Preprocessing beside its peers, whole processes with two workers: python -m benchmarks.preprocessing [PART ...]
 
-The parts are speed, models, memory, near and plan. All of them run by default.
+The parts are speed, scripts, models, memory, near and plan. All of them run by default.
 """
 
 import sys
@@ -39,7 +39,12 @@ def speed():
         alone = codetune(source, *flags, workers=1)
         show("  one worker", alone, baseline, f"two are {alone.seconds / whole.seconds:.2f}x as fast")
     show("the limit: read and tokenize", peer("bare", source, "read+tokenize"), baseline)
-    show("datasets.map", peer("datasets_map", source), baseline)
+
+
+def scripts():
+    source = corpus.parquet(copies=10)
+    baseline = peer("datatrove", source)
+    show("datasets.map, beside datatrove", peer("datasets_map", source), baseline)
 
 
 def models():
@@ -74,5 +79,5 @@ def plan():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["speed", "models", "memory", "near", "plan"]:
+    for part in sys.argv[1:] or ["speed", "scripts", "models", "memory", "near", "plan"]:
         globals()[part]()

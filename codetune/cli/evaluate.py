@@ -26,7 +26,10 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
 def _cells(scores: Scores) -> dict[str, str]:
     cells = {"Model": scores.model}
     if scores.bits_per_byte is not None:
-        cells |= {"Bits per byte": f"{scores.bits_per_byte:.4f}", "Tokens per byte": f"{scores.tokens_per_byte:.4f}"}
+        cells |= {
+            "Bits per byte": f"{scores.bits_per_byte:.4f}",
+            "Tokens per byte": f"{scores.tokens_per_byte:.4f}",
+        }
     cells |= {f"pass@{k}": f"{share:.1%}" for k, share in (scores.pass_at or {}).items()}
     if scores.parses is not None:
         cells |= {"Parse": f"{scores.parses:.1%}", "Tokens per answer": f"{scores.tokens_per_answer:.0f}"}

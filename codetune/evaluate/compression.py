@@ -43,7 +43,11 @@ class Material:
 
 
 def read_material(name: str, limit: int | None, on_progress: OnProgress) -> Material:
-    is_folder = Place(name).manifest_bytes() is not None if is_url(name) and "*" not in name else Path(name, MANIFEST).exists()
+    is_folder = (
+        Place(name).manifest_bytes() is not None
+        if is_url(name) and "*" not in name
+        else Path(name, MANIFEST).exists()
+    )
     return _of_folder(Place(name), limit) if is_folder else _of_source(name, limit, on_progress)
 
 
@@ -86,14 +90,20 @@ def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Materia
     settings = PreprocessSettings(dataset=(name,), out=Path("shards"), spy=False, require_syntax=True)
     sources = open_sources(settings, on_progress, checksums=False)
     if sources[0].kind != "code":
-        raise CodetuneError(f"{name} holds conversations. Preprocess them, and pass that folder as --dataset.")
+        raise CodetuneError(
+            f"{name} holds conversations. Preprocess them, and pass that folder as --dataset."
+        )
     units = (unit for source in sources for unit in source.units())
-    kept = (document for unit in units for document in curate(unit.documents(), settings, None, held_out=False))
+    kept = (
+        document for unit in units for document in curate(unit.documents(), settings, None, held_out=False)
+    )
     documents = list(itertools.islice(kept, limit))
     if not documents:
         raise CodetuneError(f"No document of {name} passes the filters. Check --dataset.")
     texts = [(document.text, document.language == "python") for document in documents]
-    return Material(name, sum(document.source_bytes for document in documents), settings.seq_length, texts, [])
+    return Material(
+        name, sum(document.source_bytes for document in documents), settings.seq_length, texts, []
+    )
 
 
 def _of_folder(place: Place, limit: int | None) -> Material:
@@ -106,7 +116,9 @@ def _of_folder(place: Place, limit: int | None) -> Material:
         check_shard(folder, manifest, shard, fingerprint=False)
     tokenizer, documents = checked_tokenizer(folder, manifest), _validation(folder, manifest)[:limit]
     pieces = [piece for _, _, own in documents for piece in own]
-    material = Material(str(place), max(sum(size for size, _, _ in documents), 1), manifest.seq_length, [], pieces)
+    material = Material(
+        str(place), max(sum(size for size, _, _ in documents), 1), manifest.seq_length, [], pieces
+    )
     if manifest.kind != "code" or manifest.settings.get("spy") or manifest.settings.get("fim_rate"):
         return replace(material, tokenizer=tokenizer, is_spy=bool(manifest.documents.changed.get("spy")))
     built = tokenizer.build()
@@ -114,7 +126,9 @@ def _of_folder(place: Place, limit: int | None) -> Material:
         (built.decode(np.concatenate([ids for ids, _ in own]).tolist(), skip_special_tokens=True), language)
         for _, language, own in documents
     ]
-    return replace(material, texts=[(text, language == "python" and is_python(text)) for text, language in texts])
+    return replace(
+        material, texts=[(text, language == "python" and is_python(text)) for text, language in texts]
+    )
 
 
 def _validation(folder: Path, manifest: Manifest) -> list[tuple[int, str | None, list[Piece]]]:
@@ -126,7 +140,10 @@ def _validation(folder: Path, manifest: Manifest) -> list[tuple[int, str | None,
         for record in ledger.filter(pc.field("split") == "validation").to_pylist():
             pieces = []
             for piece in record["pieces"]:
-                row, span = reader.row(piece["shard"], piece["row"]), slice(piece["start"], piece["start"] + piece["length"])
+                row, span = (
+                    reader.row(piece["shard"], piece["row"]),
+                    slice(piece["start"], piece["start"] + piece["length"]),
+                )
                 pieces.append((row.tokens[span], None if row.mask is None else row.mask[span]))
             documents.append((record["source_bytes"], record["language"], pieces))
     return documents

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     speakers = [Speaker(find_model(name), settings.trust_remote_code) for name in settings.model]
-    material = compression.read_material(settings.dataset, settings.limit, on_progress) if settings.dataset else None
+    material = (
+        compression.read_material(settings.dataset, settings.limit, on_progress) if settings.dataset else None
+    )
     tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
     files = [_samples_file(settings, number) for number in range(len(speakers))] if tasks else []
     for speaker in speakers if material else ():
@@ -38,9 +40,13 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     for number, name in enumerate(settings.model):
         speaker, figures = speakers.pop(0), dict[str, Any]()  # One model in memory at a time.
         if material:
-            figures["bits_per_byte"], figures["tokens_per_byte"] = compression.measure(speaker, material, on_progress)
+            figures["bits_per_byte"], figures["tokens_per_byte"] = compression.measure(
+                speaker, material, on_progress
+            )
         if tasks:
-            figures |= _judge(solve(speaker, tasks, settings, on_progress), files[number], settings, on_progress)
+            figures |= _judge(
+                solve(speaker, tasks, settings, on_progress), files[number], settings, on_progress
+            )
         scores.append(Scores(model=name, **figures))
     return scores
 
@@ -54,7 +60,9 @@ def _samples_file(settings: EvaluateSettings, number: int) -> Path:
     return file
 
 
-def _judge(answers: list[Answer], file: Path, settings: EvaluateSettings, on_progress: OnProgress) -> dict[str, Any]:
+def _judge(
+    answers: list[Answer], file: Path, settings: EvaluateSettings, on_progress: OnProgress
+) -> dict[str, Any]:
     records, count = [answer.record() for answer in answers], settings.samples
     figures = {
         "parses": statistics.fmean(is_python(answer.solution) for answer in answers),
@@ -74,7 +82,9 @@ def _judge(answers: list[Answer], file: Path, settings: EvaluateSettings, on_pro
 def _run_all(answers: list[Answer], seconds: float, on_progress: OnProgress) -> list[bool]:
     threads, passed = ThreadPoolExecutor(usable_cores()), []
     try:
-        for result in threads.map(lambda answer: passes(f"{answer.solution}\n{answer.task.tests}", seconds), answers):
+        for result in threads.map(
+            lambda answer: passes(f"{answer.solution}\n{answer.task.tests}", seconds), answers
+        ):
             passed.append(result)
             on_progress(Progress("Running the tests", len(passed), len(answers), "answers"))
     finally:

@@ -58,7 +58,9 @@ class Generation:
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Sampling):
     model: tuple[str, ...] = required("Model", "A run, a model folder or a Hub id. Repeat it to compare.")
-    dataset: str | None = option(None, "What", "Code to predict: a source, or a shard folder's validation split.")
+    dataset: str | None = option(
+        None, "What", "Code to predict: a source, or a shard folder's validation split."
+    )
     benchmark: str | None = option(None, "What", "Tasks to solve: humaneval, mbpp, or a file like theirs.")
     limit: int | None = option(None, "What", "Take only this many documents and tasks.", low=1)
 

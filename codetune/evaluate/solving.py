@@ -25,9 +25,14 @@ class Answer:
         return {"task_id": self.task.id, "completion": completion, "solution": self.solution}
 
 
-def solve(speaker: Speaker, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress) -> list[Answer]:
+def solve(
+    speaker: Speaker, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress
+) -> list[Answer]:
     """In the order of the tasks, `settings.samples` for each."""
-    requests = [chat_request(speaker, t.request) if speaker.dialect.chat else code_request(speaker, t.prompt) for t in tasks]
+    requests = [
+        chat_request(speaker, t.request) if speaker.dialect.chat else code_request(speaker, t.prompt)
+        for t in tasks
+    ]
     # Prompts of like length share a batch, which then needs little padding.
     order = sorted(range(len(tasks)), key=lambda index: len(requests[index].ids))
     order = [index for index in order for _ in range(settings.samples)]
@@ -47,7 +52,9 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _answer_batch(speaker: Speaker, tasks: list[Task], requests: list[Request], settings: EvaluateSettings) -> list[Answer]:
+def _answer_batch(
+    speaker: Speaker, tasks: list[Task], requests: list[Request], settings: EvaluateSettings
+) -> list[Answer]:
     def code(row: int, ids: list[int]) -> str:
         return read_code(speaker, requests[row], Reply(ids, has_ended=False)).text
 

@@ -78,7 +78,12 @@ class Speaker:
             raise CodetuneError(f"{self.files.id} has no chat template. Leave out --chat.")
         return ChatEncoder(self.tokenizer, f"chat template of {self.files.id}")
 
-    def write(self, requests: list[Request], sampling: Sampling, is_done: Callable[[int, list[int]], bool] = lambda row, ids: False) -> list[Reply]:
+    def write(
+        self,
+        requests: list[Request],
+        sampling: Sampling,
+        is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
+    ) -> list[Reply]:
         """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
         longest, pad = max(len(request.ids) for request in requests), self._stops[0]
         room = (self.files.context or longest + sampling.max_new_tokens) - longest
@@ -100,7 +105,9 @@ class Speaker:
 
         def finished(so_far: torch.Tensor, scores: Any) -> torch.Tensor:
             rows = enumerate(so_far[:, longest:].tolist())
-            return torch.tensor([own[-1] in self._stops or is_done(row, own) for row, own in rows], device=so_far.device)
+            return torch.tensor(
+                [own[-1] in self._stops or is_done(row, own) for row, own in rows], device=so_far.device
+            )
 
         written = self.model.generate(
             torch.tensor(ids, device=self.model.device),

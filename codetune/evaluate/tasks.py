@@ -32,7 +32,11 @@ class Task:
     def solution_in_code(self, python: str) -> str | None:
         """`python` is the prompt and what followed. None unless the model has gone on past its answer."""
         lifted = lift(python)
-        after = rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])" if self.function else r'^def .*?\n(?=assert\b|print\b|if\b|")'
+        after = (
+            rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])"
+            if self.function
+            else r'^def .*?\n(?=assert\b|print\b|if\b|")'
+        )
         found = re.search(after, lifted.skeleton + '"' * bool(lifted.unclosed), re.MULTILINE | re.DOTALL)
         return restore(lifted.skeleton[: found.end()], lifted.literals).rstrip() + "\n" if found else None
 

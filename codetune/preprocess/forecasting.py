@@ -31,7 +31,9 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     job = prepare_job(settings, open_sources(settings, on_progress, checksums=False))
     workers = worker_count(settings, job.sources)
     settings, tokenizer = job.settings, job.vocabulary.tokenizer
-    mapper = Mapper(settings, tokenizer, job.passages, job.vocabulary.template_name, job.vocabulary.first_idiom, fast=True)
+    mapper = Mapper(
+        settings, tokenizer, job.passages, job.vocabulary.template_name, job.vocabulary.first_idiom, fast=True
+    )
     samples, planner = [], Planner(settings.without_amounts())
     for number, source in enumerate(job.sources):
         on_progress(Progress("Sampling", number, len(job.sources), "sources"))

@@ -46,9 +46,13 @@ def learn_idioms(
     pieces = _pieces(TextEncoder(tokenizer, fast=False), tokenizer.size)
 
     def tokenize(idioms: list[str]) -> _Tokens:
-        encoded = TextEncoder(tokenizer.with_tokens(idioms, special=False), fast=True).encode(texts, sampled=False)
+        encoded = TextEncoder(tokenizer.with_tokens(idioms, special=False), fast=True).encode(
+            texts, sampled=False
+        )
         ids = np.concatenate([np.empty(0, np.int64), *encoded], dtype=np.int64)
-        return _Tokens(ids, np.array(list(map(len, [*pieces, *idioms])))[ids].cumsum(), list(map(len, encoded)))
+        return _Tokens(
+            ids, np.array(list(map(len, [*pieces, *idioms])))[ids].cumsum(), list(map(len, encoded))
+        )
 
     def is_usable(text: str) -> bool:
         """A stray `<` could take the start of a placeholder or a control token."""
@@ -64,7 +68,9 @@ def learn_idioms(
         if len(idioms) <= settings.idioms:
             break
     if not idioms:
-        raise CodetuneError(f"The {len(documents):,} documents of the sample share no idiom. Leave out --idioms.")
+        raise CodetuneError(
+            f"The {len(documents):,} documents of the sample share no idiom. Leave out --idioms."
+        )
     return {idiom: _PLACEHOLDER.sub(lambda found: PLACEHOLDERS[found[0]], idiom) for idiom in idioms}
 
 
@@ -83,10 +89,16 @@ def _sample(sources: list[Source], passages: list[str], settings: PreprocessSett
                     room -= len(document.text)
             if (read := read + len(documents)) == settings.limit or room <= 0:
                 break
-    ranked = sorted(found.values(), key=lambda document: document.validation_draw)[settings.validation_size or 1 :]
-    ranked = [document for document in reversed(ranked) if document.validation_draw >= settings.held_out_share]
+    ranked = sorted(found.values(), key=lambda document: document.validation_draw)[
+        settings.validation_size or 1 :
+    ]
+    ranked = [
+        document for document in reversed(ranked) if document.validation_draw >= settings.held_out_share
+    ]
     sizes = np.cumsum([min(len(document.text), _FROM_ONE_DOCUMENT) for document in ranked])
-    return curate(ranked[: np.searchsorted(sizes, _SAMPLE) + 1], replace(settings, dedup="exact"), None, held_out=False)
+    return curate(
+        ranked[: np.searchsorted(sizes, _SAMPLE) + 1], replace(settings, dedup="exact"), None, held_out=False
+    )
 
 
 def _pieces(encoder: TextEncoder, size: int) -> list[str]:

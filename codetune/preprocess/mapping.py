@@ -64,7 +64,9 @@ class Mapper:
         self._stock = self._encoder if settings.spy else None  # What savings are measured against.
         if first_idiom and not template_name:
             added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
-            self._stock = TextEncoder(replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast)
+            self._stock = TextEncoder(
+                replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast
+            )
         self._chat = ChatEncoder(tokenizer, template_name) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
         self._benchmarks = Benchmarks(passages) if passages else None
@@ -127,7 +129,14 @@ class Mapper:
 def _mapper(recipe: Recipe) -> Mapper:
     """Built once in each worker."""
     tokenizer, passages = load_tokenizer(recipe.scratch.tokenizer), recipe.scratch.passages.read_bytes()
-    return Mapper(recipe.settings, tokenizer, orjson.loads(passages), recipe.template_name, recipe.first_idiom, recipe.fast)
+    return Mapper(
+        recipe.settings,
+        tokenizer,
+        orjson.loads(passages),
+        recipe.template_name,
+        recipe.first_idiom,
+        recipe.fast,
+    )
 
 
 def _records(documents: list[Document], source: str) -> pa.Table:

@@ -76,7 +76,14 @@ def _write_recipe(job: Job, scratch: Scratch) -> Recipe:
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
     write_text(scratch.passages, json.dumps(job.passages))
-    return Recipe(job.settings, scratch, tokenizer.size, job.vocabulary.template_name, job.vocabulary.first_idiom, fast=True)
+    return Recipe(
+        job.settings,
+        scratch,
+        tokenizer.size,
+        job.vocabulary.template_name,
+        job.vocabulary.first_idiom,
+        fast=True,
+    )
 
 
 def _map_with_checked_tokenizer(

@@ -14,9 +14,7 @@ from codetune.spy.grammar import BLOCK_END, BLOCK_START, CLOSERS, COMPOUND, CONC
 from codetune.spy.literals import lift, restore
 from codetune.spy.syntax import check_syntax, error_at
 
-_ONE_TOKEN = (
-    rf"[(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\]"
-)
+_ONE_TOKEN = rf"[(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\]"
 TOKEN = re.compile(rf" *+({_ONE_TOKEN})")
 _SPELLING = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")} | {",": " "}
 _STATEMENT = {text: name for name, text in grammar.STATEMENTS.items()}
@@ -175,7 +173,7 @@ def _encode_tokens(line: str, in_match: bool) -> str:
     return _simple_statements(tokens) + (comment or LINE_SEP)
 
 
-_encode_short_line = functools.lru_cache(16_384)(encode_line)  # Nearly half of all lines repeat a recent one.
+_encode_short_line = functools.lru_cache(4096)(encode_line)  # Nearly half of all lines repeat a recent one.
 
 
 def _bracket_integers(tokens: list[str]) -> list[str]:

@@ -51,7 +51,11 @@ def lift(text: str) -> Lifted:
 def _is_flat(before: str, literal: str) -> bool:
     text = before + literal
     prefix = _format_prefix(text, len(before))
-    return not prefix or bool(_SIMPLE_FIELDS.fullmatch(literal)) or _formatted_end(text, len(before), prefix) == len(text)
+    return (
+        not prefix
+        or bool(_SIMPLE_FIELDS.fullmatch(literal))
+        or _formatted_end(text, len(before), prefix) == len(text)
+    )
 
 
 def _lift_one_by_one(text: str) -> Lifted:

@@ -60,7 +60,9 @@ def check_syntax(text: str, limit: int = MAX_CHARACTERS) -> None:
     """Raises a SourceError unless `text` parses."""
     check_text(text, limit)
     # The third argument leaves function bodies out of the tree, which is not used. They are parsed all the same.
-    errors = with_stack_for(text, lambda: ast_serialize.parse("<text>", text, True, python_version=(3, 14))[1])
+    errors = with_stack_for(
+        text, lambda: ast_serialize.parse("<text>", text, True, python_version=(3, 14))[1]
+    )
     for found in errors:
         # CPython's parser takes a repeated keyword argument; only its compiler objects.
         if found.get("blocker") and not found["message"].startswith("Duplicate keyword"):

@@ -16,9 +16,17 @@ from tests.train.conftest import Run
 
 TEXTS = [tiny.program(number) for number in range(12)]
 PROMPTS = {name: f'def {name}(a, b):\n    """Give the {name}."""\n' for name in ("total", "size")}
-PROGRAMS = [PROMPTS["total"] + "    return a + b\n\n\nprint(1)\n", PROMPTS["size"] + "    return a - b\n\n\nprint(2)\n"]
+PROGRAMS = [
+    PROMPTS["total"] + "    return a + b\n\n\nprint(1)\n",
+    PROMPTS["size"] + "    return a - b\n\n\nprint(2)\n",
+]
 TASKS = [
-    {"task_id": f"T/{name}", "prompt": prompt, "entry_point": name, "test": "def check(f):\n    assert f(3, 4) == 7\n"}
+    {
+        "task_id": f"T/{name}",
+        "prompt": prompt,
+        "entry_point": name,
+        "test": "def check(f):\n    assert f(3, 4) == 7\n",
+    }
     for name, prompt in PROMPTS.items()
 ]
 
@@ -30,7 +38,9 @@ def evaluate(codetune):
 
 def test_bits_per_byte_equal_the_models_own_loss_over_the_bytes(evaluate, tokenizer, tmp_path):
     folder = tiny.save_model(tmp_path / "long", tokenizer, max_position_embeddings=1024)
-    [scores] = evaluate("--model", folder, "--dataset", tiny.write_jsonl("a.jsonl", ["def (:", *TEXTS]), "--limit", 4)
+    [scores] = evaluate(
+        "--model", folder, "--dataset", tiny.write_jsonl("a.jsonl", ["def (:", *TEXTS]), "--limit", 4
+    )
     model, encode = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).encode
     texts = ["def (:", *TEXTS[:3]]
     sequences = [torch.tensor([[*encode(text), 0]]) for text in texts]
@@ -39,7 +49,9 @@ def test_bits_per_byte_equal_the_models_own_loss_over_the_bytes(evaluate, tokeni
     assert scores["tokens_per_byte"] == sum(ids.numel() for ids in sequences) / len("".join(texts))
 
 
-def test_plain_and_spy_models_compare_on_one_folder_as_training_judged_them(evaluate, codetune, shards, make_shards, learn):
+def test_plain_and_spy_models_compare_on_one_folder_as_training_judged_them(
+    evaluate, codetune, shards, make_shards, learn
+):
     plain = make_shards(TEXTS, spy=False)
     runs = [learn(folder, steps=5).parent for folder in (plain, shards)]
     scores = evaluate("--model", runs[0], "--model", runs[1], "--dataset", plain)
@@ -50,8 +62,15 @@ def test_plain_and_spy_models_compare_on_one_folder_as_training_judged_them(eval
 
 
 @pytest.mark.parametrize("spy", [True, False])
-def test_answers_end_with_their_function_and_run_only_when_allowed(evaluate, codetune, make_shards, learn, spy):
-    flags = ("--model", learn(make_shards(PROGRAMS, spy=spy, validation_size=None)), "--benchmark", tiny.write_jsonl("t.jsonl", TASKS))
+def test_answers_end_with_their_function_and_run_only_when_allowed(
+    evaluate, codetune, make_shards, learn, spy
+):
+    flags = (
+        "--model",
+        learn(make_shards(PROGRAMS, spy=spy, validation_size=None)),
+        "--benchmark",
+        tiny.write_jsonl("t.jsonl", TASKS),
+    )
     [unrun] = evaluate(*flags)
     assert (unrun["pass_at"], unrun["parses"]) == (None, 1)
     codetune("evaluate", *flags).refused("--overwrite")
@@ -66,8 +85,24 @@ def test_answers_end_with_their_function_and_run_only_when_allowed(evaluate, cod
 
 
 def test_mbpp_tasks_and_samples_that_differ_across_batches(evaluate, model):
-    task = {"task_id": 11, "text": "Add.", "code": "", "test_list": ["assert add(1, 2) == 3"], "test_setup_code": ""}
-    flags = ("--samples", 4, "--batch-size", 2, "--temperature", 1, "--max-new-tokens", 9, "--allow-code-execution")
+    task = {
+        "task_id": 11,
+        "text": "Add.",
+        "code": "",
+        "test_list": ["assert add(1, 2) == 3"],
+        "test_setup_code": "",
+    }
+    flags = (
+        "--samples",
+        4,
+        "--batch-size",
+        2,
+        "--temperature",
+        1,
+        "--max-new-tokens",
+        9,
+        "--allow-code-execution",
+    )
     [scores] = evaluate("--model", model, "--benchmark", tiny.write_jsonl("mbpp.jsonl", [task]), *flags)
     solutions = {json.loads(line)["solution"] for line in Path(scores["samples"]).read_text().splitlines()}
     assert len(solutions) == 4
@@ -109,6 +144,12 @@ def test_a_program_has_its_own_folder_and_leaves_no_process(monkeypatch):
 
 def test_options_that_cannot_act_are_errors(codetune, model):
     codetune("evaluate", "--model", model).refused("--dataset", code=2)
-    codetune("evaluate", "--model", model, "--dataset", "a", "--allow-code-execution").refused("--benchmark", code=2)
-    codetune("evaluate", "--model", model, "--benchmark", "a", "--samples", 5).refused("--temperature", code=2)
-    codetune("evaluate", "--model", model, "--benchmark", tiny.write_jsonl("a.jsonl", TEXTS)).refused("HumanEval")
+    codetune("evaluate", "--model", model, "--dataset", "a", "--allow-code-execution").refused(
+        "--benchmark", code=2
+    )
+    codetune("evaluate", "--model", model, "--benchmark", "a", "--samples", 5).refused(
+        "--temperature", code=2
+    )
+    codetune("evaluate", "--model", model, "--benchmark", tiny.write_jsonl("a.jsonl", TEXTS)).refused(
+        "HumanEval"
+    )

@@ -34,8 +34,13 @@ def test_idioms_save_tokens_and_change_no_text(prepare, attempt, spy):
 
 def test_no_idiom_is_one_repositorys_own_or_held_out_or_a_secret(prepare):
     secret = "gh" + "p_" + "Qz7" * 12
-    records = [r | {"content": r["content"] + f"key = '{secret}'\n" + "zzz.yyy()\n" * 9 * (r["repo"] == "repo0")} for r in RECORDS]
-    held_out = tiny.write_jsonl("held.jsonl", [{"content": f"qqq.jjj({n})\n" * 99, "repo": str(n)} for n in range(9)])
+    records = [
+        r | {"content": r["content"] + f"key = '{secret}'\n" + "zzz.yyy()\n" * 9 * (r["repo"] == "repo0")}
+        for r in RECORDS
+    ]
+    held_out = tiny.write_jsonl(
+        "held.jsonl", [{"content": f"qqq.jjj({n})\n" * 99, "repo": str(n)} for n in range(9)]
+    )
     learned = "\0".join(idioms_of(prepare(records, "--idioms", 200, "--validation-dataset", held_out)))
     assert "DACT" in learned
     assert not [part for part in ("Qz", "zz", "qq") if part in learned]
