@@ -16,7 +16,8 @@ from codetune.spy.syntax import check_syntax, error_at
 
 _ONE_TOKEN = rf"[(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\]"
 TOKEN = re.compile(rf" *+({_ONE_TOKEN})")
-_SPELLING = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")} | {",": " "}
+_WORD = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")}
+_SPELLING = _WORD | {",": " "}
 _STATEMENT = {text: name for name, text in grammar.STATEMENTS.items()}
 _CONTEXTUAL = frozenset({"*", "**", "for", "import"})
 _OPERAND_FOLLOWS = frozenset(["", *keyword.kwlist, *_SPELLING, *"([{:=*", ":="]) - {
@@ -139,13 +140,13 @@ def encode_line(line: str, in_match: bool) -> str:
 def _encode_runs(line: str) -> str | None:
     """The short way, which serves four lines in five. None where the place of a token decides its spelling."""
     runs = _RUN_OR_TOKEN.findall(line)
-    if not _NEED_ALL_TOKENS.isdisjoint(runs) or line.startswith(("type", "match")):
+    if not _NEED_ALL_TOKENS.isdisjoint(runs) or line.startswith(("type", "match", "case")):
         return None
     first = runs[0]
     opener = _STATEMENT.get(first, "")
     if opener:
         del runs[0]
-    text = "".join(map(_SPELLING.get, runs, runs)).replace(" ", "").replace(",", " ")
+    text = "".join(map(_WORD.get, runs, runs)).replace(" ", "").replace(",", " ")
     if text.count('"') > 1:
         text = _ADJACENT_STRINGS.sub(_with_concat, text)
     if first not in COMPOUND:
@@ -156,7 +157,9 @@ def _encode_runs(line: str) -> str | None:
         return opener + text[:-1] + BLOCK_START
     signature, arrow, result = text[:-1].partition("<arrow>")
     name, _, parameters = signature.partition("(")
-    return None if "[" in name else f"{opener}{name} {parameters[:-1]}{arrow}{result}{BLOCK_START}"
+    if "[" in name or parameters[-1:] != ")":
+        return None
+    return f"{opener}{name} {parameters[:-1]}{arrow}{result}{BLOCK_START}"
 
 
 def _encode_tokens(line: str, in_match: bool) -> str:

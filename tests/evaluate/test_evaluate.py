@@ -67,7 +67,7 @@ def test_answers_end_with_their_function_and_run_only_when_allowed(
 ):
     flags = (
         "--model",
-        learn(make_shards(PROGRAMS, spy=spy, validation_size=None)),
+        learn(make_shards(PROGRAMS, spy=spy, validation_size=None), steps=300, learning_rate=5e-3),
         "--benchmark",
         tiny.write_jsonl("t.jsonl", TASKS),
     )

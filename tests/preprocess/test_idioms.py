@@ -1,7 +1,6 @@
 import pytest
 from transformers import AutoTokenizer
 
-from codetune.spy import decode
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
 
@@ -54,9 +53,13 @@ def test_with_one_repository_files_are_counted_and_workers_change_nothing(prepar
 
 
 def test_a_model_with_idioms_still_answers_in_python(codetune, make_shards, learn):
-    final = learn(make_shards(RECORDS, idioms=30, seq_length=128), steps=60)
-    raw = codetune("generate", "--model", final, "--prompt", '"""Module 1."""\n', "--raw").ok().out
-    assert decode(raw).startswith('"""Module 1."""\n\nimport os\n')
+    body = "def total(data):\n    if data is not None:\n        return data\n"
+    folder = make_shards([f"# File {n}\n{body}" for n in range(20)], idioms=3)
+    assert (
+        codetune("generate", "--model", learn(folder), "--prompt", "# File 1\n").ok().out
+        == f"# File 1\n{body}"
+    )
+    assert any("<" in idiom for idiom in idioms_of(folder))
 
 
 def test_too_little_to_learn_from_is_told(attempt):
