@@ -67,7 +67,7 @@ def memory():
 
 
 def near():
-    source = corpus.parquet(copies=2)
+    source = corpus.parquet(copies=10)
     baseline = peer("datatrove_minhash", source)
     show("datatrove's MinHash stages", baseline, baseline)
     show("codetune --dedup near, all of it", codetune(source, "--no-spy", "--dedup", "near"), baseline)

@@ -16,6 +16,7 @@ SIGNATURE = np.dtype([("keys", "<u4", BANDS), ("sketch", "<u8", 8)])
 
 _WORD = (string.ascii_letters + string.digits + "_").encode()
 _ONLY_WORDS = bytes(byte if byte in _WORD or byte > 127 else 32 for byte in range(256))
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -53,12 +54,23 @@ def _own_text(document: Document) -> str:
 
 def _shingles(text: str) -> Array:
     data = text.encode()
-    words = data.translate(_ONLY_WORDS).split()
-    if len(words) < _SHINGLE:  # Too few to judge by, so the signs count too.
-        words = data.split()
-    hashes = np.fromiter(map(zlib.crc32, words), np.uint64, len(words))
-    count = max(len(words) - _SHINGLE + 1, 1)
-    return _combined([hashes[start : start + count] for start in range(min(_SHINGLE, len(words)))])
+    hashes = _word_hashes(data)
+    if len(hashes) < _SHINGLE:  # Too few to judge by, so the signs count too.
+        return np.array([zlib.crc32(b"".join(data.split()))], np.uint64)
+    return _combined([hashes[start : len(hashes) - _SHINGLE + 1 + start] for start in range(_SHINGLE)])
+
+
+def _word_hashes(data: bytes) -> Array:
+    """Of each word's length and its first, middle and last eight bytes: all of it, unless it has over 24."""
+    padded = b" " + data.translate(_ONLY_WORDS) + b" " * 8
+    is_word = np.frombuffer(padded, np.uint8) != 32
+    edges = np.flatnonzero(is_word[1:] != is_word[:-1]) + 1
+    starts, lengths = edges[::2], edges[1::2] - edges[::2]
+    windows: Array = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
+    beyond, mask = np.maximum(lengths - 8, 0), _FIRST_BYTES[np.minimum(lengths, 8)]
+    return _combined(
+        [*(windows[starts + at] & mask for at in (0, beyond // 2, beyond)), lengths.astype(np.uint64)]
+    )
 
 
 def _combined(parts: list[Array]) -> Array:
