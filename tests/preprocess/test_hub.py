@@ -112,3 +112,17 @@ def test_a_subset_and_split_are_those_that_the_card_defines(hub):
     preprocess(hub, dataset="some/sets").refused("--subset", "'a', 'b'")
     preprocess(hub, "--subset", "b", "--split", "test", "--no-spy", dataset="some/sets").ok()
     assert tiny.Folder("shards").texts() == ["b = 1\n"]
+
+
+def test_a_budget_fetches_little_more_than_it_needs_and_a_cut_reply_is_fetched_again(hub, tokenizer):
+    texts = [f"x = {number}\n" + "value = name + total\n" * 2000 for number in range(3000)]
+    big = stack_file(texts, "Python", "py", row_group_size=100, compression="none", use_dictionary=False)
+    hub.repos["datasets/team/big"] = Repo({"data/train-00000.parquet": big})
+    flags = ("--dataset", "team/big", "--model", tokenizer, "--no-spy", "--max-tokens", "12M", "--workers", 2)
+    run_process("preprocess", *flags, "--out", "whole", env=hub.env).ok()
+    needed = json.loads(Path("whole/manifest.json").read_text())["documents"]["read"] / len(texts) * len(big)
+    assert hub.served["data/train-00000.parquet"] < needed + 3 * len(big) / 30 < len(big) / 2
+    hub.cut_short = 2
+    run_process("preprocess", *flags, "--out", "cut", env=hub.env).ok()
+    assert hub.cut_short == 0
+    assert Path("cut/manifest.json").read_text() == Path("whole/manifest.json").read_text()

@@ -3,6 +3,8 @@ import random
 import re
 from pathlib import Path
 
+import pytest
+
 from codetune.preprocess import planning
 from tests import tiny
 
@@ -26,6 +28,7 @@ def originals():
     return [path.read_text(encoding="utf-8")[2000:7000] for path in paths if path.stat().st_size > 8000][:100]
 
 
+@pytest.mark.slow
 def test_planted_edits_are_found_and_distant_files_stay(prepare, small_units, monkeypatch):
     chance, texts = random.Random(0), originals()
     count = len(texts)

@@ -158,6 +158,7 @@ def scramble(value, chance):
         value[key] = chance.choice([None, -1, 0, 2, 2**40, 1.5, "", "../x", [], {}, True, "f" * 64])
 
 
+@pytest.mark.slow
 def test_seeded_damage_gives_only_clear_errors(codetune, make_shards):
     records = [{"prompt": f"q{n}", "completion": "a" * n, "repo": f"r{n % 2}"} for n in range(1, 12)]
     whole, folder, refused = make_shards(records), Path("fuzzed"), 0
