@@ -12,6 +12,10 @@ _PART = re.compile("|".join([*PLACEHOLDERS, r"[0-9A-Za-z_\x80-\U0010ffff]+", "."
 _FORMAT_PREFIXES = frozenset({"f", "t", "fr", "rf", "tr", "rt"})
 _OPENER_OF = {")": "(", "]": "[", "}": "{"}
 _SYMBOLS = frozenset("+-/%&|^@~*=:.")
+# After any other keyword or operator, the space that Python would have is a stray comma.
+_COMMA_MAY_FOLLOW = frozenset(
+    [*"*/:.", "<true>", "<false>", "<none>", "<ellipsis>", "<import_from_future_stmt>"]
+)
 
 
 class State(NamedTuple):
@@ -112,7 +116,9 @@ def _in_code(state: State, part: str) -> State | None:
         return state._replace(inside=part, marks="start", fields=0 if last in _FORMAT_PREFIXES else -1)
     if _is_word(part):
         return state._replace(last=_prefix(last + part if last.isalpha() else part))
-    return state if part in PLACEHOLDERS or part in _SYMBOLS else None
+    if part not in PLACEHOLDERS and part not in _SYMBOLS:
+        return None
+    return state if part in _COMMA_MAY_FOLLOW else state._replace(last=" ")
 
 
 def _at_boundary(state: State, mark: str) -> State | None:
@@ -134,4 +140,5 @@ def _at_boundary(state: State, mark: str) -> State | None:
         )
     if mark == LINE_SEP:
         return state._replace(statement="") if state.statement == "simple" else None
-    return state._replace(statement="simple" if mark in SIMPLE_STATEMENTS else "header")
+    last = "" if mark in _COMMA_MAY_FOLLOW else " "
+    return state._replace(statement="simple" if mark in SIMPLE_STATEMENTS else "header", last=last)

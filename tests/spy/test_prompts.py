@@ -72,6 +72,10 @@ def test_the_lexer_allows_all_that_the_encoder_writes():
         "f(a<line_sep>",
         "<if_stmt>a<line_sep>",
         "f( ",
+        "<return> a",
+        "a<l> b",
+        "x= 1",
+        "<if_stmt> a",
     ],
 )
 def test_the_lexer_rules_out_what_cannot_be_spy(spy):
