@@ -13,6 +13,8 @@ from codetune.preprocess import RemoveSettings, remove
 from codetune.shards import copy_folder, verify_folder
 from codetune.units import size_text
 
+log = logging.getLogger(__name__)
+
 Folder = Annotated[str, typer.Argument(help="A shard folder, or its URL.", metavar="DIR")]
 
 
@@ -54,22 +56,18 @@ def copy_command(
 @with_flags_of(RemoveSettings)
 def remove_command(settings: RemoveSettings, folder: Folder, json: Json = False) -> None:
     """Write a shard folder again without some repositories or files."""
-    from codetune.cli.terminal import print_facts, progress_bar, say
+    from codetune.cli.terminal import print_facts, progress_bar
 
     with progress_bar() as show:
         removal = remove(folder, settings, show)
     copies = ", ".join(f"{count:,} in {repo}" for repo, count in list(removal.copies.items())[:10])
     copies += ", and more" * (len(removal.copies) > 10)
     if removal.unmatched:
-        say(
-            f"Warning: no document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}.",
-            logging.WARNING,
+        log.warning(
+            f"no document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}."
         )
     if copies and not settings.with_copies:
-        say(
-            f"Warning: copies of their text stay in the shards: {copies}. --with-copies removes them too.",
-            logging.WARNING,
-        )
+        log.warning(f"copies of their text stay in the shards: {copies}. --with-copies removes them too.")
     if json:
         print(dumps(dataclasses.asdict(removal), indent=2))
         return

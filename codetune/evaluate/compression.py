@@ -13,6 +13,7 @@ from codetune.errors import CodetuneError
 from codetune.evaluate.speaker import Speaker
 from codetune.preprocess import PreprocessSettings
 from codetune.preprocess.curation import curate
+from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.packing import pack
 from codetune.preprocess.sources import open_sources
 from codetune.progress import OnProgress, Progress
@@ -53,7 +54,7 @@ def read_material(name: str, limit: int | None, on_progress: OnProgress) -> Mate
 
 def measure(speaker: Speaker, material: Material, on_progress: OnProgress) -> tuple[float, float]:
     """Bits per source byte, and tokens per source byte. As in training, a piece's first token is not predicted."""
-    pieces, nats = pieces_for(speaker, material), 0.0
+    pieces, nats = _pieces_for(speaker, material), 0.0
     for done, (ids, mask) in enumerate(pieces):
         on_progress(Progress(f"Scoring {speaker.files.id}", done, len(pieces), "pieces"))
         tokens = torch.from_numpy(ids.astype(np.int64)).to(speaker.model.device)
@@ -65,18 +66,23 @@ def measure(speaker: Speaker, material: Material, on_progress: OnProgress) -> tu
     return nats / math.log(2) / material.source_bytes, count / material.source_bytes
 
 
-def pieces_for(speaker: Speaker, material: Material) -> list[Piece]:
+def check_fit(speaker: Speaker, material: Material) -> None:
     if (speaker.files.context or math.inf) < material.seq_length:
         raise CodetuneError(
             f"{speaker.files.id} has {speaker.files.context:,} positions, and pieces have {material.seq_length:,}. "
             "Pass as --dataset a shard folder with a shorter --seq-length."
         )
+    if material.tokenizer and (
+        not speaker.tokenizer.extends(material.tokenizer) or material.is_spy > speaker.dialect.spy
+    ):
+        raise CodetuneError(
+            f"{speaker.files.id} cannot read the tokens of {material.name}, which does not hold the plain text. "
+            "Pass the source as --dataset, or a folder made with --no-spy."
+        )
+
+
+def _pieces_for(speaker: Speaker, material: Material) -> list[Piece]:
     if material.tokenizer:
-        if not speaker.tokenizer.extends(material.tokenizer) or material.is_spy > speaker.dialect.spy:
-            raise CodetuneError(
-                f"{speaker.files.id} cannot read the tokens of {material.name}, which does not hold the plain text. "
-                "Pass the source as --dataset, or a folder made with --no-spy."
-            )
         return material.pieces
     encoder = speaker.encoder
     texts = [encode(text) if speaker.dialect.spy and is_code else text for text, is_code in material.texts]
@@ -100,7 +106,7 @@ def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Materia
     documents = list(itertools.islice(kept, limit))
     if not documents:
         raise CodetuneError(f"No document of {name} passes the filters. Check --dataset.")
-    texts = [(document.text, document.language == "python") for document in documents]
+    texts = [(document.text, document.language == PYTHON) for document in documents]
     return Material(
         name, sum(document.source_bytes for document in documents), settings.seq_length, texts, []
     )
@@ -127,7 +133,7 @@ def _of_folder(place: Place, limit: int | None) -> Material:
         for _, language, own in documents
     ]
     return replace(
-        material, texts=[(text, language == "python" and is_python(text)) for text, language in texts]
+        material, texts=[(text, language == PYTHON and is_python(text)) for text, language in texts]
     )
 
 

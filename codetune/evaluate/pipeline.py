@@ -30,9 +30,9 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     )
     tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
     files = [_samples_file(settings, number) for number in range(len(speakers))] if tasks else []
-    for speaker in speakers if material else ():
-        assert material
-        compression.pieces_for(speaker, material)  # So that the last model is not refused after hours.
+    if material:
+        for speaker in speakers:
+            compression.check_fit(speaker, material)  # So that the last model is not refused after hours.
     if tasks and not settings.allow_code_execution:
         log.info("No answer is run, so there is no pass@k. Pass --allow-code-execution for that.")
 

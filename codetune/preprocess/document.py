@@ -14,6 +14,12 @@ class Conversation(NamedTuple):
     messages: list[Message]  # As chat templates take them. An answer with a weight of 0 is not trained.
     tools: list[Any] | None = None
 
+    @property
+    def is_answered(self) -> bool:
+        """Whether it has an answer, and none that is blank."""
+        answers = [message for message in self.messages if message["role"] == "assistant"]
+        return bool(answers) and all(m.get("content", "").strip() or m.get("tool_calls") for m in answers)
+
     def edited(self, edit: Callable[[str], str]) -> "Conversation":
         """With `edit` applied to every string, however deep in a tool call."""
 

@@ -1,7 +1,7 @@
 """Learns idioms: frequent runs of tokens, such as `self.` or `<is><not><none>`, each to be added as one token.
 
 Merging pairs, as BPE does, proposes candidates. But an added token matches wherever its text occurs, also in the
-middle of a word. So the candidates are tried on the sample, and the worse half goes, until enough are left.
+middle of a word. So the candidates are tried on the sample, and the worst third goes, until enough are left.
 """
 
 import re

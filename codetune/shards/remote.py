@@ -35,6 +35,11 @@ def is_url(name: str) -> bool:
     return re.match(r"[A-Za-z][\w+.-]+://", name) is not None
 
 
+def is_web_url(name: str) -> bool:
+    """A web server need not serve ranges, list a folder or take a file."""
+    return name.startswith(("http://", "https://"))
+
+
 def shown(name: str) -> str:
     """A URL without the parts that may hold a credential."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
@@ -98,7 +103,7 @@ class Place:
             return set(filter(LISTED_PATH.fullmatch, found))
         filesystem, root = self.remote
         found = []
-        for folder in () if self.name.startswith(("http://", "https://")) else ("", *FOLDERS):
+        for folder in () if is_web_url(self.name) else ("", *FOLDERS):
             with suppress(FileNotFoundError), self.errors_named():
                 names = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=False)
                 found += [posixpath.join(folder, posixpath.basename(name)) for name in names]
@@ -148,9 +153,7 @@ class Place:
         if self.folder:
             return inside(self.folder, path).open("rb")
         filesystem, root = self.remote
-        streaming = (
-            {"block_size": 0} if self.name.startswith(("http://", "https://")) else {"cache_type": "none"}
-        )
+        streaming = {"block_size": 0} if is_web_url(self.name) else {"cache_type": "none"}
         return filesystem.open(f"{root}/{path}", "rb", **streaming)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.shards.remote import Place
+from codetune.shards.remote import Place, is_web_url
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,7 @@ _ON_THE_HUB = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<folder
 class Uploader:
     def __init__(self, place: Place) -> None:
         self._place, self._hub = place, _ON_THE_HUB.fullmatch(place.name)
-        if place.name.startswith(("http://", "https://")) or (
-            place.name.startswith("hf://") and not self._hub
-        ):
+        if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
             raise UsageError(f"{place} cannot be written. For the Hub, name hf://datasets/OWNER/NAME.")
 
     def prepare(self) -> None:

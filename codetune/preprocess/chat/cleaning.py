@@ -30,8 +30,7 @@ def clean_answers(document: Document) -> str | None:
         for message in document.conversation.messages
     ]
     document.change(document.conversation._replace(messages=messages), "responses_cleaned")
-    answers = [message for message in messages if message["role"] == "assistant"]
-    return None if all(m.get("content", "").strip() or m.get("tool_calls") for m in answers) else "no_answer"
+    return None if document.conversation.is_answered else "no_answer"
 
 
 def clean(answer: str, language: str | None = None) -> str:

@@ -83,7 +83,7 @@ def _redacted(document: Document) -> str | Conversation:
 
 
 def _suspects(documents: list[Document], texts: list[str]) -> list[Document]:
-    """One pass of RE2 over all of them is a hundred times as fast as Python's `re`."""
+    """One pass of RE2 over all of them spares nearly every document Python's slower `re`."""
     found = pc.match_substring_regex(pa.array(texts, pa.large_string()), f"{_TOKEN.pattern}|{_KEY_OPENS}")
     return [documents[index] for index in pc.indices_nonzero(found).to_pylist()]
 

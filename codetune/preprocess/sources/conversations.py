@@ -28,8 +28,7 @@ def read_conversation(values: dict[str, Any]) -> Conversation | str:
         orjson.dumps(tuple(conversation))  # Refuses what is not JSON, or is nested over 255 deep.
     except (TypeError, ValueError, KeyError, AttributeError):
         return "bad_conversation"
-    answers = [message for message in messages if message["role"] == "assistant"]
-    if not answers or not all(m.get("content", "").strip() or m.get("tool_calls") for m in answers):
+    if not conversation.is_answered:
         return "no_answer"
     is_asked = any(m["role"] == "user" and m["content"].strip() for m in messages)
     return conversation if is_asked else "no_prompt"

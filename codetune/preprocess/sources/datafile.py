@@ -17,6 +17,7 @@ import pyarrow as pa
 from codetune.errors import CodetuneError, first_line
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.fetching import RemoteFile
+from codetune.shards.remote import is_web_url
 from codetune.units import size_text
 
 TEXT_FORMATS = {
@@ -55,7 +56,7 @@ class DataFile:
     @property
     def is_on_the_web(self) -> bool:
         """A web server need not serve ranges, so its files are only read from start to end."""
-        return self.url.startswith(("http://", "https://"))
+        return is_web_url(self.url)
 
     def open(self) -> Any:
         if self.is_on_the_web:

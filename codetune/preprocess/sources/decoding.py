@@ -12,8 +12,9 @@ _SAVED_BY_PEOPLE = [
     "cp1250",
     "cp932",
     "gb18030",
+    "cp949",
+    "cp950",
 ]
-_SAVED_BY_PEOPLE += ["cp949", "cp950"]
 
 
 def guess_encoding(start: bytes, is_whole: bool = True) -> str | None:

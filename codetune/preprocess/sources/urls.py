@@ -15,7 +15,7 @@ from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import path_filter
 from codetune.shards import manifest
-from codetune.shards.remote import shown
+from codetune.shards.remote import is_web_url, shown
 
 _VERSIONS = ("size", "ETag", "etag", "blob_id", "md5Hash", "mtime")
 
@@ -51,7 +51,7 @@ def open_url(url: str, split: str, settings: PreprocessSettings) -> Source:
 
 def _list(url: str) -> list[tuple[DataFile, dict[str, Any]]]:
     filesystem, path = fsspec.core.url_to_fs(url)
-    if url.startswith(("http://", "https://")):
+    if is_web_url(url):
         info = filesystem.info(path)
         return [(DataFile(url, unquote(posixpath.basename(urlsplit(url).path)), info["size"] or 0), info)]
     found = filesystem.glob(path, detail=True) if glob.has_magic(path) else filesystem.find(path, detail=True)
