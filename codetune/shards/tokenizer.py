@@ -48,7 +48,7 @@ class Tokenizer:
             vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
         return {**vocab, **{token["content"]: token["id"] for token in self.definition["added_tokens"]}}
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return max(self.ids.values()) + 1
 
