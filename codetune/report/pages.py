@@ -62,7 +62,7 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
         ]
     sampled = examples(place, manifest, max(-(-splits["train"].rows // _SAMPLE_ROWS), 1))
     return _fill(
-        title=place.folder.resolve().name if place.folder else str(place).rpartition("/")[2],
+        title=place.label,
         subtitle=f"Packed {manifest.kind} for {manifest.model.id}, in rows of {manifest.seq_length:,} tokens",
         facts=facts,
         fates=fates,

@@ -62,6 +62,11 @@ class Place:
         name = self.name.removeprefix("file://")
         return None if is_url(name) else Path(name).expanduser()
 
+    @property
+    def label(self) -> str:
+        """The last part of its name."""
+        return self.folder.resolve().name if self.folder else str(self).rpartition("/")[2]
+
     @functools.cached_property
     def remote(self) -> tuple[Any, str]:
         """Its file system, and its path there."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codetune.errors import CodetuneError, UsageError
+from codetune.options import refuse_unused
 from codetune.shards.dialect import Dialect, read_dialect
 from codetune.shards.manifest import Manifest
 from codetune.shards.models import ModelFiles, find_model, looks_like_hub_id
@@ -37,6 +38,11 @@ class Inputs:
     def seq_length(self) -> int:
         return max(folder.manifest.seq_length for folder in self.folders)
 
+    @property
+    def new_ids(self) -> range:
+        """Of the tokens that the model has not met."""
+        return range(self.model_tokenizer.size, self.tokenizer.size)
+
 
 def open_inputs(settings: TrainSettings) -> Inputs:
     folders = _open_folders(settings)
@@ -63,6 +69,8 @@ def open_inputs(settings: TrainSettings) -> Inputs:
             f"Make the shards again with `codetune preprocess --tokenizer {model.id}`."
         )
     inputs = Inputs(folders, model, model_tokenizer, tokenizer)
+    if not inputs.new_ids:
+        refuse_unused(settings, "where no token is new to the model", "new_token_rate")
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
@@ -92,7 +100,7 @@ def _open_folders(settings: TrainSettings) -> list[Folder]:
             raise UsageError(
                 f"--out lies in the shard folder {path}, which training leaves as it is. Choose another."
             )
-        label = path.resolve().name if place.folder else str(place).rpartition("/")[2]
+        label = place.label
         if any(folder.label == label for folder in folders):
             label = f"{label}-{len(folders) + 1}"
         folders.append(Folder(label, place, path, manifest, checked_tokenizer(path, manifest)))

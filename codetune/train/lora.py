@@ -10,21 +10,21 @@ from transformers import PreTrainedModel
 
 from codetune.train.inputs import Inputs
 from codetune.train.model import load_model
+from codetune.train.new_tokens import embedding_layers
 from codetune.train.settings import TrainSettings
 
 
 def with_adapters(model: PreTrainedModel, settings: TrainSettings, inputs: Inputs) -> Any:
     assert settings.lora_rank
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
-    rows = {name: _untaught_ids(inputs) for name, module in model.named_modules() if module in layers}
+    layers, untaught = embedding_layers(model), _untaught_ids(inputs)
+    rows = {name: untaught for name, module in model.named_modules() if module in layers}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
         lora_dropout=settings.lora_dropout,
         target_modules="all-linear",
-        trainable_token_indices=rows if _untaught_ids(inputs) else None,
+        trainable_token_indices=rows if untaught else None,
     )
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
@@ -48,4 +48,4 @@ def _untaught_ids(inputs: Inputs) -> list[int]:
     )
     added = inputs.model_tokenizer.definition["added_tokens"]
     spelled = [token["id"] for token in added if token["special"] and token["content"] in templates]
-    return [*spelled, *range(inputs.model_tokenizer.size, inputs.tokenizer.size)]
+    return [*spelled, *inputs.new_ids]

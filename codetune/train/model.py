@@ -1,7 +1,5 @@
-"""Loads the model and gives it rows for the tokens that it has not met."""
+"""Loads the model, with a row for every token of the run."""
 
-import logging
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -12,13 +10,11 @@ from transformers import (
     PreTrainedModel,
     set_seed,
 )
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from codetune.errors import CodetuneError, first_line
 from codetune.train.inputs import Inputs
+from codetune.train.new_tokens import grow_embeddings
 from codetune.train.settings import TrainSettings
-
-log = logging.getLogger(__name__)
 
 
 def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
@@ -64,7 +60,7 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
             f"{inputs.model.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would start random. "
             "Pass a whole causal language model as --model."
         )
-    _grow_embeddings(model, inputs)
+    grow_embeddings(model, inputs)
     return cast(PreTrainedModel, model)
 
 
@@ -75,43 +71,6 @@ def compile_layers(model: torch.nn.Module) -> None:
         raise CodetuneError("--compile finds no layers that it knows in this model. Leave it out.")
     for layer in layers:
         layer.compile(dynamic=True)
-
-
-def _grow_embeddings(model: PreTrainedModel, inputs: Inputs) -> None:
-    """A new row starts as the mean of the rows of the text that its token stands for. Old rows are not touched."""
-    if model.get_input_embeddings().num_embeddings < inputs.tokenizer.size:  # type: ignore[operator]
-        model.resize_token_embeddings(inputs.tokenizer.size, mean_resizing=False)
-    new = {
-        number: token
-        for token, number in inputs.tokenizer.ids.items()
-        if number >= inputs.model_tokenizer.size
-    }
-    if not new:
-        return
-    stands_for = {
-        t: text for folder in inputs.folders for t, text in folder.manifest.tokenizer.added_tokens.items()
-    }
-    known = inputs.model_tokenizer.build()
-    parts = {
-        n: known.encode(stands_for.get(token, token), add_special_tokens=False).ids
-        for n, token in new.items()
-    }
-    head = model.get_output_embeddings()
-    tensors: list[Any] = [model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)]
-    for tensor in {id(tensor): tensor for tensor in tensors if tensor is not None}.values():
-        with torch.no_grad(), _whole(tensor):
-            for number, ids in parts.items():
-                tensor[number] = tensor[ids or [0]].float().mean(dim=0)
-    log.info("The model gets %d new tokens, each starting from the text that it stands for.", len(new))
-
-
-def _whole(parameter: Any) -> AbstractContextManager[Any]:
-    if not is_deepspeed_zero3_enabled():
-        return nullcontext()
-    import deepspeed
-
-    gathered: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
-    return gathered
 
 
 def cannot_load(name: str, error: Exception) -> CodetuneError:

@@ -58,7 +58,7 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint to be this run's, under the name of the option to check."""
         names = ["cross_document_attention", "from_scratch", "lora_rank", "lora_alpha", "lora_dropout"]
-        names += ["lr_scheduler", "warmup", "weight_decay", "seed", "keep_best"]
+        names += ["new_token_rate", "lr_scheduler", "warmup", "weight_decay", "seed", "keep_best"]
         return {
             "shards": [folder.manifest.fingerprint for folder in self.inputs.folders],
             "weight": list(self.settings.weight),

@@ -49,6 +49,9 @@ class TrainSettings:
     learning_rate: float | None = option(
         None, "Optimiser", "The peak: by default 5e-5, or 2e-4 with LoRA.", low=0
     )
+    new_token_rate: float | None = option(
+        None, "Optimiser", "The peak for tokens that are new to the model. By default, far higher.", low=0
+    )
     lr_scheduler: Scheduler = option("cosine", "Optimiser", "How the rate moves after the warm-up.")
     warmup: float = option(0.03, "Optimiser", "Steps, or below 1 a share of the run.", low=0)
     weight_decay: float = option(0.05, "Optimiser", "AdamW's, for all but norms and biases.", low=0)
@@ -107,6 +110,8 @@ class TrainSettings:
             refuse_unused(self, "without --lora-rank", "lora_alpha", "lora_dropout")
         if self.lr_scheduler == "constant" and self.warmup:
             refuse_unused(self, "with --lr-scheduler constant, unlike constant_with_warmup", "warmup")
+        if self.learning_rate == 0:
+            refuse_unused(self, "with --learning-rate 0", "new_token_rate")
         if self.warmup > 1 and self.warmup % 1:
             raise UsageError(f"--warmup takes whole steps or a share below 1, not {self.warmup}.")
         if self.trust_remote_code and not self.model:

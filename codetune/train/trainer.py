@@ -19,6 +19,7 @@ from codetune.train.batches import Loader
 from codetune.train.checkpoints import RunState
 from codetune.train.export import write_companions
 from codetune.train.model import compile_layers
+from codetune.train.new_tokens import FastRows
 from codetune.train.plan import Plan
 from codetune.train.probe import Objective, choose_objective
 from codetune.train.signals import StopRequest
@@ -55,6 +56,7 @@ class ShardTrainer(Trainer):
             plan.settings.cross_document_attention,
         )
         self.objective: Objective
+        self._fast_rows = FastRows(model, plan)
         self._step_trained = 0
         self._window = _Window()
         self._decays: list[float] = []
@@ -136,6 +138,7 @@ class ShardTrainer(Trainer):
             if self.model_wrapped.load_universal_checkpoint():
                 zero.repair_after_universal(self.model_wrapped, self._decays)
         self.objective = choose_objective(self.model_wrapped, self.model, self.plan, self.args.device)
+        self._fast_rows.start()
         if self.plan.settings.compile:
             compile_layers(self.model)
         if self.run.step == 0:
@@ -144,6 +147,7 @@ class ShardTrainer(Trainer):
         self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
 
     def after_step(self) -> None:
+        self._fast_rows.after_step()
         settings, step, control = self.plan.settings, self.state.global_step, self.control
         self.run.step, self.state.epoch = step, step / self.plan.order.steps_per_epoch
         stopping = self._sum(self.stop.is_set)[0] > 0

@@ -60,6 +60,11 @@ def _checked(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
             raise UsageError(
                 f'{file} sets {key} to {config[key]}, and the flags make it {value}. Set it to "auto".'
             )
+    if not plan.hardware.zero and precision != "fp32" and plan.inputs.new_ids:
+        # That optimiser hides its fp32 weights, so the new tokens could not get a rate of their own.
+        raise UsageError(
+            f"{file} has no ZeRO stage, which new tokens need in {precision}. Set it to 1 or more."
+        )
     for name in ("bf16", "fp16"):
         if config.get(name, {}).get("enabled", "auto") not in ("auto", precision == name):
             raise UsageError(f'{file} sets {name} against --precision {precision}. Set "enabled" to "auto".')

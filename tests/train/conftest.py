@@ -9,6 +9,7 @@ from tests import tiny
 
 # Every step is logged, in fp32, at a rate that moves a tiny model.
 BASE = ("--precision", "fp32", "--log-every", 1, "--learning-rate", 1e-3, "--global-batch", 4)
+FROZEN = ("--learning-rate", 0, "--max-steps", 1)
 
 
 class Run:

@@ -7,43 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from codetune.spy import encode
-from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
 from tests.conftest import run_process
-from tests.train.conftest import load, summed_loss
-
-FROZEN = ("--learning-rate", 0, "--max-steps", 1)
-
-
-def assert_grown(source, final):
-    before, after = load(source), load(final)
-    old, new = (Tokenizer.from_file(str(folder / "tokenizer.json")) for folder in (source, final))
-    size = old.get_vocab_size()
-    for layer in ("get_input_embeddings", "get_output_embeddings"):
-        rows, grown = getattr(before, layer)().weight, getattr(after, layer)().weight
-        assert len(grown) == max(len(rows), size + len(PLACEHOLDERS))
-        assert torch.equal(grown[:size], rows[:size])
-        for token, text in PLACEHOLDERS.items():
-            torch.testing.assert_close(grown[new.token_to_id(token)], rows[old.encode(text).ids].mean(0))
-    assert (after.lm_head.weight is after.get_input_embeddings().weight) == before.config.tie_word_embeddings
-
-
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("rows", [400, 410, 600])
-def test_new_rows_start_from_their_text_and_old_rows_stay(train, other_model, tied, rows):
-    source = other_model(tie_word_embeddings=tied, vocab_size=rows)
-    assert_grown(source, train("--model", source, *FROZEN).final)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("tied", "rows"), [(True, 600), (False, 410)])
-def test_new_rows_under_zero_3(train, other_model, tied, rows):
-    source = other_model(tie_word_embeddings=tied, vocab_size=rows)
-    assert_grown(source, train("--model", source, "--zero", 3, "--devices", 2, *FROZEN).final)
+from tests.train.conftest import FROZEN, load, summed_loss
 
 
 def test_final_is_a_plain_model_folder_that_has_learned(train, shards):

@@ -16,6 +16,7 @@ from tests.conftest import run_process
 from tests.train.conftest import BASE, Run, load, summed_loss
 
 FLAGS = ("--epochs", 2, "--batch-size", 1, "--save-every", 3, "--keep-checkpoints", 9, "--weight-decay", 0.5)
+FLAGS += ("--new-token-rate", 0.01)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,92 @@
+"""The embedding rows of tokens that the model has not met: where they start, and how they learn faster.
+
+They are a few rows of a large matrix, and an optimiser has one rate for a whole tensor. So after each step their
+change is stretched. AdamW's change is proportional to its rate, which makes that the same as a rate of their own,
+while the model and its checkpoints stay plain.
+"""
+
+import logging
+from typing import Any
+
+import torch
+
+from codetune.train import partitions
+from codetune.train.inputs import Inputs
+from codetune.train.plan import Plan
+
+log = logging.getLogger(__name__)
+
+# The default peak rate, as a share of a typical weight in the old rows, whose size varies much between models.
+_RATE_BY_SIZE = 0.04
+
+
+def grow_embeddings(model: Any, inputs: Inputs) -> None:
+    """A new row starts as the mean of the rows of the text that its token stands for. Old rows are not touched."""
+    if model.get_input_embeddings().num_embeddings < inputs.tokenizer.size:
+        model.resize_token_embeddings(inputs.tokenizer.size, mean_resizing=False)
+    if not inputs.new_ids:
+        return
+    stands_for = {
+        t: text for folder in inputs.folders for t, text in folder.manifest.tokenizer.added_tokens.items()
+    }
+    known = inputs.model_tokenizer.build()
+    parts = {
+        number: known.encode(stands_for.get(token, token), add_special_tokens=False).ids
+        for token, number in inputs.tokenizer.ids.items()
+        if number in inputs.new_ids
+    }
+    bias = getattr(model.get_output_embeddings(), "bias", None)
+    for tensor in [*(layer.weight for layer in embedding_layers(model)), *([] if bias is None else [bias])]:
+        with torch.no_grad(), partitions.gathered(tensor):
+            for number, ids in parts.items():
+                tensor[number] = tensor[ids or [0]].float().mean(dim=0)
+
+
+def embedding_layers(model: Any) -> list[Any]:
+    """The input layer, and the head unless it shares those weights. Under LoRA, the frozen ones."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings, head = (getattr(layer, "original_module", layer) for layer in layers)
+    return [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+
+
+class FastRows:
+    """Is made while the weights are still the base model's, so that a resumed run gets the same rate."""
+
+    def __init__(self, model: Any, plan: Plan) -> None:
+        new, usual = plan.inputs.new_ids, plan.settings.peak_learning_rate
+        self._model, self._is_lora = model, bool(plan.settings.lora_rank)
+        # peft keeps the rows that it trains in a matrix of their own, and the new ones come last.
+        self._rows = slice(-len(new), None) if self._is_lora else slice(new.start, new.stop)
+        self._before: dict[Any, torch.Tensor] = {}
+        self._stretch = 1.0
+        if new and usual:
+            rate = _rate(model, plan)
+            self._stretch = rate / usual
+            log.info("The model gets %d new tokens, which learn at a rate of up to %.2g.", len(new), rate)
+
+    def start(self) -> None:
+        """Comes after DeepSpeed's start and the loading of a checkpoint."""
+        if self._is_lora:
+            matrices = [p for name, p in self._model.named_parameters() if "trainable_tokens_delta" in name]
+        else:
+            matrices = [layer.weight for layer in embedding_layers(self._model)]
+        if self._stretch != 1:
+            self._before = {
+                matrix: partitions.exact_weights(matrix)[self._rows].clone() for matrix in matrices
+            }
+
+    def after_step(self) -> None:
+        for matrix, rows in self._before.items():
+            weights = partitions.exact_weights(matrix)
+            weights[self._rows] = rows.add_(weights[self._rows] - rows, alpha=self._stretch)
+            partitions.set_exact_weights(matrix, weights)
+
+
+def _rate(model: Any, plan: Plan) -> float:
+    settings, sizes = plan.settings, []
+    if settings.new_token_rate is not None:
+        return settings.new_token_rate
+    for layer in embedding_layers(model):
+        with partitions.gathered(layer.weight):
+            sizes.append(float(layer.weight.detach()[: plan.inputs.new_ids.start : 8].float().std()))
+    return max(float(f"{_RATE_BY_SIZE * min(sizes):.1g}"), settings.peak_learning_rate)
