@@ -1,10 +1,12 @@
-"""Writing that a crash cannot leave half done, and checksums."""
+"""Writing that a crash cannot leave half done, locks and checksums."""
 
 import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from codetune.errors import CodetuneError
 
 PARTIAL = ".partial"
 
@@ -30,6 +32,22 @@ def written_whole(path: Path, *, durable: bool = True) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with written_whole(path) as temporary:
         temporary.write_bytes(text.encode())
+
+
+@contextmanager
+def locked(folder: Path, lock: str) -> Iterator[None]:
+    """Keeps a second writer out of `folder`. `lock` is a path inside it."""
+    import filelock  # Late, so that `--help` need not wait for asyncio.
+
+    (folder / lock).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / lock, blocking=False).acquire()
+    except filelock.Timeout:
+        raise CodetuneError(
+            f"Another run is writing {folder}. Wait for it, or choose another folder."
+        ) from None
+    with held:
+        yield
 
 
 def sha256_of(path: Path) -> str:

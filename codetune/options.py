@@ -4,14 +4,28 @@ import dataclasses
 import re
 import typing
 from pathlib import Path
-from typing import Any, Literal, NewType, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from codetune.errors import UsageError
 
 T = TypeVar("T")
 
-Count = NewType("Count", int)
+Count = Annotated[int, "count"]
 """A whole number that the command line also takes as 500M or 2B."""
+
+Interval = int | str
+"""A number of steps, or "epoch"."""
+
+
+class ConflictError(UsageError):
+    """Two options that exclude each other were both set."""
+
+    def __init__(self, flags: list[str]) -> None:
+        super().__init__(flags)
+        self.flags = flags
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.flags)} exclude each other. Pass one of them."
 
 
 def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:
@@ -61,7 +75,7 @@ def changed(settings: Any, *names: str) -> list[str]:
 
 def refuse_together(settings: Any, *names: str) -> None:
     if len(given := changed(settings, *names)) > 1:
-        raise UsageError(f"{' and '.join(given)} exclude each other. Pass one of them.")
+        raise ConflictError(given)
 
 
 def refuse_unused(settings: Any, why: str, *names: str) -> None:

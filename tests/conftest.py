@@ -145,3 +145,23 @@ def learn(tmp_path_factory):
 def own_shards(shards):
     """A copy that a test may change."""
     return Path(shutil.copytree(shards, "mine"))
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
+    for name, value in (settings | {"ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    filesystem = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    filesystem.mkdir("team")
+    yield filesystem
+    filesystem.rm("team", recursive=True)
+    server.stop()

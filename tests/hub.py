@@ -35,6 +35,8 @@ class Hub(ThreadingHTTPServer):
         self.served = {}  # Bytes, by file.
         self.commits = []  # The paths of each.
         self.cut_short = 0  # How many of the next large replies break off halfway.
+        self.failures = {}  # The statuses that the next requests get, by action.
+        self.requests = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0", "HF_TOKEN": TOKEN}
         self.env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_CACHE": str(home / "hub")}
@@ -72,6 +74,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.fail(401, "GatedRepo")
         if revision not in (None, "main", repo.commit):
             return self.fail(404, "RevisionNotFound")
+        if self.server.failures.get(action):
+            return self.fail(self.server.failures[action].pop(0), "Trouble")
+        self.server.requests += action == "resolve"
         return getattr(self, action.replace("-", "_"))(name, repo, path)
 
     do_HEAD = do_POST = do_GET

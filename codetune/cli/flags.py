@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from codetune.errors import UsageError
-from codetune.options import Count, flag
+from codetune.options import ConflictError, Count, Interval, flag
 from codetune.units import parse_count
 
 Debug = Annotated[
@@ -30,7 +30,10 @@ class GroupedCommand(TyperCommand):
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 group = getattr(parameter, "rich_help_panel", None) or "General"
-                groups.setdefault(group, []).append((record[0].removesuffix(" <bool>"), record[1]))
+                names, text = record[0].removesuffix(" <bool>"), record[1]
+                if parameter.default is False:  # Its --no- form serves only to overrule a config file.
+                    names, text = names.partition(" / ")[0], text.partition("  [default:")[0]
+                groups.setdefault(group, []).append((names, text))
         for name, records in groups.items():
             with formatter.section(name):
                 formatter.write_dl(records)
@@ -43,13 +46,13 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
         own = list(inspect.signature(run).parameters.values())[bool(settings_type) :]
 
-        def command(config: Path | None, debug: bool, **values: Any) -> None:
+        def command(context: typer.Context, config: Path | None, debug: bool, **values: Any) -> None:
             from codetune.cli.terminal import show_log
 
             show_log()
             own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
             given = {name: value for name, value in values.items() if value is not None}
-            run(*([settings_type(**given)] if settings_type else []), **own_values)
+            run(*([_settings(settings_type, given, context)] if settings_type else []), **own_values)
 
         config = typer.Option(
             help="A TOML file with any of these options. Flags win.",
@@ -59,6 +62,7 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
             is_eager=True,
         )
         parameters = [
+            _keyword("context", typer.Context, inspect.Parameter.empty),
             *map(_parameter, fields),
             *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
             _keyword("config", Annotated[Path | None, config], None),
@@ -70,6 +74,18 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
         return command
 
     return decorate
+
+
+def _settings(settings_type: Any, given: dict[str, Any], context: Any) -> Any:
+    """A flag also wins over a value in the file that excludes it, as --max-steps does `epochs`."""
+    try:
+        return settings_type(**given)
+    except ConflictError as conflict:
+        names = [name for name in given if flag(name) in conflict.flags]
+        from_file = [name for name in names if context.get_parameter_source(name).name == "DEFAULT_MAP"]
+        if not 0 < len(from_file) < len(names):
+            raise
+    return _settings(settings_type, {name: given[name] for name in given.keys() - from_file}, context)
 
 
 def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
@@ -90,7 +106,9 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         details |= {"metavar": "NAME", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif Count in (kind, *typing.get_args(kind)):
         kind, details = int | None, details | {"parser": _count, "metavar": "COUNT"}
-    elif kind in (bool, bool | None) and default is not False:
+    elif kind in (Interval, Interval | None):
+        kind, details = str | None, details | {"metavar": "STEPS"}
+    elif kind in (bool, bool | None):
         name += f"/--no-{name[2:]}"
     return _keyword(field.name, Annotated[kind, typer.Option(name, **details)], default)
 

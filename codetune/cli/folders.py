@@ -45,7 +45,7 @@ def copy_command(
 ) -> None:
     """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
     from codetune.cli.terminal import harmless, progress_bar
-    from codetune.shards.remote import shown
+    from codetune.shards.network import shown
 
     with progress_bar() as show:
         manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)

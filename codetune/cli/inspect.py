@@ -10,7 +10,8 @@ import typer
 
 from codetune.cli.flags import Json, with_flags_of
 from codetune.errors import UsageError
-from codetune.report import is_run, read_run, write_report
+from codetune.report import read_run, write_report
+from codetune.report.runs import is_run
 from codetune.shards import inspect_folder, read_examples
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def command(
             write_report(folder, html, on_progress)
         say(f"Wrote {html}.")
     if is_run(folder):
-        run = read_run(Path(folder))
+        run = read_run(folder)
         print(dumps(vars(run), indent=2)) if json else print_facts(run.facts())
     elif show and json:
         examples = read_examples(folder, show)

@@ -15,7 +15,7 @@ import typer
 
 from codetune.cli.flags import Debug, Json
 from codetune.errors import CodetuneError
-from codetune.preprocess import PreprocessSettings
+from codetune.preprocess import PreprocessSettings, measure_savings
 
 app = typer.Typer(help="Convert between Python and SPy, and see what SPy saves.", no_args_is_help=True)
 
@@ -65,11 +65,9 @@ def stats(
 ) -> None:
     """Count the tokens that SPy saves on your own code."""
     from codetune.cli.terminal import print_table, progress_bar
-    from codetune.preprocess.savings import measure_savings
 
-    settings = PreprocessSettings(dataset=tuple(sources), out=Path("shards"), limit=limit)  # type: ignore[arg-type]
     with progress_bar() as show:
-        savings = measure_savings(settings, tokenizer, show)
+        savings = measure_savings(sources, tokenizer, limit=limit, on_progress=show)
     if json:
         print(dumps([dataclasses.asdict(saving) | {"saved": saving.saved} for saving in savings], indent=2))
         return

@@ -19,8 +19,9 @@ from codetune.preprocess.sources import open_sources
 from codetune.progress import OnProgress, Progress
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import MANIFEST, Manifest
+from codetune.shards.network import is_url
 from codetune.shards.reader import SplitReader
-from codetune.shards.remote import Place, is_url, local_files
+from codetune.shards.remote import Place, local_files
 from codetune.shards.rows import Array, ends
 from codetune.shards.tokenizer import Tokenizer
 from codetune.shards.verify import check_file, check_shard, checked_tokenizer

@@ -14,7 +14,6 @@ from codetune.preprocess.chat.templates import RejectedError
 from codetune.preprocess.infilling import Infiller, sentinels_of
 from codetune.shards.models import find_model
 from codetune.spy import decode_leniently
-from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.lexing import State, advance
 from codetune.spy.prompts import Prompt, encode_prompt
 
@@ -25,7 +24,7 @@ def run(settings: GenerateSettings) -> Generation:
     prompt = _read_prompt(settings)
     speaker = Speaker(find_model(settings.model), settings.trust_remote_code)
     set_seed(settings.seed)
-    if settings.spy and not PLACEHOLDERS.keys() <= speaker.tokenizer.ids.keys():
+    if settings.spy and not speaker.knows_spy:
         raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
     if settings.spy is not None:
         speaker.dialect = replace(speaker.dialect, spy=settings.spy, chat=False)

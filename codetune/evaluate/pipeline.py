@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.evaluate import compression
 from codetune.evaluate.execution import passes
@@ -15,7 +16,6 @@ from codetune.evaluate.solving import Answer, pass_at, solve
 from codetune.evaluate.speaker import Speaker
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import write_text
-from codetune.preprocess.workers import usable_cores
 from codetune.progress import OnProgress, Progress
 from codetune.shards.models import find_model
 from codetune.spy.syntax import is_python

@@ -17,7 +17,8 @@ from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.dialect import Dialect, read_dialect
 from codetune.shards.models import ModelFiles
 from codetune.shards.tokenizer import load_tokenizer
-from codetune.train.hardware import has_native_bf16
+from codetune.spy.grammar import PLACEHOLDERS
+from codetune.train.hardware import has_native_bf16, is_too_coarse_in_bf16
 from codetune.train.model import cannot_load
 
 
@@ -41,7 +42,12 @@ class Speaker:
             raise CodetuneError(
                 f"The tokenizer of {files.id} has no token that ends a text. Pass another --model."
             )
-        self.dialect = read_dialect(files.folder) or Dialect(chat=self.tokenizer.chat_template is not None)
+        # A model that was saved again by other tools has lost its note, but not its tokens.
+        self.knows_spy = PLACEHOLDERS.keys() <= self.tokenizer.ids.keys()
+        guessed = Dialect(
+            self.knows_spy, chat=self.tokenizer.chat_template is not None and not self.knows_spy
+        )
+        self.dialect = read_dialect(files.folder) or guessed
         self.encoder = TextEncoder(self.tokenizer, fast=False)
         self._letter: list[int] = self.encoder.encode(["a"])[0].tolist()
 
@@ -52,18 +58,29 @@ class Speaker:
             raise CodetuneError(
                 f"{self.files.id} holds only a LoRA adapter. Pass the run's final/ as --model."
             )
-        gpu = torch.cuda.is_available()
+        if torch.cuda.is_available() and has_native_bf16(gpu=True):
+            model = self._load(torch.bfloat16)
+            with torch.no_grad():
+                if not is_too_coarse_in_bf16(
+                    model(torch.tensor([self._letter * 8], device=model.device)).logits
+                ):
+                    return model
+            del model
+        return self._load(torch.float32)
+
+    def _load(self, dtype: torch.dtype) -> Any:
         disable_progress_bar()
         try:
             model = AutoModelForCausalLM.from_pretrained(
                 self.files.id,
                 revision=self.files.revision,
-                dtype=torch.bfloat16 if gpu and has_native_bf16(gpu) else torch.float32,
+                dtype=dtype,
                 trust_remote_code=self._trust_remote_code,
+                use_kernels=False,  # They are code from the Hub.
             )
         except (OSError, ValueError) as error:
             raise cannot_load(self.files.id, error) from error
-        return model.to("cuda" if gpu else "cpu").eval()
+        return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
     def text_of(self, ids: list[int]) -> str:
         return str(self.encoder.reference.decode(ids, skip_special_tokens=False))

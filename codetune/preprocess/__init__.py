@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codetune.preprocess.settings import Forecast, PreprocessSettings, Removal, RemoveSettings
+from codetune.preprocess.results import Forecast, Removal, Saving
+from codetune.preprocess.settings import PreprocessSettings, RemoveSettings
 from codetune.progress import OnProgress, ignore_progress
 
 if TYPE_CHECKING:
-    from codetune.shards.manifest import Manifest
+    from codetune.shards import Manifest
 
-__all__ = ["Forecast", "PreprocessSettings", "Removal", "RemoveSettings", "forecast", "preprocess", "remove"]
+__all__ = [
+    "Forecast",
+    "PreprocessSettings",
+    "Removal",
+    "RemoveSettings",
+    "Saving",
+    "forecast",
+    "measure_savings",
+    "preprocess",
+    "remove",
+]
 
 
 def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Manifest:
@@ -38,3 +50,17 @@ def remove(
     from codetune.preprocess.removal import run
 
     return run(str(folder), settings, on_progress)
+
+
+def measure_savings(
+    sources: Sequence[str],
+    tokenizers: Sequence[str] = (PreprocessSettings.model,),
+    *,
+    limit: int | None = None,
+    on_progress: OnProgress = ignore_progress,
+) -> list[Saving]:
+    """What SPy saves with each tokenizer, on the Python that `preprocess` would keep, duplicates included."""
+    from codetune.preprocess.savings import run
+
+    named = [(names,) if isinstance(names, str) else tuple(names) for names in (sources, tokenizers)]
+    return run(PreprocessSettings(dataset=named[0], out=Path("shards"), limit=limit), named[1], on_progress)

@@ -35,8 +35,12 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
 
     @functools.lru_cache(1)
     def threads(second: int) -> int:
-        if not (count := int(sum(client.nthreads().values()))):
-            log.warning("The cluster has no workers. Waiting for one; Ctrl-C keeps the finished work.")
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        if not (count := sum(worker["nthreads"] for worker in workers if worker["status"] == "running")):
+            log.warning(
+                "The cluster has no workers, or all have paused for lack of memory. "
+                "Waiting for one; Ctrl-C keeps the finished work."
+            )
         return max(count, 1)
 
     with client:

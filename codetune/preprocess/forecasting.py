@@ -11,7 +11,8 @@ from codetune.preprocess.estimate import disk_for
 from codetune.preprocess.job import prepare_job, worker_count
 from codetune.preprocess.mapping import Mapper
 from codetune.preprocess.planning import FATES, TRAIN, VALIDATION, Planner
-from codetune.preprocess.settings import Forecast, PreprocessSettings
+from codetune.preprocess.results import Forecast
+from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import open_sources
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress

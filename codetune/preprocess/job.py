@@ -4,13 +4,13 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from codetune.cores import usable_cores
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.idioms import learn_idioms
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
 from codetune.preprocess.vocabulary import Vocabulary, prepare_vocabulary
-from codetune.preprocess.workers import usable_cores
 from codetune.shards.manifest import Model, hash_lines
 from codetune.shards.models import ModelFiles, find_model
 

@@ -15,8 +15,9 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
 from codetune.preprocess.accounting import pieces_column
 from codetune.preprocess.planning import Window
+from codetune.preprocess.results import Removal
 from codetune.preprocess.selection import Selection, select
-from codetune.preprocess.settings import Removal, RemoveSettings
+from codetune.preprocess.settings import RemoveSettings
 from codetune.preprocess.sharding import PLACEMENT, Sequences, joined, write_sequences
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination

@@ -1,12 +1,13 @@
 """What SPy would save on a corpus, for any tokenizer. Nothing is written."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.curation import curate
 from codetune.preprocess.languages import PYTHON
+from codetune.preprocess.results import Saving
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import open_sources
 from codetune.preprocess.tokenizing import TextEncoder
@@ -17,22 +18,7 @@ from codetune.shards.models import find_model
 _BATCH = 200
 
 
-@dataclass(frozen=True)
-class Saving:
-    tokenizer: str
-    documents: int
-    python_tokens: int
-    spy_tokens: int
-
-    @property
-    def saved(self) -> float:
-        return 1 - self.spy_tokens / self.python_tokens
-
-
-def measure_savings(
-    settings: PreprocessSettings, tokenizers: list[str], on_progress: OnProgress
-) -> list[Saving]:
-    """Over the Python that `preprocess` would keep, duplicates included."""
+def run(settings: PreprocessSettings, tokenizers: Sequence[str], on_progress: OnProgress) -> list[Saving]:
     settings = settings.resolved("code")
     encoders = [
         [

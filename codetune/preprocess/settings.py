@@ -1,4 +1,4 @@
-"""The options of `codetune preprocess`."""
+"""The options of `codetune preprocess` and `codetune remove`."""
 
 import codecs
 import dataclasses
@@ -76,9 +76,7 @@ class PreprocessSettings:
     max_comment_share: float = option(1.0, "Curation", "Drop Python with more in comments.", low=0, high=1)
     keep_generated: bool = option(False, "Curation", "Keep files that say that a tool generated them.")
     license: tuple[str, ...] = option((), "Curation", "Keep only documents under these licences: MIT.")
-    max_document_bytes: Count = option(
-        Count(1_000_000), "Curation", "Drop a larger document.", low=1, high=10**8
-    )
+    max_document_bytes: Count = option(1_000_000, "Curation", "Drop a larger document.", low=1, high=10**8)
     dedup: Literal["exact", "near", "none"] = option("exact", "Curation", "Keep only the first of copies.")
     secrets: Literal["redact", "drop", "keep"] = option("redact", "Curation", "Keys, tokens and passwords.")
     decontaminate: tuple[str, ...] = option(
@@ -108,7 +106,7 @@ class PreprocessSettings:
     packing: Literal["best-fit", "concat", "none"] = option(
         "best-fit", "Packing", "How documents share rows."
     )
-    shard_size: Count = option(Count(16_000_000), "Packing", "Tokens in a shard.", low=1, high=10**9)
+    shard_size: Count = option(16_000_000, "Packing", "Tokens in a shard.", low=1, high=10**9)
 
     workers: int | None = option(None, "Running", "Processes to use. By default, one for each core.", low=1)
     cluster: str | None = option(None, "Running", "Run on the Dask scheduler at this address instead.")
@@ -171,21 +169,9 @@ class PreprocessSettings:
 _EXCLUSIVE = [
     ("messages_column", "prompt_column"),
     ("messages_column", "response_column"),
+    ("subset", "data_dir"),
     ("workers", "cluster"),
 ]
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """What a run is expected to do. A sample holds fewer of the duplicates than the whole source does."""
-
-    sampled: int  # Documents, on which the rest is based.
-    documents: int
-    dropped: dict[str, int]
-    tokens: int
-    disk: int  # Bytes, at the peak.
-    seconds: float
-    workers: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,13 +190,3 @@ class RemoveSettings:
         check_options(self)
         if not (self.repo or self.path or self.hash or self.list):
             raise UsageError("Name what to remove with --repo, --path, --hash or --list.")
-
-
-@dataclass(frozen=True)
-class Removal:
-    documents: int  # That left the ledger.
-    stored: int  # Those of them that had tokens in the shards.
-    tokens: int
-    copies: dict[str, int]  # Stored copies in other repositories. They were removed only with `with_copies`.
-    unmatched: list[str]  # Names that no document had.
-    fingerprint: str

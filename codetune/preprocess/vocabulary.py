@@ -9,7 +9,7 @@ from codetune.preprocess.chat.templates import CHATML_TOKENS, Template, choose_t
 from codetune.preprocess.infilling import SENTINELS, sentinels_of
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.tokenizing import TextEncoder
-from codetune.shards.manifest import MANIFEST, TokenizerInfo, read_manifest
+from codetune.shards.manifest import TokenizerInfo
 from codetune.shards.models import ModelFiles, find_model
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
@@ -57,7 +57,8 @@ class Vocabulary:
 
 def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
     name = settings.tokenizer or settings.model
-    vocabulary = _load(find_model(name) if settings.tokenizer else model, name)
+    files = find_model(name) if settings.tokenizer else model
+    vocabulary = Vocabulary(load_tokenizer(files.folder, name), files.stands_for)
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
@@ -89,12 +90,6 @@ def _with_template(vocabulary: Vocabulary, settings: PreprocessSettings) -> Voca
         )
     config = tokenizer.config | {"eot_token": end_token or tokenizer.config["eos_token"]}
     return replace(vocabulary, tokenizer=replace(tokenizer, config=config))
-
-
-def _load(files: ModelFiles, name: str) -> Vocabulary:
-    in_shard_folder = files.folder.name == "tokenizer" and (files.folder.parent / MANIFEST).exists()
-    stands_for = read_manifest(files.folder.parent).tokenizer.added_tokens if in_shard_folder else {}
-    return Vocabulary(load_tokenizer(files.folder, name), stands_for)
 
 
 def _with_eos(vocabulary: Vocabulary, chosen: str | None, name: str) -> Vocabulary:

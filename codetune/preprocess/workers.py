@@ -55,10 +55,6 @@ class Workers:
             raise
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @contextmanager
 def local_workers(count: int, imports: tuple[str, ...]) -> Iterator[Workers]:
     """The workers start at once, and load the modules that `imports` names."""

@@ -7,19 +7,17 @@ from codetune.files import write_text
 from codetune.progress import OnProgress, ignore_progress
 from codetune.report.runs import Run, is_run, read_run
 
-__all__ = ["Run", "is_run", "read_run", "write_report"]
+__all__ = ["Run", "read_run", "write_report"]
 
 
 def write_report(folder: str | Path, file: str | Path, on_progress: OnProgress = ignore_progress) -> None:
     """`folder` is a shard folder, its URL, or the --out of a run, finished or not."""
-    from codetune.report.pages import (
-        run_page,
-        shards_page,
-    )  # Late, so that `--help` need not wait for matplotlib.
+    # Late, so that `--help` need not wait for matplotlib.
+    from codetune.report.pages import run_page, shards_page
 
     if Path(file).suffix.lower() not in (".html", ".htm"):
         raise UsageError(
             f"The report is a page, and {file} is not named like one. Pass a name such as report.html."
         )
-    page = run_page(read_run(Path(folder))) if is_run(folder) else shards_page(str(folder), on_progress)
+    page = run_page(read_run(folder)) if is_run(folder) else shards_page(str(folder), on_progress)
     write_text(Path(file), page.encode(errors="backslashreplace").decode())

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from codetune.errors import CodetuneError
+
 
 @dataclass(frozen=True)
 class Run:
@@ -38,9 +40,12 @@ def is_run(folder: str | Path) -> bool:
     return Path(folder, "metrics.jsonl").is_file()
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: str | Path) -> Run:
+    """`folder` is the --out of a run, finished or not."""
     from codetune.train.checkpoints import FINAL, checkpoints_in, read_metrics, read_state
 
+    if not is_run(folder := Path(folder)):
+        raise CodetuneError(f"{folder} has no metrics.jsonl. Pass the --out of a training run.")
     state = next(filter(None, map(read_state, reversed(checkpoints_in(folder).values()))), None)
     is_finished = (folder / FINAL).is_dir() and (state is None or state.step == state.steps)
     steps, settings = (state.steps, state.identity) if state else (None, {})

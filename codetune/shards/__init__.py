@@ -5,6 +5,7 @@ Each function takes a path or a URL, and imports late so that `--help` need not 
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,14 @@ if TYPE_CHECKING:
     from codetune.shards.examples import Example
     from codetune.shards.manifest import Manifest
 
-__all__ = ["copy_folder", "inspect_folder", "read_examples", "verify_folder"]
+__all__ = ["Example", "Manifest", "copy_folder", "inspect_folder", "read_examples", "verify_folder"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> type:
+        if name not in (homes := {"Example": "examples", "Manifest": "manifest"}):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
 
 
 def inspect_folder(folder: str | Path) -> Manifest:

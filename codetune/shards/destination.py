@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import filelock
-
 from codetune.errors import CodetuneError
-from codetune.files import PARTIAL
+from codetune.files import PARTIAL, locked
 from codetune.shards.manifest import FOLDERS, LISTED_PATH, MANIFEST, read_manifest
 
 WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
@@ -23,20 +21,12 @@ def claim(folder: Path) -> Iterator[Path]:
     """Locks `folder` and yields its work folder, which is removed at the end unless it holds unfinished work."""
     work = folder / WORK
     _refuse_foreign_files(folder)
-    work.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(work / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise CodetuneError(
-            f"Another run is writing {folder}. Wait for it, or choose another folder."
-        ) from None
-    try:
-        yield work
-    finally:
-        if not holds_work(folder) or (folder / MANIFEST).exists():
-            shutil.rmtree(work, ignore_errors=True)
-        lock.release()
+    with locked(folder, f"{WORK}/{_LOCK}"):
+        try:
+            yield work
+        finally:
+            if not holds_work(folder) or (folder / MANIFEST).exists():
+                shutil.rmtree(work, ignore_errors=True)
 
 
 def clear(folder: Path) -> None:

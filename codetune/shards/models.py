@@ -1,12 +1,14 @@
 """Finds a model's small files, in a folder, in an earlier run or on the Hub. Weights are not fetched here."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from codetune.errors import CodetuneError, first_line
 from codetune.shards.dialect import DIALECT
-from codetune.shards.remote import Place, is_url, local_files
+from codetune.shards.manifest import MANIFEST, read_manifest
+from codetune.shards.network import is_url, limit_hub_waits
+from codetune.shards.remote import Place, local_files
 from codetune.shards.tokenizer import FILES, read_json
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
@@ -26,6 +28,7 @@ class ModelFiles:
     id: str  # A Hub id, or the absolute path of a folder.
     revision: str | None
     folder: Path
+    stands_for: dict[str, str] = field(default_factory=dict)  # Of a shard folder's added tokens.
 
     @property
     def context(self) -> int | None:
@@ -42,20 +45,23 @@ def looks_like_hub_id(name: str) -> bool:
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:
     """`name` is a model folder, a run's --out folder, a shard folder (for its tokenizer) or a Hub id."""
-    folder = Path(name).expanduser()
     if is_url(name):
         manifest = Place(name).manifest()
         folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
+        return ModelFiles(str(folder), None, folder, manifest.tokenizer.added_tokens)
+    folder = Path(name).expanduser()
     if folder.is_dir():
         if (folder / "final").is_dir():
             folder /= "final"
-        elif (folder / "manifest.json").exists() and (folder / "tokenizer").is_dir():
+        elif (folder / MANIFEST).exists() and (folder / "tokenizer").is_dir():
             folder /= "tokenizer"
         elif any(folder.glob("checkpoint-*")):
             raise CodetuneError(
                 f"The run in {name} has not finished. Resume it, or name one of its checkpoints."
             )
-        return ModelFiles(str(folder.resolve()), None, folder)
+        of_shards = folder.name == "tokenizer" and (folder.parent / MANIFEST).exists()
+        stands_for = read_manifest(folder.parent).tokenizer.added_tokens if of_shards else {}
+        return ModelFiles(str(folder.resolve()), None, folder, stands_for)
     if not looks_like_hub_id(name):
         raise CodetuneError(
             f"There is no model folder at {name}. Pass a folder or a Hub id such as owner/name."
@@ -69,6 +75,7 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
+    limit_hub_waits()
     try:
         with utils.disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=files))

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import posixpath
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,23 +25,10 @@ from codetune.shards.manifest import (
     parse_manifest,
     read_manifest,
 )
+from codetune.shards.network import explained, filesystem_of, is_url, is_web_url, shown
 
 _BLOCK = 16 << 20
 _LARGEST_OTHER_FILE = 2 << 30  # The manifest gives the size of shards only, and a server may never stop.
-
-
-def is_url(name: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]+://", name) is not None
-
-
-def is_web_url(name: str) -> bool:
-    """A web server need not serve ranges, list a folder or take a file."""
-    return name.startswith(("http://", "https://"))
-
-
-def shown(name: str) -> str:
-    """A URL without the parts that may hold a credential."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
 
 
 @dataclass(frozen=True)
@@ -70,18 +56,7 @@ class Place:
     @functools.cached_property
     def remote(self) -> tuple[Any, str]:
         """Its file system, and its path there."""
-        import fsspec
-
-        try:
-            filesystem, path = fsspec.core.url_to_fs(self.name, skip_instance_cache=True)
-        except ImportError as error:
-            raise CodetuneError(
-                f"{self} needs another package ({error}). For s3://, install codetune[s3]."
-            ) from error
-        except ValueError as error:
-            raise CodetuneError(
-                f"{self} is no URL that fsspec knows. Try s3://, hf:// or https://."
-            ) from error
+        filesystem, path = filesystem_of(self.name, skip_instance_cache=True)
         return filesystem, path.rstrip("/")
 
     def manifest_bytes(self) -> bytes | None:
@@ -142,23 +117,17 @@ class Place:
     def errors_named(self, path: str = "") -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Each client has errors of its own, and their text may hold a token.
+        except Exception as error:  # Each client has errors of its own.
             if self.folder or isinstance(error, CodetuneError | FileNotFoundError):
                 raise
-            if type(error).__name__ == "GatedRepoError":
-                raise CodetuneError(
-                    f"{self} is gated. Accept its terms on the Hub, then run `hf auth login`."
-                ) from error
-            raise CodetuneError(
-                f"{self}/{path} could not be reached ({type(error).__name__}). "
-                "Check the network and your credentials, then run the same command again."
-            ) from error
+            raise explained(f"{self}/{path}", error) from error
 
     def _open(self, path: str) -> Any:
         if self.folder:
             return inside(self.folder, path).open("rb")
         filesystem, root = self.remote
-        streaming = {"block_size": 0} if is_web_url(self.name) else {"cache_type": "none"}
+        # Given a size, fsspec does not ask for one, which is when it would take any failure for a missing file.
+        streaming = {"block_size": 0, "size": 1} if is_web_url(self.name) else {"cache_type": "none"}
         return filesystem.open(f"{root}/{path}", "rb", **streaming)
 
 

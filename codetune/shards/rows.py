@@ -38,22 +38,11 @@ def schema(tokens: np.dtype[Any], masked: bool) -> pa.Schema:
     return pa.schema({name: pa.list_(kind) for name, kind in columns.items()})
 
 
-def to_arrow(values: Array) -> pa.Array:
-    """As `pa.array`, which would first spend a third of a second importing pandas."""
-    if values.dtype == bool:
-        kind, memory = pa.bool_(), np.packbits(values, bitorder="little")
-    else:
-        kind, memory = pa.from_numpy_dtype(values.dtype), np.ascontiguousarray(values)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(memory)])
-
-
 def to_batch(rows: Rows) -> pa.RecordBatch:
     columns = [(rows.row_ends, rows.tokens), (rows.piece_ends, rows.piece_lengths.astype("<u4"))]
     if rows.mask is not None:
         columns.append((rows.row_ends, rows.mask))
-    lists = [
-        pa.ListArray.from_arrays(to_arrow(cuts.astype("<i4")), to_arrow(values)) for cuts, values in columns
-    ]
+    lists = [pa.ListArray.from_arrays(cuts.astype("<i4"), values) for cuts, values in columns]
     return pa.record_batch(lists, schema=schema(rows.tokens.dtype, rows.mask is not None))
 
 

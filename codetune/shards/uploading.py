@@ -1,13 +1,16 @@
 """Writes to a remote place. The Hub takes files in commits; any other store takes them one by one."""
 
+import copy
 import logging
 import posixpath
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.shards.remote import Place, is_web_url
+from codetune.shards.network import is_web_url, limit_hub_waits, with_retries
+from codetune.shards.remote import Place
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +70,7 @@ class Uploader:
     def _create_repository(self, name: str) -> None:
         from huggingface_hub import HfApi, errors
 
+        limit_hub_waits()
         try:
             HfApi().create_repo(name, repo_type="dataset", private=True, exist_ok=True)
         except errors.HfHubHTTPError as error:
@@ -82,10 +86,19 @@ class Uploader:
         return posixpath.join(self._hub["folder"] or "", path)
 
     def _commit(self, operations: list[Any]) -> None:
-        from huggingface_hub import HfApi, utils
+        from huggingface_hub import HfApi, errors, utils
 
         assert self._hub
-        with utils.disable_progress_bars():
-            HfApi().create_commit(
-                self._hub["repo"], operations, repo_type="dataset", commit_message="Copy shards"
-            )
+        commit = partial(
+            HfApi().create_commit, self._hub["repo"], repo_type="dataset", commit_message="Copy shards"
+        )
+        try:
+            with utils.disable_progress_bars():
+                with_retries(
+                    lambda: commit(copy.deepcopy(operations))
+                )  # The client marks those that it uses.
+        except errors.HfHubHTTPError as error:
+            raise CodetuneError(
+                f"The Hub refused a commit to {self._place} (status {error.response.status_code}: "
+                f"{error.server_message}). Mend that, then run the same command again to carry on."
+            ) from error

@@ -5,13 +5,9 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, write_text
@@ -150,20 +146,6 @@ def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState
     if any(model.resolve().is_relative_to(path.resolve()) for path in [*stale, out / FINAL]):
         raise CodetuneError(f"--model lies in {out}, and this run would replace it. Choose another --out.")
     return stale + results
-
-
-@contextmanager
-def claim(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(out / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise CodetuneError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def prepare_folder(out: Path, stale: list[Path], start: tuple[Path, RunState] | None) -> None:

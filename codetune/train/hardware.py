@@ -46,6 +46,11 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None) -> Hardwa
     zero = settings.zero if settings.zero is not None else 2 if gpus else 0
     if own is not None:
         zero = own.get("zero_optimization", {}).get("stage", 0)
+    if gpus and (zero or own is not None) and launched_ranks and int(os.environ["LOCAL_RANK"]) >= gpus:
+        raise UsageError(
+            f"Local rank {os.environ['LOCAL_RANK']} sees only {gpus} GPUs, and DeepSpeed needs all of its node's. "
+            "Start one rank for each; under Slurm, ask with --gpus-per-node, not --gpus-per-task."
+        )
     if settings.offload and not zero:
         raise UsageError("--offload needs DeepSpeed. Pass --zero 1, 2 or 3 with it.")
     return Hardware(
@@ -59,6 +64,11 @@ def has_native_bf16(gpu: bool) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def is_too_coarse_in_bf16(logits: torch.Tensor) -> bool:
+    """From 256 up, bf16 moves in steps of two nats or more. pythia-70m's logits are near 1,000."""
+    return float(logits.float().abs().mean()) >= 256
 
 
 def keep_freed_memory() -> None:

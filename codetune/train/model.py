@@ -50,6 +50,7 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
             revision=inputs.model.revision,
             config=config,
             output_loading_info=True,
+            use_kernels=False,  # Or on a GPU, code from the Hub would replace the layers that were probed.
             **options,
         )
     except (OSError, ValueError) as error:

@@ -13,6 +13,7 @@ from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_h
 from transformers.utils.logging import disable_progress_bar
 
 from codetune.errors import CodetuneError
+from codetune.files import locked
 from codetune.progress import OnProgress
 from codetune.shards.remote import local_files
 from codetune.shards.verify import damaged_shards
@@ -54,19 +55,25 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     is_first, stop = arguments.process_index == 0, StopRequest()
     with ExitStack() as stack, on_sigterm(stop.set), _explaining_memory(plan):
         if is_first:
-            stack.enter_context(checkpoints.claim(settings.out))
+            stack.enter_context(locked(settings.out, ".lock"))
         if arguments.local_process_index == 0:
             _fetch_and_verify(inputs, on_progress)
         model = _build_model(plan, arguments)
-        _wait_for_all()  # Nothing is removed until every node has good shards, the model, and its starting point.
-        if is_first:
-            checkpoints.prepare_folder(settings.out, stale, start)
-            if start and other_ranks:
-                zero.convert_to_universal(start[0])
+        if is_first and start and other_ranks:
+            zero.convert_to_universal(start[0])
         _wait_for_all()
+
+        def clear_the_way() -> None:
+            """Nothing is removed until every rank has good shards and a model that has passed the probe."""
+            _wait_for_all()
+            if is_first:
+                checkpoints.prepare_folder(settings.out, stale, start)
+
         if state.step < plan.steps:
-            trainer = ShardTrainer(model, arguments, plan, state, stop, on_progress)
+            trainer = ShardTrainer(model, arguments, plan, state, stop, clear_the_way, on_progress)
             trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
+        else:
+            clear_the_way()
         if state.step < plan.steps:
             saved = checkpoints.checkpoint_of(settings.out, state.step)
             raise CodetuneError(f"SIGTERM stopped the run after saving {saved}. Carry on with --resume.")

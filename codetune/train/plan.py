@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from codetune.errors import UsageError
+from codetune.options import Interval
 from codetune.train.hardware import Hardware
 from codetune.train.inputs import Inputs
 from codetune.train.order import Order, draws_per_epoch
@@ -38,19 +39,17 @@ class Plan:
         return round(sum(self.tokens_per_epoch) * self.order.rows_before(self.steps) / sum(self.order.draws))
 
     @property
-    def eval_every(self) -> str:
+    def eval_every(self) -> Interval:
         """By default rare enough to take a tenth of the time at most, a row costing a third of a trained one."""
         rows = sum(folder.manifest.splits["validation"].rows for folder in self.inputs.folders)
-        return self.settings.eval_every or str(
-            500 * max(math.ceil(3 * rows / self.order.global_batch / 500), 1)
-        )
+        return self.settings.eval_every or 500 * max(math.ceil(3 * rows / self.order.global_batch / 500), 1)
 
     @property
     def warmup_steps(self) -> int:
         """A share is rounded down, because a warm-up's first step has a rate of 0 and a short run may have no other."""
         return int(self.settings.warmup * (self.steps if self.settings.warmup < 1 else 1))
 
-    def is_due(self, every: str, step: int) -> bool:
+    def is_due(self, every: Interval, step: int) -> bool:
         return (
             step == self.steps or step % (self.order.steps_per_epoch if every == "epoch" else int(every)) == 0
         )

@@ -11,6 +11,7 @@ from codetune.errors import CodetuneError
 from codetune.shards.reader import Row
 from codetune.train import attention
 from codetune.train.batches import Batch, make_batch
+from codetune.train.hardware import is_too_coarse_in_bf16
 from codetune.train.loss import Forward, chunked_loss, linear_head, own_loss, replaced_forward
 from codetune.train.plan import Plan
 
@@ -67,6 +68,11 @@ class _Probe:
         if not np.isfinite(yardstick):
             raise CodetuneError(
                 "The model gives non-finite logits before any training. Check --model and --precision."
+            )
+        if self._plan.hardware.precision == "bf16" and is_too_coarse_in_bf16(joined[0]):
+            raise CodetuneError(
+                f"The logits of {self._plan.inputs.model.id} are so large that bf16 would round them to noise. "
+                "Pass --precision fp32, or on a GPU fp16."
             )
         alone = self._logits(own, make_batch([Row(self._second, np.array([self._length]), None)], False))[0]
         for name in [*(fast if fast and self._window_is_handed_on() else []), own]:

@@ -14,6 +14,7 @@ import traceback
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from codetune.cores import usable_cores
 from codetune.errors import CodetuneError, first_line
 from codetune.progress import OnProgress, Progress
 from codetune.train.result import TrainResult
@@ -53,8 +54,7 @@ def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> T
 def _environment(count: int) -> dict[str, str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], str(count))

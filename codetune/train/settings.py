@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Literal
 
 from codetune.errors import UsageError
-from codetune.options import Count, check_options, flag, option, refuse_together, refuse_unused, required
+from codetune.options import (
+    Count,
+    Interval,
+    check_options,
+    flag,
+    option,
+    refuse_together,
+    refuse_unused,
+    required,
+)
 
 Scheduler = Literal[
     "cosine",
@@ -70,11 +79,11 @@ class TrainSettings:
     compile: bool = option(False, "Hardware", "Compile the model's layers with torch.compile.")
 
     out: Path = option(Path("checkpoints"), "Output", "The folder for checkpoints, metrics.jsonl and final/.")
-    log_every: str = option("10", "Output", "Steps between lines of metrics.jsonl, or 'epoch'.")
-    eval_every: str | None = option(
+    log_every: Interval = option(10, "Output", "Steps between lines of metrics.jsonl, or 'epoch'.")
+    eval_every: Interval | None = option(
         None, "Output", "Steps between evaluations, or 'epoch'. By default 500, or more for a large split."
     )
-    save_every: str = option("500", "Output", "Steps between checkpoints, or 'epoch'.")
+    save_every: Interval = option(500, "Output", "Steps between checkpoints, or 'epoch'.")
     keep_checkpoints: int = option(2, "Output", "How many of the latest checkpoints stay.", low=1)
     keep_best: bool = option(False, "Output", "Export the weights with the lowest validation loss.")
     resume: bool = option(False, "Output", "Carry on from the last whole checkpoint in --out.")

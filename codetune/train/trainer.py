@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from codetune.units import duration_text
 log = logging.getLogger(__name__)
 
 _DAY = 86_400
+_MOST_SKIPPED = 32  # In a row. By then the scale has fallen to nothing.
 
 
 class ShardTrainer(Trainer):
@@ -43,12 +44,14 @@ class ShardTrainer(Trainer):
         plan: Plan,
         run: RunState,
         stop: StopRequest,
+        on_ready: Callable[[], None],
         on_progress: OnProgress,
     ) -> None:
         super().__init__(model=model, args=args, callbacks=[_Hooks(self)])
         self.remove_callback(PrinterCallback)
         self.loss_is_scaled_for_ga = True
         self.plan, self.run, self.stop, self.on_progress = plan, run, stop, on_progress
+        self._on_ready = on_ready
         self.loader = Loader(
             plan.settings.batch_size,
             args.process_index,
@@ -57,7 +60,7 @@ class ShardTrainer(Trainer):
         )
         self.objective: Objective
         self._fast_rows = FastRows(model, plan)
-        self._step_trained = 0
+        self._step_trained = self._skipped = 0
         self._window = _Window()
         self._decays: list[float] = []
         self._warned_of_length = False
@@ -135,9 +138,10 @@ class ShardTrainer(Trainer):
         hardware = self.plan.hardware
         if hardware.uses_deepspeed:
             zero.check_engine(self.model_wrapped, hardware.zero)
-            if self.model_wrapped.load_universal_checkpoint():
-                zero.repair_after_universal(self.model_wrapped, self._decays)
+            if self.run.step:
+                zero.repair_after_loading(self.model_wrapped, self._decays)
         self.objective = choose_objective(self.model_wrapped, self.model, self.plan, self.args.device)
+        self._on_ready()
         self._fast_rows.start()
         if self.plan.settings.compile:
             compile_layers(self.model)
@@ -161,8 +165,7 @@ class ShardTrainer(Trainer):
             return
         window, control = self._window, self.control
         self._require_finite(logs["loss"], "loss")
-        if self.plan.hardware.precision != "fp16":  # There an overflow only skips a step.
-            self._require_finite(logs.get("grad_norm", 0.0), "gradient")
+        self._check_gradient(logs.get("grad_norm", 0.0))
         window.loss += logs["loss"] * self._step_trained
         window.trained += self._step_trained
         window.steps += 1
@@ -209,6 +212,12 @@ class ShardTrainer(Trainer):
             with Path(self.plan.settings.out, checkpoints.METRICS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
         super().log(dict(metrics))
+
+    def _check_gradient(self, norm: float) -> None:
+        """In fp16 an overflow only skips its step and halves the loss's scale, unless that never helps."""
+        self._skipped = 0 if 0 <= norm < math.inf else self._skipped + 1
+        if self.plan.hardware.precision != "fp16" or self._skipped >= min(_MOST_SKIPPED, self.plan.steps):
+            self._require_finite(norm, "gradient")
 
     def _require_finite(self, value: float, name: str) -> None:
         if not 0 <= value < math.inf:  # DeepSpeed reports a gradient that is not finite as -1.

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from codetune.errors import CodetuneError, UsageError, first_line
+from codetune.train.arguments import extra_arguments
 from codetune.train.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ def deepspeed_config(plan: Plan, universal: bool) -> dict[str, Any]:
     if not hardware.gpu:
         zero.setdefault("reduce_bucket_size", 2**24)  # The default takes 2 GB a rank, to no gain on CPUs.
         config.setdefault("zero_force_ds_cpu_optimizer", False)
+    if not str(extra_arguments(settings.trainer_arg).get("optim", "adamw_torch")).startswith("adamw_torch"):
+        config["zero_force_ds_cpu_optimizer"] = False  # Or accelerate would put CPU Adam in its place.
     if universal:
         config.setdefault("checkpoint", {})["load_universal"] = True
     for name in ("bf16", "fp16"):
@@ -60,11 +63,9 @@ def _checked(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
             raise UsageError(
                 f'{file} sets {key} to {config[key]}, and the flags make it {value}. Set it to "auto".'
             )
-    if not plan.hardware.zero and precision != "fp32" and plan.inputs.new_ids:
-        # That optimiser hides its fp32 weights, so the new tokens could not get a rate of their own.
-        raise UsageError(
-            f"{file} has no ZeRO stage, which new tokens need in {precision}. Set it to 1 or more."
-        )
+    if not plan.hardware.zero and precision != "fp32":
+        # There DeepSpeed unscales an fp16 loss that nothing scaled, and hides the weights that new tokens need.
+        raise UsageError(f"{file} has no ZeRO stage, which {precision} needs. Set the stage to 1 or more.")
     for name in ("bf16", "fp16"):
         if config.get(name, {}).get("enabled", "auto") not in ("auto", precision == name):
             raise UsageError(f'{file} sets {name} against --precision {precision}. Set "enabled" to "auto".')
@@ -140,9 +141,13 @@ def convert_to_universal(checkpoint: Path) -> None:
         )
 
 
-def repair_after_universal(engine: Any, decays: list[float]) -> None:
-    """Loading leaves all groups with one shared Adam step and with the first group's weight decay."""
-    optimizer = engine.optimizer.optimizer
+def repair_after_loading(engine: Any, decays: list[float]) -> None:
+    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
+    for group in optimizer.param_groups:
+        group.setdefault("bias_correction", True)  # CPU Adam needs it, and torch's AdamW did not save it.
+    if not engine.load_universal_checkpoint():
+        return
+    # That leaves all groups with one shared Adam step and with the first group's weight decay.
     for state in optimizer.state.values():
         if torch.is_tensor(state.get("step")):
             state["step"] = state["step"].clone()

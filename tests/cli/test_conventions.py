@@ -65,6 +65,20 @@ def test_a_config_file_holds_any_option_and_flags_win(codetune, tokenizer):
     assert [settings[name] for name in ("seq_length", "max_tokens", "spy", "seed")] == [32, 2000, False, 0]
 
 
+def test_flags_also_overrule_a_switch_and_what_excludes_them(codetune, shards):
+    Path("run.toml").write_text("epochs = 2\noffload = true\ndry-run = true\n")
+    arguments = ("train", "--shards", shards, "--config", "run.toml", "--json", "--max-steps", 7)
+    codetune(*arguments).refused("--offload", code=2)
+    assert json.loads(codetune(*arguments, "--no-offload").ok().out)["steps"] == 7
+    codetune(*arguments, "--epochs", 1).refused("exclude each other", code=2)
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("pre", "preprocess"), ("train --lora-r", "--lora-rank")])
+def test_the_shell_completes_commands_and_flags(typed, offered):
+    env = {"_CODETUNE_COMPLETE": "complete_bash", "COMP_WORDS": f"codetune {typed}"}
+    assert run_process(env=env | {"COMP_CWORD": str(len(typed.split()))}).ok().out.split() == [offered]
+
+
 @pytest.mark.parametrize(
     ("content", "words"), [("seq-lenght = 3", "seq-length"), ("seed = [1, 2]", "seed"), ("seed =", "line 1")]
 )

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,8 @@ def test_even_an_untrained_model_writes_only_what_can_be_spy(codetune, shards, l
 
 def test_sampling_options_need_a_temperature(codetune, model):
     codetune("generate", "--model", model, "--prompt", "x", "--top-p", 0.5).refused("--temperature", code=2)
+
+
+def test_a_model_that_was_saved_again_without_its_note_still_answers_in_python(codetune, tuned):
+    shutil.copytree(tuned, "saved", ignore=shutil.ignore_patterns("codetune.json"))
+    assert codetune("generate", "--model", "saved", "--prompt", SIGNATURE).ok().out == PROGRAM

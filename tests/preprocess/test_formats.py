@@ -1,11 +1,8 @@
 import csv
-import functools
 import gzip
 import io
 import json
-import threading
 import tracemalloc
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,7 +10,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
-from codetune.preprocess.sources import datafile, fetching, json_array
+from codetune.preprocess.sources import datafile, json_array
 from tests import tiny
 
 TEXTS = [
@@ -110,29 +107,6 @@ def test_a_notebook_gives_its_code_cells(prepare):
     folder = prepare("*.ipynb", *PLAIN, "--require-syntax")
     assert folder.texts() == ["# %matplotlib inline\nx = 1\n\n# %%bash\n# ls\n\nif x:\n  pass  # !ls\n"]
     assert (folder.changed, folder.dropped) == ({"notebook_code_cells": 1}, {"bad_record": 1})
-
-
-def test_urls_on_a_server_without_ranges_that_drops_a_connection(prepare, attempt, monkeypatch):
-    drops = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def copyfile(self, source, target):
-            data = source.read()
-            drops.append(self.path)
-            target.write(data[: len(data) // 2] if drops.count(self.path) == 1 else data)
-
-    monkeypatch.setattr(fetching, "_PAUSES", (0, 0))
-    Path("a.jsonl.gz").write_bytes(gzip.compress(LINES.encode()))
-    pq.write_table(pa.table({"content": ["x = 1"]}), "b.parquet")
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=Path.cwd())) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://me:hunter2@127.0.0.1:{server.server_port}"
-        folder = prepare(f"{url}/a.jsonl.gz?token=hunter2,{url}/b.parquet", *PLAIN)
-        missing = attempt(f"{url}/c.csv")
-        server.shutdown()
-    assert folder.texts() == [*TEXTS, "x = 1"]
-    missing.refused("c.csv")
-    assert "hunter2" not in missing.err + repr(folder.files()) + repr(folder.ledger)
 
 
 def test_unused_fields_may_change_type_or_appear_late(prepare, small_units):
@@ -242,6 +216,11 @@ def test_a_downloaded_datasets_test_split_is_not_trained_on(prepare):
     assert prepare("data", *PLAIN).texts() == ["train-00000"]
     assert prepare("data", *PLAIN, "--split", "test").texts() == ["test"]
     assert len(prepare("data", *PLAIN, "--split", "all").kept) == 3
+    both = prepare("data", "--no-spy", "--validation-dataset", "data")
+    assert [(row["split"], row["location"]) for row in both.kept] == [
+        ("validation", "validation.jsonl:1"),
+        ("train", "train-00000.jsonl:1"),
+    ]
 
 
 @pytest.mark.parametrize(

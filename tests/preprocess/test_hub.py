@@ -1,7 +1,11 @@
 """The real client against a stand-in Hub that has The Stack's layout and columns."""
 
+import gzip
 import io
 import json
+import random
+import socket
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -126,3 +130,52 @@ def test_a_budget_fetches_little_more_than_it_needs_and_a_cut_reply_is_fetched_a
     run_process("preprocess", *flags, "--out", "cut", env=hub.env).ok()
     assert hub.cut_short == 0
     assert Path("cut/manifest.json").read_text() == Path("whole/manifest.json").read_text()
+
+
+def line(text):
+    return json.dumps({"code": text}).encode()
+
+
+def test_a_language_keeps_the_splits_that_the_card_gives_it(hub):
+    card = "---\nconfigs:\n" + "".join(
+        f"- config_name: {name}\n  data_files:\n  - split: train\n    path: {name}/part-*\n"
+        f"  - split: test\n    path: {name}/heldout*\n"
+        for name in ("python", "java")
+    )
+    files = {
+        f"{name}/{part}.jsonl": line(part) for name in ("python", "java") for part in ("part-0", "heldout")
+    }
+    hub.repos["datasets/some/set"] = Repo(files | {"README.md": f"{card}---\n".encode()})
+    preprocess(hub, "--no-spy", "--validation-dataset", "some/set", dataset="some/set").ok()
+    folder = tiny.Folder("shards")
+    assert (folder.texts(), [row["split"] for row in folder.kept]) == (
+        ["heldout", "part-0"],
+        ["validation", "train"],
+    )
+    preprocess(hub, "--subset", "java", "--data-dir", "python").refused("exclude each other", code=2)
+
+
+def test_files_that_datasets_leaves_out_are_named(hub):
+    hub.repos["datasets/some/set"] = Repo({"a.jsonl": line("a"), "b.jsonl": line("b"), "c.csv": b"code\nc\n"})
+    assert "c.csv" in preprocess(hub, dataset="some/set").ok().err
+
+
+def test_an_hf_url_is_read_at_one_commit_and_in_few_requests(hub):
+    chance = random.Random(0)
+    lines = b"\n".join(line(chance.randbytes(40).hex()) for _ in range(25_000))
+    repo = hub.repos["datasets/some/set"] = Repo(
+        {"train.jsonl.gz": gzip.compress(lines), "test.jsonl": line("t")}
+    )
+    preprocess(hub, "--no-spy", "--limit", 24_000, "--workers", 1, dataset="hf://datasets/some/set").ok()
+    assert json.loads(Path("shards/manifest.json").read_text())["sources"][0]["revision"] == repo.commit
+    assert "test.jsonl" not in hub.served
+    assert hub.requests < hub.served["train.jsonl.gz"] / 200_000
+
+
+def test_a_silent_hub_is_given_up_on():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        script = "from codetune import cli\nimport codetune.shards.network as n\n"
+        script += "n._SECONDS_OF_SILENCE = 0.5\ncli.main()"
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        arguments = ("-c", script, "preprocess", "--dataset", "some/set", "--out", "shards")
+        run_process(*arguments, command=[sys.executable], env=env).refused("timed out", "network")

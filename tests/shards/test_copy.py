@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,26 +14,6 @@ from tests.hub import Repo, running_hub
 from tests.shards.test_verify import SHARD, edit_manifest, flip
 
 TRAIN = ("--out", "run", "--max-steps", 2, "--global-batch", 2)
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "EC2_METADATA_DISABLED": "true"}
-    for name, value in (settings | {"ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    filesystem = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
-    filesystem.mkdir("team")
-    yield filesystem
-    filesystem.rm("team", recursive=True)
-    server.stop()
 
 
 def test_a_local_copy_is_equal_and_replaces_nothing_unasked(codetune, shards, prepare):
@@ -85,13 +64,10 @@ def test_a_folder_trains_from_s3_when_source_and_original_are_gone(codetune, pre
     codetune("train", "--shards", url, "--model", model, *TRAIN, "--overwrite").refused(SHARD)
 
 
-@pytest.mark.slow
-def test_a_source_may_lie_on_s3(prepare, s3):
-    s3.pipe(
-        {"team/raw/a.jsonl": b'{"code": "a"}', "team/raw/b.csv": b"code\nb\n", "team/raw/notes.txt": b"c"}
-    )
-    assert prepare("s3://team/raw", "--no-spy").texts() == ["a", "b"]
-    assert prepare("s3://team/raw/*.csv", "--no-spy").texts() == ["b"]
+def test_a_remote_folder_lends_its_tokenizer_with_what_its_tokens_stand_for(shards, prepare):
+    copy_folder(shards, "memory://lender")
+    folder = prepare(["x = 1"], "--tokenizer", "memory://lender")
+    assert folder.manifest["tokenizer"] == shards.manifest["tokenizer"]
 
 
 def test_runs_that_share_a_cache_fetch_each_file_once(shards, monkeypatch):
@@ -118,6 +94,8 @@ def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards,
         assert hub.repos["datasets/team/shards"].files == tiny.Folder(own_shards).files()
         run_process("train", "--shards", url, *TRAIN, env=hub.env).ok()
         hub.repos["datasets/team/open"] = Repo({".gitattributes": b""})
+        hub.failures["commit"] = [400, 503]
+        run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).refused("400", "Trouble")
         assert "public" in run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).ok().err
         run_process("verify", "hf://datasets/team/open/v1", env=hub.env).ok()
 

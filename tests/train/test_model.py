@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from codetune.spy import encode
 from tests import tiny
 from tests.conftest import run_process
-from tests.train.conftest import FROZEN, load, summed_loss
+from tests.train.conftest import FROZEN, Run, load, summed_loss
 
 
 def test_final_is_a_plain_model_folder_that_has_learned(train, shards):
@@ -121,3 +121,27 @@ ids = torch.arange(merged.config.vocab_size)[None, -100:]
 torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
 """
     run_process("-c", script, command=[sys.executable]).ok()
+
+
+def test_no_kernel_from_the_hub_replaces_a_layer(train, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "transformers.integrations.hub_kernels._kernels_kernelize", lambda *a, **k: asked.append(a)
+    )
+    run = train(*FROZEN)
+    assert not asked
+    load(run.final).train()
+    assert asked  # As transformers does by default.
+
+
+def test_logits_that_bf16_would_round_to_noise_are_refused_and_nothing_is_overwritten(
+    attempt_training, train, other_model
+):
+    source = other_model("phi", tie_word_embeddings=False)
+    weights = load_file(source / "model.safetensors")
+    weights["lm_head.bias"] += 1000
+    save_file(weights, source / "model.safetensors")
+    before = train("--model", source, "--max-steps", 1)
+    attempt_training("--model", source, "--precision", "bf16", "--overwrite").refused("--precision fp32")
+    assert Run("run").lines == before.lines
+    assert before.final.exists()

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -161,3 +162,13 @@ def test_running_out_of_memory_names_the_options_that_help(attempt_training, mon
 def test_a_run_of_one_step_learns(train, scheduler):
     before, after = train("--max-steps", 1, "--lr-scheduler", scheduler).series("eval_loss")
     assert after < before
+
+
+@pytest.mark.parametrize(("overflows", "words"), [(2, None), (99, "gradient is not finite")])
+def test_fp16_may_skip_steps_but_not_all(attempt_training, monkeypatch, overflows, words):
+    """fp16 needs a GPU, so here its gradient norms are only acted."""
+    norms = iter([math.inf] * overflows + [1.0] * 9)
+    monkeypatch.setattr("codetune.train.hardware._precision", lambda *_: "fp16")
+    monkeypatch.setattr("transformers.Trainer._get_grad_norm", lambda *_, **__: next(norms))
+    outcome = attempt_training("--max-steps", 4)
+    outcome.refused(words) if words else outcome.ok()

@@ -153,3 +153,16 @@ def test_a_model_that_deepspeed_did_not_wrap_is_refused():
 def test_fewer_rows_than_one_batch_are_trained_on(train, shards):
     run = train("--global-batch", 64)
     assert run.series("tokens") == [shards.manifest["splits"]["train"]["tokens"]]
+
+
+def test_deepspeed_without_a_stage_is_refused_in_half_precision(attempt_training):
+    Path("ds.json").write_text("{}")
+    attempt_training("--deepspeed", "ds.json", "--precision", "bf16").refused("ZeRO stage", code=2)
+
+
+def test_a_rank_that_sees_only_its_own_gpu_is_told_what_to_ask_for(attempt_training, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    attempt_training().refused("--gpus-per-node", code=2)

@@ -9,15 +9,15 @@ from typing import Any
 import orjson
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.options import changed, refuse_unused
+from codetune.options import refuse_unused
 from codetune.preprocess.settings import CHAT_COLUMNS, PreprocessSettings
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
-from codetune.preprocess.sources.local import has_splits, is_local, open_local
+from codetune.preprocess.sources.local import is_local, open_local
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress
 from codetune.shards.models import looks_like_hub_id
-from codetune.shards.remote import is_url, shown
+from codetune.shards.network import is_url, shown
 from codetune.units import size_text
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ def open_sources(settings: PreprocessSettings, on_progress: OnProgress, *, check
         raise UsageError("--dataset is empty. Name a Hub dataset, a file or a folder.")
     if all(is_local(name) or is_url(name) for name, _ in named):
         refuse_unused(settings, "without a Hub dataset", "subset", "revision")
-        if changed(settings, "split") and not any(has_splits(name, settings) for name, _ in named):
-            refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
         if not any(Path(name).expanduser().is_dir() for name, _ in named):
             refuse_unused(settings, "without a Hub dataset or a folder", "data_dir")
     sources = [
         _measured(_open(name, split, settings, on_progress if checksums else None)) for name, split in named
     ]
+    if not any(source.has_splits for source in sources):
+        refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
     if not any(source.holds_records for source in sources):
         refuse_unused(
             settings, "on source files, which have no columns", "text_column", "license", *CHAT_COLUMNS

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from codetune.errors import CodetuneError, first_line
 from codetune.preprocess.sources.decoding import guess_encoding
-from codetune.preprocess.sources.fetching import RemoteFile
-from codetune.shards.remote import is_web_url
+from codetune.preprocess.sources.fetching import RemoteFile, Version
+from codetune.shards.network import is_web_url
 from codetune.units import size_text
 
 TEXT_FORMATS = {
@@ -34,7 +34,7 @@ COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # Code shrinks 5 to 10 times. Beyond the allowance, a file that grows more than this is refused.
 MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 256_000_000
 
-_BUFFER = 1 << 19
+_BUFFER, _REMOTE_BUFFER = 1 << 19, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class DataFile:
     name: str  # Within its source; the ledger and messages use this, which holds no credential.
     size: int
     encoding: str = "utf-8"
+    version: Version = ()  # Of a remote file, as it was listed.
 
     @property
     def is_local(self) -> bool:
@@ -66,7 +67,9 @@ class DataFile:
     @contextmanager
     def text(self) -> Iterator[tuple[io.BufferedReader, Any]]:
         """The text in UTF-8 without a BOM, and the stored file, whose position is the progress."""
-        with self.errors_named(), self._from_the_start() as stored:
+        # Arrow decompresses 64 kB at a time, and each read of a remote file is a request.
+        ahead = 1 if self.is_local else _REMOTE_BUFFER
+        with self.errors_named(), io.BufferedReader(self._from_the_start(), ahead) as stored:
             stream = self._decompressed(stored)
             if self.encoding != "utf-8":
                 stream = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), self.encoding, "utf-8")
@@ -106,7 +109,7 @@ class DataFile:
     def _from_the_start(self) -> Any:
         if self.is_local:
             return Path(self.url).open("rb", buffering=0)
-        return RemoteFile(self.url, self.name, self.size, has_ranges=not self.is_on_the_web)
+        return RemoteFile(self.url, self.name, self.size, self.version)
 
     def _decompressed(self, stored: Any) -> Any:
         if compression := _compression_of(self.name):

@@ -1,18 +1,25 @@
-"""A remote file that carries on where it was when the connection drops."""
+"""A remote file that carries on where it was when the connection drops, unless it has changed meanwhile."""
 
 import io
-import time
 from typing import Any
 
 from codetune.errors import CodetuneError
+from codetune.shards.network import explained, filesystem_of, is_web_url, with_retries
 
-_PAUSES = (1, 3, 10, 30)
+Version = tuple[tuple[str, str], ...]
+
+_VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "Content-MD5", "Digest", "md5Hash", "mtime")
+
+
+def version_of(info: dict[str, Any]) -> Version:
+    """What a store says of a file that changes with its content."""
+    return tuple((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name) is not None)
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, url: str, name: str, size: int, has_ranges: bool) -> None:
-        """`size` is 0 if the server does not say."""
-        self._url, self._name, self._size, self._has_ranges = url, name, size, has_ranges
+    def __init__(self, url: str, name: str, size: int, version: Version) -> None:
+        """`size` is 0 if the server does not say. `version` is empty if the URL names a commit."""
+        self._url, self._name, self._size, self._version = url, name, size, version
         self._position = 0
         self._file: Any = None
 
@@ -20,7 +27,7 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seekable(self) -> bool:
-        return self._has_ranges
+        return not is_web_url(self._url)
 
     def tell(self) -> int:
         return self._position
@@ -30,21 +37,17 @@ class RemoteFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        for pause in (*_PAUSES, None):
-            try:
-                data = self._read(len(buffer))
-                break
-            except Exception as error:  # Each client has errors of its own, and their text may hold a token.
-                self._file = None
-                if pause is None or isinstance(error, FileNotFoundError | PermissionError):
-                    raise CodetuneError(
-                        f"{self._name} could not be fetched ({type(error).__name__}). "
-                        "Check the network, then run the same command again to carry on."
-                    ) from error
-                time.sleep(pause)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        try:
+            data = with_retries(lambda: self._read(len(buffer)))
+        except CodetuneError:
+            raise
+        except Exception as error:
+            failure = explained(self._name, error)
+        else:
+            buffer[: len(data)] = data
+            self._position += len(data)
+            return len(data)
+        raise failure  # Apart from its cause, which holds the token and which Dask would send over the network.
 
     def close(self) -> None:
         if self._file is not None:
@@ -52,22 +55,34 @@ class RemoteFile(io.RawIOBase):
         super().close()
 
     def _read(self, count: int) -> bytes:
-        if self._file is None:
-            self._file = self._open()
-        if self._has_ranges:
-            self._file.seek(self._position)
-        data: bytes = self._file.read(count)
-        if count and not data and self._position < self._size:
-            raise ConnectionError("The reply was cut short.")
+        try:
+            self._file = self._file or self._open()
+            if self.seekable():
+                self._file.seek(self._position)
+            data: bytes = self._file.read(count)
+            if count and not data and self._position < self._size:
+                raise ConnectionError("The reply was cut short.")
+        except Exception:
+            self._file = None
+            filesystem_of(self._url)[
+                0
+            ].invalidate_cache()  # The Hub's remembers a refusal, even after a login.
+            raise
         return data
 
     def _open(self) -> Any:
-        import fsspec
-
-        filesystem, path = fsspec.core.url_to_fs(self._url)
-        if self._has_ranges:
-            return filesystem.open(path, "rb", cache_type="none", size=self._size)
-        file, skipped = filesystem.open(path, "rb", block_size=0), 0
+        filesystem, path = filesystem_of(self._url)
+        if self._version:
+            filesystem.invalidate_cache(path)
+            now = dict(version_of(filesystem.info(path)))
+            if any(now.get(name, value) != value for name, value in self._version):
+                raise CodetuneError(
+                    f"{self._name} changed while it was being read. Start again with --overwrite, or download it."
+                )
+        if self.seekable():
+            # Without a size, s3fs asks for the ETag too, and makes each read depend on it.
+            return filesystem.open(path, "rb", cache_type="none", size=None if self._version else self._size)
+        file, skipped = filesystem.open(path, "rb", block_size=0, size=self._size or 1), 0
         while skipped < self._position and (data := file.read(min(self._position - skipped, 1 << 20))):
             skipped += len(data)
         return file

@@ -1,6 +1,7 @@
 """Datasets on the Hub. `datasets` says which files make up a split; they are then read in ranges, at one commit."""
 
 import logging
+import posixpath
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,11 @@ from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, PYTHON, canonic
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import records
 from codetune.preprocess.sources.datafile import DataFile, format_of
+from codetune.preprocess.sources.splits import choose_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import path_filter
 from codetune.shards import manifest
+from codetune.shards.network import limit_hub_waits
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ def open_hub(name: str, split: str, settings: PreprocessSettings) -> Source:
 
 
 def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Source:
+    limit_hub_waits()
     api = HfApi()
     api.auth_check(name, repo_type="dataset")
     info = api.dataset_info(name, revision=settings.revision, expand=["sha", "gated", "cardData"])
@@ -50,8 +54,13 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
     data_dir = settings.data_dir or (
         None if settings.subset else _language_folder(api, name, commit, settings)
     )
+    part = {"name": settings.subset, "data_dir": data_dir}
+    # Given a folder, `datasets` ignores the card's splits. So a language's own subset is taken in its place.
+    for config in (info.card_data and not settings.data_dir and info.card_data.get("configs")) or ():
+        if data_dir and canonical(str(config.get("config_name"))) == canonical(posixpath.basename(data_dir)):
+            part = {"name": config["config_name"]}
     wanted = path_filter(settings)
-    files = [file for file in _files(name, commit, data_dir, settings) if wanted(file.name)]
+    files = [file for file in _files(name, commit, part, split, settings.split) if wanted(file.name)]
     if not files:
         raise CodetuneError(f"No file of {name} is left to read. Check --include and --exclude.")
     if unknown := [file.name for file in files if not format_of(file.name)]:
@@ -71,7 +80,8 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
             "terms": page if info.gated else None,
         }
     )
-    return Source(description, sum(file.size for file in files), partial(records.chunks, files, settings))
+    size = sum(file.size for file in files)
+    return Source(description, size, partial(records.chunks, files, settings), has_splits=True)
 
 
 def _language_folder(api: HfApi, name: str, commit: str, settings: PreprocessSettings) -> str | None:
@@ -99,24 +109,32 @@ def _language_folder(api: HfApi, name: str, commit: str, settings: PreprocessSet
     return found[language]
 
 
-def _files(name: str, commit: str, data_dir: str | None, settings: PreprocessSettings) -> list[DataFile]:
+def _files(name: str, commit: str, part: dict[str, str | None], role: str, asked: str) -> list[DataFile]:
     import datasets
 
     try:
-        builder = datasets.load_dataset_builder(name, settings.subset, data_dir=data_dir, revision=commit)
+        builder = datasets.load_dataset_builder(name, revision=commit, **part)
     except (ValueError, FileNotFoundError, RuntimeError) as error:
         reason = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".")
         raise CodetuneError(
             f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir."
         ) from error
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
-    splits["all"] = splits.get("all") or [url for urls in splits.values() for url in urls]
-    if settings.split not in splits:
-        raise CodetuneError(
-            f"{name} has no split {settings.split!r}. Pass --split with one of: {', '.join(splits)}."
-        )
+    split, everything = (
+        choose_split(name, splits, role, asked),
+        [url for urls in splits.values() for url in urls],
+    )
+    urls = splits.get(split, everything)
     filesystem: Any = HfFileSystem()
-    return [
-        DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"])
-        for url in splits[settings.split]
+    files = [
+        DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"]) for url in urls
     ]
+    # Of several formats in one folder, `datasets` keeps the commonest and says nothing.
+    formats = set(map(format_of, everything))
+    beside = (
+        path for folder in sorted(set(map(posixpath.dirname, urls))) for path in filesystem.ls(folder, False)
+    )
+    if others := [path for path in beside if holds_records(path) and format_of(path) not in formats]:
+        example = filesystem.resolve_path(others[0]).path_in_repo
+        log.warning("%s also has files of another format, such as %s. They are not read.", name, example)
+    return files

@@ -2,9 +2,7 @@
 
 import glob
 import itertools
-import logging
 import os
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,26 +13,18 @@ from codetune.files import sha256_of
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, language_of_path
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import code_files, records
-from codetune.preprocess.sources.datafile import DataFile, format_of
+from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.notebooks import is_notebook
+from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import LocalFile, path_filter, printable, walk
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 from codetune.shards.tokenizer import read_json
 
-log = logging.getLogger(__name__)
-
-_SPLITS = {"train": "train training", "validation": "validation valid val dev", "test": "test eval"}
-_ABOUT_DATASETS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-
 
 def is_local(name: str) -> bool:
     return Path(name).expanduser().exists() or (glob.has_magic(name) and "://" not in name)
-
-
-def is_saved_with_splits(path: Path) -> bool:
-    return path.is_dir() and (path / "dataset_dict.json").exists()
 
 
 def open_local(
@@ -42,7 +32,7 @@ def open_local(
 ) -> Source:
     """Without `on_checksums` to report to, none are taken."""
     path = Path(name).expanduser()
-    files = _list(path, settings)
+    files = _list(path, split, settings)
     if settings.include or settings.exclude:
         wanted = path_filter(settings)
         files = [file for file in files if wanted(file.name)]
@@ -50,11 +40,13 @@ def open_local(
         raise CodetuneError(
             f"{name} has no files to read. Check the path, --include, --exclude and .gitignore."
         )
-    data = _data_files(files, name)
-    if path.is_dir() and not settings.include and not is_saved_with_splits(path):
-        data = _of_split(data, name, settings.split)
-    decoded = [DataFile(file.path, file.name, file.size).with_encoding(settings.encoding) for file in data]
-    files = data or files
+    data = [DataFile(file.path, file.name, file.size) for file in _data_files(files, name)]
+    has_splits, of_split = _is_saved_with_splits(path / (settings.data_dir or "")), None
+    if path.is_dir() and not settings.include and not has_splits:
+        of_split = files_of_split(name, data, split, settings.split)
+    decoded = [file.with_encoding(settings.encoding) for file in of_split or data]
+    if names := {file.name for file in decoded}:
+        files = [file for file in files if file.name in names]
     description = manifest.Source.model_validate(
         {
             "name": printable(Path(os.path.abspath(path)).name),  # noqa: PTH100 - a link keeps its own name.
@@ -66,45 +58,13 @@ def open_local(
     chunks = (
         partial(records.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
     )
-    return Source(description, sum(file.size for file in files), chunks, holds_records=bool(data))
-
-
-def has_splits(name: str, settings: PreprocessSettings) -> bool:
-    path = Path(name).expanduser()
-    return path.is_dir() and (is_saved_with_splits(path) or len(_by_split(_list(path, settings))) > 1)
-
-
-def _by_split(files: list[LocalFile]) -> dict[str, list[LocalFile]]:
-    """By their names, as in a dataset that was downloaded: train.jsonl, test-00000.parquet, dev/a.csv."""
-    splits: dict[str, list[LocalFile]] = {}
-    for file in files:
-        words = set(re.findall("[a-z]+", file.name.lower()))
-        split = next((name for name, spellings in _SPLITS.items() if words & set(spellings.split())), "train")
-        splits.setdefault(split, []).append(file)
-    return splits
-
-
-def _of_split(files: list[LocalFile], name: str, split: str) -> list[LocalFile]:
-    splits = _by_split(files)
-    if len(splits) < 2 or split == "all":
-        return files
-    if split not in splits:
-        raise CodetuneError(
-            f"{name} has no split {split!r}. Pass --split with one of: {', '.join(splits)}, all."
-        )
-    other = next(own[0].name for key, own in splits.items() if key != split)
-    log.warning(
-        "Only the %s split of %s is read, not files such as %s. --split all reads them too.",
-        split,
-        name,
-        other,
-    )
-    return splits[split]
+    size = sum(file.size for file in files)
+    return Source(description, size, chunks, has_splits or bool(of_split), holds_records=bool(data))
 
 
 def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
     """The files of records, or none if this is a source tree, in which they are only counted."""
-    data = [file for file in files if format_of(file.name) and Path(file.name).name not in _ABOUT_DATASETS]
+    data = [file for file in files if holds_records(file.name)]
     code = [f for f in files if language_of_path(f.name) in PROGRAMMING_LANGUAGES or is_notebook(f.name)]
     if not code:
         return data
@@ -121,27 +81,24 @@ def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
     return []
 
 
-def _saved_dataset(folder: Path, root: Path, split: str) -> list[LocalFile]:
-    """What `save_to_disk` wrote, without the caches that `map` leaves beside it."""
-    if is_saved_with_splits(folder):
+def _is_saved_with_splits(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file()
+
+
+def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[LocalFile]:
+    """What `save_to_disk` wrote, in its order."""
+    if _is_saved_with_splits(folder):
         splits = read_json(folder / "dataset_dict.json")["splits"]
-        if split not in (*splits, "all"):
-            raise CodetuneError(
-                f"{folder} has no split {split!r}. Pass --split with one of: {', '.join(splits)}."
-            )
-        return [
-            file
-            for name in splits
-            if split in (name, "all")
-            for file in _saved_dataset(folder / name, root, split)
-        ]
+        split = choose_split(str(folder), splits, role, asked)
+        chosen = [name for name in splits if split in (name, "all")]
+        return [file for name in chosen for file in _saved_dataset(folder / name, root, role, asked)]
     paths = [
         folder / Path(entry["filename"]).name for entry in read_json(folder / "state.json")["_data_files"]
     ]
     return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), p.stat().st_size) for p in paths]
 
 
-def _list(path: Path, settings: PreprocessSettings) -> list[LocalFile]:
+def _list(path: Path, role: str, settings: PreprocessSettings) -> list[LocalFile]:
     if path.is_dir():
         folder = path / (settings.data_dir or "")
         if not folder.is_dir():
@@ -150,10 +107,10 @@ def _list(path: Path, settings: PreprocessSettings) -> list[LocalFile]:
             raise CodetuneError(
                 f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}."
             )
-        if is_saved_with_splits(folder) or all(
+        if _is_saved_with_splits(folder) or all(
             (folder / n).exists() for n in ("state.json", "dataset_info.json")
         ):
-            return _saved_dataset(folder, folder, settings.split)
+            return _saved_dataset(folder, folder, role, settings.split)
         return list(walk(folder, settings.out))
     if path.is_file():
         return [LocalFile(str(path.absolute()), printable(path.name), path.stat().st_size)]

@@ -56,6 +56,7 @@ class Source:
     description: manifest.Source
     size: int
     chunks: Callable[[], Iterator[Chunk]]
+    has_splits: bool
     holds_records: bool = True
     kind: str = "code"  # These four are taken from its first unit.
     note: str = ""

@@ -2,65 +2,77 @@
 
 import glob
 import posixpath
+import re
 from functools import partial
-from typing import Any
 from urllib.parse import unquote, urlsplit
-
-import fsspec
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import records
-from codetune.preprocess.sources.datafile import DataFile, format_of
+from codetune.preprocess.sources.datafile import DataFile
+from codetune.preprocess.sources.fetching import version_of
+from codetune.preprocess.sources.splits import files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import path_filter
 from codetune.shards import manifest
-from codetune.shards.remote import is_web_url, shown
+from codetune.shards.network import explained, filesystem_of, is_web_url, shown
 
-_VERSIONS = ("size", "ETag", "etag", "blob_id", "md5Hash", "mtime")
+_HUB_DATASET = "hf://datasets/"
+_HIDDEN = re.compile(r"(?:^|/)\.")
 
 
 def open_url(url: str, split: str, settings: PreprocessSettings) -> Source:
     try:
-        listed = _list(url)
-    except ImportError as error:
-        raise CodetuneError(f"{shown(url)} needs another package: {error}.") from error
-    except Exception as error:  # Each client has errors of its own, and their text may hold a token.
-        cause = type(error.__cause__ or error).__name__
-        raise CodetuneError(
-            f"{shown(url)} could not be fetched ({cause}). Check it and the network."
-        ) from error
-    wanted = path_filter(settings)
-    listed = [(file, info) for file, info in listed if format_of(file.name) and wanted(file.name)]
-    if not listed:
+        files, commit = _list(url)
+    except CodetuneError:
+        raise
+    except Exception as error:  # Each client has errors of its own.
+        raise explained(shown(url), error) from error
+    wanted, of_split = path_filter(settings), None
+    files = [f for f in files if holds_records(f.name) and wanted(f.name) and not _HIDDEN.search(f.name)]
+    if not files:
         raise CodetuneError(
             f"{shown(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
         )
-    files = [file.with_encoding(settings.encoding) for file, _ in listed]
-    versions = [f"{file.name} {[info.get(name) for name in _VERSIONS]}" for file, info in listed]
+    if not glob.has_magic(url) and not settings.include:
+        of_split = files_of_split(shown(url), files, split, settings.split)
+    files = [file.with_encoding(settings.encoding) for file in of_split or files]
     description = manifest.Source.model_validate(
         {
             "name": shown(url),
             "split": split,
-            "revision": manifest.hash_lines(versions),
+            "revision": commit or manifest.hash_lines(f"{file.name} {file.version}" for file in files),
             "encodings": records.encodings(files),
         }
     )
-    return Source(description, sum(file.size for file in files), partial(records.chunks, files, settings))
+    size = sum(file.size for file in files)
+    return Source(description, size, partial(records.chunks, files, settings), has_splits=bool(of_split))
 
 
-def _list(url: str) -> list[tuple[DataFile, dict[str, Any]]]:
-    filesystem, path = fsspec.core.url_to_fs(url)
+def _list(url: str) -> tuple[list[DataFile], str | None]:
+    """The files, and on the Hub the commit at which they are read."""
+    filesystem, path = filesystem_of(url)
+    filesystem.invalidate_cache()
     if is_web_url(url):
-        info = filesystem.info(path)
-        return [(DataFile(url, unquote(posixpath.basename(urlsplit(url).path)), info["size"] or 0), info)]
+        info, name = filesystem.info(path), unquote(posixpath.basename(urlsplit(url).path))
+        return [DataFile(url, name, info["size"] or 0, version=version_of(info))], None
+    commit = None
+    if url.startswith(_HUB_DATASET):
+        from huggingface_hub import HfApi
+
+        place = filesystem.resolve_path(path)
+        commit = HfApi().dataset_info(place.repo_id, revision=place.revision, expand=["sha"]).sha
+        path = f"datasets/{place.repo_id}@{commit}/{place.path_in_repo}"
     found = filesystem.glob(path, detail=True) if glob.has_magic(path) else filesystem.find(path, detail=True)
-    files = {name: info for name, info in sorted(found.items()) if info["type"] == "file"}
-    root = posixpath.commonpath([posixpath.dirname(name) for name in files] or [""])
-    return [
-        (
-            DataFile(filesystem.unstrip_protocol(name), posixpath.relpath(name, root or "."), info["size"]),
-            info,
+    infos = {name: info for name, info in sorted(found.items()) if info["type"] == "file"}
+    root = posixpath.commonpath([posixpath.dirname(name) for name in infos] or [""])
+    files = [
+        DataFile(
+            filesystem.unstrip_protocol(name),
+            posixpath.relpath(name, root or "."),
+            info["size"],
+            version=() if commit else version_of(info),
         )
-        for name, info in files.items()
+        for name, info in infos.items()
     ]
+    return files, commit

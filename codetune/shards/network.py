@@ -1,0 +1,121 @@
+"""Clients for URLs, set up so that no wait is endless, and what to make of their failures."""
+
+import re
+from collections.abc import Callable, Iterator
+from time import sleep
+from typing import Any, TypeVar
+
+from codetune.errors import CodetuneError
+
+T = TypeVar("T")
+
+_PAUSES = (1, 3, 10, 30)
+_PAUSE_WHEN_LIMITED = 100  # The Hub counts requests in windows of five minutes.
+_SECONDS_OF_SILENCE = 300
+
+
+def is_url(name: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]+://", name) is not None
+
+
+def is_web_url(name: str) -> bool:
+    """A web server need not serve ranges, list a folder or take a file."""
+    return name.startswith(("http://", "https://"))
+
+
+def shown(name: str) -> str:
+    """A URL without the parts that may hold a credential."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
+
+
+def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
+    """fsspec's file system for a URL, and the path in it."""
+    import fsspec
+
+    if is_web_url(url):
+        import aiohttp
+
+        # By default it gives a whole download five minutes, and ignores HTTPS_PROXY.
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=_SECONDS_OF_SILENCE)
+        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
+    elif url.startswith("hf://"):
+        limit_hub_waits()
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        raise CodetuneError(
+            f"{shown(url)} needs another package ({error}). For s3://, install codetune's extra, [s3]."
+        ) from error
+    except ValueError as error:
+        raise CodetuneError(
+            f"{shown(url)} is no URL that fsspec knows. Try s3://, hf:// or https://."
+        ) from error
+    return filesystem, path
+
+
+def limit_hub_waits() -> None:
+    """Most calls of the Hub's client would wait for a silent server for ever."""
+    from huggingface_hub import get_session
+
+    if _fill_in_timeouts not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_fill_in_timeouts)
+
+
+def _fill_in_timeouts(request: Any) -> None:
+    given = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {name: value or _SECONDS_OF_SILENCE for name, value in given.items()}
+
+
+def with_retries(call: Callable[[], T]) -> T:
+    for pause in _PAUSES:
+        try:
+            return call()
+        except Exception as error:  # Each client has errors of its own.
+            if isinstance(error, CodetuneError) or _is_lasting(error):
+                raise
+            sleep(_PAUSE_WHEN_LIMITED if _status(error) == 429 else pause)
+    return call()
+
+
+def explained(name: str, error: Exception) -> CodetuneError:
+    """Quotes no client, whose text may hold a token."""
+    *_, cause = _causes(error)
+    status = _status(error)
+    if any(type(link).__name__ == "GatedRepoError" for link in _causes(error)):
+        cure = (
+            "It is gated. Accept its terms on the Hub, then run `hf auth login` on each machine that reads it"
+        )
+    elif _is_lasting(error):
+        cure = "Check the name, and your credentials on each machine that needs them"
+    elif status == 429:
+        cure = "The server limits requests. Wait, then run the same command again to carry on"
+    else:
+        cure = "Check the network, then run the same command again to carry on"
+    reason = f"status {status}" if status else type(cause).__name__
+    return CodetuneError(f"{name} could not be reached ({reason}). {cure}.")
+
+
+def _is_lasting(error: BaseException) -> bool:
+    """fsspec calls any failure of a web server FileNotFoundError, so the cause decides."""
+    if status := _status(error):
+        return status < 500 and status not in (408, 429)
+    *_, cause = _causes(error)
+    return isinstance(cause, FileNotFoundError | PermissionError) or isinstance(error, PermissionError)
+
+
+def _status(error: BaseException) -> int | None:
+    for link in _causes(error):
+        response = getattr(link, "response", None)
+        if isinstance(response, dict):  # botocore's.
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = getattr(response, "status_code", getattr(link, "status", None))
+        if isinstance(status, int) and status >= 400:
+            return status
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
