@@ -165,3 +165,17 @@ def s3(monkeypatch):
     yield filesystem
     filesystem.rm("team", recursive=True)
     server.stop()
+    s3fs.S3FileSystem.clear_instance_cache()  # The next server has another port.
+
+
+@pytest.fixture
+def cluster():
+    from distributed import LocalCluster
+
+    quiet = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": False},
+    }
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **quiet) as cluster:
+        yield cluster

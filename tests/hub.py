@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from huggingface_hub import DatasetCard
+
 TOKEN = "hf_standInToken"
 PAGE = 50  # Entries in a page of a listing.
 
@@ -115,7 +117,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def revision(self, name, repo, path):
         siblings = [{"rfilename": file} for file in repo.files]
-        gated, card = "auto" if repo.gated else False, {"license": repo.license}
+        gated = "auto" if repo.gated else False
+        card = {"license": repo.license} | DatasetCard(
+            repo.files.get("README.md", b"").decode()
+        ).data.to_dict()
         self.reply(
             {
                 "id": name,

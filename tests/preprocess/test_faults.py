@@ -132,29 +132,20 @@ def test_a_finished_folder_is_left_alone_and_a_change_is_noticed(attempt, codetu
 
 
 @pytest.mark.slow
-def test_a_cluster_gives_the_same_bytes_also_when_a_worker_is_killed(job):
-    from distributed import Client, LocalCluster
-
+def test_a_cluster_gives_the_same_bytes_also_when_a_worker_is_killed(job, cluster):
     arguments, expected = job
-    quiet = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"dashboard": False},
-    }
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **quiet) as cluster,
-        Client(cluster) as client,
-    ):
-        flags, workers = ("--cluster", cluster.scheduler_address), list(client.run(os.getpid).values())
-        run_process(*arguments, *flags, command=COMMAND).ok()
-        assert tiny.Folder("out").files() == expected
-        shutil.rmtree("out")
-        with started(arguments, *flags, until=".codetune/*/units/3.records") as (run, _):
-            os.kill(workers[0], signal.SIGKILL)
-            assert not Path("out/manifest.json").exists()
-            errors = run.communicate(timeout=200)[1]
-        assert run.returncode == 0, errors
-        assert tiny.Folder("out").files() == expected
+    with cluster.get_client() as client:
+        workers = list(client.run(os.getpid).values())
+    flags = ("--cluster", cluster.scheduler_address)
+    run_process(*arguments, *flags, command=COMMAND).ok()
+    assert tiny.Folder("out").files() == expected
+    shutil.rmtree("out")
+    with started(arguments, *flags, until=".codetune/*/units/3.records") as (run, _):
+        os.kill(workers[0], signal.SIGKILL)
+        assert not Path("out/manifest.json").exists()
+        errors = run.communicate(timeout=200)[1]
+    assert run.returncode == 0, errors
+    assert tiny.Folder("out").files() == expected
 
 
 def test_a_task_that_outlives_its_run_cannot_write_into_the_next(attempt, prepare, monkeypatch):

@@ -69,7 +69,7 @@ def test_a_file_that_is_replaced_is_never_spliced_or_taken_for_the_old_one(prepa
 
 def test_a_workers_error_does_not_carry_the_request_and_its_token(web):
     web.failures = [403]
-    with pytest.raises(CodetuneError, match="403.*credentials") as caught:
+    with pytest.raises(CodetuneError, match=r"403.*credentials") as caught:
         RemoteFile(f"{web.url}/a", "a", 9, ()).read(1)
     assert (caught.value.__cause__, caught.value.__context__, web.pauses) == (None, None, [])
 

@@ -1,0 +1,156 @@
+"""Runs what the docs show. The Hub's names in them are local folders here, with a tiny model and corpus."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests import tiny
+from tests.conftest import COMMAND, run_process
+from tests.train.conftest import Run
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAIRS = [{"input": f"Give {n}.", "output": f"# Note\nx = {n}\nprint(x)\n"} for n in range(12)]
+TASK = {
+    "task_id": "T/0",
+    "prompt": "def f():\n",
+    "entry_point": "f",
+    "test": "def check(f):\n    assert f()\n",
+}
+TASK["canonical_solution"] = "    return 'a passage that is long enough to be looked for'\n"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def commands(page):
+    lines = (line.removeprefix("srun ") for block in blocks(page, "sh") for line in block.splitlines())
+    return [line for line in lines if line.startswith("codetune ")]
+
+
+def write_parquet(path, records):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(records), path)
+
+
+@pytest.fixture
+def project(tokenizer):
+    tiny.save_model(Path("HuggingFaceTB/SmolLM2-135M"), tokenizer, max_position_embeddings=2048)
+    shutil.copytree("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2")
+    shutil.copytree(ROOT / "examples", "examples")
+    records = [{"content": tiny.program(n, 1), "repo": "owner/name" if n % 2 else "a/b"} for n in range(60)]
+    write_parquet("bigcode/the-stack-dedup/data/python/a.parquet", records)
+    marked = [{"content": f"<reponame>a/b\n{record['content']}"} for record in records]
+    write_parquet("bigcode/starcoderdata/python/a.parquet", marked)
+    for number, name in enumerate(["first", "second", "evaluation"]):
+        write_parquet(f"data/{name}.parquet", PAIRS[number::3])
+    for number, name in enumerate(["src/a.py", "src/b.py", "src/c.py", "held-out-project/a.py", "app.py"]):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(tiny.program(100 + number))
+    Path("humaneval").mkdir()
+    files = {
+        "pairs.jsonl": PAIRS,
+        "more.jsonl": records,
+        "mbpp.jsonl": [TASK],
+        "humaneval/test.jsonl": [TASK],
+    }
+    for name, content in files.items():
+        tiny.write_jsonl(name, content)
+    with pa.output_stream("HumanEval.jsonl.gz") as file:
+        file.write(Path("mbpp.jsonl").read_bytes())
+
+
+@pytest.fixture
+def shell(project, codetune, request):
+    """Runs a line, after making any folder that it takes for granted."""
+    makers = {
+        "shards": "preprocess --dataset more.jsonl --out shards",
+        "code": "preprocess --dataset more.jsonl --out code",
+        "chat": "preprocess --dataset pairs.jsonl --out chat --tokenizer code",
+        "checkpoints": "train --shards shards --max-steps 1",
+    }
+
+    def run(line, *flags):
+        line = line.replace("/data/", "")
+        if "s3://" in line:
+            request.getfixturevalue("s3")
+        if "--cluster" in line:
+            line = line.replace("tcp://scheduler:8786", request.getfixturevalue("cluster").scheduler_address)
+        if "|" in line:
+            env = {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
+            return run_process("-o", "pipefail", "-c", line, command=["bash"], env=env).ok()
+        _, *words = shlex.split(line, comments=True)
+        if words[0] == "preprocess":
+            shutil.rmtree("shards", ignore_errors=True)
+        elif words[0] == "train":
+            shutil.rmtree("checkpoints", ignore_errors=True)
+        for name in (word.rstrip("/") for word in words if words[0] != "preprocess"):
+            if name in makers and not Path(name).exists():
+                run(f"codetune {makers[name]}")
+        return codetune(*words, *flags).ok()
+
+    return run
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "migrating.md"])
+def test_the_commands_of_a_page_run(shell, page):
+    for line in commands(page):
+        shell(line)
+
+
+def test_the_config_file_and_the_python_of_the_docs_run_and_type_check(shell):
+    Path("run.toml").write_text(*blocks("preprocess.md", "toml"))
+    shell("codetune preprocess --config run.toml")
+    shell("codetune train --config run.toml")
+    exec(blocks("format.md", "python")[0], names := {})
+    assert names["rows"].to_pylist() == tiny.Folder("shards").rows()
+    shutil.rmtree("shards")
+    shutil.rmtree("checkpoints")
+    Path("script.py").write_text(*blocks("python.md", "python"))
+    run_process("script.py", command=[sys.executable]).ok()
+    assert Path("checkpoints/final").exists()
+    checking = ("-m", "mypy", "--strict", "--follow-imports=silent", "--cache-dir", ROOT / ".mypy_cache")
+    outcome = run_process(*checking, "script.py", command=[sys.executable], env={"MYPYPATH": str(ROOT)})
+    assert outcome.code == 0, outcome.out
+
+
+def example(shell, name, preprocess=(), train=()):
+    """Runs the example's part of the page, with flags that fit it to two cores."""
+    section = PAGES["migrating.md"].split(f"## {name}")[1].split("##")[0]
+    for line in filter(section.__contains__, commands("migrating.md")):
+        shell(line, *{"preprocess": preprocess, "train": train}.get(line.split()[1], ()))
+    return tiny.Folder("shards"), Run("checkpoints")
+
+
+def test_the_santacoder_example(shell):
+    flags = ("--max-steps", 2, "--warmup", 0, "--precision", "fp32", "--report-to", "none")
+    folder, run = example(shell, "SantaCoder", ("--validation-size", 4), flags)
+    assert {len(row["input_ids"]) for row in folder.rows()[:-1]} == {1024}
+    assert folder.texts()[0] == tiny.program(0, 1)
+    assert list(run.path.glob("checkpoint-2/global_step2/zero_pp_rank_0*"))
+    assert run.series("eval_loss")[-1] < run.series("eval_loss")[0]
+
+
+def test_the_simpy_example(shell):
+    folder, run = example(shell, "SimPy")
+    assert 0 < folder.manifest["splits"]["train"]["documents"] < 15
+    assert all("<def_stmt>" in text and "<reponame>" not in text for text in folder.texts())
+    assert len(run.series("eval_loss")) == 4
+    assert "best_step" in (run.final / "README.md").read_text()
+
+
+def test_the_minicpm_example(shell):
+    folder, run = example(shell, "MiniCPM")
+    assert folder.texts()[0] == "<用户>Give 2.<AI>x = 2\n"
+    assert [folder.manifest["splits"][name]["documents"] for name in ("train", "validation")] == [8, 4]
+    assert "<用户>" in (run.final / "chat_template.jinja").read_text()
