@@ -92,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=[f"{start}-{form}" for start in TITLES for form in FORMS])
     parser.add_argument("--tuned", type=parse_count, default="200k", help="tokens of each fine-tune")
-    parser.add_argument("--scratch", type=parse_count, default="600k", help="tokens of each run from scratch")
+    parser.add_argument("--scratch", type=parse_count, default="400k", help="tokens of each run from scratch")
     options = parser.parse_args()
     runs = [name.split("-") for name in options.runs]
     curves = {(start, form): train(start, form, getattr(options, start)) for start, form in runs}

@@ -21,7 +21,10 @@ _RATE_BY_SIZE = 0.04
 
 
 def grow_embeddings(model: Any, inputs: Inputs) -> None:
-    """A new row starts as the mean of the rows of the text that its token stands for. Old rows are not touched."""
+    """A new row starts as the mean of the rows of the text that its token stands for. Old rows are not touched.
+
+    The text counts once as it is and once without its outer spaces, since SPy has none around its placeholders.
+    """
     if model.get_input_embeddings().num_embeddings < inputs.tokenizer.size:
         model.resize_token_embeddings(inputs.tokenizer.size, mean_resizing=False)
     if not inputs.new_ids:
@@ -30,16 +33,21 @@ def grow_embeddings(model: Any, inputs: Inputs) -> None:
         t: text for folder in inputs.folders for t, text in folder.manifest.tokenizer.added_tokens.items()
     }
     known = inputs.model_tokenizer.build()
+    texts = {
+        n: stands_for.get(token, token) for token, n in inputs.tokenizer.ids.items() if n in inputs.new_ids
+    }
     parts = {
-        number: known.encode(stands_for.get(token, token), add_special_tokens=False).ids
-        for token, number in inputs.tokenizer.ids.items()
-        if number in inputs.new_ids
+        number: [
+            known.encode(form, add_special_tokens=False).ids or [0]
+            for form in (text, text.strip(" ") or text)
+        ]
+        for number, text in texts.items()
     }
     bias = getattr(model.get_output_embeddings(), "bias", None)
     for tensor in [*(layer.weight for layer in embedding_layers(model)), *([] if bias is None else [bias])]:
         with torch.no_grad(), partitions.gathered(tensor):
-            for number, ids in parts.items():
-                tensor[number] = tensor[ids or [0]].float().mean(dim=0)
+            for number, forms in parts.items():
+                tensor[number] = sum(tensor[ids].float().mean(dim=0) for ids in forms) / len(forms)
 
 
 def embedding_layers(model: Any) -> list[Any]:

@@ -22,7 +22,8 @@ def assert_grown(source, final):
         assert len(grown) == max(len(rows), size + len(PLACEHOLDERS))
         assert torch.equal(grown[:size], rows[:size])
         for token, text in PLACEHOLDERS.items():
-            torch.testing.assert_close(grown[new.token_to_id(token)], rows[old.encode(text).ids].mean(0))
+            spaced, bare = (rows[old.encode(form).ids].mean(0) for form in (text, text.strip(" ")))
+            torch.testing.assert_close(grown[new.token_to_id(token)], (spaced + bare) / 2)
     assert (after.lm_head.weight is after.get_input_embeddings().weight) == before.config.tie_word_embeddings
 
 
