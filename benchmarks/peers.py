@@ -82,7 +82,7 @@ def _bare_steps(paths, model, steps):
     from codetune.preprocess.document import Document
     from codetune.preprocess.tokenizing import TextEncoder
     from codetune.preprocess.vocabulary import prepare_vocabulary
-    from codetune.shards.models import find_model
+    from codetune.shards.model_files import find_model
     from codetune.spy import encode
 
     settings = PreprocessSettings(dataset=".", out=OUT, spy="SPy" in steps)

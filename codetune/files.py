@@ -1,10 +1,12 @@
 """Writing that a crash cannot leave half done, locks and checksums."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from codetune.errors import CodetuneError
 
@@ -12,18 +14,17 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def written_whole(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def written_whole(path: Path) -> Iterator[Path]:
     """Yields a temporary path that takes `path`'s name only if the block succeeds.
 
-    With `durable` the bytes reach the disk first, so that a power cut cannot leave an empty file either.
+    The bytes reach the disk first, so that a power cut cannot leave an empty file either.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}{PARTIAL}")
     try:
         yield temporary
-        if durable:
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -48,6 +49,11 @@ def locked(folder: Path, lock: str) -> Iterator[None]:
         ) from None
     with held:
         yield
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file of settings; empty if there is none."""
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def sha256_of(path: Path) -> str:

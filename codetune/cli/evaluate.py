@@ -32,5 +32,9 @@ def _cells(scores: Scores) -> dict[str, str]:
         }
     cells |= {f"pass@{k}": f"{share:.1%}" for k, share in (scores.pass_at or {}).items()}
     if scores.parses is not None:
-        cells |= {"Parse": f"{scores.parses:.1%}", "Tokens per answer": f"{scores.tokens_per_answer:.0f}"}
+        cells |= {"Parse": f"{scores.parses:.1%}", "Cut short": f"{scores.cut_short:.1%}"}
+        cells |= {
+            "Tokens per answer": f"{scores.tokens_per_answer:.0f}",
+            "Asked": "in chat" if scores.chat else "as code",
+        }
     return cells

@@ -41,7 +41,9 @@ def copy_command(
     target: Annotated[
         str, typer.Argument(help="A folder, s3://BUCKET/PATH or hf://datasets/OWNER/NAME.", metavar="TO")
     ],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace other shards there.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite/--no-overwrite", help="Replace other shards there.")
+    ] = False,
 ) -> None:
     """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
     from codetune.cli.terminal import harmless, progress_bar
@@ -49,7 +51,7 @@ def copy_command(
 
     with progress_bar() as show:
         manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
-    size = size_text(sum(shard.bytes for shard in manifest.shards))
+    size = size_text(manifest.shard_bytes)
     print(harmless(f"{shown(target)} is whole: {len(manifest.listing) + 1:,} files, {size} of shards."))
 
 

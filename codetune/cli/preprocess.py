@@ -12,7 +12,10 @@ from codetune.preprocess import Forecast, PreprocessSettings, forecast, preproce
 from codetune.units import duration_text, size_text
 
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Judge from a sample, and write nothing.", rich_help_panel="Running")
+    bool,
+    typer.Option(
+        "--dry-run/--no-dry-run", help="Judge from a sample, and write nothing.", rich_help_panel="Running"
+    ),
 ]
 
 

@@ -88,7 +88,7 @@ def _write(data: bytes, out: Path | None) -> None:
     from codetune.cli.terminal import print_code
     from codetune.files import written_whole
 
-    if out:
+    if out and out != Path("-"):
         with written_whole(out) as temporary:
             temporary.write_bytes(data)
     elif sys.stdout.isatty():

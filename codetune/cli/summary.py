@@ -12,8 +12,6 @@ _TOO_FEW_TO_TEACH_SPY = 1_000_000
 
 def contents(manifest: Manifest) -> list[tuple[str, object]]:
     documents, splits = manifest.documents, manifest.splits
-    tokens = sum(split.tokens for split in splits.values())
-    characters = sum(split.characters for split in splits.values())
     return [
         ("Documents read", f"{documents.read:,}"),
         ("  kept", f"{documents.kept:,}"),
@@ -26,9 +24,9 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
             )
             for name, split in splits.items()
         ),
-        ("Characters per token", f"{characters / max(tokens, 1):.2f}"),
+        ("Characters per token", f"{manifest.characters_per_token:.2f}"),
         ("Row fill", f"{manifest.row_fill:.1%} of {manifest.seq_length:,} tokens"),
-        ("Shards", f"{len(manifest.shards):,}, {size_text(sum(shard.bytes for shard in manifest.shards))}"),
+        ("Shards", f"{len(manifest.shards):,}, {size_text(manifest.shard_bytes)}"),
         *_choices(manifest),
     ]
 
@@ -74,12 +72,11 @@ def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
 
 def rewriting_note(manifest: Manifest) -> str | None:
     """What SPy and idioms saved, and what they cost."""
-    is_spy, idioms = manifest.documents.changed.get("spy"), manifest.settings.get("idioms")
+    is_spy, idioms = manifest.holds_spy, manifest.settings.get("idioms")
     if not manifest.savings or not (is_spy or idioms):
         return None
-    saved = 1 - manifest.savings.stored_tokens / max(manifest.savings.plain_tokens, 1)
     means = "SPy with idioms" if is_spy and idioms else "SPy" if is_spy else "Idioms"
-    notes = [f"{means} saved {saved:.1%} of the tokens in a sample."]
+    notes = [f"{means} saved {manifest.savings.share:.1%} of the tokens in a sample."]
     if is_spy:
         notes.append(
             "A model needs training to learn SPy, and then writes it: `codetune generate` and `codetune spy decode` "

@@ -11,17 +11,17 @@ import torch
 
 from codetune.errors import CodetuneError
 from codetune.evaluate.speaker import Speaker
-from codetune.preprocess import PreprocessSettings
 from codetune.preprocess.curation import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.packing import pack
+from codetune.preprocess.settings import NOWHERE, PreprocessSettings
 from codetune.preprocess.sources import open_sources
 from codetune.progress import OnProgress, Progress
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import MANIFEST, Manifest
 from codetune.shards.network import is_url
+from codetune.shards.place import Place, local_files
 from codetune.shards.reader import SplitReader
-from codetune.shards.remote import Place, local_files
 from codetune.shards.rows import Array, ends
 from codetune.shards.tokenizer import Tokenizer
 from codetune.shards.verify import check_file, check_shard, checked_tokenizer
@@ -33,12 +33,12 @@ Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
 
 @dataclass(frozen=True)
 class Material:
-    """Texts, which each model cuts into its own tokens. What a folder holds in no plain form stays as `pieces`."""
+    """Texts, which each model cuts into its own tokens. Conversations and gaps stay as `pieces`."""
 
     name: str
     source_bytes: int
     seq_length: int
-    texts: list[tuple[str, bool]]  # Each with whether it is Python.
+    texts: list[tuple[str, bool]]  # Each with whether it is plain Python.
     pieces: list[Piece]
     tokenizer: Tokenizer | None = None  # That of the pieces.
     is_spy: bool = False
@@ -73,12 +73,18 @@ def check_fit(speaker: Speaker, material: Material) -> None:
             f"{speaker.files.id} has {speaker.files.context:,} positions, and pieces have {material.seq_length:,}. "
             "Pass as --dataset a shard folder with a shorter --seq-length."
         )
-    if material.tokenizer and (
-        not speaker.tokenizer.extends(material.tokenizer) or material.is_spy > speaker.dialect.spy
+    if material.is_spy and not speaker.dialect.spy:
+        raise CodetuneError(
+            f"{speaker.files.id} does not read SPy, and {material.name} no longer has the plain text. "
+            "Pass the source as --dataset, or a folder made with --no-spy."
+        )
+    stored = material.tokenizer
+    if stored and not (
+        speaker.tokenizer.extends(stored) and max(speaker.idioms.values(), default=0) < stored.size
     ):
         raise CodetuneError(
-            f"{speaker.files.id} cannot read the tokens of {material.name}, which does not hold the plain text. "
-            "Pass the source as --dataset, or a folder made with --no-spy."
+            f"{speaker.files.id} would cut the text of {material.name} into other tokens than are stored. "
+            f"Make that folder again with `codetune preprocess --tokenizer {speaker.files.id}`."
         )
 
 
@@ -94,20 +100,20 @@ def _pieces_for(speaker: Speaker, material: Material) -> list[Piece]:
 
 def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Material:
     """The documents that `preprocess` would keep, so that every model is judged on the same."""
-    settings = PreprocessSettings(dataset=(name,), out=Path("shards"), spy=False, require_syntax=True)
-    sources = open_sources(settings, on_progress, checksums=False)
+    settings = PreprocessSettings(dataset=(name,), out=NOWHERE)
+    sources = open_sources(settings, on_progress, checksums=False, role="validation")
     if sources[0].kind != "code":
         raise CodetuneError(
             f"{name} holds conversations. Preprocess them, and pass that folder as --dataset."
         )
-    units = (unit for source in sources for unit in source.units())
+    settings, units = settings.resolved("code"), (unit for source in sources for unit in source.units())
     kept = (
         document for unit in units for document in curate(unit.documents(), settings, None, held_out=False)
     )
     documents = list(itertools.islice(kept, limit))
     if not documents:
         raise CodetuneError(f"No document of {name} passes the filters. Check --dataset.")
-    texts = [(document.text, document.language == PYTHON) for document in documents]
+    texts = [(document.plain_text, document.language == PYTHON) for document in documents]
     return Material(
         name, sum(document.source_bytes for document in documents), settings.seq_length, texts, []
     )
@@ -126,16 +132,13 @@ def _of_folder(place: Place, limit: int | None) -> Material:
     material = Material(
         str(place), max(sum(size for size, _, _ in documents), 1), manifest.seq_length, [], pieces
     )
-    if manifest.kind != "code" or manifest.settings.get("spy") or manifest.settings.get("fim_rate"):
-        return replace(material, tokenizer=tokenizer, is_spy=bool(manifest.documents.changed.get("spy")))
-    built = tokenizer.build()
-    texts = [
-        (built.decode(np.concatenate([ids for ids, _ in own]).tolist(), skip_special_tokens=True), language)
-        for _, language, own in documents
-    ]
-    return replace(
-        material, texts=[(text, language == PYTHON and is_python(text)) for text, language in texts]
-    )
+    if manifest.kind != "code" or manifest.settings.get("fim_rate"):
+        return replace(material, tokenizer=tokenizer)
+    built, texts = tokenizer.build(), []
+    for _, language, own in documents:
+        text = built.decode(np.concatenate([ids for ids, _ in own]).tolist(), skip_special_tokens=True)
+        texts.append((text, not manifest.holds_spy and language == PYTHON and is_python(text)))
+    return replace(material, texts=texts, is_spy=manifest.holds_spy)
 
 
 def _validation(folder: Path, manifest: Manifest) -> list[tuple[int, str | None, list[Piece]]]:

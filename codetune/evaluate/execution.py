@@ -12,7 +12,7 @@ MEMORY_BYTES, OUTPUT_BYTES = 4 << 30, 1 << 20
 
 # The mark is made only if the tests ran to their end, which a program that calls exit(0) does not achieve.
 _RUNNER = f"""
-import math, os, resource, sys
+import math, os, resource, sys, types
 limits = {{"RLIMIT_AS": {MEMORY_BYTES}, "RLIMIT_FSIZE": {OUTPUT_BYTES}, "RLIMIT_CORE": 0}}
 for name, limit in (limits | {{"RLIMIT_CPU": math.ceil(float(sys.argv[1])) + 1}}).items():
     try:
@@ -20,8 +20,9 @@ for name, limit in (limits | {{"RLIMIT_CPU": math.ceil(float(sys.argv[1])) + 1}}
     except ValueError:  # A lower one is in force, or this system has none.
         pass
 mark = os.path.abspath("../passed")
+module = sys.modules["program"] = types.ModuleType("program")  # dataclasses looks for it.
 with open("../program.py", encoding="utf-8") as file:
-    exec(compile(file.read(), "program.py", "exec"), {{"__name__": "program"}})
+    exec(compile(file.read(), "program.py", "exec"), vars(module))
 os.mkdir(mark)
 os._exit(0)
 """

@@ -12,9 +12,9 @@ from codetune.evaluate.steering import Course
 from codetune.options import refuse_unused
 from codetune.preprocess.chat.templates import RejectedError
 from codetune.preprocess.infilling import Infiller, sentinels_of
-from codetune.shards.models import find_model
+from codetune.shards.model_files import find_model
 from codetune.spy import decode_leniently
-from codetune.spy.lexing import State, advance
+from codetune.spy.following import State, advance
 from codetune.spy.prompts import Prompt, encode_prompt
 
 _CUT_SHORT = "the model had not finished at --max-new-tokens, or at the end of its context"
@@ -27,7 +27,9 @@ def run(settings: GenerateSettings) -> Generation:
     if settings.spy and not speaker.knows_spy:
         raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
     if settings.spy is not None:
-        speaker.dialect = replace(speaker.dialect, spy=settings.spy, chat=False)
+        speaker.dialect = replace(
+            speaker.dialect, spy=settings.spy, chat=speaker.dialect.chat and not settings.spy
+        )
     if settings.suffix is not None:
         reply = speaker.write([_gap_request(speaker, prompt, settings.suffix)], settings)[0]
         middle = speaker.text_after(reply.ids)
@@ -41,7 +43,7 @@ def run(settings: GenerateSettings) -> Generation:
 
 
 def chat_request(speaker: Speaker, prompt: str, system: str | None = None) -> Request:
-    """A template may end in a space that training joined to the answer's first word, so that is taken back."""
+    """Training joined a template's last space, or an idiom's start, to the answer. So that is taken back."""
     turns = [("system", system), ("user", prompt)]
     try:
         ids = speaker.chat.prompt(
@@ -51,9 +53,9 @@ def chat_request(speaker: Speaker, prompt: str, system: str | None = None) -> Re
         raise CodetuneError(
             f"The model's chat template refuses this ({error}). Leave out --system."
         ) from error
-    if len(ids) > 1 and speaker.text_after(ids[-1:]) == " ":
-        return Request(ids[:-1], Course((" ",)))
-    return Request(ids, Course())
+    ends_in_space = len(ids) > 1 and speaker.text_after(ids[-1:]) == " "
+    kept = min(speaker.before_open_idiom(ids), len(ids) - ends_in_space)
+    return Request(ids[:kept], Course((speaker.text_after(ids[kept:]),) if ids[kept:] else ()))
 
 
 def read_answer(speaker: Speaker, request: Request, reply: Reply) -> Generation:
@@ -88,7 +90,7 @@ def code_request(speaker: Speaker, python: str) -> Request:
     ids = speaker.encoder.encode([prompt.spy])[0].tolist()
     whole, kept = speaker.text_of(ids), len(ids)
     if whole[-1:].isascii():  # A token may hold half of another character.
-        kept = max(kept - 1, 0)
+        kept = min(max(kept - 1, 0), speaker.before_open_idiom(ids))
         while kept and _may_merge(speaker.text_of(ids[kept - 1 : kept + 1]), speaker.text_of(ids[kept:])):
             kept -= 1
     read = speaker.text_of(ids[:kept])

@@ -4,6 +4,7 @@ import json
 import logging
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from codetune.evaluate.speaker import Speaker
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import write_text
 from codetune.progress import OnProgress, Progress
-from codetune.shards.models import find_model
+from codetune.shards.model_files import find_model
 from codetune.spy.syntax import is_python
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     if material:
         for speaker in speakers:
             compression.check_fit(speaker, material)  # So that the last model is not refused after hours.
+    if tasks:
+        _choose_form(speakers, settings.chat)
     if tasks and not settings.allow_code_execution:
         log.info("No answer is run, so there is no pass@k. Pass --allow-code-execution for that.")
 
@@ -44,11 +47,26 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
                 speaker, material, on_progress
             )
         if tasks:
+            figures["chat"] = speaker.dialect.chat
             figures |= _judge(
                 solve(speaker, tasks, settings, on_progress), files[number], settings, on_progress
             )
         scores.append(Scores(model=name, **figures))
     return scores
+
+
+def _choose_form(speakers: list[Speaker], chat: bool | None) -> None:
+    """Some base models come with a chat template, and would be taken for models that converse."""
+    for speaker in speakers if chat is not None else ():
+        speaker.dialect = replace(speaker.dialect, chat=bool(chat))
+    conversing = [speaker for speaker in speakers if speaker.dialect.chat]
+    for speaker in conversing:
+        speaker.chat  # noqa: B018 - one without a template is refused now, not after hours.
+    if 0 < len(conversing) < len(speakers):
+        log.warning(
+            "%s is asked in a conversation, and others to continue code. --no-chat asks all alike.",
+            conversing[0].files.id,
+        )
 
 
 def _samples_file(settings: EvaluateSettings, number: int) -> Path:
@@ -66,6 +84,7 @@ def _judge(
     records, count = [answer.record() for answer in answers], settings.samples
     figures = {
         "parses": statistics.fmean(is_python(answer.solution) for answer in answers),
+        "cut_short": statistics.fmean(answer.is_cut_short for answer in answers),
         "tokens_per_answer": statistics.fmean(answer.tokens for answer in answers),
         "samples": file,
     }

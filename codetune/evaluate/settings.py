@@ -43,7 +43,7 @@ class GenerateSettings(Sampling):
         refuse_together(self, "prompt", "prompt_file")
         refuse_together(self, "suffix", "system")
         if self.chat:
-            refuse_unused(self, "with --chat", "suffix", "spy")
+            refuse_unused(self, "with --chat", "suffix", *["spy"] * bool(self.spy))
         refuse_together(self, "suffix", "spy")
 
 
@@ -65,6 +65,10 @@ class EvaluateSettings(Sampling):
     limit: int | None = option(None, "What", "Take only this many documents and tasks.", low=1)
 
     samples: int = option(1, "Benchmark", "Answers to each task. More than one needs a --temperature.", low=1)
+    max_new_tokens: int = option(512, "Sampling", "Stop an answer after this many tokens.", low=1)
+    chat: bool | None = option(
+        None, "Benchmark", "Ask in a conversation. By default, as each model was trained."
+    )
     batch_size: int = option(8, "Benchmark", "Answers that are written at once.", low=1)
     allow_code_execution: bool = option(False, "Benchmark", "Run the answers, with no sandbox, for pass@k.")
     timeout: float = option(10.0, "Benchmark", "Seconds for an answer and its tests.", low=0.01, high=86_400)
@@ -76,7 +80,14 @@ class EvaluateSettings(Sampling):
         if not self.model or not (self.dataset or self.benchmark):
             raise UsageError("Name a --model, and a --dataset or a --benchmark to judge it on.")
         if not self.benchmark:
-            sampling = ("max_new_tokens", "temperature", "repetition_penalty", "samples", "batch_size")
+            sampling = (
+                "max_new_tokens",
+                "temperature",
+                "repetition_penalty",
+                "samples",
+                "batch_size",
+                "chat",
+            )
             refuse_unused(self, "without --benchmark", *sampling, "allow_code_execution", "out", "overwrite")
         if not self.temperature:
             refuse_unused(self, "at --temperature 0, where all answers are the same", "samples")
@@ -93,5 +104,7 @@ class Scores:
     tokens_per_byte: float | None = None
     pass_at: dict[int, float] | None = None
     parses: float | None = None  # The share of the answers.
+    cut_short: float | None = None  # The share that --max-new-tokens or the context ended.
     tokens_per_answer: float | None = None
+    chat: bool | None = None  # Whether the tasks were asked in a conversation.
     samples: Path | None = None

@@ -10,6 +10,7 @@ from codetune.evaluate.settings import EvaluateSettings
 from codetune.evaluate.speaker import Reply, Request, Speaker
 from codetune.evaluate.tasks import Task
 from codetune.progress import OnProgress, Progress
+from codetune.spy.following import advance
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Answer:
     task: Task
     solution: str  # A whole program, with the prompt.
     tokens: int
+    is_cut_short: bool
 
     def record(self) -> dict[str, object]:
         """human-eval appends `completion` to the prompt, and EvalPlus takes `solution` as it is."""
@@ -59,7 +61,14 @@ def _answer_batch(
         return read_code(speaker, requests[row], Reply(ids, has_ended=False)).text
 
     def is_done(row: int, ids: list[int]) -> bool:
-        return not speaker.dialect.chat and tasks[row].solution_in_code(code(row, ids)) is not None
+        if speaker.dialect.chat:
+            return False
+        # Broken SPy decodes only up to its fault, so there the function's end shows only in the blocks.
+        if (before := requests[row].course.state) and before.blocks:
+            after = advance(before, speaker.text_after(ids))
+            if after and not after.blocks:
+                return True
+        return tasks[row].solution_in_code(code(row, ids)) is not None
 
     answers = []
     for row, (task, reply) in enumerate(zip(tasks, speaker.write(requests, settings, is_done), strict=True)):
@@ -67,5 +76,7 @@ def _answer_batch(
             solution = task.solution_in_answer(read_answer(speaker, requests[row], reply).text)
         else:
             solution = task.solution_in_code(python := code(row, reply.ids)) or python
-        answers.append(Answer(task, solution, len(reply.ids)))
+        answers.append(
+            Answer(task, solution, len(reply.ids), not (reply.has_ended or is_done(row, reply.ids)))
+        )
     return answers

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.utils.logging import disable_progress_bar
 
 from codetune.errors import CodetuneError
@@ -15,11 +15,11 @@ from codetune.evaluate.steering import Course, Rules, Steering
 from codetune.preprocess.chat.masking import ChatEncoder
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.dialect import Dialect, read_dialect
-from codetune.shards.models import ModelFiles
+from codetune.shards.model_files import ModelFiles
 from codetune.shards.tokenizer import load_tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.train.hardware import has_native_bf16, is_too_coarse_in_bf16
-from codetune.train.model import cannot_load
+from codetune.train.model import load_pretrained
 
 
 @dataclass(frozen=True)
@@ -70,17 +70,35 @@ class Speaker:
 
     def _load(self, dtype: torch.dtype) -> Any:
         disable_progress_bar()
-        try:
-            model = AutoModelForCausalLM.from_pretrained(
-                self.files.id,
-                revision=self.files.revision,
-                dtype=dtype,
-                trust_remote_code=self._trust_remote_code,
-                use_kernels=False,  # They are code from the Hub.
-            )
-        except (OSError, ValueError) as error:
-            raise cannot_load(self.files.id, error) from error
+        model: Any = load_pretrained(self.files, dtype=dtype, trust_remote_code=self._trust_remote_code)
         return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+    @functools.cached_property
+    def idioms(self) -> dict[str, int]:
+        """The ordinary tokens that were added to the tokenizer, apart from SPy's."""
+        added = {token["content"]: token["id"] for token in self.tokenizer.definition["added_tokens"]}
+        return {
+            text: added[text] for text in added.keys() - self.encoder.control.keys() - PLACEHOLDERS.keys()
+        }
+
+    def before_open_idiom(self, ids: list[int]) -> int:
+        """How many of `ids` stay as they are, whatever idiom the text that follows them completes."""
+        kept = len(ids)
+        for start in reversed(range(1, len(ids))):
+            first, rest = self.text_after(ids[start : start + 1]), self.text_after(ids[start:])
+            if not first or not rest.isascii() or len(rest) - len(first) > self._longest_start:
+                break
+            if any(rest[cut:] in self._idiom_starts for cut in range(len(first))):
+                kept = start
+        return kept
+
+    @functools.cached_property
+    def _idiom_starts(self) -> set[str]:
+        return {idiom[:end] for idiom in self.idioms for end in range(1, len(idiom))}
+
+    @functools.cached_property
+    def _longest_start(self) -> int:
+        return max(map(len, self.idioms), default=0)
 
     def text_of(self, ids: list[int]) -> str:
         return str(self.encoder.reference.decode(ids, skip_special_tokens=False))

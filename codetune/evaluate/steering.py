@@ -8,7 +8,7 @@ import torch
 from transformers import LogitsProcessor
 
 from codetune.shards.rows import Array
-from codetune.spy.lexing import State, advance, shape
+from codetune.spy.following import State, advance, shape
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from codetune.preprocess.sources import read_records
 from codetune.spy.literals import lift, restore
 
 _ON_THE_HUB = {"humaneval": "openai/openai_humaneval", "mbpp": "google-research-datasets/mbpp"}
+_FUTURE = re.compile(r"^from __future__ import [\w, ]+\n", re.MULTILINE)  # Must open the program.
 _FENCED = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
@@ -27,7 +28,8 @@ class Task:
 
     def solution_in_answer(self, answer: str) -> str:
         found = _FENCED.search(answer)
-        return f"{self.prompt}\n{found[1] if found else answer}"
+        code = found[1] if found else answer
+        return "".join([*_FUTURE.findall(code), self.prompt, "\n", _FUTURE.sub("", code)])
 
     def solution_in_code(self, python: str) -> str | None:
         """`python` is the prompt and what followed. None unless the model has gone on past its answer."""
@@ -35,7 +37,7 @@ class Task:
         after = (
             rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])"
             if self.function
-            else r'^def .*?\n(?=assert\b|print\b|if\b|")'
+            else r'^def .*?\n(?=(?:assert|print|if|class)\b|["`])'
         )
         found = re.search(after, lifted.skeleton + '"' * bool(lifted.unclosed), re.MULTILINE | re.DOTALL)
         return restore(lifted.skeleton[: found.end()], lifted.literals).rstrip() + "\n" if found else None

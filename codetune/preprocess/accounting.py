@@ -1,20 +1,26 @@
 """Joins the records, the plan and the pieces' places into the ledger, one file at a time."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.preprocess.duplicates import NONE
-from codetune.preprocess.mapping import Recipe
 from codetune.preprocess.planning import FATES, VALIDATION, Plan, Window
+from codetune.preprocess.scratch import Recipe
 from codetune.preprocess.sharding import PLACEMENT
+from codetune.preprocess.workers import Workers
 from codetune.shards.finish import Tally
 from codetune.shards.ledger import PIECE, ledger_path, write_ledger
+from codetune.shards.manifest import Savings
 from codetune.shards.rows import Array
+
+log = logging.getLogger(__name__)
 
 _DOCUMENTS_IN_A_FILE = 20_000
 _UNREADABLE = (
@@ -38,6 +44,27 @@ class Account:
     tally: Tally
     savings: Counter[str]
     first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
+
+
+def write_parts(
+    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers
+) -> tuple[list[str], Tally, Savings | None]:
+    files, tally, savings, unreadable = [], Tally(), Counter[str](), dict[str, str]()
+    tasks = ((part.number, partial(write_part, recipe, part)) for part in ledger_parts(plan, windows))
+    for number, account in workers.in_order(tasks):
+        files.append(ledger_path(number))
+        tally.add(account.tally)
+        savings.update(account.savings)
+        unreadable = account.first_unreadable | unreadable
+    for reason, place in unreadable.items():
+        log.warning(
+            "Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place
+        )
+    if count := tally.changed["altered_by_template"]:
+        log.warning(
+            "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
+        )
+    return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 
 def ledger_parts(plan: Plan, windows: list[Window]) -> Iterator[LedgerPart]:

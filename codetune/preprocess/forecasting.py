@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from codetune.errors import CodetuneError
-from codetune.preprocess.estimate import disk_for
+from codetune.options import refuse_unused
+from codetune.preprocess.disk import disk_for
 from codetune.preprocess.job import prepare_job, worker_count
 from codetune.preprocess.mapping import Mapper
 from codetune.preprocess.planning import FATES, TRAIN, VALIDATION, Planner
@@ -29,6 +30,7 @@ class _Sample:
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
+    refuse_unused(settings, "with --dry-run, which judges this machine", "cluster")
     job = prepare_job(settings, open_sources(settings, on_progress, checksums=False))
     workers = worker_count(settings, job.sources)
     settings, tokenizer = job.settings, job.vocabulary.tokenizer

@@ -6,7 +6,7 @@ middle of a word. So the candidates are tried on the sample, and the worst third
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from codetune.errors import CodetuneError
 from codetune.preprocess.curation import curate
 from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.document import Document
+from codetune.preprocess.mapping import records_of
+from codetune.preprocess.planning import TRAIN, Planner
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.tokenizing import TextEncoder
@@ -75,30 +77,31 @@ def learn_idioms(
 
 
 def _sample(sources: list[Source], passages: list[str], settings: PreprocessSettings) -> list[Document]:
-    """Those with the highest validation draws: a seeded choice, and the last to be held out."""
-    training = [source for source in sources if source.description.split == "train"]
-    unwritten = replace(settings, spy=False, spy_check=False, require_syntax=False, dedup="exact")
-    benchmarks, found, read = Benchmarks(passages) if passages else None, dict[int, Document](), 0
-    for source in training:
-        room = min(_READ, 3 * (settings.max_tokens or _READ)) // len(training)
+    """Plans the start of each source as the run will, and takes training documents in a seeded order.
+
+    More documents can only lower the threshold for validation, so none of these will be held out.
+    """
+    benchmarks, planner = Benchmarks(passages) if passages else None, Planner(settings)
+    share = _READ // sum(source.description.split == "train" for source in sources)
+    read: list[Document] = []
+    for source in sources:
+        characters = 0
         for unit in source.units():
-            documents = unit.documents()[: settings.limit and settings.limit - read]
-            for document in curate(documents, unwritten, benchmarks, held_out=False):
-                if room > 0 and document.sampled:
-                    found.setdefault(document.key, document)
-                    room -= len(document.text)
-            if (read := read + len(documents)) == settings.limit or room <= 0:
+            documents = unit.documents()
+            characters += sum(len(document.text) for document in documents)
+            for document in curate(documents, settings, benchmarks, unit.held_out):
+                document.lengths = (len(document.text) // 3 + 1,)  # On the high side, for --max-tokens.
+            planner.add(records_of(documents, unit.source), unit.held_out)
+            read += [Document("")] * len(documents) if unit.held_out else documents
+            has_enough = characters >= share and planner.read >= 2 * (settings.validation_size or 0)
+            if planner.is_full or (has_enough and not unit.held_out):
                 break
-    ranked = sorted(found.values(), key=lambda document: document.validation_draw)[
-        settings.validation_size or 1 :
-    ]
-    ranked = [
-        document for document in reversed(ranked) if document.validation_draw >= settings.held_out_share
-    ]
-    sizes = np.cumsum([min(len(document.text), _FROM_ONE_DOCUMENT) for document in ranked])
-    return curate(
-        ranked[: np.searchsorted(sizes, _SAMPLE) + 1], replace(settings, dedup="exact"), None, held_out=False
-    )
+        if planner.is_full:
+            break
+    training = {read[n].key: read[n] for n in np.flatnonzero(planner.finish().fates == TRAIN)}
+    ranked = sorted(training.values(), key=lambda document: -document.validation_draw)
+    sizes = np.cumsum([min(len(document.plain_text), _FROM_ONE_DOCUMENT) for document in ranked])
+    return ranked[: np.searchsorted(sizes, _SAMPLE) + 1]
 
 
 def _pieces(encoder: TextEncoder, size: int) -> list[str]:

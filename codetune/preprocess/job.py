@@ -7,12 +7,13 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.idioms import learn_idioms
+from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, canonical
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
 from codetune.preprocess.vocabulary import Vocabulary, prepare_vocabulary
 from codetune.shards.manifest import Model, hash_lines
-from codetune.shards.models import ModelFiles, find_model
+from codetune.shards.model_files import ModelFiles, find_model
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Job:
         template = self.vocabulary.template
         by_content = {
             "eos_token": self.vocabulary.tokenizer.config["eos_token"],
+            "idioms": len(self.vocabulary.idioms),
             "template": template and f"{template.name} ({hash_lines([template.jinja]):.12})",
             "decontaminate": f"{len(self.passages)} passages ({hash_lines(self.passages):.12})"
             if self.passages
@@ -52,6 +54,8 @@ def worker_count(settings: PreprocessSettings, sources: list[Source]) -> int:
 
 def prepare_job(settings: PreprocessSettings, sources: list[Source]) -> Job:
     settings = replace(settings.resolved(sources[0].kind), out=settings.out.absolute())
+    if settings.language and canonical(settings.language) not in PROGRAMMING_LANGUAGES:
+        log.warning("--language %s is not one that codetune knows. Check its spelling.", settings.language)
     model = find_model(settings.model)
     if model.context and settings.seq_length > model.context:
         log.warning(

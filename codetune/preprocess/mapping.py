@@ -12,7 +12,7 @@ from codetune.preprocess.curation import curate
 from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.document import Document
 from codetune.preprocess.infilling import Infiller
-from codetune.preprocess.scratch import RECORDS, Scratch, write_array
+from codetune.preprocess.scratch import RECORDS, Recipe, write_array
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.unit import Unit
 from codetune.preprocess.tokenizing import TextEncoder
@@ -20,18 +20,6 @@ from codetune.shards.rows import Array
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a worker needs to know of a run, beside the tokenizer and the passages in `scratch`."""
-
-    settings: PreprocessSettings
-    scratch: Scratch
-    vocab_size: int
-    template_name: str | None  # For conversations.
-    first_idiom: int | None
-    fast: bool
 
 
 @dataclass(frozen=True)
@@ -78,7 +66,7 @@ class Mapper:
         if self._stock:
             self._measure_savings(kept, self._stock)
         return Mapped(
-            _records(documents, unit.source),
+            records_of(documents, unit.source),
             np.concatenate([np.empty(0, self._encoder.dtype), *tokens]),
             None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
         )
@@ -139,7 +127,7 @@ def _mapper(recipe: Recipe) -> Mapper:
     )
 
 
-def _records(documents: list[Document], source: str) -> pa.Table:
+def records_of(documents: list[Document], source: str) -> pa.Table:
     names = [name for name in RECORDS.names if name != "source"]
     columns = {name: [getattr(document, name) for document in documents] for name in names}
     return pa.table(columns | {"source": [source] * len(documents)}, RECORDS)

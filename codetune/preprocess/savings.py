@@ -13,7 +13,7 @@ from codetune.preprocess.sources import open_sources
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.preprocess.vocabulary import prepare_vocabulary
 from codetune.progress import OnProgress, Progress
-from codetune.shards.models import find_model
+from codetune.shards.model_files import find_model
 
 _BATCH = 200
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from codetune.files import written_whole
+from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards.ledger import LEDGER
 from codetune.shards.rows import Array
 
@@ -62,6 +63,18 @@ class Scratch:
 
     def read_records(self, unit: int) -> pa.Table:
         return pa.ipc.open_file(pa.py_buffer(self.records(unit).read_bytes())).read_all()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a worker needs to know of a run, beside the tokenizer and the passages in `scratch`."""
+
+    settings: PreprocessSettings
+    scratch: Scratch
+    vocab_size: int
+    template_name: str | None  # For conversations.
+    first_idiom: int | None
+    fast: bool
 
 
 def write_array(path: Path, values: Array) -> None:

@@ -2,12 +2,14 @@
 
 import codecs
 import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from codetune.errors import UsageError
 from codetune.options import Count, check_options, option, refuse_together, refuse_unused, required
+from codetune.preprocess.languages import PYTHON, canonical
 
 _THRESHOLDS = (
     "max_line_length",
@@ -18,7 +20,8 @@ _THRESHOLDS = (
     "max_comment_share",
 )
 CHAT_COLUMNS = ("prompt_column", "response_column", "messages_column")
-_FOR_CODE = (*_THRESHOLDS, "require_syntax", "spy_check", "idioms", "fim_rate")
+_FOR_PYTHON = ("spy_check", "min_comment_share", "max_comment_share")
+_FOR_CODE = (*_THRESHOLDS, "filters", "require_syntax", "spy_check", "idioms", "fim_rate")
 _FOR_CONVERSATIONS = ("template", "clean_responses", "train_on_eos", "too_long")
 
 # The manifest names the sources, model and tokenizer by their content. The others never change a byte.
@@ -34,6 +37,21 @@ _NOT_RECORDED = (
 )
 
 
+# These fields default to None, so that one which is set to its usual value where it cannot act is refused too.
+_USUAL = {
+    "validation_fraction": 0.005,
+    "max_line_length": 1000,
+    "max_mean_line_length": 100.0,
+    "min_alphanumeric": 0.25,
+}
+
+NOWHERE = Path(os.devnull)  # As `out`, where sources are only read.
+
+
+def _usually(name: str, group: str, help: str, **limits: float) -> Any:
+    return option(None, group, f"{help} By default, {_USUAL[name]:g}.", **limits)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PreprocessSettings:
     dataset: tuple[str, ...] = required(
@@ -45,8 +63,8 @@ class PreprocessSettings:
     split: str = option("train", "Source", "The split of a Hub dataset, or of a folder that has splits.")
     revision: str | None = option(None, "Source", "A branch, tag or commit of a Hub dataset.")
     text_column: str | None = option(None, "Source", "The column that holds the code. Usually found.")
-    include: tuple[str, ...] = option((), "Source", "Read only files that match, as in .gitignore: '*.py'.")
-    exclude: tuple[str, ...] = option((), "Source", "Skip files that match: 'tests/'.")
+    include: tuple[str, ...] = option((), "Source", "Read only source or data files that match: '*.py'.")
+    exclude: tuple[str, ...] = option((), "Source", "Skip files, and records whose path matches: 'tests/'.")
     language: str | None = option(None, "Source", "Keep one language, and assume it where none is known.")
     encoding: str | None = option(None, "Source", "The encoding of text files, if the guess is wrong.")
 
@@ -54,8 +72,8 @@ class PreprocessSettings:
     max_tokens: Count | None = option(None, "Amount", "Stop at this many training tokens: 500M, 2B.", low=1)
     sample: float = option(1.0, "Amount", "The share of the training documents to keep.", low=1e-9, high=1)
 
-    validation_fraction: float = option(
-        0.005, "Validation", "The share to hold out; 0 for none.", low=0, high=1
+    validation_fraction: float | None = _usually(
+        "validation_fraction", "Validation", "The share to hold out; 0 for none.", low=0, high=1
     )
     validation_size: Count | None = option(None, "Validation", "Hold out this many documents instead.", low=1)
     validation_dataset: str | None = option(None, "Validation", "Validate on this source instead.")
@@ -65,12 +83,14 @@ class PreprocessSettings:
     eos_token: str | None = option(None, "Tokenizer", "The token that ends a document, if not the usual one.")
 
     filters: Literal["default", "none"] = option("default", "Curation", "BigCode's quality filters.")
-    max_line_length: int = option(1000, "Curation", "Drop a document with a longer line.", low=1)
-    max_mean_line_length: float = option(
-        100.0, "Curation", "Drop one whose lines are longer on average.", low=1
+    max_line_length: int | None = _usually(
+        "max_line_length", "Curation", "Drop a document with a longer line.", low=1
     )
-    min_alphanumeric: float = option(
-        0.25, "Curation", "Drop one with less of letters and digits.", low=0, high=1
+    max_mean_line_length: float | None = _usually(
+        "max_mean_line_length", "Curation", "Drop one whose lines are longer on average.", low=1
+    )
+    min_alphanumeric: float | None = _usually(
+        "min_alphanumeric", "Curation", "Drop one with less of letters and digits.", low=0, high=1
     )
     min_comment_share: float = option(0.0, "Curation", "Drop Python with less in comments.", low=0, high=1)
     max_comment_share: float = option(1.0, "Curation", "Drop Python with more in comments.", low=0, high=1)
@@ -142,27 +162,35 @@ class PreprocessSettings:
                 raise UsageError(f"{wrong}, and this source holds conversations. Leave it out.")
             return dataclasses.replace(self, spy=False)
         refuse_unused(self, "on code, and this source holds no conversations", *_FOR_CONVERSATIONS)
-        spy = self.spy is not False
+        is_python = canonical(self.language or PYTHON) == PYTHON
+        if not is_python:
+            asked = [name for name in ("spy", "require_syntax") if getattr(self, name)]
+            refuse_unused(self, f"on {self.language}, only on Python", *_FOR_PYTHON, *asked)
+        spy = is_python and self.spy is not False
         if self.fim_rate and spy:
             raise UsageError("--fim-rate cuts between characters, which SPy does not allow. Add --no-spy.")
         if self.fim_rate and (self.packing == "concat" or self.seq_length < 16):
             raise UsageError(
                 "--fim-rate keeps each example in one row. Use best-fit rows of 16 tokens or more."
             )
-        return dataclasses.replace(
-            self, spy=spy, require_syntax=spy if self.require_syntax is None else self.require_syntax
-        )
+        return dataclasses.replace(self, spy=spy)
+
+    def amount(self, name: str) -> float:
+        """The field, or its usual value."""
+        given: float | None = getattr(self, name)
+        return _USUAL[name] if given is None else given
 
     def without_amounts(self) -> "PreprocessSettings":
         return dataclasses.replace(self, limit=None, max_tokens=None, validation_size=None)
 
     @property
     def held_out_share(self) -> float:
-        return 0.0 if self.validation_size or self.validation_dataset else self.validation_fraction
+        return 0.0 if self.validation_size or self.validation_dataset else self.amount("validation_fraction")
 
     def recorded(self) -> dict[str, Any]:
         """Those that shape the bytes, as the manifest holds them."""
         values = {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
+        values |= {name: self.amount(name) for name in _USUAL}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

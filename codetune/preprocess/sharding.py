@@ -1,6 +1,7 @@
 """Phase three. A window of kept documents becomes one shard, whoever runs it."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from codetune.files import write_text
-from codetune.preprocess.mapping import Recipe
 from codetune.preprocess.packing import pack
-from codetune.preprocess.planning import Window
-from codetune.preprocess.scratch import write_array
+from codetune.preprocess.planning import VALIDATION, Plan, Window
+from codetune.preprocess.scratch import Recipe, write_array
+from codetune.preprocess.workers import Workers
+from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import Shard
 from codetune.shards.rows import Array, Rows, ends, schema, token_type
 from codetune.shards.writer import BATCH_TOKENS, shard_path, write_shard
@@ -26,6 +28,32 @@ class Sequences(NamedTuple):
     mask: Array | None
     lengths: Array
     owners: Array
+
+
+def pack_windows(
+    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers, on_progress: OnProgress
+) -> list[Shard]:
+    """Validation comes first because its documents lie in all units. Then each unit can go once it is packed."""
+    scratch, shards, freed = recipe.scratch, [], 0
+    total, done = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64)), 0
+    tasks = (
+        (
+            w,
+            None
+            if scratch.packed(w.split, w.number).exists()
+            else partial(pack_window, recipe, w, plan.unit_starts),
+        )
+        for w in windows
+    )
+    for window, _ in workers.in_order(tasks):
+        shards.append(Shard.model_validate_json(scratch.packed(window.split, window.number).read_bytes()))
+        if window.split == "train":
+            for unit in range(freed, freed := int(units_of(window.ids[-1:], plan.unit_starts)[0])):
+                scratch.tokens(unit).unlink(missing_ok=True)
+                scratch.mask(unit).unlink(missing_ok=True)
+        done += shards[-1].tokens
+        on_progress(Progress("Packing", done, total, "tokens"))
+    return shards
 
 
 def pack_window(recipe: Recipe, window: Window, unit_starts: Array) -> None:

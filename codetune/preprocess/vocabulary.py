@@ -10,7 +10,7 @@ from codetune.preprocess.infilling import SENTINELS, sentinels_of
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.manifest import TokenizerInfo
-from codetune.shards.models import ModelFiles, find_model
+from codetune.shards.model_files import ModelFiles, find_model
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
 
@@ -38,11 +38,14 @@ class Vocabulary:
         )
 
     @property
+    def idioms(self) -> list[int]:
+        """Their ids. They may also have come with --tokenizer."""
+        ours, added = self.stands_for.keys() - PLACEHOLDERS.keys(), self.tokenizer.definition["added_tokens"]
+        return [token["id"] for token in added if token["content"] in ours and not token["special"]]
+
+    @property
     def first_idiom(self) -> int | None:
-        """Its id. Idioms may also have come with --tokenizer."""
-        added = self.tokenizer.definition["added_tokens"]
-        ours = self.stands_for.keys() - PLACEHOLDERS.keys()
-        return min((t["id"] for t in added if t["content"] in ours and not t["special"]), default=None)
+        return min(self.idioms, default=None)
 
     def adding(self, tokens: dict[str, str], *, special: bool) -> "Vocabulary":
         new = {token: text for token, text in tokens.items() if token not in self.tokenizer.ids}

@@ -12,7 +12,7 @@ from codetune.report.census import COLUMNS, LENGTH_EDGES, Census
 from codetune.report.runs import Run
 from codetune.shards.examples import examples
 from codetune.shards.ledger import read_ledger
-from codetune.shards.remote import Place, local_files
+from codetune.shards.place import Place, local_files
 from codetune.shards.verify import check_file
 from codetune.units import size_text
 
@@ -36,16 +36,13 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
         check_file(folder, path, manifest.files[path])
         census.count(read_ledger(folder, path, COLUMNS))
     documents, splits, savings = manifest.documents, manifest.splits, manifest.savings
-    tokens, read = sum(split.tokens for split in splits.values()), max(documents.read, 1)
+    tokens, read = manifest.tokens, max(documents.read, 1)
     facts = [
         ("Tokens", f"{tokens:,}"),
         ("Documents kept", f"{documents.kept:,} of {documents.read:,}"),
         ("Row fill", f"{manifest.row_fill:.1%}"),
-        (
-            "Characters per token",
-            f"{sum(split.characters for split in splits.values()) / max(tokens, 1):.2f}",
-        ),
-        ("On disk", size_text(sum(shard.bytes for shard in manifest.shards))),
+        ("Characters per token", f"{manifest.characters_per_token:.2f}"),
+        ("On disk", size_text(manifest.shard_bytes)),
     ]
     fates = [Bar(name, split.documents, split.documents / read) for name, split in splits.items()]
     fates += [Bar(f"dropped: {reason}", n, n / read, "dropped") for reason, n in documents.dropped.items()]
@@ -53,12 +50,11 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     bars = {
         f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in census.tokens_by.items()
     }
-    means = ["SPy"] * ("spy" in documents.changed) + ["idioms"] * bool(manifest.settings.get("idioms"))
+    means = ["SPy"] * manifest.holds_spy + ["idioms"] * bool(manifest.settings.get("idioms"))
     if savings and savings.plain_tokens and means:
-        share = savings.stored_tokens / savings.plain_tokens
-        bars[f"{' and '.join(means)} saved {1 - share:.1%} of the tokens in a sample"] = [
+        bars[f"{' and '.join(means)} saved {savings.share:.1%} of the tokens in a sample"] = [
             Bar("as Python", savings.plain_tokens, 1, "changed"),
-            Bar("as stored", savings.stored_tokens, share),
+            Bar("as stored", savings.stored_tokens, 1 - savings.share),
         ]
     sampled = examples(place, manifest, max(-(-splits["train"].rows // _SAMPLE_ROWS), 1))
     return _fill(

@@ -41,7 +41,7 @@ configs:
 
 Rows of up to {manifest.seq_length:,} tokens, made by codetune for {code(manifest.model.id)}.
 The fingerprint is `{manifest.fingerprint}`.{parent}
-{_SPY if manifest.settings.get("spy") else ""}
+{_SPY if manifest.holds_spy else ""}
 {table(["Split", "Documents", "Rows", "Tokens", "Shards"], counts)}
 
 ## Use

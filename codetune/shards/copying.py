@@ -12,7 +12,7 @@ from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
 from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, parse_manifest
-from codetune.shards.remote import Place
+from codetune.shards.place import Place
 from codetune.shards.uploading import Uploader
 from codetune.shards.verify import require_whole
 

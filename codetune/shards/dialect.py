@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.files import write_text
-from codetune.shards.tokenizer import read_json
+from codetune.files import read_json, write_text
 
 DIALECT = "codetune.json"
 

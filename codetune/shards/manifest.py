@@ -96,6 +96,10 @@ class Savings(_Record, frozen=True):
     plain_tokens: Number
     stored_tokens: Number
 
+    @property
+    def share(self) -> float:
+        return 1 - self.stored_tokens / max(self.plain_tokens, 1)
+
 
 class Manifest(_Record, frozen=True):
     format_version: Literal[1]
@@ -129,6 +133,22 @@ class Manifest(_Record, frozen=True):
     @property
     def ledger_files(self) -> list[str]:
         return sorted(path for path in self.files if path.startswith("documents/"))
+
+    @property
+    def tokens(self) -> int:
+        return sum(split.tokens for split in self.splits.values())
+
+    @property
+    def characters_per_token(self) -> float:
+        return sum(split.characters for split in self.splits.values()) / max(self.tokens, 1)
+
+    @property
+    def shard_bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+    @property
+    def holds_spy(self) -> bool:
+        return bool(self.documents.changed.get("spy"))
 
     @property
     def row_fill(self) -> float:

@@ -11,12 +11,12 @@ import orjson
 import tokenizers
 
 from codetune.errors import CodetuneError, first_line
-from codetune.files import write_text
+from codetune.files import read_json, write_text
 
 Json = dict[str, Any]
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
 _KEPT_SETTINGS = (
     "bos_token",
     "eos_token",
@@ -129,11 +129,6 @@ def load_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
         ) from error
 
 
-def read_json(path: Path) -> Json:
-    """A settings file of a model folder; empty if there is none."""
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
-
-
 def _load(folder: Path, name: str) -> Tokenizer:
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     if config.get("auto_map"):
@@ -143,7 +138,7 @@ def _load(folder: Path, name: str) -> Tokenizer:
         )
     if (folder / "tokenizer.json").exists():
         definition = orjson.loads((folder / "tokenizer.json").read_bytes())
-    elif any((folder / file).exists() for file in _OLDER_FILES):
+    elif any((folder / file).exists() for file in OLDER_FILES):
         definition = _converted(folder, config)
     else:
         raise CodetuneError(f"{name} has no tokenizer.json. Name a model or a folder that has a tokenizer.")

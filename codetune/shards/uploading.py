@@ -10,7 +10,7 @@ from typing import Any
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.shards.network import is_web_url, limit_hub_waits, with_retries
-from codetune.shards.remote import Place
+from codetune.shards.place import Place
 
 log = logging.getLogger(__name__)
 

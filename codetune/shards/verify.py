@@ -12,8 +12,8 @@ from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.card import CARD
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest, Shard, inside
+from codetune.shards.place import Place
 from codetune.shards.reader import map_shard
-from codetune.shards.remote import Place
 from codetune.shards.rows import ContentHash
 from codetune.shards.tokenizer import FILES, Tokenizer, load_tokenizer
 

@@ -1,11 +1,9 @@
 """SPy's placeholders, after SimPy (Sun et al., "AI Coders Are Among Us", ISSTA 2024)."""
 
-VERSION = 1
-
 BLOCK_START, BLOCK_END, LINE_SEP, CONCAT = "<block_start>", "<block_end>", "<line_sep>", "<concat>"
 
 # Each placeholder with the Python text that it stands for, which is where its embedding starts.
-# The order gives the token ids, so a new one goes at the end, with a new VERSION.
+# The order gives the token ids, so a new one goes at the end. A folder's manifest lists those that it has.
 PLACEHOLDERS = {
     BLOCK_START: ":\n   ",
     BLOCK_END: "\n\n",

@@ -139,9 +139,9 @@ def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState
     else:
         lost = stale + [path for path in results if path.name == FINAL or _has_steps(path)]
     if lost and not settings.overwrite:
-        cure = (
-            "Pass --overwrite to replace it" if settings.resume or start else "Pass --resume or --overwrite"
-        )
+        cure = "Pass --overwrite to replace it" if start else "Pass --resume or --overwrite"
+        if settings.resume:
+            cure = "Pass --overwrite in place of --resume to start again"
         raise CodetuneError(f"{lost[-1]} is from an earlier run. {cure}, or choose another --out.")
     if any(model.resolve().is_relative_to(path.resolve()) for path in [*stale, out / FINAL]):
         raise CodetuneError(f"--model lies in {out}, and this run would replace it. Choose another --out.")

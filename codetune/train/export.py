@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from codetune.files import PARTIAL, write_text
+from codetune.files import PARTIAL, read_json, write_text
 from codetune.markdown import code, table
 from codetune.shards.dialect import Dialect, read_dialect, write_dialect
-from codetune.shards.tokenizer import Tokenizer, read_json
+from codetune.shards.tokenizer import Tokenizer
 from codetune.train.checkpoints import FINAL, RunState
 from codetune.train.inputs import Inputs
 from codetune.train.plan import Plan
@@ -56,7 +56,7 @@ def _dialect(inputs: Inputs) -> Dialect:
     tokens = sum(folder.manifest.splits["train"].tokens for folder in inputs.folders)
     before = read_dialect(inputs.model.folder) or Dialect()
     return Dialect(
-        spy=any(manifest.documents.changed.get("spy") for manifest in code) if code else before.spy,
+        spy=any(manifest.holds_spy for manifest in code) if code else before.spy,
         chat=2 * sum(manifest.splits["train"].tokens for manifest in code) <= tokens,
     )
 

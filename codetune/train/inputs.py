@@ -8,8 +8,8 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.options import refuse_unused
 from codetune.shards.dialect import Dialect, read_dialect
 from codetune.shards.manifest import Manifest
-from codetune.shards.models import ModelFiles, find_model, looks_like_hub_id
-from codetune.shards.remote import Place, local_files
+from codetune.shards.model_files import ModelFiles, find_model, looks_like_hub_id
+from codetune.shards.place import Place, local_files
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.shards.verify import checked_tokenizer
 from codetune.train.checkpoints import earlier_revision
@@ -104,8 +104,8 @@ def _open_folders(settings: TrainSettings) -> list[Folder]:
         if any(folder.label == label for folder in folders):
             label = f"{label}-{len(folders) + 1}"
         folders.append(Folder(label, place, path, manifest, checked_tokenizer(path, manifest)))
-    if settings.keep_best and not any(folder.manifest.splits["validation"].rows for folder in folders):
-        raise UsageError("--keep-best needs validation rows, and the shards have none. Leave it out.")
+    if not any(folder.manifest.splits["validation"].rows for folder in folders):
+        refuse_unused(settings, "on shards without validation rows", "keep_best", "eval_every")
     return folders
 
 

@@ -12,6 +12,7 @@ from transformers import (
 )
 
 from codetune.errors import CodetuneError, first_line
+from codetune.shards.model_files import ModelFiles
 from codetune.train.inputs import Inputs
 from codetune.train.new_tokens import grow_embeddings
 from codetune.train.settings import TrainSettings
@@ -24,45 +25,44 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
             files.id, revision=files.revision, trust_remote_code=settings.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        raise cannot_load(inputs.model.id, error) from error
+        raise _cannot_load(inputs.model.id, error) from error
 
 
 def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> PreTrainedModel:
     set_seed(settings.seed)
-    config = load_config(settings, inputs)
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    model: PreTrainedModel
+    if not settings.from_scratch:
+        model = load_pretrained(inputs.model, **options)
+        grow_embeddings(model, inputs)
+        return model
+    config, tokenizer = load_config(settings, inputs), inputs.tokenizer
+    text = config.get_text_config()
+    text.vocab_size = max(text.vocab_size, tokenizer.size)
+    for name in ("bos_token", "eos_token", "pad_token"):  # The config's ids are another tokenizer's.
+        setattr(text, f"{name}_id", tokenizer.ids.get(tokenizer.config.get(name, "")))
     try:
-        if settings.from_scratch:
-            config.get_text_config().vocab_size = max(
-                config.get_text_config().vocab_size, inputs.tokenizer.size
-            )
-            for name in ("bos_token", "eos_token", "pad_token"):  # The config's ids are another tokenizer's.
-                setattr(
-                    config.get_text_config(),
-                    f"{name}_id",
-                    inputs.tokenizer.ids.get(inputs.tokenizer.config.get(name, "")),
-                )
-            model = AutoModelForCausalLM.from_config(config, **options)
-            return model
+        return cast(PreTrainedModel, AutoModelForCausalLM.from_config(config, **options))
+    except (OSError, ValueError) as error:
+        raise _cannot_load(inputs.model.id, error) from error
+
+
+def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
+    try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            inputs.model.id,
-            revision=inputs.model.revision,
-            config=config,
+            files.id,
+            revision=files.revision,
             output_loading_info=True,
-            use_kernels=False,  # Or on a GPU, code from the Hub would replace the layers that were probed.
+            use_kernels=False,  # Or on a GPU, code from the Hub would replace some layers once training starts.
             **options,
         )
     except (OSError, ValueError) as error:
-        raise cannot_load(inputs.model.id, error) from error
-    model, report = loaded[0], loaded[1]
-    if missing := sorted(report["missing_keys"]):
+        raise _cannot_load(files.id, error) from error
+    if missing := sorted(loaded[1]["missing_keys"]):
         raise CodetuneError(
-            f"{inputs.model.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would start random. "
+            f"{files.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
             "Pass a whole causal language model as --model."
         )
-    grow_embeddings(model, inputs)
-    return cast(PreTrainedModel, model)
+    return cast(PreTrainedModel, loaded[0])
 
 
 def compile_layers(model: torch.nn.Module) -> None:
@@ -74,7 +74,7 @@ def compile_layers(model: torch.nn.Module) -> None:
         layer.compile(dynamic=True)
 
 
-def cannot_load(name: str, error: Exception) -> CodetuneError:
+def _cannot_load(name: str, error: Exception) -> CodetuneError:
     if "trust_remote_code" in str(error):
         return CodetuneError(
             f"{name} runs code from its repository. If you trust it, pass it as --model with --trust-remote-code."

@@ -79,15 +79,12 @@ class FastRows:
         else:
             matrices = [layer.weight for layer in embedding_layers(self._model)]
         if self._stretch != 1:
-            self._before = {
-                matrix: partitions.exact_weights(matrix)[self._rows].clone() for matrix in matrices
-            }
+            self._before = {matrix: partitions.exact_rows(matrix, self._rows) for matrix in matrices}
 
     def after_step(self) -> None:
         for matrix, rows in self._before.items():
-            weights = partitions.exact_weights(matrix)
-            weights[self._rows] = rows.add_(weights[self._rows] - rows, alpha=self._stretch)
-            partitions.set_exact_weights(matrix, weights)
+            rows.add_(partitions.exact_rows(matrix, self._rows) - rows, alpha=self._stretch)
+            partitions.set_exact_rows(matrix, self._rows, rows)
 
 
 def _rate(model: Any, plan: Plan) -> float:

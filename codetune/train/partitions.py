@@ -1,4 +1,4 @@
-"""Reads and writes a whole parameter, however DeepSpeed has shared it out. Every rank must make each call."""
+"""Reads and writes a parameter, however DeepSpeed has shared it out. Every rank must make each call."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,37 +16,58 @@ def gathered(parameter: Any) -> AbstractContextManager[Any]:
     return context
 
 
-def exact_weights(parameter: Any) -> torch.Tensor:
-    """The fp32 weights that the optimiser updates. ZeRO keeps them apart from those that the model uses."""
-    if not _has_copy(parameter):
-        return torch.as_tensor(parameter.data)
-    from deepspeed.utils import safe_get_full_fp32_param
-
-    return torch.as_tensor(safe_get_full_fp32_param(parameter))
+def exact_rows(parameter: Any, rows: slice) -> torch.Tensor:
+    """A copy of the fp32 weights that the optimiser updates. ZeRO keeps those apart from the ones in use."""
+    if not _is_shared_out(parameter):
+        return torch.clone(parameter.data[rows])
+    shape = getattr(parameter, "ds_shape", parameter.shape)
+    own, there, here = _own_part(parameter, rows)
+    values = torch.zeros(len(range(shape[0])[rows]), shape[1], dtype=torch.float32, device=_device())
+    values.view(-1)[here] = own[there]
+    torch.distributed.all_reduce(values)
+    return values
 
 
 @torch.no_grad()
-def set_exact_weights(parameter: Any, weights: torch.Tensor) -> None:
-    if _has_copy(parameter):
-        _set_copy(parameter, weights)
+def set_exact_rows(parameter: Any, rows: slice, values: torch.Tensor) -> None:
+    if _is_shared_out(parameter):
+        own, there, here = _own_part(parameter, rows)
+        own[there] = values.view(-1)[here]
+        if hasattr(parameter, "ds_id"):  # With offload, `own` is a copy.
+            from deepspeed.utils import safe_set_local_fp32_param
+
+            safe_set_local_fp32_param(parameter, own)
     with gathered(parameter):
-        parameter.data.copy_(weights)
+        parameter.data[rows] = values.to(parameter.dtype)
 
 
-def _has_copy(parameter: Any) -> bool:
-    return hasattr(parameter, "ds_id") or hasattr(parameter, "get_full_hp_param")
+def _is_shared_out(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
 
 
-def _set_copy(parameter: Any, weights: torch.Tensor) -> None:
-    from deepspeed import utils
+def _own_part(parameter: Any, rows: slice) -> tuple[torch.Tensor, slice, slice]:
+    """This rank's stretch of the flat fp32 weights; where `rows` lie in that, and where it lies in them.
 
-    if not hasattr(parameter, "ds_id"):
-        utils.safe_set_full_fp32_param(parameter, weights)
-        return
-    # At stage 3 that call fails unless the ranks divide the size, since the last one's part is padded.
-    local = utils.safe_get_local_fp32_param(parameter)
-    own = weights.flatten()[torch.distributed.get_rank(parameter.ds_process_group) * len(local) :][
-        : len(local)
-    ]
-    local[: len(own)] = own
-    utils.safe_set_local_fp32_param(parameter, local)
+    DeepSpeed's public calls would gather the whole matrix, which is gigabytes, at every step.
+    """
+    from deepspeed.utils import safe_get_local_fp32_param
+
+    if hasattr(parameter, "ds_id"):
+        own = safe_get_local_fp32_param(parameter)
+        offset = torch.distributed.get_rank() * len(own)
+    elif mapping := parameter._hp_mapping:
+        own, offset = mapping.get_hp_fragment(), mapping.lp_fragment_address.start
+    else:
+        own, offset = torch.empty(0), 0
+    height, width = getattr(parameter, "ds_shape", parameter.shape)
+    first, last = (row * width for row in rows.indices(height)[:2])
+    start, end = max(first, offset), min(last, offset + len(own))
+    if start >= end:
+        return own.detach(), slice(0), slice(0)
+    return own.detach(), slice(start - offset, end - offset), slice(start - first, end - first)
+
+
+def _device() -> str:
+    from deepspeed import get_accelerator
+
+    return str(get_accelerator().current_device_name())

@@ -47,7 +47,8 @@ class Plan:
     @property
     def warmup_steps(self) -> int:
         """A share is rounded down, because a warm-up's first step has a rate of 0 and a short run may have no other."""
-        return int(self.settings.warmup * (self.steps if self.settings.warmup < 1 else 1))
+        amount = self.settings.warmup_amount
+        return int(amount * (self.steps if amount < 1 else 1))
 
     def is_due(self, every: Interval, step: int) -> bool:
         return (
@@ -57,7 +58,7 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint to be this run's, under the name of the option to check."""
         names = ["cross_document_attention", "from_scratch", "lora_rank", "lora_alpha", "lora_dropout"]
-        names += ["new_token_rate", "lr_scheduler", "warmup", "weight_decay", "seed", "keep_best"]
+        names += ["new_token_rate", "lr_scheduler", "weight_decay", "seed", "keep_best"]
         return {
             "shards": [folder.manifest.fingerprint for folder in self.inputs.folders],
             "weight": list(self.settings.weight),
@@ -69,6 +70,7 @@ class Plan:
             "trainer_arg": sorted(self.settings.trainer_arg),
             "global_batch": self.order.global_batch,
             "learning_rate": self.settings.peak_learning_rate,
+            "warmup": self.settings.warmup_amount,
             "zero": self.hardware.zero,
             "precision": self.hardware.precision,
             **{name: getattr(self.settings, name) for name in names},
@@ -101,9 +103,9 @@ def make_plan(settings: TrainSettings, inputs: Inputs, hardware: Hardware, resum
     draws = draws_per_epoch(rows, [split.tokens for split in splits], settings.weight)
     order = Order(rows, draws, global_batch, settings.seed)
     steps = settings.max_steps or math.ceil((settings.epochs or 1) * order.steps_per_epoch)
-    if settings.warmup >= steps == 1:
+    if settings.warmup_amount >= steps == 1:
         raise UsageError("--warmup would take the run's only step, at a rate of 0. Leave it out.")
-    if settings.warmup >= steps:
+    if settings.warmup_amount >= steps:
         log.warning("The run ends after %d steps, before its --warmup does.", steps)
     return Plan(settings, inputs, hardware, order, global_batch // at_once, steps)
 

@@ -30,6 +30,7 @@ Scheduler = Literal[
 ]
 
 DEFAULT_ACCUMULATION = 8
+_WARMUP = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,9 @@ class TrainSettings:
         None, "Optimiser", "The peak for tokens that are new to the model. By default, far higher.", low=0
     )
     lr_scheduler: Scheduler = option("cosine", "Optimiser", "How the rate moves after the warm-up.")
-    warmup: float = option(0.03, "Optimiser", "Steps, or below 1 a share of the run.", low=0)
+    warmup: float | None = option(
+        None, "Optimiser", f"Steps, or below 1 a share. By default, {_WARMUP}.", low=0
+    )
     weight_decay: float = option(0.05, "Optimiser", "AdamW's, for all but norms and biases.", low=0)
     seed: int = option(0, "Optimiser", "Decides the order of the rows, and dropout.", low=0, high=2**32 - 1)
 
@@ -119,14 +122,24 @@ class TrainSettings:
             refuse_unused(self, "without --lora-rank", "lora_alpha", "lora_dropout")
         if self.lr_scheduler == "constant" and self.warmup:
             refuse_unused(self, "with --lr-scheduler constant, unlike constant_with_warmup", "warmup")
+        if len(self.shards) == 1:
+            refuse_unused(self, "with one --shards", "weight")
+        if (shape := _SHAPES.get(self.lr_scheduler)) and "lr_scheduler_kwargs" not in str(self.trainer_arg):
+            raise UsageError(
+                f"--lr-scheduler {self.lr_scheduler} needs its shape. Add --trainer-arg 'lr_scheduler_kwargs={shape}'."
+            )
         if self.learning_rate == 0:
             refuse_unused(self, "with --learning-rate 0", "new_token_rate")
-        if self.warmup > 1 and self.warmup % 1:
+        if self.warmup_amount > 1 and self.warmup_amount % 1:
             raise UsageError(f"--warmup takes whole steps or a share below 1, not {self.warmup}.")
         if self.trust_remote_code and not self.model:
             raise UsageError(
                 "--trust-remote-code needs --model, so that you choose whose code runs, not a manifest."
             )
+
+    @property
+    def warmup_amount(self) -> float:
+        return _WARMUP if self.warmup is None else self.warmup
 
     @property
     def peak_learning_rate(self) -> float:
@@ -135,6 +148,8 @@ class TrainSettings:
         return 2e-4 if self.lora_rank else 5e-5
 
 
+# Without these, the one never restarts and the other is linear.
+_SHAPES = {"cosine_with_restarts": '{"num_cycles": 3}', "polynomial": '{"power": 2}'}
 _EXCLUSIVE = [
     ("epochs", "max_steps"),
     ("gradient_accumulation", "global_batch"),

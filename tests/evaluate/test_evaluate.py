@@ -1,16 +1,19 @@
 import itertools
 import json
 import math
+import shutil
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from codetune.evaluate.execution import passes
 from codetune.evaluate.solving import pass_at
+from codetune.evaluate.tasks import Task
 from tests import tiny
 from tests.train.conftest import Run
 
@@ -153,3 +156,49 @@ def test_options_that_cannot_act_are_errors(codetune, model):
     codetune("evaluate", "--model", model, "--benchmark", tiny.write_jsonl("a.jsonl", TEXTS)).refused(
         "HumanEval"
     )
+
+
+def test_a_model_with_idioms_is_judged_on_its_own_tokens_whatever_the_folder(
+    evaluate, shards, make_shards, learn
+):
+    own = make_shards(TEXTS, idioms=20)
+    model = learn(own, steps=2)
+    assert evaluate("--model", model, "--dataset", shards) == evaluate("--model", model, "--dataset", own)
+
+
+def test_of_a_source_with_splits_the_held_out_one_is_scored(evaluate, tokenizer):
+    model = tiny.save_model(Path("long"), tokenizer, max_position_embeddings=1024)
+    Path("data").mkdir()
+    tiny.write_jsonl("data/train.jsonl", TEXTS[:2])
+    tiny.write_jsonl("data/test.jsonl", TEXTS[2:4])
+    assert evaluate("--model", model, "--dataset", "data") == evaluate(
+        "--model", model, "--dataset", "data/test.jsonl"
+    )
+
+
+def test_a_model_with_missing_weights_gets_no_score(codetune, model, make_shards):
+    file = Path(shutil.copytree(model, "part"), "model.safetensors")
+    save_file({name: value for name, value in load_file(file).items() if "layers.1" not in name}, file)
+    codetune("evaluate", "--model", "part", "--dataset", make_shards(TEXTS, spy=False)).refused("lacks")
+
+
+def test_the_table_says_how_each_model_was_asked_and_what_was_cut_short(codetune, evaluate, model):
+    (Path(shutil.copytree(model, "base")) / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    flags = ("--model", model, "--model", "base", "--benchmark", tiny.write_jsonl("t.jsonl", TASKS))
+    flags += ("--max-new-tokens", 1, "--overwrite")
+    outcome = codetune("evaluate", *flags).ok()
+    assert "--no-chat" in outcome.err
+    assert [line[-7:] for line in outcome.out.splitlines()[1:]] == ["as code", "in chat"]
+    assert [(own["chat"], own["cut_short"]) for own in evaluate(*flags, "--no-chat")] == [(False, 1)] * 2
+
+
+def test_right_answers_pass_in_the_shapes_that_models_give_them():
+    task = Task(1, "def f():\n    pass\n", "assert f() == 1", "f")
+    answer = "from __future__ import annotations\nimport dataclasses\n@dataclasses.dataclass\n"
+    answer += "class A:\n    b: int = 1\ndef f():\n    return A().b\n"
+    assert passes(task.solution_in_answer(f"Here:\n```python\n{answer}```") + task.tests, 30)
+    own = "def f():\n    return 1\n"
+    for rest in ("```\nThis", "class Test("):
+        assert Task(1, "", "", None).solution_in_code(own + rest) == own

@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from codetune.spy.lexing import State, advance
+from codetune.evaluate.generation import code_request
+from codetune.evaluate.speaker import Speaker
+from codetune.shards.model_files import find_model
+from codetune.spy.following import State, advance
+from tests import tiny
 
 PROGRAM = 'def total(data, size):\n    """Add the data."""\n    if size >= 0:\n        return data\n    return None\n'
 SIGNATURE = PROGRAM[: PROGRAM.index("    if")]
@@ -60,3 +64,13 @@ def test_sampling_options_need_a_temperature(codetune, model):
 def test_a_model_that_was_saved_again_without_its_note_still_answers_in_python(codetune, tuned):
     shutil.copytree(tuned, "saved", ignore=shutil.ignore_patterns("codetune.json"))
     assert codetune("generate", "--model", "saved", "--prompt", SIGNATURE).ok().out == PROGRAM
+
+
+@pytest.mark.parametrize("spy", [True, False])
+def test_a_prompt_that_ends_inside_an_idiom_is_read_as_in_training(make_shards, spy):
+    folder = make_shards([tiny.program(number) for number in range(30)], spy=spy, idioms=60)
+    speaker, text = Speaker(find_model(str(folder)), trust_remote_code=False), tiny.program(0)
+    trained = folder.ids(folder.kept[0])
+    for end in (index + 1 for index, character in enumerate(text) if character in "\n(."):
+        ids = code_request(speaker, text[:end]).ids
+        assert ids == trained[: len(ids)], text[:end]

@@ -24,7 +24,7 @@ TEXTS = [tiny.program(number % 2900) for number in range(3000)]
 SMALL_UNITS = """
 import signal
 from codetune.cli import main
-from codetune.preprocess.sources import jsonl
+from codetune.preprocess.sources import json_records
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 jsonl.UNIT_BYTES = 30_000
 main()
@@ -158,9 +158,9 @@ def test_a_task_that_outlives_its_run_cannot_write_into_the_next(attempt, prepar
         mapping.write_array(late[0][0].scratch.tokens(0), np.zeros(9999, "<u2"))
 
     late = []
-    monkeypatch.setattr("codetune.preprocess.pipeline.map_unit", interrupted)
+    monkeypatch.setattr("codetune.preprocess.scheduling.map_unit", interrupted)
     assert attempt(["old = 1\n"], "--no-spy").code == 1
-    monkeypatch.setattr("codetune.preprocess.pipeline.map_unit", overtaken)
+    monkeypatch.setattr("codetune.preprocess.scheduling.map_unit", overtaken)
     assert prepare(["new = 2\n"], "--no-spy").texts() == ["new = 2\n"]
 
 

@@ -216,6 +216,11 @@ def test_a_downloaded_datasets_test_split_is_not_trained_on(prepare):
     assert prepare("data", *PLAIN).texts() == ["train-00000"]
     assert prepare("data", *PLAIN, "--split", "test").texts() == ["test"]
     assert len(prepare("data", *PLAIN, "--split", "all").kept) == 3
+    assert (
+        prepare("data/*.jsonl", *PLAIN).texts()
+        == prepare("data", *PLAIN, "--include", "*.jsonl").texts()
+        == ["train-00000"]
+    )
     both = prepare("data", "--no-spy", "--validation-dataset", "data")
     assert [(row["split"], row["location"]) for row in both.kept] == [
         ("validation", "validation.jsonl:1"),

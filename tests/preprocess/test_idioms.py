@@ -1,6 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
+from codetune.preprocess import idioms
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
 
@@ -65,3 +66,29 @@ def test_a_model_with_idioms_still_answers_in_python(codetune, make_shards, lear
 def test_too_little_to_learn_from_is_told(attempt):
     attempt(["x = 1\n", "y = 2\n"], "--idioms", 9).refused("no idiom")
     assert "too small to teach SPy" in attempt(RECORDS).ok().out
+
+
+def test_held_out_text_gives_no_idiom_though_the_training_source_has_it_too(prepare):
+    held = [{"content": f"qqq.jjj({n})\n" * 99, "repo": str(n)} for n in range(9)]
+    folder = prepare(
+        held + RECORDS, "--idioms", 200, "--validation-dataset", tiny.write_jsonl("held.jsonl", held)
+    )
+    assert "qq" not in "".join(idioms_of(folder))
+
+
+@pytest.mark.parametrize("flags", [(), ("--sample", 0.3), ("--max-tokens", 3000)])
+def test_the_sample_holds_no_document_that_validation_size_takes(prepare, monkeypatch, flags):
+    seen, owners = [], idioms._owners
+    monkeypatch.setattr(idioms, "_owners", lambda documents: (seen.extend(documents), owners(documents))[1])
+    broken = [{"content": f"print 'old {n}'\n", "path": "old.py"} for n in range(40)]
+    folder = prepare(
+        broken + [r | {"path": "a.py"} for r in RECORDS], "--idioms", 9, "--validation-size", 20, *flags
+    )
+    training = {row["content_hash"] for row in folder.kept if row["split"] == "train"}
+    assert seen
+    assert {document.content_hash for document in seen} <= training
+
+
+def test_reused_idioms_are_not_credited_to_spy(attempt, prepare):
+    folder = prepare(RECORDS, "--idioms", 9, out="first")
+    assert "SPy with idioms saved" in attempt(RECORDS, "--tokenizer", folder).ok().out

@@ -121,3 +121,34 @@ def test_wrong_paths_and_broken_files_are_named(attempt):
 def test_options_that_a_source_cannot_use_are_errors(attempt):
     for flags in (["--revision", "main"], ["--split", "test"], ["--subset", "a"], ["--data-dir", "a"]):
         attempt(TEXTS, *flags).refused(flags[0], "no effect", code=2)
+    pq.write_table(pa.table({"content": TEXTS}), "a.parquet")
+    attempt("a.parquet", "--encoding", "cp1252").refused("--encoding", "no effect", code=2)
+    attempt("a.parquet", "--dry-run", "--cluster", "tcp://127.0.0.1:1").refused("--cluster", code=2)
+    attempt("a.parquet", "--filters", "none", "--max-line-length", 1000).refused("no effect", code=2)
+    for flag in ("--spy", "--spy-check", "--require-syntax"):
+        attempt("a.parquet", "--language", "java", flag).refused(flag, "only on Python", code=2)
+
+
+def test_another_language_gets_no_spy_and_a_misspelled_one_a_warning(attempt, prepare):
+    folder = prepare(["class A { int size; }\n"], "--language", "java", "--fim-rate", 1)
+    assert "<def_stmt>" not in folder.manifest["tokenizer"]["added_tokens"]
+    assert "spelling" in attempt(TEXTS, "--language", "pyhton", "--overwrite").ok().err
+
+
+def test_exclude_also_drops_records_by_their_path(prepare):
+    records = [{"content": f"x = {n}\n", "path": path} for n, path in enumerate(["a.py", "src/tests/b.py"])]
+    assert prepare(records, "--exclude", "tests/").dropped == {"excluded": 1}
+
+
+def test_require_syntax_drops_what_does_not_parse_and_has_no_language(prepare):
+    assert prepare(["x = 1\n", "def (:"]).dropped == {}
+    assert prepare(["x = 1\n", "def (:"], "--require-syntax").dropped == {"syntax_error": 1}
+
+
+def test_a_validation_file_is_read_whole_whatever_chooses_the_training_files(attempt, prepare):
+    write_tree({"project/src/a.py": "a = 1\n", "project/b.py": "b = 1\n"})
+    flags = ("--data-dir", "src", "--include", "*.py", "--validation-dataset", "held.jsonl")
+    tiny.write_jsonl("held.jsonl", ["c = 1\n"])
+    assert prepare("project", "--no-spy", *flags).texts() == ["c = 1\n", "a = 1\n"]
+    tiny.write_jsonl("held.jsonl", [" "])
+    attempt("project", *flags, "--overwrite").refused("held.jsonl", "dropped")

@@ -7,7 +7,7 @@ import pytest
 
 from codetune import CodetuneError
 from codetune.shards import copy_folder, read_examples
-from codetune.shards.remote import Place
+from codetune.shards.place import Place
 from tests import tiny
 from tests.conftest import run_process
 from tests.hub import Repo, running_hub

@@ -9,10 +9,11 @@ from codetune.preprocess.curation import filters, minhash, secrets
 from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.document import Document, draw
 from codetune.preprocess.languages import PYTHON, canonical, language_of_path
+from codetune.preprocess.patterns import patterns
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.spy import decode_leniently, encode
 from codetune.spy.judging import same_program
-from codetune.spy.syntax import SourceError, is_python
+from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
 
 _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
 
@@ -67,6 +68,8 @@ def _screen(document: Document, settings: PreprocessSettings) -> str | None:
         return "empty"
     if wanted and document.language != wanted:
         return "other_language"
+    if settings.exclude and document.path and patterns(settings.exclude).match_file(document.path):
+        return "excluded"
     if settings.license and not filters.is_allowed(document.licenses, settings.license):
         return "license"
     if document.conversation:
@@ -92,14 +95,16 @@ def _draw_lots(document: Document, settings: PreprocessSettings, held_out: bool)
 
 def _rewrite(document: Document, settings: PreprocessSettings) -> str | None:
     """Turns Python into SPy, or only checks it."""
-    if document.language != PYTHON:
-        return None
+    if document.language != PYTHON:  # Text of no known language has failed to parse.
+        return "syntax_error" if settings.require_syntax and document.language is None else None
+    if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):
+        return "too_large"
     if not settings.spy:
         return "syntax_error" if settings.require_syntax and not is_python(document.text) else None
     try:
         spy = encode(document.text)
     except SourceError:
-        return "syntax_error" if settings.require_syntax else None
+        return None if settings.require_syntax is False else "syntax_error"
     if settings.spy_check and (reason := _round_trip_fault(document.text, spy)):
         return reason
     document.change(spy, "spy")

@@ -49,13 +49,13 @@ def _long_lines(text: str, settings: PreprocessSettings) -> str | None:
             map(len, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n"))
         )
         lines, longest, total = len(lengths), max(lengths), sum(lengths)
-    if longest > settings.max_line_length:
+    if longest > settings.amount("max_line_length"):
         return "long_line"
-    return "long_mean_line" if total > settings.max_mean_line_length * lines else None
+    return "long_mean_line" if total > settings.amount("max_mean_line_length") * lines else None
 
 
 def _few_letters(text: str, settings: PreprocessSettings) -> str | None:
-    needed, data = settings.min_alphanumeric * len(text), text.encode()
+    needed, data = settings.amount("min_alphanumeric") * len(text), text.encode()
     enough_in_ascii = len(data) - len(data.translate(None, _ALPHANUMERIC)) >= needed
     return None if enough_in_ascii or sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
 

@@ -10,34 +10,47 @@ import orjson
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.options import refuse_unused
-from codetune.preprocess.settings import CHAT_COLUMNS, PreprocessSettings
+from codetune.preprocess.settings import CHAT_COLUMNS, NOWHERE, PreprocessSettings
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.local import is_local, open_local
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress
-from codetune.shards.models import looks_like_hub_id
+from codetune.shards.model_files import looks_like_hub_id
 from codetune.shards.network import is_url, shown
 from codetune.units import size_text
 
 log = logging.getLogger(__name__)
 
 
-def open_sources(settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool) -> list[Source]:
-    """The validation source comes first, so that its documents are the copies that stay."""
-    named = [(name, "validation") for name in _separated(settings.validation_dataset or "")]
-    named += [(name, "train") for entry in settings.dataset for name in _separated(entry)]
-    if not any(split == "train" for _, split in named):
+def open_sources(
+    settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool, role: str = "train"
+) -> list[Source]:
+    """The validation source comes first, so that its documents are the copies that stay. `role` is --dataset's."""
+    names = [name for entry in settings.dataset for name in _separated(entry)]
+    if not names:
         raise UsageError("--dataset is empty. Name a Hub dataset, a file or a folder.")
-    if all(is_local(name) or is_url(name) for name, _ in named):
+    if all(is_local(name) or is_url(name) for name in names):
         refuse_unused(settings, "without a Hub dataset", "subset", "revision")
-        if not any(Path(name).expanduser().is_dir() for name, _ in named):
+        if not any(Path(name).expanduser().is_dir() for name in names):
             refuse_unused(settings, "without a Hub dataset or a folder", "data_dir")
+    named = [(name, "validation") for name in _separated(settings.validation_dataset or "")]
+    named += [(name, role) for name in names]
     sources = [
-        _measured(_open(name, split, settings, on_progress if checksums else None)) for name, split in named
+        _measured(
+            _open(
+                name,
+                split,
+                settings if name in names else _apart(name, settings),
+                on_progress if checksums else None,
+            )
+        )
+        for name, split in named
     ]
-    if not any(source.has_splits for source in sources):
+    if not any(source.has_splits for source in sources[-len(names) :]):
         refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
+    if not any(source.has_text for source in sources):
+        refuse_unused(settings, "on parquet and Arrow", "encoding")
     if not any(source.holds_records for source in sources):
         refuse_unused(
             settings, "on source files, which have no columns", "text_column", "license", *CHAT_COLUMNS
@@ -58,7 +71,7 @@ def open_sources(settings: PreprocessSettings, on_progress: OnProgress, *, check
 
 def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
     """Every record of a small source, such as a benchmark. None may be unreadable."""
-    settings = PreprocessSettings(dataset=(name,), out=Path("shards"), text_column=WHOLE_RECORD, split=split)
+    settings = PreprocessSettings(dataset=(name,), out=NOWHERE, text_column=WHOLE_RECORD, split=split)
     source, records = _open(name, "train", settings, None), []
     for document in (document for unit in source.units() for document in unit.documents()):
         if document.dropped:
@@ -74,6 +87,12 @@ def _separated(entry: str) -> list[str]:
         return [entry]
     parts = re.split(r",(?=\s*\w+://)" if is_url(entry) else ",", entry)
     return [part.strip() for part in parts if part.strip()]
+
+
+def _apart(name: str, settings: PreprocessSettings) -> PreprocessSettings:
+    """For a validation source of its own, to which the options that choose a part of --dataset do not apply."""
+    settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
+    return replace(settings, include=(), exclude=()) if format_of(shown(name)) else settings
 
 
 def _open(name: str, split: str, settings: PreprocessSettings, on_checksums: OnProgress | None) -> Source:

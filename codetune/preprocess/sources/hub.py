@@ -9,12 +9,12 @@ from huggingface_hub import HfApi, HfFileSystem, RepoFolder, errors
 
 from codetune.errors import CodetuneError, first_line
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, PYTHON, canonical
+from codetune.preprocess.patterns import path_filter
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import records
 from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.splits import choose_split, holds_records
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.sources.walking import path_filter
 from codetune.shards import manifest
 from codetune.shards.network import limit_hub_waits
 
@@ -81,7 +81,13 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
         }
     )
     size = sum(file.size for file in files)
-    return Source(description, size, partial(records.chunks, files, settings), has_splits=True)
+    return Source(
+        description,
+        size,
+        partial(records.chunks, files, settings),
+        has_splits=True,
+        has_text=records.has_text(files),
+    )
 
 
 def _language_folder(api: HfApi, name: str, commit: str, settings: PreprocessSettings) -> str | None:

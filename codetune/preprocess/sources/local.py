@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.files import sha256_of
+from codetune.files import read_json, sha256_of
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, language_of_path
+from codetune.preprocess.patterns import path_filter
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import code_files, records
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.notebooks import is_notebook
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.sources.walking import LocalFile, path_filter, printable, walk
+from codetune.preprocess.sources.walking import LocalFile, printable, walk
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
-from codetune.shards.tokenizer import read_json
 
 
 def is_local(name: str) -> bool:
@@ -38,11 +38,12 @@ def open_local(
         files = [file for file in files if wanted(file.name)]
     if not files:
         raise CodetuneError(
-            f"{name} has no files to read. Check the path, --include, --exclude and .gitignore."
+            f"{name} has no files to read. Check the path, .gitignore, --exclude and --include, "
+            "which chooses among files; among records, --language does."
         )
     data = [DataFile(file.path, file.name, file.size) for file in _data_files(files, name)]
     has_splits, of_split = _is_saved_with_splits(path / (settings.data_dir or "")), None
-    if path.is_dir() and not settings.include and not has_splits:
+    if not has_splits:
         of_split = files_of_split(name, data, split, settings.split)
     decoded = [file.with_encoding(settings.encoding) for file in of_split or data]
     if names := {file.name for file in decoded}:
@@ -59,7 +60,14 @@ def open_local(
         partial(records.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
     )
     size = sum(file.size for file in files)
-    return Source(description, size, chunks, has_splits or bool(of_split), holds_records=bool(data))
+    return Source(
+        description,
+        size,
+        chunks,
+        has_splits or bool(of_split),
+        records.has_text(decoded) or not data,
+        bool(data),
+    )
 
 
 def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:

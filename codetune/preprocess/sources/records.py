@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import arrow, delimited, jsonl, parquet
-from codetune.preprocess.sources.datafile import DataFile, format_of
+from codetune.preprocess.sources import arrow, delimited, json_records, parquet
+from codetune.preprocess.sources.datafile import TEXT_FORMATS, DataFile, format_of
 from codetune.preprocess.sources.unit import Chunk
 
-_READERS = {"parquet": parquet.chunks, "arrow": arrow.chunks, "json": jsonl.chunks, "csv": delimited.chunks}
+_READERS = {
+    "parquet": parquet.chunks,
+    "arrow": arrow.chunks,
+    "json": json_records.chunks,
+    "csv": delimited.chunks,
+}
 
 
 def chunks(files: list[DataFile], settings: PreprocessSettings) -> Iterator[Chunk]:
@@ -17,3 +22,7 @@ def chunks(files: list[DataFile], settings: PreprocessSettings) -> Iterator[Chun
 
 def encodings(files: list[DataFile]) -> dict[str, str]:
     return {file.name: file.encoding for file in files if file.encoding != "utf-8"}
+
+
+def has_text(files: list[DataFile]) -> bool:
+    return any(format_of(file.name) in TEXT_FORMATS.values() for file in files)

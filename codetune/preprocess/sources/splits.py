@@ -22,7 +22,7 @@ def holds_records(name: str) -> bool:
 def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> str:
     """`role` is what the source is for. --split is for training, so validation takes a held-out split first."""
     if role == "validation" and (own := [split for split in ("validation", "test") if split in offered]):
-        log.info("Validating on the %s split of %s.", own[0], name)
+        log.info("Taking the %s split of %s as held-out data.", own[0], name)
         return own[0]
     if asked not in (*offered, "all"):
         raise CodetuneError(

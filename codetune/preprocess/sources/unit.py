@@ -57,6 +57,7 @@ class Source:
     size: int
     chunks: Callable[[], Iterator[Chunk]]
     has_splits: bool
+    has_text: bool  # Files that have an encoding.
     holds_records: bool = True
     kind: str = "code"  # These four are taken from its first unit.
     note: str = ""

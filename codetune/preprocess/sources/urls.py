@@ -7,13 +7,13 @@ from functools import partial
 from urllib.parse import unquote, urlsplit
 
 from codetune.errors import CodetuneError
+from codetune.preprocess.patterns import path_filter
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import records
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.fetching import version_of
 from codetune.preprocess.sources.splits import files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.sources.walking import path_filter
 from codetune.shards import manifest
 from codetune.shards.network import explained, filesystem_of, is_web_url, shown
 
@@ -28,14 +28,13 @@ def open_url(url: str, split: str, settings: PreprocessSettings) -> Source:
         raise
     except Exception as error:  # Each client has errors of its own.
         raise explained(shown(url), error) from error
-    wanted, of_split = path_filter(settings), None
+    wanted = path_filter(settings)
     files = [f for f in files if holds_records(f.name) and wanted(f.name) and not _HIDDEN.search(f.name)]
     if not files:
         raise CodetuneError(
             f"{shown(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
         )
-    if not glob.has_magic(url) and not settings.include:
-        of_split = files_of_split(shown(url), files, split, settings.split)
+    of_split = files_of_split(shown(url), files, split, settings.split)
     files = [file.with_encoding(settings.encoding) for file in of_split or files]
     description = manifest.Source.model_validate(
         {
@@ -46,7 +45,9 @@ def open_url(url: str, split: str, settings: PreprocessSettings) -> Source:
         }
     )
     size = sum(file.size for file in files)
-    return Source(description, size, partial(records.chunks, files, settings), has_splits=bool(of_split))
+    return Source(
+        description, size, partial(records.chunks, files, settings), bool(of_split), records.has_text(files)
+    )
 
 
 def _list(url: str) -> tuple[list[DataFile], str | None]:

@@ -1,14 +1,12 @@
 """Lists the files of a folder as git would show them, in an order that no file system changes."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import pathspec
 
-from codetune.errors import UsageError
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards.destination import WORK
 
 Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
@@ -20,22 +18,6 @@ class LocalFile(NamedTuple):
     size: int
     repo: str | None = None
     name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
-
-
-def path_filter(settings: PreprocessSettings) -> Callable[[str], bool]:
-    """Whether --include and --exclude let a path through."""
-    try:
-        include, exclude = (
-            pathspec.GitIgnoreSpec.from_lines(lines) for lines in (settings.include, settings.exclude)
-        )
-    except ValueError as error:
-        raise UsageError(
-            f"--include or --exclude has a bad pattern ({error}). Write it as in .gitignore."
-        ) from error
-    return lambda path: (
-        (not settings.include or include.match_file(path))
-        and not (settings.exclude and exclude.match_file(path))
-    )
 
 
 def walk(root: Path, out: Path) -> Iterator[LocalFile]:

@@ -5,22 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from codetune.errors import CodetuneError, first_line
+from codetune.files import read_json
 from codetune.shards.dialect import DIALECT
 from codetune.shards.manifest import MANIFEST, read_manifest
 from codetune.shards.network import is_url, limit_hub_waits
-from codetune.shards.remote import Place, local_files
-from codetune.shards.tokenizer import FILES, read_json
+from codetune.shards.place import Place, local_files
+from codetune.shards.tokenizer import FILES, OLDER_FILES
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 _SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json", DIALECT]
-_OLDER_FILES = [
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.txt",
-]
+_OLDER_FILES = [*OLDER_FILES, "merges.txt", "added_tokens.json"]
 
 
 @dataclass(frozen=True)

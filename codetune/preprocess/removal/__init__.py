@@ -15,8 +15,8 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
 from codetune.preprocess.accounting import pieces_column
 from codetune.preprocess.planning import Window
+from codetune.preprocess.removal.selection import Selection, select
 from codetune.preprocess.results import Removal
-from codetune.preprocess.selection import Selection, select
 from codetune.preprocess.settings import RemoveSettings
 from codetune.preprocess.sharding import PLACEMENT, Sequences, joined, write_sequences
 from codetune.progress import OnProgress, Progress
@@ -24,8 +24,8 @@ from codetune.shards import destination
 from codetune.shards.finish import Tally, finish_folder
 from codetune.shards.ledger import PIECE, read_ledger, write_ledger
 from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
+from codetune.shards.place import Place, local_files
 from codetune.shards.reader import map_shard
-from codetune.shards.remote import Place, local_files
 from codetune.shards.rows import Array, ends
 from codetune.shards.verify import require_whole
 from codetune.shards.writer import shard_path
@@ -71,7 +71,7 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
     return Removal(
         documents=len(selection.ids),
         stored=manifest.documents.kept - new.documents.kept,
-        tokens=sum(shard.tokens for shard in manifest.shards) - sum(shard.tokens for shard in shards),
+        tokens=manifest.tokens - new.tokens,
         copies=selection.copies,
         unmatched=selection.unmatched,
         fingerprint=new.fingerprint,
