@@ -42,6 +42,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_typed(name: str, value: object) -> str:
+    """A setting as it would stand on the command line."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"no {flag(name)}" if value in (None, []) else f"{flag(name)} {value}"
+
+
 def check_options(settings: Any) -> None:
     """Enforces each field's range and choices, and takes a lone string for a tuple or a path."""
     for field in dataclasses.fields(settings):

@@ -114,6 +114,7 @@ def test_the_config_file_and_the_python_of_the_docs_run_and_type_check(shell):
     shell("codetune train --config run.toml")
     exec(blocks("format.md", "python")[0], names := {})
     assert names["rows"].to_pylist() == tiny.Folder("shards").rows()
+    exec(*blocks("curation.md", "python"), {})
     shutil.rmtree("shards")
     shutil.rmtree("checkpoints")
     Path("script.py").write_text(*blocks("python.md", "python"))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from typing import Annotated
 
@@ -12,6 +13,8 @@ from codetune.cli import evaluate, folders, generate, inspect, preprocess, spy, 
 from codetune.cli.flags import GroupedCommand
 from codetune.errors import CodetuneError, UsageError, first_line
 
+_TEMPORARY = r"\.[0-9a-f]{8}\.partial$"  # The end of a name that `written_whole` made.
+
 app = typer.Typer(
     help="Preprocess code into packed shards, then fine-tune a model on them.",
     no_args_is_help=True,
@@ -19,10 +22,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command("preprocess", cls=GroupedCommand)(preprocess.command)
+app.command("preprocess", cls=GroupedCommand, short_help="Turn a corpus into a folder of shards.")(
+    preprocess.command
+)
 app.command("train", cls=GroupedCommand)(train.command)
 app.command("generate", cls=GroupedCommand)(generate.command)
-app.command("evaluate", cls=GroupedCommand)(evaluate.command)
+app.command("evaluate", cls=GroupedCommand, short_help="Compare models on some code or a benchmark.")(
+    evaluate.command
+)
 app.command("inspect", cls=GroupedCommand)(inspect.command)
 app.command("verify", cls=GroupedCommand)(folders.verify_command)
 app.command("copy", cls=GroupedCommand)(folders.copy_command)
@@ -78,6 +85,6 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ConnectionError):
         return f"{first_line(error)}. Check the network, then run the same command again."
     if isinstance(error, OSError) and error.errno:
-        place = f" at {error.filename}" if error.filename else ""
+        place = f" at {re.sub(_TEMPORARY, '', str(error.filename))}" if error.filename else ""
         return f"{os.strerror(error.errno)}{place}. Mend that, then run the same command again."
     return f"{type(error).__name__}: {first_line(error)}. Run again with --debug to see where it arose."

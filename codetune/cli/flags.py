@@ -30,6 +30,7 @@ class GroupedCommand(TyperCommand):
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 group = getattr(parameter, "rich_help_panel", None) or "General"
+                group = "Arguments" if parameter.param_type_name == "argument" else group
                 names, text = record[0].removesuffix(" <bool>"), record[1]
                 if parameter.default is False:  # Its --no- form serves only to overrule a config file.
                     names, text = names.partition(" / ")[0], text.partition("  [default:")[0]
@@ -41,7 +42,10 @@ class GroupedCommand(TyperCommand):
 
 def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Turns `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
-    fields = dataclasses.fields(settings_type) if settings_type else ()
+    fields = list(dataclasses.fields(settings_type) if settings_type else ())
+    fields.sort(
+        key=lambda field: field.metadata["group"] == "Sampling"
+    )  # Inherited, but not the first to read.
 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
         own = list(inspect.signature(run).parameters.values())[bool(settings_type) :]
@@ -56,7 +60,7 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
 
         config = typer.Option(
             help="A TOML file with any of these options. Flags win.",
-            metavar="FILE",
+            metavar="<path>",
             rich_help_panel="General",
             callback=_read_config,
             is_eager=True,
@@ -101,13 +105,13 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     )
     if typing.get_origin(kind) is tuple:
         kind, default = list[typing.get_args(kind)[0]] | None, default or None  # type: ignore[misc]
-        details["metavar"] = "VALUE"
+        details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"
     elif typing.get_origin(kind) is Literal and len(choices := typing.get_args(kind)) > 4:
-        details |= {"metavar": "NAME", "help": f"{details['help']} One of {', '.join(choices)}."}
+        details |= {"metavar": "<name>", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif Count in (kind, *typing.get_args(kind)):
-        kind, details = int | None, details | {"parser": _count, "metavar": "COUNT"}
+        kind, details = int | None, details | {"parser": _count, "metavar": "<count>"}
     elif kind in (Interval, Interval | None):
-        kind, details = str | None, details | {"metavar": "STEPS"}
+        kind, details = str | None, details | {"metavar": "<steps>"}
     elif kind in (bool, bool | None):
         name += f"/--no-{name[2:]}"
     return _keyword(field.name, Annotated[kind, typer.Option(name, **details)], default)
@@ -126,7 +130,9 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
         return
     try:
         file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise UsageError(f"{path} cannot be opened ({error.strerror}). Check --config.") from error
+    except ValueError as error:
         raise UsageError(f"{path} cannot be read as TOML ({error}). Check --config.") from error
     commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
     tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}

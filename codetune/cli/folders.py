@@ -46,13 +46,13 @@ def copy_command(
     ] = False,
 ) -> None:
     """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
-    from codetune.cli.terminal import harmless, progress_bar
+    from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, progress_bar
     from codetune.shards.network import shown
 
-    with progress_bar() as show:
+    with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
         manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
     size = size_text(manifest.shard_bytes)
-    print(harmless(f"{shown(target)} is whole: {len(manifest.listing) + 1:,} files, {size} of shards."))
+    print(harmless(f"Copied to {shown(target)}: {len(manifest.listing) + 1:,} files, {size} of shards."))
 
 
 @with_flags_of(RemoveSettings)
@@ -66,10 +66,10 @@ def remove_command(settings: RemoveSettings, folder: Folder, json: Json = False)
     copies += ", and more" * (len(removal.copies) > 10)
     if removal.unmatched:
         log.warning(
-            f"no document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}."
+            f"No document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}."
         )
     if copies and not settings.with_copies:
-        log.warning(f"copies of their text stay in the shards: {copies}. --with-copies removes them too.")
+        log.warning(f"Copies of their text stay in the shards: {copies}. --with-copies removes them too.")
     if json:
         print(dumps(dataclasses.asdict(removal), indent=2))
         return

@@ -23,14 +23,17 @@ DryRun = Annotated[
 def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = False) -> None:
     """Filter a corpus, rewrite Python as SPy, tokenize it and pack it into a folder of shards."""
     from codetune.cli.summary import contents, rewriting_note
-    from codetune.cli.terminal import print_facts, progress_bar
+    from codetune.cli.terminal import CARRY_ON, on_ctrl_c, print_facts, progress_bar
 
     if dry_run:
         with progress_bar() as show:
             expected = forecast(settings, show)
-        print(dumps(dataclasses.asdict(expected), indent=2)) if json else print_facts(_facts(expected))
+        if json:
+            print(dumps(dataclasses.asdict(expected), indent=2))
+        else:
+            print_facts(_facts(expected))
         return
-    with progress_bar() as show:
+    with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
         manifest = preprocess(settings, show)
     if json:
         print(manifest.model_dump_json(indent=2))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from codetune.shards.manifest import Manifest, Source
-from codetune.units import size_text
+from codetune.units import counted, size_text
 
 _TOO_FEW_TO_TEACH_SPY = 1_000_000
 
@@ -20,7 +20,7 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
         *(
             (
                 name.capitalize(),
-                f"{split.tokens:,} tokens in {split.rows:,} rows, from {split.documents:,} documents",
+                f"{split.tokens:,} tokens in {counted(split.rows, 'row')}, from {counted(split.documents, 'document')}",
             )
             for name, split in splits.items()
         ),

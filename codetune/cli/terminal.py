@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import rich.console
@@ -13,6 +13,8 @@ import rich.table
 
 from codetune.progress import OnProgress, Progress
 from codetune.units import duration_text, size_text
+
+CARRY_ON = "Run the same command again to carry on."
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 30  # Where stderr is a log file, progress is a plain line now and then.
@@ -57,6 +59,15 @@ def show_log() -> None:
     log = logging.getLogger("codetune")
     log.handlers, log.propagate = [_Say()], False
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def on_ctrl_c(advice: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(f"Stopped. {advice()}")
+        raise
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 from json import dumps
+from pathlib import Path
 
 from codetune.cli.flags import Json, with_flags_of
 from codetune.train import TrainResult, TrainSettings, train
@@ -12,10 +13,11 @@ from codetune.units import size_text
 @with_flags_of(TrainSettings)
 def command(settings: TrainSettings, json: Json = False) -> None:
     """Fine-tune a model on folders of shards."""
-    from codetune.cli.terminal import print_facts, progress_bar
+    from codetune.cli.terminal import on_ctrl_c, print_facts, progress_bar
+    from codetune.shards.dialect import Dialect, read_dialect
     from codetune.train.launch import is_first_rank
 
-    with progress_bar() as show:
+    with progress_bar() as show, on_ctrl_c(lambda: _what_is_kept(settings.out)):
         result = train(settings, show)
     if not is_first_rank():
         return
@@ -24,12 +26,23 @@ def command(settings: TrainSettings, json: Json = False) -> None:
         return
     print_facts(_facts(result))
     if result.final:
-        print(f"\nNext: codetune generate --model {shlex.quote(str(result.final))} --prompt 'def main():'")
+        converses = (read_dialect(result.final) or Dialect()).chat
+        prompt = "Write a function that adds two numbers." if converses else "def main():"
+        print(f"\nNext: codetune generate --model {shlex.quote(str(result.final))} --prompt '{prompt}'")
+
+
+def _what_is_kept(out: Path) -> str:
+    from codetune.train.checkpoints import checkpoints_in, read_state
+
+    if whole := list(filter(read_state, checkpoints_in(out).values())):
+        return f"--resume carries on from {whole[-1]}."
+    return "No checkpoint was saved yet. SIGTERM, unlike Ctrl-C, saves one first."
 
 
 def _facts(result: TrainResult) -> list[tuple[str, object]]:
     facts: list[tuple[str, object]] = [
-        ("Steps", f"{result.steps:,} of {result.global_batch:,} rows"),
+        ("Steps", f"{result.steps:,}"),
+        ("Rows in a step", f"{result.global_batch:,}"),
         ("Tokens", f"{result.tokens:,}"),
     ]
     if result.memory_per_device:

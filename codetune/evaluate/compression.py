@@ -67,7 +67,17 @@ def measure(speaker: Speaker, material: Material, on_progress: OnProgress) -> tu
     return nats / math.log(2) / material.source_bytes, count / material.source_bytes
 
 
-def check_fit(speaker: Speaker, material: Material) -> None:
+def fitted(material: Material, speakers: list[Speaker]) -> Material:
+    """Texts are cut to the shortest context, so that all models see as much."""
+    if material.texts:
+        shortest = min(speaker.files.context or material.seq_length for speaker in speakers)
+        material = replace(material, seq_length=min(material.seq_length, shortest))
+    for speaker in speakers:
+        _check_fit(speaker, material)
+    return material
+
+
+def _check_fit(speaker: Speaker, material: Material) -> None:
     if (speaker.files.context or math.inf) < material.seq_length:
         raise CodetuneError(
             f"{speaker.files.id} has {speaker.files.context:,} positions, and pieces have {material.seq_length:,}. "

@@ -17,8 +17,6 @@ from codetune.spy import decode_leniently
 from codetune.spy.following import State, advance
 from codetune.spy.prompts import Prompt, encode_prompt
 
-_CUT_SHORT = "the model had not finished at --max-new-tokens, or at the end of its context"
-
 
 def run(settings: GenerateSettings) -> Generation:
     prompt = _read_prompt(settings)
@@ -72,7 +70,11 @@ def _gap_request(speaker: Speaker, prefix: str, suffix: str) -> Request:
 
 
 def _problem(reply: Reply) -> str | None:
-    return None if reply.has_ended else _CUT_SHORT
+    return (
+        None
+        if reply.has_ended
+        else f"stopped after {len(reply.ids):,} tokens, by --max-new-tokens or the context"
+    )
 
 
 def code_request(speaker: Speaker, python: str) -> Request:
@@ -111,7 +113,7 @@ def read_code(speaker: Speaker, request: Request, reply: Reply) -> Generation:
         decoded = decode_leniently(raw)
         text = decoded.python
         if decoded.problem:
-            problem = f"{problem or 'the model wrote broken SPy'} (in --raw, {decoded.problem})"
+            problem = f"{problem or 'the model wrote broken SPy'}. In --raw, {decoded.problem}"
     return Generation(text, raw, len(reply.ids), problem)
 
 

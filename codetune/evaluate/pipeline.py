@@ -32,8 +32,9 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
     files = [_samples_file(settings, number) for number in range(len(speakers))] if tasks else []
     if material:
-        for speaker in speakers:
-            compression.check_fit(speaker, material)  # So that the last model is not refused after hours.
+        material = compression.fitted(
+            material, speakers
+        )  # So that the last model is not refused after hours.
     if tasks:
         _choose_form(speakers, settings.chat)
     if tasks and not settings.allow_code_execution:

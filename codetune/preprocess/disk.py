@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 3.2  # On the low side for code, so that the guess errs towards more disk.
 _BYTES_PER_RECORD = 400  # In the scratch files and the ledger together.
+_BYTES_PER_ENTRY = 30  # Of the tokenizer, which is also among the scratch files.
 
 
 def disk_needed(sources: list[Source], settings: PreprocessSettings, vocab_size: int, workers: int) -> int:
@@ -31,7 +32,8 @@ def disk_for(
 ) -> int:
     """Scratch files go as they are packed, so only the shards being written exist twice."""
     at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
-    return int(at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD)
+    stored = at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD
+    return int(stored + 2 * vocab_size * _BYTES_PER_ENTRY)
 
 
 def check_disk(needed: int, settings: PreprocessSettings) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from codetune import __version__
 from codetune.errors import CodetuneError
-from codetune.files import write_text
-from codetune.options import flag
+from codetune.files import sha256_of, write_text
+from codetune.options import as_typed
 from codetune.preprocess.scratch import Scratch
 from codetune.shards import destination
+from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manifest
 
 log = logging.getLogger(__name__)
@@ -31,10 +32,10 @@ def finished_already(out: Path, identity: Identity) -> Manifest | None:
     _refuse_change(
         out, "was made with", _plain({name: getattr(manifest, name) for name in identity}), _plain(identity)
     )
-    for path, (_, size) in manifest.listing.items():
-        if not (out / path).exists() or size not in (None, (out / path).stat().st_size):
+    for path, (sha256, _) in manifest.listing.items():
+        if not (out / path).exists() or (path != CARD and sha256_of(out / path) != sha256):
             raise CodetuneError(
-                f"{out / path} is missing or cut short. Pass --overwrite to make the folder again."
+                f"{out / path} is missing or damaged. Pass --overwrite to make the folder again."
             )
     log.info("%s is already complete, from the same sources and settings. There is nothing to do.", out)
     return manifest
@@ -73,8 +74,9 @@ def _refuse_change(out: Path, state: str, before: dict[str, Any], now: dict[str,
     ]
     others = [name for name in now if name != "settings" and before.get(name) != now[name]]
     if settings:
+        name = settings[0]
         difference = (
-            f"{flag(settings[0])} {before['settings'][settings[0]]}, not {now['settings'][settings[0]]}"
+            f"{as_typed(name, before['settings'][name])}, and now has {as_typed(name, now['settings'][name])}"
         )
     elif others:
         difference = "other source data" if "sources" in others else f"another {others[0]}"

@@ -13,7 +13,7 @@ from codetune.preprocess.sources import open_sources
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.preprocess.vocabulary import prepare_vocabulary
 from codetune.progress import OnProgress, Progress
-from codetune.shards.model_files import find_model
+from codetune.shards.model_files import find_tokenizer
 
 _BATCH = 200
 
@@ -23,7 +23,7 @@ def run(settings: PreprocessSettings, tokenizers: Sequence[str], on_progress: On
     encoders = [
         [
             TextEncoder(
-                prepare_vocabulary(replace(settings, model=name, spy=spy), find_model(name)).tokenizer,
+                prepare_vocabulary(replace(settings, model=name, spy=spy), find_tokenizer(name)).tokenizer,
                 fast=True,
             )
             for spy in (False, True)

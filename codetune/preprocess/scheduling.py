@@ -25,6 +25,16 @@ from codetune.shards.network import shown
 
 log = logging.getLogger(__name__)
 
+_CURES = {
+    "validation": "Hold out fewer, with --validation-size or --validation-fraction",
+    "not_sampled": "Raise --sample",
+    "too_long": "Raise --seq-length, or pass --too-long truncate",
+    "prompt_too_long": "Raise --seq-length",
+    "other_language": "Check --language",
+    "license": "Check --license",
+    "excluded": "Check --exclude",
+}
+
 
 def map_and_plan(recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress) -> Plan:
     distrusted = recipe.scratch.folder / "reference-tokenizer-only"
@@ -97,7 +107,8 @@ def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
         )
         raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")
     listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
-    raise CodetuneError(
-        f"None of the {len(plan.fates):,} documents is left to train on: {listed}. "
-        f"Look at the first, {first}, or relax the options behind these reasons."
+    cure = _CURES.get(
+        str(reasons.most_common()[0][0]),
+        f"Look at the first, {first}, or relax the options behind these reasons",
     )
+    raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")

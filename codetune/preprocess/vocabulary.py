@@ -10,7 +10,7 @@ from codetune.preprocess.infilling import SENTINELS, sentinels_of
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.manifest import TokenizerInfo
-from codetune.shards.model_files import ModelFiles, find_model
+from codetune.shards.model_files import ModelFiles, find_tokenizer
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
 
@@ -60,7 +60,7 @@ class Vocabulary:
 
 def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
     name = settings.tokenizer or settings.model
-    files = find_model(name) if settings.tokenizer else model
+    files = find_tokenizer(name) if settings.tokenizer else model
     vocabulary = Vocabulary(load_tokenizer(files.folder, name), files.stands_for)
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:

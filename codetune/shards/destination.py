@@ -8,9 +8,7 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, locked
-from codetune.shards.manifest import FOLDERS, LISTED_PATH, MANIFEST, read_manifest
-
-WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
+from codetune.shards.manifest import FOLDERS, LISTED_PATH, MANIFEST, WORK, read_manifest
 
 _OURS = re.compile(rf"(?:manifest\.json|{LISTED_PATH.pattern})(?:\.\w+{PARTIAL})?")
 _LOCK = "lock"
@@ -71,6 +69,10 @@ def _refuse_foreign_files(folder: Path) -> None:
         with suppress(CodetuneError):
             read_manifest(folder)
             return
+        raise CodetuneError(
+            f"{folder / MANIFEST} is damaged, newer or another tool's, so nothing says which files codetune wrote. "
+            "Delete the folder if it holds only shards, or choose another."
+        )
     if taken := _our_files(folder):
         raise CodetuneError(
             f"{taken[0]} is in the way, and no valid manifest says that codetune wrote it. "

@@ -16,6 +16,7 @@ from codetune.files import write_text
 
 FORMAT_VERSION: Final = 1
 MANIFEST = "manifest.json"
+WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
 SPLITS = ("train", "validation")
 MAX_MANIFEST_BYTES = 64 << 20
 
@@ -205,10 +206,23 @@ def inside(folder: Path, path: str) -> Path:
 
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).exists():
-        state = "has no manifest.json" if folder.exists() else "does not exist"
-        raise CodetuneError(f"{folder} {state}. Pass a folder that `codetune preprocess` finished.")
+        raise CodetuneError(f"{folder} {_what_else(folder)}")
     with inside(folder, MANIFEST).open("rb") as file:
         return parse_manifest(file.read(MAX_MANIFEST_BYTES), str(folder / MANIFEST))
+
+
+def _what_else(folder: Path) -> str:
+    signs = {
+        folder / WORK: "is unfinished. Run the command that was writing it again, to carry on.",
+        folder / "metrics.jsonl": "is a training run, not a shard folder. A run goes to --model.",
+        folder / "config.json": "is a model, not a shard folder. A model goes to --model.",
+        folder.parent / MANIFEST: "is part of a shard folder. Pass the folder above it.",
+    }
+    for sign, text in signs.items():
+        if folder.exists() and sign.exists():
+            return text
+    state = "has no manifest.json" if folder.exists() else "does not exist"
+    return f"{state}. Pass a folder that `codetune preprocess` finished."
 
 
 def parse_manifest(content: bytes, place: str) -> Manifest:

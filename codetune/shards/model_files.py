@@ -7,8 +7,8 @@ from pathlib import Path
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
 from codetune.shards.dialect import DIALECT
-from codetune.shards.manifest import MANIFEST, read_manifest
-from codetune.shards.network import is_url, limit_hub_waits
+from codetune.shards.manifest import MANIFEST
+from codetune.shards.network import is_url, limit_hub_waits, shown
 from codetune.shards.place import Place, local_files
 from codetune.shards.tokenizer import FILES, OLDER_FILES
 
@@ -37,25 +37,37 @@ def looks_like_hub_id(name: str) -> bool:
     return _HUB_ID.fullmatch(name) is not None
 
 
-def find_model(name: str, revision: str | None = None) -> ModelFiles:
-    """`name` is a model folder, a run's --out folder, a shard folder (for its tokenizer) or a Hub id."""
-    if is_url(name):
-        manifest = Place(name).manifest()
-        folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
-        return ModelFiles(str(folder), None, folder, manifest.tokenizer.added_tokens)
+def find_tokenizer(name: str) -> ModelFiles:
+    """`name` is a shard folder, its URL, or whatever `find_model` takes."""
     folder = Path(name).expanduser()
-    if folder.is_dir():
+    if not is_url(name) and folder.name == "tokenizer" and (folder.parent / MANIFEST).exists():
+        name = str(folder.parent)
+    if not _is_shard_folder(name):
+        return find_model(name)
+    manifest = Place(name).manifest()
+    folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
+    return ModelFiles(str(folder.resolve()), None, folder, manifest.tokenizer.added_tokens)
+
+
+def _is_shard_folder(name: str) -> bool:
+    return is_url(name) or all(Path(name, part).expanduser().exists() for part in (MANIFEST, "tokenizer"))
+
+
+def find_model(name: str, revision: str | None = None) -> ModelFiles:
+    """`name` is a model folder, a run's --out folder or a Hub id."""
+    if _is_shard_folder(name):
+        raise CodetuneError(
+            f"{shown(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, a model "
+            "folder or a run. Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."
+        )
+    if (folder := Path(name).expanduser()).is_dir():
         if (folder / "final").is_dir():
             folder /= "final"
-        elif (folder / MANIFEST).exists() and (folder / "tokenizer").is_dir():
-            folder /= "tokenizer"
-        elif any(folder.glob("checkpoint-*")):
+        elif saved := sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path)):
             raise CodetuneError(
-                f"The run in {name} has not finished. Resume it, or name one of its checkpoints."
+                f"The run in {name} has not finished. Carry on with `train --resume`, or name {saved[-1]}."
             )
-        of_shards = folder.name == "tokenizer" and (folder.parent / MANIFEST).exists()
-        stands_for = read_manifest(folder.parent).tokenizer.added_tokens if of_shards else {}
-        return ModelFiles(str(folder.resolve()), None, folder, stands_for)
+        return ModelFiles(str(folder.resolve()), None, folder)
     if not looks_like_hub_id(name):
         raise CodetuneError(
             f"There is no model folder at {name}. Pass a folder or a Hub id such as owner/name."

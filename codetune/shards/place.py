@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Place:
     def __post_init__(self) -> None:
         if not self.name.strip():
             raise UsageError("The name of a folder is empty. Pass a path or a URL.")
+        if re.match(r"\w\w+:/(?!/)", self.name):
+            raise UsageError(f"{self.name} looks like a URL with one slash. Write it with two.")
 
     def __str__(self) -> str:
         return shown(self.name).rstrip("/") or "/"

@@ -51,8 +51,9 @@ def problems_of(place: Place, on_progress: OnProgress, manifest: Manifest | None
         problems = {path: text.replace(str(folder), str(place)) for path, text in problems.items()}
     for path in sorted(place.names() - manifest.listing.keys()):
         problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
-    if "checksum" in problems.get(CARD, ""):
-        problems[CARD] = f"{place}/{CARD} has been edited. Nothing depends on it; the manifest has the facts."
+    if card := problems.pop(CARD, None):  # Last, since it matters least.
+        edited = f"{place}/{CARD} has been edited, so trust the manifest over it. Training does not need it."
+        problems[CARD] = edited if "checksum" in card else card
     return problems
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, write_text
-from codetune.options import flag
+from codetune.options import as_typed
 from codetune.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
                 "base": "other weights in --model",
                 "revision": "another --model",
             }
-            difference = unnamed.get(name, f"{flag(name)} {old}, not {value}")
+            difference = unnamed.get(name, f"{as_typed(name, old)}, and now has {as_typed(name, value)}")
             raise CodetuneError(
                 f"{checkpoint} was trained with {difference}. Resume with the same, "
                 f"or start a new run from its weights with --model and another --out."

@@ -13,6 +13,7 @@ from codetune.train.hardware import Hardware
 from codetune.train.inputs import Inputs
 from codetune.train.order import Order, draws_per_epoch
 from codetune.train.settings import DEFAULT_ACCUMULATION, TrainSettings
+from codetune.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -114,10 +115,11 @@ def announce(plan: Plan) -> None:
     settings, hardware, total = plan.settings, plan.hardware, sum(plan.tokens_per_epoch)
     epochs = plan.order.rows_before(plan.steps) / sum(plan.order.draws)
     log.info(
-        f"Training {plan.inputs.model.id} on {plan.tokens:,} tokens in {plan.steps:,} steps ({epochs:.3g} epochs)."
+        f"Training {plan.inputs.model.id} on about {plan.tokens:,} tokens "
+        f"in {counted(plan.steps, 'step')}, {epochs:.3g}x the data."
     )
     log.info(
-        f"Global batch: {plan.order.global_batch} rows of up to {plan.inputs.seq_length:,} tokens, as "
+        f"Global batch: {counted(plan.order.global_batch, 'row')} of up to {plan.inputs.seq_length:,} tokens, as "
         f"{settings.batch_size} x {plan.accumulation} accumulated on {hardware.describe()}."
     )
     if len(plan.inputs.folders) > 1:

@@ -166,8 +166,7 @@ def test_a_model_with_idioms_is_judged_on_its_own_tokens_whatever_the_folder(
     assert evaluate("--model", model, "--dataset", shards) == evaluate("--model", model, "--dataset", own)
 
 
-def test_of_a_source_with_splits_the_held_out_one_is_scored(evaluate, tokenizer):
-    model = tiny.save_model(Path("long"), tokenizer, max_position_embeddings=1024)
+def test_of_a_source_with_splits_the_held_out_one_is_scored(evaluate, model):
     Path("data").mkdir()
     tiny.write_jsonl("data/train.jsonl", TEXTS[:2])
     tiny.write_jsonl("data/test.jsonl", TEXTS[2:4])

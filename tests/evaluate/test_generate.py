@@ -7,7 +7,7 @@ import pytest
 
 from codetune.evaluate.generation import code_request
 from codetune.evaluate.speaker import Speaker
-from codetune.shards.model_files import find_model
+from codetune.shards.model_files import find_tokenizer
 from codetune.spy.following import State, advance
 from tests import tiny
 
@@ -69,7 +69,7 @@ def test_a_model_that_was_saved_again_without_its_note_still_answers_in_python(c
 @pytest.mark.parametrize("spy", [True, False])
 def test_a_prompt_that_ends_inside_an_idiom_is_read_as_in_training(make_shards, spy):
     folder = make_shards([tiny.program(number) for number in range(30)], spy=spy, idioms=60)
-    speaker, text = Speaker(find_model(str(folder)), trust_remote_code=False), tiny.program(0)
+    speaker, text = Speaker(find_tokenizer(str(folder)), trust_remote_code=False), tiny.program(0)
     trained = folder.ids(folder.kept[0])
     for end in (index + 1 for index, character in enumerate(text) if character in "\n(."):
         ids = code_request(speaker, text[:end]).ids

@@ -52,7 +52,7 @@ def choose_template(asked: str | None, own: str | None, bos: str) -> Template:
         return Template("tokenizer", own)
     if asked is None or asked.lower() == "chatml":
         return Template("chatml", opening + _CHATML)
-    if "{prompt}" in asked or "{response}" in asked:
+    if re.search(r"\{\w+\}", asked):
         return Template(asked, opening + _from_format(asked.replace("\\n", "\n")))
     try:
         text = Path(asked).expanduser().read_text(encoding="utf-8-sig")

@@ -48,9 +48,8 @@ class Columns:
         used = ", ".join(
             name if name == role else f"{name} (the {role})" for role, name in self.roles.items()
         )
-        return Layout(
-            "conversations", f" Columns: {used}." + f" Not used: {_listed(self.unused)}." * bool(self.unused)
-        )
+        unused = f" Not used: {_listed(self.unused)}." if any(map(str.strip, self.unused)) else ""
+        return Layout("conversations", f" Columns: {used}.{unused}")
 
     @property
     def names(self) -> list[str]:

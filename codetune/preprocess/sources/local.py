@@ -32,14 +32,14 @@ def open_local(
 ) -> Source:
     """Without `on_checksums` to report to, none are taken."""
     path = Path(name).expanduser()
-    files = _list(path, split, settings)
-    if settings.include or settings.exclude:
-        wanted = path_filter(settings)
-        files = [file for file in files if wanted(file.name)]
-    if not files:
+    if all((path / part).exists() for part in (manifest.MANIFEST, "tokenizer", "documents")):
+        raise CodetuneError(f"{name} is already a shard folder. Pass it to `codetune train --shards`.")
+    if not (files := _list(path, split, settings)):
+        raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")
+    wanted = path_filter(settings)
+    if not (files := [file for file in files if wanted(file.name)]):
         raise CodetuneError(
-            f"{name} has no files to read. Check the path, .gitignore, --exclude and --include, "
-            "which chooses among files; among records, --language does."
+            f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
         )
     data = [DataFile(file.path, file.name, file.size) for file in _data_files(files, name)]
     has_splits, of_split = _is_saved_with_splits(path / (settings.data_dir or "")), None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pathspec
 
-from codetune.shards.destination import WORK
+from codetune.shards.manifest import WORK
 
 Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
 
