@@ -70,8 +70,8 @@ def _refuse_foreign_files(folder: Path) -> None:
             read_manifest(folder)
             return
         raise CodetuneError(
-            f"{folder / MANIFEST} is damaged, newer or another tool's, so nothing says which files codetune wrote. "
-            "Delete the folder if it holds only shards, or choose another."
+            f"{folder / MANIFEST} is in the way: it is damaged, newer or another tool's, "
+            "so nothing says what codetune wrote. Delete the folder if it holds only shards, or choose another."
         )
     if taken := _our_files(folder):
         raise CodetuneError(

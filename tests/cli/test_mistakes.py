@@ -35,7 +35,7 @@ def test_running_again_names_what_changed_or_is_damaged(attempt, prepare):
     flip(folder.path / SHARD)
     attempt(TEXTS).refused(SHARD, "--overwrite")
     (folder.path / "manifest.json").write_text("{")
-    attempt(TEXTS, "--overwrite").refused("manifest.json is damaged", "Delete the folder")
+    attempt(TEXTS, "--overwrite").refused("manifest.json", "damaged", "Delete the folder")
 
 
 def test_slips_in_a_value_are_named(codetune, attempt, shards):

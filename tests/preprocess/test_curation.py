@@ -64,7 +64,7 @@ def test_nothing_left_is_an_error_that_lists_the_reasons(attempt):
 
 
 def test_a_job_that_cannot_fit_on_the_disk_is_refused(attempt, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda path: namedtuple("Usage", "free")(30_000))
+    monkeypatch.setattr("shutil.disk_usage", lambda path: namedtuple("Usage", "free")(50_000))
     texts = [tiny.program(number) for number in range(200)]
-    attempt(texts).refused("--max-tokens", "30 kB")
+    attempt(texts).refused("--max-tokens", "50 kB")
     attempt(texts, "--max-tokens", "2k").ok()

@@ -26,7 +26,7 @@ import signal
 from codetune.cli import main
 from codetune.preprocess.sources import json_records
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
-jsonl.UNIT_BYTES = 30_000
+json_records.UNIT_BYTES = 30_000
 main()
 """
 COMMAND = (sys.executable, "-c", SMALL_UNITS)

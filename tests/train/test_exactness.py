@@ -133,6 +133,7 @@ def test_a_back_end_that_leaks_is_passed_over(train, monkeypatch):
 
 @pytest.mark.slow
 def test_compiling_changes_nothing(train):
+    torch._dynamo.reset()  # Another test may have compiled these layers.
     torch._dynamo.utils.counters.clear()
     train("--max-steps", 3, "--compile").assert_like(train("--max-steps", 3, out="eager"))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from codetune.files import locked
 from codetune.train import checkpoints
 from tests import tiny
 from tests.conftest import COMMAND
@@ -77,7 +78,7 @@ def test_a_used_folder_is_never_overwritten_unasked(train, attempt_training):
     attempt_training().refused("--resume or --overwrite")
     attempt_training(*KEEP, "--resume-from", "run/checkpoint-4").refused("--overwrite")
     attempt_training("--model", "run", "--overwrite").refused("--model lies in")
-    with checkpoints.claim(Path("run")):
+    with locked(Path("run"), ".lock"):
         attempt_training("--overwrite").refused("Another run")
     assert train(*KEEP, "--resume").lines == first.lines
     assert (first.final / "model.safetensors").read_bytes() == before
