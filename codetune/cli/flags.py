@@ -43,9 +43,8 @@ class GroupedCommand(TyperCommand):
 def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Turns `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
     fields = list(dataclasses.fields(settings_type) if settings_type else ())
-    fields.sort(
-        key=lambda field: field.metadata["group"] == "Sampling"
-    )  # Inherited, but not the first to read.
+    # The sampling options are inherited, but are not the first to read.
+    fields.sort(key=lambda field: field.metadata["group"] == "Sampling")
 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
         own = list(inspect.signature(run).parameters.values())[bool(settings_type) :]

@@ -94,9 +94,8 @@ class Uploader:
         )
         try:
             with utils.disable_progress_bars():
-                with_retries(
-                    lambda: commit(copy.deepcopy(operations))
-                )  # The client marks those that it uses.
+                # A copy, because the client marks the operations that it has used.
+                with_retries(lambda: commit(copy.deepcopy(operations)))
         except errors.HfHubHTTPError as error:
             raise CodetuneError(
                 f"The Hub refused a commit to {self._place} (status {error.response.status_code}: "

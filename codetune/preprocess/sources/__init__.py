@@ -36,17 +36,10 @@ def open_sources(
             refuse_unused(settings, "without a Hub dataset or a folder", "data_dir")
     named = [(name, "validation") for name in _separated(settings.validation_dataset or "")]
     named += [(name, role) for name in names]
-    sources = [
-        _measured(
-            _open(
-                name,
-                split,
-                settings if name in names else _apart(name, settings),
-                on_progress if checksums else None,
-            )
-        )
-        for name, split in named
-    ]
+    sources, on_checksums = [], on_progress if checksums else None
+    for name, split in named:
+        own = settings if name in names else _apart(name, settings)
+        sources.append(_measured(_open(name, split, own, on_checksums)))
     if not any(source.has_splits for source in sources[-len(names) :]):
         refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
     if not any(source.has_text for source in sources):

@@ -50,6 +50,10 @@ class DataFile:
         return "://" not in self.url
 
     @property
+    def is_text(self) -> bool:
+        return format_of(self.name) in TEXT_FORMATS.values()
+
+    @property
     def is_plain(self) -> bool:
         """Whether a worker can read any range of its text by itself."""
         return self.is_local and self.encoding == "utf-8" and not _compression_of(self.name)
@@ -79,7 +83,7 @@ class DataFile:
                 yield text, stored
 
     def with_encoding(self, chosen: str | None) -> "DataFile":
-        if format_of(self.name) not in TEXT_FORMATS.values():
+        if not self.is_text:
             return self
         if chosen is None:
             with self.text() as (text, _):

@@ -64,9 +64,8 @@ class RemoteFile(io.RawIOBase):
                 raise ConnectionError("The reply was cut short.")
         except Exception:
             self._file = None
-            filesystem_of(self._url)[
-                0
-            ].invalidate_cache()  # The Hub's remembers a refusal, even after a login.
+            filesystem, _ = filesystem_of(self._url)
+            filesystem.invalidate_cache()  # The Hub's remembers a refusal, even after a login.
             raise
         return data
 

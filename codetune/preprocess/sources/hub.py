@@ -126,11 +126,8 @@ def _files(name: str, commit: str, part: dict[str, str | None], role: str, asked
             f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir."
         ) from error
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
-    split, everything = (
-        choose_split(name, splits, role, asked),
-        [url for urls in splits.values() for url in urls],
-    )
-    urls = splits.get(split, everything)
+    everything = [url for urls in splits.values() for url in urls]
+    urls = splits.get(choose_split(name, splits, role, asked), everything)
     filesystem: Any = HfFileSystem()
     files = [
         DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"]) for url in urls

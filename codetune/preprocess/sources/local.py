@@ -18,7 +18,7 @@ from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.notebooks import is_notebook
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.sources.walking import LocalFile, printable, walk
+from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, printable, walk
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 
@@ -32,7 +32,7 @@ def open_local(
 ) -> Source:
     """Without `on_checksums` to report to, none are taken."""
     path = Path(name).expanduser()
-    if all((path / part).exists() for part in (manifest.MANIFEST, "tokenizer", "documents")):
+    if all((path / part).exists() for part in SHARD_FOLDER_PARTS):
         raise CodetuneError(f"{name} is already a shard folder. Pass it to `codetune train --shards`.")
     if not (files := _list(path, split, settings)):
         raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources import arrow, delimited, json_records, parquet
-from codetune.preprocess.sources.datafile import TEXT_FORMATS, DataFile, format_of
+from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.unit import Chunk
 
 _READERS = {
@@ -25,4 +25,4 @@ def encodings(files: list[DataFile]) -> dict[str, str]:
 
 
 def has_text(files: list[DataFile]) -> bool:
-    return any(format_of(file.name) in TEXT_FORMATS.values() for file in files)
+    return any(file.is_text for file in files)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import pathspec
 
-from codetune.shards.manifest import WORK
+from codetune.shards.manifest import MANIFEST, WORK
 
 Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
+
+SHARD_FOLDER_PARTS = {MANIFEST, "tokenizer", "documents"}
 
 
 class LocalFile(NamedTuple):
@@ -45,7 +47,7 @@ def _walk(
 ) -> Iterator[LocalFile]:
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
-    is_shard_folder = WORK in entries or {"manifest.json", "tokenizer", "documents"} <= entries.keys()
+    is_shard_folder = WORK in entries or entries.keys() >= SHARD_FOLDER_PARTS
     if prefix and (folder == out or is_shard_folder or "pyvenv.cfg" in entries):
         return
     if prefix and ".git" in entries:
