@@ -19,9 +19,9 @@ from benchmarks.timing import OUT
 from codetune.shards import inspect_folder
 from codetune.shards.reader import SplitReader
 from codetune.train import TrainSettings, train
-from codetune.train.batches import make_batch
-from codetune.train.hardware import has_native_bf16
-from codetune.train.order import Order
+from codetune.train.data.batches import make_batch
+from codetune.train.data.order import Order
+from codetune.train.distributed.hardware import has_native_bf16
 
 GPU = torch.cuda.is_available()
 RATE = 5e-5

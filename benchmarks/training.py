@@ -15,8 +15,8 @@ from benchmarks import corpus
 from benchmarks.timing import run
 from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.shards.reader import SplitReader
-from codetune.train.batches import Loader
-from codetune.train.order import Order
+from codetune.train.data.batches import Loader
+from codetune.train.data.order import Order
 
 GPU = torch.cuda.is_available()
 STEPS, SCALE = (40, 8) if GPU else (6, 1)

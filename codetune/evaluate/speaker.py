@@ -18,8 +18,8 @@ from codetune.shards.dialect import Dialect, read_dialect
 from codetune.shards.model_files import ModelFiles
 from codetune.shards.tokenizer import load_tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
-from codetune.train.hardware import has_native_bf16, is_too_coarse_in_bf16
-from codetune.train.model import load_pretrained
+from codetune.train.distributed.hardware import has_native_bf16, is_too_coarse_in_bf16
+from codetune.train.model.build import load_pretrained
 
 
 @dataclass(frozen=True)

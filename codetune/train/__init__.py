@@ -9,6 +9,6 @@ __all__ = ["TrainResult", "TrainSettings", "train"]
 
 def train(settings: TrainSettings, on_progress: OnProgress = ignore_progress) -> TrainResult:
     """Trains, and writes checkpoints, metrics.jsonl and final/ under `settings.out`."""
-    from codetune.train.launch import launch  # Late, so that `--help` need not wait for torch.
+    from codetune.train.distributed.launch import launch  # Late, so that `--help` need not wait for torch.
 
     return launch(settings, on_progress)

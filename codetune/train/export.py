@@ -13,7 +13,7 @@ from codetune.markdown import code, table
 from codetune.shards.dialect import Dialect, read_dialect, write_dialect
 from codetune.shards.tokenizer import Tokenizer
 from codetune.train.checkpoints import FINAL, RunState
-from codetune.train.inputs import Inputs
+from codetune.train.data.inputs import Inputs
 from codetune.train.plan import Plan
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
@@ -29,7 +29,7 @@ def export(checkpoint: Path, plan: Plan, run: RunState, evaluation: dict[str, An
     folder = final.with_name(FINAL + PARTIAL)
     folder.mkdir()
     if plan.settings.lora_rank:
-        from codetune.train.lora import save_merged
+        from codetune.train.model.lora import save_merged
 
         unset_hf_deepspeed_config()  # Or loading the base model would wait for the other ranks to share it.
         save_merged(checkpoint, folder, plan.settings, plan.inputs)

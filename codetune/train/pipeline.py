@@ -17,18 +17,19 @@ from codetune.files import locked
 from codetune.progress import OnProgress
 from codetune.shards.place import local_files
 from codetune.shards.verify import damaged_shards
-from codetune.train import checkpoints, zero
+from codetune.train import checkpoints
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
 from codetune.train.checkpoints import RunState
+from codetune.train.data.inputs import Inputs
+from codetune.train.distributed import zero
+from codetune.train.distributed.hardware import Hardware, keep_freed_memory
+from codetune.train.distributed.signals import StopRequest, on_sigterm
 from codetune.train.export import export
-from codetune.train.hardware import Hardware, keep_freed_memory
-from codetune.train.inputs import Inputs
-from codetune.train.memory import memory_per_device
-from codetune.train.model import load_model
+from codetune.train.model.build import load_model
+from codetune.train.model.memory import memory_per_device
 from codetune.train.plan import Plan, announce, make_plan
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
-from codetune.train.signals import StopRequest, on_sigterm
 from codetune.train.trainer import ShardTrainer
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ def _build_model(plan: Plan, arguments: Any) -> Any:
         keep_freed_memory()
     if not settings.lora_rank:
         return load_model(settings, plan.inputs, torch.float32)
-    from codetune.train.lora import with_adapters
+    from codetune.train.model.lora import with_adapters
 
     unset_hf_deepspeed_config()  # peft needs the embeddings whole, so ZeRO-3 shares the model out only later.
     model = load_model(

@@ -9,9 +9,9 @@ from typing import Any
 
 from codetune.errors import UsageError
 from codetune.options import Interval
-from codetune.train.hardware import Hardware
-from codetune.train.inputs import Inputs
-from codetune.train.order import Order, draws_per_epoch
+from codetune.train.data.inputs import Inputs
+from codetune.train.data.order import Order, draws_per_epoch
+from codetune.train.distributed.hardware import Hardware
 from codetune.train.settings import DEFAULT_ACCUMULATION, TrainSettings
 from codetune.units import counted
 

@@ -14,15 +14,16 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, Progress
 from codetune.shards.reader import SplitReader
-from codetune.train import checkpoints, zero
-from codetune.train.batches import Loader
+from codetune.train import checkpoints
 from codetune.train.checkpoints import RunState
+from codetune.train.data.batches import Loader
+from codetune.train.distributed import zero
+from codetune.train.distributed.signals import StopRequest
 from codetune.train.export import write_companions
-from codetune.train.model import compile_layers
-from codetune.train.new_tokens import FastRows
+from codetune.train.model.build import compile_layers
+from codetune.train.model.new_tokens import FastRows
 from codetune.train.plan import Plan
-from codetune.train.probe import Objective, choose_objective
-from codetune.train.signals import StopRequest
+from codetune.train.step.probe import Objective, choose_objective
 from codetune.units import duration_text
 
 log = logging.getLogger(__name__)

@@ -34,7 +34,7 @@ def plain(make_shards):
 def test_loss_and_gradient_equal_the_models_own(
     attempt_training, train, other_model, plain, monkeypatch, name
 ):
-    monkeypatch.setattr("codetune.train.loss.LOGITS_AT_ONCE", {"cpu": 1})  # For several chunks.
+    monkeypatch.setattr("codetune.train.step.loss.LOGITS_AT_ONCE", {"cpu": 1})  # For several chunks.
     kind, changes = MODELS[name]
     source = other_model(kind, initializer_range=0.2, **changes)
     flags = ("--model", source, "--max-steps", 1, "--global-batch", 16, "--batch-size", 4)

@@ -171,7 +171,7 @@ def test_a_run_of_one_step_learns(train, scheduler):
 def test_fp16_may_skip_steps_but_not_all(attempt_training, monkeypatch, overflows, words):
     """fp16 needs a GPU, so here its gradient norms are only acted."""
     norms = iter([math.inf] * overflows + [1.0] * 9)
-    monkeypatch.setattr("codetune.train.hardware._precision", lambda *_: "fp16")
+    monkeypatch.setattr("codetune.train.distributed.hardware._precision", lambda *_: "fp16")
     monkeypatch.setattr("transformers.Trainer._get_grad_norm", lambda *_, **__: next(norms))
     outcome = attempt_training("--max-steps", 4)
     outcome.refused(words) if words else outcome.ok()

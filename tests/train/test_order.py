@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from codetune.train.order import Order, draws_per_epoch, permute
+from codetune.train.data.order import Order, draws_per_epoch, permute
 from tests.conftest import run_process
 
 
@@ -54,7 +54,8 @@ def test_an_epoch_over_2000_shards_with_128_descriptors(make_shards):
 import itertools, json, pathlib, re, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 from codetune.shards import manifest, reader, verify
-from codetune.train import batches, order
+from codetune.train.data import batches
+from codetune.train.data import order
 folder = pathlib.Path({str(data)!r})
 listed = manifest.read_manifest(folder)
 assert not verify.damaged_shards(folder, listed, id)

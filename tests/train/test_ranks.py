@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from codetune import CodetuneError
-from codetune.train import zero
+from codetune.train.distributed import zero
 from tests import tiny
 from tests.conftest import run_process
 from tests.train.conftest import BASE, Run, load, summed_loss

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from codetune.train.batches import IGNORED
+from codetune.train.data.batches import IGNORED
 
 Forward = Callable[..., Any]
 

@@ -5,8 +5,8 @@ import os
 
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, ignore_progress
-from codetune.train.inputs import open_inputs
-from codetune.train.ranks import run_ranks
+from codetune.train.data.inputs import open_inputs
+from codetune.train.distributed.ranks import run_ranks
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
 
@@ -22,7 +22,7 @@ def launch(settings: TrainSettings, on_progress: OnProgress) -> TrainResult:
 
     import torch
 
-    from codetune.train.hardware import find_hardware
+    from codetune.train.distributed.hardware import find_hardware
 
     hardware = find_hardware(settings, ranks)
     if not hardware.gpu:  # accelerate imports DeepSpeed in any run, which would then warn of this on stdout.

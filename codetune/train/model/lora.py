@@ -8,9 +8,9 @@ import peft
 import torch
 from transformers import PreTrainedModel
 
-from codetune.train.inputs import Inputs
-from codetune.train.model import load_model
-from codetune.train.new_tokens import embedding_layers
+from codetune.train.data.inputs import Inputs
+from codetune.train.model.build import load_model
+from codetune.train.model.new_tokens import embedding_layers
 from codetune.train.settings import TrainSettings
 
 

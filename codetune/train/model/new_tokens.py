@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from codetune.train import partitions
-from codetune.train.inputs import Inputs
+from codetune.train.data.inputs import Inputs
+from codetune.train.distributed import partitions
 from codetune.train.plan import Plan
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ import torch
 
 from codetune.errors import CodetuneError
 from codetune.shards.reader import Row
-from codetune.train import attention
-from codetune.train.batches import Batch, make_batch
-from codetune.train.hardware import is_too_coarse_in_bf16
-from codetune.train.loss import Forward, chunked_loss, linear_head, own_loss, replaced_forward
+from codetune.train.data.batches import Batch, make_batch
+from codetune.train.distributed.hardware import is_too_coarse_in_bf16
 from codetune.train.plan import Plan
+from codetune.train.step import attention
+from codetune.train.step.loss import Forward, chunked_loss, linear_head, own_loss, replaced_forward
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Starts one process for each device, and hands their notes, progress and errors back to the caller.
 
-`python -m codetune.train.ranks SOCKET` is such a process.
+`python -m codetune.train.distributed.ranks SOCKET` is such a process.
 """
 
 import logging
@@ -17,9 +17,9 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError, first_line
 from codetune.progress import OnProgress, Progress
+from codetune.train.distributed.signals import on_sigterm
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
-from codetune.train.signals import on_sigterm
 
 
 def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> TrainResult:
@@ -98,7 +98,7 @@ class _SendLog(logging.Handler):
 
 
 def _be_a_rank(connection: Connection) -> None:
-    from codetune.train.launch import launch
+    from codetune.train.distributed.launch import launch
 
     def end_with_parent() -> None:
         try:

@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from codetune.train.loss import LOGITS_AT_ONCE
-from codetune.train.model import load_config
+from codetune.train.model.build import load_config
 from codetune.train.plan import Plan
+from codetune.train.step.loss import LOGITS_AT_ONCE
 
 
 def memory_per_device(plan: Plan) -> int:

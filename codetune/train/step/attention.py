@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from codetune.shards.rows import ends
-from codetune.train.batches import IGNORED, Batch
+from codetune.train.data.batches import IGNORED, Batch
 
 PER_PIECE = "per_piece"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from codetune.shards.reader import Row, SplitReader
 from codetune.shards.rows import Array, ends
-from codetune.train.order import Order
+from codetune.train.data.order import Order
 
 IGNORED = -100
 
