@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Real Python that every machine has: the standard library.
 DEMO_SOURCE = $(shell $(BIN)/python -c 'import asyncio; print(asyncio.__path__[0])')
 
-.PHONY: install demo test quick check
+.PHONY: install demo test quick check oldest
 
 install: .venv/installed
 
@@ -24,6 +24,14 @@ test: install
 
 quick: install
 	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+
+# The quick tests, on the oldest version of each dependency that pyproject.toml allows.
+oldest: install
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear build/oldest
+	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,s3]'
+	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard
+	build/oldest/bin/pytest --numprocesses 2 -m 'not slow'
 
 check: install
 	$(BIN)/ruff check .
