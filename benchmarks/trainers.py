@@ -1,13 +1,16 @@
-"""One way of training SmolLM2 for some steps, on rows that all ways share. benchmarks.training starts this.
+"""One way of training for some steps, on rows that all ways share. benchmarks.training and benchmarks.gpu start this.
 
-python -m benchmarks.trainers WAY SHARDS ROWS_IN_A_BATCH STEPS
+python -m benchmarks.trainers '{"way": "trl", "shards": "shards/", "batch": 2, "steps": 6}'
 """
 
+import contextlib
+import importlib
 import itertools
 import json
-import resource
+import logging
 import sys
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import datasets
@@ -15,16 +18,34 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.corpus import SMOLLM2
-from benchmarks.timing import OUT
+from benchmarks.timing import OUT, run
+from codetune import CodetuneError
 from codetune.shards import inspect_folder
 from codetune.shards.reader import SplitReader
 from codetune.train import TrainSettings, train
 from codetune.train.data.batches import make_batch
 from codetune.train.data.order import Order
 from codetune.train.distributed.hardware import has_native_bf16
+from codetune.train.metrics import peak_memory
 
 GPU = torch.cuda.is_available()
 RATE = 5e-5
+
+
+@dataclass
+class Job:
+    way: str
+    shards: str
+    batch: int  # Rows at once.
+    steps: int
+    accumulation: int = 1
+    model: str = SMOLLM2
+    lora_rank: int | None = None
+
+    def measure(self):
+        """In a process of its own. None if the batch does not fit."""
+        output = run("benchmarks.trainers", json.dumps(asdict(self))).output
+        return json.loads(next(line for line in output.splitlines() if line.startswith("Result: "))[8:])
 
 
 def rows_of_the_steps(shards, batch, steps):
@@ -57,11 +78,12 @@ def padded(records, length=0):
     }
 
 
-def arguments(batch, steps):
+def arguments(batch, steps, accumulation=1):
     shared = {
         "output_dir": OUT,
         "max_steps": steps,
         "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": accumulation,
         "learning_rate": RATE,
     }
     shared |= {
@@ -78,15 +100,23 @@ def arguments(batch, steps):
     }
 
 
-def by_trainer(way, steps, note):
+def by_trainer(job, steps, note):
     class Clock(TrainerCallback):
         def on_log(self, *_, logs, **__):
             if "loss" in logs:
                 note(logs["loss"])
 
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    way, options = (
+        job.way,
+        {"dtype": torch.bfloat16 if job.lora_rank and has_native_bf16(GPU) else torch.float32},
+    )
+    if way == "trl-liger":  # flash-attn has no wheel, and this is the same FlashAttention-2 kernel.
+        importlib.import_module("codetune.train.step.attention")
+        options["attn_implementation"] = "varlen"
+    model = AutoModelForCausalLM.from_pretrained(job.model, use_kernels=False, **options)
     records, batch = [as_record(row) for rows in steps for row in rows], len(steps[0])
     if way.startswith("trl"):
+        from peft import LoraConfig
         from trl import SFTConfig, SFTTrainer
 
         # These rows are what its bfd_split packing makes; its default would truncate long files.
@@ -97,7 +127,8 @@ def by_trainer(way, steps, note):
             for row in rows
         ]
         config = SFTConfig(
-            **arguments(batch, len(steps)),
+            **arguments(job.batch, len(steps), job.accumulation),
+            use_liger_kernel=way == "trl-liger" and GPU,
             padding_free=True,
             max_length=None,
             completion_only_loss="completion_mask" in data[0],
@@ -108,7 +139,14 @@ def by_trainer(way, steps, note):
             model,
             config,
             train_dataset=datasets.Dataset.from_list(data),
-            processing_class=AutoTokenizer.from_pretrained(SMOLLM2),
+            processing_class=AutoTokenizer.from_pretrained(job.model),
+            peft_config=job.lora_rank
+            and LoraConfig(
+                task_type="CAUSAL_LM",
+                r=job.lora_rank,
+                lora_alpha=2 * job.lora_rank,
+                target_modules="all-linear",
+            ),
         )
     elif way == "padded":  # Each step's conversations one to a row of 512, as instruction scripts have them.
         groups = [[piece for row in rows for piece in pieces(as_record(row))] for rows in steps]
@@ -125,53 +163,51 @@ def by_trainer(way, steps, note):
     trainer.train()
 
 
-def by_codetune(way, shards, batch, steps, note):
+def by_codetune(job, note):
     def listen(progress):
         if progress.phase == "Training" and progress.done:
             note(float(progress.note.split()[1].rstrip(",")))
-            if progress.done == steps:
+            if progress.done == job.steps:
                 raise StopIteration  # The others save nothing either.
 
-    settings = {
-        "batch_size": batch,
-        "global_batch": batch,
-        "max_steps": steps,
-        "compile": way.endswith("compiled"),
-    }
-    settings |= {"lr_scheduler": "constant", "learning_rate": RATE, "devices": 1, "zero": 0}
-    try:
-        train(TrainSettings(shards=str(shards), out=OUT, **settings), listen)
-    except StopIteration:
-        return
+    logging.basicConfig()
+    logging.getLogger("codetune").setLevel(logging.INFO)
+    # The first steps of a long run, so that codetune makes the choices that it would make for one.
+    settings = {"batch_size": job.batch, "gradient_accumulation": job.accumulation, "max_steps": 10**6}
+    settings |= {"lr_scheduler": "constant", "learning_rate": RATE, "devices": 1, "lora_rank": job.lora_rank}
+    settings |= {"codetune-compiled": {"compile": True}, "codetune-eager": {"compile": False}}.get(
+        job.way, {}
+    )
+    with contextlib.suppress(StopIteration):
+        train(TrainSettings(shards=job.shards, model=job.model, out=OUT, **settings), listen)
 
 
-def main(way, shards, batch, steps):
-    shards, batch, times, losses = Path(shards), int(batch), [], []
-    rows = rows_of_the_steps(shards, batch, int(steps))
+def measure(job):
+    times, losses = [], []
+    rows = rows_of_the_steps(Path(job.shards), job.batch * job.accumulation, job.steps)
 
     def note(loss):
         times.append(time.monotonic())
         losses.append(loss)
 
-    if way.startswith("codetune"):
-        by_codetune(way, shards, batch, len(rows), note)
+    if job.way.startswith("codetune"):
+        by_codetune(job, note)
     else:
-        by_trainer(way, rows, note)
-    memory = (
-        torch.cuda.max_memory_allocated()
-        if GPU
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    )
+        by_trainer(job, rows, note)
     # The median step, which leaves out those that compile or warm up.
     speeds = sorted(
         make_batch(own, False).trained / (end - start)
         for own, start, end in zip(rows[1:], times, times[1:], strict=False)
     )
-    print(
-        "\n"
-        + json.dumps({"speed": speeds[len(speeds) // 2], "memory": memory, "loss": sum(losses) / len(losses)})
-    )
+    memory = peak_memory(torch.device("cuda" if GPU else "cpu"))
+    return {"speed": speeds[len(speeds) // 2], "memory": memory, "loss": sum(losses) / len(losses)}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        result = measure(Job(**json.loads(sys.argv[1])))
+    except (torch.OutOfMemoryError, CodetuneError) as error:
+        if "out of memory" not in str(error).lower():
+            raise
+        result = None
+    print("\nResult:", json.dumps(result))

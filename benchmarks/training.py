@@ -4,7 +4,6 @@ The parts are code, memory, instructions and loader. All of them run by default.
 """
 
 import itertools
-import json
 import sys
 import time
 import tracemalloc
@@ -12,7 +11,7 @@ import tracemalloc
 import torch
 
 from benchmarks import corpus
-from benchmarks.timing import run
+from benchmarks.trainers import Job
 from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.shards.reader import SplitReader
 from codetune.train.data.batches import Loader
@@ -32,8 +31,7 @@ def compare(title, ways, folder, batch, steps=STEPS):
     print(f"{title}: trained tokens/s, codetune's lead, peak memory, mean loss", flush=True)
     ours = None
     for way in ways:
-        output = run("benchmarks.trainers", way, folder, batch, steps).output
-        result = json.loads(next(line for line in output.splitlines() if line.startswith('{"speed"')))
+        result = Job(way, str(folder), batch, steps).measure()
         ours = ours or result
         figures = (
             f"{result['speed']:9,.0f}{ours['speed'] / result['speed']:7.2f}x{result['memory'] / 1e9:7.1f} GB"
