@@ -4,7 +4,7 @@ import dataclasses
 import re
 import typing
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from codetune.errors import UsageError
 
@@ -26,6 +26,31 @@ class ConflictError(UsageError):
 
     def __str__(self) -> str:
         return f"{' and '.join(self.flags)} exclude each other. Pass one of them."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The base of each command's settings. It knows which were passed, even at their default value."""
+
+    given: dataclasses.InitVar[frozenset[str]] = (
+        frozenset()
+    )  # An InitVar is no field, but `replace` hands it on.
+
+    def __new__(cls, **values: Any) -> Self:
+        self = super().__new__(cls)
+        passed = frozenset(name for name, value in values.items() if value not in (None, (), []))
+        object.__setattr__(self, "given", values.get("given", passed))
+        return self
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        check_options(self)
+        self._check()
+
+    def _check(self) -> None:
+        """Refuses values that make no sense together."""
+
+    def was_given(self, name: str) -> bool:
+        return name in vars(self)["given"] or bool(changed(self, name))
 
 
 def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:

@@ -54,7 +54,8 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
 
             show_log()
             own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
-            given = {name: value for name, value in values.items() if value is not None}
+            sources: Any = {name: context.get_parameter_source(name) for name in values}
+            given = {name: value for name, value in values.items() if sources[name].name != "DEFAULT"}
             run(*([_settings(settings_type, given, context)] if settings_type else []), **own_values)
 
         config = typer.Option(

@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from codetune.errors import UsageError, first_line
+from codetune.train import compat
 from codetune.train.plan import Plan
 
 # Fields that cannot act as the Trainer documents them, and the flag that takes their place, if one does.
@@ -90,7 +91,7 @@ def training_arguments(plan: Plan, deepspeed: dict[str, Any] | None) -> Training
     if deepspeed and deepspeed["gradient_clipping"] != "auto":
         defaults["max_grad_norm"] = deepspeed["gradient_clipping"]
     try:
-        return TrainingArguments(
+        arguments = TrainingArguments(
             output_dir=str(settings.out),
             per_device_train_batch_size=settings.batch_size,
             gradient_accumulation_steps=plan.accumulation,
@@ -120,3 +121,5 @@ def training_arguments(plan: Plan, deepspeed: dict[str, Any] | None) -> Training
         raise UsageError(
             f"The Trainer refuses its arguments ({first_line(error)}). Check --trainer-arg."
         ) from error
+    compat.use_one_gpu(arguments)
+    return arguments

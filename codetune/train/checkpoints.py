@@ -95,11 +95,11 @@ def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
     return None
 
 
-def earlier_revision(settings: TrainSettings) -> str | None:
-    """The commit of the Hub model that the run to resume started from."""
-    paths = [settings.resume_from] if settings.resume_from else checkpoints_in(settings.out).values()
-    states = filter(None, map(read_state, paths if settings.resume or settings.resume_from else ()))
-    return next((s.identity.get("revision") for s in states if s.identity["model"] == settings.model), None)
+def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
+    """That of the run to resume; empty if there is none."""
+    paths = [settings.resume_from] if settings.resume_from else list(checkpoints_in(settings.out).values())
+    states = filter(None, map(read_state, paths[::-1] if settings.resume or settings.resume_from else ()))
+    return next((state.identity for state in states), {})
 
 
 def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:

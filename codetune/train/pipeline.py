@@ -119,10 +119,8 @@ def _build_model(plan: Plan, arguments: Any) -> Any:
     from codetune.train.model.lora import with_adapters
 
     unset_hf_deepspeed_config()  # peft needs the embeddings whole, so ZeRO-3 shares the model out only later.
-    model = load_model(
-        settings, plan.inputs, torch.bfloat16 if hardware.precision == "bf16" else torch.float32
-    )
-    model = with_adapters(model, settings, plan.inputs)
+    frozen = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision, torch.float32)
+    model = with_adapters(load_model(settings, plan.inputs, frozen), settings, plan.inputs)
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model

@@ -9,7 +9,7 @@ from codetune.errors import UsageError
 from codetune.options import (
     Count,
     Interval,
-    check_options,
+    Options,
     flag,
     option,
     refuse_together,
@@ -34,7 +34,7 @@ _WARMUP = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings:
+class TrainSettings(Options):
     shards: tuple[str, ...] = required("Data", "A shard folder or its URL. Repeat it to mix several.")
     weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
     cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
@@ -71,7 +71,7 @@ class TrainSettings:
 
     devices: int | None = option(None, "Hardware", "Ranks to start. By default all GPUs, else one.", low=1)
     zero: int | None = option(
-        None, "Hardware", "DeepSpeed's stage, or 0 for none. 2 on GPUs, else 0.", low=0, high=3
+        None, "Hardware", "DeepSpeed's stage, or 0 for none. 2 on several GPUs, else 0.", low=0, high=3
     )
     offload: bool = option(False, "Hardware", "Keep the optimiser in RAM; at stage 3, the weights too.")
     deepspeed: Path | None = option(None, "Hardware", "Your own DeepSpeed JSON file, instead of those two.")
@@ -79,7 +79,12 @@ class TrainSettings:
         "auto", "Hardware", "auto takes bf16 where native."
     )
     gradient_checkpointing: bool = option(False, "Hardware", "Recompute activations to save memory.")
-    compile: bool = option(False, "Hardware", "Compile the model's layers with torch.compile.")
+    compile: bool = option(
+        False, "Hardware", "Compile the layers. A long run on a GPU does, unless --no-compile."
+    )
+    auto: bool = option(
+        True, "Hardware", "Let codetune choose for speed where no flag does, as in compiling."
+    )
 
     out: Path = option(Path("checkpoints"), "Output", "The folder for checkpoints, metrics.jsonl and final/.")
     log_every: Interval = option(10, "Output", "Steps between lines of metrics.jsonl, or 'epoch'.")
@@ -98,8 +103,7 @@ class TrainSettings:
 
     trainer_arg: tuple[str, ...] = option((), "The rest", "KEY=VALUE for another TrainingArguments field.")
 
-    def __post_init__(self) -> None:
-        check_options(self)
+    def _check(self) -> None:
         if not self.shards or not all(self.shards):
             raise UsageError("--shards is empty. Name a folder that `codetune preprocess` wrote.")
         if self.weight and (

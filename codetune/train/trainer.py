@@ -1,29 +1,32 @@
 """The Hugging Face Trainer, with our batches, our loss, and checkpoints that are known to be whole."""
 
-import json
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, Progress
 from codetune.shards.reader import SplitReader
 from codetune.train import checkpoints
 from codetune.train.checkpoints import RunState
+from codetune.train.compat import HookedTrainer
 from codetune.train.data.batches import Loader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StopRequest
 from codetune.train.export import write_companions
-from codetune.train.model.build import compile_layers
+from codetune.train.metrics import Interval, append_line, evaluation_metrics, peak_memory
+from codetune.train.model.flops import Flops
 from codetune.train.model.new_tokens import FastRows
 from codetune.train.plan import Plan
-from codetune.train.step.probe import Objective, choose_objective
+from codetune.train.step.device import of_all_ranks
+from codetune.train.step.objective import Objective
+from codetune.train.step.probe import choose_objective
 from codetune.units import duration_text
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ _DAY = 86_400
 _MOST_SKIPPED = 32  # In a row. By then the scale has fallen to nothing.
 
 
-class ShardTrainer(Trainer):
+class ShardTrainer(HookedTrainer):
     """To the Trainer the whole run is one epoch, of batches that start at whatever step it resumes."""
 
     model: Any
@@ -61,10 +64,15 @@ class ShardTrainer(Trainer):
         )
         self.objective: Objective
         self._fast_rows = FastRows(model, plan)
-        self._step_trained = self._skipped = 0
-        self._window = _Window()
+        self._flops = Flops.of(model)
+        self._step_counts: torch.Tensor  # Over all ranks: trained tokens, tokens and flops.
+        self._skipped, self._interval, self._compiled = 0, Interval(), ExitStack()
         self._decays: list[float] = []
         self._warned_of_length = False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._compiled:
+            return super().train(*args, **kwargs)
 
     # Batches and loss
 
@@ -73,15 +81,13 @@ class ShardTrainer(Trainer):
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[list[Any], Any]:
         batches = [next(epoch_iterator) for _ in range(num_batches)]
-        trained, tokens = self._sum(
-            sum(batch.trained for batch in batches), sum(batch.size for batch in batches)
+        counts = map(
+            sum, zip(*((batch.trained, batch.size, self._flops(batch)) for batch in batches), strict=True)
         )
-        self._step_trained = int(trained)
-        self.run.tokens += int(tokens)
-        self._window.tokens += int(tokens)
-        return [{"batch": batch} for batch in batches], max(int(trained), 1)
+        self._step_counts = of_all_ranks(self.args.device, *counts).sum(dim=0)
+        return [{"batch": batch} for batch in batches], self._step_counts[0].clamp(min=1).float()
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -98,12 +104,11 @@ class ShardTrainer(Trainer):
         started, sums = time.monotonic(), {}
         self.model_wrapped.eval()
         for folder, reader in zip(self.plan.inputs.folders, self._readers("validation"), strict=True):
-            loss, trained, split = 0.0, 0, folder.manifest.splits["validation"]
+            loss: Any = 0.0
+            trained, split = 0, folder.manifest.splits["validation"]
             for number, batch in enumerate(self.loader.validation(reader), 1):
-                loss, trained = (
-                    loss + float(self.objective(self.model_wrapped, batch)),
-                    trained + batch.trained,
-                )
+                loss += self.objective(self.model_wrapped, batch).double()
+                trained += batch.trained
                 done = min(number * self.loader.batch_size * self.loader.ranks, split.rows)
                 self.on_progress(
                     Progress(f"Evaluating {folder.label} at step {self.run.step}", done, split.rows, "rows")
@@ -112,12 +117,13 @@ class ShardTrainer(Trainer):
                     (time.monotonic() - started) / done * self.plan.order.rows_before(self.plan.steps)
                 )
             if len(reader):
-                sums[folder.label] = (*self._sum(loss, trained), split.source_bytes)
-        metrics = _evaluation_metrics(sums, by_folder=len(self.plan.inputs.folders) > 1)
+                totals = of_all_ranks(self.args.device, loss, trained).sum(dim=0).tolist()
+                sums[folder.label] = (*totals, split.source_bytes)
+        metrics = evaluation_metrics(sums, by_folder=len(self.plan.inputs.folders) > 1)
         if metrics:
             self._after_evaluation(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        self._window.started += time.monotonic() - started
+        self._interval.started += time.monotonic() - started
         return metrics
 
     def _after_evaluation(self, metrics: dict[str, float]) -> None:
@@ -141,50 +147,46 @@ class ShardTrainer(Trainer):
             zero.check_engine(self.model_wrapped, hardware.zero)
             if self.run.step:
                 zero.repair_after_loading(self.model_wrapped, self._decays)
-        self.objective = choose_objective(self.model_wrapped, self.model, self.plan, self.args.device)
+        self.objective = choose_objective(
+            self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
+        )
         self._on_ready()
         self._fast_rows.start()
-        if self.plan.settings.compile:
-            compile_layers(self.model)
+        if hardware.gpu:
+            torch.cuda.reset_peak_memory_stats(self.args.device)
         if self.run.step == 0:
             self.evaluate()
-        self._window = _Window()
+        self._interval = Interval()
         self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
 
-    def after_step(self) -> None:
+    def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
+        """Checks the step before anything is saved. Fetching its figures is its one wait for the device."""
         self._fast_rows.after_step()
-        settings, step, control = self.plan.settings, self.state.global_step, self.control
-        self.run.step, self.state.epoch = step, step / self.plan.order.steps_per_epoch
-        stopping = self._sum(self.stop.is_set)[0] > 0
-        control.should_evaluate = self.plan.is_due(self.plan.eval_every, step)
-        control.should_save = stopping or self.plan.is_due(settings.save_every, step)
-        control.should_training_stop |= stopping
+        plan, step, control, interval = self.plan, self.state.global_step, self.control, self._interval
+        own = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
+        ranks = of_all_ranks(self.args.device, *own, peak_memory(self.args.device))
+        figures = torch.cat([ranks[:, :2].mean(dim=0), ranks[:, 2:].amax(dim=0), self._step_counts]).tolist()
+        mean_loss, norm, stopping, memory, trained, tokens, flops = figures
+
+        self.run.step, self.state.epoch = step, step / plan.order.steps_per_epoch
+        self.run.tokens += int(tokens)
+        self._require_finite(mean_loss, "loss")
+        self._check_gradient(norm)
+        control.should_evaluate = plan.is_due(plan.eval_every, step)
+        control.should_save = bool(stopping) or plan.is_due(plan.settings.save_every, step)
+        control.should_training_stop |= bool(stopping)
+
+        interval.add(mean_loss, trained, tokens, flops)
+        note = f"loss {mean_loss:.3f}, {interval.tokens / interval.seconds:,.0f} tokens/s"
+        self.on_progress(Progress("Training", step, plan.steps, "steps", note))
+        self._warn_if_long(interval.seconds / interval.steps * (plan.steps - step))
+        if control.should_save or control.should_evaluate or plan.is_due(plan.settings.log_every, step):
+            last = {"grad_norm": norm, "learning_rate": learning_rate, "tokens": self.run.tokens}
+            self._record(interval.means(plan.hardware) | last | {"peak_memory": int(memory)})
+            self._interval = Interval()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Gets every step's figures, before anything is saved. Those that are due go on to the metrics."""
-        if "loss" not in logs:
-            return
-        window, control = self._window, self.control
-        self._require_finite(logs["loss"], "loss")
-        self._check_gradient(logs.get("grad_norm", 0.0))
-        window.loss += logs["loss"] * self._step_trained
-        window.trained += self._step_trained
-        window.steps += 1
-        seconds = time.monotonic() - window.started
-        note = f"loss {logs['loss']:.3f}, {window.tokens / seconds:,.0f} tokens/s"
-        self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps", note))
-        self._warn_if_long(seconds / window.steps * (self.plan.steps - self.run.step))
-        if (
-            control.should_save
-            or control.should_evaluate
-            or self.plan.is_due(self.plan.settings.log_every, self.run.step)
-        ):
-            means = {
-                "loss": window.loss / max(window.trained, 1),
-                "tokens_per_second": window.tokens / seconds,
-            }
-            self._record(logs | means | {"tokens": self.run.tokens})
-            self._window = _Window()
+        """The Trainer's own summary would count an epoch that is not ours."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -193,25 +195,21 @@ class ShardTrainer(Trainer):
         ]
         return optimizer
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def save_checkpoint(self) -> None:
         started, settings = time.monotonic(), self.plan.settings
         folder = checkpoints.checkpoint_of(settings.out, self.run.step)
         if self.is_world_process_zero():
             write_companions(folder, self.plan.inputs)
-        super()._save_checkpoint(model, trial)
-        self._sum(0)  # Waits for every rank's part.
+        super().save_checkpoint()
+        of_all_ranks(self.args.device, 0).tolist()  # Waits for every rank's part.
         if self.is_world_process_zero():
             checkpoints.seal(folder, self.run)
             checkpoints.rotate(settings.out, settings.keep_checkpoints, self.run.best_step)
-        self._window.started += time.monotonic() - started
+        self._interval.started += time.monotonic() - started
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self.is_world_process_zero():
-            line = {"step": self.run.step} | {
-                name: v if math.isfinite(v) else None for name, v in metrics.items()
-            }
-            with Path(self.plan.settings.out, checkpoints.METRICS).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+            append_line(self.plan.settings.out, self.run.step, metrics)
         super().log(dict(metrics))
 
     def _check_gradient(self, norm: float) -> None:
@@ -240,22 +238,6 @@ class ShardTrainer(Trainer):
     def _readers(self, split: str) -> list[SplitReader]:
         return [SplitReader(folder.path, folder.manifest, split) for folder in self.plan.inputs.folders]
 
-    def _sum(self, *values: float) -> list[float]:
-        """Each value added up over the ranks."""
-        totals = torch.tensor(values, dtype=torch.float64, device=self.args.device)
-        if self.args.world_size > 1:
-            torch.distributed.all_reduce(totals)
-        return totals.tolist()
-
-
-class _Window:
-    """The steps since the last line of metrics."""
-
-    def __init__(self) -> None:
-        self.started = time.monotonic()
-        self.loss = 0.0
-        self.steps = self.tokens = self.trained = 0
-
 
 class _Hooks(TrainerCallback):
     def __init__(self, trainer: ShardTrainer) -> None:
@@ -263,19 +245,3 @@ class _Hooks(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._trainer.before_first_step()
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._trainer.after_step()
-
-
-def _evaluation_metrics(sums: dict[str, tuple[float, ...]], by_folder: bool) -> dict[str, float]:
-    """From each folder's summed loss, trained tokens and source bytes."""
-    parts: dict[str, tuple[float, ...]] = {}
-    if sums:
-        parts[""] = tuple(map(math.fsum, zip(*sums.values(), strict=True)))
-    parts |= {f"/{label}": part for label, part in sums.items() if by_folder}
-    metrics = {}
-    for suffix, (loss, trained, source_bytes) in parts.items():
-        metrics[f"eval_loss{suffix}"] = loss / max(trained, 1)
-        metrics[f"eval_bits_per_byte{suffix}"] = loss / math.log(2) / max(source_bytes, 1)
-    return metrics

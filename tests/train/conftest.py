@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -80,3 +81,14 @@ def load(folder):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """torch.compile traces forward and backward as usual, but builds no kernels, which takes most of a minute."""
+    from codetune.train.step import loss
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    loss._compiled_cross_entropy.cache_clear()
+    yield
+    loss._compiled_cross_entropy.cache_clear()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.train.conftest import load, summed_loss
+from tests.train.conftest import Run, load, summed_loss
 
 GEMMA = {"head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": None}
 MODELS = {
@@ -21,7 +21,8 @@ MODELS = {
     "biased head": ("phi", {"tie_word_embeddings": False}),
     "eager only": ("codegen", {"tie_word_embeddings": False, "rotary_dim": 4}),
     "scaled logits": ("granite", {"logits_scaling": 4.0}),
-    "capped logits": ("gemma2", GEMMA | {"final_logit_softcapping": 30.0}),
+    "capped logits": ("gemma2", GEMMA | {"final_logit_softcapping": 3.0}),
+    "multiplied logits": ("cohere", {"logit_scale": 0.25}),
 }
 
 
@@ -31,15 +32,13 @@ def plain(make_shards):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_loss_and_gradient_equal_the_models_own(
-    attempt_training, train, other_model, plain, monkeypatch, name
-):
+def test_loss_and_gradient_equal_the_models_own(attempt_training, other_model, plain, monkeypatch, name):
     monkeypatch.setattr("codetune.train.step.loss.LOGITS_AT_ONCE", {"cpu": 1})  # For several chunks.
     kind, changes = MODELS[name]
     source = other_model(kind, initializer_range=0.2, **changes)
     flags = ("--model", source, "--max-steps", 1, "--global-batch", 16, "--batch-size", 4)
-    assert ("own loss" in attempt_training(*flags, data=plain, out="notes").ok().err) == ("logits" in name)
-    run, model = train(*flags, data=plain), load(source)
+    assert "Loss: fused" in attempt_training(*flags, data=plain).ok().err
+    run, model = Run("run"), load(source)
 
     with torch.no_grad():
         total, targets = summed_loss(model, plain.rows("validation"))
@@ -131,9 +130,32 @@ def test_a_back_end_that_leaks_is_passed_over(train, monkeypatch):
     train("--max-steps", 2).assert_like(expected)
 
 
+@pytest.mark.parametrize("flags", [(), pytest.param(("--compile",), marks=pytest.mark.slow)])
+def test_the_routers_loss_is_added_as_the_model_adds_it(
+    traced_only, attempt_training, other_model, make_shards, flags
+):
+    source = other_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    data = make_shards([tiny.program(0, 1)], spy=False, seq_length=256, validation_size=None)
+    notes = attempt_training("--model", source, *flags, data=data).ok().err
+    assert "Loss: fused" in notes
+    assert ("Compiled for any shape" in notes) == bool(flags)
+    model, ids = load(source), torch.tensor([data.rows()[0]["input_ids"]])
+    (loss := model(ids, labels=ids).loss).backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert Run("run").series("loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert Run("run").series("grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
+def test_a_model_that_adds_another_term_keeps_its_own_loss(attempt_training, monkeypatch):
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+    monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", lambda *a, **k: ForCausalLMLoss(*a, **k) + 100)
+    assert "the model's own loss" in attempt_training("--max-steps", 1).ok().err
+    assert Run("run").series("loss")[0] > 100
+
+
 @pytest.mark.slow
-def test_compiling_changes_nothing(train):
-    torch._dynamo.reset()  # Another test may have compiled these layers.
-    torch._dynamo.utils.counters.clear()
-    train("--max-steps", 3, "--compile").assert_like(train("--max-steps", 3, out="eager"))
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+def test_compiling_changes_nothing_also_under_zero(train, attempt_training):
+    flags = ("--zero", 2, "--devices", 2)
+    assert "Compiled for batches" in attempt_training("--max-steps", 3, "--compile", *flags).ok().err
+    Run("run").assert_like(train("--max-steps", 3, out="eager"))

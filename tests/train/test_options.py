@@ -57,7 +57,15 @@ def test_intervals_and_rotation(train, shards):
     assert {path.name for path in run.path.glob("checkpoint-*")} == {
         f"checkpoint-{per_epoch * n}" for n in (2, 3)
     }
-    assert set(run.lines[1]) == {"step", "loss", "learning_rate", "grad_norm", "tokens", "tokens_per_second"}
+    assert set(run.lines[1]) == {
+        "step",
+        "loss",
+        "learning_rate",
+        "grad_norm",
+        "tokens",
+        "tokens_per_second",
+        "peak_memory",
+    }
 
 
 def test_keep_best_exports_the_lowest_validation_loss(train, shards):

@@ -40,13 +40,17 @@ def engine_config(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (2, True), (3, True)])
-def test_two_ranks_give_a_plain_runs_losses_and_weights(train, plain, shards, monkeypatch, stage, offload):
+def test_two_ranks_give_a_plain_runs_losses_and_weights(
+    attempt_training, plain, shards, monkeypatch, stage, offload
+):
     if stage == 2:
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # Left alone, this turns ZeRO into DDP.
     Path("train.py").write_text("raise SystemExit('not this one')")
     flags = (*FLAGS, "--zero", stage, *["--offload"] * offload)
-    run = train(*flags, "--devices", 2)
+    notes, run = attempt_training(*flags, "--devices", 2).ok().err, Run("run")
     run.assert_like(plain)
+    assert "Attention: per_piece." in notes
+    assert "Loss: fused" in notes
     if stage:
         assert engine_config(run)["stage"] == stage
         assert ("offload_optimizer" in engine_config(run)) == offload
@@ -68,10 +72,11 @@ def test_a_run_resumes_on_another_number_of_devices(train, stage, before, after)
 
 
 @pytest.mark.slow
-def test_lora_under_zero_3_equals_plain_lora_also_when_resumed(train):
+def test_lora_under_zero_3_equals_plain_lora_also_when_resumed(train, attempt_training):
     flags = (*FLAGS, "--lora-rank", 2)
     expected, sharded = train(*flags, out="expected"), (*flags, "--zero", 3, "--devices", 2)
-    train(*sharded).assert_like(expected)
+    assert "Loss: fused" in attempt_training(*sharded).ok().err
+    Run("run").assert_like(expected)
     train(*sharded, "--resume-from", "run/checkpoint-3", out="resumed").assert_like(expected)
 
 

@@ -12,6 +12,9 @@ from codetune.train.data.order import Order
 IGNORED = -100
 
 _ROWS_AT_ONCE = 4096  # The order is computed for about this many rows at a time.
+_LONGEST_PADDING = (
+    256  # Short pieces cost little attention, and do not switch a rotary embedding to its long form.
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,19 @@ class Batch:
     @property
     def size(self) -> int:
         return 0 if self.is_filler else len(self.tokens)
+
+    def filled(self, rows: int, length: int) -> "Batch":
+        """As `rows` rows of `length`. The padding is pieces of its own, with no target."""
+        lengths = np.pad(self.row_lengths, (0, rows - len(self.row_lengths)))
+        beyond = (np.arange(length) - lengths[:, None]).ravel()
+        real = np.flatnonzero(beyond < 0)
+        tokens, labels = np.zeros(len(beyond), np.int64), np.full(len(beyond), IGNORED)
+        tokens[real], labels[real] = self.tokens, self.labels
+        padding = np.flatnonzero((beyond >= 0) & (beyond % _LONGEST_PADDING == 0))
+        starts = np.union1d(real[ends(self.piece_lengths)[:-1]], padding)
+        return Batch(
+            tokens, labels, np.diff(starts, append=len(beyond)), np.full(rows, length), self.is_filler
+        )
 
 
 def make_batch(rows: Sequence[Row], cross_document_attention: bool) -> Batch:

@@ -12,7 +12,7 @@ from codetune.shards.model_files import ModelFiles, find_model, looks_like_hub_i
 from codetune.shards.place import Place, local_files
 from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.shards.verify import checked_tokenizer
-from codetune.train.checkpoints import earlier_revision
+from codetune.train.checkpoints import earlier_identity
 from codetune.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,9 @@ class Inputs:
 
 def open_inputs(settings: TrainSettings) -> Inputs:
     folders = _open_folders(settings)
-    model = find_model(settings.model, earlier_revision(settings)) if settings.model else _model_of(folders)
+    earlier = earlier_identity(settings)  # A resumed run stays at its commit of a Hub model.
+    revision = earlier.get("revision") if earlier.get("model") == settings.model else None
+    model = find_model(settings.model, revision) if settings.model else _model_of(folders)
     if not (model.folder / "config.json").exists():
         raise CodetuneError(
             f"{model.id} has no config.json. Pass --model with a whole model, such as a run's final/."

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from codetune.errors import CodetuneError, UsageError
+from codetune.train.distributed import gpus
 from codetune.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 class Hardware:
     devices: int
     gpu: bool
+    card: gpus.Card | None  # Decides the kernels, as `gpu` decides the device.
     precision: str
     zero: int
     own_deepspeed: dict[str, Any] | None  # The content of --deepspeed.
@@ -34,28 +36,42 @@ class Hardware:
         return f"{self.devices} {kind}{'s' * (self.devices > 1)}, {self.precision}{engine}"
 
 
-def find_hardware(settings: TrainSettings, launched_ranks: int | None) -> Hardware:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_zero: int | None) -> Hardware:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if launched_ranks and settings.devices not in (None, launched_ranks):
         raise UsageError(
             f"--devices is {settings.devices}, but the launcher started {launched_ranks}. Leave it out."
         )
-    if not launched_ranks and gpus and (settings.devices or 0) > gpus:
-        raise UsageError(f"--devices is {settings.devices}, but this machine shows {gpus} GPUs. Lower it.")
-    own = _read_deepspeed_file(settings)
-    zero = settings.zero if settings.zero is not None else 2 if gpus else 0
+    if not launched_ranks and count and (settings.devices or 0) > count:
+        raise UsageError(f"--devices is {settings.devices}, but this machine shows {count} GPUs. Lower it.")
+    devices, own = launched_ranks or settings.devices or count or 1, _read_deepspeed_file(settings)
     if own is not None:
         zero = own.get("zero_optimization", {}).get("stage", 0)
-    if gpus and (zero or own is not None) and launched_ranks and int(os.environ["LOCAL_RANK"]) >= gpus:
+    elif settings.zero is not None:
+        zero = settings.zero
+    elif resumed_zero is not None:  # Only the stage that wrote a checkpoint can read it.
+        zero = resumed_zero
+    else:
+        zero = 2 if count and (devices > 1 or settings.offload) else 0
+    if count and (zero or own is not None) and launched_ranks and int(os.environ["LOCAL_RANK"]) >= count:
         raise UsageError(
-            f"Local rank {os.environ['LOCAL_RANK']} sees only {gpus} GPUs, and DeepSpeed needs all of its node's. "
+            f"Local rank {os.environ['LOCAL_RANK']} sees only {count} GPUs, and DeepSpeed needs all of its node's. "
             "Start one rank for each; under Slurm, ask with --gpus-per-node, not --gpus-per-task."
         )
     if settings.offload and not zero:
+        if resumed_zero == 0:
+            raise UsageError(
+                "--offload needs DeepSpeed, and the run to resume was made without. Leave it out."
+            )
         raise UsageError("--offload needs DeepSpeed. Pass --zero 1, 2 or 3 with it.")
-    return Hardware(
-        launched_ranks or settings.devices or gpus or 1, gpus > 0, _precision(settings, gpus > 0), zero, own
-    )
+    card = gpus.find_card()
+    if problem := gpus.why_unusable(card):
+        if not settings.dry_run:
+            raise CodetuneError(
+                f"{problem}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
+            )
+        log.warning("%s.", problem)
+    return Hardware(devices, count > 0, card, _precision(settings, count > 0), zero, own)
 
 
 def has_native_bf16(gpu: bool) -> bool:

@@ -5,6 +5,7 @@ import os
 
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, ignore_progress
+from codetune.train.checkpoints import earlier_identity
 from codetune.train.data.inputs import open_inputs
 from codetune.train.distributed.ranks import run_ranks
 from codetune.train.result import TrainResult
@@ -24,11 +25,10 @@ def launch(settings: TrainSettings, on_progress: OnProgress) -> TrainResult:
 
     from codetune.train.distributed.hardware import find_hardware
 
-    hardware = find_hardware(settings, ranks)
+    hardware = find_hardware(settings, ranks, earlier_identity(settings).get("zero"))
     if not hardware.gpu:  # accelerate imports DeepSpeed in any run, which would then warn of this on stdout.
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    # With several GPUs in sight a lone process would become DataParallel, so it too runs as a rank.
-    is_plain = hardware.devices == 1 and not hardware.uses_deepspeed and torch.cuda.device_count() <= 1
+    is_plain = hardware.devices == 1 and not hardware.uses_deepspeed
     if not (ranks or is_plain or settings.dry_run):
         return run_ranks(settings, hardware.devices, on_progress)
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from codetune.train import compat
+
 
 def gathered(parameter: Any) -> AbstractContextManager[Any]:
     """Inside this, ZeRO-3's parameter is whole, and what the first rank writes into it is kept."""
@@ -16,12 +18,12 @@ def gathered(parameter: Any) -> AbstractContextManager[Any]:
     return context
 
 
-def exact_rows(parameter: Any, rows: slice) -> torch.Tensor:
+def exact_rows(parameter: Any, rows: slice, zero: int) -> torch.Tensor:
     """A copy of the fp32 weights that the optimiser updates. ZeRO keeps those apart from the ones in use."""
-    if not _is_shared_out(parameter):
+    if not zero:
         return torch.clone(parameter.data[rows])
     shape = getattr(parameter, "ds_shape", parameter.shape)
-    own, there, here = _own_part(parameter, rows)
+    own, there, here = _own_part(parameter, rows, zero)
     values = torch.zeros(len(range(shape[0])[rows]), shape[1], dtype=torch.float32, device=_device())
     values.view(-1)[here] = own[there]
     torch.distributed.all_reduce(values)
@@ -29,11 +31,11 @@ def exact_rows(parameter: Any, rows: slice) -> torch.Tensor:
 
 
 @torch.no_grad()
-def set_exact_rows(parameter: Any, rows: slice, values: torch.Tensor) -> None:
-    if _is_shared_out(parameter):
-        own, there, here = _own_part(parameter, rows)
+def set_exact_rows(parameter: Any, rows: slice, values: torch.Tensor, zero: int) -> None:
+    if zero:
+        own, there, here = _own_part(parameter, rows, zero)
         own[there] = values.view(-1)[here]
-        if hasattr(parameter, "ds_id"):  # With offload, `own` is a copy.
+        if zero == 3:  # With offload, `own` is a copy.
             from deepspeed.utils import safe_set_local_fp32_param
 
             safe_set_local_fp32_param(parameter, own)
@@ -41,24 +43,18 @@ def set_exact_rows(parameter: Any, rows: slice, values: torch.Tensor) -> None:
         parameter.data[rows] = values.to(parameter.dtype)
 
 
-def _is_shared_out(parameter: Any) -> bool:
-    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
-
-
-def _own_part(parameter: Any, rows: slice) -> tuple[torch.Tensor, slice, slice]:
+def _own_part(parameter: Any, rows: slice, zero: int) -> tuple[torch.Tensor, slice, slice]:
     """This rank's stretch of the flat fp32 weights; where `rows` lie in that, and where it lies in them.
 
     DeepSpeed's public calls would gather the whole matrix, which is gigabytes, at every step.
     """
     from deepspeed.utils import safe_get_local_fp32_param
 
-    if hasattr(parameter, "ds_id"):
+    if zero == 3:
         own = safe_get_local_fp32_param(parameter)
         offset = torch.distributed.get_rank() * len(own)
-    elif mapping := parameter._hp_mapping:
-        own, offset = mapping.get_hp_fragment(), mapping.lp_fragment_address.start
     else:
-        own, offset = torch.empty(0), 0
+        own, offset = compat.fp32_fragment(parameter)
     height, width = getattr(parameter, "ds_shape", parameter.shape)
     first, last = (row * width for row in rows.indices(height)[:2])
     start, end = max(first, offset), min(last, offset + len(own))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from codetune.errors import CodetuneError, UsageError, first_line
+from codetune.train import compat
 from codetune.train.arguments import extra_arguments
 from codetune.train.plan import Plan
 
@@ -44,6 +45,7 @@ def deepspeed_config(plan: Plan, universal: bool) -> dict[str, Any]:
     for name in ("bf16", "fp16"):
         config.setdefault(name, {})["enabled"] = hardware.precision == name
     config["fp16"].setdefault("initial_scale_power", 12)
+    config.setdefault("timers", {"throughput": {"enabled": False}})  # It waits for the device at each batch.
     return (
         dict.fromkeys([*_FROM_THE_FLAGS, "gradient_clipping"], "auto") | {"steps_per_print": 2**62} | config
     )
@@ -94,7 +96,7 @@ def start_deepspeed(config: dict[str, Any], gpu: bool) -> None:
     if offload == "cpu" and config.get("zero_force_ds_cpu_optimizer", True):
         config["zero_force_ds_cpu_optimizer"] = _has_cpu_adam()
     if not gpu:
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Saves a minute of compiling.
+        compat.skip_shared_memory_build()
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
 

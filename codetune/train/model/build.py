@@ -6,7 +6,6 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    GradientCheckpointingLayer,
     PreTrainedModel,
     set_seed,
 )
@@ -63,15 +62,6 @@ def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
             "Pass a whole causal language model as --model."
         )
     return cast(PreTrainedModel, loaded[0])
-
-
-def compile_layers(model: torch.nn.Module) -> None:
-    """Layer by layer, so that they share one compilation and the checkpoint's names stay as they are."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise CodetuneError("--compile finds no layers that it knows in this model. Leave it out.")
-    for layer in layers:
-        layer.compile(dynamic=True)
 
 
 def _cannot_load(name: str, error: Exception) -> CodetuneError:

@@ -8,6 +8,7 @@ import peft
 import torch
 from transformers import PreTrainedModel
 
+from codetune.train import compat
 from codetune.train.data.inputs import Inputs
 from codetune.train.model.build import load_model
 from codetune.train.model.new_tokens import embedding_layers
@@ -28,7 +29,10 @@ def with_adapters(model: PreTrainedModel, settings: TrainSettings, inputs: Input
     )
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
-    return peft.get_peft_model(model, config)
+    adapted = peft.get_peft_model(model, config)
+    for layer in compat.trainable_token_layers(adapted):
+        compat.keep_token_ids_on_device(layer)
+    return adapted
 
 
 def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs: Inputs) -> None:

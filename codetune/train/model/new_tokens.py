@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from codetune.train import compat
 from codetune.train.data.inputs import Inputs
 from codetune.train.distributed import partitions
 from codetune.train.plan import Plan
@@ -62,7 +63,7 @@ class FastRows:
 
     def __init__(self, model: Any, plan: Plan) -> None:
         new, usual = plan.inputs.new_ids, plan.settings.peak_learning_rate
-        self._model, self._is_lora = model, bool(plan.settings.lora_rank)
+        self._model, self._is_lora, self._zero = model, bool(plan.settings.lora_rank), plan.hardware.zero
         # peft keeps the rows that it trains in a matrix of their own, and the new ones come last.
         self._rows = slice(-len(new), None) if self._is_lora else slice(new.start, new.stop)
         self._before: dict[Any, torch.Tensor] = {}
@@ -74,17 +75,18 @@ class FastRows:
 
     def start(self) -> None:
         """Comes after DeepSpeed's start and the loading of a checkpoint."""
+        if self._stretch == 1:
+            return
         if self._is_lora:
-            matrices = [p for name, p in self._model.named_parameters() if "trainable_tokens_delta" in name]
+            matrices = compat.trainable_token_rows(self._model)
         else:
             matrices = [layer.weight for layer in embedding_layers(self._model)]
-        if self._stretch != 1:
-            self._before = {matrix: partitions.exact_rows(matrix, self._rows) for matrix in matrices}
+        self._before = {matrix: partitions.exact_rows(matrix, self._rows, self._zero) for matrix in matrices}
 
     def after_step(self) -> None:
         for matrix, rows in self._before.items():
-            rows.add_(partitions.exact_rows(matrix, self._rows) - rows, alpha=self._stretch)
-            partitions.set_exact_rows(matrix, self._rows, rows)
+            rows.add_(partitions.exact_rows(matrix, self._rows, self._zero) - rows, alpha=self._stretch)
+            partitions.set_exact_rows(matrix, self._rows, rows, self._zero)
 
 
 def _rate(model: Any, plan: Plan) -> float:

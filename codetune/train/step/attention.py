@@ -1,81 +1,144 @@
-"""The ways to keep packed pieces apart, best first, and the model inputs that each of them needs."""
+"""The attention back ends that keep packed pieces apart, fastest first. To add one, add it to BACKENDS.
 
+Each takes a batch flattened to one row, with the pieces' lengths. The fallback is the model's own attention, which
+takes rows side by side and builds a dense mask from the restarting positions.
+"""
+
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from codetune.shards.rows import ends
-from codetune.train.data.batches import IGNORED, Batch
+from codetune.train import compat
+from codetune.train.data.batches import Batch
+from codetune.train.distributed.hardware import Hardware
+from codetune.train.step.device import to_device
 
-PER_PIECE = "per_piece"
+Inputs = dict[str, Any]
 
+# What a layer may ask of its attention beyond a causal window, by transformers' name for it.
+FEATURES = {
+    "dropout": "dropout",
+    "softcap": "a soft cap",
+    "s_aux": "sinks",
+    "position_bias": "a position bias",
+}
 
-@dataclass(frozen=True)
-class PieceLengths:
-    """Opaque to torch.compile, which would otherwise compile again for each batch's lengths."""
-
-    values: list[int]
-    windows: set[int | None] = field(default_factory=set)  # That the layers asked for.
+# cuDNN, which sdpa prefers on Hopper and later, spends about a second on a plan for each new length.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# torch 2.11 takes grouped heads without being told, and has no such argument.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class PiecesLostError(Exception):
     """The model does not hand our arguments on to its attention."""
 
 
-def candidates(model: PreTrainedModel, half_precision_gpu: bool) -> list[str]:
-    """The model's own comes last: it builds a dense mask from the restarting positions."""
-    own = str(model.config._attn_implementation)
-    # Models that take flash attention are those whose masks say no more than "causal" and "sliding window".
-    if not (model._supports_flash_attn and model._supports_attention_backend):
-        return [own]
-    flash = {"flash_attention_3": is_flash_attn_3_available, "flash_attention_2": is_flash_attn_2_available}
-    names = [name for name, is_installed in flash.items() if half_precision_gpu and is_installed()]
-    return [*names, *([PER_PIECE] if own == "sdpa" else []), own]
+@dataclass(frozen=True)
+class Backend:
+    name: str  # In transformers' AttentionInterface.
+    piece_inputs: Callable[[Batch, torch.device], Inputs] | None = None  # None for the model's own.
+    kernel: Callable[..., tuple[torch.Tensor, None]] | None = None  # None if transformers has it.
+    features: tuple[str, ...] = ()
+    why_unavailable: Callable[[Any, Hardware], str | None] = lambda model, hardware: None
 
-
-def reach(model: PreTrainedModel) -> int | None:
-    """How far back some layers look, if the config limits that."""
-    config = model.config.get_text_config()
-    if set(getattr(config, "layer_types", None) or [""]) == {"full_attention"}:
-        return None
-    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-
-
-def is_flat(attention: str) -> bool:
-    return attention == PER_PIECE or attention.startswith("flash_attention")
-
-
-def model_inputs(batch: Batch, attention: str, device: torch.device) -> tuple[dict[str, Any], torch.Tensor]:
-    """The arguments for the model, and the labels in the same shape."""
-    arrays = [batch.tokens, batch.positions, batch.labels]
-    if is_flat(attention):
-        stacked = np.stack(arrays)[:, None]
-    else:
-        # Rows side by side, so that the mask stays small. Padding is one more piece, and is never a target.
-        beyond = np.arange(batch.row_lengths.max()) - batch.row_lengths[:, None]
-        stacked = np.stack([np.zeros_like(beyond), beyond, np.full_like(beyond, IGNORED)])
-        stacked[:, beyond < 0] = arrays
-    tokens, positions, labels = torch.from_numpy(stacked).to(device)
-    inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
-    if attention == PER_PIECE:
-        inputs["piece_lengths"] = PieceLengths(batch.piece_lengths.tolist())
-    elif is_flat(attention):
-        offsets, longest = (
-            torch.from_numpy(ends(batch.piece_lengths)).to(device, torch.int32),
-            int(batch.piece_lengths.max()),
-        )
-        inputs |= {
-            "cu_seq_lens_q": offsets,
-            "cu_seq_lens_k": offsets,
-            "max_length_q": longest,
-            "max_length_k": longest,
+    def inputs(self, batch: Batch, device: torch.device) -> tuple[Inputs, Any]:
+        """The arguments for the model, and the labels in the same shape, which stay on the host."""
+        rows = 1 if self.piece_inputs else len(batch.row_lengths)
+        if not self.piece_inputs:
+            batch = batch.filled(rows, int(batch.row_lengths.max()))
+        inputs: Inputs = {
+            "input_ids": to_device(batch.tokens.reshape(rows, -1), device),
+            "position_ids": to_device(batch.positions.reshape(rows, -1), device),
+            "use_cache": False,
         }
-    return inputs, labels
+        return inputs | (self.piece_inputs(batch, device) if self.piece_inputs else {}), batch.labels.reshape(
+            rows, -1
+        )
+
+
+def features_in(arguments: dict[str, Any]) -> set[str]:
+    return {name for name in FEATURES if isinstance(arguments.get(name), torch.Tensor) or arguments.get(name)}
+
+
+def _offsets(batch: Batch, device: torch.device) -> Inputs:
+    offsets = compat.mark_dynamic(to_device(ends(batch.piece_lengths).astype(np.int32), device))
+    longest = int(
+        batch.row_lengths.max()
+    )  # An upper bound will do, and in filled batches this one never changes.
+    return {
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
+
+
+def _needs_ampere(model: Any, hardware: Hardware) -> str | None:
+    if not hardware.card or hardware.card.capability < (8, 0):
+        return "it needs a GPU of the Ampere generation or later"
+    return "it needs half precision" if hardware.precision == "fp32" else None
+
+
+def _flash_package(version: int, is_installed: Callable[[], bool], features: tuple[str, ...]) -> Backend:
+    name = f"flash_attention_{version}"
+
+    def why_unavailable(model: Any, hardware: Hardware) -> str | None:
+        if reason := _needs_ampere(model, hardware):
+            return reason
+        if not is_installed():
+            return "it is not installed"
+        return None if compat.takes_flash_package(model, name) else "the model does not take it"
+
+    return Backend(name, _offsets, None, features, why_unavailable)
+
+
+def _attend_varlen(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """The FlashAttention-2 kernel that ships with torch."""
+    offsets, longest, window = map(kwargs.get, ("cu_seq_lens_q", "max_length_q", "sliding_window"))
+    if offsets is None or longest is None or attention_mask is not None:
+        raise PiecesLostError
+    if features_in(kwargs):
+        raise ValueError("varlen_attn has no dropout, soft cap, sinks or position bias.")
+    device = query.device.type  # Autocast does not know this operator, and rotary embeddings give fp32.
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    query, key, value = (_by_token(states, dtype) for states in (query, key, value))
+    options: Inputs = {
+        "scale": kwargs.get("scaling"),
+        "window_size": (window - 1 if window else -1, 0),
+        **_GROUPED,
+    }
+    output: Any = varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
+    return output.unsqueeze(0), None
+
+
+def _by_token(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """From (1, heads, tokens, width) to a contiguous (tokens, heads, width)."""
+    _, heads, tokens, width = states.shape
+    return states.transpose(1, 2).to(dtype).reshape(-1).view(tokens, heads, width)
+
+
+@dataclass(frozen=True)
+class _PieceLengths:
+    """Opaque to torch.compile, which would otherwise compile again for each batch's lengths."""
+
+    values: list[int]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -85,26 +148,57 @@ def _attend_per_piece(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    piece_lengths: PieceLengths | None = None,
+    piece_lengths: _PieceLengths | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers' own sdpa, once for each piece. An unknown name such as ours makes it build no mask."""
+    """transformers' own sdpa, once for each piece."""
     if piece_lengths is None or attention_mask is not None:
         raise PiecesLostError
     window, outputs = kwargs.get("sliding_window"), []
-    piece_lengths.windows.add(window)
-    for piece in zip(
-        *(states.split(piece_lengths.values, dim=2) for states in (query, key, value)), strict=True
-    ):
-        length, mask = piece[0].shape[2], None
-        if window and length > window:
-            mask = (
-                torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device)
-                .tril()
-                .triu(1 - window)
-            )
-        outputs.append(sdpa_attention_forward(module, piece[0], piece[1], piece[2], mask, **kwargs)[0])
+    pieces = (states.split(piece_lengths.values, dim=2) for states in (query, key, value))
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        for piece in zip(*pieces, strict=True):
+            length, mask = piece[0].shape[2], None
+            if window and length > window:
+                mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
+            outputs.append(sdpa_attention_forward(module, piece[0], piece[1], piece[2], mask, **kwargs)[0])
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
 
 
-AttentionInterface.register(PER_PIECE, _attend_per_piece)
+@dataclass(frozen=True)
+class Survey:
+    """What the model's layers ask of their attention."""
+
+    features: set[str] = field(default_factory=set)
+    windows: set[int | None] = field(default_factory=set)
+
+
+def _take_survey(
+    module: torch.nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    if "survey" not in kwargs or attention_mask is not None or not is_causal:
+        raise PiecesLostError
+    kwargs["survey"].features.update(features_in(kwargs))
+    kwargs["survey"].windows.add(kwargs.get("sliding_window"))
+    return value.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3]), None
+
+
+SURVEY = Backend("survey", lambda batch, device: {"survey": Survey()}, _take_survey)
+PER_PIECE = Backend(
+    "per_piece",
+    lambda batch, device: {"piece_lengths": _PieceLengths(batch.piece_lengths.tolist())},
+    _attend_per_piece,
+    ("dropout",),
+    lambda model, hardware: None if compat.attention_of(model) == "sdpa" else "the model does not take sdpa",
+)
+BACKENDS = [
+    _flash_package(3, is_flash_attn_3_available, ("softcap",)),
+    Backend("varlen", _offsets, _attend_varlen, (), _needs_ampere),
+    _flash_package(2, is_flash_attn_2_available, ("dropout", "softcap")),
+    PER_PIECE,
+]
+
+for _backend in (SURVEY, *BACKENDS):
+    if _backend.kernel:  # For a name that it does not know, transformers builds no mask.
+        AttentionInterface.register(_backend.name, _backend.kernel)

@@ -5,17 +5,26 @@ chunks and takes each chunk's gradient at once. All of that happens inside the h
 only time that ZeRO-3 has its weights whole.
 """
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn import functional
 
+from codetune.shards.rows import Array
 from codetune.train.data.batches import IGNORED
+from codetune.train.step.device import to_device
 
 Forward = Callable[..., Any]
 
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # At 10 bytes each; compiled, at 4.
+
+_ALIGNMENT = 64  # Tensor cores are far slower on other widths, such as SPy's 49,226.
 
 
 def linear_head(model: Any) -> Any:
@@ -34,31 +43,104 @@ def replaced_forward(module: torch.nn.Module, forward: Forward) -> Iterator[None
         del module.forward
 
 
-def own_loss(forward: Forward, inputs: dict[str, Any], labels: torch.Tensor) -> torch.Tensor:
-    """For models that scale or cap their logits, or add a term of their own."""
-    trained = (labels != IGNORED).sum()
-    loss: torch.Tensor = forward(**inputs, labels=labels if trained else inputs["input_ids"]).loss
+def own_loss(forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
+    """The model's, from all the logits."""
+    trained, ids = int(np.count_nonzero(labels != IGNORED)), inputs["input_ids"]
+    loss: torch.Tensor = forward(**inputs, labels=to_device(labels, ids.device) if trained else ids).loss
     return loss.float() * trained
 
 
-def chunked_loss(forward: Forward, head: Any, inputs: dict[str, Any], labels: torch.Tensor) -> torch.Tensor:
-    targets = labels.flatten().roll(-1)  # Each row opens with an ignored label, so none crosses a row's end.
-    trained = torch.nonzero(targets != IGNORED).squeeze(1)
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: it scales it, then caps it softly."""
 
-    def loss_of(hidden: torch.Tensor) -> torch.Tensor:
-        if hasattr(head, "get_merged_weights"):
-            weight, bias = head.get_merged_weights(head.active_adapters), head.base_layer.bias
-        else:
-            weight, bias = head.weight, head.bias
-        hidden = hidden.flatten(0, -2)[trained]
-        loss: torch.Tensor = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
-            hidden, weight, bias, targets[trained], torch.is_grad_enabled()
-        )
-        return loss
+    scale: float = 1.0
+    cap: float | None = None
 
-    with replaced_forward(head, loss_of):
-        total: torch.Tensor = forward(**inputs).logits
-    return total
+    def __call__(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float | None]:
+        """The result, and its derivative unless that is 1."""
+        if self.cap:
+            squashed = torch.tanh(logits.float() * (self.scale / self.cap))
+            return squashed * self.cap, (1 - squashed.square()) * self.scale
+        return (logits, None) if self.scale == 1 else (logits.float() * self.scale, self.scale)
+
+
+@dataclass(frozen=True)
+class FusedLoss:
+    model: Any  # Inside DeepSpeed or DDP, and around peft.
+    head: Any
+    transform: LogitTransform
+    router_weight: float  # Of a mixture of experts' balancing loss.
+    compiled_for: int | None = None  # The most tokens in a batch. Then every chunk has one shape.
+
+    def __call__(self, forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
+        following = np.roll(
+            labels.ravel(), -1
+        )  # Each row opens with an ignored label, so none crosses a row's end.
+        places, device = np.flatnonzero(following != IGNORED), inputs["input_ids"].device
+        targets, trained = to_device(following[places], device), to_device(places, device)
+        losses: list[torch.Tensor] = []
+
+        def loss_of(hidden: torch.Tensor) -> Any:
+            head = self.head
+            if hasattr(head, "get_merged_weights"):
+                weight, bias = head.get_merged_weights(head.active_adapters), head.base_layer.bias
+            else:
+                weight, bias = head.weight, head.bias
+            hidden = hidden.flatten(0, -2).index_select(0, trained)
+            return _LinearCrossEntropy.apply(hidden, weight, bias, targets, torch.is_grad_enabled(), self)  # type: ignore[no-untyped-call]
+
+        def set_aside(head: Any, arguments: Any, loss: torch.Tensor) -> torch.Tensor:
+            losses.append(loss)
+            return loss.detach().clone()  # For the model to scale and cap.
+
+        def put_back(model: Any, arguments: Any, output: Any) -> None:
+            """DeepSpeed learns from the model's output that the backward pass has begun."""
+            router = output.aux_loss * (self.router_weight * len(places)) if self.router_weight else None
+            output.logits = losses.pop() if router is None else losses.pop() + router
+
+        with (
+            replaced_forward(self.head, loss_of),
+            self.head.register_forward_hook(set_aside),
+            self.model.register_forward_hook(put_back, prepend=True),
+        ):
+            total: torch.Tensor = forward(**inputs).logits
+        return total
+
+
+def _cross_entropy(
+    logits: torch.Tensor, targets: torch.Tensor, size: int, transform: LogitTransform, training: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A chunk's loss and its gradient by the logits, in few passes and in place. Columns from `size` on are padding."""
+    scores, derivative = transform(logits[:, :size])
+    scores = torch.log_softmax(scores, dim=-1, dtype=torch.float32)
+    loss = -scores.gather(1, targets[:, None]).sum()
+    if not training:
+        return loss, None
+    scores.exp_().scatter_add_(1, targets[:, None], scores.new_full((len(targets), 1), -1))
+    logits[:, :size] = scores if derivative is None else scores.mul_(derivative)
+    return loss, logits
+
+
+def _fusible_cross_entropy(
+    logits: torch.Tensor, targets: torch.Tensor, size: int, transform: LogitTransform, training: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The same without indexing, so that it fuses and no fp32 copy of the logits is ever stored."""
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    scores, derivative = transform(logits)
+    scores, is_target = scores.float().masked_fill(columns >= size, -torch.inf), columns == targets[:, None]
+    total = scores.logsumexp(dim=1, keepdim=True)
+    losses = total[:, 0] - torch.where(is_target, scores, 0).sum(dim=1)
+    loss = torch.where(targets == IGNORED, 0, losses).sum()
+    if not training:
+        return loss, None
+    slope = (scores - total).exp() - is_target.float()
+    return loss, (slope if derivative is None else slope * derivative).to(logits.dtype)
+
+
+@functools.cache
+def _compiled_cross_entropy() -> Any:
+    return torch.compile(_fusible_cross_entropy, dynamic=False)  # Late, since it imports the compiler.
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -70,8 +152,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         training: bool,
+        fused: FusedLoss,
     ) -> torch.Tensor:
-        device = hidden.device.type
+        device, size = hidden.device.type, len(weight)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         gradients = context.gradients = [
             torch.zeros_like(tensor, dtype=torch.float32)
@@ -80,28 +163,53 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
         ]
         for_hidden, for_weight, for_bias = gradients
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        step = max(LOGITS_AT_ONCE.get(device, 1 << 24) // len(weight), 256)
+        width = size + -size % _ALIGNMENT if fused.compiled_for or device == "cuda" else size
+        hidden, weight = hidden.to(dtype), _padded(weight, width, dtype)
+        bias = None if bias is None else _padded(bias, width, dtype)
+        kernel = _compiled_cross_entropy() if fused.compiled_for else _cross_entropy
+        loss, step = hidden.new_zeros((), dtype=torch.float32), _chunk_rows(device, width, fused.compiled_for)
         for start in range(0, len(targets), step):
-            chunk = slice(start, start + step)
-            correct = torch.arange(len(targets[chunk]), device=hidden.device), targets[chunk]
-            logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
-            scores = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
-            loss -= scores[correct].sum()
-            if not training:
+            chunk, count = slice(start, start + step), min(step, len(targets) - start)
+            logits = hidden.new_empty(step if fused.compiled_for else count, width)
+            logits[count:].zero_()
+            torch.mm(hidden[chunk], weight.T, out=logits[:count])
+            if bias is not None:
+                logits += bias
+            correct = functional.pad(targets[chunk], (0, len(logits) - count), value=IGNORED)
+            part, slope = kernel(logits, correct, size, fused.transform, training)
+            loss += part
+            if slope is None:
                 continue
-            scores.exp_()[correct] -= 1  # Now the gradient of the loss by the logits.
-            slope = logits.copy_(scores)
+            slope = slope[:count]
             if for_hidden is not None:
                 for_hidden[chunk] = slope @ weight
             if for_weight is not None:
-                for_weight += slope.T @ hidden[chunk]
+                for_weight += (slope.T @ hidden[chunk])[:size]
             if for_bias is not None:
-                for_bias += scores.sum(dim=0)
+                for_bias += slope.sum(dim=0, dtype=torch.float32)[:size]
         return loss
 
     @staticmethod
     def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None
+        return (
+            *(None if gradient is None else gradient.mul_(scale) for gradient in gradients),
+            None,
+            None,
+            None,
+        )
+
+
+def _chunk_rows(device: str, width: int, compiled_for: int | None) -> int:
+    at_once = LOGITS_AT_ONCE.get(device, 1 << 24) * (10 if compiled_for else 4) // 4
+    rows = max(at_once // width // 256, 1) * 256
+    return math.ceil(compiled_for / math.ceil(compiled_for / rows)) if compiled_for else rows
+
+
+def _padded(tensor: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tensor:
+    if len(tensor) == length:
+        return tensor.to(dtype)
+    padded = tensor.new_empty(length, *tensor.shape[1:], dtype=dtype)
+    padded[: len(tensor)] = tensor
+    padded[len(tensor) :].zero_()
+    return padded

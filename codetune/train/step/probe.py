@@ -1,147 +1,182 @@
-"""Tries the real model before step 1, and takes the fastest attention and loss that prove right on it."""
+"""Tries the real model before step 1, and takes the fastest attention, loss and compilation that prove right on it.
+
+The reference is the model's own attention and loss, uncompiled. A mistake in a faster way costs only its speed.
+"""
 
 import logging
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from codetune.errors import CodetuneError
-from codetune.shards.reader import Row
-from codetune.train.data.batches import Batch, make_batch
+from codetune.errors import CodetuneError, first_line
+from codetune.train import compat
 from codetune.train.distributed.hardware import is_too_coarse_in_bf16
 from codetune.train.plan import Plan
-from codetune.train.step import attention
-from codetune.train.step.loss import Forward, chunked_loss, linear_head, own_loss, replaced_forward
+from codetune.train.step import attention, compile
+from codetune.train.step.attention import Backend
+from codetune.train.step.device import of_all_ranks
+from codetune.train.step.loss import FusedLoss, LogitTransform, linear_head, replaced_forward
+from codetune.train.step.objective import Objective
+from codetune.train.step.trials import Trials
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Objective:
-    """How a batch becomes the sum of its trained tokens' losses."""
+def choose_objective(
+    wrapped: Any, model: Any, plan: Plan, device: torch.device, stack: ExitStack
+) -> Objective:
+    """`wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        trials = Trials(wrapped, model, plan, device)
+        objective = Objective(_choose_attention(trials), None, device)
+        objective = _choose_loss(trials, objective)
+        return _choose_compiling(trials, objective, stack)
 
-    attention: str
-    head: Any  # None where the model's own loss is needed.
-    device: torch.device
 
-    def __call__(self, forward: Forward, batch: Batch) -> torch.Tensor:
-        inputs, labels = attention.model_inputs(batch, self.attention, self.device)
-        loss = (
-            own_loss(forward, inputs, labels)
-            if self.head is None
-            else chunked_loss(forward, self.head, inputs, labels)
+def _objection(trials: Trials, check: Callable[[], str | None]) -> str | None:
+    """What `check` finds wrong, on any rank: all must take the same way, as ZeRO-3 requires."""
+    try:
+        reason = check()
+    except Exception as error:  # Kernels and compilers raise errors of every kind.
+        if isinstance(error, torch.OutOfMemoryError | MemoryError | CodetuneError):
+            raise
+        log.debug("The probe failed.", exc_info=True)
+        reason = f"it failed with {type(error).__name__}: {first_line(error):.200}"
+    on_any_rank = of_all_ranks(trials.device, reason is not None).any()
+    return reason or ("it failed on another rank" if on_any_rank else None)
+
+
+def _choose_attention(trials: Trials) -> Backend:
+    model, plan = trials.model, trials.plan
+    if not torch.isfinite(trials.logits).all():
+        raise CodetuneError(
+            "The model gives non-finite logits before any training. Check --model and --precision."
         )
-        return loss * 0 if batch.is_filler else loss
-
-
-@torch.no_grad()
-def choose_objective(wrapped: Any, model: Any, plan: Plan, device: torch.device) -> Objective:
-    """`wrapped` is `model` inside DeepSpeed or DDP. Every rank runs the same calls, as ZeRO-3 requires."""
-    wrapped.eval()
-    probe = _Probe(wrapped, model, plan, device)
-    chosen = Objective(probe.choose_attention(), linear_head(model), device)
-    if not probe.same_as_own_loss(chosen):
-        log.info(
-            "This model changes its logits or adds to its loss, so its own loss is used. That takes more memory."
+    if plan.hardware.precision == "bf16" and is_too_coarse_in_bf16(trials.logits):
+        raise CodetuneError(
+            f"The logits of {plan.inputs.model.id} are so large that bf16 would round them to noise. "
+            "Pass --precision fp32, or on a GPU fp16."
         )
-        return Objective(chosen.attention, None, device)
+    missing = {backend: backend.why_unavailable(model, plan.hardware) for backend in attention.BACKENDS}
+    survey = _survey(trials)
+
+    def check(backend: Backend) -> str | None:
+        if reason := missing[backend]:
+            return reason
+        if survey is None:
+            return "the model needs a dense mask"
+        if lacking := sorted(survey.features.difference(backend.features)):
+            return f"the model's attention has {attention.FEATURES[lacking[0]]}"
+        if survey.windows != {None} and not trials.keeps_to_window(backend):
+            return "its sliding window is not sdpa's"
+        return trials.leak(backend) or trials.difference(Objective(backend, None, trials.device))
+
+    chosen, passed_over = trials.own, defaultdict(list)
+    for backend in attention.BACKENDS:
+        if not (reason := _objection(trials, lambda: check(backend))):  # noqa: B023 - it is called at once.
+            chosen = backend
+            break
+        passed_over[reason].append(backend.name)
+    else:
+        _check_own_attention(trials)
+    model.set_attn_implementation(chosen.name)
+    reasons = "".join(f" Not {' or '.join(names)}: {reason}." for reason, names in passed_over.items())
+    log.info("Attention: %s%s.%s", chosen.name, " with a dense mask" * (chosen is trials.own), reasons)
     return chosen
 
 
-class _Probe:
-    def __init__(self, wrapped: Any, model: Any, plan: Plan, device: torch.device) -> None:
-        self._wrapped, self._model, self._plan, self._device = wrapped, model, plan, device
-        self._is_exact = plan.hardware.precision == "fp32"
-        self._length = min(plan.inputs.seq_length // 2, 6)
-        size = plan.inputs.model_tokenizer.size
-        self._first, self._other, self._second = np.random.default_rng(0).integers(
-            size, size=(3, self._length)
-        )
+@torch.no_grad()
+def _survey(trials: Trials) -> attention.Survey | None:
+    """None if the mask says more than a back end is told, as where only the mask knows the sliding window."""
+    model, config = trials.model, trials.model.config.get_text_config()
+    if not compat.needs_no_dense_mask(model):
+        return None
+    inputs = attention.SURVEY.inputs(trials.batch, trials.device)[0]
+    try:
+        trials.using(attention.SURVEY, training=True)(**inputs)  # Layers name their dropout only in training.
+    except (attention.PiecesLostError, TypeError, ValueError):
+        return None
+    survey: attention.Survey = inputs["survey"]
+    reach = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    is_limited = set(getattr(config, "layer_types", None) or [""]) != {"full_attention"}
+    if is_limited and reach and reach < trials.plan.inputs.seq_length and reach not in survey.windows:
+        return None
+    return survey
 
-    def choose_attention(self) -> str:
-        *fast, own = attention.candidates(self._model, self._plan.hardware.gpu and not self._is_exact)
-        # What seeing another piece does to the logits is the yardstick for "no difference".
-        joined = [self._second_logits(own, start, apart=False) for start in (self._first, self._other)]
-        yardstick = _distance(*joined)
-        if not np.isfinite(yardstick):
-            raise CodetuneError(
-                "The model gives non-finite logits before any training. Check --model and --precision."
-            )
-        if self._plan.hardware.precision == "bf16" and is_too_coarse_in_bf16(joined[0]):
-            raise CodetuneError(
-                f"The logits of {self._plan.inputs.model.id} are so large that bf16 would round them to noise. "
-                "Pass --precision fp32, or on a GPU fp16."
-            )
-        alone = self._logits(own, make_batch([Row(self._second, np.array([self._length]), None)], False))[0]
-        for name in [*(fast if fast and self._window_is_handed_on() else []), own]:
-            try:
-                self._model.set_attn_implementation(name)
-                packed = [
-                    self._second_logits(name, start, apart=True) for start in (self._first, self._other)
-                ]
-            except (attention.PiecesLostError, ImportError, RuntimeError, TypeError, ValueError) as error:
-                if name == own or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                log.debug("%s does not run on this model: %r", name, error)
-                continue
-            is_tight = _distance(*packed) <= yardstick * (1e-3 if self._is_exact else 3e-2)
-            is_same = _distance(packed[0], alone) <= yardstick * (1e-2 if self._is_exact else 0.3)
-            if is_tight and (is_same or name == own):
-                return name
-        are_alone = all(f.manifest.settings.get("packing") == "none" for f in self._plan.inputs.folders)
-        if self._plan.settings.cross_document_attention or are_alone:
-            return own
+
+def _check_own_attention(trials: Trials) -> None:
+    plan = trials.plan
+    are_alone = all(folder.manifest.settings.get("packing") == "none" for folder in plan.inputs.folders)
+    if plan.settings.cross_document_attention or are_alone:
+        trials.join_pieces()
+    elif trials.leak(trials.own):
         raise CodetuneError(
-            f"In {self._plan.inputs.model.id}, documents that share a row can see each other, and codetune cannot "
+            f"In {plan.inputs.model.id}, documents that share a row can see each other, and codetune cannot "
             "prevent it. Make the shards with --packing none, or pass --cross-document-attention."
         )
 
-    def _window_is_handed_on(self) -> bool:
-        """Some models keep their sliding window only in the dense mask, which the fast ways never build."""
-        reach = attention.reach(self._model)
-        if not reach or reach >= self._plan.inputs.seq_length:
-            return True
-        inputs = attention.model_inputs(
-            self._batch(self._first, apart=True), attention.PER_PIECE, self._device
-        )[0]
-        try:
-            self._model.set_attn_implementation(attention.PER_PIECE)
-            self._wrapped(**inputs)
-        except (attention.PiecesLostError, TypeError, ValueError):
-            return False
-        return reach in inputs["piece_lengths"].windows
 
-    def same_as_own_loss(self, objective: Objective) -> bool:
-        if objective.head is None or getattr(self._model.config, "output_router_logits", False):
-            return False
-        batch = self._batch(self._first, apart=False)
-        inputs, labels = attention.model_inputs(batch, objective.attention, self._device)
-        # A cap leaves a young model's small logits alone, so see whether large ones come through untouched.
-        marker = torch.tensor([[[-12345.678, 12345.678]]], device=self._device)
-        try:
-            with replaced_forward(objective.head, lambda hidden: marker.clone()):
-                if not torch.equal(self._wrapped(**inputs).logits.float(), marker):
-                    return False
-            ours = objective(self._wrapped, batch)
-        except (RuntimeError, IndexError):  # The model does something with the logits that needs their shape.
-            return False
-        own = own_loss(self._wrapped, inputs, labels)
-        return bool(torch.isclose(ours, own, rtol=1e-4 if self._is_exact else 1e-2))
+def _choose_loss(trials: Trials, objective: Objective) -> Objective:
+    model, head, fused = trials.model, linear_head(trials.model), objective
 
-    def _batch(self, start: Any, apart: bool) -> Batch:
-        """Two rows, since some back ends keep pieces apart only in a batch of one."""
-        lengths = np.array([self._length] * 2)
-        return make_batch([Row(np.concatenate([start, self._second]), lengths, None)] * 2, not apart)
+    def check() -> str | None:
+        nonlocal fused
+        if head is None:
+            return "the head is more than a matrix"
+        if not (transform := _logit_transform(trials, objective.attention, head)):
+            return "the model does more to its logits than scale and cap them"
+        router = (
+            model.config.get_text_config().router_aux_loss_coef if compile.has_router_loss(model) else 0.0
+        )
+        fused = replace(objective, fused_loss=FusedLoss(model, head, transform, router))
+        return trials.difference(fused)
 
-    def _second_logits(self, name: str, start: Any, apart: bool) -> torch.Tensor:
-        return self._logits(name, self._batch(start, apart)).reshape(2, 2, self._length, -1)[:, 1]
-
-    def _logits(self, name: str, batch: Batch) -> torch.Tensor:
-        logits: torch.Tensor = self._wrapped(**attention.model_inputs(batch, name, self._device)[0]).logits
-        return logits.float()
+    if reason := _objection(trials, check):
+        log.info("Loss: the model's own loss, which takes more memory. Not fused: %s.", reason)
+        return objective
+    log.info("Loss: fused with the head.")
+    return fused
 
 
-def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
-    return float((one.log_softmax(-1) - other.log_softmax(-1)).abs().mean())
+@torch.no_grad()
+def _logit_transform(trials: Trials, backend: Backend, head: Any) -> LogitTransform | None:
+    """Measured, since each config names its scale and cap otherwise, and a cap leaves a young model's logits alone."""
+    given = torch.tensor([[[2.0**-12, 2.0**40, *(sign * 3.0**n for n in range(9) for sign in (1, -1))]]])
+    with replaced_forward(head, lambda hidden: given.to(trials.device, copy=True)):
+        found = trials.using(backend)(**backend.inputs(trials.batch, trials.device)[0]).logits.float().cpu()
+    scale, largest = float(found[0, 0, 0] / given[0, 0, 0]), float(found[0, 0, 1])
+    is_capped = largest < scale * 2.0**39
+    transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, largest if is_capped else None)
+    return (
+        transform if found.shape == given.shape and found.allclose(transform(given)[0], rtol=1e-5) else None
+    )
+
+
+def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) -> Objective:
+    model, plan = trials.model, trials.plan
+    if reason := compile.why_not_compile(model, plan):
+        log.info("Not compiled: %s.", reason)
+        return objective
+    if not compile.layers_of(model):
+        raise CodetuneError("--compile finds no layers that it knows in this model. Leave it out.")
+    log.info("Compiling the layers, which may take a minute or two. --no-compile skips this.")
+    shape, fused = compile.fixed_shape(model, plan), objective.fused_loss
+    tokens = plan.settings.batch_size * plan.inputs.seq_length
+    compiled = replace(objective, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens))
+    with ExitStack() as attempt:
+
+        def check() -> str | None:
+            attempt.enter_context(compile.compiled_layers(model, dynamic=shape is None))
+            return trials.difference(compiled) or trials.difference_in_evaluation(compiled)
+
+        if reason := _objection(trials, check):
+            log.warning("The compiled model is passed over, and the run goes on eagerly: %s.", reason)
+            return objective
+        attempt.enter_context(compile.after_the_probe(dynamic=shape is None))
+        stack.push(attempt.pop_all())
+    log.info("Compiled for %s.", f"batches of {shape[0]} x {shape[1]:,} tokens" if shape else "any shape")
+    return compiled

@@ -1,0 +1,72 @@
+"""The figures of metrics.jsonl."""
+
+import json
+import math
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from codetune.train.checkpoints import METRICS
+from codetune.train.distributed.hardware import Hardware
+
+
+@dataclass
+class Interval:
+    """The steps since the last line, over all ranks."""
+
+    started: float = field(default_factory=time.monotonic)  # Moved on by the time of evaluating and saving.
+    steps: int = 0
+    loss: float = 0.0
+    trained: float = 0
+    tokens: float = 0
+    flops: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def add(self, mean_loss: float, trained: float, tokens: float, flops: float) -> None:
+        self.steps += 1
+        self.loss += mean_loss * trained
+        self.trained += trained
+        self.tokens += tokens
+        self.flops += flops
+
+    def means(self, hardware: Hardware) -> dict[str, float]:
+        means = {"loss": self.loss / max(self.trained, 1), "tokens_per_second": self.tokens / self.seconds}
+        if hardware.card and (peak := hardware.card.peak_flops) and hardware.precision != "fp32":
+            means["mfu"] = self.flops / self.seconds / (peak * hardware.devices)
+        return means
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, so far: of the tensors on a GPU, or of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def evaluation_metrics(sums: dict[str, tuple[float, ...]], by_folder: bool) -> dict[str, float]:
+    """From each folder's summed loss, trained tokens and source bytes."""
+    parts: dict[str, tuple[float, ...]] = {}
+    if sums:
+        parts[""] = tuple(map(math.fsum, zip(*sums.values(), strict=True)))
+    parts |= {f"/{label}": part for label, part in sums.items() if by_folder}
+    metrics = {}
+    for suffix, (loss, trained, source_bytes) in parts.items():
+        metrics[f"eval_loss{suffix}"] = loss / max(trained, 1)
+        metrics[f"eval_bits_per_byte{suffix}"] = loss / math.log(2) / max(source_bytes, 1)
+    return metrics
+
+
+def append_line(out: Path, step: int, metrics: dict[str, float]) -> None:
+    line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    with (out / METRICS).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")

@@ -1,0 +1,85 @@
+"""When compiling repays its wait, and compiling the model layer by layer."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from transformers import GradientCheckpointingLayer
+
+from codetune.train import compat
+from codetune.train.model.flops import Flops
+from codetune.train.plan import Plan
+
+# Estimates, not measurements: compiling takes about a minute and saves about a fifth, an eager run reaches a third
+# of the card's peak, and launching a layer's kernels, forward and backward, takes a millisecond and a half.
+_SECONDS_TO_REPAY, _EAGER_SHARE_OF_PEAK, _SECONDS_TO_LAUNCH_A_LAYER = 300, 1 / 3, 0.0015
+_PEAK_OF_AN_UNKNOWN_CARD = 100e12
+_LEAST_FILL = 0.8  # In emptier rows, the padding would cost more than one fixed shape saves.
+
+
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def has_router_loss(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def fixed_shape(model: Any, plan: Plan) -> tuple[int, int] | None:
+    """The shape to fill batches to. None if padding is too dear, or would count in the balance of experts."""
+    fill = sum(plan.tokens_per_epoch) / sum(plan.order.draws) / plan.inputs.seq_length
+    if fill < _LEAST_FILL or has_router_loss(model):
+        return None
+    return plan.settings.batch_size, plan.inputs.seq_length
+
+
+def why_not_compile(model: Any, plan: Plan) -> str | None:
+    settings, hardware = plan.settings, plan.hardware
+    if settings.was_given("compile"):
+        return None if settings.compile else "--no-compile"
+    if not settings.auto:
+        return "--no-auto"
+    if not hardware.card:
+        return "on a CPU it gains little"
+    if hardware.zero == 3:
+        return "ZeRO-3's hooks would cut each layer into parts"
+    if not layers_of(model):
+        return "the model has no layers that codetune knows"
+    if not fixed_shape(model, plan):
+        return (
+            "padding would count in the router's loss"
+            if has_router_loss(model)
+            else "the rows are far from full"
+        )
+    speed = _EAGER_SHARE_OF_PEAK * (hardware.card.peak_flops or _PEAK_OF_AN_UNKNOWN_CARD) * hardware.devices
+    computing = Flops.of(model).per_token * plan.tokens / speed
+    launching = plan.steps * plan.accumulation * len(layers_of(model)) * _SECONDS_TO_LAUNCH_A_LAYER
+    return "the run is too short to repay it" if max(computing, launching) < _SECONDS_TO_REPAY else None
+
+
+@contextmanager
+def compiled_layers(model: Any, dynamic: bool) -> Iterator[None]:
+    """The layers share one compilation, and the checkpoint's names stay as they are."""
+    torch.compiler.reset()  # An earlier run in this process may have used up torch's allowance of compilations.
+    for layer in layers_of(model):
+        layer.forward = torch.compile(layer.forward, dynamic=dynamic)
+    try:
+        # With frozen embeddings only the first layer's input would need no gradient, and it would compile apart.
+        with model.get_input_embeddings().register_forward_hook(_needing_gradient):
+            yield
+    finally:
+        for layer in layers_of(model):
+            del layer.forward
+
+
+def _needing_gradient(module: Any, arguments: Any, output: torch.Tensor) -> torch.Tensor:
+    """The copy is for models that scale their embeddings in place, which autograd forbids on a leaf."""
+    return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output
+
+
+def after_the_probe(dynamic: bool) -> AbstractContextManager[Any]:
+    """With one shape nothing more need compile, so whatever the probe has not tested runs eagerly."""
+    return (
+        compat.eager_where_compiling_fails() if dynamic else torch.compiler.set_stance("eager_on_recompile")
+    )

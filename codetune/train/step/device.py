@@ -1,0 +1,29 @@
+"""Moves data to the device and figures between ranks, without waiting for the work that is queued there."""
+
+from typing import Any
+
+import torch
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    tensor = torch.as_tensor(values, dtype=dtype)
+    # A copy from ordinary memory would wait. torch keeps the pinned block until the copy is done.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def of_all_ranks(device: torch.device, *values: Any) -> torch.Tensor:
+    """A row of `values` for each rank, still on the device. Each is a number or a tensor of one."""
+    own = torch.stack(
+        [
+            value.detach().double().reshape(())
+            if torch.is_tensor(value)
+            else to_device(value, device, torch.float64)
+            for value in values
+        ]
+    )
+    if not torch.distributed.is_initialized():
+        return own[None]
+    rows = own.new_zeros(torch.distributed.get_world_size(), len(own))
+    rows[torch.distributed.get_rank()] = own
+    torch.distributed.all_reduce(rows)
+    return rows

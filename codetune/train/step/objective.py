@@ -1,0 +1,26 @@
+"""How a batch becomes the sum of its trained tokens' losses."""
+
+from dataclasses import dataclass
+
+import torch
+
+from codetune.train.data.batches import Batch
+from codetune.train.step.attention import Backend
+from codetune.train.step.loss import Forward, FusedLoss, own_loss
+
+
+@dataclass(frozen=True)
+class Objective:
+    attention: Backend
+    fused_loss: FusedLoss | None  # None where the model's own loss is needed.
+    device: torch.device
+    shape: tuple[int, int] | None = (
+        None  # The rows and length that every batch is filled to, for compiled layers.
+    )
+
+    def __call__(self, forward: Forward, batch: Batch) -> torch.Tensor:
+        inputs, labels = self.attention.inputs(
+            batch.filled(*self.shape) if self.shape else batch, self.device
+        )
+        loss = (self.fused_loss or own_loss)(forward, inputs, labels)
+        return loss * 0 if batch.is_filler else loss

@@ -1,0 +1,193 @@
+"""The probe's experiments on the real model. They change no weight, and leave no gradient behind."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import AttentionInterface
+
+from codetune.shards.reader import Row, SplitReader
+from codetune.train import compat
+from codetune.train.data.batches import Batch, make_batch
+from codetune.train.plan import Plan
+from codetune.train.step.attention import PER_PIECE, Backend
+from codetune.train.step.compile import layers_of
+from codetune.train.step.loss import Forward
+from codetune.train.step.objective import Objective
+
+_COMPARED_VALUES = 1 << 18  # Of each gradient, at most.
+
+
+class _Outcome(NamedTuple):
+    loss: float
+    gradients: list[torch.Tensor]
+    is_random: bool
+
+
+class Trials:
+    """Every rank makes the same calls, as ZeRO-3 requires."""
+
+    def __init__(self, wrapped: Any, model: Any, plan: Plan, device: torch.device) -> None:
+        self.model, self.plan, self.device = model, plan, device
+        self.own = Backend(compat.attention_of(model))
+        # DDP would wait for a backward pass that reaches every weight. DeepSpeed is needed, to fetch the weights.
+        self._runner = wrapped if plan.hardware.uses_deepspeed else model
+        self._is_exact = plan.hardware.precision == "fp32"
+        self._length = min(plan.inputs.seq_length // 2, 6)
+        size = plan.inputs.model_tokenizer.size
+        self._first, self._other, self._second = np.random.default_rng(0).integers(
+            size, size=(3, self._length)
+        )
+        # What seeing another piece does to the logits is the yardstick for "no difference".
+        self.logits = self._second_logits(self.own, self._first, apart=False)
+        self._yardstick = _distance(self.logits, self._second_logits(self.own, self._other, apart=False))
+        # Real text, on which half precision is steadier. On a GPU, pieces are longer than a kernel's tile.
+        length, folder = (
+            min(plan.inputs.seq_length // 2, 136 if plan.hardware.gpu else 8),
+            plan.inputs.folders[0],
+        )
+        tokens = np.resize(SplitReader(folder.path, folder.manifest, "train").row(0, 0).tokens, 2 * length)
+        self.batch = make_batch([Row(tokens, np.array([length] * 2), None)], False)
+        self._references: dict[bool, _Outcome] = {}
+
+    def using(self, backend: Backend, training: bool = False) -> Forward:
+        self.model.set_attn_implementation(backend.name)
+        self._runner.train(training)
+        runner: Forward = self._runner
+        return runner
+
+    def join_pieces(self) -> None:
+        """For a run that does not keep them apart."""
+        self.batch, self._references = replace(self.batch, piece_lengths=self.batch.row_lengths), {}
+
+    # Attention
+
+    def leak(self, backend: Backend) -> str | None:
+        packed = [self._second_logits(backend, start, apart=True) for start in (self._first, self._other)]
+        if not _distance(*packed) <= self._yardstick * (1e-3 if self._is_exact else 3e-2):
+            return "pieces can see each other"
+        alone = self._logits(
+            self.own, make_batch([Row(self._second, np.array([self._length]), None)], False)
+        )[0]
+        is_same = _distance(packed[0], alone) <= self._yardstick * (1e-2 if self._is_exact else 0.3)
+        return None if is_same or backend is self.own else "its logits are not the model's own"
+
+    @torch.no_grad()
+    def keeps_to_window(self, backend: Backend) -> bool:
+        """A model's window is longer than the probe's pieces, so the kernel is tried alone, with a short one."""
+        assert backend.piece_inputs and PER_PIECE.piece_inputs
+        module: Any = torch.nn.Module()
+        module.config, module.is_causal = self.model.config.get_text_config(), True
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.plan.hardware.precision)
+        states = torch.randn(3, 1, 2, len(self.batch.tokens), 64, dtype=dtype, device=self.device)
+        self.model.set_attn_implementation(backend.name)
+        found, expected = (
+            AttentionInterface()[one.name](module, *states, None, sliding_window=2, **inputs)[0]
+            for one, inputs in (
+                (backend, backend.piece_inputs(self.batch, self.device)),
+                (PER_PIECE, PER_PIECE.piece_inputs(self.batch, self.device)),
+            )
+        )
+        return _is_near(found, expected, 0.05)
+
+    def _second_logits(self, backend: Backend, start: Any, apart: bool) -> torch.Tensor:
+        """Of two rows, since some back ends keep pieces apart only in a batch of one."""
+        row = Row(np.concatenate([start, self._second]), np.array([self._length] * 2), None)
+        return self._logits(backend, make_batch([row] * 2, not apart)).reshape(2, 2, self._length, -1)[:, 1]
+
+    @torch.no_grad()
+    def _logits(self, backend: Backend, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = self.using(backend)(**backend.inputs(batch, self.device)[0]).logits
+        return logits.float()
+
+    # Loss and gradients
+
+    def difference(self, objective: Objective) -> str | None:
+        """With dropout no two passes agree. Then the training pass must be finite, and one without dropout agree."""
+        found = self._backward(objective, self.batch, training=True)
+        expected = self._reference(training=True)
+        if expected.is_random:
+            if not all(gradient.isfinite().all() for gradient in found.gradients):
+                return "its gradients are not finite"
+            expected = self._reference(training=False)
+            found = self._backward(objective, self.batch, training=False)
+        if not self._is_same_loss(found.loss, expected.loss):
+            return "its loss is not the model's own"
+        # Half precision moves a gradient by a few percent, and a wrong kernel by about its whole size.
+        pairs, tolerance = (
+            zip(found.gradients, expected.gradients, strict=True),
+            1e-2 if self._is_exact else 0.3,
+        )
+        return (
+            None
+            if all(_is_near(*pair, tolerance) for pair in pairs)
+            else "its gradients are not the model's own"
+        )
+
+    @torch.no_grad()
+    def difference_in_evaluation(self, objective: Objective) -> str | None:
+        with torch.compiler.set_stance("force_eager"):
+            expected = float(Objective(self.own, None, self.device)(self.using(self.own), self._one_to_a_row))
+        found = float(objective(self.using(objective.attention), self.batch))
+        return None if self._is_same_loss(found, expected) else "its validation loss is not the model's own"
+
+    @property
+    def _one_to_a_row(self) -> Batch:
+        return replace(self.batch, row_lengths=self.batch.piece_lengths)
+
+    def _is_same_loss(self, found: float, expected: float) -> bool:
+        return bool(np.isclose(found, expected, rtol=1e-4 if self._is_exact else 1e-2, atol=1e-3))
+
+    def _reference(self, training: bool) -> _Outcome:
+        if training not in self._references:
+            with torch.compiler.set_stance("force_eager"):
+                own = Objective(self.own, None, self.device)
+                self._references[training] = self._backward(own, self._one_to_a_row, training)
+        return self._references[training]
+
+    def _backward(self, objective: Objective, batch: Batch, training: bool) -> _Outcome:
+        """The gradients of a middle layer and of the head. Those of a first layer are too noisy in half precision."""
+        layers, runner = layers_of(self.model), self.using(objective.attention, training)
+        parts = [layers[len(layers) // 2] if layers else self.model, self.model.get_output_embeddings()]
+        weights = [
+            weight
+            for weight in dict.fromkeys(weight for part in parts for weight in part.parameters())
+            if weight.requires_grad and len(getattr(weight, "ds_shape", weight.shape)) > 1
+        ]
+        # Asking for the first trained weights too takes the pass through every layer.
+        first = [weight for weight in self.model.parameters() if weight.requires_grad][:1]
+        outputs: list[Any] = []
+
+        def keep(model: Any, arguments: Any, output: Any) -> tuple[()]:
+            """DeepSpeed gets no output, or it would take the backward pass for a step of the run."""
+            outputs.append(output)
+            return ()
+
+        def forward(**inputs: Any) -> Any:
+            with self.model.register_forward_hook(keep):
+                runner(**inputs)
+            return outputs.pop()
+
+        before = _random_state(self.device)
+        loss = objective(forward, batch)
+        gradients = torch.autograd.grad(loss, weights + first, allow_unused=True)[: len(weights)]
+        samples = [
+            loss.new_zeros(1)
+            if one is None
+            else one.flatten()[:: one.numel() // _COMPARED_VALUES | 1].clone()
+            for one in gradients
+        ]
+        return _Outcome(float(loss.detach()), samples, not torch.equal(before, _random_state(self.device)))
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _is_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
+    return float((one.log_softmax(-1) - other.log_softmax(-1)).abs().mean())
