@@ -77,12 +77,13 @@ def _bare_steps(paths, model, steps):
     import numpy as np
     import pyarrow.parquet as pq
 
-    from codetune.preprocess import PreprocessSettings, packing
+    from codetune.encode.text import TextEncoder
+    from codetune.models.files import find_model
+    from codetune.preprocess import PreprocessSettings
     from codetune.preprocess.curation import filters, secrets
     from codetune.preprocess.document import Document
-    from codetune.preprocess.tokenizing import TextEncoder
+    from codetune.preprocess.phases import bin_packing
     from codetune.preprocess.vocabulary import prepare_vocabulary
-    from codetune.shards.model_files import find_model
     from codetune.spy import encode
 
     settings = PreprocessSettings(dataset=".", out=OUT, spy="SPy" in steps)
@@ -98,7 +99,7 @@ def _bare_steps(paths, model, steps):
         return result
 
     def write(ids, file):
-        packing.pack(np.array(list(map(len, ids))), 1024, "best-fit")
+        bin_packing.pack(np.array(list(map(len, ids))), 1024, "best-fit")
         file.write(tokens := np.concatenate(ids))
         hashlib.sha256(tokens).digest()
 

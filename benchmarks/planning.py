@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from codetune.preprocess import PreprocessSettings
-from codetune.preprocess.curation.minhash import SIGNATURE
-from codetune.preprocess.planning import TRAIN, Planner
+from codetune.preprocess.dedup.minhash import SIGNATURE
+from codetune.preprocess.phases.plan import TRAIN, Planner
 
 UNIT = 1000
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import corpus
 from codetune.spy import decode, encode
-from codetune.spy.judging import same_program
+from codetune.spy.equivalence import same_program
 
 
 def seconds(function, texts):

@@ -47,7 +47,7 @@ def copy_command(
 ) -> None:
     """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
     from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, progress_bar
-    from codetune.shards.network import shown
+    from codetune.network import shown
 
     with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
         manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)

@@ -14,7 +14,7 @@ from codetune.units import size_text
 def command(settings: TrainSettings, json: Json = False) -> None:
     """Fine-tune a model on folders of shards."""
     from codetune.cli.terminal import on_ctrl_c, print_facts, progress_bar
-    from codetune.shards.dialect import Dialect, read_dialect
+    from codetune.models.traits import Dialect, read_dialect
     from codetune.train.distributed.launch import is_first_rank
 
     with progress_bar() as show, on_ctrl_c(lambda: _what_is_kept(settings.out)):

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from transformers import set_seed
 
+from codetune.encode.chat.templates import RejectedError
+from codetune.encode.fim import Infiller, sentinels_of
 from codetune.errors import CodetuneError, UsageError
 from codetune.evaluate.settings import GenerateSettings, Generation
-from codetune.evaluate.speaker import Reply, Request, Speaker
-from codetune.evaluate.steering import Course
+from codetune.inference.constraints import Course
+from codetune.inference.generator import Reply, Request, Speaker
+from codetune.models.files import find_model
 from codetune.options import refuse_unused
-from codetune.preprocess.chat.templates import RejectedError
-from codetune.preprocess.infilling import Infiller, sentinels_of
-from codetune.shards.model_files import find_model
 from codetune.spy import decode_leniently
-from codetune.spy.following import State, advance
+from codetune.spy.prefix_state import State, advance
 from codetune.spy.prompts import Prompt, encode_prompt
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
-from codetune.evaluate import compression
+from codetune.evaluate import bits_per_byte
 from codetune.evaluate.execution import passes
 from codetune.evaluate.settings import EvaluateSettings, Scores
-from codetune.evaluate.solving import Answer, pass_at, solve
-from codetune.evaluate.speaker import Speaker
+from codetune.evaluate.solve import Answer, pass_at, solve
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import write_text
+from codetune.inference.generator import Speaker
+from codetune.models.files import find_model
 from codetune.progress import OnProgress, Progress
-from codetune.shards.model_files import find_model
 from codetune.spy.syntax import is_python
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,14 @@ log = logging.getLogger(__name__)
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     speakers = [Speaker(find_model(name), settings.trust_remote_code) for name in settings.model]
     material = (
-        compression.read_material(settings.dataset, settings.limit, on_progress) if settings.dataset else None
+        bits_per_byte.read_material(settings.dataset, settings.limit, on_progress)
+        if settings.dataset
+        else None
     )
     tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
     files = [_samples_file(settings, number) for number in range(len(speakers))] if tasks else []
     if material:
-        material = compression.fitted(
+        material = bits_per_byte.fitted(
             material, speakers
         )  # So that the last model is not refused after hours.
     if tasks:
@@ -44,7 +46,7 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     for number, name in enumerate(settings.model):
         speaker, figures = speakers.pop(0), dict[str, Any]()  # One model in memory at a time.
         if material:
-            figures["bits_per_byte"], figures["tokens_per_byte"] = compression.measure(
+            figures["bits_per_byte"], figures["tokens_per_byte"] = bits_per_byte.measure(
                 speaker, material, on_progress
             )
         if tasks:

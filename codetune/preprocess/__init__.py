@@ -38,7 +38,7 @@ def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_pr
 
 def forecast(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Forecast:
     """What `preprocess` would do, judged from a sample. Writes nothing."""
-    from codetune.preprocess.forecasting import run
+    from codetune.preprocess.dry_run import run
 
     return run(settings, on_progress)
 
@@ -47,7 +47,7 @@ def remove(
     folder: str | Path, settings: RemoveSettings, on_progress: OnProgress = ignore_progress
 ) -> Removal:
     """Writes the shard folder again, at `settings.out`, without the documents that the settings name."""
-    from codetune.preprocess.removal import run
+    from codetune.preprocess.removal.pipeline import run
 
     return run(str(folder), settings, on_progress)
 

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.preprocess.curation import curate
+from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
-from codetune.preprocess.mapping import records_of
-from codetune.preprocess.planning import TRAIN, Planner
+from codetune.preprocess.phases.map import records_of
+from codetune.preprocess.phases.plan import TRAIN, Planner
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.rows import Array
-from codetune.shards.tokenizer import Tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
 
 _READ, _SAMPLE = 64_000_000, 8_000_000  # Characters: from the start of the sources, and taken from those.

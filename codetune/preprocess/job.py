@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from codetune.cores import usable_cores
+from codetune.models.files import ModelFiles, find_model
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.idioms import learn_idioms
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, canonical
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import read_records
+from codetune.preprocess.sources.open import read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
 from codetune.preprocess.vocabulary import Vocabulary, prepare_vocabulary
 from codetune.shards.manifest import Model, hash_lines
-from codetune.shards.model_files import ModelFiles, find_model
 
 log = logging.getLogger(__name__)
 

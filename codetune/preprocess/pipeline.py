@@ -6,19 +6,19 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import write_text
-from codetune.preprocess.accounting import write_parts
-from codetune.preprocess.cluster import cluster_workers
-from codetune.preprocess.disk import check_disk, disk_needed
+from codetune.preprocess.execution.cluster import cluster_workers
+from codetune.preprocess.execution.disk import check_disk, disk_needed
+from codetune.preprocess.execution.resume import finished_already, start_or_resume
+from codetune.preprocess.execution.scheduling import map_and_plan
+from codetune.preprocess.execution.scratch import Recipe, Scratch
+from codetune.preprocess.execution.workers import Workers, local_workers
 from codetune.preprocess.job import Job, prepare_job, worker_count
-from codetune.preprocess.mapping import map_unit
-from codetune.preprocess.planning import TRAIN, VALIDATION
-from codetune.preprocess.resuming import finished_already, start_or_resume
-from codetune.preprocess.scheduling import map_and_plan
-from codetune.preprocess.scratch import Recipe, Scratch
+from codetune.preprocess.phases.ledger import write_parts
+from codetune.preprocess.phases.map import map_unit
+from codetune.preprocess.phases.pack import pack_windows
+from codetune.preprocess.phases.plan import TRAIN, VALIDATION
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sharding import pack_windows
-from codetune.preprocess.sources import open_sources
-from codetune.preprocess.workers import Workers, local_workers
+from codetune.preprocess.sources.open import open_sources
 from codetune.progress import OnProgress
 from codetune.shards import destination
 from codetune.shards.finish import finish_folder

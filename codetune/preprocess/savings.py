@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.preprocess.curation import curate
+from codetune.models.files import find_tokenizer
+from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.results import Saving
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import open_sources
-from codetune.preprocess.tokenizing import TextEncoder
+from codetune.preprocess.sources.open import open_sources
 from codetune.preprocess.vocabulary import prepare_vocabulary
 from codetune.progress import OnProgress, Progress
-from codetune.shards.model_files import find_tokenizer
 
 _BATCH = 200
 

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import dataclass, replace
 
+from codetune.encode.chat.masking import ChatEncoder
+from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template
+from codetune.encode.fim import SENTINELS, sentinels_of
+from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.preprocess.chat.masking import ChatEncoder
-from codetune.preprocess.chat.templates import CHATML_TOKENS, Template, choose_template
-from codetune.preprocess.infilling import SENTINELS, sentinels_of
+from codetune.models.files import ModelFiles, find_tokenizer
+from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.tokenizing import TextEncoder
 from codetune.shards.manifest import TokenizerInfo
-from codetune.shards.model_files import ModelFiles, find_tokenizer
-from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.spy.grammar import PLACEHOLDERS
 
 log = logging.getLogger(__name__)

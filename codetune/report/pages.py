@@ -8,11 +8,11 @@ import jinja2
 
 from codetune.progress import OnProgress, Progress
 from codetune.report import plots
-from codetune.report.census import COLUMNS, LENGTH_EDGES, Census
+from codetune.report.ledger_stats import COLUMNS, LENGTH_EDGES, Census
 from codetune.report.runs import Run
 from codetune.shards.examples import examples
+from codetune.shards.folder import Place, local_files
 from codetune.shards.ledger import read_ledger
-from codetune.shards.place import Place, local_files
 from codetune.shards.verify import check_file
 from codetune.units import size_text
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import tokenizers
 
+from codetune.shards.folder import Place, local_files
 from codetune.shards.manifest import Manifest
-from codetune.shards.place import Place, local_files
 from codetune.shards.reader import Row, SplitReader
 from codetune.shards.rows import ends
 from codetune.shards.verify import check_shard, checked_tokenizer

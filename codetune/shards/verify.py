@@ -8,14 +8,14 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of
+from codetune.models.tokenizer import FILES, Tokenizer, load_tokenizer
 from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.card import CARD
+from codetune.shards.folder import Place
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest, Shard, inside
-from codetune.shards.place import Place
 from codetune.shards.reader import map_shard
 from codetune.shards.rows import ContentHash
-from codetune.shards.tokenizer import FILES, Tokenizer, load_tokenizer
 
 _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy.
 

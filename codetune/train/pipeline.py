@@ -15,7 +15,7 @@ from transformers.utils.logging import disable_progress_bar
 from codetune.errors import CodetuneError
 from codetune.files import locked
 from codetune.progress import OnProgress
-from codetune.shards.place import local_files
+from codetune.shards.folder import local_files
 from codetune.shards.verify import damaged_shards
 from codetune.train import checkpoints
 from codetune.train.arguments import extra_arguments, reporters, training_arguments

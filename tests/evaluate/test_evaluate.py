@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from codetune.evaluate.execution import passes
-from codetune.evaluate.solving import pass_at
+from codetune.evaluate.solve import pass_at
 from codetune.evaluate.tasks import Task
 from tests import tiny
 from tests.train.conftest import Run

@@ -7,7 +7,7 @@ import pytest
 
 from codetune import CodetuneError
 from codetune.shards import copy_folder, read_examples
-from codetune.shards.place import Place
+from codetune.shards.folder import Place
 from tests import tiny
 from tests.conftest import run_process
 from tests.hub import Repo, running_hub
@@ -30,7 +30,7 @@ def test_a_local_copy_is_equal_and_replaces_nothing_unasked(codetune, shards, pr
 
 @pytest.mark.parametrize("target", ["copied", "memory://copied"])
 def test_a_copy_resumes_and_has_no_manifest_until_it_is_whole(shards, own_shards, monkeypatch, target):
-    monkeypatch.setattr("codetune.shards.copying._BATCH_FILES", 1)
+    monkeypatch.setattr("codetune.shards.transfer.copying._BATCH_FILES", 1)
     last = "validation/00000.arrow"
     flip(own_shards / last)
     with pytest.raises(CodetuneError, match=last):

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from codetune.spy import encode
-from codetune.spy.following import State, advance
+from codetune.spy.prefix_state import State, advance
 from codetune.spy.prompts import encode_prompt
 from tests import tiny
 from tests.spy import programs

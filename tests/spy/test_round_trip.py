@@ -7,8 +7,8 @@ import typing
 import pytest
 
 from codetune.spy import decode, decode_leniently, encode
+from codetune.spy.equivalence import same_program
 from codetune.spy.grammar import PLACEHOLDERS
-from codetune.spy.judging import same_program
 from tests import tiny
 from tests.spy import programs
 from tests.spy.test_encoder import EXAMPLES
@@ -146,6 +146,6 @@ def test_spy_check_drops_a_document_that_would_not_come_back(prepare, monkeypatc
     texts = [tiny.program(0), "total = first - second\n", NEWER_THAN_3_11[0]]
     assert len(prepare(texts, "--spy-check").kept) == 3
     monkeypatch.setattr(
-        "codetune.preprocess.curation.encode", lambda text: encode(text).replace("t-s", "t -s")
+        "codetune.preprocess.curation.steps.encode", lambda text: encode(text).replace("t-s", "t -s")
     )
     assert prepare(texts, "--spy-check").dropped == {"spy_mismatch": 1}

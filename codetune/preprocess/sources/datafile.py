@@ -15,9 +15,9 @@ from typing import Any
 import pyarrow as pa
 
 from codetune.errors import CodetuneError, first_line
+from codetune.network import is_web_url
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.fetching import RemoteFile, Version
-from codetune.shards.network import is_web_url
 from codetune.units import size_text
 
 TEXT_FORMATS = {

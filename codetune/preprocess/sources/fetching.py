@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 from codetune.errors import CodetuneError
-from codetune.shards.network import explained, filesystem_of, is_web_url, with_retries
+from codetune.network import explained, filesystem_of, is_web_url, with_retries
 
 Version = tuple[tuple[str, str], ...]
 

@@ -8,15 +8,15 @@ from typing import Any
 from huggingface_hub import HfApi, HfFileSystem, RepoFolder, errors
 
 from codetune.errors import CodetuneError, first_line
+from codetune.network import limit_hub_waits
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, PYTHON, canonical
-from codetune.preprocess.patterns import path_filter
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import records
 from codetune.preprocess.sources.datafile import DataFile, format_of
+from codetune.preprocess.sources.formats import records
+from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import choose_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.shards import manifest
-from codetune.shards.network import limit_hub_waits
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.files import read_json, sha256_of
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, language_of_path
-from codetune.preprocess.patterns import path_filter
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import code_files, records
 from codetune.preprocess.sources.datafile import DataFile
-from codetune.preprocess.sources.notebooks import is_notebook
+from codetune.preprocess.sources.formats import code_files, records
+from codetune.preprocess.sources.formats.notebooks import is_notebook
+from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, printable, walk

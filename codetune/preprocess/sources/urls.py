@@ -7,15 +7,15 @@ from functools import partial
 from urllib.parse import unquote, urlsplit
 
 from codetune.errors import CodetuneError
-from codetune.preprocess.patterns import path_filter
+from codetune.network import explained, filesystem_of, is_web_url, shown
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources import records
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.fetching import version_of
+from codetune.preprocess.sources.formats import records
+from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.shards import manifest
-from codetune.shards.network import explained, filesystem_of, is_web_url, shown
 
 _HUB_DATASET = "hf://datasets/"
 _HIDDEN = re.compile(r"(?:^|/)\.")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codetune.errors import CodetuneError, UsageError
+from codetune.models.files import ModelFiles, find_model, looks_like_hub_id
+from codetune.models.tokenizer import Tokenizer, load_tokenizer
+from codetune.models.traits import Dialect, read_dialect
 from codetune.options import refuse_unused
-from codetune.shards.dialect import Dialect, read_dialect
+from codetune.shards.folder import Place, local_files
 from codetune.shards.manifest import Manifest
-from codetune.shards.model_files import ModelFiles, find_model, looks_like_hub_id
-from codetune.shards.place import Place, local_files
-from codetune.shards.tokenizer import Tokenizer, load_tokenizer
 from codetune.shards.verify import checked_tokenizer
 from codetune.train.checkpoints import earlier_identity
 from codetune.train.settings import TrainSettings

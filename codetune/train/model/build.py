@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from codetune.errors import CodetuneError, first_line
-from codetune.shards.model_files import ModelFiles
+from codetune.models.files import ModelFiles
 from codetune.train.data.inputs import Inputs
 from codetune.train.model.new_tokens import grow_embeddings
 from codetune.train.settings import TrainSettings

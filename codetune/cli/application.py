@@ -1,0 +1,90 @@
+"""The list of commands, and how a failure reaches the user."""
+
+import logging
+import os
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from codetune import __version__
+from codetune.cli import evaluate, folders, generate, inspect, preprocess, spy, train
+from codetune.cli.flags import GroupedCommand
+from codetune.errors import CodetuneError, UsageError, first_line
+
+_TEMPORARY = r"\.[0-9a-f]{8}\.partial$"  # The end of a name that `written_whole` made.
+
+app = typer.Typer(
+    help="Preprocess code into packed shards, then fine-tune a model on them.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command("preprocess", cls=GroupedCommand, short_help="Turn a corpus into a folder of shards.")(
+    preprocess.command
+)
+app.command("train", cls=GroupedCommand)(train.command)
+app.command("generate", cls=GroupedCommand)(generate.command)
+app.command("evaluate", cls=GroupedCommand, short_help="Compare models on some code or a benchmark.")(
+    evaluate.command
+)
+app.command("inspect", cls=GroupedCommand)(inspect.command)
+app.command("verify", cls=GroupedCommand)(folders.verify_command)
+app.command("copy", cls=GroupedCommand)(folders.copy_command)
+app.command("remove", cls=GroupedCommand)(folders.remove_command)
+app.add_typer(spy.app, name="spy")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"codetune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", hidden=True)] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # The libraries' own bars and advice would bury ours. Set before they are imported, and inherited by workers.
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    debug = "--debug" in sys.argv
+    if not debug:
+        for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+            os.environ.setdefault(name, "error")
+        for name in ("distributed", "distributed.client", "distributed.batched", "tornado.application"):
+            logging.getLogger(name).disabled = True
+    command = typer.main.get_command(app)
+    # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
+    words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
+    if words and not words[0].startswith("-"):
+        # No option of its own was given, and checking their defaults would double the time of `train --help`.
+        command.params, command.add_help_option = [], False
+    try:
+        command(words, "codetune")
+    except Exception as error:
+        if debug:
+            raise
+        from codetune.cli.terminal import say
+
+        say(f"Error: {_explain(error)}", logging.ERROR)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, CodetuneError):
+        return str(error)
+    if isinstance(error, ConnectionError):
+        return f"{first_line(error)}. Check the network, then run the same command again."
+    if isinstance(error, OSError) and error.errno:
+        place = f" at {re.sub(_TEMPORARY, '', str(error.filename))}" if error.filename else ""
+        return f"{os.strerror(error.errno)}{place}. Mend that, then run the same command again."
+    return f"{type(error).__name__}: {first_line(error)}. Run again with --debug to see where it arose."

@@ -1,0 +1,1 @@
+"""Conversations: chat templates, and the mask of what is trained."""

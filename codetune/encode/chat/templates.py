@@ -1,0 +1,104 @@
+"""Chat templates. Whatever --template names becomes Jinja, which travels with the tokenizer into the model."""
+
+import functools
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from codetune.errors import CodetuneError, UsageError, first_line
+from codetune.models.tokenizer import Tokenizer
+from codetune.preprocess.document import Conversation
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.
+
+_CHATML = """\
+{%- if tools %}{{- '<|im_start|>system\\n<tools>' + tools | tojson + '</tools><|im_end|>\\n' }}{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>' + (call.function or call) | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}"""
+
+_FORMAT = """\
+{%% for message in messages %%}
+    {%%- if message.role == 'assistant' %%}{{- (message.content or '') + %(end)s + eos_token }}
+    {%%- elif message.role not in ('system', 'user') %%}{{- raise_exception('This format has no place for tools.') }}
+    {%%- else %%}
+        {%%- if loop.first or loop.previtem.role != 'system' %%}{{- %(start)s }}{%%- endif %%}
+        {{- message.content + ('\\n\\n' if message.role == 'system' else %(middle)s) }}
+    {%%- endif %%}
+{%%- endfor %%}"""
+
+
+class Template(NamedTuple):
+    name: str  # "tokenizer", "chatml", a file's name or a format string.
+    jinja: str
+
+
+class RejectedError(Exception):
+    """The template raised an error on this conversation, as many do when the roles do not alternate."""
+
+
+def choose_template(asked: str | None, own: str | None, bos: str) -> Template:
+    """`bos` is the text of the tokens that the tokenizer puts before any text. Our templates open with it."""
+    opening = f"{{{{- {_literal(bos)} }}}}" if bos else ""
+    if asked is None and own:
+        return Template("tokenizer", own)
+    if asked is None or asked.lower() == "chatml":
+        return Template("chatml", opening + _CHATML)
+    if re.search(r"\{\w+\}", asked):
+        return Template(asked, opening + _from_format(asked.replace("\\n", "\n")))
+    try:
+        text = Path(asked).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"--template {asked!r} is no readable UTF-8 file. Pass a Jinja file, chatml, "
+            "or a format string with {prompt} and {response}."
+        ) from error
+    is_format = "{prompt}" in text and "{{" not in text
+    return Template(Path(asked).name, opening + _from_format(text.removesuffix("\n")) if is_format else text)
+
+
+def render(tokenizer: Tokenizer, conversation: Conversation, *, asking: bool = False) -> str:
+    """As `apply_chat_template`, in its sandbox. With `asking`, up to where the next answer starts."""
+    from transformers.utils.chat_template_utils import render_jinja_template  # This imports no torch.
+
+    tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
+    try:
+        rendered = render_jinja_template(
+            [conversation.messages],
+            tools=conversation.tools,
+            chat_template=_without_clock(str(tokenizer.chat_template)),
+            add_generation_prompt=asking,
+            strftime_now="",  # Any call that is left fails, and does not tell the time.
+            **tokens,
+        )
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise RejectedError(first_line(error)) from error
+    return str(rendered[0][0])
+
+
+@functools.lru_cache(4)
+def _without_clock(jinja: str) -> str:
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda found: _literal(TODAY.strftime(found[2])), jinja
+    )
+
+
+def _from_format(text: str) -> str:
+    parts = re.split(r"\{(\w+)\}", text)
+    if parts[1::2] != ["prompt", "response"]:
+        raise CodetuneError(
+            f"The template {text!r} must have {{prompt}} once, then {{response}} once, and no other field."
+        )
+    return _FORMAT % dict(zip(("start", "middle", "end"), map(_literal, parts[::2]), strict=True))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

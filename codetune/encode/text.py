@@ -1,0 +1,156 @@
+"""Texts to flat token ids.
+
+`tokenizers` defines the ids, and `fastokens` computes them many times faster. The fast one is trusted only as
+far as it is checked: on a probe, on each unusual character that turns up, and on a sample of every batch.
+"""
+
+import functools
+import itertools
+import re
+import string
+from typing import Any
+
+import numpy as np
+import orjson
+import tokenizers
+
+from codetune.models.tokenizer import Json, Tokenizer
+from codetune.shards.rows import Array, token_type
+
+# Control tokens that some tokenizers do not mark special.
+_CONTROL = re.compile(r"<[|｜].+[|｜]>|<fim[-_]\w+>")
+_USUAL = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
+_PROBE = (
+    f"  def f(x1, y):\r\n\t'''It's 12345 or ٣²½ 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
+)
+_SAMPLE_CHARACTERS = 2000
+
+# Digits followed by ByteLevel, as SmolLM2 and StarCoder have it, in one pass instead of two.
+_DIGITS_THEN_BYTES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+
+
+class FastTokenizerDiffersError(Exception):
+    """A sample disagreed, so no batch that the fast tokenizer made can be trusted."""
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Tokenizer, *, fast: bool) -> None:
+        eos = tokenizer.config["eos_token"]
+        added = [
+            {
+                **token,
+                "special": token["special"]
+                or token["content"] == eos
+                or bool(_CONTROL.fullmatch(token["content"])),
+            }
+            for token in tokenizer.definition["added_tokens"]
+        ]
+        definition = {**tokenizer.definition, "added_tokens": added}
+        self.reference = tokenizers.Tokenizer.from_buffer(orjson.dumps(definition))
+        self.reference.encode_special_tokens = True  # A document that spells a control token is text.
+        self.control = {token["content"]: token["id"] for token in added if token["special"]}
+        self.dtype = token_type(tokenizer.size)
+        self.eos = tokenizer.ids[eos]
+        self.bos = self._native_bos(tokenizer)
+        self._is_control = self._reachable_control(tokenizer.size)
+        self._fast = self._checked_fast(definition) if fast else None
+        self._survives = functools.cache(self._survives_round_trip)
+        self._agrees = functools.cache(self._agrees_on_character)
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    def encode(self, texts: list[str], *, sampled: bool = True) -> list[Array]:
+        """Each text's ids, with no BOS or EOS. Without `sampled`, they are parts of a batch that was checked."""
+        if self._fast is None or not texts:
+            return self._by_reference(texts)
+        try:
+            encoded = self._by_fast(texts)
+            middle = texts[len(texts) // 2]
+            agreed = not sampled or self._same([texts[0][:_SAMPLE_CHARACTERS], middle[-_SAMPLE_CHARACTERS:]])
+        except Exception:  # Such as a pattern that runs out of stack on one odd text.
+            return self._by_reference(texts)
+        if not agreed:
+            raise FastTokenizerDiffersError
+        for index, text in enumerate(texts):
+            if not text.isascii() and not all(map(self._agrees, _unusual_characters(text))):
+                encoded[index] = self._by_reference([text])[0]
+        return encoded
+
+    def alters(self, text: str) -> bool:
+        """Whether the ids lose or normalise a character of `text`. SmolLM2 has no token for 0x04, for one."""
+        return not all(map(self._survives, _unusual_characters(text)))
+
+    def has_control(self, ids: Array) -> bool:
+        """Whether text became a control token all the same, as where a vocabulary has `</s>` as a plain piece."""
+        return self._is_control is not None and bool(self._is_control[ids].any())
+
+    def _reachable_control(self, size: int) -> Array | None:
+        reachable = [n for text, n in self.control.items() if n in self._by_reference([f"a{text} {text}"])[0]]
+        return np.isin(np.arange(size), reachable) if reachable else None
+
+    def _by_reference(self, texts: list[str]) -> list[Array]:
+        return [
+            np.array(self.reference.encode(text, add_special_tokens=False).ids, self.dtype) for text in texts
+        ]
+
+    def _by_fast(self, texts: list[str]) -> list[Array]:
+        assert self._fast is not None
+        ids, offsets = self._fast.encode_batch_flat(
+            texts, add_special_tokens=False, split_special_tokens=True
+        )
+        flat = np.frombuffer(ids, "<u4").astype(self.dtype)
+        return [flat[start:end] for start, end in itertools.pairwise(np.frombuffer(offsets, "<u8").tolist())]
+
+    def _same(self, texts: list[str]) -> bool:
+        return all(map(np.array_equal, self._by_fast(texts), self._by_reference(texts)))
+
+    def _agrees_on_character(self, character: str) -> bool:
+        return self._same(["a_1 __.  _'s\n_ b".replace("_", character)])
+
+    def _survives_round_trip(self, character: str) -> bool:
+        text = f"a{character}a"
+        return bool(self.reference.decode(self._by_reference([text])[0].tolist(), False) == text)
+
+    def _checked_fast(self, definition: Json) -> Any:
+        probes = [_PROBE, "x".join(token["content"] for token in definition["added_tokens"][-500:])]
+        try:
+            import fastokens
+
+            self._fast = fastokens.Tokenizer.from_json_str(orjson.dumps(_with_one_split(definition)).decode())
+            return self._fast if self._same(probes) else None
+        except Exception:  # Whatever it does not support, the reference does.
+            return None
+
+    def _native_bos(self, tokenizer: Tokenizer) -> list[int]:
+        marked = self.reference.encode("a", add_special_tokens=True)
+        bos = list(marked.ids[: marked.special_tokens_mask.index(0)])
+        if not bos and tokenizer.config.get("add_bos_token") and "bos_token" in tokenizer.config:
+            return [tokenizer.ids[tokenizer.config["bos_token"]]]
+        return bos
+
+
+def _unusual_characters(text: str) -> set[str]:
+    data = text.encode()
+    values = np.frombuffer(data, np.uint8)
+    if np.count_nonzero(values - 32 >= 95) == np.count_nonzero(values == 10):  # Most texts, told quickly.
+        return set()
+    return set(data.translate(None, _USUAL).decode())
+
+
+def _with_one_split(definition: Json) -> Json:
+    match (definition.get("pre_tokenizer") or {}).get("pretokenizers"):
+        case [
+            {"type": "Digits", "individual_digits": True},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True} as byte_level,
+        ]:
+            split = {
+                "type": "Split",
+                "pattern": {"Regex": _DIGITS_THEN_BYTES},
+                "behavior": "Isolated",
+                "invert": False,
+            }
+            steps = [split, {**byte_level, "use_regex": False}]
+            return {**definition, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    return definition

@@ -1,0 +1,169 @@
+"""Bits per byte: how well a model predicts some code, whatever its tokenizer and whether or not it reads SPy."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+
+from codetune.errors import CodetuneError
+from codetune.inference.generator import Speaker
+from codetune.models.tokenizer import Tokenizer
+from codetune.network import is_url
+from codetune.preprocess.curation.steps import curate
+from codetune.preprocess.languages import PYTHON
+from codetune.preprocess.phases.bin_packing import pack
+from codetune.preprocess.settings import NOWHERE, PreprocessSettings
+from codetune.preprocess.sources.open import open_sources
+from codetune.progress import OnProgress, Progress
+from codetune.shards.folder import Place, local_files
+from codetune.shards.ledger import read_ledger
+from codetune.shards.manifest import MANIFEST, Manifest
+from codetune.shards.reader import SplitReader
+from codetune.shards.rows import Array, ends
+from codetune.shards.verify import check_file, check_shard, checked_tokenizer
+from codetune.spy import encode
+from codetune.spy.syntax import is_python
+
+Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
+
+
+@dataclass(frozen=True)
+class Material:
+    """Texts, which each model cuts into its own tokens. Conversations and gaps stay as `pieces`."""
+
+    name: str
+    source_bytes: int
+    seq_length: int
+    texts: list[tuple[str, bool]]  # Each with whether it is plain Python.
+    pieces: list[Piece]
+    tokenizer: Tokenizer | None = None  # That of the pieces.
+    is_spy: bool = False
+
+
+def read_material(name: str, limit: int | None, on_progress: OnProgress) -> Material:
+    is_folder = (
+        Place(name).manifest_bytes() is not None
+        if is_url(name) and "*" not in name
+        else Path(name, MANIFEST).exists()
+    )
+    return _of_folder(Place(name), limit) if is_folder else _of_source(name, limit, on_progress)
+
+
+def measure(speaker: Speaker, material: Material, on_progress: OnProgress) -> tuple[float, float]:
+    """Bits per source byte, and tokens per source byte. As in training, a piece's first token is not predicted."""
+    pieces, nats = _pieces_for(speaker, material), 0.0
+    for done, (ids, mask) in enumerate(pieces):
+        on_progress(Progress(f"Scoring {speaker.files.id}", done, len(pieces), "pieces"))
+        tokens = torch.from_numpy(ids.astype(np.int64)).to(speaker.model.device)
+        with torch.no_grad():
+            logits = speaker.model(tokens[None], use_cache=False).logits[0, :-1].float()
+        losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").cpu().numpy()
+        nats += float(losses.sum() if mask is None else losses[mask[1:]].sum())
+    count = sum(len(ids) if mask is None else int(mask.sum()) for ids, mask in pieces)
+    return nats / math.log(2) / material.source_bytes, count / material.source_bytes
+
+
+def fitted(material: Material, speakers: list[Speaker]) -> Material:
+    """Texts are cut to the shortest context, so that all models see as much."""
+    if material.texts:
+        shortest = min(speaker.files.context or material.seq_length for speaker in speakers)
+        material = replace(material, seq_length=min(material.seq_length, shortest))
+    for speaker in speakers:
+        _check_fit(speaker, material)
+    return material
+
+
+def _check_fit(speaker: Speaker, material: Material) -> None:
+    if (speaker.files.context or math.inf) < material.seq_length:
+        raise CodetuneError(
+            f"{speaker.files.id} has {speaker.files.context:,} positions, and pieces have {material.seq_length:,}. "
+            "Pass as --dataset a shard folder with a shorter --seq-length."
+        )
+    if material.is_spy and not speaker.dialect.spy:
+        raise CodetuneError(
+            f"{speaker.files.id} does not read SPy, and {material.name} no longer has the plain text. "
+            "Pass the source as --dataset, or a folder made with --no-spy."
+        )
+    stored = material.tokenizer
+    if stored and not (
+        speaker.tokenizer.extends(stored) and max(speaker.idioms.values(), default=0) < stored.size
+    ):
+        raise CodetuneError(
+            f"{speaker.files.id} would cut the text of {material.name} into other tokens than are stored. "
+            f"Make that folder again with `codetune preprocess --tokenizer {speaker.files.id}`."
+        )
+
+
+def _pieces_for(speaker: Speaker, material: Material) -> list[Piece]:
+    if material.tokenizer:
+        return material.pieces
+    encoder = speaker.encoder
+    texts = [encode(text) if speaker.dialect.spy and is_code else text for text, is_code in material.texts]
+    sequences = [np.concatenate([encoder.bos, ids, [encoder.eos]]) for ids in encoder.encode(texts)]
+    lengths = pack(np.array(list(map(len, sequences))), material.seq_length, "none").lengths
+    return [(ids, None) for ids in np.split(np.concatenate(sequences), ends(lengths)[1:-1])]
+
+
+def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Material:
+    """The documents that `preprocess` would keep, so that every model is judged on the same."""
+    settings = PreprocessSettings(dataset=(name,), out=NOWHERE)
+    sources = open_sources(settings, on_progress, checksums=False, role="validation")
+    if sources[0].kind != "code":
+        raise CodetuneError(
+            f"{name} holds conversations. Preprocess them, and pass that folder as --dataset."
+        )
+    settings, units = settings.resolved("code"), (unit for source in sources for unit in source.units())
+    kept = (
+        document for unit in units for document in curate(unit.documents(), settings, None, held_out=False)
+    )
+    documents = list(itertools.islice(kept, limit))
+    if not documents:
+        raise CodetuneError(f"No document of {name} passes the filters. Check --dataset.")
+    texts = [(document.plain_text, document.language == PYTHON) for document in documents]
+    return Material(
+        name, sum(document.source_bytes for document in documents), settings.seq_length, texts, []
+    )
+
+
+def _of_folder(place: Place, limit: int | None) -> Material:
+    manifest = place.manifest()
+    shards = manifest.splits["validation"].shards
+    if not shards:
+        raise CodetuneError(f"{place} has no validation split. Pass another --dataset.")
+    folder = local_files(place, manifest, [*manifest.files, *(shard.path for shard in shards)])
+    for shard in shards:
+        check_shard(folder, manifest, shard, fingerprint=False)
+    tokenizer, documents = checked_tokenizer(folder, manifest), _validation(folder, manifest)[:limit]
+    pieces = [piece for _, _, own in documents for piece in own]
+    material = Material(
+        str(place), max(sum(size for size, _, _ in documents), 1), manifest.seq_length, [], pieces
+    )
+    if manifest.kind != "code" or manifest.settings.get("fim_rate"):
+        return replace(material, tokenizer=tokenizer)
+    built, texts = tokenizer.build(), []
+    for _, language, own in documents:
+        text = built.decode(np.concatenate([ids for ids, _ in own]).tolist(), skip_special_tokens=True)
+        texts.append((text, not manifest.holds_spy and language == PYTHON and is_python(text)))
+    return replace(material, texts=texts, is_spy=manifest.holds_spy)
+
+
+def _validation(folder: Path, manifest: Manifest) -> list[tuple[int, str | None, list[Piece]]]:
+    """Each document's source bytes, language and pieces."""
+    reader, documents = SplitReader(folder, manifest, "validation"), []
+    for path in manifest.ledger_files:
+        check_file(folder, path, manifest.files[path])
+        ledger = read_ledger(folder, path, ["split", "source_bytes", "language", "pieces"])
+        for record in ledger.filter(pc.field("split") == "validation").to_pylist():
+            pieces = []
+            for piece in record["pieces"]:
+                row, span = (
+                    reader.row(piece["shard"], piece["row"]),
+                    slice(piece["start"], piece["start"] + piece["length"]),
+                )
+                pieces.append((row.tokens[span], None if row.mask is None else row.mask[span]))
+            documents.append((record["source_bytes"], record["language"], pieces))
+    return documents

@@ -1,0 +1,168 @@
+"""A model that is ready to write, with its tokenizer and what it has learned to read."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.utils.logging import disable_progress_bar
+
+from codetune.encode.chat.masking import ChatEncoder
+from codetune.encode.text import TextEncoder
+from codetune.errors import CodetuneError
+from codetune.evaluate.settings import Sampling
+from codetune.inference.constraints import Course, Rules, Steering
+from codetune.models.files import ModelFiles
+from codetune.models.tokenizer import load_tokenizer
+from codetune.models.traits import Dialect, read_dialect
+from codetune.spy.grammar import PLACEHOLDERS
+from codetune.train.distributed.hardware import has_native_bf16, is_too_coarse_in_bf16
+from codetune.train.model.build import load_pretrained
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: list[int]
+    course: Course
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]  # Without the token that stopped it.
+    has_ended: bool  # By itself, and not at the limit.
+
+
+class Speaker:
+    def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
+        self.files, self._trust_remote_code = files, trust_remote_code
+        self.tokenizer = load_tokenizer(files.folder, files.id)
+        if self.tokenizer.config.get("eos_token") not in self.tokenizer.ids:
+            raise CodetuneError(
+                f"The tokenizer of {files.id} has no token that ends a text. Pass another --model."
+            )
+        # A model that was saved again by other tools has lost its note, but not its tokens.
+        self.knows_spy = PLACEHOLDERS.keys() <= self.tokenizer.ids.keys()
+        guessed = Dialect(
+            self.knows_spy, chat=self.tokenizer.chat_template is not None and not self.knows_spy
+        )
+        self.dialect = read_dialect(files.folder) or guessed
+        self.encoder = TextEncoder(self.tokenizer, fast=False)
+        self._letter: list[int] = self.encoder.encode(["a"])[0].tolist()
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """Loaded on first use, so that a wrong prompt is told at once."""
+        if (self.files.folder / "adapter_config.json").exists():
+            raise CodetuneError(
+                f"{self.files.id} holds only a LoRA adapter. Pass the run's final/ as --model."
+            )
+        if torch.cuda.is_available() and has_native_bf16(gpu=True):
+            model = self._load(torch.bfloat16)
+            with torch.no_grad():
+                if not is_too_coarse_in_bf16(
+                    model(torch.tensor([self._letter * 8], device=model.device)).logits
+                ):
+                    return model
+            del model
+        return self._load(torch.float32)
+
+    def _load(self, dtype: torch.dtype) -> Any:
+        disable_progress_bar()
+        model: Any = load_pretrained(self.files, dtype=dtype, trust_remote_code=self._trust_remote_code)
+        return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+    @functools.cached_property
+    def idioms(self) -> dict[str, int]:
+        """The ordinary tokens that were added to the tokenizer, apart from SPy's."""
+        added = {token["content"]: token["id"] for token in self.tokenizer.definition["added_tokens"]}
+        return {
+            text: added[text] for text in added.keys() - self.encoder.control.keys() - PLACEHOLDERS.keys()
+        }
+
+    def before_open_idiom(self, ids: list[int]) -> int:
+        """How many of `ids` stay as they are, whatever idiom the text that follows them completes."""
+        kept = len(ids)
+        for start in reversed(range(1, len(ids))):
+            first, rest = self.text_after(ids[start : start + 1]), self.text_after(ids[start:])
+            if not first or not rest.isascii() or len(rest) - len(first) > self._longest_start:
+                break
+            if any(rest[cut:] in self._idiom_starts for cut in range(len(first))):
+                kept = start
+        return kept
+
+    @functools.cached_property
+    def _idiom_starts(self) -> set[str]:
+        return {idiom[:end] for idiom in self.idioms for end in range(1, len(idiom))}
+
+    @functools.cached_property
+    def _longest_start(self) -> int:
+        return max(map(len, self.idioms), default=0)
+
+    def text_of(self, ids: list[int]) -> str:
+        return str(self.encoder.reference.decode(ids, skip_special_tokens=False))
+
+    def text_after(self, ids: list[int]) -> str:
+        """Without control tokens, and after other text, because SentencePiece drops the space that opens one."""
+        return str(self.encoder.reference.decode(self._letter + ids, skip_special_tokens=True))[1:]
+
+    @functools.cached_property
+    def chat(self) -> ChatEncoder:
+        if self.tokenizer.chat_template is None:
+            raise CodetuneError(f"{self.files.id} has no chat template. Leave out --chat.")
+        return ChatEncoder(self.tokenizer, f"chat template of {self.files.id}")
+
+    def write(
+        self,
+        requests: list[Request],
+        sampling: Sampling,
+        is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
+    ) -> list[Reply]:
+        """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
+        longest, pad = max(len(request.ids) for request in requests), self._stops[0]
+        room = (self.files.context or longest + sampling.max_new_tokens) - longest
+        if room < 1:
+            raise CodetuneError(
+                f"The prompt has {longest:,} tokens, and the model has {self.files.context:,} positions. Shorten it."
+            )
+        drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        config = self.model.generation_config = GenerationConfig(
+            max_new_tokens=min(sampling.max_new_tokens, room),
+            repetition_penalty=sampling.repetition_penalty,
+            eos_token_id=self._stops,
+            pad_token_id=pad,
+            use_cache=True,
+            **({"do_sample": True, **drawing} if sampling.temperature else {"do_sample": False}),
+        )
+        ids = [[pad] * (longest - len(request.ids)) + request.ids for request in requests]
+        seen = [[0] * (longest - len(request.ids)) + [1] * len(request.ids) for request in requests]
+
+        def finished(so_far: torch.Tensor, scores: Any) -> torch.Tensor:
+            rows = enumerate(so_far[:, longest:].tolist())
+            return torch.tensor(
+                [own[-1] in self._stops or is_done(row, own) for row, own in rows], device=so_far.device
+            )
+
+        written = self.model.generate(
+            torch.tensor(ids, device=self.model.device),
+            attention_mask=torch.tensor(seen, device=self.model.device),
+            generation_config=config,
+            stopping_criteria=StoppingCriteriaList([finished]),
+            logits_processor=LogitsProcessorList([Steering(self._rules, [r.course for r in requests])]),
+        )
+        return [self._reply(row) for row in written[:, longest:].tolist()]
+
+    def _reply(self, ids: list[int]) -> Reply:
+        end = next((index for index, token in enumerate(ids) if token in self._stops), None)
+        return Reply(ids[:end], end is not None)
+
+    @functools.cached_property
+    def _stops(self) -> list[int]:
+        own = self.model.generation_config.eos_token_id
+        return [*self.tokenizer.stops, *(own if isinstance(own, list) else [] if own is None else [own])]
+
+    @functools.cached_property
+    def _rules(self) -> Rules:
+        rows = range(len(self.model.get_output_embeddings().weight))
+        return Rules([self.text_after([row]) for row in rows], self._stops)

@@ -1,0 +1,1 @@
+"""A model's files, tokenizer and traits, and the folder of a run."""

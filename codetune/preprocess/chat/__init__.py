@@ -1,1 +1,0 @@
-"""Conversations: the template that lays them out, the mask of what is trained, and cleaning of answers."""

@@ -1,0 +1,90 @@
+"""--clean-responses: takes print calls, assert statements and full-line comments out of Python answers."""
+
+import functools
+import re
+from typing import Any
+
+from codetune.preprocess.document import Document
+from codetune.preprocess.languages import PYTHON, canonical
+from codetune.spy.equivalence import parse_by_libcst
+from codetune.spy.syntax import is_python
+
+_FENCED = re.compile(
+    r"^(?P<open>[ \t]*(?P<fence>`{3,}+|~{3,}+)[ \t]*(?P<language>[\w+#-]*)[^\n`]*+\n)(?P<code>.*?)"
+    r"(?P<close>^[ \t]*(?P=fence)[`~]*[ \t\r]*(?:\n|\Z)|\Z)",
+    re.MULTILINE | re.DOTALL,
+)
+_WORTH_PARSING = re.compile(r"print|assert|#")
+_INDENTED = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\r?\n)*+[ \t]")
+_SURELY_CODE = re.compile(r"^[^#\n]*(?:[=(]|\b(?:import|return|assert)\b)", re.MULTILINE)
+_BLOCK = "if 1:\n"
+
+
+def clean_answers(document: Document) -> str | None:
+    """Returns the reason to drop it, if an answer held nothing else."""
+    assert document.conversation
+    messages = [
+        message | {"content": clean(message["content"], document.language)}
+        if message["role"] == "assistant" and "content" in message
+        else message
+        for message in document.conversation.messages
+    ]
+    document.change(document.conversation._replace(messages=messages), "responses_cleaned")
+    return None if document.conversation.is_answered else "no_answer"
+
+
+def clean(answer: str, language: str | None = None) -> str:
+    """`language` is that of code which no fence names, if the source says."""
+    usual = language or PYTHON
+    if usual == PYTHON and is_python(answer):
+        return _cleaned(answer, is_labelled=False)
+
+    def block(found: re.Match[str]) -> str:
+        if canonical(found["language"] or usual) != PYTHON:
+            return found[0]
+        code = _cleaned(found["code"], is_labelled=bool(found["language"]))
+        is_emptied = code != found["code"] and not code.strip()
+        return "" if is_emptied else found["open"] + code + found["close"]
+
+    cleaned, blocks = _FENCED.subn(block, answer)
+    return cleaned if blocks or usual != PYTHON else _cleaned(answer, is_labelled=False)
+
+
+def _cleaned(code: str, is_labelled: bool) -> str:
+    """A heading and a word parse as Python too, so text that no fence calls Python must show that it is."""
+    if not _WORTH_PARSING.search(code) or not (is_labelled or _SURELY_CODE.search(code)):
+        return code
+    wrapper = _BLOCK if _INDENTED.match(code) else ""  # A function's body, or a block inside a list.
+    module = parse_by_libcst(wrapper + code) if is_python(wrapper + code) else None
+    try:
+        return code if module is None else str(module.visit(_cleaner()).code).removeprefix(wrapper)
+    except RecursionError:
+        return code
+
+
+@functools.cache
+def _cleaner() -> Any:
+    import libcst  # A third of a second, which only this option should cost.
+    from libcst import matchers
+
+    unwanted = matchers.Assert() | matchers.Expr(matchers.Call(func=matchers.Name("print")))
+
+    class Cleaner(libcst.CSTTransformer):
+        """libcst itself puts `pass` into a block that is left empty."""
+
+        def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+            node = updated_node
+            if isinstance(node, libcst.EmptyLine) and node.comment:
+                return libcst.RemoveFromParent()
+            if isinstance(node, libcst.SimpleStatementLine | libcst.SimpleStatementSuite):
+                body = [statement for statement in node.body if not matchers.matches(statement, unwanted)]
+                if not body and isinstance(node, libcst.SimpleStatementLine):
+                    return libcst.RemoveFromParent()
+                if len(body) < len(node.body):
+                    body[-1:] = [
+                        last.with_changes(semicolon=libcst.MaybeSentinel.DEFAULT) for last in body[-1:]
+                    ]
+                    return node.with_changes(body=body)
+            return node
+
+    return Cleaner()

@@ -1,0 +1,118 @@
+"""What happens to documents before they are tokenized. Each step returns the reason to drop one, or None."""
+
+import hashlib
+import re
+from collections.abc import Callable
+
+from codetune.preprocess.curation import filters, secrets
+from codetune.preprocess.curation.cleaning import clean_answers
+from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.dedup import minhash
+from codetune.preprocess.document import Document, draw
+from codetune.preprocess.languages import PYTHON, canonical, language_of_path
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.patterns import patterns
+from codetune.spy import decode_leniently, encode
+from codetune.spy.equivalence import same_program
+from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
+
+_METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
+
+
+def curate(
+    documents: list[Document], settings: PreprocessSettings, benchmarks: Benchmarks | None, held_out: bool
+) -> list[Document]:
+    """Marks each of `documents` that is dropped, and returns the others."""
+
+    def passing(step: Callable[[Document, PreprocessSettings], str | None]) -> list[Document]:
+        for document in kept:
+            document.dropped = step(document, settings)
+        return [document for document in kept if not document.dropped]
+
+    kept = [document for document in documents if not document.dropped]
+    kept = passing(_identify)
+    kept = passing(_screen)
+    if benchmarks:
+        kept = passing(lambda document, _: "contaminated" if benchmarks.found_in(document.text) else None)
+    if settings.secrets != "keep":
+        secrets.redact_origins(documents)
+        kept = secrets.handle(kept, settings.secrets)
+    if settings.clean_responses:
+        kept = passing(lambda document, _: clean_answers(document))
+    kept = passing(lambda document, _: _draw_lots(document, settings, held_out))
+    if settings.dedup == "near":
+        minhash.sign(kept)
+    return passing(_rewrite)
+
+
+def _identify(document: Document, settings: PreprocessSettings) -> str | None:
+    """Removes the line of metadata with which starcoderdata opens half of its files, and hashes the rest."""
+    if found := _METADATA_LINE.match(document.text):
+        document.change(document.text[found.end() :], "metadata_line_removed")
+        named = dict(re.findall(r"<(\w+)>([^<\n]+)", found[0]))
+        document.repo, document.path = (
+            document.repo or named.get("reponame"),
+            document.path or named.get("filename"),
+        )
+    data = document.text.encode()
+    document.content_hash = hashlib.sha256(data).hexdigest()
+    document.source_bytes, document.characters = len(data), len(document.text)
+    document.plain_text = document.text
+    return "too_large" if len(data) > settings.max_document_bytes else None
+
+
+def _screen(document: Document, settings: PreprocessSettings) -> str | None:
+    wanted = canonical(settings.language) if settings.language else None
+    named = canonical(document.language or "") or language_of_path(document.path or "")
+    document.language = named or wanted
+    if not document.text or document.text.isspace():
+        return "empty"
+    if wanted and document.language != wanted:
+        return "other_language"
+    if settings.exclude and document.path and patterns(settings.exclude).match_file(document.path):
+        return "excluded"
+    if settings.license and not filters.is_allowed(document.licenses, settings.license):
+        return "license"
+    if document.conversation:
+        return None
+    if settings.filters == "default" and (reason := filters.low_quality(document.text, settings)):
+        return reason
+    if document.language is None and is_python(document.text):
+        document.language = PYTHON
+    return filters.comment_share(document.text, settings) if document.language == PYTHON else None
+
+
+def _draw_lots(document: Document, settings: PreprocessSettings, held_out: bool) -> str | None:
+    """From the curated text, so that files that differ only in a secret are copies and get the same lots."""
+    digest = bytes.fromhex(str(document.content_hash))
+    if document.text is not document.plain_text:
+        digest, document.plain_text = hashlib.sha256(document.text.encode()).digest(), document.text
+    document.key = int.from_bytes(digest[:8])
+    document.validation_draw = -1.0 if held_out else draw(settings.seed, "validation", digest)
+    document.sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample
+    may_validate = settings.validation_size or document.validation_draw < settings.held_out_share
+    return None if document.sampled or may_validate else "not_sampled"
+
+
+def _rewrite(document: Document, settings: PreprocessSettings) -> str | None:
+    """Turns Python into SPy, or only checks it."""
+    if document.language != PYTHON:  # Text of no known language has failed to parse.
+        return "syntax_error" if settings.require_syntax and document.language is None else None
+    if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):
+        return "too_large"
+    if not settings.spy:
+        return "syntax_error" if settings.require_syntax and not is_python(document.text) else None
+    try:
+        spy = encode(document.text)
+    except SourceError:
+        return None if settings.require_syntax is False else "syntax_error"
+    if settings.spy_check and (reason := _round_trip_fault(document.text, spy)):
+        return reason
+    document.change(spy, "spy")
+    return None if spy else "empty"
+
+
+def _round_trip_fault(python: str, spy: str) -> str | None:
+    decoded = decode_leniently(spy)
+    is_same = decoded.is_complete and same_program(python, decoded.python)
+    return {True: None, False: "spy_mismatch", None: "spy_unchecked"}[is_same]

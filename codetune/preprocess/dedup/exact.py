@@ -1,0 +1,88 @@
+"""Finds the earlier document that a new one repeats, in sorted arrays: 12 bytes a document, or 264 more if near."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from codetune.preprocess.dedup.minhash import BANDS, SIGNATURE, are_near
+from codetune.shards.rows import Array
+
+NONE = -1
+
+Confirm = Callable[[Array, Array], Array]  # For pairs of ids that share a key, whether they are copies.
+
+
+def _always(ids: Array, earlier: Array) -> Array:
+    return np.ones(len(earlier), bool)
+
+
+class KeyIndex:
+    """Each document has one key in each band. Two documents that agree in any band may be copies."""
+
+    def __init__(self, bands: int, key_type: Any) -> None:
+        self._keys = [np.empty(0, key_type) for _ in range(bands)]
+        self._ids = [np.empty(0, np.uint32) for _ in range(bands)]
+
+    def find(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
+        """For each row of `keys`, the earliest stored copy, or NONE."""
+        first = np.full(len(keys), NONE, np.int64)
+        for band, (stored, owners) in enumerate(zip(self._keys, self._ids, strict=True)):
+            if len(stored):
+                order = np.argsort(keys[:, band])  # Searching in order keeps to the processor's cache.
+                wanted = keys[order, band]
+                places = np.minimum(np.searchsorted(stored, wanted), len(stored) - 1)
+                hit = stored[places] == wanted
+                hit[hit] = confirm(ids[order[hit]], owners[places[hit]])
+                rows, found = order[hit], owners[places[hit]]
+                first[rows] = np.where(first[rows] == NONE, found, np.minimum(first[rows], found))
+        return first
+
+    def admit(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
+        """Takes documents in order and stores those that are new. Returns the first copy of each, or NONE."""
+        first = self.find(keys, ids, confirm)
+        seen: dict[tuple[int, int], int] = {}
+        for row in self._colliding_rows(keys, np.flatnonzero(first == NONE)).tolist():
+            own = list(enumerate(keys[row].tolist()))
+            earlier = np.array(sorted({seen[key] for key in own if key in seen}), np.int64)
+            if len(earlier) and len(copies := earlier[confirm(ids[row : row + 1], earlier)]):
+                first[row] = copies[0]
+            else:
+                seen.update({key: int(ids[row]) for key in own if key not in seen})
+        self.store(keys[first == NONE], ids[first == NONE])
+        return first
+
+    def store(self, keys: Array, ids: Array) -> None:
+        for band in range(len(self._keys)):
+            order = np.argsort(keys[:, band], kind="stable")
+            places = np.searchsorted(self._keys[band], keys[order, band], side="right")
+            self._keys[band] = np.insert(self._keys[band], places, keys[order, band])
+            self._ids[band] = np.insert(self._ids[band], places, ids[order])
+
+    @staticmethod
+    def _colliding_rows(keys: Array, rows: Array) -> Array:
+        """Those of `rows` that share a key with another of them: the few that must be settled one by one."""
+        collides = np.zeros(len(rows), bool)
+        for band in keys[rows].T:
+            order = np.argsort(band)
+            equal = np.flatnonzero(band[order[1:]] == band[order[:-1]])
+            collides[order[equal]] = collides[order[equal + 1]] = True
+        return np.asarray(rows[collides])
+
+
+class NearIndex:
+    """Locality-sensitive hashing: the bands propose pairs, and the sketches confirm them."""
+
+    def __init__(self) -> None:
+        self._index = KeyIndex(BANDS, np.uint32)
+        self._sketches = np.empty((0, *SIGNATURE["sketch"].shape), np.uint64)  # By id.
+
+    def admit(self, signatures: Array, ids: Array) -> Array:
+        size = max(int(ids.max(initial=0)) + 1, len(self._sketches))
+        self._sketches.resize(
+            (size, self._sketches.shape[1]), refcheck=False
+        )  # In place, so never held twice.
+        self._sketches[ids] = signatures["sketch"]
+        return self._index.admit(
+            signatures["keys"], ids, lambda one, other: are_near(self._sketches[one], self._sketches[other])
+        )

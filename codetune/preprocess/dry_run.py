@@ -1,0 +1,89 @@
+"""--dry-run: curates and tokenizes a few units in memory, and scales what it sees to the whole source."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from codetune.errors import CodetuneError
+from codetune.options import refuse_unused
+from codetune.preprocess.execution.disk import disk_for
+from codetune.preprocess.job import prepare_job, worker_count
+from codetune.preprocess.phases.map import Mapper
+from codetune.preprocess.phases.plan import FATES, TRAIN, VALIDATION, Planner
+from codetune.preprocess.results import Forecast
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.open import open_sources
+from codetune.preprocess.sources.unit import Source, Unit
+from codetune.progress import OnProgress, Progress
+
+_UNITS = 3  # From each source, at least; at most twice as many.
+_SECONDS_TO_LOOK = 3
+
+
+@dataclass(frozen=True)
+class _Sample:
+    records: pa.Table
+    scale: float  # How many such samples the source holds.
+    seconds: float
+
+
+def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
+    refuse_unused(settings, "with --dry-run, which judges this machine", "cluster")
+    job = prepare_job(settings, open_sources(settings, on_progress, checksums=False))
+    workers = worker_count(settings, job.sources)
+    settings, tokenizer = job.settings, job.vocabulary.tokenizer
+    mapper = Mapper(
+        settings, tokenizer, job.passages, job.vocabulary.template_name, job.vocabulary.first_idiom, fast=True
+    )
+    samples, planner = [], Planner(settings.without_amounts())
+    for number, source in enumerate(job.sources):
+        on_progress(Progress("Sampling", number, len(job.sources), "sources"))
+        if units := _spread(source, settings.limit):
+            started = time.monotonic()
+            records = pa.concat_tables(mapper.map(unit).records for unit in units)
+            scale = max(source.size / max(sum(unit.size for unit in units), 1), 1)
+            records = records.slice(0, settings.limit)
+            samples.append(_Sample(records, scale, time.monotonic() - started))
+            planner.add(records, units[0].held_out)
+    if not any(len(sample.records) for sample in samples):
+        raise CodetuneError("The source is empty, so there is nothing to train on. Check --dataset.")
+
+    fates, documents, tokens = iter(planner.finish().fates.tolist()), Counter[str](), Counter[str]()
+    for sample in samples:
+        for reason, count in zip(
+            *sample.records.select(["dropped", "tokens"]).to_pydict().values(), strict=True
+        ):
+            fate = FATES[next(fates)] or reason
+            documents[fate] += sample.scale  # type: ignore[assignment]
+            tokens[fate] += count * sample.scale
+    read, train = documents.total(), max(tokens[str(FATES[TRAIN])], 1)
+    held_out = (settings.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
+    share = min(1, (settings.limit or read) / read, ((settings.max_tokens or train) + held_out) / train)
+    splits = [str(FATES[split]) for split in (TRAIN, VALIDATION)]
+    stored = sum(tokens[split] for split in splits) * share
+    return Forecast(
+        sampled=sum(len(sample.records) for sample in samples),
+        documents=round(read * share),
+        dropped={name: round(count * share) for name, count in documents.most_common() if name not in splits},
+        tokens=round(stored),
+        disk=disk_for(read * share, stored, settings, tokenizer.size, workers),
+        seconds=sum(sample.seconds * sample.scale for sample in samples) * share / workers,
+        workers=workers,
+    )
+
+
+def _spread(source: Source, limit: int | None) -> list[Unit]:
+    """Units at even steps through as much of the source as can be listed in a moment."""
+    units: list[Unit] = []
+    step, read, deadline = 1, 0.0, time.monotonic() + _SECONDS_TO_LOOK
+    for number, unit in enumerate(source.units()):
+        if number % step == 0:
+            units.append(unit)
+        if len(units) > 2 * _UNITS:
+            units, step = units[::2], 2 * step
+        read += unit.size * source.documents_per_byte
+        if time.monotonic() > deadline or (limit and read >= limit):
+            break
+    return units

@@ -1,0 +1,1 @@
+"""Where the phases run, and how they resume."""

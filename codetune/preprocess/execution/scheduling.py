@@ -1,0 +1,114 @@
+"""Runs phases one and two together: units are mapped a little ahead, and the plan takes them in order."""
+
+import importlib
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+import numpy as np
+
+from codetune.encode.text import FastTokenizerDiffersError
+from codetune.errors import CodetuneError
+from codetune.network import shown
+from codetune.preprocess.execution.scratch import Recipe
+from codetune.preprocess.execution.workers import Task, Workers
+from codetune.preprocess.phases.map import map_unit
+from codetune.preprocess.phases.plan import FATES, MAPPED_OUT, TRAIN, VALIDATION, Plan, Planner
+from codetune.preprocess.sources.unit import Source, Unit
+from codetune.progress import OnProgress, Progress
+from codetune.shards import destination
+
+log = logging.getLogger(__name__)
+
+_CURES = {
+    "validation": "Hold out fewer, with --validation-size or --validation-fraction",
+    "not_sampled": "Raise --sample",
+    "too_long": "Raise --seq-length, or pass --too-long truncate",
+    "prompt_too_long": "Raise --seq-length",
+    "other_language": "Check --language",
+    "license": "Check --license",
+    "excluded": "Check --exclude",
+}
+
+
+def map_and_plan(recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress) -> Plan:
+    distrusted = recipe.scratch.folder / "reference-tokenizer-only"
+    if not distrusted.exists():
+        try:
+            return _in_order(recipe, sources, workers, on_progress)
+        except FastTokenizerDiffersError:
+            log.warning("The fast tokenizer disagreed with `tokenizers`. Starting again with the slower one.")
+            shutil.rmtree(recipe.scratch.records(0).parent, ignore_errors=True)
+            distrusted.touch()
+    return _in_order(replace(recipe, fast=False), sources, workers, on_progress)
+
+
+def _in_order(recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress) -> Plan:
+    settings, planner = recipe.settings, Planner(recipe.settings)
+    total, done, units_done = sum(source.size for source in sources), 0, 0
+
+    def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
+        for number, unit in enumerate(unit for source in sources for unit in source.units()):
+            is_done = recipe.scratch.records(number).exists()
+            yield (number, unit), None if is_done else partial(map_unit, recipe, number, unit)
+
+    def share_done() -> float:
+        amounts = [
+            (done, total),
+            (planner.read, settings.limit),
+            (planner.tokens_so_far, settings.max_tokens),
+        ]
+        return min(max(part / whole if whole else 0 for part, whole in amounts), 1)
+
+    def units_left() -> float:
+        """Bounds the look-ahead, so that a small budget fetches little more than it needs."""
+        if not settings.limit and not settings.max_tokens:
+            return float("inf")
+        return units_done * (1 / share_done() - 1) if share_done() else units_done + 1
+
+    with closing(workers.in_order(tasks(), units_left)) as results:
+        for (number, unit), _ in results:
+            importlib.import_module("pandas")  # pyarrow is about to, and would swallow a Ctrl-C meanwhile.
+            planner.add(recipe.scratch.read_records(number), unit.held_out)
+            done, units_done = done + unit.size, units_done + 1
+            expected = done if planner.is_full or not share_done() else int(done / share_done())
+            on_progress(Progress("Tokenizing", done, expected, "bytes", f"{planner.read:,} documents"))
+            if planner.is_full:
+                break
+    plan = planner.finish()
+    if not (plan.fates == TRAIN).any():
+        _refuse_empty(recipe, plan)
+    if settings.validation_dataset and not (plan.fates == VALIDATION).any():
+        destination.clear(settings.out)
+        raise CodetuneError(
+            f"Every document of {shown(settings.validation_dataset)} was dropped. Check --validation-dataset."
+        )
+    return plan
+
+
+def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
+    reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
+    first = ""
+    for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
+        records = recipe.scratch.read_records(unit).slice(0, count)
+        reasons.update(records["dropped"].drop_null().to_pylist())
+        first = first or "".join(records["location"][:1].to_pylist())
+    destination.clear(recipe.settings.out)
+    if not reasons:
+        cause = (
+            "The first document alone exceeds --max-tokens"
+            if recipe.settings.max_tokens
+            else "The source is empty"
+        )
+        raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")
+    listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
+    cure = _CURES.get(
+        str(reasons.most_common()[0][0]),
+        f"Look at the first, {first}, or relax the options behind these reasons",
+    )
+    raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")

@@ -1,0 +1,1 @@
+"""The four phases, in order: map, plan, pack, ledger."""

@@ -1,0 +1,123 @@
+"""Joins the records, the plan and the pieces' places into the ledger, one file at a time."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from codetune.preprocess.dedup.exact import NONE
+from codetune.preprocess.execution.scratch import Recipe
+from codetune.preprocess.execution.workers import Workers
+from codetune.preprocess.phases.pack import PLACEMENT
+from codetune.preprocess.phases.plan import FATES, VALIDATION, Plan, Window
+from codetune.shards.finish import Tally
+from codetune.shards.ledger import PIECE, ledger_path, write_ledger
+from codetune.shards.manifest import Savings
+from codetune.shards.rows import Array
+
+log = logging.getLogger(__name__)
+
+_DOCUMENTS_IN_A_FILE = 20_000
+_UNREADABLE = (
+    *("bad_record", "no_text", "undecodable", "too_large", "untokenizable", "spy_mismatch", "spy_unchecked"),
+    *("bad_conversation", "no_prompt", "no_answer", "rejected_by_template"),
+)
+
+
+@dataclass(frozen=True)
+class LedgerPart:
+    number: int
+    units: range
+    first_id: int
+    fates: Array
+    duplicate_of: Array
+    windows: list[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Account:
+    tally: Tally
+    savings: Counter[str]
+    first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
+
+
+def write_parts(
+    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers
+) -> tuple[list[str], Tally, Savings | None]:
+    files, tally, savings, unreadable = [], Tally(), Counter[str](), dict[str, str]()
+    tasks = ((part.number, partial(write_part, recipe, part)) for part in ledger_parts(plan, windows))
+    for number, account in workers.in_order(tasks):
+        files.append(ledger_path(number))
+        tally.add(account.tally)
+        savings.update(account.savings)
+        unreadable = account.first_unreadable | unreadable
+    for reason, place in unreadable.items():
+        log.warning(
+            "Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place
+        )
+    if count := tally.changed["altered_by_template"]:
+        log.warning(
+            "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
+        )
+    return files, tally, Savings(**savings) if savings["plain_tokens"] else None
+
+
+def ledger_parts(plan: Plan, windows: list[Window]) -> Iterator[LedgerPart]:
+    starts = plan.unit_starts
+    unit = number = 0
+    while unit < len(starts) - 1:
+        last = min(int(np.searchsorted(starts, starts[unit] + _DOCUMENTS_IN_A_FILE)), len(starts) - 1)
+        start, end = int(starts[unit]), int(starts[last])
+        touched = [(w.split, w.number) for w in windows if w.ids[0] < end and w.ids[-1] >= start]
+        yield LedgerPart(
+            number, range(unit, last), start, plan.fates[start:end], plan.duplicate_of[start:end], touched
+        )
+        unit, number = last, number + 1
+
+
+def write_part(recipe: Recipe, part: LedgerPart) -> Account:
+    ids = np.arange(part.first_id, part.first_id + len(part.fates))
+    records = (
+        pa.concat_tables(map(recipe.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
+    )
+    fates, is_kept = pa.array(FATES).take(part.fates), part.fates <= VALIDATION
+    columns = {name: records[name] for name in records.column_names} | {
+        "id": ids,
+        "dropped": pc.if_else(is_kept, None, pc.coalesce(fates, records["dropped"])),
+        "duplicate_of": pa.array(part.duplicate_of, mask=part.duplicate_of == NONE),
+        "split": pc.if_else(is_kept, fates, None),
+        "pieces": _pieces(recipe, part, ids),
+    }
+    ledger = pa.table(columns)
+    write_ledger(recipe.scratch.staged / ledger_path(part.number), ledger)
+
+    tally = Tally()
+    tally.count(ledger)
+    plain, stored = records["plain_tokens"].to_numpy(), records["tokens"].to_numpy()
+    measured = is_kept & (plain > 0)
+    savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
+    firsts = {
+        reason: pc.index(ledger["dropped"], reason).as_py() for reason in _UNREADABLE if tally.dropped[reason]
+    }
+    return Account(
+        tally, savings, {reason: ledger["location"][row].as_py() for reason, row in firsts.items()}
+    )
+
+
+def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
+    """The pieces of each of `ids`, which are in order. `placements` may also hold those of other documents."""
+    placements = placements[np.isin(placements["id"], ids)]
+    placements = placements[np.argsort(placements["id"], kind="stable")]
+    offsets = np.append(np.searchsorted(placements["id"], ids), len(placements)).astype(np.int32)
+    fields = [np.ascontiguousarray(placements[field.name]) for field in PIECE]
+    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(PIECE)))
+
+
+def _pieces(recipe: Recipe, part: LedgerPart, ids: Array) -> pa.ListArray:
+    placements = [np.fromfile(recipe.scratch.placements(*window), PLACEMENT) for window in part.windows]
+    return pieces_column(np.concatenate([np.empty(0, PLACEMENT), *placements]), ids)

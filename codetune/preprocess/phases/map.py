@@ -1,0 +1,133 @@
+"""Phase one. A unit of the source becomes a file of tokens and a record for each document, whoever runs it."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from codetune.encode.chat.masking import ChatEncoder
+from codetune.encode.fim import Infiller
+from codetune.encode.text import TextEncoder
+from codetune.models.tokenizer import Tokenizer, load_tokenizer
+from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.curation.steps import curate
+from codetune.preprocess.document import Document
+from codetune.preprocess.execution.scratch import RECORDS, Recipe, write_array
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.unit import Unit
+from codetune.shards.rows import Array
+
+_SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
+
+
+@dataclass(frozen=True)
+class Mapped:
+    records: pa.Table
+    tokens: Array
+    mask: Array | None
+
+
+def map_unit(recipe: Recipe, number: int, unit: Unit) -> None:
+    mapped = _mapper(recipe).map(unit)
+    write_array(recipe.scratch.tokens(number), mapped.tokens)
+    if mapped.mask is not None:
+        write_array(recipe.scratch.mask(number), mapped.mask)
+    recipe.scratch.write_records(number, mapped.records)
+
+
+class Mapper:
+    def __init__(
+        self,
+        settings: PreprocessSettings,
+        tokenizer: Tokenizer,
+        passages: list[str],
+        template_name: str | None,
+        first_idiom: int | None,
+        fast: bool,
+    ) -> None:
+        self._settings = settings
+        self._encoder = TextEncoder(tokenizer, fast=fast and not template_name)
+        self._stock = self._encoder if settings.spy else None  # What savings are measured against.
+        if first_idiom and not template_name:
+            added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
+            self._stock = TextEncoder(
+                replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast
+            )
+        self._chat = ChatEncoder(tokenizer, template_name) if template_name else None
+        self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
+        self._benchmarks = Benchmarks(passages) if passages else None
+
+    def map(self, unit: Unit) -> Mapped:
+        documents = unit.documents()
+        kept = curate(documents, self._settings, self._benchmarks, unit.held_out)
+        tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
+        if self._stock:
+            self._measure_savings(kept, self._stock)
+        return Mapped(
+            records_of(documents, unit.source),
+            np.concatenate([np.empty(0, self._encoder.dtype), *tokens]),
+            None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
+        )
+
+    def _code(self, documents: list[Document]) -> list[Array]:
+        """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
+        encoder, parts = self._encoder, list[Array]()
+        bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
+        for document, ids in zip(documents, encoder.encode([d.text for d in documents]), strict=True):
+            if not len(ids) or encoder.has_control(ids):
+                document.dropped = "untokenizable"
+                continue
+            if encoder.alters(document.text):
+                document.changes.append("altered_by_tokenizer")
+            if self._infiller and (examples := self._infiller.examples(document, ids, self._settings)):
+                document.changes.append("fim")
+                parts += examples
+                document.lengths = tuple(map(len, examples))
+            else:
+                parts += (bos, ids, eos)
+                document.lengths = (len(bos) + len(ids) + 1,)
+        return parts
+
+    def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
+        tokens, masks = [], []
+        for document in documents:
+            example = chat.example(document, self._settings)
+            if isinstance(example, str):
+                document.dropped = example
+            else:
+                tokens.append(example[0])
+                masks.append(example[1])
+                document.lengths = (len(example[0]),)
+        return tokens, masks
+
+    def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:
+        sample, characters = [], 0
+        for document in sorted(documents, key=lambda document: document.key):
+            if characters < _SAVINGS_SAMPLE:
+                sample.append(document)
+                characters += len(document.plain_text)
+        plain = stock.encode([document.plain_text for document in sample], sampled=False)
+        for document, ids in zip(sample, plain, strict=True):
+            document.plain_tokens = len(self._encoder.bos) + len(ids) + 1
+
+
+@functools.lru_cache(1)
+def _mapper(recipe: Recipe) -> Mapper:
+    """Built once in each worker."""
+    tokenizer, passages = load_tokenizer(recipe.scratch.tokenizer), recipe.scratch.passages.read_bytes()
+    return Mapper(
+        recipe.settings,
+        tokenizer,
+        orjson.loads(passages),
+        recipe.template_name,
+        recipe.first_idiom,
+        recipe.fast,
+    )
+
+
+def records_of(documents: list[Document], source: str) -> pa.Table:
+    names = [name for name in RECORDS.names if name != "source"]
+    columns = {name: [getattr(document, name) for document in documents] for name in names}
+    return pa.table(columns | {"source": [source] * len(documents)}, RECORDS)

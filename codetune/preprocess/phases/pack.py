@@ -1,0 +1,130 @@
+"""Phase three. A window of kept documents becomes one shard, whoever runs it."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from codetune.files import write_text
+from codetune.preprocess.execution.scratch import Recipe, write_array
+from codetune.preprocess.execution.workers import Workers
+from codetune.preprocess.phases.bin_packing import pack
+from codetune.preprocess.phases.plan import VALIDATION, Plan, Window
+from codetune.progress import OnProgress, Progress
+from codetune.shards.manifest import Shard
+from codetune.shards.rows import Array, Rows, ends, schema, token_type
+from codetune.shards.writer import BATCH_TOKENS, shard_path, write_shard
+
+PLACEMENT = np.dtype([("id", "<i8"), ("shard", "<u4"), ("row", "<u4"), ("start", "<u4"), ("length", "<u4")])
+
+
+class Sequences(NamedTuple):
+    """Tokens and their mask end to end, with the length of each sequence and the id of its document."""
+
+    tokens: Array
+    mask: Array | None
+    lengths: Array
+    owners: Array
+
+
+def pack_windows(
+    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers, on_progress: OnProgress
+) -> list[Shard]:
+    """Validation comes first because its documents lie in all units. Then each unit can go once it is packed."""
+    scratch, shards, freed = recipe.scratch, [], 0
+    total, done = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64)), 0
+    tasks = (
+        (
+            w,
+            None
+            if scratch.packed(w.split, w.number).exists()
+            else partial(pack_window, recipe, w, plan.unit_starts),
+        )
+        for w in windows
+    )
+    for window, _ in workers.in_order(tasks):
+        shards.append(Shard.model_validate_json(scratch.packed(window.split, window.number).read_bytes()))
+        if window.split == "train":
+            for unit in range(freed, freed := int(units_of(window.ids[-1:], plan.unit_starts)[0])):
+                scratch.tokens(unit).unlink(missing_ok=True)
+                scratch.mask(unit).unlink(missing_ok=True)
+        done += shards[-1].tokens
+        on_progress(Progress("Packing", done, total, "tokens"))
+    return shards
+
+
+def pack_window(recipe: Recipe, window: Window, unit_starts: Array) -> None:
+    settings, sequences = recipe.settings, _gather(recipe, window.ids, unit_starts)
+    shard, placements = write_sequences(
+        recipe.scratch.staged, window, sequences, settings.seq_length, settings.packing
+    )
+    write_array(recipe.scratch.placements(window.split, window.number), placements)
+    write_text(recipe.scratch.packed(window.split, window.number), shard.model_dump_json())
+
+
+def units_of(ids: Array, unit_starts: Array) -> Array:
+    return np.searchsorted(unit_starts, ids, side="right") - 1
+
+
+def write_sequences(
+    folder: Path, window: Window, sequences: Sequences, seq_length: int, mode: str
+) -> tuple[Shard, Array]:
+    """Packs and writes the shard, and returns where each piece went."""
+    tokens, mask, pieces = sequences.tokens, sequences.mask, pack(sequences.lengths, seq_length, mode)
+    order = np.argsort(pieces.rows, kind="stable")
+    lengths, sources = pieces.lengths[order], ends(pieces.lengths)[order]
+    piece_ends, token_ends = ends(np.bincount(pieces.rows)), ends(lengths)
+
+    def batches() -> Iterator[Rows]:
+        step = max(BATCH_TOKENS // seq_length, 1)
+        for first_row in range(0, len(piece_ends) - 1, step):
+            cuts = piece_ends[first_row : first_row + step + 1]
+            own = slice(cuts[0], cuts[-1])
+            yield Rows(
+                tokens=joined(tokens, sources[own], lengths[own]),
+                row_ends=token_ends[cuts] - token_ends[cuts[0]],
+                piece_lengths=lengths[own],
+                piece_ends=cuts - cuts[0],
+                mask=None if mask is None else joined(mask, sources[own], lengths[own]),
+            )
+
+    path = shard_path(window.split, window.number)
+    shard = write_shard(folder, path, schema(tokens.dtype, mask is not None), batches())
+    placements = np.zeros(len(order), PLACEMENT)
+    placements["shard"], placements["row"], placements["length"] = window.number, pieces.rows, pieces.lengths
+    placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
+    placements["id"] = sequences.owners[units_of(ends(pieces.lengths)[:-1], ends(sequences.lengths))]
+    return shard, placements
+
+
+def _gather(recipe: Recipe, ids: Array, unit_starts: Array) -> Sequences:
+    units = units_of(ids, unit_starts)
+    spans, lengths, owners = [], [], []
+    for unit in np.unique(units).tolist():
+        own = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
+        records, rows = recipe.scratch.read_records(unit), own - unit_starts[unit]
+        sizes, sequences = records["tokens"].to_numpy(), records["lengths"].take(rows)
+        spans.append((unit, ends(sizes)[rows], sizes[rows]))
+        lengths.append(pc.list_flatten(sequences).to_numpy())
+        owners.append(np.repeat(own, pc.list_value_length(sequences).to_numpy()))
+    scratch = recipe.scratch
+    tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(recipe.vocab_size))
+    has_mask = scratch.mask(spans[0][0]).exists()
+    mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
+    return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))
+
+
+def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
+    values, position = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype), 0
+    for path, starts, sizes in spans:
+        part = joined(np.asarray(np.memmap(path, dtype, "r")), starts, sizes)
+        values[position : position + len(part)] = part
+        position += len(part)
+    return values
+
+
+def joined(values: Array, starts: Array, lengths: Array) -> Array:
+    return np.concatenate([values[s : s + n] for s, n in zip(starts.tolist(), lengths.tolist(), strict=True)])

@@ -1,0 +1,165 @@
+"""Phase two. Decides what spans units (duplicates, the split, the budget) from the records, in source order.
+
+The result is that of looking at one document after another. Records are gathered into blocks only for speed.
+"""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from codetune.preprocess.dedup.exact import NONE, KeyIndex, NearIndex
+from codetune.preprocess.dedup.minhash import SIGNATURE
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.shards.rows import Array
+
+# A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
+FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled")
+TRAIN, VALIDATION, MAPPED_OUT, DUPLICATE, NEAR_DUPLICATE, NOT_SAMPLED = range(len(FATES))
+
+_ALWAYS_VALIDATE_FROM = 20
+_SMALLEST_BLOCK = 20_000
+
+
+@dataclass(frozen=True)
+class Window:
+    """The documents of one shard."""
+
+    split: str
+    number: int
+    ids: Array
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Arrays with one entry for each document read, whose index is its id."""
+
+    fates: Array
+    duplicate_of: Array
+    tokens: Array
+    unit_starts: Array  # The first id of each unit, then the number of documents.
+
+    def windows(self, split: int, shard_size: int) -> Iterator[Window]:
+        ids = np.flatnonzero(self.fates == split)
+        totals = np.cumsum(self.tokens[ids], dtype=np.int64)
+        start = number = 0
+        while start < len(ids):
+            before = totals[start - 1] if start else 0
+            end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
+            yield Window(str(FATES[split]), number, ids[start:end])
+            start, number = end, number + 1
+
+
+class Planner:
+    def __init__(self, settings: PreprocessSettings) -> None:
+        self.is_full = False  # The limit or the budget is reached, so no more units are wanted.
+        self.read = 0  # Documents, apart from those of --validation-dataset.
+        self._settings = settings
+        self._exact, self._near = KeyIndex(1, np.uint64), NearIndex()
+        self._unit_starts = [0]
+        self._waiting: list[dict[str, Array]] = []
+        self._waiting_tokens = self._train_tokens = self._settled = self._unsampled = 0
+        self._columns: dict[str, list[Array]] = {
+            name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled")
+        }
+        self._lowest_draws: list[tuple[float, int]] = []  # A heap of (-draw, tokens), for --validation-size.
+
+    @property
+    def tokens_so_far(self) -> int:
+        """Training tokens, counting the duplicates that have not been looked for yet."""
+        return self._train_tokens + self._waiting_tokens
+
+    def add(self, records: pa.Table, held_out: bool) -> None:
+        limit, budget = self._settings.limit, self._settings.max_tokens
+        if not held_out:
+            records = records.slice(0, limit - self.read) if limit else records
+            self.read += len(records)
+        names = ("key", "tokens", "validation_draw", "sampled")
+        unit = {name: np.array(records[name].to_numpy()) for name in names}
+        unit["fates"] = np.where(records["dropped"].is_valid().to_numpy(), MAPPED_OUT, TRAIN).astype(np.uint8)
+        if self._settings.dedup == "near":
+            signatures = records["signature"].fill_null(bytes(SIGNATURE.itemsize)).to_pylist()
+            unit["signature"] = np.frombuffer(b"".join(signatures), SIGNATURE)
+        self._unsampled += records["dropped"].drop_null().to_pylist().count("not_sampled")
+        self._waiting.append(unit)
+        self._waiting_tokens += int(unit["tokens"][unit["sampled"]].sum())
+        self._unit_starts.append(self._unit_starts[-1] + len(records))
+        block = max(_SMALLEST_BLOCK, self._settled // 24)
+        if self._unit_starts[-1] - self._settled >= block or (budget and self.tokens_so_far > budget):
+            self._settle()
+        self.is_full |= self.read == limit
+
+    def finish(self) -> Plan:
+        self._settle()
+        del self._exact, self._near
+        fates, duplicate_of, tokens, draws, sampled = (
+            np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)]) for name in list(self._columns)
+        )
+        copies = np.flatnonzero(fates == DUPLICATE)
+        copies = copies[fates[duplicate_of[copies]] == NEAR_DUPLICATE]
+        duplicate_of[copies] = duplicate_of[duplicate_of[copies]]  # So that each names a document that stays.
+        kept = fates == TRAIN
+        fates[kept & (sampled == 0)] = NOT_SAMPLED
+        fates[kept & self._held_out(draws, kept)] = VALIDATION
+        starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
+        return Plan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]))
+
+    def _settle(self) -> None:
+        if not self._waiting:
+            return
+        block = {name: np.concatenate([unit[name] for unit in self._waiting]) for name in self._waiting[0]}
+        self._waiting, self._waiting_tokens = [], 0
+        self._mark_duplicates(block)
+        count = self._spend_budget(block)
+        for name, column in self._columns.items():
+            column.append(block[name][:count])
+        self._settled += count
+
+    def _mark_duplicates(self, block: dict[str, Array]) -> None:
+        first = block["duplicate_of"] = np.full(len(block["fates"]), NONE, np.int64)
+        rows = np.flatnonzero(block["fates"] == TRAIN)
+        if self._settings.dedup != "none":
+            first[rows] = self._exact.admit(block["key"][rows, None], rows + self._settled)
+        else:  # Even so, a copy of a document in --validation-dataset is never trained on.
+            held_out = block["validation_draw"][rows] < 0
+            self._exact.store(block["key"][rows[held_out], None], rows[held_out] + self._settled)
+            first[rows[~held_out]] = self._exact.find(block["key"][rows[~held_out], None], rows[~held_out])
+        block["fates"][first != NONE] = DUPLICATE
+        if self._settings.dedup == "near":
+            rows = np.flatnonzero(block["fates"] == TRAIN)
+            first[rows] = self._near.admit(block["signature"][rows], rows + self._settled)
+            block["fates"][rows[first[rows] != NONE]] = NEAR_DUPLICATE
+
+    def _spend_budget(self, block: dict[str, Array]) -> int:
+        """How many of the block's documents come before the one that would exceed --max-tokens."""
+        size, budget, lowest = self._settings.validation_size, self._settings.max_tokens, self._lowest_draws
+        rows = np.flatnonzero(
+            (block["fates"] == TRAIN) & (block["validation_draw"] >= self._settings.held_out_share)
+        )
+        draws, costs = block["validation_draw"][rows], block["tokens"][rows] * block["sampled"][rows]
+        for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
+            if size and len(lowest) < size:
+                heapq.heappush(lowest, (-draw, tokens))
+                continue
+            displaces = size and draw < -lowest[0][0]
+            spent = lowest[0][1] if displaces else tokens
+            if budget and self._train_tokens + spent > budget:
+                self.is_full = True
+                return int(row)
+            if displaces:
+                heapq.heapreplace(lowest, (-draw, tokens))
+            self._train_tokens += spent
+        return len(block["fates"])
+
+    def _held_out(self, draws: Array, kept: Array) -> Array:
+        """A threshold on the draws, so that copies, whose draws are equal, are always on one side."""
+        if self._lowest_draws:
+            return np.asarray(draws <= -self._lowest_draws[0][0])
+        share = self._settings.held_out_share
+        if share and kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM:
+            lowest, highest = draws[kept].min(), draws[kept].max()
+            if share <= lowest < highest:
+                return np.asarray(draws <= lowest)
+        return draws < share

@@ -1,0 +1,179 @@
+"""Honours an opt-out: writes a folder again without some documents, from the stored tokens alone."""
+
+import itertools
+import logging
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.files import written_whole
+from codetune.preprocess.phases.ledger import pieces_column
+from codetune.preprocess.phases.pack import PLACEMENT, Sequences, joined, write_sequences
+from codetune.preprocess.phases.plan import Window
+from codetune.preprocess.removal.selection import Selection, select
+from codetune.preprocess.results import Removal
+from codetune.preprocess.settings import RemoveSettings
+from codetune.progress import OnProgress, Progress
+from codetune.shards import destination
+from codetune.shards.finish import Tally, finish_folder
+from codetune.shards.folder import Place, local_files
+from codetune.shards.ledger import PIECE, read_ledger, write_ledger
+from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
+from codetune.shards.reader import map_shard
+from codetune.shards.rows import Array, ends
+from codetune.shards.verify import require_whole
+from codetune.shards.writer import shard_path
+
+log = logging.getLogger(__name__)
+
+_INHERITED = ("kind", "model", "seq_length", "tokenizer", "settings", "sources", "savings")
+
+
+def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal:
+    place, out = Place(name), settings.out
+    manifest = place.manifest()
+    folder = local_files(place, manifest, manifest.listing, on_progress)
+    if out.resolve() == folder.resolve():
+        raise UsageError("--out is the folder itself, which a crash would then destroy. Name a new one.")
+    require_whole(Place(str(folder)), on_progress, manifest)
+    selection = select(folder, manifest, settings)
+    by_shard = _placements(folder, manifest)
+    if all(
+        np.isin(old["id"], selection.ids).all() for (split, _), old in by_shard.items() if split == "train"
+    ):
+        raise CodetuneError("That would remove every training document. Delete the folder instead.")
+    if not place.folder:
+        log.warning(
+            "The old shards are also in %s now. Delete that folder when you no longer need them.", folder
+        )
+
+    with destination.claim(out):
+        if not settings.overwrite and ((out / MANIFEST).exists() or destination.holds_work(out)):
+            raise CodetuneError(f"{out} holds other shards. Pass --overwrite, or choose another --out.")
+        destination.clear(out)
+        try:
+            shards, moved = _write_shards(folder, manifest, by_shard, selection, out, on_progress)
+            tally = _write_ledger(folder, manifest, selection, moved, out)
+            for path in manifest.tokenizer_files:
+                _copy(folder, path, out / path)
+        except BaseException:
+            destination.clear(out)
+            raise
+        inherited = {field: getattr(manifest, field) for field in _INHERITED}
+        files = [*manifest.ledger_files, *manifest.tokenizer_files]
+        new = finish_folder(out, shards, files, tally, parent=manifest.fingerprint, **inherited)
+    return Removal(
+        documents=len(selection.ids),
+        stored=manifest.documents.kept - new.documents.kept,
+        tokens=manifest.tokens - new.tokens,
+        copies=selection.copies,
+        unmatched=selection.unmatched,
+        fingerprint=new.fingerprint,
+    )
+
+
+def _write_shards(
+    folder: Path,
+    manifest: Manifest,
+    by_shard: dict[tuple[str, int], Array],
+    selection: Selection,
+    out: Path,
+    on_progress: OnProgress,
+) -> tuple[list[Shard], Array]:
+    """Also returns the new place of every piece that stays."""
+    shards: list[Shard] = []
+    moved, done = [np.empty(0, PLACEMENT)], itertools.count(1)
+    for split in SPLITS:
+        first = len(shards)
+        for number, shard in enumerate(manifest.splits[split].shards):
+            old = by_shard.pop((split, number), np.empty(0, PLACEMENT))
+            window = Window(split, len(shards) - first, old["id"])
+            if written := _rewrite(
+                folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out
+            ):
+                shards.append(written[0])
+                moved.append(written[1])
+            on_progress(Progress("Rewriting", next(done), len(manifest.shards), "shards"))
+    if by_shard:
+        raise CodetuneError(
+            f"The ledger of {folder} names shards that it does not have. Get the folder again."
+        )
+    placements = np.concatenate(moved)
+    return shards, placements[np.argsort(placements["id"], kind="stable")]
+
+
+def _rewrite(
+    folder: Path, manifest: Manifest, shard: Shard, old: Array, stays: Array, window: Window, out: Path
+) -> tuple[Shard, Array] | None:
+    batches = map_shard(folder, manifest, shard)
+    row_starts = ends(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
+    starts = row_starts[np.minimum(old["row"], shard.rows)] + old["start"]
+    lengths, order = np.concatenate([batch.rows.piece_lengths for batch in batches]), np.argsort(starts)
+    if not (
+        np.array_equal(starts[order], ends(lengths)[:-1]) and np.array_equal(old["length"][order], lengths)
+    ):
+        raise CodetuneError(f"The ledger does not describe {folder / shard.path}. Get the folder again.")
+    if stays.all():
+        path, old["shard"] = shard_path(window.split, window.number), window.number
+        _copy(folder, shard.path, out / path)
+        return shard.model_copy(update={"path": path}), old
+    if not stays.any():
+        return None
+
+    starts, lengths, owners = starts[stays], old["length"][stays].astype(np.int64), old["id"][stays]
+    tokens = joined(np.concatenate([batch.rows.tokens for batch in batches]), starts, lengths)
+    masks = [mask for batch in batches if (mask := batch.mask(0, len(batch.rows.tokens))) is not None]
+    mask = joined(np.concatenate(masks), starts, lengths) if masks else None
+    mode = str(manifest.settings.get("packing"))
+    if mode == "concat":  # Its cuts fall where rows end, so its documents are made whole and cut again.
+        owners, firsts = np.unique(owners, return_index=True)
+        lengths = np.add.reduceat(lengths, firsts)
+    return write_sequences(out, window, Sequences(tokens, mask, lengths, owners), manifest.seq_length, mode)
+
+
+def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array]:
+    """For each shard, its pieces in the order of the documents."""
+    found = defaultdict(list)
+    ledgers = _ledgers(folder, manifest, ["id", "split", "pieces"])
+    for ledger, split in ((ledger, split) for ledger in ledgers for split in SPLITS):
+        own = ledger.filter(pc.equal(ledger["split"], split)).combine_chunks()
+        pieces = pc.list_flatten(own["pieces"])
+        placements = np.empty(len(pieces), PLACEMENT)
+        placements["id"] = own["id"].take(pc.list_parent_indices(own["pieces"])).to_numpy()
+        for field in PIECE.names:
+            placements[field] = pc.struct_field(pieces, field).fill_null(0).to_numpy()
+        for number in np.unique(placements["shard"]).tolist():
+            found[split, number].append(placements[placements["shard"] == number])
+    return {shard: np.concatenate(parts) for shard, parts in found.items()}
+
+
+def _write_ledger(folder: Path, manifest: Manifest, selection: Selection, moved: Array, out: Path) -> Tally:
+    """Documents keep their ids, so that `duplicate_of` stays true."""
+    tally, gone = Tally(), pa.array(selection.ids)
+    for path, ledger in zip(manifest.ledger_files, _ledgers(folder, manifest, None), strict=True):
+        ledger = ledger.filter(pc.invert(pc.is_in(ledger["id"], gone)))
+        ids, first = ledger["id"].to_numpy(), ledger["duplicate_of"]
+        own = moved[slice(*np.searchsorted(moved["id"], [ids.min(initial=2**62), ids.max(initial=0) + 1]))]
+        changed = {
+            "pieces": pieces_column(own, ids),
+            "duplicate_of": pc.if_else(pc.is_in(first, gone), None, first),
+        }
+        ledger = pa.table({name: ledger[name] for name in ledger.column_names} | changed)
+        write_ledger(out / path, ledger)
+        tally.count(ledger)
+    return tally
+
+
+def _ledgers(folder: Path, manifest: Manifest, columns: list[str] | None) -> Iterator[pa.Table]:
+    return (read_ledger(folder, path, columns) for path in manifest.ledger_files)
+
+
+def _copy(folder: Path, path: str, target: Path) -> None:
+    with written_whole(target) as temporary:
+        shutil.copyfile(inside(folder, path), temporary)

@@ -1,0 +1,39 @@
+"""Arrow files and streams, which is also how `save_to_disk` stores a dataset."""
+
+import io
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from codetune.preprocess.document import Document
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.columns import find_columns
+from codetune.preprocess.sources.datafile import DataFile
+from codetune.preprocess.sources.formats.parquet import BATCH_ROWS, documents_of
+from codetune.preprocess.sources.unit import Chunk, in_chunks
+
+
+def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
+    with (
+        file.errors_named(),
+        pa.memory_map(file.url) if file.is_local else io.BufferedReader(file.open()) as stream,
+    ):
+        is_stream = stream.read(6) != b"ARROW1"
+        stream.seek(0)
+        reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(stream)
+        columns = find_columns(reader.schema.names, file.name, settings)
+        done = 0.0
+
+        def documents() -> Iterator[Document]:
+            nonlocal done
+            row = 0
+            for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+                file.check_expansion(file.size, batch.nbytes)
+                batch.validate(full=True)
+                for start in range(0, len(batch), BATCH_ROWS):
+                    part = batch.slice(start, BATCH_ROWS)
+                    done = min(done + part.nbytes, file.size)
+                    yield from documents_of(part, columns, file, row + start)
+                row += len(batch)
+
+        yield from in_chunks(documents(), columns.layout, lambda: int(done))

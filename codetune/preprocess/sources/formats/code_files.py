@@ -1,0 +1,88 @@
+"""Source files, each one document."""
+
+import codecs
+import contextlib
+import io
+import tokenize
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from codetune.errors import CodetuneError
+from codetune.preprocess.document import Document
+from codetune.preprocess.languages import PYTHON, language_of_path
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.datafile import format_of
+from codetune.preprocess.sources.decoding import guess_encoding
+from codetune.preprocess.sources.formats import notebooks
+from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
+from codetune.preprocess.sources.walking import LocalFile
+
+
+def chunks(files: list[LocalFile], settings: PreprocessSettings) -> Iterator[Chunk]:
+    start = size = 0
+    for end, file in enumerate(files, 1):
+        size += file.size
+        if size >= UNIT_BYTES or end - start >= UNIT_DOCUMENTS or end == len(files):
+            yield Chunk(partial(_read_all, files[start:end], settings), size, Layout("code"))
+            start, size = end, 0
+
+
+def largest_file(file: LocalFile, settings: PreprocessSettings) -> int:
+    return notebooks.LARGEST if notebooks.is_notebook(file.name) else settings.max_document_bytes
+
+
+def _read_all(files: list[LocalFile], settings: PreprocessSettings) -> list[Document]:
+    return [_read(file, settings) for file in files]
+
+
+def _read(file: LocalFile, settings: PreprocessSettings) -> Document:
+    document = Document(file.name, repo=file.repo, path=file.name[file.name_in_repo :])
+    if format_of(file.name):
+        document.dropped = "data_file"
+    elif file.size > largest_file(file, settings):
+        document.dropped = "too_large"
+    elif file.repo and Path(file.path).is_symlink():  # In a checkout it may point anywhere, at a key for one.
+        document.dropped = "link"
+    else:
+        try:
+            _decode(Path(file.path).read_bytes(), document, settings.encoding)
+        except OSError as error:
+            raise CodetuneError(
+                f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude."
+            ) from error
+        if notebooks.is_notebook(file.name) and not document.dropped:
+            notebooks.read_notebook(document)
+    return document
+
+
+def _decode(data: bytes, document: Document, chosen: str | None) -> None:
+    """As Python reads a source file: by its coding line, and with any kind of line ending as a newline."""
+    if (
+        b"\0" in data
+        and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        and "16" not in str(chosen)
+    ):
+        document.dropped = "binary"
+        return
+    encoding = _declared(data, document) or chosen or ("utf-8" if data.isascii() else guess_encoding(data))
+    try:
+        encoding = codecs.lookup(encoding or "utf-8").name
+        text = data.decode(encoding).removeprefix("\ufeff")
+        text.encode()
+    except (UnicodeError, LookupError):
+        document.dropped = "undecodable"
+        return
+    document.text = text
+    if encoding != "utf-8" and not data.isascii():
+        document.changes.append(f"read_as_{encoding}")
+    if "\r" in text:
+        document.change(text.replace("\r\n", "\n").replace("\r", "\n"), "line_endings")
+
+
+def _declared(data: bytes, document: Document) -> str | None:
+    if b"coding" in data[:500] and language_of_path(document.location) == PYTHON:
+        with contextlib.suppress(SyntaxError):
+            lines = io.BytesIO(data[:500].replace(b"\r", b"\n").replace(b"\n\n", b"\n"))
+            return tokenize.detect_encoding(lines.readline)[0].replace("utf-8-sig", "utf-8")
+    return None

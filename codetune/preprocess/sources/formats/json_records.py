@@ -1,0 +1,120 @@
+"""JSON Lines and JSON arrays. Each record is parsed alone, so a bad one costs nothing else."""
+
+import codecs
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import orjson
+
+from codetune.errors import CodetuneError
+from codetune.preprocess.document import Document
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.columns import Columns, find_columns
+from codetune.preprocess.sources.datafile import DataFile
+from codetune.preprocess.sources.formats.json_array import elements
+from codetune.preprocess.sources.unit import UNIT_BYTES, Chunk, fed, in_chunks
+
+Numbered = Iterable[tuple[int, bytes | None]]  # Each record's line and text; None for one that is too large.
+
+_RECORDS_FOR_COLUMNS = 200
+_SPANS_LINES = re.compile(rb'\s*(?:\[\s*[\[\]{"n]|\{\s*\n)')
+
+
+def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
+    longest = 6 * settings.max_document_bytes + UNIT_BYTES  # JSON spells a byte in up to six.
+    with file.text() as (text, stored):
+        if not _SPANS_LINES.match(text.peek(1)):
+            yield from _of_lines(text, stored, file, longest, settings)
+            return
+        records = elements(text, file.name, longest)
+        if first := list(itertools.islice(records, _RECORDS_FOR_COLUMNS)):
+            columns = _columns(first, file, settings)
+            documents = _documents(itertools.chain(first, records), file.name, columns)
+            yield from in_chunks(documents, columns.layout, stored.tell)
+
+
+def _of_lines(
+    text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: PreprocessSettings
+) -> Iterator[Chunk]:
+    columns, line, reported = None, 1, 0
+    offset = text.tell() if file.is_plain else 0
+    for block, skipped in _blocks(text, longest):
+        size, reported = stored.tell() - reported, stored.tell()
+        if block and not block.isspace():
+            columns = columns or _columns(_lines(block, 1), file, settings)
+            if file.is_plain:
+                yield Chunk(
+                    partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
+                )
+            else:
+                yield Chunk(partial(_parse, block, file.name, columns, line), size, columns.layout)
+        line, offset = line + block.count(b"\n"), offset + len(block) + skipped
+        if skipped:
+            yield fed([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)
+            line += 1
+
+
+def _blocks(stream: io.BufferedReader, longest_line: int) -> Iterator[tuple[bytes, int]]:
+    """Runs of whole lines, each with the size of an overlong line after it that was passed over unread, or 0."""
+    while block := stream.read(UNIT_BYTES):
+        rest, skipped = stream.readline(longest_line), 0
+        if len(rest) == longest_line and not rest.endswith(b"\n"):
+            whole = block.rfind(b"\n") + 1
+            block, skipped = block[:whole], len(block) - whole + len(rest)
+            while not rest.endswith(b"\n") and (rest := stream.readline(UNIT_BYTES)):
+                skipped += len(rest)
+            rest = b""
+        yield block + rest, skipped
+
+
+def _lines(block: bytes, first: int) -> Numbered:
+    lines = block.split(b"\n" if b"\n" in block else b"\r")
+    return ((number, line) for number, line in enumerate(lines, first) if line and not line.isspace())
+
+
+def _record(text: bytes) -> dict[str, Any] | None:
+    try:
+        record = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:  # Python's own json writes NaN, and files that were joined have a BOM inside.
+            record = orjson.loads(orjson.dumps(json.loads(text.removeprefix(codecs.BOM_UTF8).decode())))
+        except (ValueError, TypeError, RecursionError):
+            return None
+    return record if isinstance(record, dict) else None
+
+
+def _columns(numbered: Numbered, file: DataFile, settings: PreprocessSettings) -> Columns:
+    records = itertools.islice(
+        filter(None, (text and _record(text) for _, text in numbered)), _RECORDS_FOR_COLUMNS
+    )
+    if names := dict.fromkeys(name for record in records for name in record):
+        return find_columns(map(str, names), file.name, settings)
+    raise CodetuneError(
+        f"{file.name} does not start with JSON objects, one on each line or in an array. "
+        "Check how it was saved, and its --encoding."
+    )
+
+
+def _read_range(
+    file: DataFile, offset: int, size: int, columns: Columns, first_line: int
+) -> Iterator[Document]:
+    with file.errors_named(), io.BufferedReader(file.open()) as stream:
+        stream.seek(offset)
+        return _parse(stream.read(size), file.name, columns, first_line)
+
+
+def _parse(block: bytes, name: str, columns: Columns, first_line: int) -> Iterator[Document]:
+    return _documents(_lines(block, first_line), name, columns)
+
+
+def _documents(numbered: Numbered, name: str, columns: Columns) -> Iterator[Document]:
+    for number, text in numbered:
+        if text is None or (record := _record(text)) is None:
+            yield Document(f"{name}:{number}", dropped="bad_record" if text else "too_large")
+        else:
+            yield columns.document(record, f"{name}:{number}")

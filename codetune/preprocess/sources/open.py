@@ -1,0 +1,116 @@
+"""Opens what --dataset names. Everything that can be found wrong with a source early is found here."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.models.files import looks_like_hub_id
+from codetune.network import is_url, shown
+from codetune.options import refuse_unused
+from codetune.preprocess.settings import CHAT_COLUMNS, NOWHERE, PreprocessSettings
+from codetune.preprocess.sources.columns import WHOLE_RECORD
+from codetune.preprocess.sources.datafile import format_of
+from codetune.preprocess.sources.local import is_local, open_local
+from codetune.preprocess.sources.unit import Source, Unit
+from codetune.progress import OnProgress
+from codetune.units import size_text
+
+log = logging.getLogger(__name__)
+
+
+def open_sources(
+    settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool, role: str = "train"
+) -> list[Source]:
+    """The validation source comes first, so that its documents are the copies that stay. `role` is --dataset's."""
+    names = [name for entry in settings.dataset for name in _separated(entry)]
+    if not names:
+        raise UsageError("--dataset is empty. Name a Hub dataset, a file or a folder.")
+    if all(is_local(name) or is_url(name) for name in names):
+        refuse_unused(settings, "without a Hub dataset", "subset", "revision")
+        if not any(Path(name).expanduser().is_dir() for name in names):
+            refuse_unused(settings, "without a Hub dataset or a folder", "data_dir")
+    named = [(name, "validation") for name in _separated(settings.validation_dataset or "")]
+    named += [(name, role) for name in names]
+    sources, on_checksums = [], on_progress if checksums else None
+    for name, split in named:
+        own = settings if name in names else _apart(name, settings)
+        sources.append(_measured(_open(name, split, own, on_checksums)))
+    if not any(source.has_splits for source in sources[-len(names) :]):
+        refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
+    if not any(source.has_text for source in sources):
+        refuse_unused(settings, "on parquet and Arrow", "encoding")
+    if not any(source.holds_records for source in sources):
+        refuse_unused(
+            settings, "on source files, which have no columns", "text_column", "license", *CHAT_COLUMNS
+        )
+    kinds = {source.kind: source for source in sources if source.documents_per_byte}
+    if len(kinds) > 1:
+        raise CodetuneError(
+            f"{kinds['code'].description.name} holds code and {kinds['conversations'].description.name} holds "
+            "conversations. Make a folder of each, and mix them with `codetune train --shards A --shards B`."
+        )
+    for (name, _), source in zip(named, sources, strict=True):
+        found = source.description
+        folder = f", {found.data_dir}" if found.data_dir else ""
+        revision = f" at {found.revision:.10}" if found.revision else ""
+        log.info("Reading %s%s%s: %s.%s", shown(name), folder, revision, size_text(source.size), source.note)
+    return [replace(source, kind=next(iter(kinds), "code")) for source in sources]
+
+
+def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
+    """Every record of a small source, such as a benchmark. None may be unreadable."""
+    settings = PreprocessSettings(dataset=(name,), out=NOWHERE, text_column=WHOLE_RECORD, split=split)
+    source, records = _open(name, "train", settings, None), []
+    for document in (document for unit in source.units() for document in unit.documents()):
+        if document.dropped:
+            raise CodetuneError(
+                f"{document.location} cannot be read ({document.dropped}). Mend or remove it."
+            )
+        records.append(orjson.loads(document.text) if source.holds_records else {"content": document.text})
+    return records
+
+
+def _separated(entry: str) -> list[str]:
+    if entry and Path(entry).expanduser().exists():
+        return [entry]
+    parts = re.split(r",(?=\s*\w+://)" if is_url(entry) else ",", entry)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _apart(name: str, settings: PreprocessSettings) -> PreprocessSettings:
+    """For a validation source of its own, to which the options that choose a part of --dataset do not apply."""
+    settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
+    return replace(settings, include=(), exclude=()) if format_of(shown(name)) else settings
+
+
+def _open(name: str, split: str, settings: PreprocessSettings, on_checksums: OnProgress | None) -> Source:
+    if is_local(name):
+        return open_local(name, split, settings, on_checksums)
+    if is_url(name):
+        from codetune.preprocess.sources.urls import open_url
+
+        return open_url(name, split, settings)
+    if format_of(name) or not looks_like_hub_id(name):
+        raise CodetuneError(f"There is no file or folder at {name}. Check the path.")
+    from codetune.preprocess.sources.hub import open_hub  # Its libraries take a second to import.
+
+    return open_hub(name, split, settings)
+
+
+def _measured(source: Source) -> Source:
+    chunk = next((chunk for chunk in source.chunks() if chunk.layout), None)
+    if not (chunk and chunk.layout):
+        return source
+    documents, size = Unit(source.description.name, False, chunk).documents(), max(chunk.size, 1)
+    return replace(
+        source,
+        kind=chunk.layout.kind,
+        note=chunk.layout.note,
+        documents_per_byte=len(documents) / size,
+        characters_per_byte=sum(len(document.text) for document in documents) / size,
+    )

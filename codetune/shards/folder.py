@@ -1,0 +1,166 @@
+"""A shard folder wherever it lies: on this machine, or behind a URL that fsspec reaches."""
+
+import functools
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.files import sha256_of, written_whole
+from codetune.network import explained, filesystem_of, is_url, is_web_url, shown
+from codetune.progress import OnProgress, Progress, ignore_progress
+from codetune.shards.manifest import (
+    FOLDERS,
+    LISTED_PATH,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Manifest,
+    inside,
+    parse_manifest,
+    read_manifest,
+)
+
+_BLOCK = 16 << 20
+_LARGEST_OTHER_FILE = 2 << 30  # The manifest gives the size of shards only, and a server may never stop.
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+
+    def __post_init__(self) -> None:
+        if not self.name.strip():
+            raise UsageError("The name of a folder is empty. Pass a path or a URL.")
+        if re.match(r"\w\w+:/(?!/)", self.name):
+            raise UsageError(f"{self.name} looks like a URL with one slash. Write it with two.")
+
+    def __str__(self) -> str:
+        return shown(self.name).rstrip("/") or "/"
+
+    @property
+    def folder(self) -> Path | None:
+        """None if it is remote."""
+        name = self.name.removeprefix("file://")
+        return None if is_url(name) else Path(name).expanduser()
+
+    @property
+    def label(self) -> str:
+        """The last part of its name."""
+        return self.folder.resolve().name if self.folder else str(self).rpartition("/")[2]
+
+    @functools.cached_property
+    def remote(self) -> tuple[Any, str]:
+        """Its file system, and its path there."""
+        filesystem, path = filesystem_of(self.name, skip_instance_cache=True)
+        return filesystem, path.rstrip("/")
+
+    def manifest_bytes(self) -> bytes | None:
+        try:
+            return next(self.blocks(MANIFEST, MAX_MANIFEST_BYTES), b"")
+        except FileNotFoundError:
+            return None
+
+    def manifest(self) -> Manifest:
+        if self.folder:
+            return read_manifest(self.folder)
+        if (content := self.manifest_bytes()) is None:
+            raise CodetuneError(f"{self} has no manifest.json. Check the URL, and that you are logged in.")
+        return parse_manifest(content, f"{self}/{MANIFEST}")
+
+    def names(self) -> set[str]:
+        """The paths that are there and have a name of the format's. Empty where nothing can be listed."""
+        if self.folder:
+            found = [
+                file.relative_to(self.folder).as_posix()
+                for name in FOLDERS
+                for file in self.folder.glob(f"{name}/*")
+            ]
+            return set(filter(LISTED_PATH.fullmatch, found))
+        filesystem, root = self.remote
+        found = []
+        for folder in () if is_web_url(self.name) else ("", *FOLDERS):
+            with suppress(FileNotFoundError), self.errors_named():
+                names = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=False)
+                found += [posixpath.join(folder, posixpath.basename(name)) for name in names]
+        return set(filter(LISTED_PATH.fullmatch, found))
+
+    def blocks(self, path: str, size: int = _BLOCK) -> Iterator[bytes]:
+        """Raises FileNotFoundError if the file is not there."""
+        with self.errors_named(path), self._open(path) as file:
+            while block := _read_fully(file, size):
+                yield block
+
+    def fetch(self, path: str, manifest: Manifest, target: Path) -> None:
+        """The target appears only if the bytes are those that the manifest lists."""
+        sha256, size = manifest.listing[path]
+        digest = hashlib.sha256()
+        try:
+            with written_whole(target) as temporary, temporary.open("wb") as file:
+                for block in self.blocks(path):
+                    digest.update(block)
+                    if file.write(block) and file.tell() > (size or _LARGEST_OTHER_FILE):
+                        break
+                if digest.hexdigest() != sha256:
+                    raise CodetuneError(
+                        f"{self}/{path} is damaged (its checksum is not the manifest's). Get it again."
+                    )
+                file.flush()
+        except FileNotFoundError as error:
+            raise CodetuneError(f"{self}/{path} is missing. Get it again.") from error
+
+    @contextmanager
+    def errors_named(self, path: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each client has errors of its own.
+            if self.folder or isinstance(error, CodetuneError | FileNotFoundError):
+                raise
+            raise explained(f"{self}/{path}", error) from error
+
+    def _open(self, path: str) -> Any:
+        if self.folder:
+            return inside(self.folder, path).open("rb")
+        filesystem, root = self.remote
+        # Given a size, fsspec does not ask for one, which is when it would take any failure for a missing file.
+        streaming = {"block_size": 0, "size": 1} if is_web_url(self.name) else {"cache_type": "none"}
+        return filesystem.open(f"{root}/{path}", "rb", **streaming)
+
+
+def local_files(
+    place: Place, manifest: Manifest, paths: Iterable[str], on_progress: OnProgress = ignore_progress
+) -> Path:
+    """A folder that has `paths`: the place itself, or its copy in the cache, which any number of runs may share."""
+    if place.folder:
+        return place.folder
+    # Two folders of one fingerprint may still differ in their bytes or their chat template.
+    files = hashlib.sha256(repr(sorted(manifest.listing.items())).encode()).hexdigest()
+    folder, paths = _cache() / f"{manifest.fingerprint}-{files:.16}", list(paths)
+    folder.mkdir(parents=True, exist_ok=True)
+    for done, path in enumerate(paths):
+        on_progress(Progress("Fetching", done, len(paths), "files"))
+        with filelock.FileLock(folder / f".{path.replace('/', '-')}.lock"):
+            if not (folder / path).exists() or sha256_of(folder / path) != manifest.listing[path][0]:
+                for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
+                    stale.unlink()
+                place.fetch(path, manifest, folder / path)
+    return folder
+
+
+def _cache() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("CODETUNE_CACHE") or caches / "codetune").expanduser()
+
+
+def _read_fully(file: Any, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size and (part := file.read(min(size - len(data), _BLOCK))):
+        data += part
+    return bytes(data)
