@@ -20,12 +20,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCa
 from benchmarks.corpus import SMOLLM2
 from benchmarks.timing import OUT, run
 from codetune import CodetuneError
+from codetune.models.loading import has_native_bf16
 from codetune.shards import inspect_folder
 from codetune.shards.reader import SplitReader
 from codetune.train import TrainSettings, train
 from codetune.train.data.batches import make_batch
 from codetune.train.data.order import Order
-from codetune.train.distributed.hardware import has_native_bf16
 from codetune.train.metrics import peak_memory
 
 GPU = torch.cuda.is_available()

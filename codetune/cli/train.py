@@ -32,7 +32,7 @@ def command(settings: TrainSettings, json: Json = False) -> None:
 
 
 def _what_is_kept(out: Path) -> str:
-    from codetune.train.checkpoints import checkpoints_in, read_state
+    from codetune.models.runs import checkpoints_in, read_state
 
     if whole := list(filter(read_state, checkpoints_in(out).values())):
         return f"--resume carries on from {whole[-1]}."

@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 
+from codetune.arrays import Array
+from codetune.draws import draw
 from codetune.encode.text import TextEncoder
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.document import Document, draw
+from codetune.preprocess.document import Document
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.shards.rows import Array
 
 # The tokens before the prefix, the suffix and the middle. A tokenizer that has none gets the first three.
 SENTINELS = [

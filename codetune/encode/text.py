@@ -14,8 +14,9 @@ import numpy as np
 import orjson
 import tokenizers
 
+from codetune.arrays import Array
 from codetune.models.tokenizer import Json, Tokenizer
-from codetune.shards.rows import Array, token_type
+from codetune.shards.rows import token_type
 
 # Control tokens that some tokenizers do not mark special.
 _CONTROL = re.compile(r"<[|｜].+[|｜]>|<fim[-_]\w+>")

@@ -1,6 +1,7 @@
 """Using and judging a model. The functions import late, so that `--help` need not wait for torch."""
 
-from codetune.evaluate.settings import EvaluateSettings, GenerateSettings, Generation, Scores
+from codetune.evaluate.settings import EvaluateSettings, GenerateSettings, Scores
+from codetune.inference.sampling import Generation
 from codetune.progress import OnProgress, ignore_progress
 
 __all__ = ["EvaluateSettings", "GenerateSettings", "Generation", "Scores", "evaluate", "generate"]

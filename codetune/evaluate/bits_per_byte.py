@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
+from codetune.arrays import Array, ends
 from codetune.errors import CodetuneError
 from codetune.inference.generator import Speaker
 from codetune.models.tokenizer import Tokenizer
@@ -23,7 +24,6 @@ from codetune.shards.folder import Place, local_files
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import MANIFEST, Manifest
 from codetune.shards.reader import SplitReader
-from codetune.shards.rows import Array, ends
 from codetune.shards.verify import check_file, check_shard, checked_tokenizer
 from codetune.spy import encode
 from codetune.spy.syntax import is_python

@@ -4,25 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codetune.errors import UsageError
-from codetune.options import check_options, option, refuse_together, refuse_unused, required
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    max_new_tokens: int = option(256, "Sampling", "Stop after this many tokens.", low=1)
-    temperature: float = option(0.0, "Sampling", "0 always takes the likeliest token.", low=0, high=100)
-    top_p: float = option(
-        1.0, "Sampling", "Draw from the likeliest tokens up to this share.", low=1e-9, high=1
-    )
-    top_k: int = option(0, "Sampling", "Draw from this many of the likeliest tokens; 0 for all.", low=0)
-    repetition_penalty: float = option(1.0, "Sampling", "Above 1, repeats grow rarer.", low=0.01, high=100)
-    seed: int = option(0, "Sampling", "Decides the draws.", low=0, high=2**32 - 1)
-    trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
-        if not self.temperature:
-            refuse_unused(self, "at --temperature 0", "top_p", "top_k", "seed")
+from codetune.inference.sampling import Sampling
+from codetune.options import option, refuse_together, refuse_unused, required
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +28,6 @@ class GenerateSettings(Sampling):
         if self.chat:
             refuse_unused(self, "with --chat", "suffix", *["spy"] * bool(self.spy))
         refuse_together(self, "suffix", "spy")
-
-
-@dataclass(frozen=True)
-class Generation:
-    text: str  # The code with its prompt, or a conversation's answer.
-    raw: str  # The same, as the model read and wrote it.
-    tokens: int  # That the model wrote.
-    problem: str | None  # Why the text is incomplete, or None.
 
 
 @dataclass(frozen=True, kw_only=True)

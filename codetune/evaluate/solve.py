@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from transformers import set_seed
 
-from codetune.evaluate.generation import chat_request, code_request, read_answer, read_code
 from codetune.evaluate.settings import EvaluateSettings
 from codetune.evaluate.tasks import Task
 from codetune.inference.generator import Reply, Request, Speaker
+from codetune.inference.prompts import chat_request, code_request, read_answer, read_code
 from codetune.progress import OnProgress, Progress
 from codetune.spy.prefix_state import advance
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
-from codetune.shards.rows import Array
+from codetune.arrays import Array
 from codetune.spy.prefix_state import State, advance, shape
 
 

@@ -12,14 +12,13 @@ from transformers.utils.logging import disable_progress_bar
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.evaluate.settings import Sampling
 from codetune.inference.constraints import Course, Rules, Steering
+from codetune.inference.sampling import Sampling
 from codetune.models.files import ModelFiles
+from codetune.models.loading import has_native_bf16, is_too_coarse_in_bf16, load_pretrained
 from codetune.models.tokenizer import load_tokenizer
 from codetune.models.traits import Dialect, read_dialect
 from codetune.spy.grammar import PLACEHOLDERS
-from codetune.train.distributed.hardware import has_native_bf16, is_too_coarse_in_bf16
-from codetune.train.model.build import load_pretrained
 
 
 @dataclass(frozen=True)

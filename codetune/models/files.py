@@ -9,7 +9,6 @@ from codetune.files import read_json
 from codetune.models.tokenizer import FILES, OLDER_FILES
 from codetune.models.traits import DIALECT
 from codetune.network import is_url, limit_hub_waits, shown
-from codetune.shards.folder import Place, local_files
 from codetune.shards.manifest import MANIFEST
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
@@ -37,25 +36,13 @@ def looks_like_hub_id(name: str) -> bool:
     return _HUB_ID.fullmatch(name) is not None
 
 
-def find_tokenizer(name: str) -> ModelFiles:
-    """`name` is a shard folder, its URL, or whatever `find_model` takes."""
-    folder = Path(name).expanduser()
-    if not is_url(name) and folder.name == "tokenizer" and (folder.parent / MANIFEST).exists():
-        name = str(folder.parent)
-    if not _is_shard_folder(name):
-        return find_model(name)
-    manifest = Place(name).manifest()
-    folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
-    return ModelFiles(str(folder.resolve()), None, folder, manifest.tokenizer.added_tokens)
-
-
-def _is_shard_folder(name: str) -> bool:
+def is_shard_folder(name: str) -> bool:
     return is_url(name) or all(Path(name, part).expanduser().exists() for part in (MANIFEST, "tokenizer"))
 
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:
     """`name` is a model folder, a run's --out folder or a Hub id."""
-    if _is_shard_folder(name):
+    if is_shard_folder(name):
         raise CodetuneError(
             f"{shown(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, a model "
             "folder or a run. Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."

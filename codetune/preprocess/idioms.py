@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from codetune.arrays import Array
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
@@ -20,7 +21,6 @@ from codetune.preprocess.phases.map import records_of
 from codetune.preprocess.phases.plan import TRAIN, Planner
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.unit import Source
-from codetune.shards.rows import Array
 from codetune.spy.grammar import PLACEHOLDERS
 
 _READ, _SAMPLE = 64_000_000, 8_000_000  # Characters: from the start of the sources, and taken from those.

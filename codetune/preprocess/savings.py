@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.models.files import find_tokenizer
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.results import Saving
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.open import open_sources
-from codetune.preprocess.vocabulary import prepare_vocabulary
+from codetune.preprocess.vocabulary import find_tokenizer, prepare_vocabulary
 from codetune.progress import OnProgress, Progress
 
 _BATCH = 200

@@ -2,16 +2,19 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template
 from codetune.encode.fim import SENTINELS, sentinels_of
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.models.files import ModelFiles, find_tokenizer
+from codetune.models.files import ModelFiles, find_model, is_shard_folder
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
+from codetune.network import is_url
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.shards.manifest import TokenizerInfo
+from codetune.shards.folder import Place, local_files
+from codetune.shards.manifest import MANIFEST, TokenizerInfo
 from codetune.spy.grammar import PLACEHOLDERS
 
 log = logging.getLogger(__name__)
@@ -121,3 +124,15 @@ def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
             raise CodetuneError(
                 f"The tokenizer of {name} changes code: {probe[:24]!r}... comes back as {back[:24]!r}... {cure}."
             )
+
+
+def find_tokenizer(name: str) -> ModelFiles:
+    """`name` is a shard folder, its URL, or whatever `find_model` takes."""
+    folder = Path(name).expanduser()
+    if not is_url(name) and folder.name == "tokenizer" and (folder.parent / MANIFEST).exists():
+        name = str(folder.parent)
+    if not is_shard_folder(name):
+        return find_model(name)
+    manifest = Place(name).manifest()
+    folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
+    return ModelFiles(str(folder.resolve()), None, folder, manifest.tokenizer.added_tokens)

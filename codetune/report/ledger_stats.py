@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from codetune.shards.rows import Array
+from codetune.arrays import Array
 
 LENGTH_EDGES = 2 ** np.arange(0, 28, 0.5)
 COLUMNS = ["repo", "licenses", "language", "dropped", "pieces"]

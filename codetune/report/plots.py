@@ -11,7 +11,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from codetune.shards.rows import Array
+from codetune.arrays import Array
 
 _COLOURS = ("#2f6fde", "#e0762a")
 _GREY = "#7b8494"  # Readable on the light page and on the dark one.

@@ -42,7 +42,7 @@ def is_run(folder: str | Path) -> bool:
 
 def read_run(folder: str | Path) -> Run:
     """`folder` is the --out of a run, finished or not."""
-    from codetune.train.checkpoints import FINAL, checkpoints_in, read_metrics, read_state
+    from codetune.models.runs import FINAL, checkpoints_in, read_metrics, read_state
 
     if not is_run(folder := Path(folder)):
         raise CodetuneError(f"{folder} has no metrics.jsonl. Pass the --out of a training run.")

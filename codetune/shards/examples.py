@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import tokenizers
 
+from codetune.arrays import ends
 from codetune.shards.folder import Place, local_files
 from codetune.shards.manifest import Manifest
 from codetune.shards.reader import Row, SplitReader
-from codetune.shards.rows import ends
 from codetune.shards.verify import check_shard, checked_tokenizer
 
 _CONTEXT = 4  # A character has at most this many bytes, and so this many tokens.

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from codetune.arrays import Array, ends
 from codetune.errors import CodetuneError, first_line
 from codetune.shards.manifest import Manifest, Shard, inside
-from codetune.shards.rows import Array, Rows, ends, schema, token_type
+from codetune.shards.rows import Rows, schema, token_type
 
 MAPPED_SHARDS = 1024  # A map holds no file descriptor, but Linux allows a process only 65,530 of them.
 

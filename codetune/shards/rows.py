@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from codetune.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,6 @@ class Rows:
 
 def token_type(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
-
-
-def ends(lengths: Array) -> Array:
-    """Offsets for `lengths`: 0, then each running total."""
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def schema(tokens: np.dtype[Any], masked: bool) -> pa.Schema:

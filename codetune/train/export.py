@@ -10,9 +10,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from codetune.files import PARTIAL, read_json, write_text
 from codetune.markdown import code, table
+from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.traits import Dialect, read_dialect, write_dialect
-from codetune.train.checkpoints import FINAL, RunState
 from codetune.train.data.inputs import Inputs
 from codetune.train.plan import Plan
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from codetune.train.checkpoints import METRICS
+from codetune.models.runs import METRICS
 from codetune.train.distributed.hardware import Hardware
 
 

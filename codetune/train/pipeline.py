@@ -14,12 +14,13 @@ from transformers.utils.logging import disable_progress_bar
 
 from codetune.errors import CodetuneError
 from codetune.files import locked
+from codetune.models import runs
+from codetune.models.runs import RunState
 from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
 from codetune.shards.verify import damaged_shards
 from codetune.train import checkpoints
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
-from codetune.train.checkpoints import RunState
 from codetune.train.data.inputs import Inputs
 from codetune.train.distributed import zero
 from codetune.train.distributed.hardware import Hardware, keep_freed_memory
@@ -76,7 +77,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         else:
             clear_the_way()
         if state.step < plan.steps:
-            saved = checkpoints.checkpoint_of(settings.out, state.step)
+            saved = runs.checkpoint_of(settings.out, state.step)
             raise CodetuneError(f"SIGTERM stopped the run after saving {saved}. Carry on with --resume.")
         return _finish(plan, state, start, is_first)
 
@@ -128,16 +129,14 @@ def _build_model(plan: Plan, arguments: Any) -> Any:
 
 def _finish(plan: Plan, state: RunState, start: Start, is_first: bool) -> TrainResult:
     out, step = plan.settings.out, state.best_step or state.step
-    evaluations = {line["step"]: line for line in checkpoints.read_metrics(out) if "eval_loss" in line}
+    evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}
     evaluation, before = evaluations.get(step, {}), evaluations.get(0, {}).get("eval_loss")
     if is_first:
         # With --resume-from, the best or the last checkpoint may lie in the earlier run's folder.
-        places = [checkpoints.checkpoint_of(out, step)]
+        places = [runs.checkpoint_of(out, step)]
         if start:
-            places.append(
-                start[0] if start[1].step == step else checkpoints.checkpoint_of(start[0].parent, step)
-            )
-        checkpoint = next(filter(checkpoints.read_state, places), None)
+            places.append(start[0] if start[1].step == step else runs.checkpoint_of(start[0].parent, step))
+        checkpoint = next(filter(runs.read_state, places), None)
         if checkpoint is None:
             raise CodetuneError(
                 f"{places[-1]} is gone, so final/ cannot be made of it. Put it back and --resume."
@@ -148,7 +147,7 @@ def _finish(plan: Plan, state: RunState, start: Start, is_first: bool) -> TrainR
     return _result(
         plan,
         state.tokens,
-        final=out / checkpoints.FINAL,
+        final=out / runs.FINAL,
         eval_loss_before=before,
         eval_loss=evaluation.get("eval_loss"),
         eval_bits_per_byte=evaluation.get("eval_bits_per_byte"),

@@ -11,10 +11,11 @@ import torch
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from codetune.errors import CodetuneError
+from codetune.models import runs
+from codetune.models.runs import RunState
 from codetune.progress import OnProgress, Progress
 from codetune.shards.reader import SplitReader
 from codetune.train import checkpoints
-from codetune.train.checkpoints import RunState
 from codetune.train.compat import HookedTrainer
 from codetune.train.data.batches import Loader
 from codetune.train.distributed import zero
@@ -197,7 +198,7 @@ class ShardTrainer(HookedTrainer):
 
     def save_checkpoint(self) -> None:
         started, settings = time.monotonic(), self.plan.settings
-        folder = checkpoints.checkpoint_of(settings.out, self.run.step)
+        folder = runs.checkpoint_of(settings.out, self.run.step)
         if self.is_world_process_zero():
             write_companions(folder, self.plan.inputs)
         super().save_checkpoint()
@@ -220,7 +221,7 @@ class ShardTrainer(HookedTrainer):
 
     def _require_finite(self, value: float, name: str) -> None:
         if not 0 <= value < math.inf:  # DeepSpeed reports a gradient that is not finite as -1.
-            whole = list(checkpoints.checkpoints_in(self.plan.settings.out).values())
+            whole = list(runs.checkpoints_in(self.plan.settings.out).values())
             kept = f"{whole[-1]} is the last good checkpoint" if whole else "No checkpoint was saved"
             raise CodetuneError(
                 f"The {name} is not finite at step {self.run.step}, so the run stopped. "

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from codetune.evaluate.generation import code_request
 from codetune.inference.generator import Speaker
-from codetune.models.files import find_tokenizer
+from codetune.inference.prompts import code_request
+from codetune.preprocess.vocabulary import find_tokenizer
 from codetune.spy.prefix_state import State, advance
 from tests import tiny
 

@@ -146,6 +146,6 @@ def test_spy_check_drops_a_document_that_would_not_come_back(prepare, monkeypatc
     texts = [tiny.program(0), "total = first - second\n", NEWER_THAN_3_11[0]]
     assert len(prepare(texts, "--spy-check").kept) == 3
     monkeypatch.setattr(
-        "codetune.preprocess.curation.steps.encode", lambda text: encode(text).replace("t-s", "t -s")
+        "codetune.preprocess.curation.rewrite.encode", lambda text: encode(text).replace("t-s", "t -s")
     )
     assert prepare(texts, "--spy-check").dropped == {"spy_mismatch": 1}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from codetune.files import locked
-from codetune.train import checkpoints
+from codetune.models import runs
 from tests import tiny
 from tests.conftest import COMMAND
 from tests.train.conftest import BASE, Run
@@ -20,7 +20,7 @@ KEEP = ("--epochs", 3, "--save-every", 4, "--keep-checkpoints", 99)
 def break_off(whole, step):
     """A copy of a finished run, as if it had been killed some time after the checkpoint at `step`."""
     shutil.copytree(whole.path, "run", ignore=shutil.ignore_patterns("final"))
-    for number, path in checkpoints.checkpoints_in(Path("run")).items():
+    for number, path in runs.checkpoints_in(Path("run")).items():
         if number > step:
             shutil.rmtree(path)
     with Path("run/metrics.jsonl").open("a") as file:
@@ -51,7 +51,7 @@ def test_resuming_reads_no_earlier_row(train, monkeypatch, shards):
     assert read.count(len(shards.rows())) == len(shards.rows()) - 4 * 4
 
 
-@pytest.mark.parametrize("damage", [checkpoints.STATE, "optimizer.pt"])
+@pytest.mark.parametrize("damage", [runs.STATE, "optimizer.pt"])
 def test_a_half_written_checkpoint_is_passed_over(train, attempt_training, damage):
     whole = train(*KEEP, out="whole")
     break_off(whole, 8)
@@ -124,7 +124,7 @@ def test_sigterm_saves_a_checkpoint_first(train, shards, devices):
     process.terminate()
     assert "Carry on with --resume" in process.communicate()[1]
     assert process.returncode == 1
-    assert checkpoints.read_state(Path(f"run/checkpoint-{Run('run').lines[-1]['step']}"))
+    assert runs.read_state(Path(f"run/checkpoint-{Run('run').lines[-1]['step']}"))
     train("--max-steps", 60, "--resume").assert_like(train("--max-steps", 60, out="whole"), tolerance=1e-3)
 
 

@@ -11,13 +11,14 @@ from dataclasses import replace
 import numpy as np
 from tokenizers import AddedToken
 
+from codetune.arrays import Array
+from codetune.encode.chat.messages import Conversation, Message
 from codetune.encode.chat.templates import RejectedError, render
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.document import Conversation, Document, Message
+from codetune.preprocess.document import Document
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.shards.rows import Array
 
 # From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
 _REAL, _SPELLED, _PLACE = 0x100000, 0x108000, "\U0010fffd"

@@ -7,9 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from codetune.encode.chat.messages import Conversation
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.document import Conversation
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.

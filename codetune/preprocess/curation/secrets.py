@@ -5,7 +5,8 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from codetune.preprocess.document import Conversation, Document
+from codetune.encode.chat.messages import Conversation
+from codetune.preprocess.document import Document
 
 REDACTED = "REDACTED"
 

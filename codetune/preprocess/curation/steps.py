@@ -4,17 +4,17 @@ import hashlib
 import re
 from collections.abc import Callable
 
+from codetune.draws import draw
 from codetune.preprocess.curation import filters, secrets
 from codetune.preprocess.curation.cleaning import clean_answers
 from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.curation.rewrite import rewrite
 from codetune.preprocess.dedup import minhash
-from codetune.preprocess.document import Document, draw
+from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON, canonical, language_of_path
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.patterns import patterns
-from codetune.spy import decode_leniently, encode
-from codetune.spy.equivalence import same_program
-from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
+from codetune.spy.syntax import is_python
 
 _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
 
@@ -42,7 +42,7 @@ def curate(
     kept = passing(lambda document, _: _draw_lots(document, settings, held_out))
     if settings.dedup == "near":
         minhash.sign(kept)
-    return passing(_rewrite)
+    return passing(rewrite)
 
 
 def _identify(document: Document, settings: PreprocessSettings) -> str | None:
@@ -92,27 +92,3 @@ def _draw_lots(document: Document, settings: PreprocessSettings, held_out: bool)
     document.sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample
     may_validate = settings.validation_size or document.validation_draw < settings.held_out_share
     return None if document.sampled or may_validate else "not_sampled"
-
-
-def _rewrite(document: Document, settings: PreprocessSettings) -> str | None:
-    """Turns Python into SPy, or only checks it."""
-    if document.language != PYTHON:  # Text of no known language has failed to parse.
-        return "syntax_error" if settings.require_syntax and document.language is None else None
-    if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):
-        return "too_large"
-    if not settings.spy:
-        return "syntax_error" if settings.require_syntax and not is_python(document.text) else None
-    try:
-        spy = encode(document.text)
-    except SourceError:
-        return None if settings.require_syntax is False else "syntax_error"
-    if settings.spy_check and (reason := _round_trip_fault(document.text, spy)):
-        return reason
-    document.change(spy, "spy")
-    return None if spy else "empty"
-
-
-def _round_trip_fault(python: str, spy: str) -> str | None:
-    decoded = decode_leniently(spy)
-    is_same = decoded.is_complete and same_program(python, decoded.python)
-    return {True: None, False: "spy_mismatch", None: "spy_unchecked"}[is_same]

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from codetune.preprocess.dedup.minhash import BANDS, SIGNATURE, are_near
-from codetune.shards.rows import Array
+from codetune.arrays import Array
 
 NONE = -1
 
@@ -68,21 +67,3 @@ class KeyIndex:
             equal = np.flatnonzero(band[order[1:]] == band[order[:-1]])
             collides[order[equal]] = collides[order[equal + 1]] = True
         return np.asarray(rows[collides])
-
-
-class NearIndex:
-    """Locality-sensitive hashing: the bands propose pairs, and the sketches confirm them."""
-
-    def __init__(self) -> None:
-        self._index = KeyIndex(BANDS, np.uint32)
-        self._sketches = np.empty((0, *SIGNATURE["sketch"].shape), np.uint64)  # By id.
-
-    def admit(self, signatures: Array, ids: Array) -> Array:
-        size = max(int(ids.max(initial=0)) + 1, len(self._sketches))
-        self._sketches.resize(
-            (size, self._sketches.shape[1]), refcheck=False
-        )  # In place, so never held twice.
-        self._sketches[ids] = signatures["sketch"]
-        return self._index.admit(
-            signatures["keys"], ids, lambda one, other: are_near(self._sketches[one], self._sketches[other])
-        )

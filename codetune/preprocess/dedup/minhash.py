@@ -5,8 +5,10 @@ import zlib
 
 import numpy as np
 
-from codetune.preprocess.document import Conversation, Document
-from codetune.shards.rows import Array, ends
+from codetune.arrays import Array, ends
+from codetune.encode.chat.messages import Conversation
+from codetune.preprocess.dedup.exact import KeyIndex
+from codetune.preprocess.document import Document
 
 BANDS, _ROWS, _SHINGLE = 25, 10, 5
 THRESHOLD = 0.7
@@ -78,3 +80,21 @@ def _combined(parts: list[Array]) -> Array:
     for part in parts:
         total = (total ^ (total >> 29) ^ part) * _MIX
     return total
+
+
+class NearIndex:
+    """Locality-sensitive hashing: the bands propose pairs, and the sketches confirm them."""
+
+    def __init__(self) -> None:
+        self._index = KeyIndex(BANDS, np.uint32)
+        self._sketches = np.empty((0, *SIGNATURE["sketch"].shape), np.uint64)  # By id.
+
+    def admit(self, signatures: Array, ids: Array) -> Array:
+        size = max(int(ids.max(initial=0)) + 1, len(self._sketches))
+        self._sketches.resize(
+            (size, self._sketches.shape[1]), refcheck=False
+        )  # In place, so never held twice.
+        self._sketches[ids] = signatures["sketch"]
+        return self._index.admit(
+            signatures["keys"], ids, lambda one, other: are_near(self._sketches[one], self._sketches[other])
+        )

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from codetune.arrays import Array
 from codetune.files import written_whole
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards.ledger import LEDGER
-from codetune.shards.rows import Array
 
 # What the map phase knows of a document: the ledger's columns that need no plan, then what the plan needs.
 RECORDS = pa.schema(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codetune.shards.rows import Array, ends
+from codetune.arrays import Array, ends
 
 
 @dataclass(frozen=True)

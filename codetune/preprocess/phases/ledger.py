@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from codetune.arrays import Array
 from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.execution.scratch import Recipe
 from codetune.preprocess.execution.workers import Workers
@@ -18,7 +19,6 @@ from codetune.preprocess.phases.plan import FATES, VALIDATION, Plan, Window
 from codetune.shards.finish import Tally
 from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.manifest import Savings
-from codetune.shards.rows import Array
 
 log = logging.getLogger(__name__)
 

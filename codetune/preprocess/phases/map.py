@@ -7,6 +7,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from codetune.arrays import Array
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.fim import Infiller
 from codetune.encode.text import TextEncoder
@@ -17,7 +18,6 @@ from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, Recipe, write_array
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.unit import Unit
-from codetune.shards.rows import Array
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from codetune.arrays import Array, ends, joined
 from codetune.files import write_text
 from codetune.preprocess.execution.scratch import Recipe, write_array
 from codetune.preprocess.execution.workers import Workers
@@ -15,7 +16,7 @@ from codetune.preprocess.phases.bin_packing import pack
 from codetune.preprocess.phases.plan import VALIDATION, Plan, Window
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import Shard
-from codetune.shards.rows import Array, Rows, ends, schema, token_type
+from codetune.shards.rows import Rows, schema, token_type
 from codetune.shards.writer import BATCH_TOKENS, shard_path, write_shard
 
 PLACEMENT = np.dtype([("id", "<i8"), ("shard", "<u4"), ("row", "<u4"), ("start", "<u4"), ("length", "<u4")])
@@ -124,7 +125,3 @@ def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
         values[position : position + len(part)] = part
         position += len(part)
     return values
-
-
-def joined(values: Array, starts: Array, lengths: Array) -> Array:
-    return np.concatenate([values[s : s + n] for s, n in zip(starts.tolist(), lengths.tolist(), strict=True)])

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from codetune.preprocess.dedup.exact import NONE, KeyIndex, NearIndex
-from codetune.preprocess.dedup.minhash import SIGNATURE
+from codetune.arrays import Array
+from codetune.preprocess.dedup.exact import NONE, KeyIndex
+from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.shards.rows import Array
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
 FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled")

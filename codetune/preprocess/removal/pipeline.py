@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from codetune.arrays import Array, ends, joined
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
 from codetune.preprocess.phases.ledger import pieces_column
-from codetune.preprocess.phases.pack import PLACEMENT, Sequences, joined, write_sequences
+from codetune.preprocess.phases.pack import PLACEMENT, Sequences, write_sequences
 from codetune.preprocess.phases.plan import Window
 from codetune.preprocess.removal.selection import Selection, select
 from codetune.preprocess.results import Removal
@@ -26,7 +27,6 @@ from codetune.shards.folder import Place, local_files
 from codetune.shards.ledger import PIECE, read_ledger, write_ledger
 from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
 from codetune.shards.reader import map_shard
-from codetune.shards.rows import Array, ends
 from codetune.shards.verify import require_whole
 from codetune.shards.writer import shard_path
 

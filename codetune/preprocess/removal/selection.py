@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.preprocess.settings import RemoveSettings
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.walking import printable
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest
-from codetune.shards.rows import Array
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from codetune.preprocess.document import Conversation, Message
+from codetune.encode.chat.messages import Conversation, Message
 
 _ROLES = {
     spelling: role

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from codetune.arrays import Array, ends
 from codetune.shards.reader import Row, SplitReader
-from codetune.shards.rows import Array, ends
 from codetune.train.data.order import Order
 
 IGNORED = -100

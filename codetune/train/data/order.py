@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codetune.shards.rows import Array, ends
+from codetune.arrays import Array, ends
 
 _ROUNDS = 8
 

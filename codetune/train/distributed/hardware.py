@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from codetune.errors import CodetuneError, UsageError
+from codetune.models.loading import has_native_bf16
 from codetune.train.distributed import gpus
 from codetune.train.settings import TrainSettings
 
@@ -72,19 +73,6 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_z
             )
         log.warning("%s.", problem)
     return Hardware(devices, count > 0, card, _precision(settings, count > 0), zero, own)
-
-
-def has_native_bf16(gpu: bool) -> bool:
-    """Without it a CPU takes 4 to 20 times as long in bf16 as in fp32."""
-    if gpu:
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
-def is_too_coarse_in_bf16(logits: torch.Tensor) -> bool:
-    """From 256 up, bf16 moves in steps of two nats or more. pythia-70m's logits are near 1,000."""
-    return float(logits.float().abs().mean()) >= 256
 
 
 def keep_freed_memory() -> None:

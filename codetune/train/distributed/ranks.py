@@ -1,7 +1,4 @@
-"""Starts one process for each device, and hands their notes, progress and errors back to the caller.
-
-`python -m codetune.train.distributed.ranks SOCKET` is such a process.
-"""
+"""Starts one process for each device, and hands their notes, progress and errors back to the caller."""
 
 import logging
 import os
@@ -9,13 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import traceback
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from codetune.cores import usable_cores
-from codetune.errors import CodetuneError, first_line
+from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, Progress
 from codetune.train.distributed.signals import on_sigterm
 from codetune.train.result import TrainResult
@@ -37,7 +32,7 @@ def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> T
                 with theirs:
                     # -P keeps the working folder, which may have a train.py of its own, off the import path.
                     ranks[ours] = subprocess.Popen(
-                        [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                        [sys.executable, "-P", "-m", f"{__package__}.rank", str(theirs.fileno())],
                         env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                         pass_fds=[theirs.fileno()],
                         stdout=sys.__stderr__,
@@ -86,42 +81,3 @@ def _relay(ranks: dict[Any, subprocess.Popen[bytes]], on_progress: OnProgress) -
         connection.send("end")
         process.wait()  # So that its loggers can flush.
     return results[next(iter(ranks))]
-
-
-class _SendLog(logging.Handler):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__()
-        self._connection = connection
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._connection.send((record.levelno, record.getMessage()))
-
-
-def _be_a_rank(connection: Connection) -> None:
-    from codetune.train.distributed.launch import launch
-
-    def end_with_parent() -> None:
-        try:
-            connection.recv()
-        except (EOFError, ConnectionError):
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends its ranks.
-    settings = connection.recv()
-    watcher = threading.Thread(target=end_with_parent, daemon=True)
-    watcher.start()
-    log = logging.getLogger("codetune")
-    log.handlers, log.propagate = [_SendLog(connection)], False
-    log.setLevel(logging.INFO)
-    try:
-        connection.send(launch(settings, connection.send))
-    except Exception as error:
-        is_plain = isinstance(error, CodetuneError) or type(error).__module__ == "builtins"
-        report = error if is_plain else RuntimeError(f"{type(error).__name__}: {first_line(error)}")
-        report.add_note(f"In rank {os.environ['RANK']}: {traceback.format_exc()}")
-        connection.send(report)
-    watcher.join()  # Staying alive keeps the other ranks from reporting a lost connection instead of the cause.
-
-
-if __name__ == "__main__":
-    _be_a_rank(Connection(int(sys.argv[1])))

@@ -10,8 +10,7 @@ from transformers import (
     set_seed,
 )
 
-from codetune.errors import CodetuneError, first_line
-from codetune.models.files import ModelFiles
+from codetune.models.loading import cannot_load, load_pretrained
 from codetune.train.data.inputs import Inputs
 from codetune.train.model.new_tokens import grow_embeddings
 from codetune.train.settings import TrainSettings
@@ -24,7 +23,7 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
             files.id, revision=files.revision, trust_remote_code=settings.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        raise _cannot_load(inputs.model.id, error) from error
+        raise cannot_load(inputs.model.id, error) from error
 
 
 def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> PreTrainedModel:
@@ -42,31 +41,4 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
     try:
         return cast(PreTrainedModel, AutoModelForCausalLM.from_config(config, **options))
     except (OSError, ValueError) as error:
-        raise _cannot_load(inputs.model.id, error) from error
-
-
-def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            files.id,
-            revision=files.revision,
-            output_loading_info=True,
-            use_kernels=False,  # Or on a GPU, code from the Hub would replace some layers once training starts.
-            **options,
-        )
-    except (OSError, ValueError) as error:
-        raise _cannot_load(files.id, error) from error
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise CodetuneError(
-            f"{files.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
-            "Pass a whole causal language model as --model."
-        )
-    return cast(PreTrainedModel, loaded[0])
-
-
-def _cannot_load(name: str, error: Exception) -> CodetuneError:
-    if "trust_remote_code" in str(error):
-        return CodetuneError(
-            f"{name} runs code from its repository. If you trust it, pass it as --model with --trust-remote-code."
-        )
-    return CodetuneError(f"{name} cannot be loaded ({first_line(error)}). Check --model.")
+        raise cannot_load(inputs.model.id, error) from error

@@ -17,7 +17,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
-from codetune.shards.rows import ends
+from codetune.arrays import ends
 from codetune.train import compat
 from codetune.train.data.batches import Batch
 from codetune.train.distributed.hardware import Hardware

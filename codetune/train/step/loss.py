@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from codetune.shards.rows import Array
+from codetune.arrays import Array
 from codetune.train.data.batches import IGNORED
 from codetune.train.step.device import to_device
 

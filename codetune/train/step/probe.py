@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from codetune.errors import CodetuneError, first_line
+from codetune.models.loading import is_too_coarse_in_bf16
 from codetune.train import compat
-from codetune.train.distributed.hardware import is_too_coarse_in_bf16
 from codetune.train.plan import Plan
 from codetune.train.step import attention, compile
 from codetune.train.step.attention import Backend

@@ -1,0 +1,36 @@
+"""A conversation, in the one form that every layout is read into."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import orjson
+
+Message = dict[str, Any]
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]  # As chat templates take them. An answer with a weight of 0 is not trained.
+    tools: list[Any] | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether it has an answer, and none that is blank."""
+        answers = [message for message in self.messages if message["role"] == "assistant"]
+        return bool(answers) and all(m.get("content", "").strip() or m.get("tool_calls") for m in answers)
+
+    def edited(self, edit: Callable[[str], str]) -> "Conversation":
+        """With `edit` applied to every string, however deep in a tool call."""
+
+        def walk(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {edit(key): walk(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(walk, value))
+            return edit(value) if isinstance(value, str) else value
+
+        return Conversation(walk(self.messages), walk(self.tools))
+
+    def text(self) -> str:
+        """All of it as one text, in which to look for copies, secrets and benchmarks."""
+        parts = [self.tools or "", *(value for m in self.messages for _, value in sorted(m.items()))]
+        return "\n\x1e".join(part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts)

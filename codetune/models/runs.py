@@ -1,0 +1,64 @@
+"""The folder of a training run: its checkpoints, metrics.jsonl and final/."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from codetune.errors import CodetuneError
+
+METRICS, FINAL = "metrics.jsonl", "final"
+STATE = "codetune_state.json"  # Written last, so a checkpoint that has it is whole.
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+
+
+@dataclass
+class RunState:
+    """What the Trainer's own checkpoint does not hold."""
+
+    identity: dict[str, Any]
+    devices: int
+    steps: int
+    step: int = 0
+    tokens: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    files: dict[str, int] = field(default_factory=dict)  # With sizes, so that a partial copy is noticed.
+
+
+def checkpoint_of(out: Path, step: int) -> Path:
+    return out / f"checkpoint-{step}"
+
+
+def checkpoints_in(out: Path) -> dict[int, Path]:
+    found = {
+        int(match[1]): path
+        for path in out.glob("checkpoint-*")
+        if (match := _CHECKPOINT.fullmatch(path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def read_state(checkpoint: Path) -> RunState | None:
+    """None unless the checkpoint is whole."""
+    try:
+        state = RunState(**json.loads((checkpoint / STATE).read_bytes()))
+        return (
+            state
+            if all((checkpoint / name).stat().st_size == size for name, size in state.files.items())
+            else None
+        )
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    """The whole lines; a killed run may have left half of one."""
+    lines = (out / METRICS).read_bytes().split(b"\n")[:-1] if (out / METRICS).exists() else []
+    try:
+        return [
+            record | {"step": int(record["step"])} for record in map(json.loads, filter(bytes.strip, lines))
+        ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise CodetuneError(f"{out / METRICS} is damaged ({error!r}). Mend or remove it.") from error

@@ -1,0 +1,32 @@
+"""The last step of curation: Python becomes SPy."""
+
+from codetune.preprocess.document import Document
+from codetune.preprocess.languages import PYTHON
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.spy import decode_leniently, encode
+from codetune.spy.equivalence import same_program
+from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
+
+
+def rewrite(document: Document, settings: PreprocessSettings) -> str | None:
+    """Turns Python into SPy, or only checks it."""
+    if document.language != PYTHON:  # Text of no known language has failed to parse.
+        return "syntax_error" if settings.require_syntax and document.language is None else None
+    if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):
+        return "too_large"
+    if not settings.spy:
+        return "syntax_error" if settings.require_syntax and not is_python(document.text) else None
+    try:
+        spy = encode(document.text)
+    except SourceError:
+        return None if settings.require_syntax is False else "syntax_error"
+    if settings.spy_check and (reason := _round_trip_fault(document.text, spy)):
+        return reason
+    document.change(spy, "spy")
+    return None if spy else "empty"
+
+
+def _round_trip_fault(python: str, spy: str) -> str | None:
+    decoded = decode_leniently(spy)
+    is_same = decoded.is_complete and same_program(python, decoded.python)
+    return {True: None, False: "spy_mismatch", None: "spy_unchecked"}[is_same]
