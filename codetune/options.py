@@ -1,12 +1,15 @@
 """Declares a setting once, as a dataclass field. The flags, the TOML file and the checks are views of it."""
 
 import dataclasses
+import logging
 import re
 import typing
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from codetune.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -36,6 +39,9 @@ class Options:
         frozenset()
     )  # An InitVar is no field, but `replace` hands it on.
 
+    # Each situation in which options cannot act, as messages put it, and those options.
+    IDLE: ClassVar[dict[str, str]] = {}
+
     def __new__(cls, **values: Any) -> Self:
         self = super().__new__(cls)
         passed = frozenset(name for name, value in values.items() if value not in (None, (), []))
@@ -51,6 +57,17 @@ class Options:
 
     def was_given(self, name: str) -> bool:
         return name in vars(self)["given"] or bool(changed(self, name))
+
+    def refuse_idle(self, situation: str) -> None:
+        """An option that cannot act is an error. At its default value, which released commands may pass, it warns."""
+        if flags := changed(self, *self.IDLE[situation].split()):
+            raise UsageError(f"{flags[0]} has no effect {situation}. Leave it out.")
+        self.warn_idle(situation)
+
+    def warn_idle(self, situation: str) -> None:
+        for name in [name for name in self.IDLE[situation].split() if name in vars(self)["given"]]:
+            log.warning("%s has no effect %s.", as_typed(name, getattr(self, name)), situation)
+            vars(self)["given"] -= {name}  # So that a copy does not warn again.
 
 
 def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:
@@ -71,18 +88,24 @@ def as_typed(name: str, value: object) -> str:
     """A setting as it would stand on the command line."""
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
-    return f"no {flag(name)}" if value in (None, []) else f"{flag(name)} {value}"
+    return f"no {flag(name)}" if value in (None, [], ()) else f"{flag(name)} {value}"
 
 
 def check_options(settings: Any) -> None:
-    """Enforces each field's range and choices, and takes a lone string for a tuple or a path."""
+    """Enforces each field's type, range and choices, and takes a lone string for a tuple or a path."""
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if value is None:
             continue
         kind, choices = typing.get_origin(field.type), typing.get_args(field.type)
         low, high = field.metadata.get("low"), field.metadata.get("high")
-        if kind is tuple:
+        if field.type in (bool, bool | None):
+            if value not in (0, 1, "") and str(value).lower() not in ("true", "yes", "on", "1"):
+                raise UsageError(f"{field.name} takes True or False, not {value!r}.")
+            object.__setattr__(settings, field.name, bool(value))
+        elif low is not None:
+            object.__setattr__(settings, field.name, _number(field, value, low, high))
+        elif kind is tuple:
             items = [value] if isinstance(value, str | Path | float | int) else value
             object.__setattr__(settings, field.name, tuple(choices[0](item) for item in items))
         elif Path in (field.type, *choices):
@@ -93,10 +116,18 @@ def check_options(settings: Any) -> None:
             object.__setattr__(settings, field.name, Path(value).expanduser())
         elif kind is Literal and value not in choices:
             raise UsageError(f"{flag(field.name)} takes one of {', '.join(choices)}, not {value!r}.")
-        elif low is not None and not value >= low:
-            raise UsageError(f"{flag(field.name)} must be at least {low}, not {value}.")
-        elif high is not None and not value <= high:
-            raise UsageError(f"{flag(field.name)} must be at most {high}, not {value}.")
+
+
+def _number(field: dataclasses.Field[Any], value: Any, low: float, high: float | None) -> Any:
+    is_whole = field.type not in (float, float | None)
+    is_ceiling = field.name.startswith("max_") and field.name != "max_steps"  # There a fraction does no harm.
+    if isinstance(value, str) or (is_whole and not is_ceiling and (value is True or value % 1)):
+        raise UsageError(f"{flag(field.name)} takes a {'whole ' * is_whole}number, not {value!r}.")
+    if not value >= low:
+        raise UsageError(f"{flag(field.name)} must be at least {low}, not {value}.")
+    if high is not None and not value <= high:
+        raise UsageError(f"{flag(field.name)} must be at most {high}, not {value}.")
+    return int(value) if is_whole and value % 1 == 0 else value
 
 
 def changed(settings: Any, *names: str) -> list[str]:
@@ -110,7 +141,11 @@ def refuse_together(settings: Any, *names: str) -> None:
         raise ConflictError(given)
 
 
-def refuse_unused(settings: Any, why: str, *names: str) -> None:
-    """Every option acts or is an error: refuses those of `names` that were set though they cannot act."""
-    if given := changed(settings, *names):
-        raise UsageError(f"{given[0]} has no effect {why}. Leave it out.")
+def first_change(before: dict[str, Any], now: dict[str, Any], settings: Any) -> tuple[str, str] | None:
+    """The first stored setting that differs, and how. One that an older version did not store had its default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+    for name, value in now.items():
+        is_set = name in defaults and changed(settings, name)
+        if (old := before.get(name, defaults[name] if is_set else value)) != value:
+            return name, f"{as_typed(name, old)}, and now has {as_typed(name, value)}"
+    return None

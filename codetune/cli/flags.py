@@ -16,6 +16,18 @@ from codetune.errors import UsageError
 from codetune.options import ConflictError, Count, Interval, flag
 from codetune.units import parse_count
 
+_GROUPS = (
+    "Source",
+    "Amount",
+    "Validation",
+    "Tokenizer",
+    "Curation",
+    "Rewriting",
+    "Conversations",
+    "others",
+    "Sampling",
+)
+
 Debug = Annotated[
     bool, typer.Option("--debug", help="Show a traceback on failure.", rich_help_panel="General")
 ]
@@ -43,8 +55,10 @@ class GroupedCommand(TyperCommand):
 def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Turns `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
     fields = list(dataclasses.fields(settings_type) if settings_type else ())
-    # The sampling options are inherited, but are not the first to read.
-    fields.sort(key=lambda field: field.metadata["group"] == "Sampling")
+    # A command's inherited options come first in its class, but not in the order in which one reads them.
+    fields.sort(
+        key=lambda field: _GROUPS.index(group if (group := field.metadata["group"]) in _GROUPS else "others")
+    )
 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
         own = list(inspect.signature(run).parameters.values())[bool(settings_type) :]

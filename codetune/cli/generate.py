@@ -13,6 +13,8 @@ def command(settings: GenerateSettings, json: Json = False) -> None:
     """Let a model finish some code or answer a request. SPy comes back as Python."""
     from codetune.cli.terminal import print_code, say
 
+    if json:
+        settings.warn_idle("with --json, which holds both texts")
     generation = generate(settings)
     if json:
         print(dumps(dataclasses.asdict(generation), indent=2))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from codetune.shards.manifest import Manifest, Source
 from codetune.units import counted, size_text
 
-_TOO_FEW_TO_TEACH_SPY = 1_000_000  # This, and the note on idioms, follow docs/when-spy-pays.md.
+_TOO_FEW_TO_TEACH_SPY = 1_000_000  # A chosen floor; see docs/when-spy-pays.md.
 
 
 def contents(manifest: Manifest) -> list[tuple[str, object]]:
@@ -83,10 +83,7 @@ def rewriting_note(manifest: Manifest) -> str | None:
             "give Python back. To train on plain Python, pass --no-spy."
         )
     if idioms:
-        notes.append(
-            "Idioms are harder to learn than SPy: with both, SmolLM2 was 40% worse than on plain Python after "
-            "200,000 tokens, against 9% with SPy alone."
-        )
+        notes.append("Idioms are harder to learn than SPy, and pay only from scratch or in a very long run.")
     lines = textwrap.wrap(" ".join(notes), 100, break_on_hyphens=False)
     if is_spy and manifest.splits["train"].tokens < _TOO_FEW_TO_TEACH_SPY:
         lines.append("This corpus is too small to teach SPy. Expect a better model with --no-spy.")

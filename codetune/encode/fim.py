@@ -1,6 +1,7 @@
 """Fill-in-the-middle (Bavarian et al., arXiv:2207.14255): a text is cut in three, and its middle goes last."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,8 +9,6 @@ from codetune.arrays import Array
 from codetune.draws import draw
 from codetune.encode.text import TextEncoder
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.document import Document
-from codetune.preprocess.settings import PreprocessSettings
 
 # The tokens before the prefix, the suffix and the middle. A tokenizer that has none gets the first three.
 SENTINELS = [
@@ -24,6 +23,13 @@ SENTINELS = [
 
 def sentinels_of(tokenizer: Tokenizer) -> tuple[str, ...] | None:
     return next((names for names in SENTINELS if all(name in tokenizer.ids for name in names)), None)
+
+
+class FimOptions(NamedTuple):
+    rate: float
+    spm_rate: float
+    seed: int
+    seq_length: int
 
 
 class Infiller:
@@ -41,16 +47,16 @@ class Infiller:
         before, after = (ids.tolist() for ids in self._encoder.encode([prefix, suffix]))
         return [*self._bos, *self._prefix, *before, *self._suffix, *after, *self._middle]
 
-    def examples(self, document: Document, ids: Array, settings: PreprocessSettings) -> list[Array] | None:
+    def examples(self, text: str, tokens: int, key: int, options: FimOptions) -> list[Array] | None:
         """A long document becomes several, so that each lies whole in a row. None if it stays as it is."""
-        key, room = document.key.to_bytes(8), settings.seq_length - len(self._bos) - 4
-        if draw(settings.seed, "fim", key) >= settings.fim_rate:
+        room = options.seq_length - len(self._bos) - 4
+        if draw(options.seed, "fim", key.to_bytes(8)) >= options.rate:
             return None
-        examples, waiting = list[Array](), _divided(document.text, len(ids) / room)[::-1]
+        examples, waiting = list[Array](), _divided(text, tokens / room)[::-1]
         while waiting:
             text = waiting.pop()
-            example = self._example(text, f"{document.key} {len(examples)}".encode(), settings)
-            if len(example) <= settings.seq_length:
+            example = self._example(text, f"{key} {len(examples)}".encode(), options)
+            if len(example) <= options.seq_length:
                 examples.append(example)
             elif len(text) > 1:
                 waiting += _divided(text, len(example) / room)[::-1]
@@ -58,9 +64,9 @@ class Infiller:
                 return None
         return examples
 
-    def _example(self, text: str, key: bytes, settings: PreprocessSettings) -> Array:
-        start, end = sorted(int(draw(settings.seed, f"cut {n}", key) * (len(text) + 1)) for n in (1, 2))
-        if draw(settings.seed, "order", key) < settings.fim_spm_rate:
+    def _example(self, text: str, key: bytes, options: FimOptions) -> Array:
+        start, end = sorted(int(draw(options.seed, f"cut {n}", key) * (len(text) + 1)) for n in (1, 2))
+        if draw(options.seed, "order", key) < options.spm_rate:
             suffix, rest = self._encoder.encode([text[end:], text[:end]], sampled=False)
             parts = [self._prefix, self._suffix, suffix, self._middle, rest]
         else:

@@ -17,7 +17,7 @@ from codetune.network import is_url
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.phases.bin_packing import pack
-from codetune.preprocess.settings import NOWHERE, PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.open import open_sources
 from codetune.progress import OnProgress, Progress
 from codetune.shards.folder import Place, local_files
@@ -110,7 +110,7 @@ def _pieces_for(speaker: Speaker, material: Material) -> list[Piece]:
 
 def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Material:
     """The documents that `preprocess` would keep, so that every model is judged on the same."""
-    settings = PreprocessSettings(dataset=(name,), out=NOWHERE)
+    settings = CorpusSettings(dataset=(name,))
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
     if sources[0].kind != "code":
         raise CodetuneError(

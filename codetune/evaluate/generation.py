@@ -18,7 +18,6 @@ from codetune.inference.prompts import (
 )
 from codetune.inference.sampling import Generation
 from codetune.models.files import find_model
-from codetune.options import refuse_unused
 
 
 def run(settings: GenerateSettings) -> Generation:
@@ -37,7 +36,7 @@ def run(settings: GenerateSettings) -> Generation:
     if speaker.dialect.chat if settings.chat is None else settings.chat:
         request = chat_request(speaker, prompt, settings.system)
         return read_answer(speaker, request, speaker.write([request], settings)[0])
-    refuse_unused(settings, "on a model that continues code", "system")
+    settings.refuse_idle("on a model that continues code")
     request = code_request(speaker, prompt)
     return read_code(speaker, request, speaker.write([request], settings)[0])
 

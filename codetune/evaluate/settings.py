@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from codetune.errors import UsageError
 from codetune.inference.sampling import Sampling
-from codetune.options import option, refuse_together, refuse_unused, required
+from codetune.options import option, refuse_together, required
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +22,20 @@ class GenerateSettings(Sampling):
     spy: bool | None = option(None, "Prompt", "Convert code to SPy and back. By default, as it was trained.")
     raw: bool = option(False, "Prompt", "Print the model's own text, such as SPy, and not Python.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    IDLE: ClassVar = Sampling.IDLE | {
+        "with --chat": "suffix",
+        "on a model that continues code": "system",
+        "with --json, which holds both texts": "raw",
+    }
+
+    def _check(self) -> None:
+        super()._check()
         refuse_together(self, "prompt", "prompt_file")
         refuse_together(self, "suffix", "system")
         if self.chat:
-            refuse_unused(self, "with --chat", "suffix", *["spy"] * bool(self.spy))
+            self.refuse_idle("with --chat")
+            if self.spy:
+                raise UsageError("--spy has no effect with --chat. Leave it out.")
         refuse_together(self, "suffix", "spy")
 
 
@@ -50,24 +59,23 @@ class EvaluateSettings(Sampling):
     out: Path = option(Path("samples"), "Benchmark", "The folder for the answers.")
     overwrite: bool = option(False, "Benchmark", "Replace earlier answers there.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    IDLE: ClassVar = Sampling.IDLE | {
+        "without --benchmark": "max_new_tokens temperature repetition_penalty samples batch_size chat "
+        "allow_code_execution out overwrite",
+        "at --temperature 0, where all answers are the same": "samples",
+        "without --allow-code-execution": "timeout",
+    }
+
+    def _check(self) -> None:
+        super()._check()
         if not self.model or not (self.dataset or self.benchmark):
             raise UsageError("Name a --model, and a --dataset or a --benchmark to judge it on.")
         if not self.benchmark:
-            sampling = (
-                "max_new_tokens",
-                "temperature",
-                "repetition_penalty",
-                "samples",
-                "batch_size",
-                "chat",
-            )
-            refuse_unused(self, "without --benchmark", *sampling, "allow_code_execution", "out", "overwrite")
+            self.refuse_idle("without --benchmark")
         if not self.temperature:
-            refuse_unused(self, "at --temperature 0, where all answers are the same", "samples")
+            self.refuse_idle("at --temperature 0, where all answers are the same")
         if not self.allow_code_execution:
-            refuse_unused(self, "without --allow-code-execution", "timeout")
+            self.refuse_idle("without --allow-code-execution")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,13 @@
 """How to sample, and what comes of it. Needs no torch, so that `--help` is quick."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from codetune.options import check_options, option, refuse_unused
+from codetune.options import Options, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class Sampling(Options):
     max_new_tokens: int = option(256, "Sampling", "Stop after this many tokens.", low=1)
     temperature: float = option(0.0, "Sampling", "0 always takes the likeliest token.", low=0, high=100)
     top_p: float = option(
@@ -17,10 +18,11 @@ class Sampling:
     seed: int = option(0, "Sampling", "Decides the draws.", low=0, high=2**32 - 1)
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
 
-    def __post_init__(self) -> None:
-        check_options(self)
+    IDLE: ClassVar = {"at --temperature 0": "top_p top_k seed"}
+
+    def _check(self) -> None:
         if not self.temperature:
-            refuse_unused(self, "at --temperature 0", "top_p", "top_k", "seed")
+            self.refuse_idle("at --temperature 0")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from codetune.files import read_json
 from codetune.models.tokenizer import FILES, OLDER_FILES
 from codetune.models.traits import DIALECT
 from codetune.network import is_url, limit_hub_waits, shown
-from codetune.shards.manifest import MANIFEST
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
 _SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json", DIALECT]
@@ -37,7 +36,9 @@ def looks_like_hub_id(name: str) -> bool:
 
 
 def is_shard_folder(name: str) -> bool:
-    return is_url(name) or all(Path(name, part).expanduser().exists() for part in (MANIFEST, "tokenizer"))
+    return is_url(name) or all(
+        Path(name, part).expanduser().exists() for part in ("manifest.json", "tokenizer")
+    )
 
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:

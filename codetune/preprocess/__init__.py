@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from codetune.preprocess.results import Forecast, Removal, Saving
-from codetune.preprocess.settings import NOWHERE, PreprocessSettings, RemoveSettings
+from codetune.preprocess.settings import CorpusSettings, PreprocessSettings, RemoveSettings
 from codetune.progress import OnProgress, ignore_progress
 
 if TYPE_CHECKING:
@@ -63,4 +63,4 @@ def measure_savings(
     from codetune.preprocess.savings import run
 
     named = [(names,) if isinstance(names, str) else tuple(names) for names in (sources, tokenizers)]
-    return run(PreprocessSettings(dataset=named[0], out=NOWHERE, limit=limit), named[1], on_progress)
+    return run(CorpusSettings(dataset=named[0], limit=limit), named[1], on_progress)

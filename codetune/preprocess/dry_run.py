@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from codetune.errors import CodetuneError
-from codetune.options import refuse_unused
 from codetune.preprocess.execution.disk import disk_for
 from codetune.preprocess.job import prepare_job, worker_count
 from codetune.preprocess.phases.map import Mapper
@@ -30,8 +29,9 @@ class _Sample:
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
-    refuse_unused(settings, "with --dry-run, which judges this machine", "cluster")
-    job = prepare_job(settings, open_sources(settings, on_progress, checksums=False))
+    settings.refuse_idle("with --dry-run, which judges this machine")
+    settings.warn_idle("with --dry-run")
+    job = prepare_job(settings, open_sources(settings, on_progress, checksums=False, out=settings.out))
     workers = worker_count(settings, job.sources)
     settings, tokenizer = job.settings, job.vocabulary.tokenizer
     mapper = Mapper(

@@ -19,7 +19,7 @@ from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.phases.map import records_of
 from codetune.preprocess.phases.plan import TRAIN, Planner
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.unit import Source
 from codetune.spy.grammar import PLACEHOLDERS
 
@@ -39,7 +39,7 @@ class _Tokens:
 
 
 def learn_idioms(
-    sources: list[Source], tokenizer: Tokenizer, passages: list[str], settings: PreprocessSettings
+    sources: list[Source], tokenizer: Tokenizer, passages: list[str], settings: CorpusSettings
 ) -> dict[str, str]:
     """Each idiom with the Python text that it stands for. There may be fewer than were asked for."""
     documents = _sample(sources, passages, settings)
@@ -76,7 +76,7 @@ def learn_idioms(
     return {idiom: _PLACEHOLDER.sub(lambda found: PLACEHOLDERS[found[0]], idiom) for idiom in idioms}
 
 
-def _sample(sources: list[Source], passages: list[str], settings: PreprocessSettings) -> list[Document]:
+def _sample(sources: list[Source], passages: list[str], settings: CorpusSettings) -> list[Document]:
     """Plans the start of each source as the run will, and takes training documents in a seeded order.
 
     More documents can only lower the threshold for validation, so none of these will be held out.

@@ -26,7 +26,7 @@ from codetune.shards.manifest import Manifest
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
-    sources = open_sources(settings, on_progress, checksums=True)
+    sources = open_sources(settings, on_progress, checksums=True, out=settings.out)
     with ExitStack() as stack:
         # Local workers do their imports while the tokenizer is fetched. They end before the lock is given up.
         locking = stack.enter_context(ExitStack())
@@ -41,10 +41,10 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
 
 def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress) -> Manifest:
     settings, tokenizer, identity = job.settings, job.vocabulary.tokenizer, job.identity()
-    if not settings.overwrite and (manifest := finished_already(settings.out, identity)):
+    if not settings.overwrite and (manifest := finished_already(settings, identity)):
         return manifest
     check_disk(disk_needed(job.sources, settings, tokenizer.size, workers.count()), settings)
-    recipe = _write_recipe(job, start_or_resume(settings.out, work, identity, settings.overwrite))
+    recipe = _write_recipe(job, start_or_resume(settings, work, identity))
 
     plan = map_and_plan(recipe, job.sources, workers, on_progress)
     windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]

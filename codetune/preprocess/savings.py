@@ -9,7 +9,7 @@ from codetune.errors import CodetuneError
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.results import Saving
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.open import open_sources
 from codetune.preprocess.vocabulary import find_tokenizer, prepare_vocabulary
 from codetune.progress import OnProgress, Progress
@@ -17,7 +17,7 @@ from codetune.progress import OnProgress, Progress
 _BATCH = 200
 
 
-def run(settings: PreprocessSettings, tokenizers: Sequence[str], on_progress: OnProgress) -> list[Saving]:
+def run(settings: CorpusSettings, tokenizers: Sequence[str], on_progress: OnProgress) -> list[Saving]:
     settings = settings.resolved("code")
     encoders = [
         [
@@ -40,7 +40,7 @@ def run(settings: PreprocessSettings, tokenizers: Sequence[str], on_progress: On
     return [Saving(name, documents, *count) for name, count in zip(tokenizers, counts, strict=True)]
 
 
-def _pairs(settings: PreprocessSettings, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
+def _pairs(settings: CorpusSettings, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
     sources = open_sources(settings, on_progress, checksums=False)
     total, done, read = sum(source.size for source in sources), 0, 0
     for unit in (unit for source in sources for unit in source.units()):

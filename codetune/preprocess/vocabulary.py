@@ -12,7 +12,7 @@ from codetune.errors import CodetuneError
 from codetune.models.files import ModelFiles, find_model, is_shard_folder
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.network import is_url
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.shards.folder import Place, local_files
 from codetune.shards.manifest import MANIFEST, TokenizerInfo
 from codetune.spy.grammar import PLACEHOLDERS
@@ -61,7 +61,7 @@ class Vocabulary:
         )
 
 
-def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
+def prepare_vocabulary(settings: CorpusSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
     name = settings.tokenizer or settings.model
     files = find_tokenizer(name) if settings.tokenizer else model
     vocabulary = Vocabulary(load_tokenizer(files.folder, name), files.stands_for)
@@ -78,7 +78,7 @@ def prepare_vocabulary(settings: PreprocessSettings, model: ModelFiles, kind: st
     return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary
 
 
-def _with_template(vocabulary: Vocabulary, settings: PreprocessSettings) -> Vocabulary:
+def _with_template(vocabulary: Vocabulary, settings: CorpusSettings) -> Vocabulary:
     """The tokenizer carries the template, and names the token that ends an answer as `eot_token`."""
     encoder = TextEncoder(vocabulary.tokenizer, fast=False)
     bos = "".join(str(encoder.reference.id_to_token(number)) for number in encoder.bos)

@@ -11,7 +11,7 @@ from typing import Any
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, write_text
 from codetune.models.runs import FINAL, METRICS, STATE, RunState, checkpoints_in, read_metrics, read_state
-from codetune.options import as_typed
+from codetune.options import first_change
 from codetune.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -57,19 +57,17 @@ def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
     return next((state.identity for state in states), {})
 
 
-def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
-    for name, value in now.identity.items():
-        if (old := before.identity.get(name, value)) != value:
-            unnamed = {
-                "shards": "other --shards",
-                "base": "other weights in --model",
-                "revision": "another --model",
-            }
-            difference = unnamed.get(name, f"{as_typed(name, old)}, and now has {as_typed(name, value)}")
-            raise CodetuneError(
-                f"{checkpoint} was trained with {difference}. Resume with the same, "
-                f"or start a new run from its weights with --model and another --out."
-            )
+def check_same_run(checkpoint: Path, before: RunState, now: RunState, settings: TrainSettings) -> None:
+    if change := first_change(before.identity, now.identity, settings):
+        unnamed = {
+            "shards": "other --shards",
+            "base": "other weights in --model",
+            "revision": "another --model",
+        }
+        raise CodetuneError(
+            f"{checkpoint} was trained with {unnamed.get(*change)}. Resume with the same, "
+            f"or start a new run from its weights with --model and another --out."
+        )
     if before.step > now.steps:
         raise CodetuneError(
             f"{checkpoint} is already past the run's {now.steps} steps. Raise --max-steps or --epochs."

@@ -121,6 +121,17 @@ def keep_token_ids_on_device(layer: Any) -> None:
 # DeepSpeed
 
 
+def full_shape(parameter: Any) -> torch.Size:
+    """ZeRO-3 leaves a parameter empty between its uses."""
+    return torch.Size(
+        _required(parameter, "ds_shape", "DeepSpeed") if is_partitioned(parameter) else parameter.shape
+    )
+
+
+def is_partitioned(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def fp32_fragment(parameter: Any) -> tuple[torch.Tensor, int]:
     """Under ZeRO 1 and 2: this rank's stretch of the parameter's flat fp32 weights, and where it starts."""
     if mapping := _required(parameter, "_hp_mapping", "DeepSpeed"):

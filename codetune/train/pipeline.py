@@ -86,7 +86,7 @@ def _first_state(plan: Plan, start: Start) -> RunState:
     state = RunState(plan.identity(), plan.hardware.devices, plan.steps)
     if start is None:
         return state
-    checkpoints.check_same_run(*start, state)
+    checkpoints.check_same_run(*start, state, plan.settings)
     log.info("Resuming from %s, at step %d of %d.", start[0], start[1].step, plan.steps)
     return replace(start[1], devices=state.devices, steps=state.steps)
 

@@ -3,19 +3,10 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from codetune.errors import UsageError
-from codetune.options import (
-    Count,
-    Interval,
-    Options,
-    flag,
-    option,
-    refuse_together,
-    refuse_unused,
-    required,
-)
+from codetune.options import Count, Interval, Options, flag, option, refuse_together, required
 
 Scheduler = Literal[
     "cosine",
@@ -103,6 +94,16 @@ class TrainSettings(Options):
 
     trainer_arg: tuple[str, ...] = option((), "The rest", "KEY=VALUE for another TrainingArguments field.")
 
+    IDLE: ClassVar = {
+        "without --lora-rank": "lora_alpha lora_dropout",
+        "with --lr-scheduler constant, unlike constant_with_warmup": "warmup",
+        "with one --shards": "weight",
+        "with --learning-rate 0": "new_token_rate",
+        "where no token is new to the model": "new_token_rate",
+        "on shards without validation rows": "keep_best eval_every",
+        "on shards made with --packing none": "cross_document_attention",
+    }
+
     def _check(self) -> None:
         if not self.shards or not all(self.shards):
             raise UsageError("--shards is empty. Name a folder that `codetune preprocess` wrote.")
@@ -123,17 +124,17 @@ class TrainSettings(Options):
         for pair in _EXCLUSIVE:
             refuse_together(self, *pair)
         if self.lora_rank is None:
-            refuse_unused(self, "without --lora-rank", "lora_alpha", "lora_dropout")
+            self.refuse_idle("without --lora-rank")
         if self.lr_scheduler == "constant" and self.warmup:
-            refuse_unused(self, "with --lr-scheduler constant, unlike constant_with_warmup", "warmup")
+            self.refuse_idle("with --lr-scheduler constant, unlike constant_with_warmup")
         if len(self.shards) == 1:
-            refuse_unused(self, "with one --shards", "weight")
+            self.refuse_idle("with one --shards")
         if (shape := _SHAPES.get(self.lr_scheduler)) and "lr_scheduler_kwargs" not in str(self.trainer_arg):
             raise UsageError(
                 f"--lr-scheduler {self.lr_scheduler} needs its shape. Add --trainer-arg 'lr_scheduler_kwargs={shape}'."
             )
         if self.learning_rate == 0:
-            refuse_unused(self, "with --learning-rate 0", "new_token_rate")
+            self.refuse_idle("with --learning-rate 0")
         if self.warmup_amount > 1 and self.warmup_amount % 1:
             raise UsageError(f"--warmup takes whole steps or a share below 1, not {self.warmup}.")
         if self.trust_remote_code and not self.model:

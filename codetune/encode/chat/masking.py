@@ -7,6 +7,7 @@ conversation is rendered again with a private character in that answer's place: 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken
@@ -17,14 +18,20 @@ from codetune.encode.chat.templates import RejectedError, render
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.document import Document
-from codetune.preprocess.settings import PreprocessSettings
 
 # From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
 _REAL, _SPELLED, _PLACE = 0x100000, 0x108000, "\U0010fffd"
 _PRIVATE = re.compile("[\U00100000-\U0010ffff]")
 _PLACEHOLDER: Message = {"role": "assistant", "content": _PLACE}
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
+
+
+class Example(NamedTuple):
+    ids: Array
+    mask: Array
+    source_bytes: int  # Of its trained answers.
+    characters: int
+    changes: list[str]
 
 
 class ChatEncoder:
@@ -55,38 +62,33 @@ class ChatEncoder:
         text = render(self._tokenizer, self._protected(Conversation(messages)), asking=True)
         return list(self._own_ids[self._encode(text)[0]].tolist())
 
-    def example(self, document: Document, settings: PreprocessSettings) -> tuple[Array, Array] | str:
-        """The ids and their mask, or the reason to drop the document."""
-        assert document.conversation
-        if _PRIVATE.search(document.text):
+    def example(
+        self, conversation: Conversation, place: str, row: int, *, truncate: bool, train_on_eos: bool
+    ) -> Example | str:
+        """A string is the reason to drop it. Raises RejectedError. `place` is for messages."""
+        if _PRIVATE.search(written := conversation.text()):
             return "untokenizable"
-        conversation, row = self._protected(document.conversation), settings.seq_length
-        try:
-            text = render(self._tokenizer, conversation)
-        except RejectedError as error:
-            document.location += f" ({error})"
-            return "rejected_by_template"
-        self._check_tools(conversation, text, document.location)
+        conversation = self._protected(conversation)
+        text = render(self._tokenizer, conversation)
+        self._check_tools(conversation, text, place)
         ids, offsets = self._encode(text)
         if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
             return "untokenizable"
-        if len(ids) > row and settings.too_long == "drop":
+        if len(ids) > row and not truncate:
             return "too_long"
         is_cut, ids, (starts, stops) = len(ids) > row, ids[:row], offsets[:row].T
         mask = np.zeros(len(ids), bool)
-        document.source_bytes, document.characters = 0, int(stops[-1])
-        for start, end, end_of_turn in self._answers(conversation, text, document.location):
-            if start >= document.characters:
+        source_bytes, characters = 0, int(stops[-1])
+        for start, end, end_of_turn in self._answers(conversation, text, place):
+            if start >= characters:
                 break
-            if end_of_turn == end and settings.train_on_eos:
+            if end_of_turn == end and train_on_eos:
                 raise CodetuneError(
-                    f"The {self._name} puts no control token after an answer of {document.location}, so the model "
+                    f"The {self._name} puts no control token after an answer of {place}, so the model "
                     "would not stop there. Pass a --template for this tokenizer, or --no-train-on-eos."
                 )
-            mask |= (stops > start) & (starts < (end_of_turn if settings.train_on_eos else end))
-            document.source_bytes += len(
-                self._as_written(text[start : min(end, document.characters)]).encode()
-            )
+            mask |= (stops > start) & (starts < (end_of_turn if train_on_eos else end))
+            source_bytes += len(self._as_written(text[start : min(end, characters)]).encode())
         if not mask[1:].any():
             return "prompt_too_long" if is_cut else "no_answer"
         changes = {
@@ -94,10 +96,10 @@ class ChatEncoder:
             "altered_by_template": any(
                 str(m.get(key, "")).strip() not in text for m in conversation.messages for key in _SAID
             ),
-            "altered_by_tokenizer": self._text.alters(document.text.replace("\x1e", "")),
+            "altered_by_tokenizer": self._text.alters(written.replace("\x1e", "")),
         }
-        document.changes += [name for name, applies in changes.items() if applies]
-        return self._own_ids[ids].astype(self._text.dtype), mask
+        made = [name for name, applies in changes.items() if applies]
+        return Example(self._own_ids[ids].astype(self._text.dtype), mask, source_bytes, characters, made)
 
     def _check_tools(self, conversation: Conversation, text: str, place: str) -> None:
         """Many templates pass over them in silence, and an answer would be trained without its grounds."""

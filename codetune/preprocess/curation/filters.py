@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.spy.literals import lift
 
 _ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
@@ -17,11 +17,11 @@ _GENERATED = re.compile(
 _LITERAL = re.compile(r'(^[ \t]*[rRuU]?"(?=[ \t]*(?:#|\r?$))|#)|"', re.MULTILINE)
 
 
-def low_quality(text: str, settings: PreprocessSettings) -> str | None:
+def low_quality(text: str, settings: CorpusSettings) -> str | None:
     return _long_lines(text, settings) or _few_letters(text, settings) or _generated(text, settings)
 
 
-def comment_share(python: str, settings: PreprocessSettings) -> str | None:
+def comment_share(python: str, settings: CorpusSettings) -> str | None:
     """Of the characters, in comments and in strings that have their lines to themselves, as docstrings do."""
     if (settings.min_comment_share, settings.max_comment_share) == (0, 1):
         return None
@@ -39,7 +39,7 @@ def is_allowed(licenses: list[str] | None, allowed: tuple[str, ...]) -> bool:
     return bool(licenses) and all(name.strip().lower() in names for name in licenses or ())
 
 
-def _long_lines(text: str, settings: PreprocessSettings) -> str | None:
+def _long_lines(text: str, settings: CorpusSettings) -> str | None:
     if text.isascii() and "\r" not in text:  # Most files, for which no list of lines need be made.
         breaks = np.flatnonzero(np.frombuffer(f"\n{text.removesuffix(chr(10))}\n".encode(), np.uint8) == 10)
         lines = len(breaks) - 1
@@ -54,13 +54,13 @@ def _long_lines(text: str, settings: PreprocessSettings) -> str | None:
     return "long_mean_line" if total > settings.amount("max_mean_line_length") * lines else None
 
 
-def _few_letters(text: str, settings: PreprocessSettings) -> str | None:
+def _few_letters(text: str, settings: CorpusSettings) -> str | None:
     needed, data = settings.amount("min_alphanumeric") * len(text), text.encode()
     enough_in_ascii = len(data) - len(data.translate(None, _ALPHANUMERIC)) >= needed
     return None if enough_in_ascii or sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
 
 
-def _generated(text: str, settings: PreprocessSettings) -> str | None:
+def _generated(text: str, settings: CorpusSettings) -> str | None:
     """By what its first five lines say."""
     head = _HEAD.match(text)[0].lower()  # type: ignore[index]
     says_so = "generated" in head and any(map(_GENERATED.search, head.splitlines()))

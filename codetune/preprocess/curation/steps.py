@@ -12,7 +12,7 @@ from codetune.preprocess.curation.rewrite import rewrite
 from codetune.preprocess.dedup import minhash
 from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON, canonical, language_of_path
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.patterns import patterns
 from codetune.spy.syntax import is_python
 
@@ -20,11 +20,11 @@ _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
 
 
 def curate(
-    documents: list[Document], settings: PreprocessSettings, benchmarks: Benchmarks | None, held_out: bool
+    documents: list[Document], settings: CorpusSettings, benchmarks: Benchmarks | None, held_out: bool
 ) -> list[Document]:
     """Marks each of `documents` that is dropped, and returns the others."""
 
-    def passing(step: Callable[[Document, PreprocessSettings], str | None]) -> list[Document]:
+    def passing(step: Callable[[Document, CorpusSettings], str | None]) -> list[Document]:
         for document in kept:
             document.dropped = step(document, settings)
         return [document for document in kept if not document.dropped]
@@ -45,7 +45,7 @@ def curate(
     return passing(rewrite)
 
 
-def _identify(document: Document, settings: PreprocessSettings) -> str | None:
+def _identify(document: Document, settings: CorpusSettings) -> str | None:
     """Removes the line of metadata with which starcoderdata opens half of its files, and hashes the rest."""
     if found := _METADATA_LINE.match(document.text):
         document.change(document.text[found.end() :], "metadata_line_removed")
@@ -61,7 +61,7 @@ def _identify(document: Document, settings: PreprocessSettings) -> str | None:
     return "too_large" if len(data) > settings.max_document_bytes else None
 
 
-def _screen(document: Document, settings: PreprocessSettings) -> str | None:
+def _screen(document: Document, settings: CorpusSettings) -> str | None:
     wanted = canonical(settings.language) if settings.language else None
     named = canonical(document.language or "") or language_of_path(document.path or "")
     document.language = named or wanted
@@ -82,7 +82,7 @@ def _screen(document: Document, settings: PreprocessSettings) -> str | None:
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
-def _draw_lots(document: Document, settings: PreprocessSettings, held_out: bool) -> str | None:
+def _draw_lots(document: Document, settings: CorpusSettings, held_out: bool) -> str | None:
     """From the curated text, so that files that differ only in a secret are copies and get the same lots."""
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:

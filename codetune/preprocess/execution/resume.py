@@ -8,8 +8,9 @@ from typing import Any
 from codetune import __version__
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of, write_text
-from codetune.options import as_typed
+from codetune.options import first_change
 from codetune.preprocess.execution.scratch import Scratch
+from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards import destination
 from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manifest
@@ -20,9 +21,9 @@ log = logging.getLogger(__name__)
 Identity = dict[str, Any]  # The manifest's fields that are known before any work: all that decides the bytes.
 
 
-def finished_already(out: Path, identity: Identity) -> Manifest | None:
+def finished_already(settings: PreprocessSettings, identity: Identity) -> Manifest | None:
     """The manifest, if this very run is complete. Refuses a folder that another run made."""
-    if not (out / MANIFEST).exists():
+    if not ((out := settings.out) / MANIFEST).exists():
         return None
     manifest = read_manifest(out)
     if manifest.parent:
@@ -30,7 +31,10 @@ def finished_already(out: Path, identity: Identity) -> Manifest | None:
             f"{out} was made by `codetune remove`, and this would undo that. Choose another --out."
         )
     _refuse_change(
-        out, "was made with", _plain({name: getattr(manifest, name) for name in identity}), _plain(identity)
+        settings,
+        "was made with",
+        _plain({name: getattr(manifest, name) for name in identity}),
+        _plain(identity),
     )
     for path, (sha256, _) in manifest.listing.items():
         if not (out / path).exists() or (path != CARD and sha256_of(out / path) != sha256):
@@ -41,19 +45,19 @@ def finished_already(out: Path, identity: Identity) -> Manifest | None:
     return manifest
 
 
-def start_or_resume(out: Path, work: Path, identity: Identity, overwrite: bool) -> Scratch:
+def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity) -> Scratch:
     """Unfinished work of this very run is kept, also with `overwrite`, so that the same command carries on.
 
     The scratch folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
     """
-    wanted, note = _plain(identity) | {"codetune version": __version__}, work / "run.json"
+    wanted, note, out = _plain(identity) | {"codetune version": __version__}, work / "run.json", settings.out
     scratch = Scratch(work / hash_lines([json.dumps(wanted)])[:16])
     before = json.loads(note.read_bytes()) if note.exists() and any(work.glob("*/units/*.records")) else None
     if before == wanted and not (out / MANIFEST).exists():
         log.info("Carrying on with the unfinished work in %s.", out)
         return scratch
-    if before and not overwrite:
-        _refuse_change(out, "holds unfinished work with", before, wanted)
+    if before and not settings.overwrite:
+        _refuse_change(settings, "holds unfinished work with", before, wanted)
     destination.clear(out)
     write_text(note, json.dumps(wanted))
     return scratch
@@ -68,20 +72,14 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _refuse_change(out: Path, state: str, before: dict[str, Any], now: dict[str, Any]) -> None:
-    settings = [
-        name for name, value in now["settings"].items() if before["settings"].get(name, value) != value
-    ]
+def _refuse_change(settings: PreprocessSettings, state: str, before: Identity, now: Identity) -> None:
     others = [name for name in now if name != "settings" and before.get(name) != now[name]]
-    if settings:
-        name = settings[0]
-        difference = (
-            f"{as_typed(name, before['settings'][name])}, and now has {as_typed(name, now['settings'][name])}"
-        )
+    if change := first_change(before["settings"], now["settings"], settings):
+        difference = change[1]
     elif others:
         difference = "other source data" if "sources" in others else f"another {others[0]}"
     else:
         return
     raise CodetuneError(
-        f"{out} {state} {difference}. Pass --overwrite to start again, or choose another --out."
+        f"{settings.out} {state} {difference}. Pass --overwrite to start again, or choose another --out."
     )

@@ -9,14 +9,15 @@ import pyarrow as pa
 
 from codetune.arrays import Array
 from codetune.encode.chat.masking import ChatEncoder
-from codetune.encode.fim import Infiller
+from codetune.encode.chat.templates import RejectedError
+from codetune.encode.fim import FimOptions, Infiller
 from codetune.encode.text import TextEncoder
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, Recipe, write_array
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.unit import Unit
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
@@ -40,7 +41,7 @@ def map_unit(recipe: Recipe, number: int, unit: Unit) -> None:
 class Mapper:
     def __init__(
         self,
-        settings: PreprocessSettings,
+        settings: CorpusSettings,
         tokenizer: Tokenizer,
         passages: list[str],
         template_name: str | None,
@@ -57,6 +58,7 @@ class Mapper:
             )
         self._chat = ChatEncoder(tokenizer, template_name) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
+        self._fim = FimOptions(settings.fim_rate, settings.fim_spm_rate, settings.seed, settings.seq_length)
         self._benchmarks = Benchmarks(passages) if passages else None
 
     def map(self, unit: Unit) -> Mapped:
@@ -81,7 +83,9 @@ class Mapper:
                 continue
             if encoder.alters(document.text):
                 document.changes.append("altered_by_tokenizer")
-            if self._infiller and (examples := self._infiller.examples(document, ids, self._settings)):
+            if self._infiller and (
+                examples := self._infiller.examples(document.text, len(ids), document.key, self._fim)
+            ):
                 document.changes.append("fim")
                 parts += examples
                 document.lengths = tuple(map(len, examples))
@@ -91,15 +95,23 @@ class Mapper:
         return parts
 
     def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
-        tokens, masks = [], []
+        tokens, masks, settings = [], [], self._settings
+        options = {"truncate": settings.too_long == "truncate", "train_on_eos": settings.train_on_eos}
         for document in documents:
-            example = chat.example(document, self._settings)
+            assert document.conversation
+            try:
+                example = chat.example(
+                    document.conversation, document.location, settings.seq_length, **options
+                )
+            except RejectedError as error:
+                document.location, example = f"{document.location} ({error})", "rejected_by_template"
             if isinstance(example, str):
                 document.dropped = example
-            else:
-                tokens.append(example[0])
-                masks.append(example[1])
-                document.lengths = (len(example[0]),)
+                continue
+            tokens.append(example.ids)
+            masks.append(example.mask)
+            document.lengths, document.changes = (len(example.ids),), document.changes + example.changes
+            document.source_bytes, document.characters = example.source_bytes, example.characters
         return tokens, masks
 
     def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:

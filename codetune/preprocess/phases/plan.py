@@ -13,7 +13,7 @@ import pyarrow as pa
 from codetune.arrays import Array
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.settings import CorpusSettings
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
 FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled")
@@ -53,7 +53,7 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, settings: PreprocessSettings) -> None:
+    def __init__(self, settings: CorpusSettings) -> None:
         self.is_full = False  # The limit or the budget is reached, so no more units are wanted.
         self.read = 0  # Documents, apart from those of --validation-dataset.
         self._settings = settings

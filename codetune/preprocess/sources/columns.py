@@ -12,8 +12,8 @@ from codetune.errors import CodetuneError
 from codetune.options import changed
 from codetune.preprocess.curation.secrets import redact
 from codetune.preprocess.document import Document
-from codetune.preprocess.settings import CHAT_COLUMNS, PreprocessSettings
 from codetune.preprocess.sources.conversations import read_conversation
+from codetune.preprocess.sources.options import CHAT_COLUMNS, SourceOptions
 from codetune.preprocess.sources.unit import Layout
 
 WHOLE_RECORD = "\0"  # As the text column: each document's text is then its whole record, in JSON.
@@ -83,7 +83,7 @@ class Columns:
         return document
 
 
-def find_columns(names: Iterable[str], file: str, settings: PreprocessSettings) -> Columns:
+def find_columns(names: Iterable[str], file: str, settings: SourceOptions) -> Columns:
     header = _Header(list(names), file)
     if settings.text_column == WHOLE_RECORD:
         return Columns({str(number): name for number, name in enumerate(header.names)}, None, [])
@@ -130,7 +130,7 @@ class _Header:
         raise CodetuneError(f"{self.file} {problem}; its columns are: {_listed(self.names)}. {cure}.")
 
 
-def _content_roles(header: _Header, settings: PreprocessSettings) -> dict[str, str]:
+def _content_roles(header: _Header, settings: SourceOptions) -> dict[str, str]:
     if settings.text_column:
         return {"text": header.named(settings.text_column)}
     if settings.messages_column:

@@ -10,9 +10,9 @@ from huggingface_hub import HfApi, HfFileSystem, RepoFolder, errors
 from codetune.errors import CodetuneError, first_line
 from codetune.network import limit_hub_waits
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, PYTHON, canonical
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.formats import records
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import choose_split, holds_records
 from codetune.preprocess.sources.unit import Source
@@ -21,7 +21,7 @@ from codetune.shards import manifest
 log = logging.getLogger(__name__)
 
 
-def open_hub(name: str, split: str, settings: PreprocessSettings) -> Source:
+def open_hub(name: str, split: str, settings: SourceOptions) -> Source:
     page = f"https://huggingface.co/datasets/{name}"
     try:
         return _open(name, split, page, settings)
@@ -45,7 +45,7 @@ def open_hub(name: str, split: str, settings: PreprocessSettings) -> Source:
         ) from error
 
 
-def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Source:
+def _open(name: str, split: str, page: str, settings: SourceOptions) -> Source:
     limit_hub_waits()
     api = HfApi()
     api.auth_check(name, repo_type="dataset")
@@ -90,7 +90,7 @@ def _open(name: str, split: str, page: str, settings: PreprocessSettings) -> Sou
     )
 
 
-def _language_folder(api: HfApi, name: str, commit: str, settings: PreprocessSettings) -> str | None:
+def _language_folder(api: HfApi, name: str, commit: str, settings: SourceOptions) -> str | None:
     """In a dataset with one folder for each language, at its top or under data/, the folder to read."""
 
     def folders(path: str | None) -> dict[str, str]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.files import read_json, sha256_of
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, language_of_path
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats import code_files, records
 from codetune.preprocess.sources.formats.notebooks import is_notebook
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
@@ -28,13 +28,13 @@ def is_local(name: str) -> bool:
 
 
 def open_local(
-    name: str, split: str, settings: PreprocessSettings, on_checksums: OnProgress | None
+    name: str, split: str, settings: SourceOptions, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
     """Without `on_checksums` to report to, none are taken."""
     path = Path(name).expanduser()
     if all((path / part).exists() for part in SHARD_FOLDER_PARTS):
         raise CodetuneError(f"{name} is already a shard folder. Pass it to `codetune train --shards`.")
-    if not (files := _list(path, split, settings)):
+    if not (files := _list(path, split, settings, out and out.resolve())):
         raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")
     wanted = path_filter(settings)
     if not (files := [file for file in files if wanted(file.name)]):
@@ -106,12 +106,12 @@ def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[Loca
     return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), p.stat().st_size) for p in paths]
 
 
-def _list(path: Path, role: str, settings: PreprocessSettings) -> list[LocalFile]:
+def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> list[LocalFile]:
     if path.is_dir():
         folder = path / (settings.data_dir or "")
         if not folder.is_dir():
             raise CodetuneError(f"{path} has no folder {settings.data_dir}. Check --data-dir.")
-        if folder.resolve() == settings.out.resolve():
+        if folder.resolve() == out:
             raise CodetuneError(
                 f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}."
             )
@@ -119,7 +119,7 @@ def _list(path: Path, role: str, settings: PreprocessSettings) -> list[LocalFile
             (folder / n).exists() for n in ("state.json", "dataset_info.json")
         ):
             return _saved_dataset(folder, folder, role, settings.split)
-        return list(walk(folder, settings.out))
+        return list(walk(folder, out))
     if path.is_file():
         return [LocalFile(str(path.absolute()), printable(path.name), path.stat().st_size)]
     if path.exists():
@@ -133,14 +133,14 @@ def _list(path: Path, role: str, settings: PreprocessSettings) -> list[LocalFile
         if match.is_file():
             files.setdefault(name, LocalFile(str(match.absolute()), name, match.stat().st_size))
         elif match.is_dir() and "**" not in path.parts:
-            for file in walk(match, settings.out):
+            for file in walk(match, out):
                 inner = f"{name}/{file.name}"
                 files[inner] = file._replace(name=inner, name_in_repo=file.name_in_repo + len(name) + 1)
     return list(files.values())
 
 
 def _content_hash(
-    files: list[LocalFile], are_data: bool, settings: PreprocessSettings, on_progress: OnProgress
+    files: list[LocalFile], are_data: bool, settings: SourceOptions, on_progress: OnProgress
 ) -> str:
     """Reads every byte that can matter, so that an edit is noticed even if size and time stay the same."""
 

@@ -11,11 +11,10 @@ import orjson
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import looks_like_hub_id
 from codetune.network import is_url, shown
-from codetune.options import refuse_unused
-from codetune.preprocess.settings import CHAT_COLUMNS, NOWHERE, PreprocessSettings
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.local import is_local, open_local
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress
 from codetune.units import size_text
@@ -24,30 +23,36 @@ log = logging.getLogger(__name__)
 
 
 def open_sources(
-    settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool, role: str = "train"
+    settings: SourceOptions,
+    on_progress: OnProgress,
+    *,
+    checksums: bool,
+    role: str = "train",
+    out: Path | None = None,
 ) -> list[Source]:
-    """The validation source comes first, so that its documents are the copies that stay. `role` is --dataset's."""
+    """The validation source comes first, so that its documents are the copies that stay.
+
+    `role` is --dataset's. `out` is passed over where it lies in a source.
+    """
     names = [name for entry in settings.dataset for name in _separated(entry)]
     if not names:
         raise UsageError("--dataset is empty. Name a Hub dataset, a file or a folder.")
     if all(is_local(name) or is_url(name) for name in names):
-        refuse_unused(settings, "without a Hub dataset", "subset", "revision")
+        settings.refuse_idle("without a Hub dataset")
         if not any(Path(name).expanduser().is_dir() for name in names):
-            refuse_unused(settings, "without a Hub dataset or a folder", "data_dir")
+            settings.refuse_idle("without a Hub dataset or a folder")
     named = [(name, "validation") for name in _separated(settings.validation_dataset or "")]
     named += [(name, role) for name in names]
     sources, on_checksums = [], on_progress if checksums else None
     for name, split in named:
         own = settings if name in names else _apart(name, settings)
-        sources.append(_measured(_open(name, split, own, on_checksums)))
+        sources.append(_measured(_open(name, split, own, on_checksums, out)))
     if not any(source.has_splits for source in sources[-len(names) :]):
-        refuse_unused(settings, "without a Hub dataset or a folder of splits", "split")
+        settings.refuse_idle("without a Hub dataset or a folder of splits")
     if not any(source.has_text for source in sources):
-        refuse_unused(settings, "on parquet and Arrow", "encoding")
+        settings.refuse_idle("on parquet and Arrow")
     if not any(source.holds_records for source in sources):
-        refuse_unused(
-            settings, "on source files, which have no columns", "text_column", "license", *CHAT_COLUMNS
-        )
+        settings.refuse_idle("on source files, which have no columns")
     kinds = {source.kind: source for source in sources if source.documents_per_byte}
     if len(kinds) > 1:
         raise CodetuneError(
@@ -64,8 +69,8 @@ def open_sources(
 
 def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
     """Every record of a small source, such as a benchmark. None may be unreadable."""
-    settings = PreprocessSettings(dataset=(name,), out=NOWHERE, text_column=WHOLE_RECORD, split=split)
-    source, records = _open(name, "train", settings, None), []
+    settings = SourceOptions(dataset=(name,), text_column=WHOLE_RECORD, split=split)
+    source, records = _open(name, "train", settings, None, None), []
     for document in (document for unit in source.units() for document in unit.documents()):
         if document.dropped:
             raise CodetuneError(
@@ -82,15 +87,17 @@ def _separated(entry: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _apart(name: str, settings: PreprocessSettings) -> PreprocessSettings:
+def _apart(name: str, settings: SourceOptions) -> SourceOptions:
     """For a validation source of its own, to which the options that choose a part of --dataset do not apply."""
     settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
     return replace(settings, include=(), exclude=()) if format_of(shown(name)) else settings
 
 
-def _open(name: str, split: str, settings: PreprocessSettings, on_checksums: OnProgress | None) -> Source:
+def _open(
+    name: str, split: str, settings: SourceOptions, on_checksums: OnProgress | None, out: Path | None
+) -> Source:
     if is_local(name):
-        return open_local(name, split, settings, on_checksums)
+        return open_local(name, split, settings, on_checksums, out)
     if is_url(name):
         from codetune.preprocess.sources.urls import open_url
 

@@ -22,7 +22,7 @@ class LocalFile(NamedTuple):
     name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
 
 
-def walk(root: Path, out: Path) -> Iterator[LocalFile]:
+def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
     """Skips what .gitignore names, hidden entries, virtual environments, shard folders, and links to folders."""
     root = root.resolve()
     checkout = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
@@ -34,7 +34,7 @@ def walk(root: Path, out: Path) -> Iterator[LocalFile]:
     ]
     if _is_ignored(f"{root}/", rules):  # The user named it, so the rules that hide all of it do not apply.
         rules = []
-    yield from _walk(root, "", rules, printable(checkout.name), 0, out.resolve())
+    yield from _walk(root, "", rules, printable(checkout.name), 0, out)
 
 
 def printable(name: str) -> str:
@@ -43,7 +43,7 @@ def printable(name: str) -> str:
 
 
 def _walk(
-    folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int, out: Path
+    folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int, out: Path | None
 ) -> Iterator[LocalFile]:
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}

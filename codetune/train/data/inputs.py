@@ -8,7 +8,6 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model, looks_like_hub_id
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.models.traits import Dialect, read_dialect
-from codetune.options import refuse_unused
 from codetune.shards.folder import Place, local_files
 from codetune.shards.manifest import Manifest
 from codetune.shards.verify import checked_tokenizer
@@ -72,7 +71,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         )
     inputs = Inputs(folders, model, model_tokenizer, tokenizer)
     if not inputs.new_ids:
-        refuse_unused(settings, "where no token is new to the model", "new_token_rate")
+        settings.refuse_idle("where no token is new to the model")
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
@@ -107,7 +106,9 @@ def _open_folders(settings: TrainSettings) -> list[Folder]:
             label = f"{label}-{len(folders) + 1}"
         folders.append(Folder(label, place, path, manifest, checked_tokenizer(path, manifest)))
     if not any(folder.manifest.splits["validation"].rows for folder in folders):
-        refuse_unused(settings, "on shards without validation rows", "keep_best", "eval_every")
+        settings.refuse_idle("on shards without validation rows")
+    if all(folder.manifest.settings.get("packing") == "none" for folder in folders):
+        settings.warn_idle("on shards made with --packing none")
     return folders
 
 

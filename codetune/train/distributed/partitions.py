@@ -10,7 +10,7 @@ from codetune.train import compat
 
 def gathered(parameter: Any) -> AbstractContextManager[Any]:
     """Inside this, ZeRO-3's parameter is whole, and what the first rank writes into it is kept."""
-    if not hasattr(parameter, "ds_id"):
+    if not compat.is_partitioned(parameter):
         return nullcontext()
     import deepspeed
 
@@ -22,7 +22,7 @@ def exact_rows(parameter: Any, rows: slice, zero: int) -> torch.Tensor:
     """A copy of the fp32 weights that the optimiser updates. ZeRO keeps those apart from the ones in use."""
     if not zero:
         return torch.clone(parameter.data[rows])
-    shape = getattr(parameter, "ds_shape", parameter.shape)
+    shape = compat.full_shape(parameter)
     own, there, here = _own_part(parameter, rows, zero)
     values = torch.zeros(len(range(shape[0])[rows]), shape[1], dtype=torch.float32, device=_device())
     values.view(-1)[here] = own[there]
@@ -55,7 +55,7 @@ def _own_part(parameter: Any, rows: slice, zero: int) -> tuple[torch.Tensor, sli
         offset = torch.distributed.get_rank() * len(own)
     else:
         own, offset = compat.fp32_fragment(parameter)
-    height, width = getattr(parameter, "ds_shape", parameter.shape)
+    height, width = compat.full_shape(parameter)
     first, last = (row * width for row in rows.indices(height)[:2])
     start, end = max(first, offset), min(last, offset + len(own))
     if start >= end:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from codetune.train import compat
 from codetune.train.data.batches import Batch
 
 
@@ -23,7 +24,7 @@ class Flops:
         outside = {id(weight) for layer in ends for weight in layer.parameters()}
         per_token = 0.0
         for weight in model.parameters():
-            shape = getattr(weight, "ds_shape", weight.shape)
+            shape = compat.full_shape(weight)
             if len(shape) > 1 and id(weight) not in outside:
                 # A stack of matrices holds all experts, of which a token meets a few.
                 used = getattr(config, "num_experts_per_tok", 0) / shape[0] if len(shape) == 3 else 0
@@ -47,4 +48,4 @@ class Flops:
 
 
 def _flops_of(weight: Any) -> int:
-    return int(getattr(weight, "ds_numel", weight.numel())) * (6 if weight.requires_grad else 4)
+    return compat.full_shape(weight).numel() * (6 if weight.requires_grad else 4)

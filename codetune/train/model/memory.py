@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM
 
 from codetune.train.model.build import load_config
 from codetune.train.plan import Plan
-from codetune.train.step.loss import LOGITS_AT_ONCE
+
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # At 10 bytes each; compiled, at 4.
 
 
 def memory_per_device(plan: Plan) -> int:

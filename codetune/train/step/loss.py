@@ -18,11 +18,11 @@ from torch.nn import functional
 
 from codetune.arrays import Array
 from codetune.train.data.batches import IGNORED
+from codetune.train.model.memory import LOGITS_AT_ONCE
 from codetune.train.step.device import to_device
 
 Forward = Callable[..., Any]
 
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # At 10 bytes each; compiled, at 4.
 
 _ALIGNMENT = 64  # Tensor cores are far slower on other widths, such as SPy's 49,226.
 

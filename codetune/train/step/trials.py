@@ -153,7 +153,7 @@ class Trials:
         weights = [
             weight
             for weight in dict.fromkeys(weight for part in parts for weight in part.parameters())
-            if weight.requires_grad and len(getattr(weight, "ds_shape", weight.shape)) > 1
+            if weight.requires_grad and len(compat.full_shape(weight)) > 1
         ]
         # Asking for the first trained weights too takes the pass through every layer.
         first = [weight for weight in self.model.parameters() if weight.requires_grad][:1]

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from codetune.preprocess.document import Document
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.columns import find_columns
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats.parquet import BATCH_ROWS, documents_of
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import Chunk, in_chunks
 
 
-def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
     with (
         file.errors_named(),
         pa.memory_map(file.url) if file.is_local else io.BufferedReader(file.open()) as stream,

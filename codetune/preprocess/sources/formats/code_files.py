@@ -11,15 +11,15 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON, language_of_path
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.formats import notebooks
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.preprocess.sources.walking import LocalFile
 
 
-def chunks(files: list[LocalFile], settings: PreprocessSettings) -> Iterator[Chunk]:
+def chunks(files: list[LocalFile], settings: SourceOptions) -> Iterator[Chunk]:
     start = size = 0
     for end, file in enumerate(files, 1):
         size += file.size
@@ -28,15 +28,15 @@ def chunks(files: list[LocalFile], settings: PreprocessSettings) -> Iterator[Chu
             start, size = end, 0
 
 
-def largest_file(file: LocalFile, settings: PreprocessSettings) -> int:
+def largest_file(file: LocalFile, settings: SourceOptions) -> int:
     return notebooks.LARGEST if notebooks.is_notebook(file.name) else settings.max_document_bytes
 
 
-def _read_all(files: list[LocalFile], settings: PreprocessSettings) -> list[Document]:
+def _read_all(files: list[LocalFile], settings: SourceOptions) -> list[Document]:
     return [_read(file, settings) for file in files]
 
 
-def _read(file: LocalFile, settings: PreprocessSettings) -> Document:
+def _read(file: LocalFile, settings: SourceOptions) -> Document:
     document = Document(file.name, repo=file.repo, path=file.name[file.name_in_repo :])
     if format_of(file.name):
         document.dropped = "data_file"

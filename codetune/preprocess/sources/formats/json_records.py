@@ -13,10 +13,10 @@ import orjson
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats.json_array import elements
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import UNIT_BYTES, Chunk, fed, in_chunks
 
 Numbered = Iterable[tuple[int, bytes | None]]  # Each record's line and text; None for one that is too large.
@@ -25,7 +25,7 @@ _RECORDS_FOR_COLUMNS = 200
 _SPANS_LINES = re.compile(rb'\s*(?:\[\s*[\[\]{"n]|\{\s*\n)')
 
 
-def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
     longest = 6 * settings.max_document_bytes + UNIT_BYTES  # JSON spells a byte in up to six.
     with file.text() as (text, stored):
         if not _SPANS_LINES.match(text.peek(1)):
@@ -39,7 +39,7 @@ def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
 
 
 def _of_lines(
-    text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: PreprocessSettings
+    text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceOptions
 ) -> Iterator[Chunk]:
     columns, line, reported = None, 1, 0
     offset = text.tell() if file.is_plain else 0
@@ -88,7 +88,7 @@ def _record(text: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _columns(numbered: Numbered, file: DataFile, settings: PreprocessSettings) -> Columns:
+def _columns(numbered: Numbered, file: DataFile, settings: SourceOptions) -> Columns:
     records = itertools.islice(
         filter(None, (text and _record(text) for _, text in numbered)), _RECORDS_FOR_COLUMNS
     )

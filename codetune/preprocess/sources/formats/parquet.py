@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from codetune.preprocess.document import Document
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
+from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, in_chunks
 
 _LARGEST_GROUP = 8 * UNIT_BYTES  # A larger row group is read here in parts, so that all workers share it.
 BATCH_ROWS = 64
 
 
-def chunks(file: DataFile, settings: PreprocessSettings) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
     with file.errors_named():
         metadata = _metadata(file)
         columns = find_columns(metadata.schema.to_arrow_schema().names, file.name, settings)
