@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-def ends(lengths: Array) -> Array:
+def offsets(lengths: Array) -> Array:
     """Offsets for `lengths`: 0, then each running total."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 

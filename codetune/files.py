@@ -1,4 +1,4 @@
-"""Writing that a crash cannot leave half done, locks and checksums."""
+"""Atomic writes, locks and checksums."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Clients for URLs, set up so that no wait is endless, and what to make of their failures."""
+"""fsspec filesystems with timeouts and retries, and their errors as CodetuneError."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ def is_web_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
-def shown(name: str) -> str:
+def redact_url(name: str) -> str:
     """A URL without the parts that may hold a credential."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
 
@@ -44,11 +44,11 @@ def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         raise CodetuneError(
-            f"{shown(url)} needs another package ({error}). For s3://, install codetune's extra, [s3]."
+            f"{redact_url(url)} needs another package ({error}). For s3://, install codetune's extra, [s3]."
         ) from error
     except ValueError as error:
         raise CodetuneError(
-            f"{shown(url)} is no URL that fsspec knows. Try s3://, hf:// or https://."
+            f"{redact_url(url)} is no URL that fsspec knows. Try s3://, hf:// or https://."
         ) from error
     return filesystem, path
 

@@ -1,4 +1,4 @@
-"""How long-running work tells its caller where it is, without printing."""
+"""The progress callback, so that only the command line prints."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Amounts as people write and read them."""
+"""Parses and formats counts, sizes and durations."""
 
 from decimal import Decimal
 

@@ -1,5 +1,7 @@
 """Runs what the docs show. The Hub's names in them are local folders here, with a tiny model and corpus."""
 
+import ast
+import itertools
 import os
 import re
 import shlex
@@ -102,10 +104,45 @@ def shell(project, codetune, request):
     return run
 
 
+def check_output(line, out):
+    """What each command printed, against the files that it read or wrote."""
+    _, command, *words = shlex.split(line.replace("/data/", ""), comments=True)
+    value = dict(itertools.pairwise(words)).get
+    if command == "preprocess":
+        rows = tiny.Folder(value("--out")).rows()
+        assert f"{sum(len(row['input_ids']) for row in rows):,} tokens in {len(rows):,} row" in out
+    elif command == "train" and "--dry-run" in words:
+        assert re.search(r"Memory per device +about \d", out)
+        assert not Path("checkpoints").exists()
+    elif command == "train":
+        run = Run(value("--out", "checkpoints"))
+        assert re.search(rf"Steps +{run.lines[-1]['step']}\n", out)
+        assert (run.final / "model.safetensors").exists()
+    elif command == "generate":
+        assert out.startswith(value("--prompt")) == value("--prompt").startswith("def ")
+        assert value("--suffix", "\n") in out
+    elif command == "evaluate":
+        assert re.search(
+            r"Bits per byte.*\n.* \d\.\d{4} " if value("--dataset") else r"pass@1.*\n.* 0\.0% ", out
+        )
+    elif command == "remove":
+        assert {row["repo"] for row in tiny.Folder(value("--out")).ledger} == {"a/b"}
+    elif "decode" in words:
+        assert ast.dump(ast.parse(out)) == ast.dump(ast.parse(Path("app.py").read_text()))
+    elif "--show" in words:
+        assert re.search(r"Give \d+\..*⟦# Note", out, re.DOTALL)
+    elif command == "inspect":
+        assert tiny.Folder("shards").manifest["fingerprint"] in out
+    else:
+        assert re.search(
+            {"copy": "Copied to s3://", "verify": "Every file is whole", "spy": r"\d\.\d%"}[command], out
+        )
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "migrating.md"])
-def test_the_commands_of_a_page_run(shell, page):
+def test_the_commands_of_a_page_do_what_it_says(shell, page):
     for line in commands(page):
-        shell(line)
+        check_output(line, shell(line).out)
 
 
 def test_the_config_file_and_the_python_of_the_docs_run_and_type_check(shell):

@@ -47,12 +47,12 @@ def copy_command(
 ) -> None:
     """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
     from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, progress_bar
-    from codetune.network import shown
+    from codetune.network import redact_url
 
     with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
         manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
     size = size_text(manifest.shard_bytes)
-    print(harmless(f"Copied to {shown(target)}: {len(manifest.listing) + 1:,} files, {size} of shards."))
+    print(harmless(f"Copied to {redact_url(target)}: {len(manifest.listing) + 1:,} files, {size} of shards."))
 
 
 @with_flags_of(RemoveSettings)

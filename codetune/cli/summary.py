@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
-from codetune.shards.manifest import Manifest, Source
+from codetune.shards.manifest import Manifest, SourceInfo
 from codetune.units import counted, size_text
 
 _TOO_FEW_TO_TEACH_SPY = 1_000_000  # A chosen floor; see docs/when-spy-pays.md.
@@ -52,7 +52,7 @@ def origins(manifest: Manifest) -> list[tuple[str, object]]:
     ]
 
 
-def _source(source: Source) -> str:
+def _source(source: SourceInfo) -> str:
     details = [source.data_dir, f"{source.revision or source.content_hash or '':.10}", source.license]
     return ", ".join(filter(None, [source.name, *details, source.terms and f"gated: {source.terms}"]))
 

@@ -14,7 +14,7 @@ from codetune.units import size_text
 def command(settings: TrainSettings, json: Json = False) -> None:
     """Fine-tune a model on folders of shards."""
     from codetune.cli.terminal import on_ctrl_c, print_facts, progress_bar
-    from codetune.models.traits import Dialect, read_dialect
+    from codetune.models.traits import ModelTraits, read_traits
     from codetune.train.distributed.launch import is_first_rank
 
     with progress_bar() as show, on_ctrl_c(lambda: _what_is_kept(settings.out)):
@@ -26,7 +26,7 @@ def command(settings: TrainSettings, json: Json = False) -> None:
         return
     print_facts(_facts(result))
     if result.final:
-        converses = (read_dialect(result.final) or Dialect()).chat
+        converses = (read_traits(result.final) or ModelTraits()).chat
         prompt = "Write a function that adds two numbers." if converses else "def main():"
         print(f"\nNext: codetune generate --model {shlex.quote(str(result.final))} --prompt '{prompt}'")
 

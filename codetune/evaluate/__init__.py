@@ -1,4 +1,4 @@
-"""Using and judging a model. The functions import late, so that `--help` need not wait for torch."""
+"""`generate` and `evaluate`. The functions import late, so that `--help` need not wait for torch."""
 
 from codetune.evaluate.settings import EvaluateSettings, GenerateSettings, Scores
 from codetune.inference.sampling import Generation

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from codetune.arrays import Array, ends
+from codetune.arrays import Array, offsets
 from codetune.errors import CodetuneError
-from codetune.inference.generator import Speaker
+from codetune.inference.generator import Generator
 from codetune.models.tokenizer import Tokenizer
 from codetune.network import is_url
 from codetune.preprocess.curation.steps import curate
@@ -20,7 +20,7 @@ from codetune.preprocess.phases.bin_packing import pack
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.open import open_sources
 from codetune.progress import OnProgress, Progress
-from codetune.shards.folder import Place, local_files
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import MANIFEST, Manifest
 from codetune.shards.reader import SplitReader
@@ -32,7 +32,7 @@ Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
 
 
 @dataclass(frozen=True)
-class Material:
+class EvalData:
     """Texts, which each model cuts into its own tokens. Conversations and gaps stay as `pieces`."""
 
     name: str
@@ -44,71 +44,71 @@ class Material:
     is_spy: bool = False
 
 
-def read_material(name: str, limit: int | None, on_progress: OnProgress) -> Material:
+def read_eval_data(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
     is_folder = (
-        Place(name).manifest_bytes() is not None
+        ShardFolder(name).manifest_bytes() is not None
         if is_url(name) and "*" not in name
         else Path(name, MANIFEST).exists()
     )
-    return _of_folder(Place(name), limit) if is_folder else _of_source(name, limit, on_progress)
+    return _of_folder(ShardFolder(name), limit) if is_folder else _of_source(name, limit, on_progress)
 
 
-def measure(speaker: Speaker, material: Material, on_progress: OnProgress) -> tuple[float, float]:
+def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tuple[float, float]:
     """Bits per source byte, and tokens per source byte. As in training, a piece's first token is not predicted."""
-    pieces, nats = _pieces_for(speaker, material), 0.0
+    pieces, nats = _pieces_for(generator, data), 0.0
     for done, (ids, mask) in enumerate(pieces):
-        on_progress(Progress(f"Scoring {speaker.files.id}", done, len(pieces), "pieces"))
-        tokens = torch.from_numpy(ids.astype(np.int64)).to(speaker.model.device)
+        on_progress(Progress(f"Scoring {generator.files.id}", done, len(pieces), "pieces"))
+        tokens = torch.from_numpy(ids.astype(np.int64)).to(generator.model.device)
         with torch.no_grad():
-            logits = speaker.model(tokens[None], use_cache=False).logits[0, :-1].float()
+            logits = generator.model(tokens[None], use_cache=False).logits[0, :-1].float()
         losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").cpu().numpy()
         nats += float(losses.sum() if mask is None else losses[mask[1:]].sum())
     count = sum(len(ids) if mask is None else int(mask.sum()) for ids, mask in pieces)
-    return nats / math.log(2) / material.source_bytes, count / material.source_bytes
+    return nats / math.log(2) / data.source_bytes, count / data.source_bytes
 
 
-def fitted(material: Material, speakers: list[Speaker]) -> Material:
+def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
     """Texts are cut to the shortest context, so that all models see as much."""
-    if material.texts:
-        shortest = min(speaker.files.context or material.seq_length for speaker in speakers)
-        material = replace(material, seq_length=min(material.seq_length, shortest))
-    for speaker in speakers:
-        _check_fit(speaker, material)
-    return material
+    if data.texts:
+        shortest = min(generator.files.context or data.seq_length for generator in generators)
+        data = replace(data, seq_length=min(data.seq_length, shortest))
+    for generator in generators:
+        _check_fit(generator, data)
+    return data
 
 
-def _check_fit(speaker: Speaker, material: Material) -> None:
-    if (speaker.files.context or math.inf) < material.seq_length:
+def _check_fit(generator: Generator, data: EvalData) -> None:
+    if (generator.files.context or math.inf) < data.seq_length:
         raise CodetuneError(
-            f"{speaker.files.id} has {speaker.files.context:,} positions, and pieces have {material.seq_length:,}. "
+            f"{generator.files.id} has {generator.files.context:,} positions, and pieces have {data.seq_length:,}. "
             "Pass as --dataset a shard folder with a shorter --seq-length."
         )
-    if material.is_spy and not speaker.dialect.spy:
+    if data.is_spy and not generator.traits.spy:
         raise CodetuneError(
-            f"{speaker.files.id} does not read SPy, and {material.name} no longer has the plain text. "
+            f"{generator.files.id} does not read SPy, and {data.name} no longer has the plain text. "
             "Pass the source as --dataset, or a folder made with --no-spy."
         )
-    stored = material.tokenizer
+    stored = data.tokenizer
     if stored and not (
-        speaker.tokenizer.extends(stored) and max(speaker.idioms.values(), default=0) < stored.size
+        generator.tokenizer.extends(stored) and max(generator.idioms.values(), default=0) < stored.size
     ):
         raise CodetuneError(
-            f"{speaker.files.id} would cut the text of {material.name} into other tokens than are stored. "
-            f"Make that folder again with `codetune preprocess --tokenizer {speaker.files.id}`."
+            f"{generator.files.id} would cut the text of {data.name} into other tokens than are stored. "
+            f"Make that folder again with `codetune preprocess --tokenizer {generator.files.id}`."
         )
 
 
-def _pieces_for(speaker: Speaker, material: Material) -> list[Piece]:
-    if material.tokenizer:
-        return material.pieces
-    encoder = speaker.encoder
-    texts = [encode(text) if speaker.dialect.spy and is_code else text for text, is_code in material.texts]
+def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
+    if data.tokenizer:
+        return data.pieces
+    encoder = generator.encoder
+    texts = [encode(text) if generator.traits.spy and is_code else text for text, is_code in data.texts]
     sequences = [np.concatenate([encoder.bos, ids, [encoder.eos]]) for ids in encoder.encode(texts)]
-    lengths = pack(np.array(list(map(len, sequences))), material.seq_length, "none").lengths
-    return [(ids, None) for ids in np.split(np.concatenate(sequences), ends(lengths)[1:-1])]
+    lengths = pack(np.array(list(map(len, sequences))), data.seq_length, "none").lengths
+    return [(ids, None) for ids in np.split(np.concatenate(sequences), offsets(lengths)[1:-1])]
 
 
-def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Material:
+def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
     """The documents that `preprocess` would keep, so that every model is judged on the same."""
     settings = CorpusSettings(dataset=(name,))
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
@@ -124,12 +124,12 @@ def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> Materia
     if not documents:
         raise CodetuneError(f"No document of {name} passes the filters. Check --dataset.")
     texts = [(document.plain_text, document.language == PYTHON) for document in documents]
-    return Material(
+    return EvalData(
         name, sum(document.source_bytes for document in documents), settings.seq_length, texts, []
     )
 
 
-def _of_folder(place: Place, limit: int | None) -> Material:
+def _of_folder(place: ShardFolder, limit: int | None) -> EvalData:
     manifest = place.manifest()
     shards = manifest.splits["validation"].shards
     if not shards:
@@ -139,16 +139,16 @@ def _of_folder(place: Place, limit: int | None) -> Material:
         check_shard(folder, manifest, shard, fingerprint=False)
     tokenizer, documents = checked_tokenizer(folder, manifest), _validation(folder, manifest)[:limit]
     pieces = [piece for _, _, own in documents for piece in own]
-    material = Material(
+    data = EvalData(
         str(place), max(sum(size for size, _, _ in documents), 1), manifest.seq_length, [], pieces
     )
     if manifest.kind != "code" or manifest.settings.get("fim_rate"):
-        return replace(material, tokenizer=tokenizer)
+        return replace(data, tokenizer=tokenizer)
     built, texts = tokenizer.build(), []
     for _, language, own in documents:
         text = built.decode(np.concatenate([ids for ids, _ in own]).tolist(), skip_special_tokens=True)
         texts.append((text, not manifest.holds_spy and language == PYTHON and is_python(text)))
-    return replace(material, texts=texts, is_spy=manifest.holds_spy)
+    return replace(data, texts=texts, is_spy=manifest.holds_spy)
 
 
 def _validation(folder: Path, manifest: Manifest) -> list[tuple[int, str | None, list[Piece]]]:

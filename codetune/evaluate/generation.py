@@ -7,7 +7,7 @@ from transformers import set_seed
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.evaluate.settings import GenerateSettings
-from codetune.inference.generator import Speaker
+from codetune.inference.generator import Generator
 from codetune.inference.prompts import (
     chat_request,
     code_request,
@@ -22,23 +22,23 @@ from codetune.models.files import find_model
 
 def run(settings: GenerateSettings) -> Generation:
     prompt = _read_prompt(settings)
-    speaker = Speaker(find_model(settings.model), settings.trust_remote_code)
+    generator = Generator(find_model(settings.model), settings.trust_remote_code)
     set_seed(settings.seed)
-    if settings.spy and not speaker.knows_spy:
+    if settings.spy and not generator.knows_spy:
         raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
     if settings.spy is not None:
-        speaker.dialect = replace(
-            speaker.dialect, spy=settings.spy, chat=speaker.dialect.chat and not settings.spy
+        generator.traits = replace(
+            generator.traits, spy=settings.spy, chat=generator.traits.chat and not settings.spy
         )
     if settings.suffix is not None:
-        reply = speaker.write([gap_request(speaker, prompt, settings.suffix)], settings)[0]
-        return read_gap(speaker, prompt, settings.suffix, reply)
-    if speaker.dialect.chat if settings.chat is None else settings.chat:
-        request = chat_request(speaker, prompt, settings.system)
-        return read_answer(speaker, request, speaker.write([request], settings)[0])
+        reply = generator.generate([gap_request(generator, prompt, settings.suffix)], settings)[0]
+        return read_gap(generator, prompt, settings.suffix, reply)
+    if generator.traits.chat if settings.chat is None else settings.chat:
+        request = chat_request(generator, prompt, settings.system)
+        return read_answer(generator, request, generator.generate([request], settings)[0])
     settings.refuse_idle("on a model that continues code")
-    request = code_request(speaker, prompt)
-    return read_code(speaker, request, speaker.write([request], settings)[0])
+    request = code_request(generator, prompt)
+    return read_code(generator, request, generator.generate([request], settings)[0])
 
 
 def _read_prompt(settings: GenerateSettings) -> str:

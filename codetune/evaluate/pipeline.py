@@ -16,7 +16,7 @@ from codetune.evaluate.settings import EvaluateSettings, Scores
 from codetune.evaluate.solve import Answer, pass_at, solve
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import write_text
-from codetune.inference.generator import Speaker
+from codetune.inference.generator import Generator
 from codetune.models.files import find_model
 from codetune.progress import OnProgress, Progress
 from codetune.spy.syntax import is_python
@@ -25,47 +25,45 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
-    speakers = [Speaker(find_model(name), settings.trust_remote_code) for name in settings.model]
-    material = (
-        bits_per_byte.read_material(settings.dataset, settings.limit, on_progress)
+    generators = [Generator(find_model(name), settings.trust_remote_code) for name in settings.model]
+    data = (
+        bits_per_byte.read_eval_data(settings.dataset, settings.limit, on_progress)
         if settings.dataset
         else None
     )
     tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
-    files = [_samples_file(settings, number) for number in range(len(speakers))] if tasks else []
-    if material:
-        material = bits_per_byte.fitted(
-            material, speakers
-        )  # So that the last model is not refused after hours.
+    files = [_samples_file(settings, number) for number in range(len(generators))] if tasks else []
+    if data:
+        data = bits_per_byte.fitted(data, generators)  # So that the last model is not refused after hours.
     if tasks:
-        _choose_form(speakers, settings.chat)
+        _choose_form(generators, settings.chat)
     if tasks and not settings.allow_code_execution:
         log.info("No answer is run, so there is no pass@k. Pass --allow-code-execution for that.")
 
     scores = []
     for number, name in enumerate(settings.model):
-        speaker, figures = speakers.pop(0), dict[str, Any]()  # One model in memory at a time.
-        if material:
+        generator, figures = generators.pop(0), dict[str, Any]()  # One model in memory at a time.
+        if data:
             figures["bits_per_byte"], figures["tokens_per_byte"] = bits_per_byte.measure(
-                speaker, material, on_progress
+                generator, data, on_progress
             )
         if tasks:
-            figures["chat"] = speaker.dialect.chat
+            figures["chat"] = generator.traits.chat
             figures |= _judge(
-                solve(speaker, tasks, settings, on_progress), files[number], settings, on_progress
+                solve(generator, tasks, settings, on_progress), files[number], settings, on_progress
             )
         scores.append(Scores(model=name, **figures))
     return scores
 
 
-def _choose_form(speakers: list[Speaker], chat: bool | None) -> None:
+def _choose_form(generators: list[Generator], chat: bool | None) -> None:
     """Some base models come with a chat template, and would be taken for models that converse."""
-    for speaker in speakers if chat is not None else ():
-        speaker.dialect = replace(speaker.dialect, chat=bool(chat))
-    conversing = [speaker for speaker in speakers if speaker.dialect.chat]
-    for speaker in conversing:
-        speaker.chat  # noqa: B018 - one without a template is refused now, not after hours.
-    if 0 < len(conversing) < len(speakers):
+    for generator in generators if chat is not None else ():
+        generator.traits = replace(generator.traits, chat=bool(chat))
+    conversing = [generator for generator in generators if generator.traits.chat]
+    for generator in conversing:
+        generator.chat  # noqa: B018 - one without a template is refused now, not after hours.
+    if 0 < len(conversing) < len(generators):
         log.warning(
             "%s is asked in a conversation, and others to continue code. --no-chat asks all alike.",
             conversing[0].files.id,

@@ -7,7 +7,7 @@ from transformers import set_seed
 
 from codetune.evaluate.settings import EvaluateSettings
 from codetune.evaluate.tasks import Task
-from codetune.inference.generator import Reply, Request, Speaker
+from codetune.inference.generator import Generator, Reply, Request
 from codetune.inference.prompts import chat_request, code_request, read_answer, read_code
 from codetune.progress import OnProgress, Progress
 from codetune.spy.prefix_state import advance
@@ -28,11 +28,11 @@ class Answer:
 
 
 def solve(
-    speaker: Speaker, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress
+    generator: Generator, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress
 ) -> list[Answer]:
     """In the order of the tasks, `settings.samples` for each."""
     requests = [
-        chat_request(speaker, t.request) if speaker.dialect.chat else code_request(speaker, t.prompt)
+        chat_request(generator, t.request) if generator.traits.chat else code_request(generator, t.prompt)
         for t in tasks
     ]
     # Prompts of like length share a batch, which then needs little padding.
@@ -41,9 +41,9 @@ def solve(
     answers: list[list[Answer]] = [[] for _ in tasks]
     set_seed(settings.seed)
     for start in range(0, len(order), settings.batch_size):
-        on_progress(Progress(f"Asking {speaker.files.id}", start, len(order), "answers"))
+        on_progress(Progress(f"Asking {generator.files.id}", start, len(order), "answers"))
         batch = order[start : start + settings.batch_size]
-        written = _answer_batch(speaker, [tasks[n] for n in batch], [requests[n] for n in batch], settings)
+        written = _answer_batch(generator, [tasks[n] for n in batch], [requests[n] for n in batch], settings)
         for index, answer in zip(batch, written, strict=True):
             answers[index].append(answer)
     return [answer for own in answers for answer in own]
@@ -55,25 +55,27 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def _answer_batch(
-    speaker: Speaker, tasks: list[Task], requests: list[Request], settings: EvaluateSettings
+    generator: Generator, tasks: list[Task], requests: list[Request], settings: EvaluateSettings
 ) -> list[Answer]:
     def code(row: int, ids: list[int]) -> str:
-        return read_code(speaker, requests[row], Reply(ids, has_ended=False)).text
+        return read_code(generator, requests[row], Reply(ids, has_ended=False)).text
 
     def is_done(row: int, ids: list[int]) -> bool:
-        if speaker.dialect.chat:
+        if generator.traits.chat:
             return False
         # Broken SPy decodes only up to its fault, so there the function's end shows only in the blocks.
-        if (before := requests[row].course.state) and before.blocks:
-            after = advance(before, speaker.text_after(ids))
+        if (before := requests[row].constraint.state) and before.blocks:
+            after = advance(before, generator.text_after(ids))
             if after and not after.blocks:
                 return True
         return tasks[row].solution_in_code(code(row, ids)) is not None
 
     answers = []
-    for row, (task, reply) in enumerate(zip(tasks, speaker.write(requests, settings, is_done), strict=True)):
-        if speaker.dialect.chat:
-            solution = task.solution_in_answer(read_answer(speaker, requests[row], reply).text)
+    for row, (task, reply) in enumerate(
+        zip(tasks, generator.generate(requests, settings, is_done), strict=True)
+    ):
+        if generator.traits.chat:
+            solution = task.solution_in_answer(read_answer(generator, requests[row], reply).text)
         else:
             solution = task.solution_in_code(python := code(row, reply.ids)) or python
         answers.append(

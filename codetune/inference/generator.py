@@ -1,4 +1,4 @@
-"""A model that is ready to write, with its tokenizer and what it has learned to read."""
+"""A loaded model and tokenizer, and whether it expects SPy or chat prompts."""
 
 import functools
 from collections.abc import Callable
@@ -12,19 +12,19 @@ from transformers.utils.logging import disable_progress_bar
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.inference.constraints import Course, Rules, Steering
+from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
 from codetune.inference.sampling import Sampling
 from codetune.models.files import ModelFiles
 from codetune.models.loading import has_native_bf16, is_too_coarse_in_bf16, load_pretrained
 from codetune.models.tokenizer import load_tokenizer
-from codetune.models.traits import Dialect, read_dialect
+from codetune.models.traits import ModelTraits, read_traits
 from codetune.spy.grammar import PLACEHOLDERS
 
 
 @dataclass(frozen=True)
 class Request:
     ids: list[int]
-    course: Course
+    constraint: Constraint
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Reply:
     has_ended: bool  # By itself, and not at the limit.
 
 
-class Speaker:
+class Generator:
     def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
         self.files, self._trust_remote_code = files, trust_remote_code
         self.tokenizer = load_tokenizer(files.folder, files.id)
@@ -43,10 +43,10 @@ class Speaker:
             )
         # A model that was saved again by other tools has lost its note, but not its tokens.
         self.knows_spy = PLACEHOLDERS.keys() <= self.tokenizer.ids.keys()
-        guessed = Dialect(
+        guessed = ModelTraits(
             self.knows_spy, chat=self.tokenizer.chat_template is not None and not self.knows_spy
         )
-        self.dialect = read_dialect(files.folder) or guessed
+        self.traits = read_traits(files.folder) or guessed
         self.encoder = TextEncoder(self.tokenizer, fast=False)
         self._letter: list[int] = self.encoder.encode(["a"])[0].tolist()
 
@@ -112,7 +112,7 @@ class Speaker:
             raise CodetuneError(f"{self.files.id} has no chat template. Leave out --chat.")
         return ChatEncoder(self.tokenizer, f"chat template of {self.files.id}")
 
-    def write(
+    def generate(
         self,
         requests: list[Request],
         sampling: Sampling,
@@ -148,7 +148,9 @@ class Speaker:
             attention_mask=torch.tensor(seen, device=self.model.device),
             generation_config=config,
             stopping_criteria=StoppingCriteriaList([finished]),
-            logits_processor=LogitsProcessorList([Steering(self._rules, [r.course for r in requests])]),
+            logits_processor=LogitsProcessorList(
+                [ConstrainedLogits(self._token_filter, [r.constraint for r in requests])]
+            ),
         )
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
@@ -162,6 +164,6 @@ class Speaker:
         return [*self.tokenizer.stops, *(own if isinstance(own, list) else [] if own is None else [own])]
 
     @functools.cached_property
-    def _rules(self) -> Rules:
+    def _token_filter(self) -> TokenFilter:
         rows = range(len(self.model.get_output_embeddings().weight))
-        return Rules([self.text_after([row]) for row in rows], self._stops)
+        return TokenFilter([self.text_after([row]) for row in rows], self._stops)

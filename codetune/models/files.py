@@ -7,11 +7,11 @@ from pathlib import Path
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
 from codetune.models.tokenizer import FILES, OLDER_FILES
-from codetune.models.traits import DIALECT
-from codetune.network import is_url, limit_hub_waits, shown
+from codetune.models.traits import TRAITS
+from codetune.network import is_url, limit_hub_waits, redact_url
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
-_SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json", DIALECT]
+_SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json", TRAITS]
 _OLDER_FILES = [*OLDER_FILES, "merges.txt", "added_tokens.json"]
 
 
@@ -45,8 +45,8 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
     """`name` is a model folder, a run's --out folder or a Hub id."""
     if is_shard_folder(name):
         raise CodetuneError(
-            f"{shown(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, a model "
-            "folder or a run. Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."
+            f"{redact_url(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, "
+            "a model folder or a run. Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."
         )
     if (folder := Path(name).expanduser()).is_dir():
         if (folder / "final").is_dir():

@@ -1,4 +1,4 @@
-"""codetune.json, in a model's folder: what the model has learned to read and write."""
+"""codetune.json, in a model's folder: whether the model expects SPy, and chat prompts."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -7,23 +7,23 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.files import read_json, write_text
 
-DIALECT = "codetune.json"
+TRAITS = "codetune.json"
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ModelTraits:
     spy: bool = False
     chat: bool = False
 
 
-def read_dialect(folder: Path) -> Dialect | None:
+def read_traits(folder: Path) -> ModelTraits | None:
     """None for a model that codetune did not train."""
     try:
-        values = read_json(folder / DIALECT)
+        values = read_json(folder / TRAITS)
     except (ValueError, TypeError) as error:
-        raise CodetuneError(f"{folder / DIALECT} is damaged ({error}). Get it again.") from error
-    return Dialect(bool(values.get("spy")), bool(values.get("chat"))) if values else None
+        raise CodetuneError(f"{folder / TRAITS} is damaged ({error}). Get it again.") from error
+    return ModelTraits(bool(values.get("spy")), bool(values.get("chat"))) if values else None
 
 
-def write_dialect(folder: Path, dialect: Dialect) -> None:
-    write_text(folder / DIALECT, json.dumps(asdict(dialect), indent=2) + "\n")
+def write_traits(folder: Path, traits: ModelTraits) -> None:
+    write_text(folder / TRAITS, json.dumps(asdict(traits), indent=2) + "\n")

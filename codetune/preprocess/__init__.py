@@ -1,4 +1,4 @@
-"""Stage one: from a corpus to a folder of shards. pipeline.py tells the whole story."""
+"""Stage one: from a corpus to a folder of shards. Start reading at pipeline.py."""
 
 from __future__ import annotations
 

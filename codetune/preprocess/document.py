@@ -16,6 +16,7 @@ class Document:
     language: str | None = None
     dropped: str | None = None  # The reason. A source sets it on a record that it could not read.
     changes: list[str] = field(default_factory=list)  # Each step that altered the text.
+    guessed_encoding: str | None = None  # The code page of a source file that names none.
 
     # The map phase fills in the rest. scratch.RECORDS says what each is for.
     content_hash: str | None = None

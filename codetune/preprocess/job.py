@@ -1,4 +1,4 @@
-"""All that is settled before any document is curated: the sources, the tokenizer, and what decides the bytes."""
+"""Resolves the sources, the tokenizer and the settings, before any document is curated."""
 
 import logging
 from dataclasses import dataclass, replace

@@ -10,7 +10,7 @@ from codetune.preprocess.execution.cluster import cluster_workers
 from codetune.preprocess.execution.disk import check_disk, disk_needed
 from codetune.preprocess.execution.resume import finished_already, start_or_resume
 from codetune.preprocess.execution.scheduling import map_and_plan
-from codetune.preprocess.execution.scratch import Recipe, Scratch
+from codetune.preprocess.execution.scratch import Scratch, WorkerContext
 from codetune.preprocess.execution.workers import Workers, local_workers
 from codetune.preprocess.job import Job, prepare_job, worker_count
 from codetune.preprocess.phases.ledger import write_parts
@@ -44,23 +44,23 @@ def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress
     if not settings.overwrite and (manifest := finished_already(settings, identity)):
         return manifest
     check_disk(disk_needed(job.sources, settings, tokenizer.size, workers.count()), settings)
-    recipe = _write_recipe(job, start_or_resume(settings, work, identity))
+    context = _write_context(job, start_or_resume(settings, work, identity))
 
-    plan = map_and_plan(recipe, job.sources, workers, on_progress)
+    plan = map_and_plan(context, job.sources, workers, on_progress)
     windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
-    shards = pack_windows(recipe, plan, windows, workers, on_progress)
-    files, tally, savings = write_parts(recipe, plan, windows, workers)
+    shards = pack_windows(context, plan, windows, workers, on_progress)
+    files, tally, savings = write_parts(context, plan, windows, workers)
 
-    _move_into_place(recipe, [*files, *(shard.path for shard in shards)])
+    _move_into_place(context, [*files, *(shard.path for shard in shards)])
     files += [f"tokenizer/{name}" for name in tokenizer.save(settings.out / "tokenizer")]
     return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
 
 
-def _write_recipe(job: Job, scratch: Scratch) -> Recipe:
+def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
     write_text(scratch.passages, json.dumps(job.passages))
-    return Recipe(
+    return WorkerContext(
         job.settings,
         scratch,
         tokenizer.size,
@@ -70,8 +70,8 @@ def _write_recipe(job: Job, scratch: Scratch) -> Recipe:
     )
 
 
-def _move_into_place(recipe: Recipe, paths: list[str]) -> None:
-    out, staged = recipe.settings.out, recipe.scratch.staged
+def _move_into_place(context: WorkerContext, paths: list[str]) -> None:
+    out, staged = context.settings.out, context.scratch.staged
     destination.remove_partial_files(out)
     for path in paths:
         (out / path).parent.mkdir(exist_ok=True)

@@ -13,7 +13,7 @@ from codetune.models.files import ModelFiles, find_model, is_shard_folder
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.network import is_url
 from codetune.preprocess.settings import CorpusSettings
-from codetune.shards.folder import Place, local_files
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import MANIFEST, TokenizerInfo
 from codetune.spy.grammar import PLACEHOLDERS
 
@@ -133,6 +133,6 @@ def find_tokenizer(name: str) -> ModelFiles:
         name = str(folder.parent)
     if not is_shard_folder(name):
         return find_model(name)
-    manifest = Place(name).manifest()
-    folder = local_files(Place(name), manifest, manifest.tokenizer_files) / "tokenizer"
+    manifest = ShardFolder(name).manifest()
+    folder = local_files(ShardFolder(name), manifest, manifest.tokenizer_files) / "tokenizer"
     return ModelFiles(str(folder.resolve()), None, folder, manifest.tokenizer.added_tokens)

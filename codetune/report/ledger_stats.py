@@ -16,7 +16,7 @@ _MOST_NAMES = 200_000  # Beyond this many repositories the smallest are forgotte
 
 
 @dataclass
-class Census:
+class LedgerStats:
     lengths: Array = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1, np.int64))
     tokens_by: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 

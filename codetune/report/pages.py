@@ -8,10 +8,10 @@ import jinja2
 
 from codetune.progress import OnProgress, Progress
 from codetune.report import plots
-from codetune.report.ledger_stats import COLUMNS, LENGTH_EDGES, Census
+from codetune.report.ledger_stats import COLUMNS, LENGTH_EDGES, LedgerStats
 from codetune.report.runs import Run
 from codetune.shards.examples import examples
-from codetune.shards.folder import Place, local_files
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
 from codetune.shards.verify import check_file
 from codetune.units import size_text
@@ -28,13 +28,13 @@ class Bar(NamedTuple):
 
 
 def shards_page(name: str, on_progress: OnProgress) -> str:
-    place, census = Place(name), Census()
+    place, stats = ShardFolder(name), LedgerStats()
     manifest = place.manifest()
     for done, path in enumerate(manifest.ledger_files):
         on_progress(Progress("Reading the ledger", done, len(manifest.ledger_files), "files"))
         folder = local_files(place, manifest, [path])
         check_file(folder, path, manifest.files[path])
-        census.count(read_ledger(folder, path, COLUMNS))
+        stats.count(read_ledger(folder, path, COLUMNS))
     documents, splits, savings = manifest.documents, manifest.splits, manifest.savings
     tokens, read = manifest.tokens, max(documents.read, 1)
     facts = [
@@ -48,7 +48,7 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     fates += [Bar(f"dropped: {reason}", n, n / read, "dropped") for reason, n in documents.dropped.items()]
     fates += [Bar(f"changed: {step}", n, n / read, "changed") for step, n in documents.changed.items()]
     bars = {
-        f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in census.tokens_by.items()
+        f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in stats.tokens_by.items()
     }
     means = ["SPy"] * manifest.holds_spy + ["idioms"] * bool(manifest.settings.get("idioms"))
     if savings and savings.plain_tokens and means:
@@ -62,7 +62,7 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
         subtitle=f"Packed {manifest.kind} for {manifest.model.id}, in rows of {manifest.seq_length:,} tokens",
         facts=facts,
         fates=fates,
-        plots={"Lengths": plots.lengths(census.lengths, LENGTH_EDGES, manifest.seq_length)},
+        plots={"Lengths": plots.lengths(stats.lengths, LENGTH_EDGES, manifest.seq_length)},
         bars=bars,
         rows={row: list(pieces) for row, pieces in itertools.groupby(sampled, lambda example: example.row)},
         sources=manifest.sources,

@@ -27,25 +27,25 @@ if not TYPE_CHECKING:
 
 def inspect_folder(folder: str | Path) -> Manifest:
     """The folder's manifest. No other file is read."""
-    from codetune.shards.folder import Place
+    from codetune.shards.folder import ShardFolder
 
-    return Place(str(folder)).manifest()
+    return ShardFolder(str(folder)).manifest()
 
 
 def read_examples(folder: str | Path, count: int) -> list[Example]:
     """The first training examples, decoded, with the part that is trained."""
     from codetune.shards.examples import first_examples
-    from codetune.shards.folder import Place
+    from codetune.shards.folder import ShardFolder
 
-    return first_examples(Place(str(folder)), count)
+    return first_examples(ShardFolder(str(folder)), count)
 
 
 def verify_folder(folder: str | Path, on_progress: OnProgress = ignore_progress) -> dict[str, str]:
     """A message for each file that is damaged, missing or stray, by its path. Empty if the folder is whole."""
-    from codetune.shards.folder import Place
+    from codetune.shards.folder import ShardFolder
     from codetune.shards.verify import problems_of
 
-    return problems_of(Place(str(folder)), on_progress)
+    return problems_of(ShardFolder(str(folder)), on_progress)
 
 
 def copy_folder(
@@ -56,7 +56,7 @@ def copy_folder(
     on_progress: OnProgress = ignore_progress,
 ) -> Manifest:
     """Copies and checks every file. Called again, it carries on."""
-    from codetune.shards.folder import Place
+    from codetune.shards.folder import ShardFolder
     from codetune.shards.transfer.copying import copy
 
-    return copy(Place(str(source)), Place(str(target)), overwrite, on_progress)
+    return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, on_progress)

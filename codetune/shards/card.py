@@ -1,7 +1,7 @@
 """The data card: the manifest, for people."""
 
 from codetune.markdown import code, table
-from codetune.shards.manifest import Manifest, Source
+from codetune.shards.manifest import Manifest, SourceInfo
 
 CARD = "README.md"
 
@@ -76,6 +76,6 @@ Tokens can be turned back into the text, so each document's licence applies to t
 """
 
 
-def _source_row(source: Source) -> list[str]:
+def _source_row(source: SourceInfo) -> list[str]:
     version = source.revision or source.content_hash
     return [code(value) if value else "" for value in (source.name, version, source.license, source.terms)]

@@ -1,4 +1,4 @@
-"""Takes charge of a folder to write shards into: one writer at a time, and nobody else's files are touched."""
+"""Locks and clears an output folder, without touching files that codetune did not write."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""Stored tokens as text again, for people to see what is trained."""
+"""Decodes stored rows, with their loss mask, for `inspect --show` and the report."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import tokenizers
 
-from codetune.arrays import ends
-from codetune.shards.folder import Place, local_files
+from codetune.arrays import offsets
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import Manifest
 from codetune.shards.reader import Row, SplitReader
 from codetune.shards.verify import check_shard, checked_tokenizer
@@ -29,11 +29,11 @@ class Example:
         return [("".join(text for text, _ in run), is_trained) for is_trained, run in runs]
 
 
-def first_examples(place: Place, count: int) -> list[Example]:
+def first_examples(place: ShardFolder, count: int) -> list[Example]:
     return list(itertools.islice(examples(place, place.manifest()), count))
 
 
-def examples(place: Place, manifest: Manifest, step: int = 1) -> Iterator[Example]:
+def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[Example]:
     """Of every `step`th training row."""
     folder = local_files(place, manifest, manifest.tokenizer_files)
     tokenizer = checked_tokenizer(folder, manifest).build()
@@ -48,7 +48,7 @@ def examples(place: Place, manifest: Manifest, step: int = 1) -> Iterator[Exampl
 
 def _pieces(row: Row, number: int, tokenizer: tokenizers.Tokenizer) -> Iterator[Example]:
     trained = np.ones(len(row.tokens), bool) if row.mask is None else row.mask
-    for start, end in itertools.pairwise(ends(row.piece_lengths).tolist()):
+    for start, end in itertools.pairwise(offsets(row.piece_lengths).tolist()):
         texts = _texts(row.tokens[start:end].tolist(), tokenizer)
         yield Example(number, texts, [False, *trained[start + 1 : end].tolist()])
 

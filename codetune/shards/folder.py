@@ -1,4 +1,4 @@
-"""A shard folder wherever it lies: on this machine, or behind a URL that fsspec reaches."""
+"""A shard folder, local or behind an fsspec URL, and the cache of remote files."""
 
 import functools
 import hashlib
@@ -15,7 +15,7 @@ import filelock
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import sha256_of, written_whole
-from codetune.network import explained, filesystem_of, is_url, is_web_url, shown
+from codetune.network import explained, filesystem_of, is_url, is_web_url, redact_url
 from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.manifest import (
     FOLDERS,
@@ -33,7 +33,7 @@ _LARGEST_OTHER_FILE = 2 << 30  # The manifest gives the size of shards only, and
 
 
 @dataclass(frozen=True)
-class Place:
+class ShardFolder:
     name: str
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class Place:
             raise UsageError(f"{self.name} looks like a URL with one slash. Write it with two.")
 
     def __str__(self) -> str:
-        return shown(self.name).rstrip("/") or "/"
+        return redact_url(self.name).rstrip("/") or "/"
 
     @property
     def folder(self) -> Path | None:
@@ -135,7 +135,7 @@ class Place:
 
 
 def local_files(
-    place: Place, manifest: Manifest, paths: Iterable[str], on_progress: OnProgress = ignore_progress
+    place: ShardFolder, manifest: Manifest, paths: Iterable[str], on_progress: OnProgress = ignore_progress
 ) -> Path:
     """A folder that has `paths`: the place itself, or its copy in the cache, which any number of runs may share."""
     if place.folder:

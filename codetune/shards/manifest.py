@@ -55,7 +55,7 @@ class TokenizerInfo(_Record, frozen=True):
     added_tokens: dict[str, str]  # Each token that codetune added, with the text that it stands for.
 
 
-class Source(_Record, frozen=True):
+class SourceInfo(_Record, frozen=True):
     name: str
     split: Literal["train", "validation"]
     revision: str | None = None
@@ -109,7 +109,7 @@ class Manifest(_Record, frozen=True):
     seq_length: Annotated[int, Field(gt=1, lt=2**31)]
     tokenizer: TokenizerInfo
     settings: dict[str, Any]
-    sources: list[Source]
+    sources: list[SourceInfo]
     documents: Documents
     splits: dict[str, Split]
     savings: Savings | None

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from codetune.arrays import Array, ends
+from codetune.arrays import Array, offsets
 from codetune.errors import CodetuneError, first_line
 from codetune.shards.manifest import Manifest, Shard, inside
 from codetune.shards.rows import Rows, schema, token_type
@@ -95,7 +95,7 @@ def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
     if any(column.null_count or column.values.null_count for column in batch.columns):
         raise ValueError("it has nulls")
     (row_ends, tokens), (piece_ends, pieces) = _list_view(batch.column(0)), _list_view(batch.column(1))
-    if not pieces.all() or not np.array_equal(ends(pieces)[piece_ends], row_ends):
+    if not pieces.all() or not np.array_equal(offsets(pieces)[piece_ends], row_ends):
         raise ValueError("a row's pieces do not add up to its length")
     if not all(0 < length <= seq_length for length in np.unique(np.diff(row_ends))):
         raise ValueError("a row is empty or longer than seq_length")

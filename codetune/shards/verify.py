@@ -1,4 +1,4 @@
-"""Checks a folder against its manifest: every byte, then what the bytes say."""
+"""Checks a folder against its manifest: checksums, then layout and token ids."""
 
 import tempfile
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from codetune.files import sha256_of
 from codetune.models.tokenizer import FILES, Tokenizer, load_tokenizer
 from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.card import CARD
-from codetune.shards.folder import Place
+from codetune.shards.folder import ShardFolder
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest, Shard, inside
 from codetune.shards.reader import map_shard
@@ -20,7 +20,9 @@ from codetune.shards.rows import ContentHash
 _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy.
 
 
-def problems_of(place: Place, on_progress: OnProgress, manifest: Manifest | None = None) -> dict[str, str]:
+def problems_of(
+    place: ShardFolder, on_progress: OnProgress, manifest: Manifest | None = None
+) -> dict[str, str]:
     """Everything that can be checked. A remote folder is fetched a file at a time, and nothing is kept."""
     manifest = manifest or place.manifest()
     shards = {shard.path: shard for shard in manifest.shards}
@@ -57,7 +59,7 @@ def problems_of(place: Place, on_progress: OnProgress, manifest: Manifest | None
     return problems
 
 
-def require_whole(place: Place, on_progress: OnProgress, manifest: Manifest) -> None:
+def require_whole(place: ShardFolder, on_progress: OnProgress, manifest: Manifest) -> None:
     """But for the card, which people edit."""
     for path, problem in problems_of(place, on_progress, manifest).items():
         if path != CARD:

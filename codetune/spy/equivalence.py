@@ -1,4 +1,4 @@
-"""Asks a real parser whether two texts are the same program."""
+"""Whether two texts are the same program, by their syntax trees under `ast` or libcst."""
 
 import ast
 import dataclasses

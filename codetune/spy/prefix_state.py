@@ -1,4 +1,4 @@
-"""Follows SPy as it is written, a token at a time, and says when it can no longer be SPy.
+"""An incremental lexer that says whether a text is still a valid prefix of SPy.
 
 This knows strings, comments, brackets and blocks, but no grammar of expressions.
 """

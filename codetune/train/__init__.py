@@ -1,4 +1,4 @@
-"""Stage two: from folders of shards to a model. pipeline.py tells the whole story."""
+"""Stage two: from folders of shards to a model. Start reading at pipeline.py."""
 
 from codetune.progress import OnProgress, ignore_progress
 from codetune.train.result import TrainResult

@@ -11,7 +11,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from codetune.errors import UsageError, first_line
 from codetune.train import compat
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 
 # Fields that cannot act as the Trainer documents them, and the flag that takes their place, if one does.
 _TAKEN = {
@@ -77,7 +77,7 @@ def reporters(names: tuple[str, ...]) -> list[str]:
     return wanted
 
 
-def training_arguments(plan: Plan, deepspeed: dict[str, Any] | None) -> TrainingArguments:
+def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> TrainingArguments:
     settings, hardware = plan.settings, plan.hardware
     defaults: dict[str, Any] = {
         "ddp_find_unused_parameters": False,

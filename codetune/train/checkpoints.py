@@ -1,4 +1,4 @@
-"""The run's folder: which checkpoints are whole, where to resume, and what may be removed."""
+"""Seals and rotates checkpoints, finds the one to resume from, and clears --out safely."""
 
 import json
 import logging

@@ -38,7 +38,7 @@ def eager_where_compiling_fails() -> AbstractContextManager[Any]:
 
 
 class HookedTrainer(Trainer):
-    """Gives public names to the two moments for which the Trainer has no callback."""
+    """Public names for the two private methods of the Trainer that we override."""
 
     def __init__(self, **arguments: Any) -> None:
         for name in ("_maybe_log_save_evaluate", "_save_checkpoint", "loss_is_scaled_for_ga"):

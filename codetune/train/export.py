@@ -12,9 +12,9 @@ from codetune.files import PARTIAL, read_json, write_text
 from codetune.markdown import code, table
 from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
-from codetune.models.traits import Dialect, read_dialect, write_dialect
+from codetune.models.traits import ModelTraits, read_traits, write_traits
 from codetune.train.data.inputs import Inputs
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
 _SPY = """
@@ -23,7 +23,7 @@ The model reads and writes SPy, a form of Python in fewer tokens. `codetune gene
 """
 
 
-def export(checkpoint: Path, plan: Plan, run: RunState, evaluation: dict[str, Any]) -> Path:
+def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> Path:
     """final/ appears whole or not at all."""
     final = plan.settings.out / FINAL
     folder = final.with_name(FINAL + PARTIAL)
@@ -45,17 +45,17 @@ def export(checkpoint: Path, plan: Plan, run: RunState, evaluation: dict[str, An
 
 
 def write_companions(folder: Path, inputs: Inputs) -> None:
-    """The tokenizer and the dialect, with which any checkpoint can generate."""
-    write_dialect(folder, _dialect(inputs))
+    """The tokenizer and the traits, with which any checkpoint can generate."""
+    write_traits(folder, _traits(inputs))
     _exported_tokenizer(inputs).save(folder)
 
 
-def _dialect(inputs: Inputs) -> Dialect:
+def _traits(inputs: Inputs) -> ModelTraits:
     """`generate` converses by default if most tokens were conversations. Without code, SPy stays as it was."""
     code = [folder.manifest for folder in inputs.folders if folder.manifest.kind == "code"]
     tokens = sum(folder.manifest.splits["train"].tokens for folder in inputs.folders)
-    before = read_dialect(inputs.model.folder) or Dialect()
-    return Dialect(
+    before = read_traits(inputs.model.folder) or ModelTraits()
+    return ModelTraits(
         spy=any(manifest.holds_spy for manifest in code) if code else before.spy,
         chat=2 * sum(manifest.splits["train"].tokens for manifest in code) <= tokens,
     )
@@ -82,7 +82,7 @@ def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
     write_text(folder / "generation_config.json", json.dumps(config, indent=2) + "\n")
 
 
-def _model_card(plan: Plan, run: RunState, evaluation: dict[str, Any]) -> str:
+def _model_card(plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> str:
     model, total = plan.inputs.model, sum(plan.tokens_per_epoch)
     base = f"base_model: {model.id}\n" if model.revision and not plan.settings.from_scratch else ""
     name = model.id if model.revision else Path(model.id).name
@@ -111,7 +111,7 @@ library_name: transformers
 # {code(plan.settings.run_name or name)}, trained with codetune
 
 Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
-{_SPY if _dialect(plan.inputs).spy else ""}
+{_SPY if _traits(plan.inputs).spy else ""}
 ```sh
 codetune generate --model THIS_FOLDER --prompt "def main():"
 ```

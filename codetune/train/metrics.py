@@ -14,7 +14,7 @@ from codetune.train.distributed.hardware import Hardware
 
 
 @dataclass
-class Interval:
+class StepTotals:
     """The steps since the last line, over all ranks."""
 
     started: float = field(default_factory=time.monotonic)  # Moved on by the time of evaluating and saving.

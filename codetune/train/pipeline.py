@@ -28,7 +28,7 @@ from codetune.train.distributed.signals import StopRequest, on_sigterm
 from codetune.train.export import export
 from codetune.train.model.build import load_model
 from codetune.train.model.memory import memory_per_device
-from codetune.train.plan import Plan, announce, make_plan
+from codetune.train.plan import TrainPlan, announce, make_plan
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
 from codetune.train.trainer import ShardTrainer
@@ -82,7 +82,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         return _finish(plan, state, start, is_first)
 
 
-def _first_state(plan: Plan, start: Start) -> RunState:
+def _first_state(plan: TrainPlan, start: Start) -> RunState:
     state = RunState(plan.identity(), plan.hardware.devices, plan.steps)
     if start is None:
         return state
@@ -109,7 +109,7 @@ def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
             raise CodetuneError(problems[0] + more)
 
 
-def _build_model(plan: Plan, arguments: Any) -> Any:
+def _build_model(plan: TrainPlan, arguments: Any) -> Any:
     """Weights that are trained stay in fp32, in which small updates are not rounded away."""
     settings, hardware = plan.settings, plan.hardware
     disable_progress_bar()
@@ -127,7 +127,7 @@ def _build_model(plan: Plan, arguments: Any) -> Any:
     return model
 
 
-def _finish(plan: Plan, state: RunState, start: Start, is_first: bool) -> TrainResult:
+def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> TrainResult:
     out, step = plan.settings.out, state.best_step or state.step
     evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}
     evaluation, before = evaluations.get(step, {}), evaluations.get(0, {}).get("eval_loss")
@@ -155,7 +155,7 @@ def _finish(plan: Plan, state: RunState, start: Start, is_first: bool) -> TrainR
     )
 
 
-def _result(plan: Plan, tokens: int, **more: Any) -> TrainResult:
+def _result(plan: TrainPlan, tokens: int, **more: Any) -> TrainResult:
     return TrainResult(
         steps=plan.steps,
         tokens=tokens,
@@ -171,7 +171,7 @@ def _wait_for_all() -> None:
 
 
 @contextmanager
-def _explaining_memory(plan: Plan) -> Iterator[None]:
+def _explaining_memory(plan: TrainPlan) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:

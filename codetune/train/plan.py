@@ -1,4 +1,4 @@
-"""The run as numbers, settled before any weight is loaded."""
+"""The steps, batch sizes and schedule of a run, computed before any weight is loaded."""
 
 import hashlib
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainPlan:
     settings: TrainSettings
     inputs: Inputs
     hardware: Hardware
@@ -65,7 +65,7 @@ class Plan:
             "weight": list(self.settings.weight),
             "model": self.inputs.model.id,
             "revision": self.inputs.model.revision,
-            "base": _glimpse(self.inputs.model.folder)
+            "base": _sampled_weights_hash(self.inputs.model.folder)
             if self.settings.lora_rank and not self.inputs.model.revision
             else None,
             "trainer_arg": sorted(self.settings.trainer_arg),
@@ -78,7 +78,7 @@ class Plan:
         }
 
 
-def _glimpse(model: Path) -> str:
+def _sampled_weights_hash(model: Path) -> str:
     """A hash of samples of the weights. Adapters hold none of their own, so on others they would be nonsense."""
     digest = hashlib.sha256()
     for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
@@ -89,7 +89,9 @@ def _glimpse(model: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def make_plan(settings: TrainSettings, inputs: Inputs, hardware: Hardware, resumed_batch: int | None) -> Plan:
+def make_plan(
+    settings: TrainSettings, inputs: Inputs, hardware: Hardware, resumed_batch: int | None
+) -> TrainPlan:
     """A resumed run keeps its global batch unless told otherwise, so that the devices may change."""
     at_once = settings.batch_size * hardware.devices
     asked = settings.global_batch or at_once * (settings.gradient_accumulation or 0)
@@ -108,10 +110,10 @@ def make_plan(settings: TrainSettings, inputs: Inputs, hardware: Hardware, resum
         raise UsageError("--warmup would take the run's only step, at a rate of 0. Leave it out.")
     if settings.warmup_amount >= steps:
         log.warning("The run ends after %d steps, before its --warmup does.", steps)
-    return Plan(settings, inputs, hardware, order, global_batch // at_once, steps)
+    return TrainPlan(settings, inputs, hardware, order, global_batch // at_once, steps)
 
 
-def announce(plan: Plan) -> None:
+def announce(plan: TrainPlan) -> None:
     settings, hardware, total = plan.settings, plan.hardware, sum(plan.tokens_per_epoch)
     epochs = plan.order.rows_before(plan.steps) / sum(plan.order.draws)
     log.info(

@@ -21,10 +21,10 @@ from codetune.train.data.batches import Loader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StopRequest
 from codetune.train.export import write_companions
-from codetune.train.metrics import Interval, append_line, evaluation_metrics, peak_memory
+from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
 from codetune.train.model.flops import Flops
-from codetune.train.model.new_tokens import FastRows
-from codetune.train.plan import Plan
+from codetune.train.model.new_tokens import NewTokenRate
+from codetune.train.plan import TrainPlan
 from codetune.train.step.device import of_all_ranks
 from codetune.train.step.objective import Objective
 from codetune.train.step.probe import choose_objective
@@ -46,7 +46,7 @@ class ShardTrainer(HookedTrainer):
         self,
         model: Any,
         args: TrainingArguments,
-        plan: Plan,
+        plan: TrainPlan,
         run: RunState,
         stop: StopRequest,
         on_ready: Callable[[], None],
@@ -64,10 +64,10 @@ class ShardTrainer(HookedTrainer):
             plan.settings.cross_document_attention,
         )
         self.objective: Objective
-        self._fast_rows = FastRows(model, plan)
+        self._new_token_rate = NewTokenRate(model, plan)
         self._flops = Flops.of(model)
         self._step_counts: torch.Tensor  # Over all ranks: trained tokens, tokens and flops.
-        self._skipped, self._interval, self._compiled = 0, Interval(), ExitStack()
+        self._skipped, self._totals, self._compiled = 0, StepTotals(), ExitStack()
         self._decays: list[float] = []
         self._warned_of_length = False
 
@@ -124,7 +124,7 @@ class ShardTrainer(HookedTrainer):
         if metrics:
             self._after_evaluation(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        self._interval.started += time.monotonic() - started
+        self._totals.started += time.monotonic() - started
         return metrics
 
     def _after_evaluation(self, metrics: dict[str, float]) -> None:
@@ -152,18 +152,18 @@ class ShardTrainer(HookedTrainer):
             self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
         )
         self._on_ready()
-        self._fast_rows.start()
+        self._new_token_rate.start()
         if hardware.gpu:
             torch.cuda.reset_peak_memory_stats(self.args.device)
         if self.run.step == 0:
             self.evaluate()
-        self._interval = Interval()
+        self._totals = StepTotals()
         self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
 
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
         """Checks the step before anything is saved. Fetching its figures is its one wait for the device."""
-        self._fast_rows.after_step()
-        plan, step, control, interval = self.plan, self.state.global_step, self.control, self._interval
+        self._new_token_rate.after_step()
+        plan, step, control, totals = self.plan, self.state.global_step, self.control, self._totals
         own = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
         ranks = of_all_ranks(self.args.device, *own, peak_memory(self.args.device))
         figures = torch.cat([ranks[:, :2].mean(dim=0), ranks[:, 2:].amax(dim=0), self._step_counts]).tolist()
@@ -177,14 +177,14 @@ class ShardTrainer(HookedTrainer):
         control.should_save = bool(stopping) or plan.is_due(plan.settings.save_every, step)
         control.should_training_stop |= bool(stopping)
 
-        interval.add(mean_loss, trained, tokens, flops)
-        note = f"loss {mean_loss:.3f}, {interval.tokens / interval.seconds:,.0f} tokens/s"
+        totals.add(mean_loss, trained, tokens, flops)
+        note = f"loss {mean_loss:.3f}, {totals.tokens / totals.seconds:,.0f} tokens/s"
         self.on_progress(Progress("Training", step, plan.steps, "steps", note))
-        self._warn_if_long(interval.seconds / interval.steps * (plan.steps - step))
+        self._warn_if_long(totals.seconds / totals.steps * (plan.steps - step))
         if control.should_save or control.should_evaluate or plan.is_due(plan.settings.log_every, step):
             last = {"grad_norm": norm, "learning_rate": learning_rate, "tokens": self.run.tokens}
-            self._record(interval.means(plan.hardware) | last | {"peak_memory": int(memory)})
-            self._interval = Interval()
+            self._record(totals.means(plan.hardware) | last | {"peak_memory": int(memory)})
+            self._totals = StepTotals()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """The Trainer's own summary would count an epoch that is not ours."""
@@ -206,7 +206,7 @@ class ShardTrainer(HookedTrainer):
         if self.is_world_process_zero():
             checkpoints.seal(folder, self.run)
             checkpoints.rotate(settings.out, settings.keep_checkpoints, self.run.best_step)
-        self._interval.started += time.monotonic() - started
+        self._totals.started += time.monotonic() - started
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self.is_world_process_zero():

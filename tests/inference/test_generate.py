@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from codetune.inference.generator import Speaker
+from codetune.inference.generator import Generator
 from codetune.inference.prompts import code_request
 from codetune.preprocess.vocabulary import find_tokenizer
 from codetune.spy.prefix_state import State, advance
@@ -69,8 +69,8 @@ def test_a_model_that_was_saved_again_without_its_note_still_answers_in_python(c
 @pytest.mark.parametrize("spy", [True, False])
 def test_a_prompt_that_ends_inside_an_idiom_is_read_as_in_training(make_shards, spy):
     folder = make_shards([tiny.program(number) for number in range(30)], spy=spy, idioms=60)
-    speaker, text = Speaker(find_tokenizer(str(folder)), trust_remote_code=False), tiny.program(0)
+    generator, text = Generator(find_tokenizer(str(folder)), trust_remote_code=False), tiny.program(0)
     trained = folder.ids(folder.kept[0])
     for end in (index + 1 for index, character in enumerate(text) if character in "\n(."):
-        ids = code_request(speaker, text[:end]).ids
+        ids = code_request(generator, text[:end]).ids
         assert ids == trained[: len(ids)], text[:end]

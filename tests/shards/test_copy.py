@@ -7,7 +7,7 @@ import pytest
 
 from codetune import CodetuneError
 from codetune.shards import copy_folder, read_examples
-from codetune.shards.folder import Place
+from codetune.shards.folder import ShardFolder
 from tests import tiny
 from tests.conftest import run_process
 from tests.hub import Repo, running_hub
@@ -35,7 +35,7 @@ def test_a_copy_resumes_and_has_no_manifest_until_it_is_whole(shards, own_shards
     flip(own_shards / last)
     with pytest.raises(CodetuneError, match=last):
         copy_folder(own_shards, target)
-    assert Place(target).manifest_bytes() is None
+    assert ShardFolder(target).manifest_bytes() is None
     flip(own_shards / last)
     (own_shards / SHARD).unlink()  # It has arrived, so it is not needed again.
     copy_folder(own_shards, target)
@@ -72,9 +72,9 @@ def test_a_remote_folder_lends_its_tokenizer_with_what_its_tokens_stand_for(shar
 
 def test_runs_that_share_a_cache_fetch_each_file_once(shards, monkeypatch):
     copy_folder(shards, "memory://shared")
-    fetched, fetch = [], Place.fetch
+    fetched, fetch = [], ShardFolder.fetch
     monkeypatch.setattr(
-        Place, "fetch", lambda place, path, *rest: (fetched.append(path), fetch(place, path, *rest))
+        ShardFolder, "fetch", lambda place, path, *rest: (fetched.append(path), fetch(place, path, *rest))
     )
     with ThreadPoolExecutor(6) as threads:
         examples = list(threads.map(read_examples, ["memory://shared"] * 6, [2] * 6))
@@ -101,7 +101,7 @@ def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards,
 
 
 def test_overwrite_spares_foreign_files_and_a_whole_target(codetune, shards, own_shards, prepare):
-    filesystem, _ = Place("memory://theirs").remote
+    filesystem, _ = ShardFolder("memory://theirs").remote
     filesystem.pipe("/theirs/README.md", b"Mine")
     codetune("copy", shards, "memory://theirs", "--overwrite").refused("README.md")
     assert filesystem.cat("/theirs/README.md") == b"Mine"

@@ -23,10 +23,11 @@ def test_datasets_loads_the_folder_by_its_card_and_by_its_files(shards, tmp_path
 def test_the_documented_recipe_trains_in_trl_with_the_right_masks(make_shards, model, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     folder = make_shards([{"prompt": f"q{n}", "completion": "7" * n} for n in range(1, 12)])
-    recipe = re.search(r"```python\n([^`]*SFTTrainer[^`]*)```", FORMAT.read_text())[1]
-    recipe = recipe.replace("SFTConfig(", "SFTConfig(use_cpu=True, bf16=False, max_steps=1, report_to=[],")
+    context = re.search(r"```python\n([^`]*SFTTrainer[^`]*)```", FORMAT.read_text())[1]
+    context = context.replace("SFTConfig(", "SFTConfig(use_cpu=True, bf16=False, max_steps=1, report_to=[],")
     exec(
-        recipe.replace('"shards', f'"{folder}').replace("HuggingFaceTB/SmolLM2-135M", str(model)), names := {}
+        context.replace('"shards', f'"{folder}').replace("HuggingFaceTB/SmolLM2-135M", str(model)),
+        names := {},
     )
     trainer, row = names["trainer"], max(folder.rows(), key=lambda row: len(row["seq_lengths"]))
     batch = trainer.data_collator([trainer.train_dataset[folder.rows().index(row)]])

@@ -26,7 +26,7 @@ _PLACEHOLDER: Message = {"role": "assistant", "content": _PLACE}
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
 
 
-class Example(NamedTuple):
+class MaskedTokens(NamedTuple):
     ids: Array
     mask: Array
     source_bytes: int  # Of its trained answers.
@@ -64,7 +64,7 @@ class ChatEncoder:
 
     def example(
         self, conversation: Conversation, place: str, row: int, *, truncate: bool, train_on_eos: bool
-    ) -> Example | str:
+    ) -> MaskedTokens | str:
         """A string is the reason to drop it. Raises RejectedError. `place` is for messages."""
         if _PRIVATE.search(written := conversation.text()):
             return "untokenizable"
@@ -99,7 +99,7 @@ class ChatEncoder:
             "altered_by_tokenizer": self._text.alters(written.replace("\x1e", "")),
         }
         made = [name for name, applies in changes.items() if applies]
-        return Example(self._own_ids[ids].astype(self._text.dtype), mask, source_bytes, characters, made)
+        return MaskedTokens(self._own_ids[ids].astype(self._text.dtype), mask, source_bytes, characters, made)
 
     def _check_tools(self, conversation: Conversation, text: str, place: str) -> None:
         """Many templates pass over them in silence, and an answer would be trained without its grounds."""

@@ -39,7 +39,7 @@ def curate(
         kept = secrets.handle(kept, settings.secrets)
     if settings.clean_responses:
         kept = passing(lambda document, _: clean_answers(document))
-    kept = passing(lambda document, _: _draw_lots(document, settings, held_out))
+    kept = passing(lambda document, _: _assign_draws(document, settings, held_out))
     if settings.dedup == "near":
         minhash.sign(kept)
     return passing(rewrite)
@@ -82,8 +82,8 @@ def _screen(document: Document, settings: CorpusSettings) -> str | None:
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
-def _draw_lots(document: Document, settings: CorpusSettings, held_out: bool) -> str | None:
-    """From the curated text, so that files that differ only in a secret are copies and get the same lots."""
+def _assign_draws(document: Document, settings: CorpusSettings, held_out: bool) -> str | None:
+    """From the curated text, so that files that differ only in a secret are copies and get the same draws."""
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:
         digest, document.plain_text = hashlib.sha256(document.text.encode()).digest(), document.text

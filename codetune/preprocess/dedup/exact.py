@@ -1,4 +1,4 @@
-"""Finds the earlier document that a new one repeats, in sorted arrays: 12 bytes a document, or 264 more if near."""
+"""An index of hash keys in sorted arrays, which finds a document's earlier copy in 12 bytes a document."""
 
 from collections.abc import Callable
 from typing import Any

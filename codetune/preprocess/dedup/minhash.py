@@ -1,11 +1,11 @@
-"""A document's MinHash signature, with BigCode's values: shingles of 5 words, and 25 bands of 10."""
+"""Near dedup by MinHash and LSH, with BigCode's values: shingles of 5 words, and 25 bands of 10."""
 
 import string
 import zlib
 
 import numpy as np
 
-from codetune.arrays import Array, ends
+from codetune.arrays import Array, offsets
 from codetune.encode.chat.messages import Conversation
 from codetune.preprocess.dedup.exact import KeyIndex
 from codetune.preprocess.document import Document
@@ -28,8 +28,8 @@ def sign(documents: list[Document]) -> None:
     if not documents:
         return
     shingles = [_shingles(_own_text(document)) for document in documents]
-    offsets = ends(np.array(list(map(len, shingles)))).astype(np.uint64)
-    matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingles), offsets, 256, 0)
+    starts = offsets(np.array(list(map(len, shingles)))).astype(np.uint64)
+    matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingles), starts, 256, 0)
     minima = np.array(matrix.to_rows(), np.uint64)
     signatures = np.empty(len(documents), SIGNATURE)
     bands = minima[:, : BANDS * _ROWS].reshape(-1, BANDS, _ROWS)

@@ -1,4 +1,4 @@
-"""Decides whether what lies in --out is this run's own work, and so can be kept."""
+"""Decides whether --out holds finished or unfinished work of the same sources and settings."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from codetune import __version__
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of, write_text
 from codetune.options import first_change
-from codetune.preprocess.execution.scratch import Scratch
+from codetune.preprocess.execution.scratch import RECORDS, Scratch
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards import destination
 from codetune.shards.card import CARD
@@ -50,7 +50,11 @@ def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity
 
     The scratch folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
     """
-    wanted, note, out = _plain(identity) | {"codetune version": __version__}, work / "run.json", settings.out
+    wanted, note, out = (
+        _plain(identity) | {"codetune version": [__version__, *RECORDS.names]},
+        work / "run.json",
+        settings.out,
+    )
     scratch = Scratch(work / hash_lines([json.dumps(wanted)])[:16])
     before = json.loads(note.read_bytes()) if note.exists() and any(work.glob("*/units/*.records")) else None
     if before == wanted and not (out / MANIFEST).exists():

@@ -14,11 +14,11 @@ import numpy as np
 
 from codetune.encode.text import FastTokenizerDiffersError
 from codetune.errors import CodetuneError
-from codetune.network import shown
-from codetune.preprocess.execution.scratch import Recipe
+from codetune.network import redact_url
+from codetune.preprocess.execution.scratch import WorkerContext
 from codetune.preprocess.execution.workers import Task, Workers
 from codetune.preprocess.phases.map import map_unit
-from codetune.preprocess.phases.plan import FATES, MAPPED_OUT, TRAIN, VALIDATION, Plan, Planner
+from codetune.preprocess.phases.plan import FATES, MAPPED_OUT, TRAIN, VALIDATION, CorpusPlan, Planner
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
@@ -36,26 +36,30 @@ _CURES = {
 }
 
 
-def map_and_plan(recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress) -> Plan:
-    distrusted = recipe.scratch.folder / "reference-tokenizer-only"
+def map_and_plan(
+    context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
+) -> CorpusPlan:
+    distrusted = context.scratch.folder / "reference-tokenizer-only"
     if not distrusted.exists():
         try:
-            return _in_order(recipe, sources, workers, on_progress)
+            return _in_order(context, sources, workers, on_progress)
         except FastTokenizerDiffersError:
             log.warning("The fast tokenizer disagreed with `tokenizers`. Starting again with the slower one.")
-            shutil.rmtree(recipe.scratch.records(0).parent, ignore_errors=True)
+            shutil.rmtree(context.scratch.records(0).parent, ignore_errors=True)
             distrusted.touch()
-    return _in_order(replace(recipe, fast=False), sources, workers, on_progress)
+    return _in_order(replace(context, fast=False), sources, workers, on_progress)
 
 
-def _in_order(recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress) -> Plan:
-    settings, planner = recipe.settings, Planner(recipe.settings)
+def _in_order(
+    context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
+) -> CorpusPlan:
+    settings, planner = context.settings, Planner(context.settings)
     total, done, units_done = sum(source.size for source in sources), 0, 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
         for number, unit in enumerate(unit for source in sources for unit in source.units()):
-            is_done = recipe.scratch.records(number).exists()
-            yield (number, unit), None if is_done else partial(map_unit, recipe, number, unit)
+            is_done = context.scratch.records(number).exists()
+            yield (number, unit), None if is_done else partial(map_unit, context, number, unit)
 
     def share_done() -> float:
         amounts = [
@@ -74,7 +78,7 @@ def _in_order(recipe: Recipe, sources: list[Source], workers: Workers, on_progre
     with closing(workers.in_order(tasks(), units_left)) as results:
         for (number, unit), _ in results:
             importlib.import_module("pandas")  # pyarrow is about to, and would swallow a Ctrl-C meanwhile.
-            planner.add(recipe.scratch.read_records(number), unit.held_out)
+            planner.add(context.scratch.read_records(number), unit.held_out)
             done, units_done = done + unit.size, units_done + 1
             expected = done if planner.is_full or not share_done() else int(done / share_done())
             on_progress(Progress("Tokenizing", done, expected, "bytes", f"{planner.read:,} documents"))
@@ -82,27 +86,27 @@ def _in_order(recipe: Recipe, sources: list[Source], workers: Workers, on_progre
                 break
     plan = planner.finish()
     if not (plan.fates == TRAIN).any():
-        _refuse_empty(recipe, plan)
+        _refuse_empty(context, plan)
     if settings.validation_dataset and not (plan.fates == VALIDATION).any():
         destination.clear(settings.out)
         raise CodetuneError(
-            f"Every document of {shown(settings.validation_dataset)} was dropped. Check --validation-dataset."
+            f"Every document of {redact_url(settings.validation_dataset)} was dropped. Check --validation-dataset."
         )
     return plan
 
 
-def _refuse_empty(recipe: Recipe, plan: Plan) -> NoReturn:
+def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
     first = ""
     for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
-        records = recipe.scratch.read_records(unit).slice(0, count)
+        records = context.scratch.read_records(unit).slice(0, count)
         reasons.update(records["dropped"].drop_null().to_pylist())
         first = first or "".join(records["location"][:1].to_pylist())
-    destination.clear(recipe.settings.out)
+    destination.clear(context.settings.out)
     if not reasons:
         cause = (
             "The first document alone exceeds --max-tokens"
-            if recipe.settings.max_tokens
+            if context.settings.max_tokens
             else "The source is empty"
         )
         raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")

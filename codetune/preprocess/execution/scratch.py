@@ -1,4 +1,4 @@
-"""The files that pass from one phase to the next. A file that exists is whole, which is all that resuming needs."""
+"""Temporary files between the phases. Each is written atomically, which is all that resuming needs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from codetune.shards.ledger import LEDGER
 RECORDS = pa.schema(
     [
         *(field for field in LEDGER if field.name not in ("id", "duplicate_of", "split", "pieces")),
+        ("guessed_encoding", pa.string()),
         ("key", pa.uint64()),  # The first bytes of the curated text's SHA-256: equal for copies.
         ("signature", pa.binary()),  # MinHash's, with --dedup near.
         ("validation_draw", pa.float64()),  # Held out if it is low; -1 in --validation-dataset.
@@ -66,8 +67,8 @@ class Scratch:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that a worker needs to know of a run, beside the tokenizer and the passages in `scratch`."""
+class WorkerContext:
+    """What is pickled to each task. A worker also reads the tokenizer and the passages in `scratch`."""
 
     settings: PreprocessSettings
     scratch: Scratch

@@ -1,4 +1,4 @@
-"""Where the work runs. Nothing here knows what the work is."""
+"""A local process pool, behind the same interface as the Dask cluster."""
 
 import gc
 import importlib

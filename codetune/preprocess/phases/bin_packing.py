@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codetune.arrays import Array, ends
+from codetune.arrays import Array, offsets
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Pieces:
 
 def pack(lengths: Array, seq_length: int, mode: str) -> Pieces:
     if mode == "concat":
-        boundaries = ends(lengths)
+        boundaries = offsets(lengths)
         cuts = np.union1d(boundaries, np.arange(0, boundaries[-1], seq_length))
         return Pieces(np.diff(cuts), cuts[:-1] // seq_length)
     pieces = _cut(lengths.astype(np.int64), seq_length)

@@ -1,8 +1,8 @@
-"""Joins the records, the plan and the pieces' places into the ledger, one file at a time."""
+"""Phase four, in a worker: joins the records, the plan and the pieces' positions into the ledger."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from codetune.arrays import Array
 from codetune.preprocess.dedup.exact import NONE
-from codetune.preprocess.execution.scratch import Recipe
+from codetune.preprocess.execution.scratch import WorkerContext
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.pack import PLACEMENT
-from codetune.preprocess.phases.plan import FATES, VALIDATION, Plan, Window
+from codetune.preprocess.phases.plan import FATES, VALIDATION, CorpusPlan, Window
+from codetune.preprocess.sources.decoding import warn_of_guess
 from codetune.shards.finish import Tally
 from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.manifest import Savings
@@ -40,26 +41,30 @@ class LedgerPart:
 
 
 @dataclass(frozen=True)
-class Account:
+class LedgerTotals:
     tally: Tally
     savings: Counter[str]
     first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
+    first_guessed: dict[str, str]  # The same for each code page that was guessed.
 
 
 def write_parts(
-    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers
+    context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers
 ) -> tuple[list[str], Tally, Savings | None]:
     files, tally, savings, unreadable = [], Tally(), Counter[str](), dict[str, str]()
-    tasks = ((part.number, partial(write_part, recipe, part)) for part in ledger_parts(plan, windows))
+    guessed: dict[str, str] = {}
+    tasks = ((part.number, partial(write_part, context, part)) for part in ledger_parts(plan, windows))
     for number, account in workers.in_order(tasks):
         files.append(ledger_path(number))
         tally.add(account.tally)
         savings.update(account.savings)
-        unreadable = account.first_unreadable | unreadable
+        unreadable, guessed = account.first_unreadable | unreadable, account.first_guessed | guessed
     for reason, place in unreadable.items():
         log.warning(
             "Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place
         )
+    for encoding, place in guessed.items():
+        warn_of_guess(place, encoding)
     if count := tally.changed["altered_by_template"]:
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
@@ -67,7 +72,7 @@ def write_parts(
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 
-def ledger_parts(plan: Plan, windows: list[Window]) -> Iterator[LedgerPart]:
+def ledger_parts(plan: CorpusPlan, windows: list[Window]) -> Iterator[LedgerPart]:
     starts = plan.unit_starts
     unit = number = 0
     while unit < len(starts) - 1:
@@ -80,10 +85,10 @@ def ledger_parts(plan: Plan, windows: list[Window]) -> Iterator[LedgerPart]:
         unit, number = last, number + 1
 
 
-def write_part(recipe: Recipe, part: LedgerPart) -> Account:
+def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     ids = np.arange(part.first_id, part.first_id + len(part.fates))
     records = (
-        pa.concat_tables(map(recipe.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
+        pa.concat_tables(map(context.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
     )
     fates, is_kept = pa.array(FATES).take(part.fates), part.fates <= VALIDATION
     columns = {name: records[name] for name in records.column_names} | {
@@ -91,22 +96,24 @@ def write_part(recipe: Recipe, part: LedgerPart) -> Account:
         "dropped": pc.if_else(is_kept, None, pc.coalesce(fates, records["dropped"])),
         "duplicate_of": pa.array(part.duplicate_of, mask=part.duplicate_of == NONE),
         "split": pc.if_else(is_kept, fates, None),
-        "pieces": _pieces(recipe, part, ids),
+        "pieces": _pieces(context, part, ids),
     }
     ledger = pa.table(columns)
-    write_ledger(recipe.scratch.staged / ledger_path(part.number), ledger)
+    write_ledger(context.scratch.staged / ledger_path(part.number), ledger)
 
     tally = Tally()
     tally.count(ledger)
     plain, stored = records["plain_tokens"].to_numpy(), records["tokens"].to_numpy()
     measured = is_kept & (plain > 0)
     savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
-    firsts = {
-        reason: pc.index(ledger["dropped"], reason).as_py() for reason in _UNREADABLE if tally.dropped[reason]
-    }
-    return Account(
-        tally, savings, {reason: ledger["location"][row].as_py() for reason, row in firsts.items()}
-    )
+
+    def firsts(column: str, values: Iterable[str]) -> dict[str, str]:
+        return {
+            value: ledger["location"][pc.index(ledger[column], value).as_py()].as_py() for value in values
+        }
+
+    guessed = firsts("guessed_encoding", ledger["guessed_encoding"].drop_null().unique().to_pylist())
+    return LedgerTotals(tally, savings, firsts("dropped", filter(tally.dropped.get, _UNREADABLE)), guessed)
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
@@ -118,6 +125,6 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
     return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(PIECE)))
 
 
-def _pieces(recipe: Recipe, part: LedgerPart, ids: Array) -> pa.ListArray:
-    placements = [np.fromfile(recipe.scratch.placements(*window), PLACEMENT) for window in part.windows]
+def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArray:
+    placements = [np.fromfile(context.scratch.placements(*window), PLACEMENT) for window in part.windows]
     return pieces_column(np.concatenate([np.empty(0, PLACEMENT), *placements]), ids)

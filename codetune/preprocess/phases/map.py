@@ -1,4 +1,4 @@
-"""Phase one. A unit of the source becomes a file of tokens and a record for each document, whoever runs it."""
+"""Phase one, in a worker: curates and tokenizes a unit, into a file of tokens and a record for each document."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
-from codetune.preprocess.execution.scratch import RECORDS, Recipe, write_array
+from codetune.preprocess.execution.scratch import RECORDS, WorkerContext, write_array
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.unit import Unit
 
@@ -30,12 +30,12 @@ class Mapped:
     mask: Array | None
 
 
-def map_unit(recipe: Recipe, number: int, unit: Unit) -> None:
-    mapped = _mapper(recipe).map(unit)
-    write_array(recipe.scratch.tokens(number), mapped.tokens)
+def map_unit(context: WorkerContext, number: int, unit: Unit) -> None:
+    mapped = _mapper(context).map(unit)
+    write_array(context.scratch.tokens(number), mapped.tokens)
     if mapped.mask is not None:
-        write_array(recipe.scratch.mask(number), mapped.mask)
-    recipe.scratch.write_records(number, mapped.records)
+        write_array(context.scratch.mask(number), mapped.mask)
+    context.scratch.write_records(number, mapped.records)
 
 
 class Mapper:
@@ -126,16 +126,16 @@ class Mapper:
 
 
 @functools.lru_cache(1)
-def _mapper(recipe: Recipe) -> Mapper:
+def _mapper(context: WorkerContext) -> Mapper:
     """Built once in each worker."""
-    tokenizer, passages = load_tokenizer(recipe.scratch.tokenizer), recipe.scratch.passages.read_bytes()
+    tokenizer, passages = load_tokenizer(context.scratch.tokenizer), context.scratch.passages.read_bytes()
     return Mapper(
-        recipe.settings,
+        context.settings,
         tokenizer,
         orjson.loads(passages),
-        recipe.template_name,
-        recipe.first_idiom,
-        recipe.fast,
+        context.template_name,
+        context.first_idiom,
+        context.fast,
     )
 
 

@@ -1,4 +1,4 @@
-"""Phase three. A window of kept documents becomes one shard, whoever runs it."""
+"""Phase three, in a worker: packs a window of kept documents into one shard."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from codetune.arrays import Array, ends, joined
+from codetune.arrays import Array, joined, offsets
 from codetune.files import write_text
-from codetune.preprocess.execution.scratch import Recipe, write_array
+from codetune.preprocess.execution.scratch import WorkerContext, write_array
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.bin_packing import pack
-from codetune.preprocess.phases.plan import VALIDATION, Plan, Window
+from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, Window
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import Shard
 from codetune.shards.rows import Rows, schema, token_type
@@ -32,17 +32,17 @@ class Sequences(NamedTuple):
 
 
 def pack_windows(
-    recipe: Recipe, plan: Plan, windows: list[Window], workers: Workers, on_progress: OnProgress
+    context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers, on_progress: OnProgress
 ) -> list[Shard]:
     """Validation comes first because its documents lie in all units. Then each unit can go once it is packed."""
-    scratch, shards, freed = recipe.scratch, [], 0
+    scratch, shards, freed = context.scratch, [], 0
     total, done = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64)), 0
     tasks = (
         (
             w,
             None
             if scratch.packed(w.split, w.number).exists()
-            else partial(pack_window, recipe, w, plan.unit_starts),
+            else partial(pack_window, context, w, plan.unit_starts),
         )
         for w in windows
     )
@@ -57,13 +57,13 @@ def pack_windows(
     return shards
 
 
-def pack_window(recipe: Recipe, window: Window, unit_starts: Array) -> None:
-    settings, sequences = recipe.settings, _gather(recipe, window.ids, unit_starts)
+def pack_window(context: WorkerContext, window: Window, unit_starts: Array) -> None:
+    settings, sequences = context.settings, _gather(context, window.ids, unit_starts)
     shard, placements = write_sequences(
-        recipe.scratch.staged, window, sequences, settings.seq_length, settings.packing
+        context.scratch.staged, window, sequences, settings.seq_length, settings.packing
     )
-    write_array(recipe.scratch.placements(window.split, window.number), placements)
-    write_text(recipe.scratch.packed(window.split, window.number), shard.model_dump_json())
+    write_array(context.scratch.placements(window.split, window.number), placements)
+    write_text(context.scratch.packed(window.split, window.number), shard.model_dump_json())
 
 
 def units_of(ids: Array, unit_starts: Array) -> Array:
@@ -76,8 +76,8 @@ def write_sequences(
     """Packs and writes the shard, and returns where each piece went."""
     tokens, mask, pieces = sequences.tokens, sequences.mask, pack(sequences.lengths, seq_length, mode)
     order = np.argsort(pieces.rows, kind="stable")
-    lengths, sources = pieces.lengths[order], ends(pieces.lengths)[order]
-    piece_ends, token_ends = ends(np.bincount(pieces.rows)), ends(lengths)
+    lengths, sources = pieces.lengths[order], offsets(pieces.lengths)[order]
+    piece_ends, token_ends = offsets(np.bincount(pieces.rows)), offsets(lengths)
 
     def batches() -> Iterator[Rows]:
         step = max(BATCH_TOKENS // seq_length, 1)
@@ -97,22 +97,22 @@ def write_sequences(
     placements = np.zeros(len(order), PLACEMENT)
     placements["shard"], placements["row"], placements["length"] = window.number, pieces.rows, pieces.lengths
     placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
-    placements["id"] = sequences.owners[units_of(ends(pieces.lengths)[:-1], ends(sequences.lengths))]
+    placements["id"] = sequences.owners[units_of(offsets(pieces.lengths)[:-1], offsets(sequences.lengths))]
     return shard, placements
 
 
-def _gather(recipe: Recipe, ids: Array, unit_starts: Array) -> Sequences:
+def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences:
     units = units_of(ids, unit_starts)
     spans, lengths, owners = [], [], []
     for unit in np.unique(units).tolist():
         own = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
-        records, rows = recipe.scratch.read_records(unit), own - unit_starts[unit]
+        records, rows = context.scratch.read_records(unit), own - unit_starts[unit]
         sizes, sequences = records["tokens"].to_numpy(), records["lengths"].take(rows)
-        spans.append((unit, ends(sizes)[rows], sizes[rows]))
+        spans.append((unit, offsets(sizes)[rows], sizes[rows]))
         lengths.append(pc.list_flatten(sequences).to_numpy())
         owners.append(np.repeat(own, pc.list_value_length(sequences).to_numpy()))
-    scratch = recipe.scratch
-    tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(recipe.vocab_size))
+    scratch = context.scratch
+    tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(context.vocab_size))
     has_mask = scratch.mask(spans[0][0]).exists()
     mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
     return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))

@@ -33,7 +33,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CorpusPlan:
     """Arrays with one entry for each document read, whose index is its id."""
 
     fates: Array
@@ -91,7 +91,7 @@ class Planner:
             self._settle()
         self.is_full |= self.read == limit
 
-    def finish(self) -> Plan:
+    def finish(self) -> CorpusPlan:
         self._settle()
         del self._exact, self._near
         fates, duplicate_of, tokens, draws, sampled = (
@@ -104,7 +104,7 @@ class Planner:
         fates[kept & (sampled == 0)] = NOT_SAMPLED
         fates[kept & self._held_out(draws, kept)] = VALIDATION
         starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
-        return Plan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]))
+        return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]))
 
     def _settle(self) -> None:
         if not self._waiting:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from codetune.arrays import Array, ends, joined
+from codetune.arrays import Array, joined, offsets
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
 from codetune.preprocess.phases.ledger import pieces_column
@@ -23,7 +23,7 @@ from codetune.preprocess.settings import RemoveSettings
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
 from codetune.shards.finish import Tally, finish_folder
-from codetune.shards.folder import Place, local_files
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import PIECE, read_ledger, write_ledger
 from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
 from codetune.shards.reader import map_shard
@@ -36,12 +36,12 @@ _INHERITED = ("kind", "model", "seq_length", "tokenizer", "settings", "sources",
 
 
 def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal:
-    place, out = Place(name), settings.out
+    place, out = ShardFolder(name), settings.out
     manifest = place.manifest()
     folder = local_files(place, manifest, manifest.listing, on_progress)
     if out.resolve() == folder.resolve():
         raise UsageError("--out is the folder itself, which a crash would then destroy. Name a new one.")
-    require_whole(Place(str(folder)), on_progress, manifest)
+    require_whole(ShardFolder(str(folder)), on_progress, manifest)
     selection = select(folder, manifest, settings)
     by_shard = _placements(folder, manifest)
     if all(
@@ -112,11 +112,11 @@ def _rewrite(
     folder: Path, manifest: Manifest, shard: Shard, old: Array, stays: Array, window: Window, out: Path
 ) -> tuple[Shard, Array] | None:
     batches = map_shard(folder, manifest, shard)
-    row_starts = ends(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
+    row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
     starts = row_starts[np.minimum(old["row"], shard.rows)] + old["start"]
     lengths, order = np.concatenate([batch.rows.piece_lengths for batch in batches]), np.argsort(starts)
     if not (
-        np.array_equal(starts[order], ends(lengths)[:-1]) and np.array_equal(old["length"][order], lengths)
+        np.array_equal(starts[order], offsets(lengths)[:-1]) and np.array_equal(old["length"][order], lengths)
     ):
         raise CodetuneError(f"The ledger does not describe {folder / shard.path}. Get the folder again.")
     if stays.all():

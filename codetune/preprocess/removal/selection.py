@@ -93,5 +93,5 @@ def _names_of(ledger: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
 
 def _read_list(file: Path) -> list[str]:
     content = file.read_bytes()
-    lines = content.decode(guess_encoding(content) or "utf-8", "replace").removeprefix("\ufeff").splitlines()
+    lines = content.decode(guess_encoding(content), "replace").removeprefix("\ufeff").splitlines()
     return [name for line in lines if (name := re.sub(r"(?:^|\s)#.*", "", line).strip().strip('"'))]

@@ -1,4 +1,4 @@
-"""A file of records, local or remote, and the way from its bytes to UTF-8."""
+"""Opens a file of records, local or remote, with decompression and transcoding to UTF-8."""
 
 import codecs
 import functools
@@ -88,7 +88,7 @@ class DataFile:
         if chosen is None:
             with self.text() as (text, _):
                 chosen = guess_encoding(text.read(_BUFFER * 2), is_whole=not text.peek(1))
-        return replace(self, encoding=codecs.lookup(chosen or "utf-8").name.removesuffix("-sig"))
+        return replace(self, encoding=codecs.lookup(chosen).name.removesuffix("-sig"))
 
     def check_expansion(self, stored: int, expanded: int) -> None:
         if expanded > EXPANSION_ALLOWANCE + MAX_EXPANSION * stored:

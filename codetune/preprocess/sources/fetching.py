@@ -1,4 +1,4 @@
-"""A remote file that carries on where it was when the connection drops, unless it has changed meanwhile."""
+"""A remote file that resumes after a dropped connection, and fails if the file has changed."""
 
 import io
 from typing import Any

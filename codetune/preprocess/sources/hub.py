@@ -69,7 +69,7 @@ def _open(name: str, split: str, page: str, settings: SourceOptions) -> Source:
         )
     files = [file.with_encoding(settings.encoding or "utf-8") for file in files]
     licenses = info.card_data.get("license") if info.card_data else None
-    description = manifest.Source.model_validate(
+    description = manifest.SourceInfo.model_validate(
         {
             "name": name,
             "split": split,

@@ -48,7 +48,7 @@ def open_local(
     decoded = [file.with_encoding(settings.encoding) for file in of_split or data]
     if names := {file.name for file in decoded}:
         files = [file for file in files if file.name in names]
-    description = manifest.Source.model_validate(
+    description = manifest.SourceInfo.model_validate(
         {
             "name": printable(Path(os.path.abspath(path)).name),  # noqa: PTH100 - a link keeps its own name.
             "split": split,

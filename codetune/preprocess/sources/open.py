@@ -10,9 +10,10 @@ import orjson
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import looks_like_hub_id
-from codetune.network import is_url, shown
+from codetune.network import is_url, redact_url
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
+from codetune.preprocess.sources.decoding import warn_of_guess
 from codetune.preprocess.sources.local import is_local, open_local
 from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import Source, Unit
@@ -63,7 +64,12 @@ def open_sources(
         found = source.description
         folder = f", {found.data_dir}" if found.data_dir else ""
         revision = f" at {found.revision:.10}" if found.revision else ""
-        log.info("Reading %s%s%s: %s.%s", shown(name), folder, revision, size_text(source.size), source.note)
+        log.info(
+            "Reading %s%s%s: %s.%s", redact_url(name), folder, revision, size_text(source.size), source.note
+        )
+        for encoding, file in {} if settings.encoding else {e: f for f, e in found.encodings.items()}.items():
+            if not encoding.startswith("utf"):
+                warn_of_guess(file, encoding)
     return [replace(source, kind=next(iter(kinds), "code")) for source in sources]
 
 
@@ -90,7 +96,7 @@ def _separated(entry: str) -> list[str]:
 def _apart(name: str, settings: SourceOptions) -> SourceOptions:
     """For a validation source of its own, to which the options that choose a part of --dataset do not apply."""
     settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
-    return replace(settings, include=(), exclude=()) if format_of(shown(name)) else settings
+    return replace(settings, include=(), exclude=()) if format_of(redact_url(name)) else settings
 
 
 def _open(

@@ -1,4 +1,4 @@
-"""What every source comes down to: units of documents, cut by the source alone."""
+"""A source as a sequence of units of work. Their bounds depend on the source alone, not on the workers."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Source:
-    description: manifest.Source
+    description: manifest.SourceInfo
     size: int
     chunks: Callable[[], Iterator[Chunk]]
     has_splits: bool
@@ -74,7 +74,7 @@ class Source:
             yield Unit(self.description.name, self.description.split == "validation", chunk)
 
 
-def fed(documents: list[Document], size: int, layout: Layout | None) -> Chunk:
+def preloaded_chunk(documents: list[Document], size: int, layout: Layout | None) -> Chunk:
     """For a file that can only be read from its start: one reader hands the documents to the workers."""
     return Chunk(partial(list, documents), size, layout)
 
@@ -87,7 +87,7 @@ def in_chunks(documents: Iterator[Document], layout: Layout, position: Callable[
         batch.append(document)
         size += len(document.text)
         if size >= UNIT_BYTES or len(batch) >= UNIT_DOCUMENTS:
-            yield fed(batch, position() - reported, layout)
+            yield preloaded_chunk(batch, position() - reported, layout)
             batch, size, reported = [], 0, position()
     if batch:
-        yield fed(batch, position() - reported, layout)
+        yield preloaded_chunk(batch, position() - reported, layout)

@@ -7,7 +7,7 @@ from functools import partial
 from urllib.parse import unquote, urlsplit
 
 from codetune.errors import CodetuneError
-from codetune.network import explained, filesystem_of, is_web_url, shown
+from codetune.network import explained, filesystem_of, is_web_url, redact_url
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.fetching import version_of
 from codetune.preprocess.sources.formats import records
@@ -27,18 +27,18 @@ def open_url(url: str, split: str, settings: SourceOptions) -> Source:
     except CodetuneError:
         raise
     except Exception as error:  # Each client has errors of its own.
-        raise explained(shown(url), error) from error
+        raise explained(redact_url(url), error) from error
     wanted = path_filter(settings)
     files = [f for f in files if holds_records(f.name) and wanted(f.name) and not _HIDDEN.search(f.name)]
     if not files:
         raise CodetuneError(
-            f"{shown(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
+            f"{redact_url(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
         )
-    of_split = files_of_split(shown(url), files, split, settings.split)
+    of_split = files_of_split(redact_url(url), files, split, settings.split)
     files = [file.with_encoding(settings.encoding) for file in of_split or files]
-    description = manifest.Source.model_validate(
+    description = manifest.SourceInfo.model_validate(
         {
-            "name": shown(url),
+            "name": redact_url(url),
             "split": split,
             "revision": commit or manifest.hash_lines(f"{file.name} {file.version}" for file in files),
             "encodings": records.encodings(files),

@@ -11,7 +11,7 @@ from codetune.files import written_whole
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
 from codetune.shards.card import CARD
-from codetune.shards.folder import Place
+from codetune.shards.folder import ShardFolder
 from codetune.shards.manifest import MANIFEST, Manifest, parse_manifest
 from codetune.shards.transfer.uploading import Uploader
 from codetune.shards.verify import require_whole
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _BATCH_FILES, _BATCH_BYTES = 50, 2_000_000_000  # The Hub makes a commit of each batch, and limits commits.
 
 
-def copy(source: Place, target: Place, overwrite: bool, on_progress: OnProgress) -> Manifest:
+def copy(source: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: OnProgress) -> Manifest:
     content = source.manifest_bytes()
     manifest = source.manifest() if content is None else parse_manifest(content, f"{source}/{MANIFEST}")
     if str(source) == str(target) or (
@@ -46,9 +46,9 @@ def copy(source: Place, target: Place, overwrite: bool, on_progress: OnProgress)
 
 
 def _to_folder(
-    source: Place, folder: Path, manifest: Manifest, content: bytes, overwrite: bool
+    source: ShardFolder, folder: Path, manifest: Manifest, content: bytes, overwrite: bool
 ) -> Iterator[int]:
-    target = Place(str(folder))
+    target = ShardFolder(str(folder))
     with destination.claim(folder) as work:
         note = work / "copying"
         is_ours = target.manifest_bytes() == content or (note.exists() and note.read_bytes() == content)
@@ -71,7 +71,7 @@ def _to_folder(
 
 
 def _to_remote(
-    source: Place, target: Place, manifest: Manifest, content: bytes, overwrite: bool
+    source: ShardFolder, target: ShardFolder, manifest: Manifest, content: bytes, overwrite: bool
 ) -> Iterator[int]:
     uploader = Uploader(target)
     uploader.prepare()
@@ -116,7 +116,7 @@ def _batches(paths: list[str], manifest: Manifest) -> Iterator[list[str]]:
             start, size = end, 0
 
 
-def _sha256(place: Place, path: str) -> str | None:
+def _sha256(place: ShardFolder, path: str) -> str | None:
     digest = hashlib.sha256()
     try:
         for block in place.blocks(path):

@@ -10,7 +10,7 @@ from typing import Any
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.network import is_web_url, limit_hub_waits, with_retries
-from codetune.shards.folder import Place
+from codetune.shards.folder import ShardFolder
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _ON_THE_HUB = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<folder
 
 
 class Uploader:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: ShardFolder) -> None:
         self._place, self._hub = place, _ON_THE_HUB.fullmatch(place.name)
         if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
             raise UsageError(f"{place} cannot be written. For the Hub, name hf://datasets/OWNER/NAME.")

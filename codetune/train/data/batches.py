@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codetune.arrays import Array, ends
+from codetune.arrays import Array, offsets
 from codetune.shards.reader import Row, SplitReader
 from codetune.train.data.order import Order
 
@@ -27,7 +27,7 @@ class Batch:
 
     @property
     def positions(self) -> Array:
-        starts: Array = np.repeat(ends(self.piece_lengths)[:-1], self.piece_lengths)
+        starts: Array = np.repeat(offsets(self.piece_lengths)[:-1], self.piece_lengths)
         return np.asarray(np.arange(len(self.tokens)) - starts)
 
     @property
@@ -46,7 +46,7 @@ class Batch:
         tokens, labels = np.zeros(len(beyond), np.int64), np.full(len(beyond), IGNORED)
         tokens[real], labels[real] = self.tokens, self.labels
         padding = np.flatnonzero((beyond >= 0) & (beyond % _LONGEST_PADDING == 0))
-        starts = np.union1d(real[ends(self.piece_lengths)[:-1]], padding)
+        starts = np.union1d(real[offsets(self.piece_lengths)[:-1]], padding)
         return Batch(
             tokens, labels, np.diff(starts, append=len(beyond)), np.full(rows, length), self.is_filler
         )

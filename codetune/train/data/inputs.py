@@ -7,8 +7,8 @@ from pathlib import Path
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model, looks_like_hub_id
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
-from codetune.models.traits import Dialect, read_dialect
-from codetune.shards.folder import Place, local_files
+from codetune.models.traits import ModelTraits, read_traits
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import Manifest
 from codetune.shards.verify import checked_tokenizer
 from codetune.train.checkpoints import earlier_identity
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Folder:
     label: str  # Its name in metrics and cards; distinct within a run.
-    place: Place
+    place: ShardFolder
     path: Path  # On this machine. The shards of a remote place get here only when they are needed.
     manifest: Manifest
     tokenizer: Tokenizer
@@ -78,7 +78,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
             f"Make the shards again with `codetune preprocess --seq-length {model.context}`."
         )
     code = [folder.manifest.settings.get("spy") for folder in folders if folder.manifest.kind == "code"]
-    if not all(code) and (any(code) or (read_dialect(model.folder) or Dialect()).spy):
+    if not all(code) and (any(code) or (read_traits(model.folder) or ModelTraits()).spy):
         log.warning(
             "Some code is stored without SPy, beside shards or a model with it. Python would be learned both ways."
         )
@@ -88,7 +88,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
 def _open_folders(settings: TrainSettings) -> list[Folder]:
     folders: list[Folder] = []
     for name in settings.shards:
-        place = Place(name)
+        place = ShardFolder(name)
         manifest = place.manifest()
         path = local_files(place, manifest, manifest.tokenizer_files)
         if not manifest.splits["train"].rows:

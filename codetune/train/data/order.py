@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codetune.arrays import Array, ends
+from codetune.arrays import Array, offsets
 
 _ROUNDS = 8
 
@@ -59,7 +59,7 @@ class Order:
     def steps(self, first: int, most: int) -> list[list[tuple[int, int]]]:
         """(folder, row) pairs for up to `most` steps, within one epoch. An epoch's last step may be short."""
         epoch, first = divmod(first, self.steps_per_epoch)
-        total, starts = sum(self.draws), ends(np.array(self.draws))
+        total, starts = sum(self.draws), offsets(np.array(self.draws))
         positions = np.arange(first * self.global_batch, min((first + most) * self.global_batch, total))
         slots = permute(positions, total, f"{self.seed} epoch {epoch}")
         folders = np.searchsorted(starts, slots, side="right") - 1

@@ -1,4 +1,4 @@
-"""What the run has to work with, and the defaults that follow from it."""
+"""The devices, precision and ZeRO stage of a run, from the flags and the machine."""
 
 import ctypes
 import json

@@ -1,4 +1,4 @@
-"""Reads and writes a parameter, however DeepSpeed has shared it out. Every rank must make each call."""
+"""Reads and writes a parameter that ZeRO has partitioned. Every rank must make each call."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -16,14 +16,14 @@ import torch
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.train import compat
 from codetune.train.arguments import extra_arguments
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 
 log = logging.getLogger(__name__)
 
 _FROM_THE_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
-def deepspeed_config(plan: Plan, universal: bool) -> dict[str, Any]:
+def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
     """No optimizer or scheduler: those would override the Trainer's, and decay the norms."""
     hardware, settings = plan.hardware, plan.settings
     config: dict[str, Any] = {"zero_optimization": {"stage": hardware.zero}}
@@ -51,7 +51,7 @@ def deepspeed_config(plan: Plan, universal: bool) -> dict[str, Any]:
     )
 
 
-def _checked(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
+def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
     file, precision = plan.settings.deepspeed, plan.hardware.precision
     for key, flags in {
         "optimizer": "--learning-rate and --weight-decay",

@@ -4,12 +4,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from codetune.train.model.build import load_config
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # At 10 bytes each; compiled, at 4.
 
 
-def memory_per_device(plan: Plan) -> int:
+def memory_per_device(plan: TrainPlan) -> int:
     settings, hardware = plan.settings, plan.hardware
     config = load_config(settings, plan.inputs)
     with torch.device("meta"):

@@ -13,7 +13,7 @@ import torch
 from codetune.train import compat
 from codetune.train.data.inputs import Inputs
 from codetune.train.distributed import partitions
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +58,10 @@ def embedding_layers(model: Any) -> list[Any]:
     return [embeddings] if head.weight is embeddings.weight else [embeddings, head]
 
 
-class FastRows:
+class NewTokenRate:
     """Is made while the weights are still the base model's, so that a resumed run gets the same rate."""
 
-    def __init__(self, model: Any, plan: Plan) -> None:
+    def __init__(self, model: Any, plan: TrainPlan) -> None:
         new, usual = plan.inputs.new_ids, plan.settings.peak_learning_rate
         self._model, self._is_lora, self._zero = model, bool(plan.settings.lora_rank), plan.hardware.zero
         # peft keeps the rows that it trains in a matrix of their own, and the new ones come last.
@@ -89,7 +89,7 @@ class FastRows:
             partitions.set_exact_rows(matrix, self._rows, rows, self._zero)
 
 
-def _rate(model: Any, plan: Plan) -> float:
+def _rate(model: Any, plan: TrainPlan) -> float:
     settings, sizes = plan.settings, []
     if settings.new_token_rate is not None:
         return settings.new_token_rate

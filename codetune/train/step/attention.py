@@ -17,7 +17,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
-from codetune.arrays import ends
+from codetune.arrays import offsets
 from codetune.train import compat
 from codetune.train.data.batches import Batch
 from codetune.train.distributed.hardware import Hardware
@@ -70,14 +70,14 @@ def features_in(arguments: dict[str, Any]) -> set[str]:
     return {name for name in FEATURES if isinstance(arguments.get(name), torch.Tensor) or arguments.get(name)}
 
 
-def _offsets(batch: Batch, device: torch.device) -> Inputs:
-    offsets = compat.mark_dynamic(to_device(ends(batch.piece_lengths).astype(np.int32), device))
+def _varlen_inputs(batch: Batch, device: torch.device) -> Inputs:
+    starts = compat.mark_dynamic(to_device(offsets(batch.piece_lengths).astype(np.int32), device))
     longest = int(
         batch.row_lengths.max()
     )  # An upper bound will do, and in filled batches this one never changes.
     return {
-        "cu_seq_lens_q": offsets,
-        "cu_seq_lens_k": offsets,
+        "cu_seq_lens_q": starts,
+        "cu_seq_lens_k": starts,
         "max_length_q": longest,
         "max_length_k": longest,
     }
@@ -99,7 +99,7 @@ def _flash_package(version: int, is_installed: Callable[[], bool], features: tup
             return "it is not installed"
         return None if compat.takes_flash_package(model, name) else "the model does not take it"
 
-    return Backend(name, _offsets, None, features, why_unavailable)
+    return Backend(name, _varlen_inputs, None, features, why_unavailable)
 
 
 def _attend_varlen(
@@ -111,8 +111,8 @@ def _attend_varlen(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """The FlashAttention-2 kernel that ships with torch."""
-    offsets, longest, window = map(kwargs.get, ("cu_seq_lens_q", "max_length_q", "sliding_window"))
-    if offsets is None or longest is None or attention_mask is not None:
+    starts, longest, window = map(kwargs.get, ("cu_seq_lens_q", "max_length_q", "sliding_window"))
+    if starts is None or longest is None or attention_mask is not None:
         raise PiecesLostError
     if features_in(kwargs):
         raise ValueError("varlen_attn has no dropout, soft cap, sinks or position bias.")
@@ -124,7 +124,7 @@ def _attend_varlen(
         "window_size": (window - 1 if window else -1, 0),
         **_GROUPED,
     }
-    output: Any = varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
+    output: Any = varlen_attn(query, key, value, starts, starts, longest, longest, **options)
     return output.unsqueeze(0), None
 
 
@@ -194,7 +194,7 @@ PER_PIECE = Backend(
 )
 BACKENDS = [
     _flash_package(3, is_flash_attn_3_available, ("softcap",)),
-    Backend("varlen", _offsets, _attend_varlen, (), _needs_ampere),
+    Backend("varlen", _varlen_inputs, _attend_varlen, (), _needs_ampere),
     _flash_package(2, is_flash_attn_2_available, ("dropout", "softcap")),
     PER_PIECE,
 ]

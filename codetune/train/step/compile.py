@@ -9,7 +9,7 @@ from transformers import GradientCheckpointingLayer
 
 from codetune.train import compat
 from codetune.train.model.flops import Flops
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 
 # Estimates, not measurements: compiling takes about a minute and saves about a fifth, an eager run reaches a third
 # of the card's peak, and launching a layer's kernels, forward and backward, takes a millisecond and a half.
@@ -26,7 +26,7 @@ def has_router_loss(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
 
-def fixed_shape(model: Any, plan: Plan) -> tuple[int, int] | None:
+def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
     """The shape to fill batches to. None if padding is too dear, or would count in the balance of experts."""
     fill = sum(plan.tokens_per_epoch) / sum(plan.order.draws) / plan.inputs.seq_length
     if fill < _LEAST_FILL or has_router_loss(model):
@@ -34,7 +34,7 @@ def fixed_shape(model: Any, plan: Plan) -> tuple[int, int] | None:
     return plan.settings.batch_size, plan.inputs.seq_length
 
 
-def why_not_compile(model: Any, plan: Plan) -> str | None:
+def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
     settings, hardware = plan.settings, plan.hardware
     if settings.was_given("compile"):
         return None if settings.compile else "--no-compile"

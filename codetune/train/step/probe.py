@@ -15,7 +15,7 @@ import torch
 from codetune.errors import CodetuneError, first_line
 from codetune.models.loading import is_too_coarse_in_bf16
 from codetune.train import compat
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 from codetune.train.step import attention, compile
 from codetune.train.step.attention import Backend
 from codetune.train.step.device import of_all_ranks
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_objective(
-    wrapped: Any, model: Any, plan: Plan, device: torch.device, stack: ExitStack
+    wrapped: Any, model: Any, plan: TrainPlan, device: torch.device, stack: ExitStack
 ) -> Objective:
     """`wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from codetune.shards.reader import Row, SplitReader
 from codetune.train import compat
 from codetune.train.data.batches import Batch, make_batch
-from codetune.train.plan import Plan
+from codetune.train.plan import TrainPlan
 from codetune.train.step.attention import PER_PIECE, Backend
 from codetune.train.step.compile import layers_of
 from codetune.train.step.loss import Forward
@@ -28,7 +28,7 @@ class _Outcome(NamedTuple):
 class Trials:
     """Every rank makes the same calls, as ZeRO-3 requires."""
 
-    def __init__(self, wrapped: Any, model: Any, plan: Plan, device: torch.device) -> None:
+    def __init__(self, wrapped: Any, model: Any, plan: TrainPlan, device: torch.device) -> None:
         self.model, self.plan, self.device = model, plan, device
         self.own = Backend(compat.attention_of(model))
         # DDP would wait for a backward pass that reaches every weight. DeepSpeed is needed, to fetch the weights.

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -65,6 +66,14 @@ def test_the_summary_names_an_encoding_and_a_flag_overrules_it(attempt, prepare)
         "cp437"
     )
     attempt("a.csv", "--encoding", "klingon").refused("--encoding", code=2)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.js"])
+def test_a_guessed_code_page_is_a_warning_until_it_is_named(attempt, name):
+    Path(name).write_bytes("content\nx = 1 // Příliš žluťoučký kůň\n".encode("cp1250"))
+    assert re.search(rf"Warning: {name} .*--encoding", attempt(name).ok().err)
+    assert "Warning" not in attempt(name, "--encoding", "cp1250", "--overwrite").ok().err
+    assert "Příliš žluťoučký kůň" in tiny.Folder("out").texts()[0]
 
 
 def test_a_stray_byte_in_utf8_costs_one_record(prepare):

@@ -65,9 +65,10 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
     ):
         document.dropped = "binary"
         return
-    encoding = _declared(data, document) or chosen or ("utf-8" if data.isascii() else guess_encoding(data))
+    named = _declared(data, document) or chosen
+    encoding = named or ("utf-8" if data.isascii() else guess_encoding(data))
     try:
-        encoding = codecs.lookup(encoding or "utf-8").name
+        encoding = codecs.lookup(encoding).name
         text = data.decode(encoding).removeprefix("\ufeff")
         text.encode()
     except (UnicodeError, LookupError):
@@ -76,6 +77,7 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
     document.text = text
     if encoding != "utf-8" and not data.isascii():
         document.changes.append(f"read_as_{encoding}")
+        document.guessed_encoding = None if named or encoding.startswith("utf") else encoding
     if "\r" in text:
         document.change(text.replace("\r\n", "\n").replace("\r", "\n"), "line_endings")
 

@@ -17,7 +17,7 @@ from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats.json_array import elements
 from codetune.preprocess.sources.options import SourceOptions
-from codetune.preprocess.sources.unit import UNIT_BYTES, Chunk, fed, in_chunks
+from codetune.preprocess.sources.unit import UNIT_BYTES, Chunk, in_chunks, preloaded_chunk
 
 Numbered = Iterable[tuple[int, bytes | None]]  # Each record's line and text; None for one that is too large.
 
@@ -55,7 +55,7 @@ def _of_lines(
                 yield Chunk(partial(_parse, block, file.name, columns, line), size, columns.layout)
         line, offset = line + block.count(b"\n"), offset + len(block) + skipped
         if skipped:
-            yield fed([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)
+            yield preloaded_chunk([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)
             line += 1
 
 
