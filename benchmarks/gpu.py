@@ -91,6 +91,9 @@ def compare(name, ways, steps):
     flops, peak = flops_per_trained_token(job, config), (card := find_card()) and card.peak_flops
     for way in ways:
         results = {b: replace(job, way=way, batch=b, accumulation=rows // b).measure() for b in batches}
+        if not any(results.values()):
+            print(f"| {name} at {length:,} | {way} | out of memory |", flush=True)
+            continue
         batch, best = max(((b, r) for b, r in results.items() if r), key=lambda pair: pair[1]["speed"])
         ours, mfu = ours or best, f"{best['speed'] * flops / peak:.1%}" if peak else ""
         figures = f"{best['speed']:,.0f} | {ours['speed'] / best['speed']:.2f}x | {mfu} | {best['memory'] / 1e9:.1f} GB"

@@ -27,6 +27,7 @@ from codetune.train.distributed.hardware import Hardware, keep_freed_memory
 from codetune.train.distributed.signals import StopRequest, on_sigterm
 from codetune.train.export import export
 from codetune.train.model.build import load_model
+from codetune.train.model.experts import compute_experts_in
 from codetune.train.model.memory import memory_per_device
 from codetune.train.plan import TrainPlan, announce, make_plan
 from codetune.train.result import TrainResult
@@ -116,12 +117,14 @@ def _build_model(plan: TrainPlan, arguments: Any) -> Any:
     if not hardware.gpu:
         keep_freed_memory()
     if not settings.lora_rank:
-        return load_model(settings, plan.inputs, torch.float32)
+        model = load_model(settings, plan.inputs, torch.float32)
+        if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
+            compute_experts_in(model, hardware.dtype)
+        return model
     from codetune.train.model.lora import with_adapters
 
     unset_hf_deepspeed_config()  # peft needs the embeddings whole, so ZeRO-3 shares the model out only later.
-    frozen = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(hardware.precision, torch.float32)
-    model = with_adapters(load_model(settings, plan.inputs, frozen), settings, plan.inputs)
+    model = with_adapters(load_model(settings, plan.inputs, hardware.dtype), settings, plan.inputs)
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model
@@ -142,6 +145,8 @@ def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> T
                 f"{places[-1]} is gone, so final/ cannot be made of it. Put it back and --resume."
             )
         export(checkpoint, plan, state, evaluation)
+    if not evaluations:
+        log.info("The shards have no validation rows, so nothing was evaluated.")
     if before is not None and evaluation.get("eval_loss", 0) > before:
         log.warning("The validation loss is higher than before training. A lower --learning-rate may help.")
     return _result(

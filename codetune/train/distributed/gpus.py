@@ -53,10 +53,17 @@ def find_card() -> Card | None:
 def why_unusable(card: Card | None) -> str | None:
     """The cause and the cure, if this machine has an NVIDIA card on which torch cannot run."""
     if card:
-        built_for = map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list())))
-        if card.capability >= divmod(min(built_for, default=0), 10):
+        found = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+        # Machine code serves the later cards of its own generation, and PTX all later cards.
+        usable = [
+            kind == "compute" or int(major) == card.capability[0]
+            for kind, major, minor in found
+            if (int(major), int(minor)) <= card.capability
+        ]
+        if any(usable) or not found:
             return None
-        return f"This build of torch has no kernels for the {card.name}. Install one for CUDA 12.6 (see pytorch.org)"
+        cuda = "12.6" if card.capability < (7, 5) else "13"
+        return f"This build of torch has no kernels for the {card.name}. Install one for CUDA {cuda} (see pytorch.org)"
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
         return None
     driver = _driver()
@@ -68,8 +75,8 @@ def why_unusable(card: Card | None) -> str | None:
         cure = "no driver answers. See that `nvidia-smi` works; a container needs `--gpus all`"
     else:
         cure = (
-            f"torch, built for CUDA {torch.version.cuda}, cannot use it with driver {driver}. CUDA 13 needs driver 580 "
-            "or newer: update the driver, or install a torch for an older CUDA (see pytorch.org)"
+            f"torch, built for CUDA {torch.version.cuda}, cannot use it with driver {driver} (CUDA 12 needs 525, "
+            "and 13 needs 580). Update the driver, or install a torch for an older CUDA (see pytorch.org)"
         )
         if chosen := os.environ.get("CUDA_VISIBLE_DEVICES"):
             cure += f". Also check that CUDA_VISIBLE_DEVICES={chosen} names a card"

@@ -31,6 +31,10 @@ class Hardware:
     def uses_deepspeed(self) -> bool:
         return self.zero > 0 or self.own_deepspeed is not None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision, torch.float32)
+
     def describe(self) -> str:
         kind = "GPU" if self.gpu else "CPU rank"
         engine = f", ZeRO-{self.zero}" if self.uses_deepspeed else ""

@@ -32,6 +32,11 @@ def with_adapters(model: PreTrainedModel, settings: TrainSettings, inputs: Input
     adapted = peft.get_peft_model(model, config)
     for layer in compat.trainable_token_layers(adapted):
         compat.keep_token_ids_on_device(layer)
+    for layer in adapted.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.cast_input_dtype_enabled = (
+                False  # To fp32, which autocast would undo, keeping a second copy.
+            )
     return adapted
 
 

@@ -7,6 +7,7 @@ takes rows side by side and builds a dense mask from the restarting positions.
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from codetune.arrays import offsets
@@ -154,14 +155,17 @@ def _attend_per_piece(
     """transformers' own sdpa, once for each piece."""
     if piece_lengths is None or attention_mask is not None:
         raise PiecesLostError
-    window, outputs = kwargs.get("sliding_window"), []
+    window, outputs, groups = kwargs.get("sliding_window"), [], query.shape[1] // key.shape[1]
+    if query.is_cuda:  # Without flash attention, as on a T4, only the quadratic kernel takes grouped heads.
+        key, value, groups = repeat_kv(key, groups), repeat_kv(value, groups), 1
+    layer: Any = SimpleNamespace(is_causal=True, num_key_value_groups=groups)
     pieces = (states.split(piece_lengths.values, dim=2) for states in (query, key, value))
     with sdpa_kernel(_WITHOUT_CUDNN):
         for piece in zip(*pieces, strict=True):
             length, mask = piece[0].shape[2], None
             if window and length > window:
                 mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
-            outputs.append(sdpa_attention_forward(module, piece[0], piece[1], piece[2], mask, **kwargs)[0])
+            outputs.append(sdpa_attention_forward(layer, piece[0], piece[1], piece[2], mask, **kwargs)[0])
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
 
 

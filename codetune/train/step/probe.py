@@ -37,12 +37,12 @@ def choose_objective(
         return _choose_compiling(trials, objective, stack)
 
 
-def _objection(trials: Trials, check: Callable[[], str | None]) -> str | None:
+def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool = False) -> str | None:
     """What `check` finds wrong, on any rank: all must take the same way, as ZeRO-3 requires."""
     try:
         reason = check()
     except Exception as error:  # Kernels and compilers raise errors of every kind.
-        if isinstance(error, torch.OutOfMemoryError | MemoryError | CodetuneError):
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) and not memory_too:
             raise
         log.debug("The probe failed.", exc_info=True)
         reason = f"it failed with {type(error).__name__}: {first_line(error):.200}"
@@ -84,7 +84,7 @@ def _choose_attention(trials: Trials) -> Backend:
     else:
         _check_own_attention(trials)
     model.set_attn_implementation(chosen.name)
-    reasons = "".join(f" Not {' or '.join(names)}: {reason}." for reason, names in passed_over.items())
+    reasons = "".join(f" Not {', '.join(names)}: {reason}." for reason, names in passed_over.items())
     log.info("Attention: %s%s.%s", chosen.name, " with a dense mask" * (chosen is trials.own), reasons)
     return chosen
 
@@ -173,7 +173,7 @@ def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) ->
             attempt.enter_context(compile.compiled_layers(model, dynamic=shape is None))
             return trials.difference(compiled) or trials.difference_in_evaluation(compiled)
 
-        if reason := _objection(trials, check):
+        if reason := _objection(trials, check, memory_too=plan.hardware.zero < 3):
             log.warning("The compiled model is passed over, and the run goes on eagerly: %s.", reason)
             return objective
         attempt.enter_context(compile.after_the_probe(dynamic=shape is None))

@@ -79,8 +79,9 @@ class Trials:
         assert backend.piece_inputs and PER_PIECE.piece_inputs
         module: Any = torch.nn.Module()
         module.config, module.is_causal = self.model.config.get_text_config(), True
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.plan.hardware.precision)
-        states = torch.randn(3, 1, 2, len(self.batch.tokens), 64, dtype=dtype, device=self.device)
+        states = torch.randn(
+            3, 1, 2, len(self.batch.tokens), 64, dtype=self.plan.hardware.dtype, device=self.device
+        )
         self.model.set_attn_implementation(backend.name)
         found, expected = (
             AttentionInterface()[one.name](module, *states, None, sliding_window=2, **inputs)[0]
@@ -149,6 +150,9 @@ class Trials:
     def _backward(self, objective: Objective, batch: Batch, training: bool) -> _Outcome:
         """The gradients of a middle layer and of the head. Those of a first layer are too noisy in half precision."""
         layers, runner = layers_of(self.model), self.using(objective.attention, training)
+        if objective.shape and self.plan.settings.gradient_checkpointing:
+            for layer in layers:  # It recomputes only in training, and a filled batch may not fit otherwise.
+                layer.training = True
         parts = [layers[len(layers) // 2] if layers else self.model, self.model.get_output_embeddings()]
         weights = [
             weight

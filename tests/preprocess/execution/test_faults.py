@@ -155,7 +155,7 @@ def test_a_task_that_outlives_its_run_cannot_write_into_the_next(attempt, prepar
         raise OSError(errno.EIO, "Interrupted")
 
     def overtaken(*arguments):
-        map.map_unit(*arguments)
+        mapping.map_unit(*arguments)
         map.write_array(late[0][0].scratch.tokens(0), np.zeros(9999, "<u2"))
 
     late = []

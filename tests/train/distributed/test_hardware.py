@@ -84,6 +84,7 @@ def test_a_card_that_torch_cannot_use_stops_the_run(
     assert "NVIDIA" not in attempt_training("--max-steps", 1).ok().err
 
 
-def test_a_card_older_than_torchs_kernels_stops_the_run(attempt_training, cards):
-    cards(1, capability=(7, 0))
-    attempt_training().refused("no kernels", "CUDA 12.6")
+@pytest.mark.parametrize(("capability", "cuda"), [((7, 0), "12.6"), ((10, 0), "13")])
+def test_a_card_for_which_torch_has_no_kernels_stops_the_run(attempt_training, cards, capability, cuda):
+    cards(1, capability)
+    attempt_training().refused("no kernels", f"CUDA {cuda}")

@@ -119,7 +119,7 @@ def test_a_wrong_kernel_costs_only_speed(exact, beside_dense, other_model, fault
 def test_varlen_needs_ampere_and_half_precision(h100, attempt_training, monkeypatch, card, precision, words):
     monkeypatch.setattr(gpus, "find_card", lambda: card)
     notes = attempt_training("--precision", precision, "--max-steps", 1).ok().err
-    assert f"varlen or flash_attention_2: it needs {words}" in notes
+    assert f"varlen, flash_attention_2: it needs {words}" in notes
     assert not h100.calls
 
 
@@ -350,3 +350,51 @@ def test_a_compiler_that_fails_or_errs_leaves_an_eager_run(h100, long_run, besid
         lambda: sys.modules["codetune.train.step.loss"]._fusible_cross_entropy,
     )
     assert "Warning: The compiled model is passed over" in beside_dense()
+
+
+@pytest.mark.slow
+def test_the_probe_recomputes_as_the_run_will_also_with_dropout(traced_only, attempt_training, monkeypatch):
+    honest, saved = torch.autograd.grad, []
+
+    def grad(*args, **kwargs):
+        saved.append(0)
+        return honest(*args, **kwargs)
+
+    def pack(tensor):
+        saved[-1] += tensor.numel() * (not isinstance(tensor, torch.nn.Parameter))
+        return tensor
+
+    saved.append(0)
+    monkeypatch.setattr(torch.autograd, "grad", grad)
+    flags = (
+        "--lora-rank",
+        2,
+        "--lora-dropout",
+        0.1,
+        "--gradient-checkpointing",
+        "--batch-size",
+        4,
+        "--max-steps",
+        1,
+    )
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        assert "Compiled for batches" in attempt_training(*flags, "--compile").ok().err
+    assert max(saved[-3:-1]) <= 1.5 * saved[-1]  # The two compiled trials, then the run's one batch.
+
+
+@pytest.mark.parametrize("flags", [(), pytest.param(("--compile",), marks=pytest.mark.slow)])
+def test_experts_compute_in_half_precision_and_keep_fp32_weights(
+    traced_only, train, attempt_training, other_model, monkeypatch, flags
+):
+    from transformers.integrations import moe
+
+    common = ("--model", other_model("mixtral", num_local_experts=4), *STEPS)
+    exact, honest, dtypes = train(*common, out="exact"), moe._grouped_mm, set()
+    if not flags:
+        monkeypatch.setattr(
+            moe, "_grouped_mm", lambda x, weight, offs: dtypes.add(weight.dtype) or honest(x, weight, offs)
+        )
+    notes = attempt_training(*common, "--precision", "bf16", *flags).ok().err
+    assert "Compiled for batches" in notes if flags else dtypes == {torch.bfloat16}
+    assert Run("run").series("grad_norm") == pytest.approx(exact.series("grad_norm"), rel=0.03)
+    assert {weight.dtype for weight in Run("run").weights().values()} == {torch.float32}
