@@ -1,5 +1,6 @@
 """fsspec filesystems with timeouts and retries, and their errors as CodetuneError."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from time import sleep
@@ -7,11 +8,13 @@ from typing import Any, TypeVar
 
 from codetune.errors import CodetuneError
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _PAUSES = (1, 3, 10, 30)
 _PAUSE_WHEN_LIMITED = 100  # The Hub counts requests in windows of five minutes.
-_SECONDS_OF_SILENCE = 300
+_SECONDS_OF_SILENCE, _LONGEST_PAUSE = 300, 3600
 
 
 def is_url(name: str) -> bool:
@@ -66,15 +69,31 @@ def _fill_in_timeouts(request: Any) -> None:
     request.extensions["timeout"] = {name: value or _SECONDS_OF_SILENCE for name, value in given.items()}
 
 
-def with_retries(call: Callable[[], T]) -> T:
+def with_retries(call: Callable[[], T], only_if_limited: bool = False) -> T:
     for pause in _PAUSES:
         try:
             return call()
         except Exception as error:  # Each client has errors of its own.
-            if isinstance(error, CodetuneError) or _is_lasting(error):
+            if (
+                isinstance(error, CodetuneError)
+                or _is_lasting(error)
+                or (only_if_limited and _status(error) != 429)
+            ):
                 raise
-            sleep(_PAUSE_WHEN_LIMITED if _status(error) == 429 else pause)
+            sleep(_pause_asked_for(error) if _status(error) == 429 else pause)
     return call()
+
+
+def _pause_asked_for(error: BaseException) -> int:
+    """By Retry-After, or by the Hub's RateLimit header, which gives the seconds to its next window as `t`."""
+    holders = (holder for link in _causes(error) for holder in (getattr(link, "response", None), link))
+    headers: Any = next(filter(None, (getattr(holder, "headers", None) for holder in holders)), {})
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
+        r"\bt=(\d+)", headers.get("RateLimit", "")
+    )
+    seconds = min(int(asked[1]) + 1, _LONGEST_PAUSE) if asked else _PAUSE_WHEN_LIMITED
+    log.info("The server limits requests. Waiting %d s.", seconds)
+    return seconds
 
 
 def explained(name: str, error: Exception) -> CodetuneError:

@@ -31,24 +31,25 @@ class ConflictError(UsageError):
         return f"{' and '.join(self.flags)} exclude each other. Pass one of them."
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """The base of each command's settings. It knows which were passed, even at their default value."""
 
-    given: dataclasses.InitVar[frozenset[str]] = (
-        frozenset()
-    )  # An InitVar is no field, but `replace` hands it on.
+    __slots__ = ("_given",)  # Apart from the fields, so that `vars` and `asdict` do not show it.
+    _given: set[str]
 
     # Each situation in which options cannot act, as messages put it, and those options.
     IDLE: ClassVar[dict[str, str]] = {}
 
-    def __new__(cls, **values: Any) -> Self:
+    def __new__(cls, *positional: Any, **values: Any) -> Self:
         self = super().__new__(cls)
-        passed = frozenset(name for name, value in values.items() if value not in (None, (), []))
-        object.__setattr__(self, "given", values.get("given", passed))
+        object.__setattr__(self, "_given", set(values))
         return self
 
-    def __post_init__(self, given: frozenset[str]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        for name, value in (state[0] | state[1]).items():
+            object.__setattr__(self, name, value)
+
+    def __post_init__(self) -> None:
         check_options(self)
         self._check()
 
@@ -56,7 +57,7 @@ class Options:
         """Refuses values that make no sense together."""
 
     def was_given(self, name: str) -> bool:
-        return name in vars(self)["given"] or bool(changed(self, name))
+        return name in self._given
 
     def refuse_idle(self, situation: str) -> None:
         """An option that cannot act is an error. At its default value, which released commands may pass, it warns."""
@@ -65,14 +66,27 @@ class Options:
         self.warn_idle(situation)
 
     def warn_idle(self, situation: str) -> None:
-        for name in [name for name in self.IDLE[situation].split() if name in vars(self)["given"]]:
-            log.warning("%s has no effect %s.", as_typed(name, getattr(self, name)), situation)
-            vars(self)["given"] -= {name}  # So that a copy does not warn again.
+        is_copy = (
+            self._given >= vars(self).keys()
+        )  # `replace` passes every field, so only changed ones count.
+        for name in self.IDLE[situation].split():
+            is_passed = name in self._given and not is_copy and getattr(self, name) not in (None, ())
+            if is_passed or changed(self, name):
+                log.warning("%s has no effect %s.", as_typed(name, getattr(self, name)), situation)
 
 
-def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:
+def option(
+    default: T,
+    group: str,
+    help: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    joined: bool = False,
+) -> T:
+    """A `joined` flag may be repeated, and its values are kept as one text with commas."""
     return dataclasses.field(
-        default=default, metadata={"group": group, "help": help, "low": low, "high": high}
+        default=default, metadata={"group": group, "help": help, "low": low, "high": high, "joined": joined}
     )
 
 
@@ -95,16 +109,20 @@ def check_options(settings: Any) -> None:
     """Enforces each field's type, range and choices, and takes a lone string for a tuple or a path."""
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        if value is None:
-            continue
         kind, choices = typing.get_origin(field.type), typing.get_args(field.type)
+        if value is None and (
+            kind is not Literal or field.name in ("filters", "precision")
+        ):  # There it means none.
+            continue
         low, high = field.metadata.get("low"), field.metadata.get("high")
         if field.type in (bool, bool | None):
-            if value not in (0, 1, "") and str(value).lower() not in ("true", "yes", "on", "1"):
+            if isinstance(value, str) and value.lower() not in ("", "true", "yes", "on", "1"):
                 raise UsageError(f"{field.name} takes True or False, not {value!r}.")
             object.__setattr__(settings, field.name, bool(value))
         elif low is not None:
             object.__setattr__(settings, field.name, _number(field, value, low, high))
+        elif field.metadata.get("joined") and not isinstance(value, str):
+            object.__setattr__(settings, field.name, ",".join(value) or None)
         elif kind is tuple:
             items = [value] if isinstance(value, str | Path | float | int) else value
             object.__setattr__(settings, field.name, tuple(choices[0](item) for item in items))
@@ -120,8 +138,10 @@ def check_options(settings: Any) -> None:
 
 def _number(field: dataclasses.Field[Any], value: Any, low: float, high: float | None) -> Any:
     is_whole = field.type not in (float, float | None)
-    is_ceiling = field.name.startswith("max_") and field.name != "max_steps"  # There a fraction does no harm.
-    if isinstance(value, str) or (is_whole and not is_ceiling and (value is True or value % 1)):
+    may_be_fraction = field.name == "lora_alpha" or (
+        field.name.startswith("max_") and field.name != "max_steps"
+    )
+    if isinstance(value, str) or (is_whole and not may_be_fraction and (value is True or value % 1 > 0)):
         raise UsageError(f"{flag(field.name)} takes a {'whole ' * is_whole}number, not {value!r}.")
     if not value >= low:
         raise UsageError(f"{flag(field.name)} must be at least {low}, not {value}.")

@@ -77,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", repo.commit):
             return self.fail(404, "RevisionNotFound")
         if self.server.failures.get(action):
-            return self.fail(self.server.failures[action].pop(0), "Trouble")
+            return self.fail(self.server.failures[action].pop(0), "Trouble", {"RateLimit": '"api";r=0;t=0'})
         self.server.requests += action == "resolve"
         return getattr(self, action.replace("-", "_"))(name, repo, path)
 

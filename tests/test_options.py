@@ -1,9 +1,11 @@
 """What the settings of all commands share."""
 
+import copy
 import dataclasses
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from codetune import UsageError
@@ -35,7 +37,14 @@ def test_an_option_that_cannot_act_warns_at_its_default_and_is_otherwise_an_erro
 
 @pytest.mark.parametrize(
     "values",
-    [{"spy": "no"}, {"overwrite": "false"}, {"idioms": True}, {"validation_size": 2.5}, {"limit": "9"}],
+    [
+        {"spy": "no"},
+        {"overwrite": "false"},
+        {"idioms": True},
+        {"validation_size": 2.5},
+        {"limit": "9"},
+        {"dedup": None},
+    ],
 )
 def test_python_refuses_a_value_that_would_give_a_wrong_result(values):
     with pytest.raises(UsageError, match="takes"):
@@ -71,3 +80,16 @@ def test_a_setting_that_an_older_checkpoint_lacks_had_its_default(codetune, shar
     without("checkpoints/checkpoint-1/codetune_state.json", "identity", "seed")
     codetune(*command, "--seed", 3).refused("--seed 0, and now has --seed 3")
     assert "Resuming" in codetune(*command).ok().err
+
+
+def test_settings_are_copied_and_subclassed_as_plain_dataclasses_are(caplog):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Mine(TrainSettings):
+        def __post_init__(self):
+            super().__post_init__()
+
+    settings = Mine(shards="s", learning_rate=np.float64(1e-4), seed=np.int64(3), lora_rank=2, lora_alpha=1.5)
+    assert Mine(**vars(settings)) == dataclasses.replace(settings) == copy.deepcopy(settings)
+    assert dataclasses.replace(settings, compile=False).was_given("compile")
+    EvaluateSettings(**dataclasses.asdict(EvaluateSettings(model="m", dataset="d")))
+    assert not caplog.records

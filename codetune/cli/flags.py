@@ -117,7 +117,9 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         flag(field.name),
         {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]},
     )
-    if typing.get_origin(kind) is tuple:
+    if field.metadata.get("joined"):
+        kind, details = list[str] | None, details | {"metavar": "<str>"}
+    elif typing.get_origin(kind) is tuple:
         kind, default = list[typing.get_args(kind)[0]] | None, default or None  # type: ignore[misc]
         details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"
     elif typing.get_origin(kind) is Literal and len(choices := typing.get_args(kind)) > 4:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -69,7 +70,13 @@ def _print_examples(examples: "list[Example]", color: bool) -> None:
 
     start, end = ("\x1b[32m", "\x1b[0m") if color else ("⟦", "⟧")
     print(f"Tokens that are {start}trained{end} are marked. The others are only read.")
+    if any(example.spelled for example in examples):
+        print("A control token that is stored as plain text is shown in its parts, with · between them.")
     for number, example in enumerate(examples, 1):
+        spelled = set(example.spelled)
+        example = replace(
+            example, tokens=["·" * (n in spelled) + text for n, text in enumerate(example.tokens)]
+        )
         counts = f"{len(example.tokens):,} tokens, {sum(example.trained):,} trained"
         print(f"\n--- Example {number}, in row {example.row}: {counts} ---")
         print("".join(start * trained + harmless(text) + end * trained for text, trained in example.spans()))

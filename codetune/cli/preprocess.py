@@ -45,11 +45,14 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
 
 
 def _facts(expected: Forecast) -> list[tuple[str, object]]:
+    from codetune.cli.summary import by_language
+
     return [
         ("Sampled", f"{expected.sampled:,} documents. The whole source may have more duplicates."),
         ("Documents", f"about {expected.documents:,}"),
         *((f"  dropped: {reason}", f"about {count:,}") for reason, count in expected.dropped.items()),
         ("Tokens", f"about {expected.tokens:,}"),
+        *by_language(expected.languages),
         ("Disk", f"about {size_text(expected.disk)} at the peak"),
         ("Time", f"about {duration_text(expected.seconds)} with --workers {expected.workers}"),
     ]

@@ -4,10 +4,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
-from codetune.shards.manifest import Manifest, SourceInfo
+from codetune.shards.manifest import UNKNOWN_LANGUAGE, Manifest, SourceInfo
 from codetune.units import counted, size_text
 
 _TOO_FEW_TO_TEACH_SPY = 1_000_000  # A chosen floor; see docs/when-spy-pays.md.
+_LANGUAGES = 6
 
 
 def contents(manifest: Manifest) -> list[tuple[str, object]]:
@@ -24,11 +25,21 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
             )
             for name, split in splits.items()
         ),
+        *by_language(manifest.languages),
         ("Characters per token", f"{manifest.characters_per_token:.2f}"),
         ("Row fill", f"{manifest.row_fill:.1%} of {manifest.seq_length:,} tokens"),
         ("Shards", f"{len(manifest.shards):,}, {size_text(manifest.shard_bytes)}"),
         *_choices(manifest),
     ]
+
+
+def by_language(tokens: dict[str, int]) -> list[tuple[str, object]]:
+    total, counts = max(sum(tokens.values()), 1), list(tokens.items())
+    shown = counts[:_LANGUAGES] + [("others", sum(n for _, n in counts[_LANGUAGES:]))] * (
+        len(counts) > _LANGUAGES
+    )
+    shares = ", ".join(f"{name} {count / total:.1%}" for name, count in shown)
+    return [("Tokens by language", shares)] if tokens.keys() - {UNKNOWN_LANGUAGE} else []
 
 
 def origins(manifest: Manifest) -> list[tuple[str, object]]:

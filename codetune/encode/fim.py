@@ -10,19 +10,35 @@ from codetune.draws import draw
 from codetune.encode.text import TextEncoder
 from codetune.models.tokenizer import Tokenizer
 
-# The tokens before the prefix, the suffix and the middle. A tokenizer that has none gets the first three.
-SENTINELS = [
-    *(
-        tuple(spelling.format(part) for part in ("prefix", "suffix", "middle"))
-        for spelling in ("<fim_{}>", "<fim-{}>", "<|fim_{}|>")
-    ),
-    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
-    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+
+class FimFormat(NamedTuple):
+    prefix: str
+    suffix: str
+    middle: str | None  # None where the middle simply continues the prefix.
+    end: str | None = None  # After the middle, in the place of EOS.
+    suffix_first: bool = False  # The model knows no other order.
+    opens_prefix: bool = False  # The prefix gets the space with which SentencePiece opens a text.
+
+    @property
+    def tokens(self) -> list[str]:
+        return [token for token in (self.prefix, self.suffix, self.middle, self.end) if token]
+
+
+# A tokenizer that has none of these gets the first.
+FORMATS = [
+    FimFormat("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
+    FimFormat("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    FimFormat("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
+    FimFormat("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
+    FimFormat("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>", opens_prefix=True),  # CodeLlama
+    FimFormat("▁<PRE>", "▁<SUF>", "▁<MID>"),
+    FimFormat("[PREFIX]", "[SUFFIX]", None, suffix_first=True, opens_prefix=True),  # Codestral
+    FimFormat("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", suffix_first=True),  # Seed-Coder
 ]
 
 
-def sentinels_of(tokenizer: Tokenizer) -> tuple[str, ...] | None:
-    return next((names for names in SENTINELS if all(name in tokenizer.ids for name in names)), None)
+def fim_format(tokenizer: Tokenizer) -> FimFormat | None:
+    return next((one for one in FORMATS if all(token in tokenizer.ids for token in one.tokens)), None)
 
 
 class FimOptions(NamedTuple):
@@ -38,14 +54,12 @@ class Infiller:
         inner = tokenizer.without_stray_spaces(opening="never")
         is_same = inner.definition["pre_tokenizer"] == tokenizer.definition.get("pre_tokenizer")
         self._encoder = encoder if is_same else TextEncoder(inner, fast=encoder.is_fast)
-        self._bos, self._eos = encoder.bos, [encoder.eos]
-        self._prefix, self._suffix, self._middle = (
-            [tokenizer.ids[name]] for name in sentinels_of(tokenizer) or ()
-        )
+        self._format, self._ids = fim_format(tokenizer) or FORMATS[0], tokenizer.ids
+        self._prefix_encoder = encoder if self._format.opens_prefix else self._encoder
+        self._bos, self._end = encoder.bos, self._ids.get(self._format.end or "", encoder.eos)
 
     def prompt(self, prefix: str, suffix: str) -> list[int]:
-        before, after = (ids.tolist() for ids in self._encoder.encode([prefix, suffix]))
-        return [*self._bos, *self._prefix, *before, *self._suffix, *after, *self._middle]
+        return list(self._laid_out(prefix, "", suffix, spm=False)[:-1].tolist())
 
     def examples(self, text: str, tokens: int, key: int, options: FimOptions) -> list[Array] | None:
         """A long document becomes several, so that each lies whole in a row. None if it stays as it is."""
@@ -66,16 +80,24 @@ class Infiller:
 
     def _example(self, text: str, key: bytes, options: FimOptions) -> Array:
         start, end = sorted(int(draw(options.seed, f"cut {n}", key) * (len(text) + 1)) for n in (1, 2))
-        if draw(options.seed, "order", key) < options.spm_rate:
-            suffix, rest = self._encoder.encode([text[end:], text[:end]], sampled=False)
-            parts = [self._prefix, self._suffix, suffix, self._middle, rest]
+        spm = draw(options.seed, "order", key) < options.spm_rate
+        return self._laid_out(text[:start], text[start:end], text[end:], spm)
+
+    def _laid_out(self, prefix: str, middle: str, suffix: str, spm: bool) -> Array:
+        form = self._format
+        pre, suf, mid = (
+            [self._ids[token]] if token else [] for token in (form.prefix, form.suffix, form.middle)
+        )
+        if not mid or (spm and not form.suffix_first):  # No token parts these two, so they are one text.
+            prefix, middle = prefix + middle, ""
+        before = self._prefix_encoder.encode([prefix], sampled=False)[0]
+        after, between = self._encoder.encode([suffix, middle], sampled=False)
+        if form.suffix_first:
+            parts = [suf, after, pre, before, mid, between]
         else:
-            prefix, suffix, middle = self._encoder.encode(
-                [text[:start], text[end:], text[start:end]], sampled=False
-            )
-            parts = [self._prefix, prefix, self._suffix, suffix, self._middle, middle]
+            parts = [pre, suf, after, mid, before] if spm else [pre, before, suf, after, mid, between]
         return np.concatenate(
-            [np.asarray(part, self._encoder.dtype) for part in (self._bos, *parts, self._eos)]
+            [np.asarray(part, self._encoder.dtype) for part in (self._bos, *parts, [self._end])]
         )
 
 

@@ -6,7 +6,6 @@ far as it is checked: on a probe, on each unusual character that turns up, and o
 
 import functools
 import itertools
-import re
 import string
 from typing import Any
 
@@ -18,8 +17,6 @@ from codetune.arrays import Array
 from codetune.models.tokenizer import Json, Tokenizer
 from codetune.shards.rows import token_type
 
-# Control tokens that some tokenizers do not mark special.
-_CONTROL = re.compile(r"<[|｜].+[|｜]>|<fim[-_]\w+>")
 _USUAL = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
 _PROBE = (
     f"  def f(x1, y):\r\n\t'''It's 12345 or ٣²½ 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
@@ -35,25 +32,20 @@ class FastTokenizerDiffersError(Exception):
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Tokenizer, *, fast: bool) -> None:
-        eos = tokenizer.config["eos_token"]
+    def __init__(self, tokenizer: Tokenizer, *, fast: bool, keep_control: bool = False) -> None:
+        controls = tokenizer.control_tokens
         added = [
-            {
-                **token,
-                "special": token["special"]
-                or token["content"] == eos
-                or bool(_CONTROL.fullmatch(token["content"])),
-            }
+            token | {"special": token["content"] in controls}
             for token in tokenizer.definition["added_tokens"]
         ]
         definition = {**tokenizer.definition, "added_tokens": added}
         self.reference = tokenizers.Tokenizer.from_buffer(orjson.dumps(definition))
-        self.reference.encode_special_tokens = True  # A document that spells a control token is text.
+        self.reference.encode_special_tokens = not keep_control  # Then a document that spells one is text.
         self.control = {token["content"]: token["id"] for token in added if token["special"]}
         self.dtype = token_type(tokenizer.size)
-        self.eos = tokenizer.ids[eos]
-        self.bos = self._native_bos(tokenizer)
-        self._is_control = self._reachable_control(tokenizer.size)
+        self.eos = tokenizer.ids[tokenizer.config["eos_token"]]
+        self.bos = tokenizer.bos
+        self._is_control = None if keep_control else self._reachable_control(tokenizer.size)
         self._fast = self._checked_fast(definition) if fast else None
         self._survives = functools.cache(self._survives_round_trip)
         self._agrees = functools.cache(self._agrees_on_character)
@@ -99,7 +91,7 @@ class TextEncoder:
     def _by_fast(self, texts: list[str]) -> list[Array]:
         assert self._fast is not None
         ids, offsets = self._fast.encode_batch_flat(
-            texts, add_special_tokens=False, split_special_tokens=True
+            texts, add_special_tokens=False, split_special_tokens=self.reference.encode_special_tokens
         )
         flat = np.frombuffer(ids, "<u4").astype(self.dtype)
         return [flat[start:end] for start, end in itertools.pairwise(np.frombuffer(offsets, "<u8").tolist())]
@@ -123,13 +115,6 @@ class TextEncoder:
             return self._fast if self._same(probes) else None
         except Exception:  # Whatever it does not support, the reference does.
             return None
-
-    def _native_bos(self, tokenizer: Tokenizer) -> list[int]:
-        marked = self.reference.encode("a", add_special_tokens=True)
-        bos = list(marked.ids[: marked.special_tokens_mask.index(0)])
-        if not bos and tokenizer.config.get("add_bos_token") and "bos_token" in tokenizer.config:
-            return [tokenizer.ids[tokenizer.config["bos_token"]]]
-        return bos
 
 
 def _unusual_characters(text: str) -> set[str]:

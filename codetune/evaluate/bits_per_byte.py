@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from codetune.arrays import Array, offsets
+from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.inference.generator import Generator
 from codetune.models.tokenizer import Tokenizer
 from codetune.network import is_url
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
-from codetune.preprocess.phases.bin_packing import pack
+from codetune.preprocess.phases.bin_packing import pieces_with_bos
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.open import open_sources
 from codetune.progress import OnProgress, Progress
@@ -103,9 +103,12 @@ def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
         return data.pieces
     encoder = generator.encoder
     texts = [encode(text) if generator.traits.spy and is_code else text for text, is_code in data.texts]
-    sequences = [np.concatenate([encoder.bos, ids, [encoder.eos]]) for ids in encoder.encode(texts)]
-    lengths = pack(np.array(list(map(len, sequences))), data.seq_length, "none").lengths
-    return [(ids, None) for ids in np.split(np.concatenate(sequences), offsets(lengths)[1:-1])]
+    bos = np.array(encoder.bos, np.int64)
+    return [
+        (piece, None)
+        for ids in encoder.encode(texts)
+        for piece in pieces_with_bos(np.append(ids, encoder.eos), bos, data.seq_length)
+    ]
 
 
 def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:

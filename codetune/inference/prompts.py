@@ -1,7 +1,7 @@
 """From a prompt to the request that a model expects, and from its reply to Python."""
 
 from codetune.encode.chat.templates import RejectedError
-from codetune.encode.fim import Infiller, sentinels_of
+from codetune.encode.fim import Infiller, fim_format
 from codetune.errors import CodetuneError
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator, Reply, Request
@@ -33,7 +33,7 @@ def read_answer(generator: Generator, request: Request, reply: Reply) -> Generat
 
 
 def gap_request(generator: Generator, prefix: str, suffix: str) -> Request:
-    if not sentinels_of(generator.tokenizer):
+    if not fim_format(generator.tokenizer):
         raise CodetuneError(
             f"{generator.files.id} has no fill-in-the-middle tokens. Train it on shards made with --fim-rate."
         )

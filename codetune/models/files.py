@@ -11,7 +11,16 @@ from codetune.models.traits import TRAITS
 from codetune.network import is_url, limit_hub_waits, redact_url
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
-_SMALL_FILES = [*FILES, "config.json", "special_tokens_map.json", TRAITS]
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_SMALL_FILES = [
+    *FILES,
+    "config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "generation_config.json",
+    TRAITS,
+    *PROCESSOR_FILES,
+]
 _OLDER_FILES = [*OLDER_FILES, "merges.txt", "added_tokens.json"]
 
 
@@ -29,6 +38,12 @@ class ModelFiles:
         config = config.get("text_config", config)
         names = ("max_position_embeddings", "n_positions", "max_seq_len")
         return next((config[name] for name in names if isinstance(config.get(name), int)), None)
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids at which its own settings end a generation."""
+        own = read_json(self.folder / "generation_config.json").get("eos_token_id")
+        return own if isinstance(own, list) else [] if own is None else [own]
 
 
 def looks_like_hub_id(name: str) -> bool:

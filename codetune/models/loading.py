@@ -3,15 +3,36 @@
 from typing import Any, cast
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+from transformers.utils.quantization_config import Mxfp4Config
 
 from codetune.errors import CodetuneError, first_line
+from codetune.files import read_json
 from codetune.models.files import ModelFiles
 
 
+def auto_class(config: dict[str, Any]) -> Any:
+    """Some models that wrap a text model, such as mistral3, count only as models for pictures and text."""
+    kind = config.get("model_type")
+    is_wrapper = (
+        kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    )
+    return AutoModelForImageTextToText if is_wrapper and "text_config" in config else AutoModelForCausalLM
+
+
 def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
+    config = read_json(files.folder / "config.json")
+    if (config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
+        # gpt-oss. On a GPU it would stay packed, which cannot be trained, and run a kernel from the Hub.
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class(
+            config
+        ).from_pretrained(
             files.id,
             revision=files.revision,
             output_loading_info=True,
@@ -25,7 +46,10 @@ def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
             f"{files.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
             "Pass a whole causal language model as --model."
         )
-    return cast(PreTrainedModel, loaded[0])
+    model = (
+        loaded[0].to(options["dtype"]) if "quantization_config" in options else loaded[0]
+    )  # It unpacks to bf16.
+    return cast(PreTrainedModel, model)
 
 
 def cannot_load(name: str, error: Exception) -> CodetuneError:

@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import itertools
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,20 @@ from codetune.files import read_json, write_text
 Json = dict[str, Any]
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+OLDER_FILES = ("vocab.json", "tokenizer.model", "spiece.model", "vocab.txt", "tekken.json")
 _KEPT_SETTINGS = (
     "bos_token",
     "eos_token",
     "eot_token",
+    "eoc_token",
     "pad_token",
     "unk_token",
     "add_bos_token",
     "model_max_length",
+)
+# Control tokens that some tokenizers do not mark special.
+_CONTROL = re.compile(
+    r"<[|｜].+[|｜]>|<fim[-_]\w+>|<\[fim-\w+\]>|\[(?:PREFIX|SUFFIX|MIDDLE)\]|▁<(?:PRE|SUF|MID|EOT)>"
 )
 _TOKEN_DEFAULTS = {
     "single_word": False,
@@ -65,6 +72,28 @@ class Tokenizer:
             "scores": [f"{score:.4f}" for _, score in vocab] if isinstance(vocab, list) else [],
         }
 
+    @functools.cached_property
+    def control_tokens(self) -> set[str]:
+        added, eos = self.definition["added_tokens"], self.config.get("eos_token")
+        return {
+            t["content"]
+            for t in added
+            if t["special"] or t["content"] == eos or _CONTROL.fullmatch(t["content"])
+        }
+
+    @functools.cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.control_tokens, key=lambda token: (-len(token), token))
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @functools.cached_property
+    def bos(self) -> list[int]:
+        """The ids that open every text. DeepSeek's tokenizers ask for theirs only in the settings."""
+        if own := _opening_ids(self.definition.get("post_processor")):
+            return own
+        is_asked = self.config.get("add_bos_token") and self.config.get("bos_token") in self.ids
+        return [self.ids[self.config["bos_token"]]] if is_asked else []
+
     @property
     def sha256(self) -> str:
         canonical = orjson.dumps({"ids": self.ids, **self.rules}, option=orjson.OPT_SORT_KEYS)
@@ -72,8 +101,11 @@ class Tokenizer:
 
     def extends(self, other: "Tokenizer") -> bool:
         """Whether this is `other`, plus perhaps tokens added at the end."""
-        size = other.size
-        return self.rules == other.rules and {t: n for t, n in self.ids.items() if n < size} == other.ids
+        return self.rules == other.rules and self.has_ids_of(other)
+
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether each id of `other` means the same text here, though a text may be cut differently."""
+        return {text: number for text, number in self.ids.items() if number < other.size} == other.ids
 
     def with_tokens(self, contents: list[str], *, special: bool) -> "Tokenizer":
         """Makes each of `contents` an added token. One that the vocabulary has keeps its id."""
@@ -86,17 +118,25 @@ class Tokenizer:
                 added.append({"id": number, "content": content, **_TOKEN_DEFAULTS, "special": special})
         return replace(self, definition={**self.definition, "added_tokens": added})
 
+    def with_later_tokens_of(self, other: "Tokenizer") -> "Tokenizer":
+        """`other` has the same ids, and perhaps more."""
+        known = {token["content"]: token for token in other.definition["added_tokens"]}
+        later = sorted((number, text) for text, number in other.ids.items() if number >= self.size)
+        added = [
+            known.get(text) or {"id": number, "content": text, **_TOKEN_DEFAULTS} for number, text in later
+        ]
+        return replace(
+            self, definition=self.definition | {"added_tokens": self.definition["added_tokens"] + added}
+        )
+
     def without_stray_spaces(self, opening: str = "first") -> "Tokenizer":
         return replace(self, definition=_without_stray_spaces(self.definition, opening))
 
     @property
     def stops(self) -> list[int]:
-        """The ids that end an answer and a text."""
-        return [
-            self.ids[self.config[name]]
-            for name in ("eot_token", "eos_token")
-            if self.config.get(name) in self.ids
-        ]
+        """The ids that end an answer, a text, a turn of tool calls, and CodeLlama's middle."""
+        names = [*map(self.config.get, ("eot_token", "eos_token", "eoc_token")), "▁<EOT>"]
+        return [self.ids[name] for name in names if name in self.ids]
 
     def build(self) -> tokenizers.Tokenizer:
         try:
@@ -109,7 +149,7 @@ class Tokenizer:
     def save(self, folder: Path) -> list[str]:
         """Writes files that AutoTokenizer takes as they are, and returns their names."""
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        texts = [orjson.dumps(self.definition).decode(), json.dumps(config | self.config, indent=2) + "\n"]
+        texts = [orjson.dumps(_adding_bos(self)).decode(), json.dumps(config | self.config, indent=2) + "\n"]
         if self.chat_template is not None:
             texts.append(self.chat_template)
         for name, text in zip(FILES, texts, strict=False):
@@ -117,10 +157,43 @@ class Tokenizer:
         return list(FILES[: len(texts)])
 
 
-def load_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
-    """Reads the tokenizer in `folder`. Errors call it `name`."""
+def _opening_ids(processor: Json | None) -> list[int]:
+    match processor:
+        case {"type": "Sequence", "processors": steps}:
+            return [number for step in reversed(steps) for number in _opening_ids(step)]
+        case {"type": "TemplateProcessing", "single": parts, "special_tokens": tokens}:
+            opening = itertools.takewhile(lambda part: "SpecialToken" in part, parts)
+            return [number for part in opening for number in tokens[part["SpecialToken"]["id"]]["ids"]]
+        case {"cls": [_, number]}:
+            return [number]
+    return []
+
+
+def _adding_bos(tokenizer: Tokenizer) -> Json:
+    """transformers 5 and other runtimes heed only tokenizer.json, so a BOS that the settings ask for goes there."""
+    own = tokenizer.definition.get("post_processor")
+    if not tokenizer.bos or _opening_ids(own):
+        return tokenizer.definition
+    name = tokenizer.config["bos_token"]
+    bos, first, second = (
+        {"SpecialToken": {"id": name, "type_id": 0}},
+        *({"Sequence": {"id": part, "type_id": 0}} for part in "AB"),
+    )
+    template: Json = {"type": "TemplateProcessing", "single": [bos, first], "pair": [bos, first, bos, second]}
+    template["special_tokens"] = {name: {"id": name, "ids": tokenizer.bos, "tokens": [name]}}
+    return tokenizer.definition | {
+        "post_processor": {"type": "Sequence", "processors": [*filter(None, [own]), template]}
+    }
+
+
+class RemoteTokenizerError(CodetuneError):
+    """Its settings name code in the model's repository."""
+
+
+def load_tokenizer(folder: Path, name: str | None = None, *, ignore_code: bool = False) -> Tokenizer:
+    """Reads the tokenizer in `folder`. Errors call it `name`. No code that its settings name is ever run."""
     try:
-        return _load(folder, name or str(folder))
+        return _load(folder, name or str(folder), ignore_code)
     except CodetuneError:
         raise
     except Exception as error:  # The files may hold anything, and `tokenizers` raises a bare Exception.
@@ -129,12 +202,13 @@ def load_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
         ) from error
 
 
-def _load(folder: Path, name: str) -> Tokenizer:
+def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    if config.get("auto_map"):
-        raise CodetuneError(
+    if config.get("auto_map") and not (ignore_code and (folder / "tokenizer.json").exists()):
+        raise RemoteTokenizerError(
             f"The tokenizer of {name} needs remote code, which codetune does not run. "
-            "Save it as a plain tokenizer.json and pass that folder as `preprocess --tokenizer`."
+            "Copy its tokenizer.json and tokenizer_config.json into a folder, delete auto_map from the second, "
+            "and pass that folder as `preprocess --tokenizer`."
         )
     if (folder / "tokenizer.json").exists():
         definition = orjson.loads((folder / "tokenizer.json").read_bytes())
@@ -163,14 +237,20 @@ def _load(folder: Path, name: str) -> Tokenizer:
         tokenizer.size,
         tokenizer.sha256,
         tokenizer.stops,
+        tokenizer.bos,
     )  # Malformed files fail here, where the error gets their name.
     return tokenizer
 
 
 def _converted(folder: Path, config: Json) -> Json:
     from transformers import AutoTokenizer  # Imports torch, so only tokenizers with older files pay for it.
+    from transformers.integrations.mistral import convert_tekken_tokenizer
 
-    converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if (tekken := folder / "tekken.json").exists():  # Mistral's own format.
+        converted: Any = convert_tekken_tokenizer(str(tekken))
+        config["add_bos_token"] = True
+    else:
+        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     config.update(converted.special_tokens_map)
     return dict(json.loads(converted.backend_tokenizer.to_str()))
 
@@ -178,7 +258,7 @@ def _converted(folder: Path, config: Json) -> Json:
 def _chat_template(folder: Path, config: Json) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    template = config.get("chat_template")
+    template = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return None if template is None else str(template)

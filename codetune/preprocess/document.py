@@ -12,6 +12,7 @@ class Document:
     conversation: Conversation | None = None  # If there is one, `text` is made from it.
     repo: str | None = None
     path: str | None = None
+    path_in_source: str | None = None  # Which patterns go by, where `path` counts from an enclosing checkout.
     licenses: list[str] | None = None
     language: str | None = None
     dropped: str | None = None  # The reason. A source sets it on a record that it could not read.
@@ -28,6 +29,8 @@ class Document:
     sampled: bool = False
     plain_text: str = ""  # Before SPy.
     plain_tokens: int = 0
+    whole_tokens: int = 0
+    spells_control: bool = False
     lengths: tuple[int, ...] = ()
 
     @property

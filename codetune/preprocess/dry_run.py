@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from codetune.errors import CodetuneError
+from codetune.preprocess import advice
 from codetune.preprocess.execution.disk import disk_for
 from codetune.preprocess.job import prepare_job, worker_count
 from codetune.preprocess.phases.map import Mapper
@@ -16,6 +17,7 @@ from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.open import open_sources
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress
+from codetune.shards.manifest import UNKNOWN_LANGUAGE
 
 _UNITS = 3  # From each source, at least; at most twice as many.
 _SECONDS_TO_LOOK = 3
@@ -50,14 +52,17 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     if not any(len(sample.records) for sample in samples):
         raise CodetuneError("The source is empty, so there is nothing to train on. Check --dataset.")
 
-    fates, documents, tokens = iter(planner.finish().fates.tolist()), Counter[str](), Counter[str]()
+    plan, documents, tokens, languages = planner.finish(), Counter[str](), Counter[str](), Counter[str]()
+    signs, fates = advice.Signs(), iter(plan.fates.tolist())
+    signs.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
+    advice.warn(signs, settings)
     for sample in samples:
-        for reason, count in zip(
-            *sample.records.select(["dropped", "tokens"]).to_pydict().values(), strict=True
-        ):
-            fate = FATES[next(fates)] or reason
+        columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
+        for reason, count, language in zip(*columns, strict=True):
+            fate = FATES[number := next(fates)] or reason
             documents[fate] += sample.scale  # type: ignore[assignment]
             tokens[fate] += count * sample.scale
+            languages[language or UNKNOWN_LANGUAGE] += count * sample.scale * (number <= VALIDATION)
     read, train = documents.total(), max(tokens[str(FATES[TRAIN])], 1)
     held_out = (settings.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
     share = min(1, (settings.limit or read) / read, ((settings.max_tokens or train) + held_out) / train)
@@ -71,6 +76,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
         disk=disk_for(read * share, stored, settings, tokenizer.size, workers),
         seconds=sum(sample.seconds * sample.scale for sample in samples) * share / workers,
         workers=workers,
+        languages={name: round(count * share) for name, count in (+languages).most_common()},
     )
 
 

@@ -8,7 +8,7 @@ from codetune.cores import usable_cores
 from codetune.models.files import ModelFiles, find_model
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.idioms import learn_idioms
-from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, canonical
+from codetune.preprocess.languages import canonical, known_languages
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.open import read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
@@ -31,6 +31,7 @@ class Job:
         template = self.vocabulary.template
         by_content = {
             "eos_token": self.vocabulary.tokenizer.config["eos_token"],
+            "bos_in_each_piece": self.sources[0].kind == "code" and bool(self.vocabulary.tokenizer.bos),
             "idioms": len(self.vocabulary.idioms),
             "template": template and f"{template.name} ({hash_lines([template.jinja]):.12})",
             "decontaminate": f"{len(self.passages)} passages ({hash_lines(self.passages):.12})"
@@ -54,8 +55,9 @@ def worker_count(settings: PreprocessSettings, sources: list[Source]) -> int:
 
 def prepare_job(settings: PreprocessSettings, sources: list[Source]) -> Job:
     settings = replace(settings.resolved(sources[0].kind), out=settings.out.absolute())
-    if settings.language and canonical(settings.language) not in PROGRAMMING_LANGUAGES:
-        log.warning("--language %s is not one that codetune knows. Check its spelling.", settings.language)
+    for language in settings.languages:
+        if canonical(language) not in known_languages():
+            log.warning("--language %s is not one that codetune knows. Check its spelling.", language)
     model = find_model(settings.model)
     if model.context and settings.seq_length > model.context:
         log.warning(

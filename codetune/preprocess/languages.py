@@ -1,6 +1,9 @@
 """Names a document's language, in the spelling of The Stack's folders."""
 
+import functools
 import posixpath
+import re
+from pathlib import Path
 
 PYTHON = "python"
 
@@ -46,8 +49,6 @@ _BY_EXTENSION = {
     for extension in line.split()
 }
 _ALIASES = _BY_EXTENSION | {
-    "c++": "cpp",
-    "c#": "c-sharp",
     "csharp": "c-sharp",
     "python3": PYTHON,
     "golang": "go",
@@ -56,12 +57,43 @@ _ALIASES = _BY_EXTENSION | {
 PROGRAMMING_LANGUAGES = frozenset(_EXTENSIONS)
 
 
+# Where these are most of a corpus's tokens, it is seldom what was meant.
+_TRANSLATIONS = "po pot gettext-catalog xlf xliff resx arb strings properties"
+DATA_AND_TRANSLATIONS = f"{_TRANSLATIONS} json jsonl geojson yaml xml svg csv tsv lock map snap log".split()
+
+
+def folder_name(name: str) -> str:
+    """`F#` is f-sharp, `Objective-C++` objective-cpp, and `Graphviz (DOT)` graphviz-dot."""
+    return (
+        re.sub("[()']", "", name.strip().lower()).replace(" ", "-").replace("#", "-sharp").replace("++", "pp")
+    )
+
+
+@functools.lru_cache(1024)
 def canonical(name: str) -> str:
-    name = name.strip().lower().replace(" ", "-")
-    return _ALIASES.get(name, name)
+    return _ALIASES.get(folder_name(name), folder_name(name))
+
+
+@functools.cache
+def known_languages() -> dict[str, tuple[str, ...]]:
+    """Each with the endings of its files' names."""
+    lines = Path(__file__).with_name("languages.txt").read_text().splitlines()
+    rows = (line.split() for line in lines if not line.startswith("#"))
+    return {name: tuple(f".{extension}" for extension in extensions) for name, *extensions in rows}
 
 
 def language_of_path(path: str) -> str | None:
     """An extension that is not listed names its own language, so that its file is never taken for Python."""
     extension = posixpath.splitext(path.strip())[1][1:].lower()
     return _BY_EXTENSION.get(extension, extension) or None
+
+
+def among(wanted: tuple[str, ...], label: str | None, path: str | None) -> str | None:
+    """Which of the wanted languages a document is in. An extension may belong to several, as `.m` does."""
+    name = "." + posixpath.basename(path or "").strip().lower()  # So that `Makefile` has an ending too.
+    for language in wanted:
+        endings = known_languages().get(language, ())
+        named = canonical(label) if label else language_of_path(path or "")
+        if named == canonical(language) or (not label and name.endswith(endings)):
+            return canonical(language)
+    return None

@@ -64,6 +64,7 @@ def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
         job.settings,
         scratch,
         tokenizer.size,
+        tuple(tokenizer.bos),
         job.vocabulary.template_name,
         job.vocabulary.first_idiom,
         fast=True,

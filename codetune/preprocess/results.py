@@ -1,6 +1,6 @@
 """What the functions of this package return, beside a manifest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Forecast:
     disk: int  # Bytes, at the peak.
     seconds: float
     workers: int
+    languages: dict[str, int] = field(default_factory=dict)  # Tokens.
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from codetune.preprocess.sources.options import SourceOptions
 _THRESHOLDS = (
     "max_line_length max_mean_line_length min_alphanumeric keep_generated min_comment_share max_comment_share"
 )
+_FOR_CONVERSATIONS = "template template_arg clean_responses train_on_eos too_long"
 
 # These fields default to None, so that one which is set to its usual value where it cannot act is refused too.
 _USUAL = {
@@ -23,7 +24,7 @@ _USUAL = {
 }
 
 
-def _usually(name: str, group: str, help: str, **limits: float) -> Any:
+def _usually(name: str, group: str, help: str, **limits: Any) -> Any:
     return option(None, group, f"{help} By default, {_USUAL[name]:g}.", **limits)
 
 
@@ -43,6 +44,9 @@ class CorpusSettings(SourceOptions):
     model: str = option("HuggingFaceTB/SmolLM2-135M", "Tokenizer", "The model to train: a Hub id or folder.")
     tokenizer: str | None = option(None, "Tokenizer", "Use the tokenizer of another model or shard folder.")
     eos_token: str | None = option(None, "Tokenizer", "The token that ends a document, if not the usual one.")
+    control_tokens: Literal["text", "keep"] = option(
+        "text", "Tokenizer", "Whether a document's <|im_end|> is text, or keeps its id."
+    )
 
     filters: Literal["default", "none"] = option("default", "Curation", "BigCode's quality filters.")
     max_line_length: int | None = _usually(
@@ -64,7 +68,9 @@ class CorpusSettings(SourceOptions):
     )
     require_syntax: bool | None = option(None, "Curation", "Drop Python that does not parse. On with SPy.")
 
-    spy: bool | None = option(None, "Rewriting", "Store Python as SPy, in fewer tokens. On for code.")
+    spy: bool | None = option(
+        None, "Rewriting", "Store Python as SPy, in fewer tokens. On, unless --fim-rate."
+    )
     spy_check: bool = option(False, "Rewriting", "Decode every document again, and compare the syntax trees.")
     idioms: int = option(0, "Rewriting", "Learn this many frequent runs as new tokens.", low=0, high=16_384)
     fim_rate: float = option(0.0, "Rewriting", "The share to store as fill-in-the-middle.", low=0, high=1)
@@ -74,6 +80,9 @@ class CorpusSettings(SourceOptions):
         None,
         "Conversations",
         "A Jinja file, chatml, or 'Q: {prompt} A: {response}'. By default, the tokenizer's.",
+    )
+    template_arg: tuple[str, ...] = option(
+        (), "Conversations", "KEY=VALUE for the template: enable_thinking=false."
     )
     clean_responses: bool = option(False, "Conversations", "Remove prints, asserts and comments from Python.")
     train_on_eos: bool = option(True, "Conversations", "Train the token that ends an answer.")
@@ -91,8 +100,9 @@ class CorpusSettings(SourceOptions):
         "with --filters none": _THRESHOLDS,
         "with --no-spy": "spy_check",
         "without --fim-rate": "fim_spm_rate",
+        "on a model whose format always has the suffix first": "fim_spm_rate",
         "on conversations": f"{_THRESHOLDS} filters require_syntax spy_check idioms fim_rate",
-        "on code, and this source holds no conversations": "template clean_responses train_on_eos too_long",
+        "on code, and this source holds no conversations": _FOR_CONVERSATIONS,
         "on other languages, only on Python": "spy_check min_comment_share max_comment_share",
         "with --dry-run, which judges this machine": "cluster",
         "with --dry-run": "overwrite",
@@ -101,6 +111,7 @@ class CorpusSettings(SourceOptions):
     def _check(self) -> None:
         super()._check()
         refuse_together(self, "validation_fraction", "validation_size", "validation_dataset")
+        refuse_together(self, "control_tokens", "fim_rate")  # A cut could fall inside a token.
         if self.filters == "none":
             self.refuse_idle("with --filters none")
         if self.spy is False:
@@ -117,16 +128,16 @@ class CorpusSettings(SourceOptions):
                 raise UsageError(f"{wrong}, and this source holds conversations. Leave it out.")
             return dataclasses.replace(self, spy=False)
         self.refuse_idle("on code, and this source holds no conversations")
-        is_python = canonical(self.language or PYTHON) == PYTHON
+        is_python = PYTHON in map(canonical, self.languages or [PYTHON])
         if not is_python:
             self.refuse_idle("on other languages, only on Python")
             if asked := [name for name in ("spy", "require_syntax") if getattr(self, name)]:
                 raise UsageError(
                     f"{flag(asked[0])} has no effect on {self.language}, only on Python. Leave it out."
                 )
-        spy = is_python and self.spy is not False
+        spy = is_python and (not self.fim_rate if self.spy is None else self.spy)
         if self.fim_rate and spy:
-            raise UsageError("--fim-rate cuts between characters, which SPy does not allow. Add --no-spy.")
+            raise UsageError("--fim-rate cuts between characters, which SPy does not allow. Pass --no-spy.")
         if self.fim_rate and (self.packing == "concat" or self.seq_length < 16):
             raise UsageError(
                 "--fim-rate keeps each example in one row. Use best-fit rows of 16 tokens or more."

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from codetune.encode.chat.masking import ChatEncoder
-from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template
-from codetune.encode.fim import SENTINELS, sentinels_of
+from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template, with_arguments
+from codetune.encode.fim import FORMATS, fim_format
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.files import ModelFiles, find_model, is_shard_folder
@@ -20,7 +20,7 @@ from codetune.spy.grammar import PLACEHOLDERS
 log = logging.getLogger(__name__)
 
 _PYTHON_PROBE = 'def f(a, b):\n    if a  == B:\n\t\treturn "x" , a .b\n\n\n        pass \n'
-_SENTINEL_TEXTS = ("\n# Before\n", "\n# After\n", "\n# Between\n")
+_SENTINEL_TEXTS = ("\n# Before\n", "\n# After\n", "\n# Between\n", "\n")
 _SPY_PROBE = "<def_stmt>f a b<block_start><return>a <line_sep>x<is><none><block_end>"
 
 
@@ -70,8 +70,10 @@ def prepare_vocabulary(settings: CorpusSettings, model: ModelFiles, kind: str = 
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
         vocabulary = vocabulary.adding(PLACEHOLDERS, special=False)
     if settings.fim_rate:
-        sentinels = sentinels_of(vocabulary.tokenizer) or SENTINELS[0]
-        vocabulary = vocabulary.adding(dict(zip(sentinels, _SENTINEL_TEXTS, strict=True)), special=True)
+        form = fim_format(vocabulary.tokenizer) or FORMATS[0]
+        vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
+        if form.suffix_first:
+            settings.warn_idle("on a model whose format always has the suffix first")
     if settings.spy or settings.fim_rate or settings.idioms:
         vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
     _check(vocabulary.tokenizer, name, bool(settings.spy))
@@ -79,22 +81,26 @@ def prepare_vocabulary(settings: CorpusSettings, model: ModelFiles, kind: str = 
 
 
 def _with_template(vocabulary: Vocabulary, settings: CorpusSettings) -> Vocabulary:
-    """The tokenizer carries the template, and names the token that ends an answer as `eot_token`."""
+    """The tokenizer carries the template, and names the tokens that end an answer and a turn of calls."""
     encoder = TextEncoder(vocabulary.tokenizer, fast=False)
     bos = "".join(str(encoder.reference.id_to_token(number)) for number in encoder.bos)
     template = choose_template(settings.template, vocabulary.tokenizer.chat_template, bos)
+    template = with_arguments(template, settings.template_arg)
     if template.name == "chatml":
         texts = ("\n\n", f"\n{vocabulary.tokenizer.config['eos_token']}")
         vocabulary = vocabulary.adding(dict(zip(CHATML_TOKENS, texts, strict=True)), special=True)
     tokenizer = replace(vocabulary.tokenizer, chat_template=template.jinja)
     vocabulary = replace(vocabulary, template=template)
-    end_token = ChatEncoder(tokenizer, str(vocabulary.template_name)).end_token
+    chat = ChatEncoder(tokenizer, str(vocabulary.template_name))
+    end_token = chat.ending.token
     if end_token is None and settings.train_on_eos:
         raise CodetuneError(
             f"The {vocabulary.template_name} puts no control token after an answer, so the model would never stop. "
             "Add {{ eos_token }} there, or pass --no-train-on-eos."
         )
     config = tokenizer.config | {"eot_token": end_token or tokenizer.config["eos_token"]}
+    if chat.call_ending not in ("", config["eot_token"]):
+        config["eoc_token"] = chat.call_ending
     return replace(vocabulary, tokenizer=replace(tokenizer, config=config))
 
 

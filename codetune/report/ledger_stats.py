@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.arrays import Array
+from codetune.shards.ledger import tokens_of
 
 LENGTH_EDGES = 2 ** np.arange(0, 28, 0.5)
 COLUMNS = ["repo", "licenses", "language", "dropped", "pieces"]
@@ -22,10 +23,7 @@ class LedgerStats:
 
     def count(self, ledger: pa.Table) -> None:
         kept = ledger.filter(pc.is_null(ledger["dropped"])).combine_chunks()
-        lengths = pc.struct_field(pc.list_flatten(kept["pieces"]), "length").fill_null(0).to_numpy()
-        tokens = np.bincount(pc.list_parent_indices(kept["pieces"]).to_numpy(), lengths, len(kept)).astype(
-            np.int64
-        )
+        tokens = tokens_of(kept)
         self.lengths += np.histogram(tokens, LENGTH_EDGES)[0]
         names = {
             "Repository": kept["repo"],

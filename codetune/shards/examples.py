@@ -1,6 +1,7 @@
 """Decodes stored rows, with their loss mask, for `inspect --show` and the report."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class Example:
     row: int
     tokens: list[str]  # A token that holds the start of a character is empty, and the last has all of it.
     trained: list[bool]
+    spelled: tuple[int, ...] = ()  # The tokens that go on with the mere text of a control token.
 
     def spans(self) -> list[tuple[str, bool]]:
         runs = itertools.groupby(zip(self.tokens, self.trained, strict=True), key=lambda pair: pair[1])
@@ -36,21 +38,30 @@ def first_examples(place: ShardFolder, count: int) -> list[Example]:
 def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[Example]:
     """Of every `step`th training row."""
     folder = local_files(place, manifest, manifest.tokenizer_files)
-    tokenizer = checked_tokenizer(folder, manifest).build()
+    stored = checked_tokenizer(folder, manifest)
+    tokenizer, control = stored.build(), stored.control_pattern
     reader, first = SplitReader(folder, manifest, "train"), 0
     for shard in manifest.splits["train"].shards:
         if numbers := range(first + -first % step, first + shard.rows, step):
             check_shard(local_files(place, manifest, [shard.path]), manifest, shard, fingerprint=False)
         for number in numbers:
-            yield from _pieces(reader[number], number, tokenizer)
+            yield from _pieces(reader[number], number, tokenizer, control)
         first += shard.rows
 
 
-def _pieces(row: Row, number: int, tokenizer: tokenizers.Tokenizer) -> Iterator[Example]:
+def _pieces(
+    row: Row, number: int, tokenizer: tokenizers.Tokenizer, control: re.Pattern[str]
+) -> Iterator[Example]:
     trained = np.ones(len(row.tokens), bool) if row.mask is None else row.mask
     for start, end in itertools.pairwise(offsets(row.piece_lengths).tolist()):
         texts = _texts(row.tokens[start:end].tolist(), tokenizer)
-        yield Example(number, texts, [False, *trained[start + 1 : end].tolist()])
+        starts = offsets(np.array(list(map(len, texts))))
+        inside = (
+            np.searchsorted(starts, [found.start() + 1, found.end()])
+            for found in control.finditer("".join(texts))
+        )
+        spelled = tuple(index for first, last in inside for index in range(first, last))
+        yield Example(number, texts, [False, *trained[start + 1 : end].tolist()], spelled)
 
 
 def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:

@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 
 from codetune.files import sha256_of, write_text
 from codetune.shards.card import CARD, data_card
+from codetune.shards.ledger import tokens_of
 from codetune.shards.manifest import (
     FORMAT_VERSION,
     SPLITS,
+    UNKNOWN_LANGUAGE,
     Documents,
     Manifest,
     Shard,
@@ -29,6 +31,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)
     licenses: Counter[str] = field(default_factory=Counter)
+    languages: Counter[str] = field(default_factory=Counter)  # Tokens.
     amounts: Counter[tuple[str, str]] = field(default_factory=Counter)  # By split and the name of the amount.
 
     def count(self, ledger: pa.Table) -> None:
@@ -36,6 +39,8 @@ class Tally:
         self.dropped.update(ledger["dropped"].drop_null().to_pylist())
         self.changed.update(pc.list_flatten(kept["changes"]).to_pylist())
         self.licenses.update(", ".join(names or ["not stated"]) for names in kept["licenses"].to_pylist())
+        for language, tokens in zip(kept["language"].to_pylist(), tokens_of(kept).tolist(), strict=True):
+            self.languages[language or UNKNOWN_LANGUAGE] += tokens
         for split, *sizes in zip(
             *kept.select(["split", "characters", "source_bytes"]).to_pydict().values(), strict=True
         ):
@@ -65,6 +70,7 @@ def finish_folder(
         splits=splits,
         files={path: sha256_of(folder / path) for path in sorted(files)},
         fingerprint=fingerprint(fields["tokenizer"].sha256, splits),
+        languages=_largest_first(tally.languages),
         **fields,
     )
     write_text(folder / CARD, data_card(manifest, tally.licenses))

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from codetune.arrays import Array
 from codetune.errors import CodetuneError, first_line
 from codetune.files import written_whole
 from codetune.shards.manifest import inside
@@ -61,3 +64,10 @@ def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa
     except (ValueError, OSError, pa.ArrowException) as error:
         raise CodetuneError(f"{folder / path} is damaged ({first_line(error)}). Get it again.") from error
     return table
+
+
+def tokens_of(ledger: pa.Table) -> Array:
+    """For each row, how many tokens are stored."""
+    pieces = ledger["pieces"].combine_chunks()
+    lengths = pc.struct_field(pc.list_flatten(pieces), "length").fill_null(0).to_numpy()
+    return np.bincount(pc.list_parent_indices(pieces).to_numpy(), lengths, len(ledger)).astype(np.int64)

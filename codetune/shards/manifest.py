@@ -20,6 +20,7 @@ WORK = ".codetune"  # Holds unfinished work. While it is there, files with our n
 SPLITS = ("train", "validation")
 MAX_MANIFEST_BYTES = 64 << 20
 
+UNKNOWN_LANGUAGE = "not stated"
 FOLDERS = (*SPLITS, "documents", "tokenizer")
 
 # Every path that a manifest may list. So none leads outside, and a copy can never bring a stranger's script.
@@ -116,6 +117,7 @@ class Manifest(_Record, frozen=True):
     files: dict[RelativePath, Sha256]
     fingerprint: Sha256
     parent: Sha256 | None
+    languages: dict[str, Number] = {}  # Stored tokens. Older folders do not have it.
 
     @property
     def shards(self) -> list[Shard]:

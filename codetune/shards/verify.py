@@ -105,7 +105,7 @@ def check_file(folder: Path, path: str, sha256: str, size: int | None = None) ->
 
 def checked_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     """The folder's tokenizer, once it is known to be the one that the shards were made with."""
-    for name in (*FILES, "special_tokens_map.json", "config.json"):
+    for name in (*FILES, "special_tokens_map.json", "config.json", "chat_template.json"):
         path = f"tokenizer/{name}"
         if path in manifest.files:
             check_file(folder, path, manifest.files[path])

@@ -38,10 +38,15 @@ def eager_where_compiling_fails() -> AbstractContextManager[Any]:
 
 
 class HookedTrainer(Trainer):
-    """Public names for the two private methods of the Trainer that we override."""
+    """Public names for the private methods of the Trainer that we override."""
 
     def __init__(self, **arguments: Any) -> None:
-        for name in ("_maybe_log_save_evaluate", "_save_checkpoint", "loss_is_scaled_for_ga"):
+        for name in (
+            "_maybe_log_save_evaluate",
+            "_save_checkpoint",
+            "_load_from_checkpoint",
+            "loss_is_scaled_for_ga",
+        ):
             _required(Trainer, name, "transformers")
         super().__init__(**arguments)
 
@@ -61,6 +66,15 @@ class HookedTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.save_checkpoint()
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The Trainer would pass over weights that are saved under other names, such as Mixtral's experts."""
+        own: Any = self.model
+        if hasattr(own, "peft_config"):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            saved = type(own).from_pretrained(resume_from_checkpoint, dtype=own.dtype, use_kernels=False)
+            own.load_state_dict(saved.state_dict())
 
 
 def use_one_gpu(arguments: Any) -> None:
@@ -91,6 +105,11 @@ def trainable_token_layers(model: Any) -> list[Any]:
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     return [module for module in model.modules() if isinstance(module, TrainableTokensLayer)]
+
+
+def trainable_token_ids(model: Any) -> list[int]:
+    layers = trainable_token_layers(model)
+    return list(_required(layers[0], "token_indices", "peft")["default"]) if layers else []
 
 
 def trainable_token_rows(model: Any) -> list[Any]:

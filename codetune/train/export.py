@@ -1,22 +1,28 @@
 """Turns a checkpoint into final/: a plain Hugging Face model folder."""
 
 import json
+import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from codetune.files import PARTIAL, read_json, write_text
 from codetune.markdown import code, table
+from codetune.models.files import PROCESSOR_FILES
 from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.traits import ModelTraits, read_traits, write_traits
 from codetune.train.data.inputs import Inputs
 from codetune.train.plan import TrainPlan
 
+log = logging.getLogger(__name__)
+
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
+_PROBE = 'def f(x1):\n\n    if x1.y  == 2024:\n\t\treturn ("It\'S e\u0301", -10)\n'
 _SPY = """
 The model reads and writes SPy, a form of Python in fewer tokens. `codetune generate` converts both ways, as do
 `codetune.spy.encode` and `codetune.spy.decode`.
@@ -38,6 +44,8 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
             shutil.copyfile(file, folder / file.name)
     write_companions(folder, plan.inputs)
     _set_stop_tokens(folder, plan.inputs)
+    _copy_processor(folder, plan.inputs)
+    _check_tokenizer(folder, plan.inputs)
     write_text(folder / "README.md", _model_card(plan, run, evaluation))
     if final.exists():
         shutil.rmtree(final.rename(final.with_name(f"{FINAL}-old{PARTIAL}")))
@@ -67,8 +75,42 @@ def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
     return replace(
         inputs.tokenizer,
         config=folder.tokenizer.config,
-        chat_template=folder.tokenizer.chat_template or inputs.tokenizer.chat_template,
+        chat_template=folder.tokenizer.chat_template
+        or inputs.tokenizer.chat_template
+        or inputs.model_tokenizer.chat_template,
     )
+
+
+def _copy_processor(folder: Path, inputs: Inputs) -> None:
+    """A model that also takes pictures does not load elsewhere without these, nor without its tokens' names."""
+    source = inputs.model.folder
+    names = [name for name in PROCESSOR_FILES if (source / name).exists()]
+    if not names or "text_config" not in read_json(folder / "config.json"):
+        return
+    for name in names:
+        shutil.copyfile(source / name, folder / name)
+    own = read_json(source / "tokenizer_config.json")
+    named = {
+        key: value
+        for key, value in own.items()
+        if key.endswith(("_token", "_special_tokens", "processor_class"))
+    }
+    named = {key: value for key, value in named.items() if not key.startswith("add_")}
+    config = named | read_json(folder / "tokenizer_config.json")
+    write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
+
+
+def _check_tokenizer(folder: Path, inputs: Inputs) -> None:
+    """For some architectures, such as qwen2, AutoTokenizer puts rules of its own in the place of the file's."""
+    if read_json(folder / "config.json").get("auto_map"):
+        return
+    ours, loaded = _exported_tokenizer(inputs), AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    expected = [*ours.bos, *ours.build().encode(_PROBE, add_special_tokens=False).ids]
+    if loaded.encode(_PROBE)[: len(expected)] != expected:
+        log.warning(
+            "For this architecture AutoTokenizer cuts text otherwise than the shards' tokenizer does. "
+            "Load final/'s tokenizer with PreTrainedTokenizerFast; `codetune generate` is right as it is."
+        )
 
 
 def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
@@ -99,7 +141,7 @@ def _model_card(plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> s
     facts |= {
         key: value
         for key, value in (evaluation | run.identity).items()
-        if key not in ("step", "shards", "model", "base")
+        if key not in ("step", "shards", "model", "base", "text_only")
     }
     start = "with the architecture of" if plan.settings.from_scratch else "from"
     return f"""---

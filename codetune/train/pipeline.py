@@ -12,21 +12,23 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.utils.logging import disable_progress_bar
 
+from codetune.arrays import offsets
 from codetune.errors import CodetuneError
 from codetune.files import locked
 from codetune.models import runs
 from codetune.models.runs import RunState
 from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
+from codetune.shards.reader import map_shard
 from codetune.shards.verify import damaged_shards
 from codetune.train import checkpoints
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
-from codetune.train.data.inputs import Inputs
+from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.distributed import zero
 from codetune.train.distributed.hardware import Hardware, keep_freed_memory
 from codetune.train.distributed.signals import StopRequest, on_sigterm
 from codetune.train.export import export
-from codetune.train.model.build import load_model
+from codetune.train.model.build import freeze_all_but_text, load_model
 from codetune.train.model.experts import compute_experts_in
 from codetune.train.model.memory import memory_per_device
 from codetune.train.plan import TrainPlan, announce, make_plan
@@ -61,7 +63,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             stack.enter_context(locked(settings.out, ".lock"))
         if arguments.local_process_index == 0:
             _fetch_and_verify(inputs, on_progress)
-        model = _build_model(plan, arguments)
+        model = _build_model(plan, arguments, start)
         if is_first and start and other_ranks:
             zero.convert_to_universal(start[0])
         _wait_for_all()
@@ -108,9 +110,25 @@ def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
         if problems := list(damaged_shards(folder.path, folder.manifest, on_progress).values()):
             more = f" {len(problems) - 1} more shards are wrong too." if len(problems) > 1 else ""
             raise CodetuneError(problems[0] + more)
+        if _lacks_bos(folder):
+            log.warning(
+                f"In {folder.place}, the later pieces of long documents have no BOS, which ruins some models, such as "
+                "Gemma. `codetune preprocess --overwrite` now gives each piece one."
+            )
 
 
-def _build_model(plan: TrainPlan, arguments: Any) -> Any:
+def _lacks_bos(folder: Folder) -> bool:
+    """An older version gave it only to a document's first piece."""
+    manifest, bos = folder.manifest, folder.tokenizer.bos
+    if manifest.kind != "code" or not bos or manifest.settings.get("bos_in_each_piece"):
+        return False
+    batches = map_shard(folder.path, manifest, manifest.splits["train"].shards[0])
+    return any(
+        (batch.rows.tokens[offsets(batch.rows.piece_lengths)[:-1]] != bos[0]).any() for batch in batches
+    )
+
+
+def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
     """Weights that are trained stay in fp32, in which small updates are not rounded away."""
     settings, hardware = plan.settings, plan.hardware
     disable_progress_bar()
@@ -118,13 +136,17 @@ def _build_model(plan: TrainPlan, arguments: Any) -> Any:
         keep_freed_memory()
     if not settings.lora_rank:
         model = load_model(settings, plan.inputs, torch.float32)
+        if not start or start[1].identity.get("text_only"):
+            freeze_all_but_text(model)
         if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
             compute_experts_in(model, hardware.dtype)
         return model
     from codetune.train.model.lora import with_adapters
 
     unset_hf_deepspeed_config()  # peft needs the embeddings whole, so ZeRO-3 shares the model out only later.
-    model = with_adapters(load_model(settings, plan.inputs, hardware.dtype), settings, plan.inputs)
+    model = with_adapters(
+        load_model(settings, plan.inputs, hardware.dtype), settings, plan.inputs, start[0] if start else None
+    )
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model

@@ -73,6 +73,7 @@ class TrainPlan:
             "learning_rate": self.settings.peak_learning_rate,
             "warmup": self.settings.warmup_amount,
             "zero": self.hardware.zero,
+            "text_only": True,  # Older runs also had a vision tower's weights in their optimiser.
             "precision": self.hardware.precision,
             **{name: getattr(self.settings, name) for name in names},
         }

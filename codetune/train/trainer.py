@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -90,6 +90,18 @@ class ShardTrainer(HookedTrainer):
         self._step_counts = of_all_ranks(self.args.device, *counts).sum(dim=0)
         return [{"batch": batch} for batch in batches], self._step_counts[0].clamp(min=1).float()
 
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
+        """All but a batch's last pass only add to the gradient."""
+        *firsts, last = self.objective.passes(inputs["batch"])
+        step, accelerator = super().training_step, self.accelerator
+        loss: Any = 0.0
+        if firsts:
+            ends_step, accelerator.sync_gradients = accelerator.sync_gradients, False
+            with nullcontext() if self.plan.hardware.uses_deepspeed else accelerator.no_sync(model):
+                loss = sum(step(model, {"batch": part}, num_items_in_batch) for part in firsts)
+            accelerator.sync_gradients = ends_step
+        return loss + step(model, {"batch": last}, num_items_in_batch)
+
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -108,7 +120,8 @@ class ShardTrainer(HookedTrainer):
             loss: Any = 0.0
             trained, split = 0, folder.manifest.splits["validation"]
             for number, batch in enumerate(self.loader.validation(reader), 1):
-                loss += self.objective(self.model_wrapped, batch).double()
+                for part in self.objective.passes(batch):
+                    loss += self.objective(self.model_wrapped, part).double()
                 trained += batch.trained
                 done = min(number * self.loader.batch_size * self.loader.ranks, split.rows)
                 self.on_progress(

@@ -1,51 +1,16 @@
 import ast
 import json
+import re
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from tokenizers import processors
-from transformers import AutoTokenizer
 
 from codetune.preprocess.curation.cleaning import clean
 from tests import tiny
-
-STOCK = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-END = "<|im_end|>"
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-
-
-def trained(folder, number=0):
-    """Each run of trained tokens, as text."""
-    document, runs, before = folder.kept[number], [], False
-    for token, is_trained in zip(folder.ids(document), folder.ids(document, "completion_mask"), strict=True):
-        if is_trained:
-            runs += [[]] * (not before)
-            runs[-1] = [*runs[-1], token]
-        before = is_trained
-    return [folder.tokenizer.decode(run, skip_special_tokens=False) for run in runs]
-
-
-def reference(folder, messages, **more):
-    tokenizer = AutoTokenizer.from_pretrained(folder.path / "tokenizer")
-    return tokenizer.apply_chat_template(messages, return_dict=False, **more)
-
-
-@pytest.fixture
-def with_template(tmp_path):
-    def make(template, built=None, **config):
-        built = built or tiny.byte_level()
-        return "--tokenizer", tiny.save_tokenizer(tmp_path / "own", built, chat_template=template, **config)
-
-    return make
-
+from tests.encode.conftest import CASES, END, STOCK, reference, trained, turns
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 LAYOUTS = {
@@ -330,3 +295,129 @@ def test_a_templates_own_complaint_and_a_stray_field_are_told(attempt, with_temp
     records = [{"messages": [SYSTEM, *turns("a", "b")]}]
     attempt(records, *with_template(strict)).refused("No system role", "corpus.jsonl:1")
     attempt(records, "--template", "{system} {prompt} {response}").refused("no other field")
+
+
+CALL = '{"name": "read_file", "arguments": {"path": "a.py"}}'
+
+
+def test_a_result_that_names_its_call_is_not_trained(prepare):
+    folder = prepare(CASES / "tool_call.jsonl", "--template", CASES / "result_names_its_call.jinja")
+    assert trained(folder) == [CALL + END, "It sets x." + END]
+    assert "from read_file\nx = 1" in folder.texts()[0]
+
+
+def test_the_next_roles_token_ends_a_turn_also_the_last(prepare):
+    flags = (CASES / "two_turns.jsonl", "--template", CASES / "next_role_ends_turn.jinja")
+    folder = prepare(*flags)
+    assert trained(folder) == ["xs[::-1]<|im_start|>", "len(xs)<|im_start|>"]
+    assert (
+        json.loads((folder.path / "tokenizer/tokenizer_config.json").read_text())["eot_token"]
+        == "<|im_start|>"
+    )
+    assert trained(prepare(*flags, "--no-train-on-eos")) == ["xs[::-1]", "len(xs)"]
+
+
+def test_a_template_that_wants_ids_and_prints_them_after_a_result(prepare, with_template):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}<|im_start|>{{ m.content }}\n"
+        "{% elif m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}"
+        "{{ raise_exception('Ids') }}{% endif %}"
+        "[{{ m.content }}, {{ m.tool_call_id }}]"
+        "{% elif m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|im_end|>"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    folder = prepare(
+        CASES / "anthropic_tool_use.jsonl",
+        *with_template(template.replace("== 'user'", "in ('user', 'system')")),
+    )
+    assert trained(folder) == [CALL + END, "It sets x." + END]
+
+
+def test_what_a_template_counts_after_a_question_is_not_trained(prepare, with_template):
+    template = (
+        "{% for m in messages %}{{ m.content }}"
+        "{{ '\\nAnswer ' ~ loop.index ~ ':\\n' if m.role == 'user' else '<|im_end|>' }}{% endfor %}"
+    )
+    assert trained(prepare([{"messages": turns("a", "b", "c", "d")}], *with_template(template))) == [
+        "b" + END,
+        "d" + END,
+    ]
+
+
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_the_rendered_messages_grow_only_with_the_turns(prepare, monkeypatch, with_tools):
+    from codetune.encode.chat import masking
+
+    def rendered(count):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+        pair = [call, {"role": "tool", "content": "r"}] if with_tools else turns("", "b", "a")[1:]
+        sizes.clear()
+        folder = prepare([{"messages": turns("a") + pair * count}], "--seq-length", 10**5)
+        assert len(trained(folder)) == count
+        return sum(sizes)
+
+    honest, sizes = masking.render, []
+    monkeypatch.setattr(
+        masking, "render", lambda t, c, **k: sizes.append(len(c.messages)) or honest(t, c, **k)
+    )
+    assert rendered(400) < 10 * rendered(40)
+
+
+def test_a_template_argument_acts_and_travels_with_the_tokenizer(prepare, attempt, with_template):
+    template = (
+        "\n{% if enable_thinking is not defined or enable_thinking %}Think. {% endif %}{{ effort }}" + STOCK
+    )
+    records, own = [{"messages": turns("a", "b")}], with_template(template)
+    usual = prepare(records, *own).texts()[0]
+    folder = prepare(
+        records, *own, "--template-arg", "enable_thinking=false", "--template-arg", "effort=it's {{ 1 }}"
+    )
+    assert folder.texts()[0] == usual.replace("Think. ", "it's {{ 1 }}")
+    assert folder.ids(folder.kept[0]) == reference(folder, turns("a", "b"))
+    assert "Think." in reference(folder, turns("a"), tokenize=False, enable_thinking=True)
+    attempt(records, *own, "--template-arg", "thinking=1").refused("never reads", code=2)
+    attempt(records, *own, "--template-arg", "messages=1").refused("KEY=VALUE", code=2)
+
+
+def test_many_long_conversations_name_a_length_that_keeps_most(attempt, prepare):
+    records = [{"prompt": "q", "completion": "7" * 10 * n} for n in range(1, 41)]
+    for flags in (("--dry-run",), ()):
+        (length,) = re.findall(
+            r"--seq-length (\d+) would keep 95%", attempt(records, "--seq-length", 128, *flags).ok().err
+        )
+    assert (
+        len(prepare(records, "--seq-length", length).kept)
+        >= 38
+        > len(prepare(records, "--seq-length", int(length) - 64).kept)
+    )
+    attempt(records, "--seq-length", 8, out="none").refused(f"--seq-length to {length}")
+    assert "would keep" not in attempt(records, out="whole").ok().err
+
+
+def test_spelled_control_tokens_warn_and_are_kept_when_asked(attempt, prepare, codetune):
+    source = CASES / "preformatted_chatml.jsonl"
+    assert "--control-tokens keep" in attempt(source).ok().err
+    assert not {1, 2} & set(tiny.Folder("out").ids(tiny.Folder("out").kept[0]))
+    assert "<·|·" in codetune("inspect", "out", "--show", 1).ok().out
+    assert "Warning" not in attempt(source, "--control-tokens", "keep", "--overwrite").ok().err
+    folder = tiny.Folder("out")
+    assert folder.ids(folder.kept[0]) == [
+        *folder.tokenizer.encode(json.loads(source.read_text().splitlines()[0])["text"]).ids,
+        0,
+    ]
+    assert "·" not in codetune("inspect", "out", "--show", 1).ok().out
+    assert prepare([f"a{tiny.EOS}"], "--control-tokens", "keep").texts() == ["a"]
+
+
+def test_sentinels_in_pairs_are_kept_when_asked(attempt, prepare, with_template):
+    sentinels = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+    flags = (
+        CASES / "fim_pairs.jsonl",
+        "--template",
+        "{prompt}{response}",
+        *with_template(None, tiny.byte_level([tiny.EOS, *sentinels])),
+    )
+    assert "--control-tokens keep" in attempt(*flags).ok().err
+    folder = prepare(*flags, "--control-tokens", "keep")
+    assert [token for token in folder.ids(folder.kept[0]) if token < 4] == [1, 2, 3, 0]
+    assert trained(folder) == ["xs[::-1]" + tiny.EOS]

@@ -49,4 +49,29 @@ def test_the_rate_is_a_share_of_the_documents(prepare, attempt):
     plain = [text for text in folder.texts() if not re.match("<fim_prefix>", text)]
     assert 10 < folder.changed["fim"] == len(TEXTS) - len(plain) < 30
     assert set(plain) < set(TEXTS)
-    attempt(TEXTS, "--fim-rate", 0.5).refused("--no-spy", code=2)
+    assert prepare(TEXTS, *FLAGS[1:], "--fim-rate", 0.5, out="alone").rows() == folder.rows()
+    attempt(TEXTS, "--fim-rate", 0.5, "--spy").refused("--no-spy", code=2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "layout"),
+    [
+        (["[PREFIX]", "[MIDDLE]", "[SUFFIX]"], r"<s>\[SUFFIX\](?P<c>.*)\[PREFIX\] (?P<a>.*)(?P<b>)</s>"),
+        (
+            ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"],
+            "<s> <PRE>(?: (?P<a>.+))? <SUF>(?P<c>.*) <MID>(?P<b>.*) <EOT>",
+        ),
+    ],
+)
+def test_a_model_gets_its_own_format(prepare, tmp_path, tokens, layout):
+    built = tiny.sentencepiece(legacy=False)
+    built.add_special_tokens(tokens)
+    own = tiny.save_tokenizer(tmp_path / "own", built, eos_token="</s>", bos_token="<s>", add_bos_token=True)
+    texts = [f"abcdefghijklmnopqrstuvwxyz{n}" * 3 for n in range(9)]
+    folder = prepare(texts, "--fim-rate", 1, "--fim-spm-rate", 0, "--tokenizer", own)
+    found = [
+        re.fullmatch(layout, folder.tokenizer.decode(folder.ids(row), False), re.DOTALL)
+        for row in folder.kept
+    ]
+    assert [(one["a"] or "") + one["b"] + one["c"] for one in found if one] == texts
+    assert not folder.manifest["tokenizer"]["added_tokens"]

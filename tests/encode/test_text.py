@@ -70,7 +70,7 @@ def test_a_document_has_its_native_bos_once_and_one_eos(prepare, tmp_path, templ
             template, special_tokens=[(tiny.EOS, 0), ("<s>", 1)]
         )
     source = tiny.save_tokenizer(tmp_path / "t", tokenizer)
-    folder = prepare(TEXTS, "--no-spy", "--tokenizer", source, "--seq-length", 16)
+    folder = prepare(TEXTS, "--no-spy", "--tokenizer", source, "--seq-length", 1024)
     assert [folder.ids(row) for row in folder.kept] == [
         [*bos, *plain_ids(tokenizer, text), 0] for text in TEXTS
     ]

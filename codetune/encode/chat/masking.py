@@ -1,11 +1,7 @@
-"""A conversation to token ids, and the mask of those that are trained.
+"""A conversation to token ids, and the mask of those that are trained."""
 
-Nothing is found by searching for a marker that a message could quote. To learn where an answer lies, the
-conversation is rendered again with a private character in that answer's place: what stays the same is template.
-"""
-
+import functools
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +10,9 @@ from tokenizers import AddedToken
 
 from codetune.arrays import Array
 from codetune.encode.chat.messages import Conversation, Message
+from codetune.encode.chat.spans import Endings, Marked, Span, UnmarkableError, shared_start
 from codetune.encode.chat.templates import RejectedError, render
+from codetune.encode.chat.tool_calls import ARGUMENT, RESULT, CallForm, example_with_calls, find_call_form
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
@@ -22,7 +20,7 @@ from codetune.models.tokenizer import Tokenizer
 # From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
 _REAL, _SPELLED, _PLACE = 0x100000, 0x108000, "\U0010fffd"
 _PRIVATE = re.compile("[\U00100000-\U0010ffff]")
-_PLACEHOLDER: Message = {"role": "assistant", "content": _PLACE}
+_EXCHANGE: list[Message] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACE}]
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
 
 
@@ -32,12 +30,20 @@ class MaskedTokens(NamedTuple):
     source_bytes: int  # Of its trained answers.
     characters: int
     changes: list[str]
+    whole_length: int  # In tokens, before any cut.
+
+
+class _Ending(NamedTuple):
+    text: str  # What follows an answer, up to and including the token that ends its turn.
+    token: str | None
+    inner_token: str = ""  # After an answer that is not the last. For gpt-oss and OLMo it is another.
+    opens_next_turn: bool = False  # As in GLM. Then it must be added after the last answer.
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, name: str) -> None:
-        """`name` is what messages call the template."""
-        self._tokenizer, self._name = tokenizer, name
+    def __init__(self, tokenizer: Tokenizer, name: str, keep_control: bool = False) -> None:
+        """`name` is what messages call the template. With `keep_control`, a message may hold control tokens."""
+        self._tokenizer, self._name, self._keep_control = tokenizer, name, keep_control
         bare = replace(tokenizer, definition={**tokenizer.definition, "post_processor": None})
         self._text = TextEncoder(bare, fast=False)
         controls = [t for t in tokenizer.definition["added_tokens"] if t["content"] in self._text.control]
@@ -46,7 +52,7 @@ class ChatEncoder:
             for base in (_REAL, _SPELLED)
         )
         self._unspelled = {stand_in: text for text, stand_in in self._spelled.items()}
-        self._control = re.compile("|".join(map(re.escape, sorted(self._real, key=len, reverse=True))))
+        self._control = tokenizer.control_pattern
         self._either = re.compile("|".join([self._control.pattern, *self._unspelled]))
         flags = ("lstrip", "rstrip", "normalized", "single_word")
         built = self._text.reference
@@ -54,8 +60,7 @@ class ChatEncoder:
         self._own_ids = np.arange(built.get_vocab_size() + len(controls))
         for token in controls:
             self._own_ids[built.token_to_id(self._real[token["content"]])] = token["id"]
-        self.ending, self.end_token = self._ending()
-        self._end_of_turn = re.compile(rf"\s*(?:{self._control.pattern})|{re.escape(self.ending)}|")
+        self.ending = self._find_ending()
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids after which a model writes its answer."""
@@ -63,90 +68,151 @@ class ChatEncoder:
         return list(self._own_ids[self._encode(text)[0]].tolist())
 
     def example(
-        self, conversation: Conversation, place: str, row: int, *, truncate: bool, train_on_eos: bool
+        self, conversation: Conversation, place: str, row: int, train_on_eos: bool
     ) -> MaskedTokens | str:
-        """A string is the reason to drop it. Raises RejectedError. `place` is for messages."""
+        """Cut to `row` tokens. A string is the reason to drop it. Raises RejectedError. `place` is for messages."""
         if _PRIVATE.search(written := conversation.text()):
             return "untokenizable"
-        conversation = self._protected(conversation)
+        said = self._protected(conversation)
+        conversation, hides_tools = self._with_tools(said, place)
         text = render(self._tokenizer, conversation)
-        self._check_tools(conversation, text, place)
+        try:
+            marked = Marked(conversation, text, self._rendered)
+            spans = list(marked.answers(self._endings))
+        except UnmarkableError:
+            raise CodetuneError(
+                f"The {self._name} renders the rest of {place} differently for each answer, "
+                "so the answers cannot be told from it. Pass another with --template, such as chatml."
+            ) from None
+        if train_on_eos:
+            text = self._closed(text, spans, conversation, place)
         ids, offsets = self._encode(text)
         if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
             return "untokenizable"
-        if len(ids) > row and not truncate:
-            return "too_long"
-        is_cut, ids, (starts, stops) = len(ids) > row, ids[:row], offsets[:row].T
-        mask = np.zeros(len(ids), bool)
-        source_bytes, characters = 0, int(stops[-1])
-        for start, end, end_of_turn in self._answers(conversation, text, place):
-            if start >= characters:
-                break
-            if end_of_turn == end and train_on_eos:
-                raise CodetuneError(
-                    f"The {self._name} puts no control token after an answer of {place}, so the model "
-                    "would not stop there. Pass a --template for this tokenizer, or --no-train-on-eos."
-                )
-            mask |= (stops > start) & (starts < (end_of_turn if train_on_eos else end))
+        whole_length, ids, (starts, stops) = len(ids), ids[:row], offsets[:row].T
+        mask, characters, source_bytes = np.zeros(len(ids), bool), int(stops[-1]), 0
+        for start, end, end_of_turn, _ in spans:
+            last = np.searchsorted(starts, end_of_turn if train_on_eos else end)
+            mask[np.searchsorted(stops, start, side="right") : last] = True
             source_bytes += len(self._as_written(text[start : min(end, characters)]).encode())
-        if not mask[1:].any():
-            return "prompt_too_long" if is_cut else "no_answer"
+        parts = ((n, str(m.get(key) or "").strip()) for n, m in enumerate(said.messages) for key in _SAID)
         changes = {
-            "truncated": is_cut,
-            "altered_by_template": any(
-                str(m.get(key, "")).strip() not in text for m in conversation.messages for key in _SAID
-            ),
+            "truncated": whole_length > row,
+            "tools_not_listed": hides_tools,
+            "altered_by_template": not all(marked.shows(n, part) for n, part in parts if part),
             "altered_by_tokenizer": self._text.alters(written.replace("\x1e", "")),
         }
         made = [name for name, applies in changes.items() if applies]
-        return MaskedTokens(self._own_ids[ids].astype(self._text.dtype), mask, source_bytes, characters, made)
+        return MaskedTokens(
+            self._own_ids[ids].astype(self._text.dtype), mask, source_bytes, characters, made, whole_length
+        )
 
-    def _check_tools(self, conversation: Conversation, text: str, place: str) -> None:
-        """Many templates pass over them in silence, and an answer would be trained without its grounds."""
-        messages = conversation.messages
-        without = {
-            "the list of tools": conversation._replace(tools=None),
-            "tool calls": conversation._replace(
-                messages=[
-                    {"content": ""} | {k: v for k, v in m.items() if k != "tool_calls"}
-                    if "tool_calls" in m
-                    else m
-                    for m in messages
-                ]
-            ),
-            "the results of tools": conversation._replace(
-                messages=[m | {"content": _PLACE} if m["role"] == "tool" else m for m in messages]
-            ),
+    def _closed(self, text: str, spans: list[Span], conversation: Conversation, place: str) -> str:
+        """With a token after each answer, at which the model will learn to stop."""
+        if spans and spans[-1].is_open and self.ending.opens_next_turn and not text[spans[-1].end :].strip():
+            text += self.call_ending if conversation.messages[-1].get("tool_calls") else self.ending.text
+            spans[-1] = spans[-1]._replace(end_of_turn=len(text), is_open=False)
+        if any(span.is_open for span in spans):
+            raise CodetuneError(
+                f"The {self._name} puts no control token after an answer of {place}, so the model "
+                "would not stop there. Pass a --template for this tokenizer, or --no-train-on-eos."
+            )
+        return text
+
+    # Tools
+
+    def _with_tools(self, conversation: Conversation, place: str) -> tuple[Conversation, bool]:
+        """In the template's form, and whether it has no place for the list of tools, as DeepSeek's have none.
+
+        Many templates pass over tools in silence, and an answer would be trained without its grounds.
+        """
+        most_calls = max(len(message.get("tool_calls", ())) for message in conversation.messages)
+        has_results = any(message["role"] == "tool" for message in conversation.messages)
+        if not (most_calls or has_results or conversation.tools):
+            return conversation, False
+        form, missing = self._call_form, None
+        formed = form.apply(conversation) if form else conversation
+        hides_tools = bool(conversation.tools) and not self._shown["list"]
+        if most_calls and not form:
+            missing = "tool calls"
+        elif has_results and not self._shown["results"]:
+            missing = "the results of tools"
+        elif hides_tools and not form:
+            missing = "the list of tools"
+        if missing:
+            raise CodetuneError(
+                f"The {self._name} leaves out {missing}, which {place} has. Pass --template chatml."
+            )
+        if most_calls > 1 and not self._shown["several calls"]:
+            raise RejectedError("the template takes only one tool call in a turn")
+        return formed, hides_tools
+
+    @functools.cached_property
+    def _call_form(self) -> CallForm | None:
+        return find_call_form(self._rendered)
+
+    @functools.cached_property
+    def _shown(self) -> dict[str, bool]:
+        one, two = ((self._call_form or CallForm()).apply(example_with_calls(count)) for count in (1, 2))
+        if not self._call_form:
+            one.messages[1] = _EXCHANGE[1]
+        asked = one._replace(messages=one.messages[:1])
+        return {
+            "list": self._rendered(asked) != self._rendered(asked._replace(tools=None)),
+            "results": RESULT in self._rendered(one),
+            "several calls": self._rendered(two).count(ARGUMENT) >= 2,
         }
-        for part, other in without.items():
-            if other != conversation and self._rendered(other) == text:
-                raise CodetuneError(
-                    f"The {self._name} leaves out {part}, which {place} has. Pass --template chatml."
-                )
 
-    def _answers(self, conversation: Conversation, text: str, place: str) -> Iterator[tuple[int, int, int]]:
-        """Where each trained answer starts and ends in `text`, and where its turn ends."""
-        messages, is_asked = conversation.messages, False
-        for index, message in enumerate(messages):
-            is_asked |= message["role"] != "assistant"
-            if message["role"] != "assistant" or not is_asked or message.get("weight") == 0:
-                continue
-            marked = conversation._replace(messages=[*messages[:index], _PLACEHOLDER, *messages[index + 1 :]])
-            before, found, after = self._rendered(marked).partition(_PLACE)
-            asking = self._rendered(conversation._replace(messages=messages[:index]), asking=True)
-            start = len(asking if asking and text.startswith(asking) else before)
-            end = len(text) - len(after)
-            if not (
-                found
-                and text.startswith((asking or before, before))
-                and text.endswith(after)
-                and start <= end
-            ):
-                raise CodetuneError(
-                    f"The {self._name} renders the rest of {place} differently for each answer, "
-                    "so the answers cannot be told from it. Pass another with --template, such as chatml."
-                )
-            yield start, end, self._end_of_turn.match(text, end).end()  # type: ignore[union-attr]
+    # The end of a turn
+
+    @functools.cached_property
+    def call_ending(self) -> str:
+        """The token that ends a turn of tool calls. Empty if there is none."""
+        if not self._call_form:
+            return ""
+        answered = self._call_form.apply(example_with_calls())
+        last, inner = (
+            self._rendered(answered._replace(messages=answered.messages[:count])).rpartition(ARGUMENT)[2]
+            for count in (2, 3)
+        )
+        if self.ending.opens_next_turn:
+            return "".join(self._control.findall(inner, len(last.rstrip()))[:1])
+        shared = self._control.findall(shared_start(last, inner) if last else inner.partition(RESULT)[0])
+        return str(self.ending.token if self.ending.token in shared else "".join(shared[-1:]))
+
+    @functools.cached_property
+    def _endings(self) -> Endings:
+        own = re.escape(self.ending.text) or "(?!)"
+        stops = {self.ending.token or "", self.ending.inner_token, self.call_ending} - {""}
+        return Endings(re.compile(rf"{own}|\s*(?:{self._control.pattern})"), tuple(stops))
+
+    def _find_ending(self) -> _Ending:
+        try:
+            text = render(self._tokenizer, Conversation(_EXCHANGE))
+        except RejectedError as error:
+            raise CodetuneError(
+                f"The {self._name} fails ({error}). Mend it, or pass another --template."
+            ) from error
+        if text.count(_PLACE) != 1 or "Hello" not in text:
+            raise CodetuneError(f"The {self._name} does not show each of `messages` once. Check --template.")
+        last = text.partition(_PLACE)[2].rstrip()
+        inner = (
+            self._rendered(Conversation([*_EXCHANGE, _EXCHANGE[0]]))
+            .partition(_PLACE)[2]
+            .partition("Hello")[0]
+        )
+        if not (found := list(self._control.finditer(last or inner))):
+            return _Ending("", None)
+        # Some end every turn with two tokens in a row.
+        is_one_run = inner.startswith(last) and not self._control.sub("", last) and last
+        token = found[-1] if is_one_run else found[0]
+        if not last and inner[: token.start()].strip():
+            return _Ending("", None)
+        return _Ending(
+            token.string[: token.end()], token[0], "".join(self._control.findall(inner)[:1]), not last
+        )
+
+    # Text
 
     def _rendered(self, conversation: Conversation, asking: bool = False) -> str:
         """Empty if it is rejected."""
@@ -155,21 +221,9 @@ class ChatEncoder:
         except RejectedError:
             return ""
 
-    def _ending(self) -> tuple[str, str | None]:
-        """What follows an answer up to and including the token that ends its turn, and that token."""
-        try:
-            text = render(self._tokenizer, Conversation([{"role": "user", "content": "Hello"}, _PLACEHOLDER]))
-        except RejectedError as error:
-            raise CodetuneError(
-                f"The {self._name} fails ({error}). Mend it, or pass another --template."
-            ) from error
-        if text.count(_PLACE) != 1 or "Hello" not in text:
-            raise CodetuneError(f"The {self._name} does not show each of `messages` once. Check --template.")
-        after = text.partition(_PLACE)[2]
-        found = self._control.search(after)
-        return (after[: found.end()], found[0]) if found else ("", None)
-
     def _protected(self, conversation: Conversation) -> Conversation:
+        if self._keep_control:
+            return conversation
         return conversation.edited(
             lambda text: self._control.sub(lambda found: self._spelled[found[0]], text)
         )

@@ -14,6 +14,8 @@ from codetune.models.tokenizer import Tokenizer
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.
 
+_GIVEN_BY_US = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+
 _CHATML = """\
 {%- if tools %}{{- '<|im_start|>system\\n<tools>' + tools | tojson + '</tools><|im_end|>\\n' }}{%- endif %}
 {%- for message in messages %}
@@ -63,6 +65,26 @@ def choose_template(asked: str | None, own: str | None, bos: str) -> Template:
         ) from error
     is_format = "{prompt}" in text and "{{" not in text
     return Template(Path(asked).name, opening + _from_format(text.removesuffix("\n")) if is_format else text)
+
+
+def with_arguments(template: Template, pairs: tuple[str, ...]) -> Template:
+    """--template-arg's values become the template's own defaults, so that the model is later prompted with them."""
+    defaults = ""
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not re.fullmatch(r"[A-Za-z]\w*", key) or key in _GIVEN_BY_US:
+            raise UsageError(f"--template-arg takes KEY=VALUE for an option of the template, not {pair!r}.")
+        if not re.search(rf"\b{key}\b", template.jinja):
+            raise UsageError(
+                f"--template-arg {key} has no effect, since the template never reads it. Leave it out."
+            )
+        try:
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except ValueError:
+            value = text
+        # Jinja reads Python's literals. The last pair wins, and the line break is trimmed with its tag.
+        defaults = f"{{% if {key} is not defined %}}{{% set {key} = {value!r} %}}{{% endif %}}\n{defaults}"
+    return template._replace(jinja=defaults + template.jinja)
 
 
 def render(tokenizer: Tokenizer, conversation: Conversation, *, asking: bool = False) -> str:

@@ -11,7 +11,7 @@ from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.curation.rewrite import rewrite
 from codetune.preprocess.dedup import minhash
 from codetune.preprocess.document import Document
-from codetune.preprocess.languages import PYTHON, canonical, language_of_path
+from codetune.preprocess.languages import PYTHON, among, canonical, language_of_path
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.patterns import patterns
 from codetune.spy.syntax import is_python
@@ -62,14 +62,19 @@ def _identify(document: Document, settings: CorpusSettings) -> str | None:
 
 
 def _screen(document: Document, settings: CorpusSettings) -> str | None:
-    wanted = canonical(settings.language) if settings.language else None
-    named = canonical(document.language or "") or language_of_path(document.path or "")
-    document.language = named or wanted
+    wanted, label = settings.languages, document.language
+    named = canonical(label or "") or language_of_path(document.path or "")
+    matched = among(wanted, label, document.path)
+    if wanted and not (named or matched):
+        assumed = wanted[0] if len(wanted) == 1 else PYTHON if is_python(document.text) else ""
+        matched = among(wanted, assumed, None)
+    document.language = matched or named
     if not document.text or document.text.isspace():
         return "empty"
-    if wanted and document.language != wanted:
+    if wanted and not matched:
         return "other_language"
-    if settings.exclude and document.path and patterns(settings.exclude).match_file(document.path):
+    path = document.path_in_source or document.path
+    if settings.exclude and path and patterns(settings.exclude).match_file(path):
         return "excluded"
     if settings.license and not filters.is_allowed(document.licenses, settings.license):
         return "license"

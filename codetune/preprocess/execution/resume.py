@@ -62,7 +62,7 @@ def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity
         return scratch
     if before and not settings.overwrite:
         _refuse_change(settings, "holds unfinished work with", before, wanted)
-    destination.clear(out)
+    destination.clear(out)  # Also another version's work, whose scratch files may differ.
     write_text(note, json.dumps(wanted))
     return scratch
 
@@ -77,7 +77,9 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_change(settings: PreprocessSettings, state: str, before: Identity, now: Identity) -> None:
-    others = [name for name in now if name != "settings" and before.get(name) != now[name]]
+    others = [
+        name for name in now if name not in ("settings", "codetune version") and before.get(name) != now[name]
+    ]
     if change := first_change(before["settings"], now["settings"], settings):
         difference = change[1]
     elif others:

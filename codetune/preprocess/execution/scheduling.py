@@ -15,6 +15,7 @@ import numpy as np
 from codetune.encode.text import FastTokenizerDiffersError
 from codetune.errors import CodetuneError
 from codetune.network import redact_url
+from codetune.preprocess.advice import FILTER_REASONS, Signs
 from codetune.preprocess.execution.scratch import WorkerContext
 from codetune.preprocess.execution.workers import Task, Workers
 from codetune.preprocess.phases.map import map_unit
@@ -27,9 +28,10 @@ log = logging.getLogger(__name__)
 
 _CURES = {
     "validation": "Hold out fewer, with --validation-size or --validation-fraction",
+    **dict.fromkeys(FILTER_REASONS, "If these are prose or data that you want, pass --filters none"),
     "not_sampled": "Raise --sample",
-    "too_long": "Raise --seq-length, or pass --too-long truncate",
-    "prompt_too_long": "Raise --seq-length",
+    "too_long": "Raise --seq-length to {length}, or pass --too-long truncate",
+    "prompt_too_long": "Raise --seq-length to {length}",
     "other_language": "Check --language",
     "license": "Check --license",
     "excluded": "Check --exclude",
@@ -97,10 +99,11 @@ def _in_order(
 
 def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
-    first = ""
+    first, signs = "", Signs()
     for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
         records = context.scratch.read_records(unit).slice(0, count)
         reasons.update(records["dropped"].drop_null().to_pylist())
+        signs.count(records, np.zeros(len(records), bool))
         first = first or "".join(records["location"][:1].to_pylist())
     destination.clear(context.settings.out)
     if not reasons:
@@ -111,8 +114,6 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
         )
         raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")
     listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
-    cure = _CURES.get(
-        str(reasons.most_common()[0][0]),
-        f"Look at the first, {first}, or relax the options behind these reasons",
-    )
+    cure = _CURES.get(str(reasons.most_common()[0][0]), "Look at the first, {first}")
+    cure = cure.format(first=first, length=signs.lengths and signs.length_for_most())
     raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")

@@ -19,6 +19,8 @@ RECORDS = pa.schema(
         ("signature", pa.binary()),  # MinHash's, with --dedup near.
         ("validation_draw", pa.float64()),  # Held out if it is low; -1 in --validation-dataset.
         ("sampled", pa.bool_()),
+        ("whole_tokens", pa.uint32()),  # Of a conversation, before it is dropped or cut for its length.
+        ("spells_control", pa.bool_()),  # It opens or closes with a control token's spelling.
         ("lengths", pa.list_(pa.uint32())),  # Of the token sequences that it became; usually one.
         ("tokens", pa.uint32()),
         ("plain_tokens", pa.uint32()),  # What it would take without rewriting; 0 outside a sample.
@@ -73,6 +75,7 @@ class WorkerContext:
     settings: PreprocessSettings
     scratch: Scratch
     vocab_size: int
+    bos: tuple[int, ...]  # That each piece of code opens with.
     template_name: str | None  # For conversations.
     first_idiom: int | None
     fast: bool

@@ -26,6 +26,22 @@ def pack(lengths: Array, seq_length: int, mode: str) -> Pieces:
     return Pieces(pieces, np.arange(len(pieces)) if mode == "none" else _best_fit(pieces, seq_length))
 
 
+def pieces_with_bos(ids: Array, bos: Array, seq_length: int) -> list[Array]:
+    """A long document's tokens, cut as `pack` would cut them, each piece behind a BOS. Gemma is ruined without."""
+    lengths = _cut(np.array([len(ids)]), seq_length - len(bos))
+    return [np.concatenate([bos, piece]) for piece in np.split(ids, offsets(lengths)[1:-1])]
+
+
+def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
+    """Where `concat` will cut documents, if `opening` more tokens go in at each such place."""
+    cuts, position, boundaries = [], seq_length, offsets(lengths)
+    while position < boundaries[-1]:
+        is_inside = boundaries[np.searchsorted(boundaries, position)] != position
+        cuts += [position] * int(is_inside)
+        position += seq_length - opening * int(is_inside)
+    return np.array(cuts, np.int64)
+
+
 def _cut(lengths: Array, seq_length: int) -> Array:
     """Full rows, then a remainder."""
     counts = -(-lengths // seq_length)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.arrays import Array
+from codetune.preprocess import advice
 from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.execution.scratch import WorkerContext
 from codetune.preprocess.execution.workers import Workers
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 _DOCUMENTS_IN_A_FILE = 20_000
 _UNREADABLE = (
     *("bad_record", "no_text", "undecodable", "too_large", "untokenizable", "spy_mismatch", "spy_unchecked"),
-    *("bad_conversation", "no_prompt", "no_answer", "rejected_by_template"),
+    *("bad_conversation", "no_prompt", "no_answer", "rejected_by_template", "media", "undesirable"),
 )
 
 
@@ -43,6 +44,7 @@ class LedgerPart:
 @dataclass(frozen=True)
 class LedgerTotals:
     tally: Tally
+    signs: advice.Signs
     savings: Counter[str]
     first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
     first_guessed: dict[str, str]  # The same for each code page that was guessed.
@@ -52,11 +54,12 @@ def write_parts(
     context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers
 ) -> tuple[list[str], Tally, Savings | None]:
     files, tally, savings, unreadable = [], Tally(), Counter[str](), dict[str, str]()
-    guessed: dict[str, str] = {}
+    guessed, signs = dict[str, str](), advice.Signs()
     tasks = ((part.number, partial(write_part, context, part)) for part in ledger_parts(plan, windows))
     for number, account in workers.in_order(tasks):
         files.append(ledger_path(number))
         tally.add(account.tally)
+        signs.add(account.signs)
         savings.update(account.savings)
         unreadable, guessed = account.first_unreadable | unreadable, account.first_guessed | guessed
     for reason, place in unreadable.items():
@@ -69,6 +72,11 @@ def write_parts(
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
         )
+    if count := tally.changed["tools_not_listed"]:
+        log.warning(
+            "The template has no place for a list of tools, so %d conversations go without theirs.", count
+        )
+    advice.warn(signs, context.settings)
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 
@@ -101,8 +109,9 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     ledger = pa.table(columns)
     write_ledger(context.scratch.staged / ledger_path(part.number), ledger)
 
-    tally = Tally()
+    tally, signs = Tally(), advice.Signs()
     tally.count(ledger)
+    signs.count(records, is_kept)
     plain, stored = records["plain_tokens"].to_numpy(), records["tokens"].to_numpy()
     measured = is_kept & (plain > 0)
     savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
@@ -113,7 +122,9 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
         }
 
     guessed = firsts("guessed_encoding", ledger["guessed_encoding"].drop_null().unique().to_pylist())
-    return LedgerTotals(tally, savings, firsts("dropped", filter(tally.dropped.get, _UNREADABLE)), guessed)
+    return LedgerTotals(
+        tally, signs, savings, firsts("dropped", filter(tally.dropped.get, _UNREADABLE)), guessed
+    )
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:

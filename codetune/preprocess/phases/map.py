@@ -17,6 +17,7 @@ from codetune.preprocess.curation.contamination import Benchmarks
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, WorkerContext, write_array
+from codetune.preprocess.phases.bin_packing import pieces_with_bos
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.unit import Unit
 
@@ -49,14 +50,18 @@ class Mapper:
         fast: bool,
     ) -> None:
         self._settings = settings
-        self._encoder = TextEncoder(tokenizer, fast=fast and not template_name)
+        self._control = tokenizer.control_pattern
+        self._keeps_control = settings.control_tokens == "keep"
+        self._encoder = TextEncoder(
+            tokenizer, fast=fast and not template_name, keep_control=self._keeps_control
+        )
         self._stock = self._encoder if settings.spy else None  # What savings are measured against.
         if first_idiom and not template_name:
             added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
             self._stock = TextEncoder(
                 replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast
             )
-        self._chat = ChatEncoder(tokenizer, template_name) if template_name else None
+        self._chat = ChatEncoder(tokenizer, template_name, self._keeps_control) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
         self._fim = FimOptions(settings.fim_rate, settings.fim_spm_rate, settings.seed, settings.seq_length)
         self._benchmarks = Benchmarks(passages) if passages else None
@@ -65,6 +70,8 @@ class Mapper:
         documents = unit.documents()
         kept = curate(documents, self._settings, self._benchmarks, unit.held_out)
         tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
+        for document in () if self._keeps_control else kept:
+            document.spells_control = self._spells_control(document)
         if self._stock:
             self._measure_savings(kept, self._stock)
         return Mapped(
@@ -89,24 +96,42 @@ class Mapper:
                 document.changes.append("fim")
                 parts += examples
                 document.lengths = tuple(map(len, examples))
+                continue
+            if self._keeps_control:  # The text may bring its own.
+                ids = ids[len(bos) * np.array_equal(ids[: len(bos)], bos) : len(ids) - (ids[-1] == eos[0])]
+            length, row = len(bos) + len(ids) + 1, self._settings.seq_length
+            if len(bos) and length > row and self._settings.packing != "concat":
+                parts += (pieces := pieces_with_bos(np.append(ids, eos), bos, row))
+                document.lengths = tuple(map(len, pieces))
             else:
                 parts += (bos, ids, eos)
-                document.lengths = (len(bos) + len(ids) + 1,)
+                document.lengths = (length,)
         return parts
+
+    def _spells_control(self, document: Document) -> bool:
+        """Text that was formatted for a model has markers at its ends, and code that mentions one seldom does."""
+        text = document.plain_text
+        return bool(self._control.search(f"{text[:200]} {text[-200:]}"))
 
     def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
         tokens, masks, settings = [], [], self._settings
-        options = {"truncate": settings.too_long == "truncate", "train_on_eos": settings.train_on_eos}
         for document in documents:
             assert document.conversation
             try:
                 example = chat.example(
-                    document.conversation, document.location, settings.seq_length, **options
+                    document.conversation, document.location, settings.seq_length, settings.train_on_eos
                 )
             except RejectedError as error:
                 document.location, example = f"{document.location} ({error})", "rejected_by_template"
             if isinstance(example, str):
                 document.dropped = example
+                continue
+            document.whole_tokens, is_cut = example.whole_length, "truncated" in example.changes
+            if is_cut and settings.too_long == "drop":
+                document.dropped = "too_long"
+            elif not example.mask[1:].any():
+                document.dropped = "prompt_too_long" if is_cut else "no_answer"
+            if document.dropped:
                 continue
             tokens.append(example.ids)
             masks.append(example.mask)

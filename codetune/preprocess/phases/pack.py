@@ -12,7 +12,7 @@ from codetune.arrays import Array, joined, offsets
 from codetune.files import write_text
 from codetune.preprocess.execution.scratch import WorkerContext, write_array
 from codetune.preprocess.execution.workers import Workers
-from codetune.preprocess.phases.bin_packing import pack
+from codetune.preprocess.phases.bin_packing import concat_cuts, pack
 from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, Window
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import Shard
@@ -60,7 +60,7 @@ def pack_windows(
 def pack_window(context: WorkerContext, window: Window, unit_starts: Array) -> None:
     settings, sequences = context.settings, _gather(context, window.ids, unit_starts)
     shard, placements = write_sequences(
-        context.scratch.staged, window, sequences, settings.seq_length, settings.packing
+        context.scratch.staged, window, sequences, settings.seq_length, settings.packing, context.bos
     )
     write_array(context.scratch.placements(window.split, window.number), placements)
     write_text(context.scratch.packed(window.split, window.number), shard.model_dump_json())
@@ -71,9 +71,16 @@ def units_of(ids: Array, unit_starts: Array) -> Array:
 
 
 def write_sequences(
-    folder: Path, window: Window, sequences: Sequences, seq_length: int, mode: str
+    folder: Path, window: Window, sequences: Sequences, seq_length: int, mode: str, bos: tuple[int, ...]
 ) -> tuple[Shard, Array]:
     """Packs and writes the shard, and returns where each piece went."""
+    if bos and mode == "concat":  # In the other modes, the map phase has given each piece its BOS.
+        cuts = concat_cuts(sequences.lengths, len(bos), seq_length)
+        added = np.bincount(
+            units_of(cuts, offsets(sequences.lengths)), minlength=len(sequences.lengths)
+        ) * len(bos)
+        with_bos = np.insert(sequences.tokens, np.repeat(cuts, len(bos)), np.tile(bos, len(cuts)))
+        sequences = sequences._replace(tokens=with_bos, lengths=sequences.lengths + added)
     tokens, mask, pieces = sequences.tokens, sequences.mask, pack(sequences.lengths, seq_length, mode)
     order = np.argsort(pieces.rows, kind="stable")
     lengths, sources = pieces.lengths[order], offsets(pieces.lengths)[order]

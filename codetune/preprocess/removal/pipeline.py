@@ -27,7 +27,7 @@ from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import PIECE, read_ledger, write_ledger
 from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
 from codetune.shards.reader import map_shard
-from codetune.shards.verify import require_whole
+from codetune.shards.verify import checked_tokenizer, require_whole
 from codetune.shards.writer import shard_path
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,7 @@ def _write_shards(
 ) -> tuple[list[Shard], Array]:
     """Also returns the new place of every piece that stays."""
     shards: list[Shard] = []
+    bos = tuple(checked_tokenizer(folder, manifest).bos) if manifest.settings.get("bos_in_each_piece") else ()
     moved, done = [np.empty(0, PLACEMENT)], itertools.count(1)
     for split in SPLITS:
         first = len(shards)
@@ -95,7 +96,7 @@ def _write_shards(
             old = by_shard.pop((split, number), np.empty(0, PLACEMENT))
             window = Window(split, len(shards) - first, old["id"])
             if written := _rewrite(
-                folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out
+                folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out, bos
             ):
                 shards.append(written[0])
                 moved.append(written[1])
@@ -109,7 +110,14 @@ def _write_shards(
 
 
 def _rewrite(
-    folder: Path, manifest: Manifest, shard: Shard, old: Array, stays: Array, window: Window, out: Path
+    folder: Path,
+    manifest: Manifest,
+    shard: Shard,
+    old: Array,
+    stays: Array,
+    window: Window,
+    out: Path,
+    bos: tuple[int, ...],
 ) -> tuple[Shard, Array] | None:
     batches = map_shard(folder, manifest, shard)
     row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
@@ -132,9 +140,14 @@ def _rewrite(
     mask = joined(np.concatenate(masks), starts, lengths) if masks else None
     mode = str(manifest.settings.get("packing"))
     if mode == "concat":  # Its cuts fall where rows end, so its documents are made whole and cut again.
+        is_later = np.append(False, owners[1:] == owners[:-1])
+        tokens = np.delete(tokens, (offsets(lengths)[:-1][is_later, None] + np.arange(len(bos))).ravel())
+        lengths = lengths - len(bos) * is_later
         owners, firsts = np.unique(owners, return_index=True)
         lengths = np.add.reduceat(lengths, firsts)
-    return write_sequences(out, window, Sequences(tokens, mask, lengths, owners), manifest.seq_length, mode)
+    return write_sequences(
+        out, window, Sequences(tokens, mask, lengths, owners), manifest.seq_length, mode, bos
+    )
 
 
 def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array]:

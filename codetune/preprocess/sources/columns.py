@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import orjson
@@ -12,7 +12,8 @@ from codetune.errors import CodetuneError
 from codetune.options import changed
 from codetune.preprocess.curation.secrets import redact
 from codetune.preprocess.document import Document
-from codetune.preprocess.sources.conversations import read_conversation
+from codetune.preprocess.sources.chat_layouts.parts import UnreadableError
+from codetune.preprocess.sources.chat_layouts.record import read_conversation
 from codetune.preprocess.sources.options import CHAT_COLUMNS, SourceOptions
 from codetune.preprocess.sources.unit import Layout
 
@@ -31,7 +32,20 @@ _DETAILS = {
     "licenses": "max_stars_repo_licenses licenses license licences licence detected_licenses",
     "language": "lang language programming_language",
 }
-_CHAT_DETAILS = {"system": "system system_prompt", "tools": "tools functions"}
+_CHAT_DETAILS = {
+    "system": "system system_prompt systeminstruction system_instruction instructions",
+    "tools": "tools functions toolconfig",
+    "label": "kto_tag label",
+    "images": "images image image_url image_path",
+    "videos": "videos video",
+    "audios": "audios audio",
+}
+_CHOSEN, _REJECTED = (
+    "chosen chosen_response preferred_output",
+    "rejected rejected_response non_preferred_output",
+)
+_TRANSCRIPTS = "contents history trajectory dialog dialogue chat turns"  # Conversations, if they are lists.
+_FIELD = re.compile(r"\{([^{}\n]+)\}")
 _PAIR_DETAILS = {"input": "input", "context": "context", "history": "history"}
 
 
@@ -40,35 +54,45 @@ class Columns:
     roles: dict[str, str]  # The column of each role.
     largest: int | None  # Of a document's characters. None takes whole records, and the roles mean nothing.
     unused: list[str]
+    patterns: dict[str, list[str]] = field(default_factory=dict)  # The columns in a role's '{a} {b}'.
 
     @property
     def layout(self) -> Layout:
-        if not self.roles.keys() & {"messages", "prompt"}:
+        if "text" in self.roles or self.largest is None:
             return Layout("code")
         used = ", ".join(
             name if name == role else f"{name} (the {role})" for role, name in self.roles.items()
         )
+        used += ". Of each preference, only the chosen answer is trained" * ("chosen" in self.roles)
         unused = f" Not used: {_listed(self.unused)}." if any(map(str.strip, self.unused)) else ""
         return Layout("conversations", f" Columns: {used}.{unused}")
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(self.roles.values()))
+        return list(
+            dict.fromkeys(one for name in self.roles.values() for one in self.patterns.get(name, [name]))
+        )
 
     def document(self, record: Mapping[str, Any], location: str) -> Document:
         if self.largest is None:
             return Document(location, orjson.dumps(record, default=str).decode())
         roles = _with_details(tuple(self.roles.items()), tuple(record))  # In JSON, a field may turn up late.
-        values = {role: record.get(name) for role, name in roles.items()}
+        values = {
+            role: _filled(name, record) if name in self.patterns else record.get(name)
+            for role, name in roles.items()
+        }
         repo, path, licenses, language = map(values.get, _DETAILS)
         document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
         document.licenses = _licenses(licenses)
         if "text" not in values:
-            conversation = read_conversation(values)
-            if isinstance(conversation, str):
-                document.dropped = conversation
-            else:
-                document.conversation, document.text = conversation, conversation.text()
+            try:
+                document.conversation = read_conversation(values)
+                document.text = document.conversation.text()
+            except UnreadableError as error:
+                document.dropped, document.location = (
+                    error.reason,
+                    location + f" ({error})" * bool(str(error)),
+                )
         elif isinstance(content := values["text"], bytes):
             try:
                 document.text = content.decode()
@@ -83,8 +107,18 @@ class Columns:
         return document
 
 
-def find_columns(names: Iterable[str], file: str, settings: SourceOptions) -> Columns:
-    header = _Header(list(names), file)
+def _filled(pattern: str, record: Mapping[str, Any]) -> str:
+    def value(found: re.Match[str]) -> str:
+        return "" if record.get(found[1]) is None else str(record[found[1]])
+
+    return _FIELD.sub(value, pattern.replace("\\n", "\n"))
+
+
+def find_columns(
+    names: Iterable[str], file: str, settings: SourceOptions, lists: Collection[str] = ()
+) -> Columns:
+    """`lists` names the columns that are known to hold lists."""
+    header = _Header(list(names), file, tuple(lists))
     if settings.text_column == WHOLE_RECORD:
         return Columns({str(number): name for number, name in enumerate(header.names)}, None, [])
     roles = _with_details(tuple(_content_roles(header, settings).items()), tuple(header.names))
@@ -92,7 +126,9 @@ def find_columns(names: Iterable[str], file: str, settings: SourceOptions) -> Co
         header.refuse("has no column of licences", "Leave out --license")
     if twice := [name for name in roles.values() if header.names.count(name) > 1]:
         header.refuse(f"has two columns called {twice[0]}", "Rename one")
-    return Columns(roles, settings.max_document_bytes, [n for n in header.names if n not in roles.values()])
+    patterns = {name: _FIELD.findall(name) for name in roles.values() if name not in header.names}
+    used = {*roles.values(), *(name for fields in patterns.values() for name in fields)}
+    return Columns(roles, settings.max_document_bytes, [n for n in header.names if n not in used], patterns)
 
 
 @functools.lru_cache(64)
@@ -101,8 +137,13 @@ def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) ->
     details = (
         _DETAILS | ({} if "text" in roles else _CHAT_DETAILS) | (_PAIR_DETAILS if "prompt" in roles else {})
     )
+    if (
+        _key(roles.get("response", "")) == "answer"
+    ):  # No layout of KTO has that, and there a label is a class.
+        details["label"] = "kto_tag"
+    taken = {*roles.values(), *_FIELD.findall(" ".join(roles.values()))}
     for role, spellings in details.items():
-        if found := [name for name in header.find(spellings) if name not in roles.values()]:
+        if found := [name for name in header.find(spellings) if name not in taken]:
             roles.setdefault(role, found[0])
     return roles
 
@@ -111,6 +152,7 @@ def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) ->
 class _Header:
     names: list[str]
     file: str
+    lists: tuple[str, ...] = ()
 
     def find(self, spellings: str) -> list[str]:
         return [name for key in spellings.split() for name in dict.fromkeys(self.names) if _key(name) == key]
@@ -118,6 +160,11 @@ class _Header:
     def named(self, wanted: str) -> str:
         found = [wanted] if wanted in self.names else self.find(_key(wanted))
         return found[0] if found else self.refuse(f"has no column {wanted!r}", "Name one of them")
+
+    def named_or_pattern(self, wanted: str) -> str:
+        if wanted in self.names or not _FIELD.search(wanted):
+            return self.named(wanted)
+        return _FIELD.sub(lambda found: f"{{{self.named(found[1])}}}", wanted)
 
     def only(self, candidates: list[str], what: str, flag: str) -> str:
         if len(candidates) > 1:
@@ -133,14 +180,34 @@ class _Header:
 def _content_roles(header: _Header, settings: SourceOptions) -> dict[str, str]:
     if settings.text_column:
         return {"text": header.named(settings.text_column)}
+    chosen = header.find(_CHOSEN)[:1] if header.find(_REJECTED) else []
     if settings.messages_column:
-        return {"messages": header.named(settings.messages_column)}
+        messages = [header.named(settings.messages_column)]
+        is_context = messages[0] not in header.find(f"{_CHOSEN} {_REJECTED}")
+        return {"messages": messages[0]} | ({"chosen": chosen[0]} if chosen and is_context else {})
     texts, messages, prompts, responses = map(header.find, _CONTENT.values())
+    transcripts = [name for name in header.find(_TRANSCRIPTS) if name in header.lists]
+    texts = [name for name in texts if name not in transcripts]
+    if not (texts or responses):
+        messages, responses = (
+            messages or transcripts[: not prompts],
+            header.find("canonical_solution"),
+        )  # As HumanEval.
+    elif header.find("test_list") and header.find("code") and not responses:  # As MBPP.
+        texts, prompts, responses = [], prompts or header.find("text"), header.find("code")
     prompts = [
         name for name in prompts if _key(name) != "input"
     ] or prompts  # Beside another, it is joined to it.
     if header.find("instruction"):  # Alpaca's text repeats its other columns.
         texts = [name for name in texts if _key(name) != "text" or not responses]
+    if chosen and not settings.response_column and (messages or prompts or not texts):
+        asked = [header.named_or_pattern(settings.prompt_column)] if settings.prompt_column else []
+        context = (
+            {"messages": messages[0]}
+            if messages and not asked
+            else dict(zip(["prompt"], asked or prompts, strict=False))
+        )
+        return context | {"chosen": chosen[0]}
     if not changed(settings, *CHAT_COLUMNS):
         layouts = {"--text-column": texts, "--messages-column": messages}
         layouts["--prompt-column and --response-column"] = responses and prompts
@@ -150,10 +217,14 @@ def _content_roles(header: _Header, settings: SourceOptions) -> dict[str, str]:
             return {"messages": header.only(messages, "conversations", "--messages-column")}
         if not (prompts and responses):
             return {"text": _text_column(header, texts, is_request=bool(prompts or header.find("role")))}
-    prompts = [header.named(settings.prompt_column)] if settings.prompt_column else prompts
-    responses = [header.named(settings.response_column)] if settings.response_column else responses
+    prompts = [header.named_or_pattern(settings.prompt_column)] if settings.prompt_column else prompts
+    responses = [header.named_or_pattern(settings.response_column)] if settings.response_column else responses
     prompt = header.only([name for name in prompts if [name] != responses], "prompts", "--prompt-column")
-    return {"prompt": prompt, "response": header.only(responses, "answers", "--response-column")}
+    response = header.only(responses, "answers", "--response-column")
+    return {
+        "prompt": prompt,
+        "chosen" if response in header.find(f"{_CHOSEN} {_REJECTED}") else "response": response,
+    }
 
 
 def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
@@ -168,7 +239,9 @@ def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
             "Use a dataset with the text, such as bigcode/the-stack-dedup",
         )
     if candidates := header.find("content") or texts or header.find("source"):
-        return header.only(candidates, "code", "--text-column")
+        return header.only(
+            candidates, "code", "--text-column, or for pairs --prompt-column and --response-column"
+        )
     header.refuse(
         "has no column that looks like code or conversations",
         "Name it with --text-column, --messages-column, or --prompt-column and --response-column",

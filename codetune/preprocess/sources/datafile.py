@@ -25,6 +25,7 @@ TEXT_FORMATS = {
     ".ndjson": "json",
     ".jsonlines": "json",
     ".json": "json",
+    ".traj": "json",  # SWE-agent's transcripts.
     ".csv": "csv",
     ".tsv": "csv",
 }

@@ -22,6 +22,7 @@ class RemoteFile(io.RawIOBase):
         self._url, self._name, self._size, self._version = url, name, size, version
         self._position = 0
         self._file: Any = None
+        self._held, self._held_from = b"", 0
 
     def readable(self) -> bool:
         return True
@@ -36,7 +37,16 @@ class RemoteFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    def prefetch(self, start: int, end: int) -> None:
+        """Reads within this range will take no request."""
+        self.seek(start)
+        self._held, self._held_from = self.read(end - start) or b"", start
+
     def readinto(self, buffer: Any) -> int:
+        if 0 <= (start := self._position - self._held_from) <= len(self._held) - len(buffer):
+            buffer[:] = memoryview(self._held)[start : start + len(buffer)]
+            self._position += len(buffer)
+            return len(buffer)
         try:
             data = with_retries(lambda: self._read(len(buffer)))
         except CodetuneError:

@@ -18,7 +18,7 @@ from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, printable, walk
+from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, named_file, printable, walk
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 
@@ -121,7 +121,7 @@ def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> l
             return _saved_dataset(folder, folder, role, settings.split)
         return list(walk(folder, out))
     if path.is_file():
-        return [LocalFile(str(path.absolute()), printable(path.name), path.stat().st_size)]
+        return [named_file(path, printable(path.name))]
     if path.exists():
         raise CodetuneError(
             f"{path} is a pipe or a device, and a source is read more than once. Save it to a file."
@@ -131,7 +131,7 @@ def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> l
     for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - skips hidden files.
         name = printable(match.relative_to(root).as_posix())
         if match.is_file():
-            files.setdefault(name, LocalFile(str(match.absolute()), name, match.stat().st_size))
+            files.setdefault(name, named_file(match, name))
         elif match.is_dir() and "**" not in path.parts:
             for file in walk(match, out):
                 inner = f"{name}/{file.name}"

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from codetune.errors import UsageError
 from codetune.options import Count, Options, option, refuse_together, required
+from codetune.preprocess.languages import folder_name
 
 CHAT_COLUMNS = ("prompt_column", "response_column", "messages_column")
 
@@ -22,12 +23,16 @@ class SourceOptions(Options):
     text_column: str | None = option(None, "Source", "The column that holds the code. Usually found.")
     include: tuple[str, ...] = option((), "Source", "Read only source or data files that match: '*.py'.")
     exclude: tuple[str, ...] = option((), "Source", "Skip files, and records whose path matches: 'tests/'.")
-    language: str | None = option(None, "Source", "Keep one language, and assume it where none is known.")
+    language: str | None = option(
+        None, "Source", "Keep these languages: python,go. One is assumed where none is known.", joined=True
+    )
     encoding: str | None = option(None, "Source", "The encoding of text files, if the guess is wrong.")
     validation_dataset: str | None = option(None, "Validation", "Validate on this source instead.")
     license: tuple[str, ...] = option((), "Curation", "Keep only documents under these licences: MIT.")
     max_document_bytes: Count = option(1_000_000, "Curation", "Drop a larger document.", low=1, high=10**8)
-    prompt_column: str | None = option(None, "Conversations", "The column of the requests. Usually found.")
+    prompt_column: str | None = option(
+        None, "Conversations", "The column of the requests, or a pattern: '{old}\\n{task}'."
+    )
     response_column: str | None = option(None, "Conversations", "The column of the answers. Usually found.")
     messages_column: str | None = option(None, "Conversations", "Or the column of whole conversations.")
 
@@ -51,3 +56,7 @@ class SourceOptions(Options):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"--encoding {self.encoding} is unknown. Try utf-8, utf-16 or cp1252.") from None
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, map(folder_name, (self.language or "").split(",")))))

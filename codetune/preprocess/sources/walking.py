@@ -20,12 +20,14 @@ class LocalFile(NamedTuple):
     size: int
     repo: str | None = None
     name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
+    above: str = ""  # The folders between that repository's root and the source.
+    is_named: bool = False  # By the user, and not found in a folder.
 
 
 def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
     """Skips what .gitignore names, hidden entries, virtual environments, shard folders, and links to folders."""
     root = root.resolve()
-    checkout = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    checkout = _checkout_of(root) or root
     rules = [
         rule
         for folder in reversed(root.parents)
@@ -34,7 +36,29 @@ def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
     ]
     if _is_ignored(f"{root}/", rules):  # The user named it, so the rules that hide all of it do not apply.
         rules = []
-    yield from _walk(root, "", rules, printable(checkout.name), 0, out)
+    for file in _walk(root, "", rules, printable(checkout.name), 0, out):
+        yield file if file.name_in_repo else file._replace(above=_between(checkout, root))
+
+
+def named_file(path: Path, name: str) -> LocalFile:
+    """One that the user named, itself or by a glob."""
+    file, folder = (
+        LocalFile(str(path.absolute()), name, path.stat().st_size, is_named=True),
+        path.parent.resolve(),
+    )
+    if not (checkout := _checkout_of(folder)):
+        return file
+    return file._replace(
+        repo=printable(checkout.name), name_in_repo=name.rfind("/") + 1, above=_between(checkout, folder)
+    )
+
+
+def _checkout_of(folder: Path) -> Path | None:
+    return next((one for one in (folder, *folder.parents) if (one / ".git").exists()), None)
+
+
+def _between(checkout: Path, folder: Path) -> str:
+    return "".join(f"{printable(part)}/" for part in folder.relative_to(checkout).parts)
 
 
 def printable(name: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codetune.arrays import Array, offsets
+from codetune.arrays import Array, joined, offsets
 from codetune.shards.reader import Row, SplitReader
 from codetune.train.data.order import Order
 
@@ -37,6 +37,21 @@ class Batch:
     @property
     def size(self) -> int:
         return 0 if self.is_filler else len(self.tokens)
+
+    def unpacked(self, most_tokens: int) -> list["Batch"]:
+        """Each piece as a row of its own. Those of like length share a batch, of `most_tokens` with its padding."""
+        groups: list[list[int]] = []
+        lengths, starts = self.piece_lengths, offsets(self.piece_lengths)
+        for piece in np.argsort(-lengths, kind="stable").tolist():
+            longest = lengths[groups[-1][0]] if groups else 0
+            if not groups or (len(groups[-1]) + 1) * longest > most_tokens or 2 * lengths[piece] < longest:
+                groups.append([])
+            groups[-1].append(piece)
+        parts = (((starts[group], lengths[group])) for group in groups)
+        return [
+            Batch(joined(self.tokens, *own), joined(self.labels, *own), own[1], own[1], self.is_filler)
+            for own in parts
+        ]
 
     def filled(self, rows: int, length: int) -> "Batch":
         """As `rows` rows of `length`. The padding is pieces of its own, with no target."""

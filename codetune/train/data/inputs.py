@@ -1,12 +1,12 @@
 """Opens the folders and the model's small files, and refuses what does not belong together. Needs no torch."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model, looks_like_hub_id
-from codetune.models.tokenizer import Tokenizer, load_tokenizer
+from codetune.models.tokenizer import RemoteTokenizerError, Tokenizer, load_tokenizer
 from codetune.models.traits import ModelTraits, read_traits
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import Manifest
@@ -42,6 +42,25 @@ class Inputs:
         """Of the tokens that the model has not met."""
         return range(self.model_tokenizer.size, self.tokenizer.size)
 
+    @property
+    def untaught_ids(self) -> list[int]:
+        """The new tokens, and the control tokens of a chat template that the model was not tuned on.
+
+        A base model has hardly seen those, even if it ships the template, as Qwen's do. Then it does not stop there.
+        """
+        own, stops, spelled = (
+            self.model_tokenizer,
+            {*self.model_tokenizer.stops, *self.model.stops},
+            set[str](),
+        )
+        for tokenizer in (
+            folder.tokenizer for folder in self.folders if folder.manifest.kind == "conversations"
+        ):
+            template = str(tokenizer.chat_template)
+            if not template.endswith(own.chat_template or "\0") or tokenizer.stops[0] not in stops:
+                spelled.update(own.control_pattern.findall(template))
+        return [*sorted(own.ids[token] for token in spelled), *self.new_ids]
+
 
 def open_inputs(settings: TrainSettings) -> Inputs:
     folders = _open_folders(settings)
@@ -61,28 +80,61 @@ def open_inputs(settings: TrainSettings) -> Inputs:
                 f"Make the first again with `codetune preprocess --tokenizer {longest.place}`."
             )
     # Random weights know no tokenizer, so from scratch any will do.
-    model_tokenizer = tokenizer if settings.from_scratch else load_tokenizer(model.folder, model.id)
-    if model_tokenizer.size > tokenizer.size and model_tokenizer.extends(tokenizer):
-        tokenizer = model_tokenizer
-    elif not tokenizer.extends(model_tokenizer):
+    model_tokenizer = tokenizer if settings.from_scratch else _tokenizer_of(model, longest)
+    shorter, longer = sorted([tokenizer, model_tokenizer], key=lambda one: one.size)
+    if not longer.has_ids_of(shorter):
         raise CodetuneError(
             f"The tokenizer of {longest.place} does not fit {model.id}: the same ids would mean other text. "
             f"Make the shards again with `codetune preprocess --tokenizer {model.id}`."
         )
+    if tokenizer.rules != model_tokenizer.rules:
+        log.warning(
+            f"The tokenizer of {model.id} has the ids of {longest.place}'s, but cuts text by other rules, as it may "
+            "once transformers has saved it again. The trained model gets the shards' tokenizer."
+        )
+    tokenizer = tokenizer.with_later_tokens_of(model_tokenizer)
     inputs = Inputs(folders, model, model_tokenizer, tokenizer)
-    if not inputs.new_ids:
+    if not (inputs.untaught_ids if settings.lora_rank else inputs.new_ids):
         settings.refuse_idle("where no token is new to the model")
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
             f"Make the shards again with `codetune preprocess --seq-length {model.context}`."
         )
-    code = [folder.manifest.settings.get("spy") for folder in folders if folder.manifest.kind == "code"]
-    if not all(code) and (any(code) or (read_traits(model.folder) or ModelTraits()).spy):
+    has_spy = (
+        any(folder.manifest.holds_spy for folder in folders)
+        or (read_traits(model.folder) or ModelTraits()).spy
+    )
+    if has_spy and any(_holds_plain_python(folder.manifest) for folder in folders):
         log.warning(
-            "Some code is stored without SPy, beside shards or a model with it. Python would be learned both ways."
+            "Some Python is stored without SPy, beside shards or a model with it. Python would be learned both ways."
         )
     return inputs
+
+
+def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:
+    """Only its ids are needed, and tokenizer.json has them whatever code its settings name."""
+    try:
+        return load_tokenizer(model.folder, model.id, ignore_code=True)
+    except RemoteTokenizerError:
+        log.warning(
+            "The tokenizer of %s exists only as code, so nothing checks that the shards' fits it.", model.id
+        )
+    added = folder.manifest.tokenizer.added_tokens
+    own = [token for token in folder.tokenizer.definition["added_tokens"] if token["content"] not in added]
+    return replace(
+        folder.tokenizer, definition=folder.tokenizer.definition | {"added_tokens": own}, chat_template=None
+    )
+
+
+def _holds_plain_python(manifest: Manifest) -> bool:
+    """Older manifests say only which --language was asked for."""
+    languages = manifest.languages or str(manifest.settings.get("language") or "python").lower().split(",")
+    return (
+        manifest.kind == "code"
+        and not manifest.settings.get("spy")
+        and not {"python", "python3", "py"}.isdisjoint(languages)
+    )
 
 
 def _open_folders(settings: TrainSettings) -> list[Folder]:

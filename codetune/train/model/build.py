@@ -5,12 +5,11 @@ from typing import Any, cast
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     PreTrainedModel,
     set_seed,
 )
 
-from codetune.models.loading import cannot_load, load_pretrained
+from codetune.models.loading import auto_class, cannot_load, load_pretrained
 from codetune.train.data.inputs import Inputs
 from codetune.train.model.new_tokens import grow_embeddings
 from codetune.train.settings import TrainSettings
@@ -39,6 +38,21 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
     for name in ("bos_token", "eos_token", "pad_token"):  # The config's ids are another tokenizer's.
         setattr(text, f"{name}_id", tokenizer.ids.get(tokenizer.config.get(name, "")))
     try:
-        return cast(PreTrainedModel, AutoModelForCausalLM.from_config(config, **options))
+        return cast(PreTrainedModel, auto_class(config.to_dict()).from_config(config, **options))
     except (OSError, ValueError) as error:
         raise cannot_load(inputs.model.id, error) from error
+
+
+def text_modules(model: Any) -> list[torch.nn.Module] | None:
+    """The parts that text passes through, in a model that also has others, such as a vision tower. Else None."""
+    if model.config.get_text_config() is model.config or (decoder := model.get_decoder()) is model:
+        return None
+    return [decoder, model.get_input_embeddings(), model.get_output_embeddings()]
+
+
+def freeze_all_but_text(model: Any) -> None:
+    """The rest gets no gradient, for which DDP would wait."""
+    if parts := text_modules(model):
+        model.requires_grad_(False)
+        for part in parts:
+            part.requires_grad_(True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from codetune.train import compat
 from codetune.train.data.batches import Batch
+from codetune.train.model.build import text_modules
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Flops:
         heads, layers = getattr(config, "num_attention_heads", 0), getattr(config, "num_hidden_layers", 0)
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         outside = {id(weight) for layer in ends for weight in layer.parameters()}
-        per_token = 0.0
-        for weight in model.parameters():
+        per_token, decoder = 0.0, (text_modules(model) or [model])[0]
+        for weight in decoder.parameters():
             shape = compat.full_shape(weight)
             if len(shape) > 1 and id(weight) not in outside:
                 # A stack of matrices holds all experts, of which a token meets a few.

@@ -1,8 +1,8 @@
 """Estimates the memory that a device will need, from the model's shape alone."""
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from codetune.models.loading import auto_class
 from codetune.train.model.build import load_config
 from codetune.train.plan import TrainPlan
 
@@ -13,7 +13,7 @@ def memory_per_device(plan: TrainPlan) -> int:
     settings, hardware = plan.settings, plan.hardware
     config = load_config(settings, plan.inputs)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+        model = auto_class(config.to_dict()).from_config(config, trust_remote_code=settings.trust_remote_code)
     config, head = config.get_text_config(), model.get_output_embeddings().weight
     embeddings = (head, model.get_input_embeddings().weight)
     matrices = [p for p in model.parameters() if p.dim() == 2 and not any(p is e for e in embeddings)]

@@ -64,14 +64,15 @@ class NewTokenRate:
     def __init__(self, model: Any, plan: TrainPlan) -> None:
         new, usual = plan.inputs.new_ids, plan.settings.peak_learning_rate
         self._model, self._is_lora, self._zero = model, bool(plan.settings.lora_rank), plan.hardware.zero
-        # peft keeps the rows that it trains in a matrix of their own, and the new ones come last.
-        self._rows = slice(-len(new), None) if self._is_lora else slice(new.start, new.stop)
+        # peft keeps the rows that it trains in a matrix of their own.
+        self._rows = slice(None) if self._is_lora else slice(new.start, new.stop)
+        count = len(compat.trainable_token_ids(model) if self._is_lora else new)
         self._before: dict[Any, torch.Tensor] = {}
         self._stretch = 1.0
-        if new and usual:
+        if count and usual:
             rate = _rate(model, plan)
             self._stretch = rate / usual
-            log.info("The model gets %d new tokens, which learn at a rate of up to %.2g.", len(new), rate)
+            log.info("The model gets %d new tokens, which learn at a rate of up to %.2g.", count, rate)
 
     def start(self) -> None:
         """Comes after DeepSpeed's start and the loading of a checkpoint."""

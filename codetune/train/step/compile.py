@@ -8,6 +8,7 @@ import torch
 from transformers import GradientCheckpointingLayer
 
 from codetune.train import compat
+from codetune.train.model.build import text_modules
 from codetune.train.model.flops import Flops
 from codetune.train.plan import TrainPlan
 
@@ -18,8 +19,9 @@ _PEAK_OF_AN_UNKNOWN_CARD = 100e12
 _LEAST_FILL = 0.8  # In emptier rows, the padding would cost more than one fixed shape saves.
 
 
-def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+def layers_of(model: Any) -> list[torch.nn.Module]:
+    decoder = (text_modules(model) or [model])[0]
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def has_router_loss(model: Any) -> bool:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from codetune.train.data.batches import Batch
+from codetune.train.data.batches import Batch, make_batch
 from codetune.train.step.attention import Backend
+from codetune.train.step.device import of_all_ranks
 from codetune.train.step.loss import Forward, FusedLoss, own_loss
 
 
@@ -17,6 +18,15 @@ class Objective:
     shape: tuple[int, int] | None = (
         None  # The rows and length that every batch is filled to, for compiled layers.
     )
+    unpack_to: int | None = None  # Where pieces must not share a row: the most tokens in one pass.
+
+    def passes(self, batch: Batch) -> list[Batch]:
+        """A batch takes several if it is unpacked. Every rank gets as many, since each may need the others."""
+        if not self.unpack_to:
+            return [batch]
+        parts = batch.unpacked(self.unpack_to)
+        most = int(of_all_ranks(self.device, len(parts)).max()) if torch.distributed.is_initialized() else 0
+        return parts + [make_batch([], False)] * (most - len(parts))
 
     def __call__(self, forward: Forward, batch: Batch) -> torch.Tensor:
         inputs, labels = self.attention.inputs(

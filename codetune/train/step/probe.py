@@ -32,7 +32,7 @@ def choose_objective(
     """`wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         trials = Trials(wrapped, model, plan, device)
-        objective = Objective(_choose_attention(trials), None, device)
+        objective = _choose_attention(trials)
         objective = _choose_loss(trials, objective)
         return _choose_compiling(trials, objective, stack)
 
@@ -50,7 +50,7 @@ def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool
     return reason or ("it failed on another rank" if on_any_rank else None)
 
 
-def _choose_attention(trials: Trials) -> Backend:
+def _choose_attention(trials: Trials) -> Objective:
     model, plan = trials.model, trials.plan
     if not torch.isfinite(trials.logits).all():
         raise CodetuneError(
@@ -81,12 +81,17 @@ def _choose_attention(trials: Trials) -> Backend:
             chosen = backend
             break
         passed_over[reason].append(backend.name)
-    else:
-        _check_own_attention(trials)
+    must_unpack = chosen is trials.own and _must_unpack(trials)
     model.set_attn_implementation(chosen.name)
     reasons = "".join(f" Not {', '.join(names)}: {reason}." for reason, names in passed_over.items())
-    log.info("Attention: %s%s.%s", chosen.name, " with a dense mask" * (chosen is trials.own), reasons)
-    return chosen
+    how = (
+        ", with each piece as its own sequence"
+        if must_unpack
+        else " with a dense mask" * (chosen is trials.own)
+    )
+    log.info("Attention: %s%s.%s", chosen.name, how, reasons)
+    tokens = plan.settings.batch_size * plan.inputs.seq_length
+    return Objective(chosen, None, trials.device, unpack_to=tokens if must_unpack else None)
 
 
 @torch.no_grad()
@@ -108,16 +113,17 @@ def _survey(trials: Trials) -> attention.Survey | None:
     return survey
 
 
-def _check_own_attention(trials: Trials) -> None:
+def _must_unpack(trials: Trials) -> bool:
+    """Recurrent and linear-attention layers carry their state across a row, whatever the mask."""
     plan = trials.plan
     are_alone = all(folder.manifest.settings.get("packing") == "none" for folder in plan.inputs.folders)
     if plan.settings.cross_document_attention or are_alone:
         trials.join_pieces()
-    elif trials.leak(trials.own):
-        raise CodetuneError(
-            f"In {plan.inputs.model.id}, documents that share a row can see each other, and codetune cannot "
-            "prevent it. Make the shards with --packing none, or pass --cross-document-attention."
-        )
+        return False
+    if _objection(trials, lambda: trials.leak(trials.own)) is None:
+        return False
+    trials.batch = trials.batch.unpacked(len(trials.batch.tokens))[0]
+    return True
 
 
 def _choose_loss(trials: Trials, objective: Objective) -> Objective:
@@ -158,13 +164,16 @@ def _logit_transform(trials: Trials, backend: Backend, head: Any) -> LogitTransf
 
 def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) -> Objective:
     model, plan = trials.model, trials.plan
-    if reason := compile.why_not_compile(model, plan):
+    reason = compile.why_not_compile(model, plan)
+    if reason := reason or (
+        "its batches have no one shape" if objective.unpack_to and not plan.settings.compile else None
+    ):
         log.info("Not compiled: %s.", reason)
         return objective
     if not compile.layers_of(model):
         raise CodetuneError("--compile finds no layers that it knows in this model. Leave it out.")
     log.info("Compiling the layers, which may take a minute or two. --no-compile skips this.")
-    shape, fused = compile.fixed_shape(model, plan), objective.fused_loss
+    shape, fused = None if objective.unpack_to else compile.fixed_shape(model, plan), objective.fused_loss
     tokens = plan.settings.batch_size * plan.inputs.seq_length
     compiled = replace(objective, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens))
     with ExitStack() as attempt:

@@ -156,7 +156,7 @@ def test_a_task_that_outlives_its_run_cannot_write_into_the_next(attempt, prepar
 
     def overtaken(*arguments):
         mapping.map_unit(*arguments)
-        map.write_array(late[0][0].scratch.tokens(0), np.zeros(9999, "<u2"))
+        mapping.write_array(late[0][0].scratch.tokens(0), np.zeros(9999, "<u2"))
 
     late = []
     monkeypatch.setattr("codetune.preprocess.execution.scheduling.map_unit", interrupted)

@@ -179,3 +179,50 @@ def test_a_silent_hub_is_given_up_on():
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
         arguments = ("-c", script, "preprocess", "--dataset", "some/set", "--out", "shards")
         run_process(*arguments, command=[sys.executable], env=env).refused("timed out", "network")
+
+
+def test_languages_are_read_from_their_own_folders_and_take_turns(hub):
+    files = hub.repos[f"datasets/{STACK}"].files
+    for folder, label in {
+        "javascript": "JavaScript",
+        "jsx": "JSX",
+        "f-sharp": "F#",
+        "solidity": None,
+    }.items():
+        files[f"data/{folder}/data-0.parquet"] = stack_file([f"let {folder} = 1\n"], label, "odd")
+    preprocess(hub, "--language", "python,javascript,f-sharp,solidity", "--limit", 18).ok()
+    kept = [row["language"] for row in tiny.Folder("shards").kept]
+    assert kept == ["python"] * 15 + ["javascript", "f-sharp", "solidity"]
+    assert not [path for path in hub.served if "/jsx/" in path]
+
+
+def test_a_dataset_with_a_loading_script_is_read_from_its_files(hub):
+    files = {"set.py": b"open('ran', 'w')", "paths.json": b'{"python": []}'}
+    by_language = {f"data/{name}/data.jsonl": line(f"{name} = 1") for name in ("python", "go")}
+    hub.repos["datasets/some/set"] = Repo(files | by_language)
+    preprocess(hub, "--no-spy", dataset="some/set").ok()
+    assert tiny.Folder("shards").texts() == ["python = 1"]
+    hub.repos["datasets/some/set"] = Repo(files | {f"data/{n}-0.jsonl": line(n) for n in ("train", "test")})
+    preprocess(hub, "--no-spy", "--overwrite", dataset="some/set").ok()
+    assert tiny.Folder("shards").texts() == ["train"]
+    assert not Path("ran").exists()
+
+
+def test_a_row_group_takes_one_request_and_a_limit_is_waited_out(hub, tokenizer):
+    chance = random.Random(0)
+    rows = [
+        {
+            "repo": "a/b",
+            "first": chance.randbytes(500),
+            "content": f"x = {n}\n" + "y = 1\n" * 7000,
+            "second": chance.randbytes(500),
+            "path": "a.py",
+        }
+        for n in range(660)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet", row_group_size=110, compression="none")
+    hub.repos["datasets/some/set"] = Repo({"train.parquet": Path("a.parquet").read_bytes()})
+    hub.failures["auth-check"] = [429]
+    notes = preprocess(hub, "--no-spy", "--model", tokenizer, "--workers", 1, dataset="some/set").ok().err
+    assert "Waiting 1 s" in notes
+    assert hub.requests <= 6 + 6  # The first group twice, the footer, and what `datasets` looks for.

@@ -114,11 +114,49 @@ def test_cross_document_attention_trains_whole_rows(train, model, plain):
     assert run.series("loss") == pytest.approx([total.item() / targets], rel=1e-5)
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("mamba", {"state_size": 4}), ("bloom", {})])
-def test_a_model_whose_pieces_leak_is_refused(attempt_training, other_model, plain, kind, changes):
-    flags = ("--model", other_model(kind, **changes), "--max-steps", 1)
-    attempt_training(*flags, data=plain).refused("--cross-document-attention")
-    attempt_training(*flags, "--cross-document-attention", data=plain).ok()
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+LEAKING = {"mamba": {"state_size": 4}, "bloom": {}, "qwen3_next": HYBRID | EXPERTS, "qwen3_5_text": HYBRID}
+
+
+@pytest.fixture(scope="module")
+def mixed(make_shards):
+    """Long and short pieces share rows."""
+    return make_shards([tiny.program(n, 1)[: 20 + 30 * n] for n in range(10)], spy=False, seq_length=96)
+
+
+@pytest.mark.parametrize("kind", LEAKING)
+def test_a_model_whose_pieces_would_leak_gets_each_as_its_own_sequence(
+    attempt_training, other_model, mixed, kind
+):
+    source = other_model(kind, initializer_range=0.2, **LEAKING[kind])
+    notes = attempt_training("--model", source, "--max-steps", 1, "--global-batch", 16, data=mixed).ok().err
+    assert "each piece as its own sequence" in notes
+    model = load(source)
+    total, targets = summed_loss(model, mixed.rows("validation"))
+    assert Run("run").series("eval_loss")[0] == pytest.approx(total.item() / targets, rel=1e-5)
+    total, targets = summed_loss(model, mixed.rows())
+    (total / targets).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+    assert Run("run").series("loss") == pytest.approx([total.item() / targets], rel=1e-5)
+    assert Run("run").series("grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 3])
+def test_ranks_with_unequal_numbers_of_passes_stay_in_step(train, other_model, mixed, stage):
+    flags = ("--model", other_model("qwen3_5_text", **HYBRID), "--max-steps", 3, "--batch-size", 1)
+    two = train(*flags, "--devices", 2, "--zero", stage, data=mixed)
+    two.weights = lambda: load(
+        two.final
+    ).state_dict()  # Under ZeRO-3, transformers saves them under other names.
+    two.assert_like(train(*flags, data=mixed, out="one"))
 
 
 def test_a_back_end_that_leaks_is_passed_over(train, monkeypatch):

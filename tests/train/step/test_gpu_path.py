@@ -1,6 +1,7 @@
 """The choices that a GPU gets, on a CPU that passes for an H100 and has a plain kernel for flash attention."""
 
 import dataclasses
+import pickle
 import sys
 from collections import Counter
 from pathlib import Path
@@ -318,7 +319,7 @@ def test_a_value_in_a_file_or_in_python_counts_as_given(h100, long_run, attempt_
     Path("run.toml").write_text("compile = false")
     assert "Not compiled: --no-compile" in attempt_training(*STEPS, "--config", "run.toml").ok().err
     for values in ({}, {"compile": False}):
-        settings = dataclasses.replace(TrainSettings(shards="shards", **values), seed=1)
+        settings = pickle.loads(pickle.dumps(TrainSettings(shards="shards", **values)))
         assert (settings.compile, settings.was_given("compile")) == (False, bool(values))
 
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from codetune.preprocess.document import Document
-from codetune.preprocess.sources.columns import find_columns
 from codetune.preprocess.sources.datafile import DataFile
-from codetune.preprocess.sources.formats.parquet import BATCH_ROWS, documents_of
+from codetune.preprocess.sources.formats.parquet import BATCH_ROWS, columns_of, documents_of
 from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.unit import Chunk, in_chunks
 
@@ -21,7 +20,7 @@ def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
         is_stream = stream.read(6) != b"ARROW1"
         stream.seek(0)
         reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(stream)
-        columns = find_columns(reader.schema.names, file.name, settings)
+        columns = columns_of(reader.schema, file, settings)
         done = 0.0
 
         def documents() -> Iterator[Document]:

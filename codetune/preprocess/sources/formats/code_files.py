@@ -37,12 +37,16 @@ def _read_all(files: list[LocalFile], settings: SourceOptions) -> list[Document]
 
 
 def _read(file: LocalFile, settings: SourceOptions) -> Document:
-    document = Document(file.name, repo=file.repo, path=file.name[file.name_in_repo :])
+    inner = file.name[file.name_in_repo :]
+    document = Document(file.name, repo=file.repo, path=file.above + inner)
+    document.path_in_source = file.name if file.is_named else inner
     if format_of(file.name):
         document.dropped = "data_file"
     elif file.size > largest_file(file, settings):
         document.dropped = "too_large"
-    elif file.repo and Path(file.path).is_symlink():  # In a checkout it may point anywhere, at a key for one.
+    elif (
+        not file.is_named and Path(file.path).is_symlink()
+    ):  # In a checkout it may point anywhere, at a key for one.
         document.dropped = "link"
     else:
         try:

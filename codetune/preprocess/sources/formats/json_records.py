@@ -89,11 +89,11 @@ def _record(text: bytes) -> dict[str, Any] | None:
 
 
 def _columns(numbered: Numbered, file: DataFile, settings: SourceOptions) -> Columns:
-    records = itertools.islice(
-        filter(None, (text and _record(text) for _, text in numbered)), _RECORDS_FOR_COLUMNS
-    )
+    parsed = filter(None, (_record(text) for _, text in numbered if text))
+    records = list(itertools.islice(parsed, _RECORDS_FOR_COLUMNS))
     if names := dict.fromkeys(name for record in records for name in record):
-        return find_columns(map(str, names), file.name, settings)
+        lists = {name for record in records for name, value in record.items() if isinstance(value, list)}
+        return find_columns(map(str, names), file.name, settings, lists)
     raise CodetuneError(
         f"{file.name} does not start with JSON objects, one on each line or in an array. "
         "Check how it was saved, and its --encoding."

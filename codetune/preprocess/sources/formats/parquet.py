@@ -21,7 +21,7 @@ BATCH_ROWS = 64
 def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
     with file.errors_named():
         metadata = _metadata(file)
-        columns = find_columns(metadata.schema.to_arrow_schema().names, file.name, settings)
+        columns = columns_of(metadata.schema.to_arrow_schema(), file, settings)
         groups: list[int] = []
         first_row = rows = size = 0
         for number in range(metadata.num_row_groups):
@@ -42,6 +42,13 @@ def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
                 ):
                     yield replace(part, size=stored * len(list(part.read())) // rows)
             groups, first_row, rows, size = [], first_row + rows, 0, 0
+
+
+def columns_of(schema: pa.Schema, file: DataFile, settings: SourceOptions) -> Columns:
+    lists = [
+        field.name for field in schema if pa.types.is_list(field.type) or pa.types.is_large_list(field.type)
+    ]
+    return find_columns(schema.names, file.name, settings, lists)
 
 
 def documents_of(
@@ -74,8 +81,22 @@ def _read(
     file: DataFile, columns: Columns, groups: list[int], first_row: int, whole: bool = True
 ) -> Iterator[Document]:
     with file.errors_named(), file.open() as stream:
+        if whole and not file.is_local and (span := _span(_metadata(file), columns, groups)):
+            stream.prefetch(*span)
         reading = {"pre_buffer": True} if whole else {"pre_buffer": False, "buffer_size": UNIT_BYTES}
         reader = pq.ParquetFile(stream, metadata=_metadata(file), **reading)
         for batch in reader.iter_batches(BATCH_ROWS, groups, columns.names, use_threads=False):
             yield from documents_of(batch, columns, file, first_row)
             first_row += len(batch)
+
+
+def _span(metadata: pq.FileMetaData, columns: Columns, groups: list[int]) -> tuple[int, int] | None:
+    """The one range that holds all the wanted columns, unless it is mostly others. The Hub limits requests."""
+    ranges = [
+        (column.dictionary_page_offset or column.data_page_offset, column.total_compressed_size)
+        for group in map(metadata.row_group, groups)
+        for column in map(group.column, range(group.num_columns))
+        if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in columns.names)
+    ]
+    start, end = min(start for start, _ in ranges), max(map(sum, ranges))
+    return (start, end) if end - start <= 1.5 * sum(size for _, size in ranges) + (1 << 20) else None

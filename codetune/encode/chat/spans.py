@@ -1,0 +1,161 @@
+"""Finds each answer in a rendered conversation, in time that grows with its length alone.
+
+Nothing is found by searching for a marker that a message could quote. The conversation is rendered once more with a
+mark at the end of each message, which shows where those lie. An answer starts after the message before it and what the
+template puts there to ask for one. It ends with the control token that follows its own mark, or its tool calls.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from codetune.encode.chat.messages import Conversation, Message
+
+RenderOrAsk = Callable[
+    [Conversation, bool], str
+]  # Empty if the template rejects it. True asks for the next answer.
+
+_TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]"
+_ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+_OPTIONAL = re.compile(rf"\s*(?:{_TAG}|\Z)")
+# Templates test whether a message ends in such a tag or switch, so the mark goes before it.
+_TAIL = re.compile(r"(?:</\w+>|/\w+)\Z")
+_QUESTION: Message = {"role": "user", "content": "Hello"}
+
+
+class UnmarkableError(Exception):
+    """The template renders a conversation differently once it is marked, or asked for an answer."""
+
+
+class Endings(NamedTuple):
+    after_text: re.Pattern[str]  # From an answer's end through the token that ends its turn.
+    after_calls: tuple[str, ...]  # The tokens that may end a turn of tool calls.
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    end_of_turn: int
+    is_open: bool = False  # It needs a token to end it, and has none.
+
+
+class Marked:
+    """Where each message ends in `text`."""
+
+    def __init__(self, conversation: Conversation, text: str, render: RenderOrAsk) -> None:
+        self._conversation, self._text, self._render, self._mark = conversation, text, render, "ZQX"
+        while self._mark in text:
+            self._mark += "Q"
+        self._pattern = re.compile(rf"{self._mark}(\d+)X")
+        self._messages = [self._marked(index, message) for index, message in enumerate(conversation.messages)]
+        unmarked, self.ends = self._unmarked(render(conversation._replace(messages=self._messages), False))
+        if unmarked != text:
+            raise UnmarkableError
+
+    def answers(self, endings: Endings) -> Iterator[Span]:
+        """Those that are trained. One that comes before any other message answers nothing."""
+        last_answer, is_asked = None, False
+        for index, message in enumerate(self._conversation.messages):
+            is_asked |= message["role"] != "assistant"
+            if message["role"] == "assistant":
+                if is_asked and message.get("weight") != 0:
+                    yield from self._spans(index, self._start(index, last_answer), endings)
+                last_answer = index
+
+    def _spans(self, index: int, start: int, endings: Endings) -> Iterator[Span]:
+        (message, *following), text = self._conversation.messages[index : index + 2], self._text
+        own, bound = self.ends.get(index), self.ends.get(index + 1, len(text))
+        if message.get("tool_calls") or own is None:
+            yield _up_to_last(endings.after_calls, text, start, bound)
+            if own and own > bound and text.endswith(said := message["content"].strip(), 0, own):
+                # Gemma 4 puts a call's text after its results.
+                stop = next((stop for stop in endings.after_calls if text.startswith(stop, own)), "")
+                yield Span(own - len(said), own, own + len(stop))
+            return
+        end = self._after_blanks(index, text, own)
+        found = endings.after_text.match(text, end) or endings.after_text.match(text, end := own)
+        if start > end:
+            raise UnmarkableError
+        goes_on = any(
+            one["role"] == "assistant" for one in following
+        )  # Some templates join two answers in a row.
+        yield Span(start, end, found.end() if found else end, not found and not goes_on)
+
+    def shows(self, index: int, said: str) -> bool:
+        """Whether `said`, a part of that message, is in the text: as it is, or as JSON."""
+        near = self.ends.get(index) or self.ends.get(index + 1, len(self._text))
+        forms = (said, json.dumps(said, ensure_ascii=False)[1:-1])
+        if any(self._text.endswith(form, 0, near) for form in forms):
+            return True
+        return any(self._text.rfind(form, 0, near) >= 0 or form in self._text for form in forms)
+
+    def _marked(self, index: int, message: Message) -> Message:
+        content = message.get("content") or ""
+        if not content.strip() and message["role"] != "tool":
+            return message
+        cut = len(content.rstrip()) - len(_tail(content))
+        return message | {"content": f"{content[:cut]}{self._mark}{index}X{content[cut:]}"}
+
+    def _unmarked(self, marked: str) -> tuple[str, dict[int, int]]:
+        parts, ends, length = self._pattern.split(marked), dict[int, int](), 0
+        for part, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
+            length += len(part)
+            ends.setdefault(
+                number, length + len(_tail(self._conversation.messages[number].get("content") or ""))
+            )
+        return "".join(parts[::2]), ends
+
+    def _start(self, index: int, last_answer: int | None) -> int:
+        """A few messages show how the template asks for this answer. Where they do not, all before it do."""
+        messages, before = self._messages, index - 1
+        first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
+        opening = messages[:1] if first and messages[0]["role"] == "system" else []
+        few = [*opening, *([] if messages[first]["role"] == "user" else [_QUESTION]), *messages[first:index]]
+        for shown in (Conversation(few), self._conversation._replace(messages=messages[:index])):
+            asking, ends = self._unmarked(self._render(shown, True))
+            if before in ends and before in self.ends:
+                asking = asking[self._after_blanks(before, asking, ends[before]) :]
+                start = self._after_blanks(before, self._text, self.ends[before])
+            elif shown.messages is few or not asking:
+                continue
+            else:
+                start = 0
+            # A prompt may open a thought that a stored answer does not have.
+            length = _shared_length(asking, self._text, start)
+            if _OPTIONAL.match(asking, length) and (length or start):
+                return start + length
+        raise UnmarkableError
+
+    def _after_blanks(self, index: int, text: str, end: int) -> int:
+        """Past the white space that closes a message, which a template may keep, trim or escape."""
+        content = self._conversation.messages[index].get("content") or ""
+        blanks = content[len(content.rstrip()) :]
+        kept = (form for form in (blanks, json.dumps(blanks)[1:-1]) if text.startswith(form, end))
+        return end + len(next(kept, ""))
+
+
+def _tail(content: str) -> str:
+    found = _TAIL.search(content.rstrip()[-40:])
+    return found[0] if found else ""
+
+
+def shared_start(one: str, other: str) -> str:
+    return one[: _shared_length(one, other, 0)]
+
+
+def _shared_length(asking: str, text: str, start: int) -> int:
+    if text.startswith(asking, start):
+        return len(asking)
+    return next(
+        atom.start() for atom in _ATOM.finditer(asking) if not text.startswith(atom[0], start + atom.start())
+    )
+
+
+def _up_to_last(stops: tuple[str, ...], text: str, start: int, bound: int) -> Span:
+    end, stop = max(((text.rfind(stop, start, bound), stop) for stop in stops), default=(-1, ""))
+    if end >= 0:
+        return Span(start, end, end + len(stop))
+    if bound < len(text):
+        raise UnmarkableError
+    return Span(start, bound, bound, is_open=True)

@@ -1,0 +1,81 @@
+"""Templates disagree on the form of a tool call. This finds, by trying, the one that a template takes."""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from codetune.encode.chat.messages import Conversation, Message
+
+Render = Callable[[Conversation], str]  # Empty if the template rejects it.
+
+ARGUMENT, RESULT = "zqargument", "zqresult"
+
+
+class CallForm(NamedTuple):
+    has_ids: bool = (
+        False  # Each call and result needs an id of nine characters, and a result its tool's name.
+    )
+    has_string_arguments: bool = False
+    no_content: tuple[Any, ...] = ()  # What stands for a call's missing text: no key, "" or None.
+    takes_text: bool = True  # If not, text beside a call would hide the call.
+
+    def apply(self, conversation: Conversation) -> Conversation:
+        messages: list[Message] = []
+        ids, waiting = (f"call{number:05d}" for number in itertools.count(1)), list[tuple[Any, Message]]()
+        for message in conversation.messages:
+            if calls := message.get("tool_calls"):
+                formed = [self._call(call) | ({"id": next(ids)} if self.has_ids else {}) for call in calls]
+                waiting = [(call.get("id"), new) for call, new in zip(calls, formed, strict=True)]
+                message = message | {"tool_calls": formed}
+                if self.no_content and not (message.get("content") and self.takes_text):
+                    message["content"] = self.no_content[0]
+            elif message["role"] == "tool" and self.has_ids and waiting:
+                answered = next(
+                    (n for n, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0
+                )
+                call = waiting.pop(answered)[1]
+                message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            messages.append(message)
+        return conversation._replace(messages=messages)
+
+    def _call(self, call: Message) -> Message:
+        function = call["function"]
+        if self.has_string_arguments:
+            function = function | {"arguments": json.dumps(function.get("arguments", {}), ensure_ascii=False)}
+        return call | {"function": function}
+
+
+def example_with_calls(count: int = 1, text: str | None = None) -> Conversation:
+    """A question, calls and their results."""
+    names = [f"zqtool{number}" for number in range(count)]
+    calls = [
+        {"type": "function", "function": {"name": n, "arguments": {"path": ARGUMENT + n}}} for n in names
+    ]
+    parameters = {
+        "type": "object",
+        "properties": {"path": {"type": "string", "description": "A"}},
+        "required": ["path"],
+    }
+    tools = [
+        {"type": "function", "function": {"name": n, "description": "A", "parameters": parameters}}
+        for n in names
+    ]
+    turn = {"role": "assistant", "tool_calls": calls} | ({"content": text} if text else {})
+    results = [{"role": "tool", "content": RESULT} for _ in names]
+    return Conversation([{"role": "user", "content": "Hello"}, turn, *results], tools)
+
+
+def find_call_form(render: Render) -> CallForm | None:
+    """None if the template shows no calls."""
+    for has_ids, as_string, no_content in itertools.product(
+        (False, True), (False, True), ((), ("",), (None,))
+    ):
+        form = CallForm(has_ids, as_string, no_content)
+        text = render(form.apply(example_with_calls()))
+        is_misprinted = "{'path'" in text or '\\"path' in text  # As Python's dict, or encoded twice.
+        if ARGUMENT in text and not is_misprinted:
+            if ARGUMENT in render(form.apply(example_with_calls(text="Look."))):
+                return form
+            return form._replace(takes_text=False)
+    return None
