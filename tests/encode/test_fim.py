@@ -56,6 +56,14 @@ def test_the_rate_is_a_share_of_the_documents(prepare, attempt):
 @pytest.mark.parametrize(
     ("tokens", "layout"),
     [
+        (
+            ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"],
+            r"<s><\|fim_prefix\|>(?P<a>.*)<\|fim_suffix\|>(?P<c>.*)<\|fim_middle\|>(?P<b>.*)</s>",
+        ),
+        (
+            ["<｜fim▁hole｜>", "<｜fim▁begin｜>", "<｜fim▁end｜>"],
+            "<s><｜fim.begin｜>(?P<a>.*)<｜fim.hole｜>(?P<c>.*)<｜fim.end｜>(?P<b>.*)</s>",
+        ),
         (["[PREFIX]", "[MIDDLE]", "[SUFFIX]"], r"<s>\[SUFFIX\](?P<c>.*)\[PREFIX\] (?P<a>.*)(?P<b>)</s>"),
         (
             ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"],

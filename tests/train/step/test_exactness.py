@@ -11,6 +11,7 @@ from tests.train.conftest import Run, load, summed_loss
 GEMMA = {"head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": None}
 MODELS = {
     "llama": ("llama", {}),
+    "biased attention": ("qwen2", {}),
     "untied": ("gpt_neox", {"tie_word_embeddings": False}),
     "absolute positions": ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
     "sliding window": ("mistral", {"sliding_window": 8}),
@@ -153,9 +154,7 @@ def test_a_model_whose_pieces_would_leak_gets_each_as_its_own_sequence(
 def test_ranks_with_unequal_numbers_of_passes_stay_in_step(train, other_model, mixed, stage):
     flags = ("--model", other_model("qwen3_5_text", **HYBRID), "--max-steps", 3, "--batch-size", 1)
     two = train(*flags, "--devices", 2, "--zero", stage, data=mixed)
-    two.weights = lambda: load(
-        two.final
-    ).state_dict()  # Under ZeRO-3, transformers saves them under other names.
+    two.weights = load(two.final).state_dict  # ZeRO-3 saves them under other names.
     two.assert_like(train(*flags, data=mixed, out="one"))
 
 
