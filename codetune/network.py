@@ -12,6 +12,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_CREDENTIAL = re.compile(r"(?<=://)[^/]*@|\?.*|[#;][^/]*=.*|#[^/]*$", re.DOTALL)  # A key may hold c#/.
+_NO_CREDENTIALS = re.compile(
+    r"(?:No|Partial)CredentialsError|CredentialRetrievalError|ProfileNotFound|\w*(?:SSO|TokenRetrieval)\w*"
+)
 _PAUSES = (1, 3, 10, 30)
 _PAUSE_WHEN_LIMITED = 100  # The Hub counts requests in windows of five minutes.
 _SECONDS_OF_SILENCE, _LONGEST_PAUSE = 300, 3600
@@ -28,7 +32,7 @@ def is_web_url(name: str) -> bool:
 
 def redact_url(name: str) -> str:
     """A URL without the parts that may hold a credential."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
+    return _CREDENTIAL.sub("", name) if is_url(name) else name
 
 
 def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
@@ -104,6 +108,8 @@ def explained(name: str, error: Exception) -> CodetuneError:
         cure = (
             "It is gated. Accept its terms on the Hub, then run `hf auth login` on each machine that reads it"
         )
+    elif _lacks_credentials(error):
+        cure = "It needs AWS credentials. Run `aws configure`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     elif _is_lasting(error):
         cure = "Check the name, and your credentials on each machine that needs them"
     elif status == 429:
@@ -116,10 +122,16 @@ def explained(name: str, error: Exception) -> CodetuneError:
 
 def _is_lasting(error: BaseException) -> bool:
     """fsspec calls any failure of a web server FileNotFoundError, so the cause decides."""
+    if _lacks_credentials(error):
+        return True
     if status := _status(error):
         return status < 500 and status not in (408, 429)
     *_, cause = _causes(error)
     return isinstance(cause, FileNotFoundError | PermissionError) or isinstance(error, PermissionError)
+
+
+def _lacks_credentials(error: BaseException) -> bool:
+    return any(_NO_CREDENTIALS.fullmatch(type(link).__name__) for link in _causes(error))
 
 
 def _status(error: BaseException) -> int | None:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -87,4 +88,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
         place = f" at {re.sub(_TEMPORARY, '', str(error.filename))}" if error.filename else ""
         return f"{os.strerror(error.errno)}{place}. Mend that, then run the same command again."
+    for path in [*sys.argv[1:], str(Path.cwd())]:
+        if (shown := os.fsencode(path).decode(errors="backslashreplace")) != path:
+            return f"{shown} is not UTF-8, which the libraries that read and write it need. Rename it."
     return f"{type(error).__name__}: {first_line(error)}. Run again with --debug to see where it arose."

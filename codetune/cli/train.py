@@ -36,7 +36,7 @@ def _what_is_kept(out: Path) -> str:
 
     if whole := list(filter(read_state, checkpoints_in(out).values())):
         return f"--resume carries on from {whole[-1]}."
-    return "No checkpoint was saved yet. SIGTERM, unlike Ctrl-C, saves one first."
+    return "No checkpoint was saved yet."
 
 
 def _facts(result: TrainResult) -> list[tuple[str, object]]:

@@ -15,7 +15,7 @@ from codetune.preprocess.execution.workers import Workers, local_workers
 from codetune.preprocess.job import Job, prepare_job, worker_count
 from codetune.preprocess.phases.ledger import write_parts
 from codetune.preprocess.phases.map import map_unit
-from codetune.preprocess.phases.pack import pack_windows
+from codetune.preprocess.phases.pack import pack_windows, units_to_redo
 from codetune.preprocess.phases.plan import TRAIN, VALIDATION
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.open import open_sources
@@ -48,6 +48,10 @@ def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
     windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
+    if lost := units_to_redo(context, plan, windows):
+        for unit in lost:
+            context.scratch.records(unit).unlink()
+        map_and_plan(context, job.sources, workers, on_progress)
     shards = pack_windows(context, plan, windows, workers, on_progress)
     files, tally, savings = write_parts(context, plan, windows, workers)
 
@@ -79,7 +83,6 @@ def _move_into_place(context: WorkerContext, paths: list[str]) -> None:
         if (staged / path).exists():
             (staged / path).replace(out / path)
         elif not (out / path).exists():
-            destination.clear(out)
             raise CodetuneError(
-                f"{path} was deleted from the unfinished work in {out}. Run the command again."
+                f"{path} was deleted from the unfinished work in {out}. Run the same command again."
             )

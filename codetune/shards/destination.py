@@ -27,7 +27,7 @@ def claim(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(work, ignore_errors=True)
 
 
-def clear(folder: Path) -> None:
+def clear(folder: Path, but: Path | None = None) -> None:
     """Removes what codetune wrote, the manifest first, so that a half-cleared folder never looks whole."""
     (folder / MANIFEST).unlink(missing_ok=True)
     for path in _our_files(folder):
@@ -38,7 +38,7 @@ def clear(folder: Path) -> None:
     for path in (folder / WORK).iterdir():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
-        elif path.name != _LOCK:
+        elif path.name != _LOCK and path != but:
             path.unlink()
 
 

@@ -1,20 +1,14 @@
 """Completes a folder whose shards, ledger and tokenizer are written: adds up, then writes card and manifest."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from codetune.files import sha256_of, write_text
 from codetune.shards.card import CARD, data_card
-from codetune.shards.ledger import tokens_of
 from codetune.shards.manifest import (
     FORMAT_VERSION,
     SPLITS,
-    UNKNOWN_LANGUAGE,
     Documents,
     Manifest,
     Shard,
@@ -22,35 +16,7 @@ from codetune.shards.manifest import (
     fingerprint,
     write_manifest,
 )
-
-
-@dataclass
-class Tally:
-    """The totals of some of the ledger's rows."""
-
-    dropped: Counter[str] = field(default_factory=Counter)
-    changed: Counter[str] = field(default_factory=Counter)
-    licenses: Counter[str] = field(default_factory=Counter)
-    languages: Counter[str] = field(default_factory=Counter)  # Tokens.
-    amounts: Counter[tuple[str, str]] = field(default_factory=Counter)  # By split and the name of the amount.
-
-    def count(self, ledger: pa.Table) -> None:
-        kept = ledger.filter(pc.is_null(ledger["dropped"]))
-        self.dropped.update(ledger["dropped"].drop_null().to_pylist())
-        self.changed.update(pc.list_flatten(kept["changes"]).to_pylist())
-        self.licenses.update(", ".join(names or ["not stated"]) for names in kept["licenses"].to_pylist())
-        for language, tokens in zip(kept["language"].to_pylist(), tokens_of(kept).tolist(), strict=True):
-            self.languages[language or UNKNOWN_LANGUAGE] += tokens
-        for split, *sizes in zip(
-            *kept.select(["split", "characters", "source_bytes"]).to_pydict().values(), strict=True
-        ):
-            self.amounts[split, "documents"] += 1
-            self.amounts[split, "characters"] += sizes[0]
-            self.amounts[split, "source_bytes"] += sizes[1]
-
-    def add(self, other: "Tally") -> None:
-        for name, counter in vars(self).items():
-            counter.update(getattr(other, name))
+from codetune.shards.tally import Tally
 
 
 def finish_folder(

@@ -1,5 +1,6 @@
 """Checks a folder against its manifest: checksums, then layout and token ids."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,14 @@ from codetune.files import sha256_of
 from codetune.models.tokenizer import FILES, Tokenizer, load_tokenizer
 from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.card import CARD
-from codetune.shards.folder import ShardFolder
+from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
-from codetune.shards.manifest import Manifest, Shard, inside
+from codetune.shards.manifest import MANIFEST, Manifest, Shard, inside
 from codetune.shards.reader import map_shard
 from codetune.shards.rows import ContentHash
+from codetune.shards.tally import Tally
+
+log = logging.getLogger(__name__)
 
 _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy.
 
@@ -25,7 +29,7 @@ def problems_of(
 ) -> dict[str, str]:
     """Everything that can be checked. A remote folder is fetched a file at a time, and nothing is kept."""
     manifest = manifest or place.manifest()
-    shards = {shard.path: shard for shard in manifest.shards}
+    shards, tallies = {shard.path: shard for shard in manifest.shards}, list[Tally]()
 
     def check(folder: Path, path: str) -> None:
         if path in shards:
@@ -33,7 +37,7 @@ def problems_of(
         else:
             check_file(folder, path, manifest.files[path])
         if path.startswith("documents/"):
-            read_ledger(folder, path)
+            tallies.append(_tally_of(folder, path))
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = place.folder or Path(temporary)
@@ -53,14 +57,46 @@ def problems_of(
         problems = {path: text.replace(str(folder), str(place)) for path, text in problems.items()}
     for path in sorted(place.names() - manifest.listing.keys()):
         problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
-    if card := problems.pop(CARD, None):  # Last, since it matters least.
-        edited = f"{place}/{CARD} has been edited, so trust the manifest over it. Training does not need it."
-        problems[CARD] = edited if "checksum" in card else card
+    if len(tallies) == len(manifest.ledger_files) and (edit := _contradiction(str(place), manifest, tallies)):
+        problems[MANIFEST] = edit
+    if "checksum" in (card := problems.pop(CARD, "")):
+        log.warning("%s/%s has been edited, so trust the manifest over it.", place, CARD)
+    elif card:  # Last, since it matters least.
+        problems[CARD] = card
     return problems
 
 
+def check_totals(place: ShardFolder, manifest: Manifest) -> None:
+    """Training reads the manifest's settings and sizes, but can do without the ledger that confirms them."""
+    tallies = []
+    try:
+        folder = local_files(place, manifest, manifest.ledger_files)
+        for path in manifest.ledger_files:
+            check_file(folder, path, manifest.files[path])
+            tallies.append(_tally_of(folder, path))
+    except CodetuneError as error:
+        log.warning("The manifest cannot be checked against the ledger: %s", error)
+        return
+    if edit := _contradiction(str(place), manifest, tallies):
+        raise CodetuneError(edit)
+
+
+def _tally_of(folder: Path, path: str) -> Tally:
+    tally = Tally()
+    tally.count(read_ledger(folder, path))
+    return tally
+
+
+def _contradiction(place: str, manifest: Manifest, tallies: list[Tally]) -> str | None:
+    total = Tally()
+    for tally in tallies:
+        total.add(tally)
+    field = total.contradicted(manifest)
+    return field and f"{place}/{MANIFEST} has been edited: its {field} is not the ledger's. Get it again."
+
+
 def require_whole(place: ShardFolder, on_progress: OnProgress, manifest: Manifest) -> None:
-    """But for the card, which people edit."""
+    """But for the card, which nothing needs."""
     for path, problem in problems_of(place, on_progress, manifest).items():
         if path != CARD:
             raise CodetuneError(problem)

@@ -1,8 +1,11 @@
 """SPy to Python: cuts the text into statements, spells each, lays them out, and checks that the result parses."""
 
 import bisect
+import contextlib
+import io
 import itertools
 import re
+import tokenize
 from dataclasses import dataclass
 
 from codetune.spy import grammar
@@ -72,9 +75,22 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
         if not fault or index < len(lines) - 1:
             fault = lines[index].offset, f"this statement is not valid: {error.reason}"
             python = restore("".join(pieces[: index + 1]), literals)
+    python = _without_false_coding_line(python)
     if fault is None:
         return python, None
     return python, error_at(text, len(restore(lifted.skeleton[: fault[0]], literals)), fault[1])
+
+
+def _without_false_coding_line(python: str) -> str:
+    """Without its blank lines, `# Huffman coding: ...` may rise to where Python would take it for an encoding."""
+    lines = python.split("\n", 2)
+    if not python.startswith("#") or not any(line.startswith("#") and "coding" in line for line in lines[:2]):
+        return python
+    with contextlib.suppress(SyntaxError, LookupError, UnicodeError):
+        encoding, _ = tokenize.detect_encoding(io.BytesIO("\n".join(lines[:2]).encode()).readline)
+        if python.encode(encoding).startswith(b"#"):
+            return python
+    return "\n\n" + python if "coding" in lines[0] else python.replace("\n", "\n\n", 1)
 
 
 def _read_statements(lifted: Lifted, lines: list[Line]) -> None:

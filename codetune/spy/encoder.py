@@ -30,7 +30,8 @@ _OPERAND_FOLLOWS = frozenset(["", *keyword.kwlist, *_SPELLING, *"([{:=*", ":="])
 # A run of names, brackets and the like, which need only lose their spaces; or else one token.
 _KEYWORD = rf"(?:{'|'.join(keyword.kwlist)})(?![0-9A-Za-z_\x80-\U0010ffff])"
 _RUN_OR_TOKEN = re.compile(
-    rf'(?:[()\[\]{{}}, "]++|(?:(?<=\S)\.|(?!{_KEYWORD})){grammar.NAME}|=(?!=)|[-:+/%@&|^~](?![=>/])|[0-9]++(?![\w.]))++'
+    rf'(?:[()\[\]{{}}, "]++|(?:(?<=\S)\.)?+(?!{_KEYWORD}){grammar.NAME}'
+    rf"|=(?!=)|[-:+/%@&|^~](?![=>/])|[0-9]++(?![\w.]))++"
     rf"|{_ONE_TOKEN}"
 )
 _NEED_ALL_TOKENS = _CONTEXTUAL | {"async", ";", "#", "."}

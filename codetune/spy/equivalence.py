@@ -38,7 +38,7 @@ def parse_by_libcst(text: str) -> Any:
         return None
     try:
         return libcst.parse_module(text)
-    except (libcst.ParserSyntaxError, libcst.CSTValidationError, RecursionError):
+    except Exception:  # Beside syntax errors it raises others, as for t"a" t"b".
         return None
 
 

@@ -39,7 +39,7 @@ _TAKEN = {
     "use_cpu local_rank": "--devices",
     "dataloader_* remove_unused_columns label_* train_sampling_strategy length_column_name do_* use_cache": None,
     "average_tokens_across_devices prediction_loss_only include_* batch_eval_metrics disable_tqdm": None,
-    "push_to_hub hub_* accelerator_config": None,
+    "accelerator_config": None,
 }
 
 
@@ -55,10 +55,14 @@ def extra_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
             raise UsageError(
                 f"--trainer-arg takes KEY=VALUE for a field of TrainingArguments, not {pair!r}.{hint}"
             )
+        if key == "push_to_hub" or key.startswith("hub_"):
+            raise UsageError(
+                f"Training publishes nothing, so --trainer-arg {key} cannot act. Afterwards, `hf upload` final/."
+            )
         for patterns, instead in _TAKEN.items():
             if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns.split()):
                 cure = f"Use {instead}." if instead else "Leave it out."
-                raise UsageError(f"codetune handles what --trainer-arg {key} would set. {cure}")
+                raise UsageError(f"--trainer-arg {key} cannot act in codetune's training. {cure}")
         try:
             extra[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         except ValueError:

@@ -4,17 +4,31 @@ import json
 import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from codetune.errors import CodetuneError
-from codetune.files import PARTIAL, write_text
-from codetune.models.runs import FINAL, METRICS, STATE, RunState, checkpoints_in, read_metrics, read_state
+from codetune.files import PARTIAL, read_json, write_text
+from codetune.models.runs import (
+    FINAL,
+    METRICS,
+    STATE,
+    RunState,
+    checkpoint_of,
+    checkpoints_in,
+    read_metrics,
+    read_state,
+)
 from codetune.options import first_change
 from codetune.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
+
+_CHECKSUMS = "codetune_checksums.json"
 
 
 def seal(checkpoint: Path, state: RunState) -> None:
@@ -22,8 +36,36 @@ def seal(checkpoint: Path, state: RunState) -> None:
     for path in files:
         with path.open("rb+") as file:
             os.fsync(file.fileno())
-    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+    names = [path.relative_to(checkpoint).as_posix() for path in files]
+    write_text(checkpoint / _CHECKSUMS, json.dumps(_checksums(checkpoint, names, state), indent=2))
+    sizes = {name: (checkpoint / name).stat().st_size for name in [*names, _CHECKSUMS]}
     write_text(checkpoint / STATE, json.dumps(asdict(state) | {"files": sizes}, indent=2))
+
+
+def intact_state(checkpoint: Path, model_only: bool = False) -> RunState | None:
+    """None unless every file has its checksum. The checkpoints of format 1's first release have only sizes."""
+    state = read_state(checkpoint)
+    if state is None or _CHECKSUMS not in state.files:
+        return state
+    names = [name for name in state.files if name != _CHECKSUMS and not (model_only and name.endswith(".pt"))]
+    try:
+        stored = read_json(checkpoint / _CHECKSUMS)
+        return state if _checksums(checkpoint, names, state).items() <= stored.items() else None
+    except (OSError, ValueError):
+        return None
+
+
+def _checksums(checkpoint: Path, names: list[str], state: RunState) -> dict[str, str]:
+    def of_file(name: str) -> str:
+        digest = xxhash.xxh3_64()
+        with (checkpoint / name).open("rb") as file:
+            while block := file.read(4 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    own = xxhash.xxh3_64_hexdigest(json.dumps(asdict(state) | {"files": None}).encode())
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(names, threads.map(of_file, names), strict=True)) | {STATE: own}
 
 
 def rotate(out: Path, keep: int, best_step: int | None) -> None:
@@ -35,7 +77,7 @@ def rotate(out: Path, keep: int, best_step: int | None) -> None:
 def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
     """The checkpoint to resume from, if any. Changes nothing."""
     if settings.resume_from:
-        if state := read_state(settings.resume_from):
+        if state := intact_state(settings.resume_from):
             return settings.resume_from, state
         raise CodetuneError(
             f"{settings.resume_from} is not a whole checkpoint of codetune's. Check --resume-from."
@@ -43,11 +85,20 @@ def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
     if not settings.resume:
         return None
     for path in reversed(checkpoints_in(settings.out).values()):
-        if state := read_state(path):
+        if (state := intact_state(path)) is None:
+            log.warning("%s is incomplete or damaged, and is passed over.", path)
+        elif _has_lost_best(path, state):
+            log.warning("%s is passed over, since the best checkpoint before it is damaged.", path)
+        else:
             return path, state
-        log.warning("%s is incomplete, and is passed over.", path)
     log.info("%s has no whole checkpoint, so the run starts at step 0.", settings.out)
     return None
+
+
+def _has_lost_best(checkpoint: Path, state: RunState) -> bool:
+    if state.best_step in (None, state.step):
+        return False
+    return not intact_state(checkpoint_of(checkpoint.parent, state.best_step or 0), model_only=True)
 
 
 def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
@@ -58,7 +109,12 @@ def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
 
 
 def check_same_run(checkpoint: Path, before: RunState, now: RunState, settings: TrainSettings) -> None:
-    if change := first_change(before.identity, now.identity, settings):
+    earlier = dict(before.identity)
+    if (
+        not earlier.get("revision") and not now.identity["revision"]
+    ):  # A folder may move: its weights name it.
+        earlier |= {"model": now.identity["model"], "base": earlier.get("base") or now.identity["base"]}
+    if change := first_change(earlier, now.identity, settings):
         unnamed = {
             "shards": "other --shards",
             "base": "other weights in --model",

@@ -42,7 +42,7 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     else:
         for file in (file for pattern in _MODEL_FILES for file in checkpoint.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
-    write_companions(folder, plan.inputs)
+    write_companions(folder, plan)
     _set_stop_tokens(folder, plan.inputs)
     _copy_processor(folder, plan.inputs)
     _check_tokenizer(folder, plan.inputs)
@@ -52,20 +52,20 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     return folder.rename(final)
 
 
-def write_companions(folder: Path, inputs: Inputs) -> None:
+def write_companions(folder: Path, plan: TrainPlan) -> None:
     """The tokenizer and the traits, with which any checkpoint can generate."""
-    write_traits(folder, _traits(inputs))
-    _exported_tokenizer(inputs).save(folder)
+    write_traits(folder, _traits(plan))
+    _exported_tokenizer(plan.inputs).save(folder)
 
 
-def _traits(inputs: Inputs) -> ModelTraits:
-    """`generate` converses by default if most tokens were conversations. Without code, SPy stays as it was."""
-    code = [folder.manifest for folder in inputs.folders if folder.manifest.kind == "code"]
-    tokens = sum(folder.manifest.splits["train"].tokens for folder in inputs.folders)
-    before = read_traits(inputs.model.folder) or ModelTraits()
+def _traits(plan: TrainPlan) -> ModelTraits:
+    """`generate` converses by default if most trained tokens were conversations. Without code, SPy stays as it was."""
+    shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
+    code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind == "code"]
+    before = read_traits(plan.inputs.model.folder) or ModelTraits()
     return ModelTraits(
-        spy=any(manifest.holds_spy for manifest in code) if code else before.spy,
-        chat=2 * sum(manifest.splits["train"].tokens for manifest in code) <= tokens,
+        spy=any(manifest.holds_spy for manifest, _ in code) if code else before.spy,
+        chat=2 * sum(tokens for _, tokens in code) <= sum(plan.tokens_per_epoch),
     )
 
 
@@ -153,7 +153,7 @@ library_name: transformers
 # {code(plan.settings.run_name or name)}, trained with codetune
 
 Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
-{_SPY if _traits(plan.inputs).spy else ""}
+{_SPY if _traits(plan).spy else ""}
 ```sh
 codetune generate --model THIS_FOLDER --prompt "def main():"
 ```

@@ -1,8 +1,7 @@
 """The whole of training, top to bottom, as each rank runs it."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,15 @@ from codetune.models.runs import RunState
 from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
 from codetune.shards.reader import map_shard
-from codetune.shards.verify import damaged_shards
+from codetune.shards.verify import check_totals, damaged_shards
 from codetune.train import checkpoints
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
 from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.distributed import zero
 from codetune.train.distributed.hardware import Hardware, keep_freed_memory
-from codetune.train.distributed.signals import StopRequest, on_sigterm
+from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export import export
+from codetune.train.failures import explaining_failures
 from codetune.train.model.build import freeze_all_but_text, load_model
 from codetune.train.model.experts import compute_experts_in
 from codetune.train.model.memory import memory_per_device
@@ -58,7 +58,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     arguments = training_arguments(plan, deepspeed)
     _check_ranks(arguments, hardware)
     is_first, stop = arguments.process_index == 0, StopRequest()
-    with ExitStack() as stack, on_sigterm(stop.set), _explaining_memory(plan):
+    with ExitStack() as stack, stop.listening(), explaining_failures(plan):
         if is_first:
             stack.enter_context(locked(settings.out, ".lock"))
         if arguments.local_process_index == 0:
@@ -75,13 +75,17 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
                 checkpoints.prepare_folder(settings.out, stale, start)
 
         if state.step < plan.steps:
-            trainer = ShardTrainer(model, arguments, plan, state, stop, clear_the_way, on_progress)
+            trainer = ShardTrainer(
+                model, arguments, plan, state, stop, clear_the_way, stop.watching(on_progress)
+            )
             trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
         else:
             clear_the_way()
         if state.step < plan.steps:
+            if stop.is_ctrl_c:
+                raise KeyboardInterrupt
             saved = runs.checkpoint_of(settings.out, state.step)
-            raise CodetuneError(f"SIGTERM stopped the run after saving {saved}. Carry on with --resume.")
+            raise StoppedError(f"SIGTERM stopped the run after saving {saved}. Carry on with --resume.")
         return _finish(plan, state, start, is_first)
 
 
@@ -110,6 +114,7 @@ def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
         if problems := list(damaged_shards(folder.path, folder.manifest, on_progress).values()):
             more = f" {len(problems) - 1} more shards are wrong too." if len(problems) > 1 else ""
             raise CodetuneError(problems[0] + more)
+        check_totals(folder.place, folder.manifest)
         if _lacks_bos(folder):
             log.warning(
                 f"In {folder.place}, the later pieces of long documents have no BOS, which ruins some models, such as "
@@ -161,10 +166,12 @@ def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> T
         places = [runs.checkpoint_of(out, step)]
         if start:
             places.append(start[0] if start[1].step == step else runs.checkpoint_of(start[0].parent, step))
-        checkpoint = next(filter(runs.read_state, places), None)
+        checkpoint = next(
+            (place for place in places if checkpoints.intact_state(place, model_only=True)), None
+        )
         if checkpoint is None:
             raise CodetuneError(
-                f"{places[-1]} is gone, so final/ cannot be made of it. Put it back and --resume."
+                f"{places[-1]} is gone or damaged, so final/ cannot be made of it. Carry on with --resume."
             )
         export(checkpoint, plan, state, evaluation)
     if not evaluations:
@@ -195,16 +202,3 @@ def _result(plan: TrainPlan, tokens: int, **more: Any) -> TrainResult:
 def _wait_for_all() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
-
-
-@contextmanager
-def _explaining_memory(plan: TrainPlan) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            raise CodetuneError(
-                f"Out of memory on {plan.hardware.describe()}. Try a lower --batch-size, --gradient-checkpointing, "
-                "--zero 3 with --offload, --lora-rank, or shards with a shorter --seq-length."
-            ) from error
-        raise

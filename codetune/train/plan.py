@@ -65,9 +65,7 @@ class TrainPlan:
             "weight": list(self.settings.weight),
             "model": self.inputs.model.id,
             "revision": self.inputs.model.revision,
-            "base": _sampled_weights_hash(self.inputs.model.folder)
-            if self.settings.lora_rank and not self.inputs.model.revision
-            else None,
+            "base": None if self.inputs.model.revision else _sampled_weights_hash(self.inputs.model.folder),
             "trainer_arg": sorted(self.settings.trainer_arg),
             "global_batch": self.order.global_batch,
             "learning_rate": self.settings.peak_learning_rate,
@@ -80,7 +78,7 @@ class TrainPlan:
 
 
 def _sampled_weights_hash(model: Path) -> str:
-    """A hash of samples of the weights. Adapters hold none of their own, so on others they would be nonsense."""
+    """A hash of samples of the weights, which names a local model wherever it lies."""
     digest = hashlib.sha256()
     for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
         with path.open("rb") as file:

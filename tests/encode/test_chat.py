@@ -255,10 +255,10 @@ def test_cleaning_leaves_prose_and_other_languages(prepare):
 
 
 def test_context_joins_the_prompt_however_late_it_turns_up_and_unused_columns_are_told(attempt):
-    records = [{"question": f"q{n}", "answer": "a", "label": False} for n in range(300)]
+    records = [{"question": f"q{n}", "answer": "a", "topic": 1} for n in range(300)]
     outcome = attempt([*records, {"question": "Count.", "context": "CREATE TABLE t", "answer": "a"}]).ok()
     assert "question (the prompt)" in outcome.err
-    assert "Not used: label" in outcome.err
+    assert "Not used: topic" in outcome.err
     assert "Count.\n\nCREATE TABLE t" in tiny.Folder("out").texts()[-1]
 
 

@@ -82,6 +82,23 @@ CONVERSATIONS = {
         user("Question2"),
         answer(None, 3),
     ],
+    "a call before a blank": [
+        user("Question1"),
+        answer(None, 1),
+        result(1, "Result1"),
+        answer(None, 2),
+        user(""),
+        answer("Wrong1", weight=0),
+        user("Question2"),
+        answer("Answer1"),
+    ],
+    "two turns of calls": [
+        user("Question1"),
+        answer(None, 1),
+        answer(None, 2),
+        result(2, "Result2"),
+        answer("Answer1"),
+    ],
     "parallel calls": [
         user("Question1"),
         answer(None, 1, 2),

@@ -96,3 +96,14 @@ def test_patterns_still_count_from_the_source(checkout, prepare):
         "src/a.py",
         "src/c.go",
     ]
+
+
+def test_a_checkouts_files_without_an_extension_are_not_assumed_to_be_the_language(prepare):
+    Path("repo").mkdir()
+    for name, text in {
+        "LICENSE": "Free to use.",
+        "run": "#!/usr/bin/env node\nrun()",
+        "a.js": "let a",
+    }.items():
+        Path("repo", name).write_text(text)
+    assert [row["path"] for row in prepare("repo", "--language", "javascript").kept] == ["a.js", "run"]

@@ -62,7 +62,7 @@ def test_a_damaged_shard_is_named_and_never_trained_on(codetune, own_shards, dam
 
 
 def test_verify_names_every_wrong_file(codetune, own_shards):
-    wrong = [SHARD, "documents/00000.parquet", "tokenizer/tokenizer.json", "README.md"]
+    wrong = [SHARD, "documents/00000.parquet", "tokenizer/tokenizer.json"]
     for path in wrong:
         flip(own_shards / path)
     shutil.copy(own_shards / SHARD, own_shards / "train/00007.arrow")

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import shutil
@@ -151,3 +152,61 @@ def test_adapters_do_not_resume_on_other_weights_or_arguments(train, attempt_tra
     )
     other_model(initializer_range=0.5)
     attempt_training(*flags, "--max-steps", 2, "--resume").refused("other weights")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "presses"), [(1, 1), (2, 1), (1, 2)])
+def test_ctrl_c_saves_a_checkpoint_unless_it_is_repeated(shards, devices, presses):
+    usual = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job would pass on SIG_IGN.
+    process = start_and_wait_for_a_step(
+        shards, "--max-steps", 400, "--global-batch", 64, "--devices", devices
+    )
+    signal.signal(signal.SIGINT, usual)
+    process.send_signal(signal.SIGINT)
+    if presses == 2:
+        next(line for line in process.stderr if "Ctrl-C again" in line)
+        process.send_signal(signal.SIGINT)
+    assert "Stopped." in process.communicate()[1]
+    assert process.returncode == 130
+    assert any(map(runs.read_state, runs.checkpoints_in(Path("run")).values())) == (presses == 1)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, attempt_training, name):
+    whole = train(*KEEP, out="whole")
+    break_off(whole, 8)
+    with Path("run/checkpoint-8", name).open("rb+") as file:
+        file.seek(20_000)
+        file.write(bytes(4096))
+    attempt_training(*KEEP, "--resume-from", "run/checkpoint-8", out="other").refused(
+        "not a whole checkpoint"
+    )
+    assert "at step 4" in attempt_training(*KEEP, "--resume").ok().err
+    Run("run").assert_like(whole, tolerance=0)
+
+
+@pytest.mark.parametrize("flags", [(), ("--lora-rank", 2)])
+def test_a_run_resumes_after_its_model_has_moved(train, attempt_training, other_model, flags):
+    whole = train(*KEEP, *flags, "--model", source := other_model(), out="whole")
+    break_off(whole, 8)
+    attempt_training(
+        *KEEP, *flags, "--model", other_model("mistral", initializer_range=0.1), "--resume"
+    ).refused("--model")
+    train(*KEEP, *flags, "--model", source.rename("moved"), "--resume").assert_like(whole, tolerance=0)
+
+
+def test_torchs_failed_write_is_named(attempt_training, monkeypatch):
+    import torch
+
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda value, _: save(value, "/dev/full"))
+    attempt_training("--max-steps", 1).refused("disk", "--resume")
+
+
+@pytest.mark.parametrize(("weights", "converses"), [((1, 99), True), ((99, 1), False)])
+def test_the_default_of_chat_or_code_follows_the_weights(train, make_shards, shards, weights, converses):
+    chat = make_shards([{"prompt": f"{n}", "response": "b"} for n in range(30)], tokenizer=str(shards.path))
+    final = train("--shards", chat, "--weight", weights[0], "--weight", weights[1], "--max-steps", 1).final
+    assert json.loads((final / "codetune.json").read_text())["chat"] == converses

@@ -67,7 +67,10 @@ class Marked:
         (message, *following), text = self._conversation.messages[index : index + 2], self._text
         own, bound = self.ends.get(index), self.ends.get(index + 1, len(text))
         if message.get("tool_calls") or own is None:
-            yield _up_to_last(endings.after_calls, text, start, bound)
+            if following and (following[0]["role"] == "assistant" or index + 1 not in self.ends):
+                yield self._up_to_first(endings.after_calls, index, start)
+            else:
+                yield _up_to_last(endings.after_calls, text, start, bound)
             if own and own > bound and text.endswith(said := message["content"].strip(), 0, own):
                 # Gemma 4 puts a call's text after its results.
                 stop = next((stop for stop in endings.after_calls if text.startswith(stop, own)), "")
@@ -81,6 +84,19 @@ class Marked:
             one["role"] == "assistant" for one in following
         )  # Some templates join two answers in a row.
         yield Span(start, end, found.end() if found else end, not found and not goes_on)
+
+    def _up_to_first(self, stops: tuple[str, ...], index: int, start: int) -> Span:
+        """No mark bounds this turn, so it ends with the first stop after its thought, its text and its calls."""
+        messages, text, place = self._conversation.messages, self._text, start
+        others = (n for n in range(index + 1, len(messages)) if messages[n]["role"] != "assistant")
+        bound = next((self.ends[n] for n in others if n in self.ends), len(text))
+        said = [str(messages[index].get(key) or "").strip() for key in ("reasoning_content", "content")]
+        for part in [*said, *(call["function"]["name"] for call in messages[index].get("tool_calls", ()))]:
+            place = max(place, (found := text.find(part, place, bound)) + len(part) * (found >= 0))
+        if not (ends := [(end, stop) for stop in stops if (end := text.find(stop, place, bound)) >= 0]):
+            raise UnmarkableError
+        end, stop = min(ends)
+        return Span(start, end, end + len(stop))
 
     def shows(self, index: int, said: str) -> bool:
         """Whether `said`, a part of that message, is in the text: as it is, or as JSON."""

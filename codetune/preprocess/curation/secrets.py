@@ -31,7 +31,9 @@ _TOKENS = [
     r"(?:\b|\\[nrt])(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{20,})",  # A signed JSON Web Token
     r"""://[^\s:/'"]*:([^\s/'"{}<>\\]+)@[\w\[{$%]""",  # A password in a URL
 ]
-_TOKEN = re.compile("|".join(_TOKENS), re.ASCII)
+_FOR_RE2 = "|".join(_TOKENS)
+# Python would search from each -eyJ of a long word to its end, so only the last may open a token.
+_TOKEN = re.compile(_FOR_RE2.replace(r"(eyJ[\w-]", r"(eyJ(?:(?!-eyJ)[\w-])"), re.ASCII)
 _STAND_IN = re.compile(
     rf"(?i)pass(?:word|wd)?|pwd?|secret|token|\*+|x+|\.+|%(?:\(\w+\))?s|\$[A-Z_]+|\d+[?#].*|{REDACTED}"
 )
@@ -85,7 +87,7 @@ def _redacted(document: Document) -> str | Conversation:
 
 def _suspects(documents: list[Document], texts: list[str]) -> list[Document]:
     """One pass of RE2 over all of them spares nearly every document Python's slower `re`."""
-    found = pc.match_substring_regex(pa.array(texts, pa.large_string()), f"{_TOKEN.pattern}|{_KEY_OPENS}")
+    found = pc.match_substring_regex(pa.array(texts, pa.large_string()), f"{_FOR_RE2}|{_KEY_OPENS}")
     return [documents[index] for index in pc.indices_nonzero(found).to_pylist()]
 
 

@@ -67,6 +67,8 @@ def _screen(document: Document, settings: CorpusSettings) -> str | None:
     matched = among(wanted, label, document.path)
     if wanted and not (named or matched):
         assumed = wanted[0] if len(wanted) == 1 else PYTHON if is_python(document.text) else ""
+        if document.path_in_source and not _may_be(assumed, document.text):  # A checkout has its LICENSE.
+            assumed = ""
         matched = among(wanted, assumed, None)
     document.language = matched or named
     if not document.text or document.text.isspace():
@@ -85,6 +87,13 @@ def _screen(document: Document, settings: CorpusSettings) -> str | None:
     if document.language is None and is_python(document.text):
         document.language = PYTHON
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
+
+
+def _may_be(language: str, text: str) -> bool:
+    """For a file whose name has no extension."""
+    opening = text.partition("\n")[0] if text.startswith("#!") else ""
+    names = {"javascript": "node", "shell": "sh"}.get(canonical(language), language)
+    return (bool(language) and names in opening) or (canonical(language) == PYTHON and is_python(text))
 
 
 def _assign_draws(document: Document, settings: CorpusSettings, held_out: bool) -> str | None:

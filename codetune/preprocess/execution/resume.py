@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,12 @@ def finished_already(settings: PreprocessSettings, identity: Identity) -> Manife
     """The manifest, if this very run is complete. Refuses a folder that another run made."""
     if not ((out := settings.out) / MANIFEST).exists():
         return None
-    manifest = read_manifest(out)
+    try:
+        manifest = read_manifest(out)
+    except CodetuneError as error:
+        raise CodetuneError(
+            f"{out / MANIFEST} cannot be read. Pass --overwrite to make the folder again."
+        ) from error
     if manifest.parent:
         raise CodetuneError(
             f"{out} was made by `codetune remove`, and this would undo that. Choose another --out."
@@ -56,9 +62,13 @@ def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity
         settings.out,
     )
     scratch = Scratch(work / hash_lines([json.dumps(wanted)])[:16])
-    before = json.loads(note.read_bytes()) if note.exists() and any(work.glob("*/units/*.records")) else None
+    before = None
+    if any(work.glob("*/units/*.records")):
+        with suppress(FileNotFoundError, ValueError):  # Without its note, nobody can use the work.
+            before = json.loads(note.read_bytes())
     if before == wanted and not (out / MANIFEST).exists():
         log.info("Carrying on with the unfinished work in %s.", out)
+        scratch.discard_damaged()
         return scratch
     if before and not settings.overwrite:
         _refuse_change(settings, "holds unfinished work with", before, wanted)
@@ -80,7 +90,7 @@ def _refuse_change(settings: PreprocessSettings, state: str, before: Identity, n
     others = [
         name for name in now if name not in ("settings", "codetune version") and before.get(name) != now[name]
     ]
-    if change := first_change(before["settings"], now["settings"], settings):
+    if change := first_change(before.get("settings", {}), now["settings"], settings):
         difference = change[1]
     elif others:
         difference = "other source data" if "sources" in others else f"another {others[0]}"

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _CURES = {
     "validation": "Hold out fewer, with --validation-size or --validation-fraction",
     **dict.fromkeys(FILTER_REASONS, "If these are prose or data that you want, pass --filters none"),
+    "too_large": "Raise --max-document-bytes, or if one line holds a whole table, save a record on each line",
     "not_sampled": "Raise --sample",
     "too_long": "Raise --seq-length to {length}, or pass --too-long truncate",
     "prompt_too_long": "Raise --seq-length to {length}",

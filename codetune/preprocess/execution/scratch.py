@@ -1,14 +1,18 @@
-"""Temporary files between the phases. Each is written atomically, which is all that resuming needs."""
+"""Temporary files between the phases. Each is written atomically, and ends with a checksum of the rest."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
+import xxhash
 
 from codetune.arrays import Array
+from codetune.errors import CodetuneError
 from codetune.files import written_whole
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards.ledger import LEDGER
+
+_CHECKSUM_BYTES = 8
 
 # What the map phase knows of a document: the ledger's columns that need no plan, then what the plan needs.
 RECORDS = pa.schema(
@@ -61,11 +65,19 @@ class Scratch:
         return self.folder / "packed" / f"{split}-{number}.json"
 
     def write_records(self, unit: int, records: pa.Table) -> None:
-        with written_whole(self.records(unit)) as path, pa.ipc.new_file(str(path), RECORDS) as file:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, RECORDS) as file:
             file.write_table(records)
+        write_checked(self.records(unit), memoryview(sink.getvalue()))
 
     def read_records(self, unit: int) -> pa.Table:
-        return pa.ipc.open_file(pa.py_buffer(self.records(unit).read_bytes())).read_all()
+        return pa.ipc.open_file(pa.py_buffer(read_checked(self.records(unit)))).read_all()
+
+    def discard_damaged(self) -> None:
+        """What is missing is then made again."""
+        for path in [*self.folder.glob("units/*"), *self.folder.glob("packed/*")]:
+            if _payload(path) is None:
+                path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -82,5 +94,25 @@ class WorkerContext:
 
 
 def write_array(path: Path, values: Array) -> None:
-    with written_whole(path) as temporary:
-        temporary.write_bytes(values.data)
+    write_checked(path, values.data)
+
+
+def write_checked(path: Path, data: bytes | memoryview) -> None:
+    with written_whole(path) as temporary, temporary.open("wb") as file:
+        file.write(data)
+        file.write(xxhash.xxh3_64_digest(data))
+
+
+def read_checked(path: Path) -> memoryview:
+    if (data := _payload(path)) is None:
+        raise CodetuneError(f"{path} was damaged or deleted. Run the same command again to redo that part.")
+    return data
+
+
+def _payload(path: Path) -> memoryview | None:
+    try:
+        data = memoryview(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    payload = data[:-_CHECKSUM_BYTES]
+    return payload if xxhash.xxh3_64_digest(payload) == data[-_CHECKSUM_BYTES:] else None

@@ -13,14 +13,14 @@ import pyarrow.compute as pc
 from codetune.arrays import Array
 from codetune.preprocess import advice
 from codetune.preprocess.dedup.exact import NONE
-from codetune.preprocess.execution.scratch import WorkerContext
+from codetune.preprocess.execution.scratch import WorkerContext, read_checked
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.pack import PLACEMENT
 from codetune.preprocess.phases.plan import FATES, VALIDATION, CorpusPlan, Window
 from codetune.preprocess.sources.decoding import warn_of_guess
-from codetune.shards.finish import Tally
 from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.manifest import Savings
+from codetune.shards.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -137,5 +137,7 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
 
 
 def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArray:
-    placements = [np.fromfile(context.scratch.placements(*window), PLACEMENT) for window in part.windows]
+    placements = [
+        np.frombuffer(read_checked(context.scratch.placements(*window)), PLACEMENT) for window in part.windows
+    ]
     return pieces_column(np.concatenate([np.empty(0, PLACEMENT), *placements]), ids)

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from codetune.arrays import Array, joined, offsets
-from codetune.files import write_text
-from codetune.preprocess.execution.scratch import WorkerContext, write_array
+from codetune.files import sha256_of
+from codetune.preprocess.execution.scratch import WorkerContext, read_checked, write_array, write_checked
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.bin_packing import concat_cuts, pack
 from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, Window
@@ -31,6 +31,32 @@ class Sequences(NamedTuple):
     owners: Array
 
 
+def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[Window]) -> set[int]:
+    """Forgets an earlier attempt's shards that are not whole. Returns the units whose tokens are needed but gone."""
+    scratch, needed = context.scratch, set[int]()
+    for window in windows:
+        if not _is_packed(context, window):
+            scratch.packed(window.split, window.number).unlink(missing_ok=True)
+            needed.update(np.unique(units_of(window.ids, plan.unit_starts)).tolist())
+    parts = (scratch.tokens, scratch.mask) if context.template_name else (scratch.tokens,)
+    return {unit for unit in needed if not all(part(unit).exists() for part in parts)}
+
+
+def _is_packed(context: WorkerContext, window: Window) -> bool:
+    scratch = context.scratch
+    if not all(part(window.split, window.number).exists() for part in (scratch.packed, scratch.placements)):
+        return False
+    shard = _shard_of(context, window)
+    places = [
+        path for folder in (scratch.staged, context.settings.out) if (path := folder / shard.path).exists()
+    ]
+    return bool(places) and sha256_of(places[0]) == shard.sha256
+
+
+def _shard_of(context: WorkerContext, window: Window) -> Shard:
+    return Shard.model_validate_json(bytes(read_checked(context.scratch.packed(window.split, window.number))))
+
+
 def pack_windows(
     context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers, on_progress: OnProgress
 ) -> list[Shard]:
@@ -47,7 +73,7 @@ def pack_windows(
         for w in windows
     )
     for window, _ in workers.in_order(tasks):
-        shards.append(Shard.model_validate_json(scratch.packed(window.split, window.number).read_bytes()))
+        shards.append(_shard_of(context, window))
         if window.split == "train":
             for unit in range(freed, freed := int(units_of(window.ids[-1:], plan.unit_starts)[0])):
                 scratch.tokens(unit).unlink(missing_ok=True)
@@ -63,7 +89,7 @@ def pack_window(context: WorkerContext, window: Window, unit_starts: Array) -> N
         context.scratch.staged, window, sequences, settings.seq_length, settings.packing, context.bos
     )
     write_array(context.scratch.placements(window.split, window.number), placements)
-    write_text(context.scratch.packed(window.split, window.number), shard.model_dump_json())
+    write_checked(context.scratch.packed(window.split, window.number), shard.model_dump_json().encode())
 
 
 def units_of(ids: Array, unit_starts: Array) -> Array:
@@ -120,7 +146,7 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
         owners.append(np.repeat(own, pc.list_value_length(sequences).to_numpy()))
     scratch = context.scratch
     tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(context.vocab_size))
-    has_mask = scratch.mask(spans[0][0]).exists()
+    has_mask = context.template_name is not None
     mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
     return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))
 
@@ -128,7 +154,7 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
 def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
     values, position = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype), 0
     for path, starts, sizes in spans:
-        part = joined(np.asarray(np.memmap(path, dtype, "r")), starts, sizes)
+        part = joined(np.frombuffer(read_checked(path), dtype), starts, sizes)
         values[position : position + len(part)] = part
         position += len(part)
     return values

@@ -22,11 +22,13 @@ from codetune.preprocess.results import Removal
 from codetune.preprocess.settings import RemoveSettings
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
-from codetune.shards.finish import Tally, finish_folder
+from codetune.shards.card import CARD
+from codetune.shards.finish import finish_folder
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import PIECE, read_ledger, write_ledger
-from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside
+from codetune.shards.manifest import MANIFEST, SPLITS, Manifest, Shard, inside, read_manifest
 from codetune.shards.reader import map_shard
+from codetune.shards.tally import Tally
 from codetune.shards.verify import checked_tokenizer, require_whole
 from codetune.shards.writer import shard_path
 
@@ -38,7 +40,7 @@ _INHERITED = ("kind", "model", "seq_length", "tokenizer", "settings", "sources",
 def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal:
     place, out = ShardFolder(name), settings.out
     manifest = place.manifest()
-    folder = local_files(place, manifest, manifest.listing, on_progress)
+    folder = local_files(place, manifest, manifest.listing.keys() - {CARD}, on_progress)
     if out.resolve() == folder.resolve():
         raise UsageError("--out is the folder itself, which a crash would then destroy. Name a new one.")
     require_whole(ShardFolder(str(folder)), on_progress, manifest)
@@ -53,10 +55,16 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
             "The old shards are also in %s now. Delete that folder when you no longer need them.", folder
         )
 
-    with destination.claim(out):
-        if not settings.overwrite and ((out / MANIFEST).exists() or destination.holds_work(out)):
+    with destination.claim(out) as work:
+        note = work / "removing"
+        if (out / MANIFEST).exists():
+            is_free = _is_result(out, folder, manifest, selection)
+        else:
+            is_free = note.exists() or not destination.holds_work(out)
+        if not (is_free or settings.overwrite):
             raise CodetuneError(f"{out} holds other shards. Pass --overwrite, or choose another --out.")
-        destination.clear(out)
+        note.touch()
+        destination.clear(out, but=note)
         try:
             shards, moved = _write_shards(folder, manifest, by_shard, selection, out, on_progress)
             tally = _write_ledger(folder, manifest, selection, moved, out)
@@ -76,6 +84,20 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
         unmatched=selection.unmatched,
         fingerprint=new.fingerprint,
     )
+
+
+def _is_result(out: Path, folder: Path, manifest: Manifest, selection: Selection) -> bool:
+    """Whether this very removal made `out`, as when it was killed at its last moment."""
+
+    def ids(folder: Path, manifest: Manifest) -> Array:
+        return np.concatenate([ledger["id"].to_numpy() for ledger in _ledgers(folder, manifest, ["id"])])
+
+    try:
+        made = read_manifest(out)
+        staying = np.setdiff1d(ids(folder, manifest), selection.ids)
+        return made.parent == manifest.fingerprint and np.array_equal(ids(out, made), staying)
+    except CodetuneError:
+        return False
 
 
 def _write_shards(

@@ -35,7 +35,8 @@ _DETAILS = {
 _CHAT_DETAILS = {
     "system": "system system_prompt systeminstruction system_instruction instructions",
     "tools": "tools functions toolconfig",
-    "label": "kto_tag label",
+    "kto": "kto_tag",
+    "label": "label",
     "images": "images image image_url image_path",
     "videos": "videos video",
     "audios": "audios audio",
@@ -63,7 +64,9 @@ class Columns:
         used = ", ".join(
             name if name == role else f"{name} (the {role})" for role, name in self.roles.items()
         )
-        used += ". Of each preference, only the chosen answer is trained" * ("chosen" in self.roles)
+        used += ". Of each preference, only the chosen answer is trained" * bool(
+            {"chosen", "rejected"} & self.roles.keys()
+        )
         unused = f" Not used: {_listed(self.unused)}." if any(map(str.strip, self.unused)) else ""
         return Layout("conversations", f" Columns: {used}.{unused}")
 
@@ -138,9 +141,11 @@ def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) ->
         _DETAILS | ({} if "text" in roles else _CHAT_DETAILS) | (_PAIR_DETAILS if "prompt" in roles else {})
     )
     if (
-        _key(roles.get("response", "")) == "answer"
-    ):  # No layout of KTO has that, and there a label is a class.
-        details["label"] = "kto_tag"
+        "messages" in roles or _key(roles.get("response", "")) == "completion"
+    ):  # KTO's layouts. Elsewhere 0 is a class.
+        details["kto"] = "kto_tag label"
+    if "messages" in roles:
+        details |= {"rejected": _REJECTED, "response": f"{_CHOSEN} {_CONTENT['response']} completions"}
     taken = {*roles.values(), *_FIELD.findall(" ".join(roles.values()))}
     for role, spellings in details.items():
         if found := [name for name in header.find(spellings) if name not in taken]:

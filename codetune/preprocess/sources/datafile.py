@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -18,6 +18,7 @@ from codetune.errors import CodetuneError, first_line
 from codetune.network import is_web_url
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.fetching import RemoteFile, Version
+from codetune.preprocess.sources.unchanging import Stamp, UnchangingFile
 from codetune.units import size_text
 
 TEXT_FORMATS = {
@@ -44,7 +45,7 @@ class DataFile:
     name: str  # Within its source; the ledger and messages use this, which holds no credential.
     size: int
     encoding: str = "utf-8"
-    version: Version = ()  # Of a remote file, as it was listed.
+    version: Version | Stamp = ()  # As it was listed.
 
     @property
     def is_local(self) -> bool:
@@ -113,8 +114,8 @@ class DataFile:
 
     def _from_the_start(self) -> Any:
         if self.is_local:
-            return Path(self.url).open("rb", buffering=0)
-        return RemoteFile(self.url, self.name, self.size, self.version)
+            return UnchangingFile(self.url, self.version)
+        return RemoteFile(self.url, self.name, self.size, cast(Version, self.version))
 
     def _decompressed(self, stored: Any) -> Any:
         if compression := _compression_of(self.name):
@@ -148,9 +149,9 @@ def _downloaded(file: DataFile) -> Any:
 
 def format_of(name: str) -> str | None:
     stem, extension = posixpath.splitext(name.strip().lower())
-    return (
-        TEXT_FORMATS.get(posixpath.splitext(stem)[1]) if extension in COMPRESSIONS else FORMATS.get(extension)
-    )
+    if extension in (*COMPRESSIONS, ".txt"):  # Editors and browsers add .txt.
+        return TEXT_FORMATS.get(posixpath.splitext(stem)[1])
+    return FORMATS.get(extension)
 
 
 def _compression_of(name: str) -> str | None:

@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,10 +18,13 @@ from codetune.preprocess.sources.formats.notebooks import is_notebook
 from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
+from codetune.preprocess.sources.unchanging import stamp_of
 from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, named_file, printable, walk
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
+
+_RECORDS = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"\w+":')
 
 
 def is_local(name: str) -> bool:
@@ -41,7 +45,9 @@ def open_local(
         raise CodetuneError(
             f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
         )
-    data = [DataFile(file.path, file.name, file.size) for file in _data_files(files, name)]
+    data = [
+        DataFile(file.path, file.name, file.size, version=file.stamp) for file in _data_files(files, name)
+    ]
     has_splits, of_split = _is_saved_with_splits(path / (settings.data_dir or "")), None
     if not has_splits:
         of_split = files_of_split(name, data, split, settings.split)
@@ -75,6 +81,8 @@ def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
     data = [file for file in files if holds_records(file.name)]
     code = [f for f in files if language_of_path(f.name) in PROGRAMMING_LANGUAGES or is_notebook(f.name)]
     if not code:
+        if not data:
+            _refuse_misnamed_records(max(files, key=lambda file: file.size))
         return data
     # Any project may have a large lock file or table, so those count for less.
     weights = (
@@ -87,6 +95,18 @@ def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
             f"--include '*{Path(largest).suffix}' or --include '*{Path(code[0].name).suffix}'."
         )
     return []
+
+
+def _refuse_misnamed_records(file: LocalFile) -> None:
+    """Under a name such as pairs.txt or pairs.jsonl.bak they would become one document."""
+    if language_of_path(file.name) in (None, "text", "bak", "tmp", "log", "out", "dat", "data") and os.access(
+        file.path, os.R_OK
+    ):
+        with Path(file.path).open("rb") as stream:
+            if _RECORDS.match(stream.read(64)):
+                raise CodetuneError(
+                    f"{file.name} seems to hold JSON records, but its name does not say so. End it with .jsonl."
+                )
 
 
 def _is_saved_with_splits(folder: Path) -> bool:
@@ -103,7 +123,7 @@ def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[Loca
     paths = [
         folder / Path(entry["filename"]).name for entry in read_json(folder / "state.json")["_data_files"]
     ]
-    return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), p.stat().st_size) for p in paths]
+    return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), stamp_of(p.stat())) for p in paths]
 
 
 def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> list[LocalFile]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pathspec
 
+from codetune.preprocess.sources.unchanging import Stamp, stamp_of
 from codetune.shards.manifest import MANIFEST, WORK
 
 Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
@@ -17,11 +18,15 @@ SHARD_FOLDER_PARTS = {MANIFEST, "tokenizer", "documents"}
 class LocalFile(NamedTuple):
     path: str
     name: str  # Within the source.
-    size: int
+    stamp: Stamp
     repo: str | None = None
     name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
     above: str = ""  # The folders between that repository's root and the source.
     is_named: bool = False  # By the user, and not found in a folder.
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
 
 
 def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
@@ -43,7 +48,7 @@ def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
 def named_file(path: Path, name: str) -> LocalFile:
     """One that the user named, itself or by a glob."""
     file, folder = (
-        LocalFile(str(path.absolute()), name, path.stat().st_size, is_named=True),
+        LocalFile(str(path.absolute()), name, stamp_of(path.stat()), is_named=True),
         path.parent.resolve(),
     )
     if not (checkout := _checkout_of(folder)):
@@ -87,7 +92,7 @@ def _walk(
                     Path(entry.path), f"{prefix}{printable(name)}/", rules, repo, name_in_repo, out
                 )
         elif entry.is_file() and not _is_ignored(entry.path, rules):
-            yield LocalFile(entry.path, prefix + printable(name), entry.stat().st_size, repo, name_in_repo)
+            yield LocalFile(entry.path, prefix + printable(name), stamp_of(entry.stat()), repo, name_in_repo)
 
 
 def _rules(folder: Path) -> Rules:

@@ -50,18 +50,18 @@ def _to_folder(
 ) -> Iterator[int]:
     target = ShardFolder(str(folder))
     with destination.claim(folder) as work:
-        note = work / "copying"
-        is_ours = target.manifest_bytes() == content or (note.exists() and note.read_bytes() == content)
-        if not is_ours:
+        note = work / f"copying-{hashlib.sha256(content).hexdigest():.16}"
+        was_whole = target.manifest_bytes() == content
+        if not (was_whole or (note.exists() and not (folder / MANIFEST).exists())):
             if not overwrite and ((folder / MANIFEST).exists() or destination.holds_work(folder)):
                 raise CodetuneError(
                     f"{folder} holds other shards. Pass --overwrite, or choose another folder."
                 )
             destination.clear(folder)
-        note.write_bytes(content)
+        note.touch()
         destination.remove_partial_files(folder)
         for path, (sha256, _) in manifest.listing.items():
-            is_edited = path == CARD and (folder / path).exists() and not overwrite
+            is_edited = path == CARD and was_whole and (folder / path).exists() and not overwrite
             if not is_edited and _sha256(target, path) != sha256:
                 (folder / MANIFEST).unlink(missing_ok=True)
                 source.fetch(path, manifest, folder / path)

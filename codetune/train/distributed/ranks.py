@@ -12,7 +12,7 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, Progress
-from codetune.train.distributed.signals import on_sigterm
+from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
 
@@ -24,8 +24,9 @@ def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> T
         for process in ranks.values():
             process.terminate()
 
+    stop = StopRequest(pass_on_sigterm)
     try:
-        with on_sigterm(pass_on_sigterm):
+        with stop.listening():
             shared = _environment(count)
             for rank in range(count):
                 ours, theirs = Pipe()
@@ -38,7 +39,11 @@ def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> T
                         stdout=sys.__stderr__,
                     )
                 ours.send(settings)
-            return _relay(ranks, on_progress)
+            return _relay(ranks, stop.watching(on_progress))
+    except StoppedError:
+        if stop.is_ctrl_c:
+            raise KeyboardInterrupt from None
+        raise
     finally:
         for connection, process in ranks.items():
             process.kill()

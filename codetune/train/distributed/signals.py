@@ -1,25 +1,54 @@
-"""SIGTERM, as schedulers send it before they kill a job, asks the run to save and stop."""
+"""SIGTERM, as schedulers send it before they kill a job, and Ctrl-C ask the run to save and stop."""
 
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from codetune.errors import CodetuneError
+from codetune.progress import OnProgress, Progress
+
+log = logging.getLogger(__name__)
+
 
 class StopRequest:
-    is_set = False
+    def __init__(self, pass_on: Callable[[], None] = lambda: None) -> None:
+        self.is_set = self.is_ctrl_c = self._has_work = False
+        self._pass_on = pass_on
 
-    def set(self) -> None:
+    def watching(self, on_progress: OnProgress) -> OnProgress:
+        """Before the first step and after the last, Ctrl-C has nothing to save."""
+
+        def watch(progress: Progress) -> None:
+            if progress.unit == "steps":
+                self._has_work = progress.done < (progress.total or 0)
+            on_progress(progress)
+
+        return watch
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        numbers = [signal.SIGTERM] + [signal.SIGINT] * (
+            signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        is_main = threading.current_thread() is threading.main_thread()  # Only that one may handle signals.
+        usual = {number: signal.signal(number, self._handle) for number in numbers if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            if self.is_ctrl_c or not self._has_work:
+                raise KeyboardInterrupt
+            self.is_ctrl_c = True
+            log.warning("Saving a checkpoint after this step. Ctrl-C again stops at once.")
         self.is_set = True
+        self._pass_on()
 
 
-@contextmanager
-def on_sigterm(act: Callable[[], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # Only that one may handle signals.
-        yield
-        return
-    usual = signal.signal(signal.SIGTERM, lambda number, frame: act())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)
+class StoppedError(CodetuneError):
+    """The run has saved and stopped, as it was asked to."""

@@ -89,7 +89,7 @@ def _choose_attention(trials: Trials) -> Objective:
         if must_unpack
         else " with a dense mask" * (chosen is trials.own)
     )
-    log.info("Attention: %s%s.%s", chosen.name, how, reasons)
+    log.info("Attention: %s%s.%s", chosen.name, how, "" if must_unpack else reasons)
     tokens = plan.settings.batch_size * plan.inputs.seq_length
     return Objective(chosen, None, trials.device, unpack_to=tokens if must_unpack else None)
 

@@ -310,3 +310,46 @@ def test_a_pattern_joins_columns_into_one_prompt(prepare, attempt):
         assert "user\ndef f(xs):\n    pass\n\n# Reverse a list.<|im_end|>" in folder.texts()[0]
         assert trained(folder) == ["def f(xs):\n    return xs[::-1]\n" + END]
     attempt("a.parquet", *flags, "--prompt-column", "{old} x").refused("no column 'old'")
+
+
+QUOTED = json.dumps(turns("a", "b"))
+SCORED = [
+    {"score": n, "completion": {"role": "model", "parts": [text(said)]}}
+    for n, said in enumerate(["bad", "good"])
+]
+CANDIDATES = [
+    {"content": [text(said)], "preferenceLabel": label}
+    for said, label in [("bad", "non-preferred"), ("good", "preferred")]
+]
+DETAIL = {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": True}]}
+
+
+@pytest.mark.parametrize(
+    ("record", "answers"),
+    [
+        ({"prompt": "a", "response": QUOTED}, [QUOTED]),
+        ({"prompt": QUOTED, "response": "good"}, ["good"]),
+        ({"instruction": "a", "output": "good", "label": 0}, ["good"]),
+        ({"question": "a", "answer": "bad", "label": False}, []),
+        ({"prompt": "a", "completion": "bad", "label": -1}, []),
+        ({"messages": HISTORY, "response": "good"}, ["earlier", "good"]),
+        ({"messages": turns("a", "good"), "response": "good"}, ["good"]),
+        ({"messages": HISTORY, "chosen": "good"}, ["earlier", "good"]),
+        ({"messages": HISTORY, "chosen": None, "rejected": "bad"}, []),
+        ({"messages": HISTORY + GOOD, "rejected_response": "bad"}, ["good"]),
+        ({"contents": HISTORY, "completions": SCORED}, ["good"]),
+        ({"messages": [*HISTORY, {"role": "assistant", "candidates": CANDIDATES}]}, ["good"]),
+        (
+            {"chosen": "\n\nHuman: a\n\nAssistant: good", "rejected": "\n\nHuman: a\n\nAssistant: bad"},
+            ["good"],
+        ),
+        ({"prompt": HISTORY[:1], "chosen": GOOD + turns("b", "more"), "rejected": BAD}, ["good", "more"]),
+        ({"messages": [HISTORY[0], GOOD[0] | DETAIL]}, []),
+        ({"prompt": "a", "response": "bad", "image": "https://host/1"}, []),
+    ],
+)
+def test_what_a_record_trains(prepare, record, answers):
+    plain = {key: value for key, value in record.items() if key not in ("label", "image")}
+    filler = {"messages": turns("z", "z")} if "messages" in record else dict.fromkeys(plain, "z")
+    folder = prepare([record, filler] if not answers else [record], "--validation-fraction", 0)
+    assert [run for run in trained(folder) if run != "z" + END] == [answer + END for answer in answers]

@@ -27,8 +27,11 @@ _TRAINS = (
     "train",
     "training",
     "trainable",
+    "train_on_turn",
+    "learn",
+    "label",
 )
-_MASKS = ("masked", "is_demo")
+_MASKS = ("masked", "is_demo", "ignore")
 _IN_PARTS = ("train_detail", "training_detail")
 FLAGS = (*_TRAINS, *_MASKS, *_IN_PARTS, "mask")
 
@@ -57,11 +60,18 @@ def is_trained(turn: dict[str, Any], content: Any, untrained_mask: bool | None) 
     verdicts += [is_true(turn["mask"]) != untrained_mask] if "mask" in turn else []
     for key, parts in (*((key, turn.get(key)) for key in _IN_PARTS), ("content", content)):
         flagged = [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-        if len(own := {is_trained(part, None, untrained_mask) for part in flagged}) > 1:
+        own = {is_trained(part, None, untrained_mask) for part in flagged}
+        if len(own) > 1 or (key in _IN_PARTS and own == {True} and not _covers(flagged, content)):
             raise UnreadableError(f"{key!r} trains only a part of a turn")
         verdicts += own
     return all(verdicts)
 
 
+def _covers(details: list[dict[str, Any]], content: Any) -> bool:
+    """axolotl trains only the characters that its details name, the last of each included."""
+    named = sum(part.get("end_offset", -1) - part.get("begin_offset", 0) + 1 for part in details)
+    return bool(named >= len(str(content).strip()))
+
+
 def is_true(flag: Any) -> bool:
-    return str(flag).strip().lower() not in ("false", "0", "0.0", "no")
+    return str(flag).strip().lower() not in ("false", "0", "0.0", "-1", "-1.0", "no")

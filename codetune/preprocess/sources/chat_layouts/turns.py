@@ -30,6 +30,13 @@ _READ_KEYS = (*_ROLE_KEYS, *_CONTENT_KEYS, *sharegpt.FLAGS, "tool_calls", "funct
 
 def read_turns(value: Any, name: str) -> list[Message]:
     turns = [turn for record in as_list(value, name) for turn in _turns_in(record, name)]
+    if turns and isinstance(candidates := turns[-1].get("candidates"), list):  # Amazon Nova's preferences.
+        preferred = [one for one in candidates if one.get("preferenceLabel") == "preferred"]
+        last = {"role": "assistant", "content": preferred[0]["content"] if preferred else None}
+        turns = [
+            *(turn | {"weight": 0} if _speaker(turn) == "assistant" else turn for turn in turns[:-1]),
+            last,
+        ]
     masks = {
         sharegpt.is_true(turn["mask"])
         for turn in turns
@@ -194,7 +201,7 @@ def _result_text(content: Any) -> str:
         isinstance(part, dict) and part.keys() & keys and (len(without_nulls(part)) == 1 or "type" in part)
         for part in content
     ):
-        return text_of(content)
+        return "\n".join(text_of([part]) for part in content)
     return json_text(content) if isinstance(content, list | dict) else text_of(content)
 
 

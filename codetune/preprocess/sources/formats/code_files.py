@@ -15,6 +15,7 @@ from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.formats import notebooks
 from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.unchanging import UnchangingFile
 from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.preprocess.sources.walking import LocalFile
 
@@ -50,7 +51,8 @@ def _read(file: LocalFile, settings: SourceOptions) -> Document:
         document.dropped = "link"
     else:
         try:
-            _decode(Path(file.path).read_bytes(), document, settings.encoding)
+            with UnchangingFile(file.path, file.stamp) as stream:
+                _decode(stream.read(), document, settings.encoding)
         except OSError as error:
             raise CodetuneError(
                 f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude."

@@ -17,6 +17,12 @@ from codetune.preprocess.sources.unit import Chunk, in_chunks
 LONGEST_CELL = 64_000_000
 
 _LINES_ABOVE_THE_HEADER = 20
+_LINES_FOR_QUOTES = 2000
+_BARE_CELL = re.compile(r"[^\t\r\n]+")
+_CELL = re.compile(
+    r'("(?:[^"]++|"")*+(?:"(?![^\t\r\n])|(?<=\n)\Z))|([^\t\r\n]+)'
+)  # The sample may end in one.
+_NEEDS_QUOTES = re.compile(r'[\t\r\n"]')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -28,7 +34,9 @@ def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
         start = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
         if found := _find_header(start, file, settings):
             header, columns = found
-            rest = itertools.chain(start[header.line :], lines)
+            rest: Iterator[str] = itertools.chain(start[header.line :], lines)
+            if header.dialect["delimiter"] == "\t" and '"' not in start[header.line - 1]:
+                rest = _with_quotes_settled(rest, file)
             yield from in_chunks(_documents(rest, file, header, columns), columns.layout, stored.tell)
 
 
@@ -68,6 +76,36 @@ def _as_header(number: int, line: str, file: DataFile) -> _Header:
     is_spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
     return _Header(number, [name.strip() for name in next(csv.reader([line], **dialect), [])], dialect)
+
+
+def _with_quotes_settled(lines: Iterator[str], file: DataFile) -> Iterator[str]:
+    """A TSV's quotes are CSV's if a library wrote it, and text if its cells were only joined with tabs."""
+    for line in lines:
+        if '"' not in line:
+            yield line
+            continue
+        ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
+        are_text = _quotes_are_text("".join(ahead), file)
+        for own in itertools.chain(ahead, lines):
+            yield (
+                _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', own) if are_text else own
+            )
+
+
+def _quotes_are_text(sample: str, file: DataFile) -> bool:
+    """A library leaves no quote in a bare cell, and quotes a cell only for what is in it."""
+    cells = _CELL.findall(sample)
+    has_bare = any('"' in bare for _, bare in cells)
+    quoted = [inner[1:-1] for inner, _ in cells if len(inner) > 2]
+    has_needed = any(_NEEDS_QUOTES.search(inner.removeprefix('""').removesuffix('""')) for inner in quoted)
+    if has_bare != has_needed or not quoted:
+        return has_bare
+    if has_needed and not any(inner.startswith('""') for inner in quoted):
+        return False
+    raise CodetuneError(
+        f'{file.name} is ambiguous: the quotes around a cell such as "{quoted[0]:.40}" may be part of its text. '
+        "Save it as JSON Lines, or as CSV."
+    )
 
 
 def _documents(lines: Iterator[str], file: DataFile, header: _Header, columns: Columns) -> Iterator[Document]:

@@ -22,7 +22,8 @@ from codetune.preprocess.sources.unit import UNIT_BYTES, Chunk, in_chunks, prelo
 Numbered = Iterable[tuple[int, bytes | None]]  # Each record's line and text; None for one that is too large.
 
 _RECORDS_FOR_COLUMNS = 200
-_SPANS_LINES = re.compile(rb'\s*(?:\[\s*[\[\]{"n]|\{\s*\n)')
+_SPANS_LINES = re.compile(rb'\s*(?:\[\s*[\[\]{"n]|\{\s*[\r\n])')
+_LONE_CR = re.compile(rb"\r\{")
 
 
 def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
@@ -42,12 +43,14 @@ def _of_lines(
     text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceOptions
 ) -> Iterator[Chunk]:
     columns, line, reported = None, 1, 0
-    offset = text.tell() if file.is_plain else 0
-    for block, skipped in _blocks(text, longest):
+    ends_by_cr = _LONE_CR.search(text.peek(1))
+    is_plain = file.is_plain and not ends_by_cr
+    offset = text.tell() if is_plain else 0
+    for block, skipped in _blocks(_AnyNewline(text) if ends_by_cr else text, longest):
         size, reported = stored.tell() - reported, stored.tell()
         if block and not block.isspace():
             columns = columns or _columns(_lines(block, 1), file, settings)
-            if file.is_plain:
+            if is_plain:
                 yield Chunk(
                     partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
                 )
@@ -59,7 +62,18 @@ def _of_lines(
             line += 1
 
 
-def _blocks(stream: io.BufferedReader, longest_line: int) -> Iterator[tuple[bytes, int]]:
+class _AnyNewline:
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._text = io.TextIOWrapper(stream, "latin-1")
+
+    def read(self, size: int) -> bytes:
+        return self._text.read(size).encode("latin-1")
+
+    def readline(self, size: int) -> bytes:
+        return self._text.readline(size).encode("latin-1")
+
+
+def _blocks(stream: io.BufferedReader | _AnyNewline, longest_line: int) -> Iterator[tuple[bytes, int]]:
     """Runs of whole lines, each with the size of an overlong line after it that was passed over unread, or 0."""
     while block := stream.read(UNIT_BYTES):
         rest, skipped = stream.readline(longest_line), 0
@@ -73,7 +87,7 @@ def _blocks(stream: io.BufferedReader, longest_line: int) -> Iterator[tuple[byte
 
 
 def _lines(block: bytes, first: int) -> Numbered:
-    lines = block.split(b"\n" if b"\n" in block else b"\r")
+    lines = block.splitlines() if b"\r" in block else block.split(b"\n")
     return ((number, line) for number, line in enumerate(lines, first) if line and not line.isspace())
 
 
@@ -91,6 +105,11 @@ def _record(text: bytes) -> dict[str, Any] | None:
 def _columns(numbered: Numbered, file: DataFile, settings: SourceOptions) -> Columns:
     parsed = filter(None, (_record(text) for _, text in numbered if text))
     records = list(itertools.islice(parsed, _RECORDS_FOR_COLUMNS))
+    if len(records) == 1 and _is_whole_table(records[0]):
+        raise CodetuneError(
+            f"{file.name} holds a whole table in one object. Save a record on each line, "
+            "in pandas with to_json(orient='records', lines=True)."
+        )
     if names := dict.fromkeys(name for record in records for name in record):
         lists = {name for record in records for name, value in record.items() if isinstance(value, list)}
         return find_columns(map(str, names), file.name, settings, lists)
@@ -98,6 +117,14 @@ def _columns(numbered: Numbered, file: DataFile, settings: SourceOptions) -> Col
         f"{file.name} does not start with JSON objects, one on each line or in an array. "
         "Check how it was saved, and its --encoding."
     )
+
+
+def _is_whole_table(record: dict[str, Any]) -> bool:
+    """By column, which is pandas' default, by index, or with the rows under `data`."""
+    inner = [value for value in record.values() if isinstance(value, dict)]
+    if inner and len(inner) == len(record):
+        return any(all(key.isdigit() for key in keys) for keys in (record, inner[0]))
+    return "data" in record and not record.keys().isdisjoint(("columns", "schema"))
 
 
 def _read_range(

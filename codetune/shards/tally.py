@@ -1,0 +1,76 @@
+"""The ledger's totals, from which a manifest is made and by which it is checked."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from codetune.shards.ledger import tokens_of
+from codetune.shards.manifest import SPLITS, UNKNOWN_LANGUAGE, Manifest
+
+_AMOUNTS = ("documents", "characters", "source_bytes", "tokens")
+# A setting that is off, and what no document can then have had done to it.
+_CHANGES = {"spy": "spy", "fim_rate": "fim"}
+
+
+@dataclass
+class Tally:
+    """The totals of some of the ledger's rows."""
+
+    dropped: Counter[str] = field(default_factory=Counter)
+    changed: Counter[str] = field(default_factory=Counter)
+    licenses: Counter[str] = field(default_factory=Counter)
+    languages: Counter[str] = field(default_factory=Counter)  # Tokens.
+    amounts: Counter[tuple[str, str]] = field(default_factory=Counter)  # By split and the name of the amount.
+
+    def count(self, ledger: pa.Table) -> None:
+        kept = ledger.filter(pc.is_null(ledger["dropped"]))
+        self.dropped.update(_counts(ledger["dropped"].drop_null()))
+        self.changed.update(_counts(pc.list_flatten(kept["changes"])))
+        for names, count in _counts(pc.binary_join(kept["licenses"], ", ")).items():
+            self.licenses[names or "not stated"] += count
+        sizes = kept.select(["split", "language", "characters", "source_bytes"])
+        sizes = sizes.append_column("tokens", [tokens_of(kept)]).append_column(
+            "documents", pa.repeat(1, len(kept))
+        )
+        groups = sizes.group_by(["split", "language"], use_threads=False)
+        for row in groups.aggregate([(name, "sum") for name in _AMOUNTS]).to_pylist():
+            self.languages[row["language"] or UNKNOWN_LANGUAGE] += row["tokens_sum"]
+            self.amounts.update({(row["split"], name): row[f"{name}_sum"] for name in _AMOUNTS})
+
+    def add(self, other: "Tally") -> None:
+        for name, counter in vars(self).items():
+            counter.update(getattr(other, name))
+
+    def contradicted(self, manifest: Manifest) -> str | None:
+        """A field of `manifest` that the whole ledger shows to be wrong."""
+        settings, documents = manifest.settings, manifest.documents
+        # Only --no-require-syntax keeps Python that has no SPy.
+        lacks_spy = (
+            self.languages["python"]
+            and not self.changed["spy"]
+            and settings.get("require_syntax") is not False
+        )
+        wrong = {
+            "documents.dropped": Counter(documents.dropped) != self.dropped,
+            "documents.changed": Counter(documents.changed) != self.changed,
+            "documents.kept": documents.kept != sum(self.amounts[split, "documents"] for split in SPLITS),
+            "languages": manifest.languages and Counter(manifest.languages) != self.languages,
+            "settings.seq_length": settings.get("seq_length", manifest.seq_length) != manifest.seq_length,
+        }
+        for split in SPLITS:
+            for name in _AMOUNTS:
+                wrong[f"splits.{split}.{name}"] = (
+                    getattr(manifest.splits[split], name) != self.amounts[split, name]
+                )
+        for name, change in _CHANGES.items():
+            wrong[f"settings.{name}"] = self.changed[change] and not settings.get(name)
+        if manifest.kind == "code" and settings.get("spy") and lacks_spy:
+            return "settings.spy"
+        return next((name for name, is_wrong in wrong.items() if is_wrong), None)
+
+
+def _counts(values: Any) -> dict[str, int]:
+    return {row["values"]: row["counts"] for row in pc.value_counts(values).to_pylist()}

@@ -1,0 +1,42 @@
+"""Names the cause and the cure when a run is out of memory or of disk."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from codetune.errors import CodetuneError
+from codetune.train.plan import TrainPlan
+from codetune.units import size_text
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# torch.save keeps the cause to itself, and libraries in Rust give it only in their text.
+_TORCH_WRITE = re.compile(r"inline_container\.cc|PytorchStreamWriter|basic_ios::clear")
+_RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
+
+
+@contextmanager
+def explaining_failures(plan: TrainPlan) -> Iterator[None]:
+    try:
+        yield
+    except CodetuneError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise CodetuneError(
+                f"Out of memory on {plan.hardware.describe()}. Try a lower --batch-size, --gradient-checkpointing, "
+                "--zero 3 with --offload, --lora-rank, or shards with a shorter --seq-length."
+            ) from error
+        found = _RUST_ERRNO.search(str(error))
+        number = int(found[1]) if found else getattr(error, "errno", None)
+        if (out := plan.settings.out).exists() and (number in _NO_ROOM or _TORCH_WRITE.search(str(error))):
+            cause = os.strerror(number) if number else "the disk or its quota is full"
+            raise CodetuneError(
+                f"A write failed: {cause}. {out} has {size_text(shutil.disk_usage(out).free)} free. "
+                "Make room, then carry on with --resume."
+            ) from error
+        raise
