@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,13 @@ def written_whole(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with written_whole(path) as temporary:
         temporary.write_bytes(text.encode())
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors writes for the owner alone. A new folder's mode shows the umask."""
+    for path in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # Some file systems have no modes.
+            path.chmod(folder.stat().st_mode & 0o666)
 
 
 @contextmanager

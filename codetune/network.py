@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CREDENTIAL = re.compile(r"(?<=://)[^/]*@|\?.*|[#;][^/]*=.*|#[^/]*$", re.DOTALL)  # A key may hold c#/.
+_CREDENTIAL = re.compile(r"(?<=://)[^/]*@|\?.*|#.*=.*", re.DOTALL)  # In a store, a key may hold # or ;.
+_AFTER_THE_PATH = re.compile(r"#.*|;[^/]*=.*", re.DOTALL)
 _NO_CREDENTIALS = re.compile(
     r"(?:No|Partial)CredentialsError|CredentialRetrievalError|ProfileNotFound|\w*(?:SSO|TokenRetrieval)\w*"
 )
@@ -32,7 +33,8 @@ def is_web_url(name: str) -> bool:
 
 def redact_url(name: str) -> str:
     """A URL without the parts that may hold a credential."""
-    return _CREDENTIAL.sub("", name) if is_url(name) else name
+    name = _CREDENTIAL.sub("", name) if is_url(name) else name
+    return _AFTER_THE_PATH.sub("", name) if is_web_url(name) else name
 
 
 def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:

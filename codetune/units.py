@@ -1,5 +1,6 @@
 """Parses and formats counts, sizes and durations."""
 
+import re
 from decimal import Decimal
 
 _MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
@@ -15,6 +16,13 @@ def parse_count(text: str) -> int:
     except ArithmeticError:
         pass
     raise ValueError(f"{text!r} is not a whole number such as 1500, 500M or 2B.")
+
+
+def parse_size(text: str) -> int:
+    """Reads 24GB, 24 GiB, 16000MB or 24, which counts as GB."""
+    if not (found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([MGT])(I?)B?)?", text.strip().upper())):
+        raise ValueError(f"{text!r} is not a size such as 24GB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** (" KMGT".index(found[2] or "G")))
 
 
 def size_text(size: float) -> str:

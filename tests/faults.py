@@ -41,8 +41,9 @@ JOBS = [
     f"{PREPARE} --dataset code.jsonl --out out --dedup near --packing concat --overwrite",
     "remove shards --repo a/2 --out out --overwrite",
     f"{PREPARE} --dataset code.jsonl --out out --fim-rate 0.5",
-    f"{TRAIN} --lora-rank 2 --keep-best --eval-every 2",
+    f"{PREPARE} --dataset pairs.jsonl --out out --packing none",
 ]
+JOBS += [f"{job} --lora-rank 2 --keep-best --eval-every 2" if job == TRAIN else job for job in JOBS]
 FAULTS = ("kill", "kill in a write", "failed write")
 OPERATIONS = ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
 
@@ -114,16 +115,11 @@ def damage(chance):
 
 def advised(command, message):
     """Does as the message says, and returns the next command."""
-    if "--overwrite in place of --resume" in message:
+    if "--overwrite in place of --resume" in message and "no whole checkpoint" in message:
         return command.replace("--resume", "--overwrite")
-    if "Pass --overwrite" in message:
-        return f"{command} --overwrite"
-    if "Mend or remove it" in message:
-        Path("out/metrics.jsonl").unlink()
-    elif "Delete the folder" in message:
-        shutil.rmtree("out")
-    else:
-        raise AssertionError(f"No advice that could be followed: {message}")
+    assert "metrics.jsonl is damaged" in message, f"This should have finished: {message}"
+    assert "Mend or remove it" in message
+    Path("out/metrics.jsonl").unlink()
     return command
 
 
@@ -139,26 +135,39 @@ def is_finished():
     return Path("out/manifest.json").exists()
 
 
-def trial(seed, command, expected, operations):
-    """Up to three faults. Returns how it ended."""
-    chance, is_damaged, ending = random.Random(seed), False, "finished"
+def start_afresh(command):
     shutil.rmtree("out", ignore_errors=True)
-    for _ in range(chance.randint(1, 3)):
+    if "--overwrite" in command:
+        shutil.copytree("other", "out")
+
+
+def trial(seed, command, expected, operations):
+    """One to three faults that strike. Returns how it ended."""
+    chance, is_damaged, ending = random.Random(seed), False, "finished"
+    struck, wanted = 0, chance.randint(1, 3)
+    while struck < wanted:
+        if not struck:
+            start_afresh(command)
         fault = chance.choice(FAULTS)
         code, printed = run(command, fault, chance.randint(1, operations), int(2 ** chance.uniform(0, 16)))
         assert "Traceback" not in printed, printed
         assert "--debug" not in printed, printed
         if code == 0:
-            break
+            assert result(command) == expected, "A fault that did not stop the run changed its result."
+            if struck:
+                break
+            continue
+        struck += 1
         if chance.random() < 0.6 and not is_finished():  # A finished folder is `verify`'s business.
             is_damaged = True
             for _ in range(chance.randint(1, 3)):
                 damage(chance)
+    advice = 0
     while code:
         code, printed = run(command)
         if code:
             assert is_damaged, printed
-            assert ending == "finished", printed
+            assert (advice := advice + 1) <= 2, printed
             command, ending = advised(command, printed), "finished after advice"
     files = result(command)
     assert files == expected, [
@@ -180,11 +189,12 @@ def make_inputs():
 def main(trials, first=0):
     assert forked(make_inputs)[0] == 0
     assert run(f"{PREPARE} --dataset code.jsonl --out shards")[0] == 0
+    assert run(f"{PREPARE} --dataset pairs.jsonl --out other --seed 1")[0] == 0
     unbroken, counts = {}, Counter()
     for seed in range(first, first + trials):
         command = JOBS[seed % len(JOBS)]
         if command not in unbroken:
-            shutil.rmtree("out", ignore_errors=True)
+            start_afresh(command)
             code, printed = run(command)
             assert code == 0, printed
             unbroken[command] = result(command), int(printed.split()[-1])

@@ -192,3 +192,9 @@ def test_the_minicpm_example(shell):
     assert folder.texts()[0] == "<用户>Give 2.<AI>x = 2\n"
     assert [folder.manifest["splits"][name]["documents"] for name in ("train", "validation")] == [8, 4]
     assert "<用户>" in (run.final / "chat_template.jinja").read_text()
+
+
+def test_the_table_of_cards_is_the_estimators():
+    from benchmarks.memory import table
+
+    assert table() in PAGES["training.md"]

@@ -78,6 +78,7 @@ def test_damaged_unfinished_work_is_done_again(attempt, prepare, monkeypatch, sm
         (False, "settings.spy", True),
         (True, "splits.validation.source_bytes", 1),
         (True, "documents.changed", {}),
+        (True, "settings.packing", "none"),
     ],
 )
 def test_a_manifest_that_its_ledger_contradicts_is_refused(codetune, make_shards, spied, place, value):
@@ -123,6 +124,15 @@ def test_a_tsv_keeps_its_quotes_however_it_was_written(prepare, attempt):
         assert answers(prepare(name)) == CELLS
     Path("either.tsv").write_text(f"prompt\tresponse\nDo.\t{CELLS[0]}\n")
     attempt("either.tsv", "--overwrite").refused("ambiguous", "JSON Lines")
+    assert answers(prepare(Path("either.tsv").rename("either.csv"))) == ['"Adds."']
+    Path("excel.tsv").write_text('prompt\tresponse\nDo.\t"add(a, b)"\nDo.\tprint("a")\n')
+    assert answers(prepare("excel.tsv")) == ["add(a, b)", 'print("a")']
+
+
+def test_python_that_spy_leaves_as_it_is_verifies(prepare, codetune):
+    codetune(
+        "verify", prepare([{"content": "# Note\n", "path": "a.py"}, {"content": "int a;", "path": "a.c"}])
+    ).ok()
 
 
 @pytest.mark.parametrize(
@@ -135,7 +145,7 @@ def test_records_are_found_under_an_added_txt_and_between_crs(prepare, small_uni
     assert folder.ledger[-1]["location"] == f"{name}:{len(TEXTS)}"
 
 
-@pytest.mark.parametrize("name", ["pairs.txt", "pairs.jsonl.bak", "pairs"])
+@pytest.mark.parametrize("name", ["pairs.txt", "pairs.jsonl.bak", "pairs.jsonl.1", "pairs"])
 def test_records_under_another_name_are_not_taken_for_code(attempt, name):
     attempt(tiny.write_jsonl(name, [{"prompt": "a", "response": "b"}] * 2)).refused(".jsonl")
 
@@ -147,10 +157,10 @@ def test_a_table_in_one_object_names_the_cure(attempt, orient, indent):
     attempt("a.json").refused("orient='records'")
 
 
-@pytest.mark.parametrize("secret", ["#access_token=S3", "?a=S3", ";jsessionid=S3", "#a=S3/b", "#S3"])
+@pytest.mark.parametrize("secret", ["#access_token=S3", "?a=S3", ";jsessionid=S3", "#/a=S3/b", "#S3"])
 def test_a_url_is_recorded_without_its_credentials(secret):
     assert redact_url(f"https://me:S3@host/a.jsonl{secret}") == "https://host/a.jsonl"
-    assert redact_url("s3://team/c#/a.jsonl") == "s3://team/c#/a.jsonl"
+    assert redact_url("s3://team/c#/v;a.jsonl") == "s3://team/c#/v;a.jsonl"
 
 
 def test_missing_aws_credentials_are_named(attempt, codetune, s3, monkeypatch):

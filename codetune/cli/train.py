@@ -25,6 +25,8 @@ def command(settings: TrainSettings, json: Json = False) -> None:
         print(dumps(dataclasses.asdict(result), indent=2, default=str))
         return
     print_facts(_facts(result))
+    if result.ways_to_fit:
+        print("\nEach of these would fit:", *result.ways_to_fit, sep="\n  ")
     if result.final:
         converses = (read_traits(result.final) or ModelTraits()).chat
         prompt = "Write a function that adds two numbers." if converses else "def main():"
@@ -47,6 +49,9 @@ def _facts(result: TrainResult) -> list[tuple[str, object]]:
     ]
     if result.memory_per_device:
         facts.append(("Memory per device", f"about {size_text(result.memory_per_device)}"))
+        facts.append(("Learning rate", f"{result.learning_rate:g}"))
+    if result.fits is not None:
+        facts.append(("Verdict", "It fits." if result.fits else "It does not fit."))
     if result.eval_loss is not None:
         before = f"{result.eval_loss_before:.4f} -> " if result.eval_loss_before is not None else ""
         facts.append(("Validation loss", f"{before}{result.eval_loss:.4f}"))

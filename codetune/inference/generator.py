@@ -53,10 +53,6 @@ class Generator:
     @functools.cached_property
     def model(self) -> Any:
         """Loaded on first use, so that a wrong prompt is told at once."""
-        if (self.files.folder / "adapter_config.json").exists():
-            raise CodetuneError(
-                f"{self.files.id} holds only a LoRA adapter. Pass the run's final/ as --model."
-            )
         if torch.cuda.is_available() and has_native_bf16(gpu=True):
             model = self._load(torch.bfloat16)
             with torch.no_grad():
@@ -69,8 +65,10 @@ class Generator:
 
     def _load(self, dtype: torch.dtype) -> Any:
         disable_progress_bar()
-        model: Any = load_pretrained(self.files, dtype=dtype, trust_remote_code=self._trust_remote_code)
-        return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        place = {"device_map": {"": 0}} if torch.cuda.is_available() else {}
+        return load_pretrained(
+            self.files, True, dtype=dtype, trust_remote_code=self._trust_remote_code, **place
+        ).eval()
 
     @functools.cached_property
     def idioms(self) -> dict[str, int]:

@@ -1,8 +1,9 @@
 """Finds a model's small files, in a folder, in an earlier run or on the Hub. Weights are not fetched here."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
@@ -11,6 +12,7 @@ from codetune.models.traits import TRAITS
 from codetune.network import is_url, limit_hub_waits, redact_url
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
+_ADAPTER = "adapter_config.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _SMALL_FILES = [
     *FILES,
@@ -19,6 +21,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "generation_config.json",
     TRAITS,
+    _ADAPTER,
     *PROCESSOR_FILES,
 ]
 _OLDER_FILES = [*OLDER_FILES, "merges.txt", "added_tokens.json"]
@@ -30,19 +33,40 @@ class ModelFiles:
     revision: str | None
     folder: Path
     stands_for: dict[str, str] = field(default_factory=dict)  # Of a shard folder's added tokens.
+    base: "ModelFiles | None" = (
+        None  # Of an adapter. `folder` is then the base's if the adapter has no tokenizer.
+    )
+    adapter: Path | None = None
+
+    @property
+    def weights(self) -> Path:
+        return self.adapter or self.folder
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return read_json((self.base or self).folder / "config.json")
+
+    @property
+    def quantization(self) -> str | None:
+        stored = self.config.get("quantization_config") or {}
+        return str(stored.get("quant_method") or "bitsandbytes") if stored else None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it stays so once it is loaded."""
+        return self.quantization == "bitsandbytes"
 
     @property
     def context(self) -> int | None:
         """The most positions that the model was made for, if it says."""
-        config = read_json(self.folder / "config.json")
-        config = config.get("text_config", config)
+        config = self.config.get("text_config", self.config)
         names = ("max_position_embeddings", "n_positions", "max_seq_len")
         return next((config[name] for name in names if isinstance(config.get(name), int)), None)
 
     @property
     def stops(self) -> list[int]:
         """The ids at which its own settings end a generation."""
-        own = read_json(self.folder / "generation_config.json").get("eos_token_id")
+        own = read_json((self.base or self).folder / "generation_config.json").get("eos_token_id")
         return own if isinstance(own, list) else [] if own is None else [own]
 
 
@@ -57,7 +81,24 @@ def is_shard_folder(name: str) -> bool:
 
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:
-    """`name` is a model folder, a run's --out folder or a Hub id."""
+    """`name` is a model folder, a LoRA adapter, a run's --out folder or a Hub id."""
+    files = _find(name, revision)
+    if (files.folder / "config.json").exists() or not (adapter := read_json(files.folder / _ADAPTER)):
+        return files
+    if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
+        raise CodetuneError(
+            f"{name} is not a LoRA adapter that names its base. Merge it with peft, and pass that."
+        )
+    try:
+        base = _find(str(adapter["base_model_name_or_path"]), adapter.get("revision"))
+    except CodetuneError as error:
+        raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
+    own = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
+    has_tokenizer = any((own / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
+    return replace(files, folder=own if has_tokenizer else base.folder, base=base, adapter=own)
+
+
+def _find(name: str, revision: str | None) -> ModelFiles:
     if is_shard_folder(name):
         raise CodetuneError(
             f"{redact_url(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, "

@@ -8,11 +8,16 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
-from transformers.utils.quantization_config import Mxfp4Config
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from codetune.errors import CodetuneError, first_line
-from codetune.files import read_json
+from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.models.files import ModelFiles
+from codetune.models.quantization import compute_in, dequantized, require_bitsandbytes
+
+UNPACKED: dict[str | None, Any] = {
+    "mxfp4": Mxfp4Config,
+    "fp8": FineGrainedFP8Config,
+}  # As gpt-oss; as Ministral 3.
 
 
 def auto_class(config: dict[str, Any]) -> Any:
@@ -24,11 +29,31 @@ def auto_class(config: dict[str, Any]) -> Any:
     return AutoModelForImageTextToText if is_wrapper and "text_config" in config else AutoModelForCausalLM
 
 
-def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
-    config = read_json(files.folder / "config.json")
-    if (config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
-        # gpt-oss. On a GPU it would stay packed, which cannot be trained, and run a kernel from the Hub.
-        options["quantization_config"] = Mxfp4Config(dequantize=True)
+def load_pretrained(files: ModelFiles, merge: bool = True, **options: Any) -> Any:
+    """Without `merge`, an adapter gives only its base, with the adapter's rows in the embeddings."""
+    if not files.base:
+        return _load_whole(files, **options)
+    from codetune.models.adapters import with_adapter, with_rows_of_adapter
+
+    model = _load_whole(files.base, **options)
+    if not merge:
+        return with_rows_of_adapter(model, files)
+    merged = with_adapter(dequantized(model) if files.is_quantized else model, files).merge_and_unload()
+    vars(merged).pop("peft_config", None)
+    return merged.requires_grad_(True)
+
+
+def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
+    config = files.config
+    if files.quantization in UNPACKED:
+        # On a GPU it would stay packed, which cannot be trained, and run a kernel from the Hub.
+        if "quantization_config" in options:
+            raise UsageError(
+                f"{files.id} is stored in {files.quantization}, and is unpacked. Leave out --quantize."
+            )
+        options["quantization_config"] = UNPACKED[files.quantization](dequantize=True)
+    if files.is_quantized:
+        require_bitsandbytes()
     try:
         loaded: Any = auto_class(
             config
@@ -46,9 +71,10 @@ def load_pretrained(files: ModelFiles, **options: Any) -> PreTrainedModel:
             f"{files.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
             "Pass a whole causal language model as --model."
         )
-    model = (
-        loaded[0].to(options["dtype"]) if "quantization_config" in options else loaded[0]
-    )  # It unpacks to bf16.
+    model, dtype = loaded[0], options["dtype"]
+    if dtype != "auto":
+        model = model.to(dtype) if files.quantization in UNPACKED else model  # It unpacks to bf16.
+        compute_in(model, dtype)
     return cast(PreTrainedModel, model)
 
 

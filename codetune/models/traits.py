@@ -1,6 +1,7 @@
-"""codetune.json, in a model's folder: whether the model expects SPy, and chat prompts."""
+"""codetune.json, in a model's folder: whether the model expects SPy and chat prompts, and what it was trained on."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from codetune.errors import CodetuneError
 from codetune.files import read_json, write_text
 
 TRAITS = "codetune.json"
+_FINGERPRINT = "[0-9a-f]{64}"
 
 
 @dataclass(frozen=True)
 class ModelTraits:
     spy: bool = False
     chat: bool = False
+    shards: tuple[str, ...] = ()  # Fingerprints, also of earlier runs.
 
 
 def read_traits(folder: Path) -> ModelTraits | None:
@@ -22,7 +25,15 @@ def read_traits(folder: Path) -> ModelTraits | None:
         values = read_json(folder / TRAITS)
     except (ValueError, TypeError) as error:
         raise CodetuneError(f"{folder / TRAITS} is damaged ({error}). Get it again.") from error
-    return ModelTraits(bool(values.get("spy")), bool(values.get("chat"))) if values else None
+    shards = tuple(re.findall(_FINGERPRINT, str(values.get("shards"))))
+    return ModelTraits(bool(values.get("spy")), bool(values.get("chat")), shards) if values else None
+
+
+def trained_shards(folder: Path) -> tuple[str, ...]:
+    """An older model has them only in its card."""
+    if (traits := read_traits(folder)) and not traits.shards and (folder / "README.md").exists():
+        return tuple(re.findall(f"`({_FINGERPRINT})`", (folder / "README.md").read_text(errors="replace")))
+    return traits.shards if traits else ()
 
 
 def write_traits(folder: Path, traits: ModelTraits) -> None:

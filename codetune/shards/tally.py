@@ -31,6 +31,7 @@ class Tally:
         self.changed.update(_counts(pc.list_flatten(kept["changes"])))
         for names, count in _counts(pc.binary_join(kept["licenses"], ", ")).items():
             self.licenses[names or "not stated"] += count
+        self.amounts["", "pieces"] += len(pc.list_flatten(kept["pieces"]))
         sizes = kept.select(["split", "language", "characters", "source_bytes"])
         sizes = sizes.append_column("tokens", [tokens_of(kept)]).append_column(
             "documents", pa.repeat(1, len(kept))
@@ -47,17 +48,13 @@ class Tally:
     def contradicted(self, manifest: Manifest) -> str | None:
         """A field of `manifest` that the whole ledger shows to be wrong."""
         settings, documents = manifest.settings, manifest.documents
-        # Only --no-require-syntax keeps Python that has no SPy.
-        lacks_spy = (
-            self.languages["python"]
-            and not self.changed["spy"]
-            and settings.get("require_syntax") is not False
-        )
+        rows = sum(split.rows for split in manifest.splits.values())
         wrong = {
             "documents.dropped": Counter(documents.dropped) != self.dropped,
             "documents.changed": Counter(documents.changed) != self.changed,
             "documents.kept": documents.kept != sum(self.amounts[split, "documents"] for split in SPLITS),
             "languages": manifest.languages and Counter(manifest.languages) != self.languages,
+            "settings.packing": settings.get("packing") == "none" and self.amounts["", "pieces"] != rows,
             "settings.seq_length": settings.get("seq_length", manifest.seq_length) != manifest.seq_length,
         }
         for split in SPLITS:
@@ -67,8 +64,6 @@ class Tally:
                 )
         for name, change in _CHANGES.items():
             wrong[f"settings.{name}"] = self.changed[change] and not settings.get(name)
-        if manifest.kind == "code" and settings.get("spy") and lacks_spy:
-            return "settings.spy"
         return next((name for name, is_wrong in wrong.items() if is_wrong), None)
 
 

@@ -154,6 +154,10 @@ def checked_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
         raise CodetuneError(
             f"{folder / 'tokenizer'} is not the tokenizer that the manifest names. Get it again."
         )
+    if manifest.kind == "code" and manifest.settings.get("spy") and "<block_start>" not in tokenizer.ids:
+        raise CodetuneError(
+            f"{folder / MANIFEST} has been edited: settings.spy is on, and the tokenizer has no SPy. Get it again."
+        )
     return tokenizer
 
 

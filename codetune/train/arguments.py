@@ -97,7 +97,7 @@ def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> Tra
     try:
         arguments = TrainingArguments(
             output_dir=str(settings.out),
-            per_device_train_batch_size=settings.batch_size,
+            per_device_train_batch_size=plan.batch_size,
             gradient_accumulation_steps=plan.accumulation,
             max_steps=plan.steps,
             learning_rate=settings.peak_learning_rate,
@@ -109,7 +109,7 @@ def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> Tra
             fp16=hardware.precision == "fp16",
             use_cpu=not hardware.gpu,
             deepspeed=deepspeed,
-            activation_checkpointing=settings.gradient_checkpointing,
+            activation_checkpointing=plan.checkpointing,
             report_to=reporters(settings.report_to),
             run_name=settings.run_name,
             # ShardTrainer checks every step, and decides itself when to log, evaluate and save.

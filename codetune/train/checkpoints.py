@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from codetune.errors import CodetuneError
-from codetune.files import PARTIAL, read_json, write_text
+from codetune.files import PARTIAL, follow_umask, read_json, write_text
 from codetune.models.runs import (
     FINAL,
     METRICS,
@@ -32,6 +32,7 @@ _CHECKSUMS = "codetune_checksums.json"
 
 
 def seal(checkpoint: Path, state: RunState) -> None:
+    follow_umask(checkpoint)
     files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file()]
     for path in files:
         with path.open("rb+") as file:
@@ -91,7 +92,7 @@ def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
             log.warning("%s is passed over, since the best checkpoint before it is damaged.", path)
         else:
             return path, state
-    log.info("%s has no whole checkpoint, so the run starts at step 0.", settings.out)
+    log.info("%s has no whole checkpoint to resume from.", settings.out)
     return None
 
 
@@ -110,10 +111,11 @@ def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
 
 def check_same_run(checkpoint: Path, before: RunState, now: RunState, settings: TrainSettings) -> None:
     earlier = dict(before.identity)
-    if (
-        not earlier.get("revision") and not now.identity["revision"]
-    ):  # A folder may move: its weights name it.
-        earlier |= {"model": now.identity["model"], "base": earlier.get("base") or now.identity["base"]}
+    if not earlier.get("revision") and not now.identity["revision"]:
+        earlier["base"] = earlier.get("base") or now.identity["base"]  # Older runs have it only with LoRA.
+    if _has_moved(earlier, now.identity):
+        earlier["model"] = now.identity["model"]
+    earlier["config"] = now.identity["config"]  # In its own place, a model's settings may be mended.
     if change := first_change(earlier, now.identity, settings):
         unnamed = {
             "shards": "other --shards",
@@ -132,6 +134,13 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState, settings: 
         log.warning(
             "The run had %d steps and now has %d, so the rate follows a new curve.", before.steps, now.steps
         )
+
+
+def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """An older run knows its local model only by the folder's name."""
+    old, new = Path(str(before.get("model"))), Path(now["model"])
+    is_same = before["config"] == now["config"] if "config" in before else old.name == new.name
+    return is_same and old.is_absolute() and new.is_absolute() and not (old / "config.json").exists()
 
 
 def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState] | None) -> list[Path]:

@@ -122,19 +122,33 @@ def trainable_token_rows(model: Any) -> list[Any]:
     )
 
 
-def keep_token_ids_on_device(layer: Any) -> None:
-    """peft copies them from a list at each call, which waits for the device."""
+def write_rows_in_place(layer: Any) -> None:
+    """peft copies the whole matrix to put the trained rows in, and their ids from a list, which waits for the device.
+
+    The frozen matrix's own rows there are never read, so they are overwritten instead.
+    """
     _required(layer, "get_merged_weights", "peft")
     ids = _required(layer, "token_indices", "peft")["default"]
     on_device = functools.cache(lambda device: torch.tensor(ids, device=device))
 
-    def merged(active_adapters: Any) -> Any:
-        weight = layer.base_layer.weight
-        return weight.index_copy(
-            0, on_device(weight.device), layer.trainable_tokens_delta["default"].to(weight)
-        )
+    def parts() -> tuple[Any, Any, Any]:
+        weight, rows = layer.base_layer.weight, layer.trainable_tokens_delta["default"]
+        weight.data.index_copy_(0, on_device(weight.device), rows.detach().to(weight))
+        return weight, on_device(weight.device), rows
 
-    layer.get_merged_weights = merged
+    layer.weight_ids_and_rows = parts
+    layer.get_merged_weights = lambda active_adapters: _WithRows.apply(*parts())  # type: ignore[no-untyped-call]
+
+
+class _WithRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, weight: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        context.ids = ids
+        return weight.data
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor]:
+        return None, None, gradient.index_select(0, context.ids)
 
 
 # DeepSpeed

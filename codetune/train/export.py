@@ -10,12 +10,12 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from codetune.files import PARTIAL, read_json, write_text
+from codetune.files import PARTIAL, follow_umask, read_json, write_text
 from codetune.markdown import code, table
 from codetune.models.files import PROCESSOR_FILES
 from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
-from codetune.models.traits import ModelTraits, read_traits, write_traits
+from codetune.models.traits import ModelTraits, read_traits, trained_shards, write_traits
 from codetune.train.data.inputs import Inputs
 from codetune.train.plan import TrainPlan
 
@@ -35,10 +35,11 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     folder = final.with_name(FINAL + PARTIAL)
     folder.mkdir()
     if plan.settings.lora_rank:
-        from codetune.train.model.lora import save_merged
+        from codetune.train.model.merging import save_merged
 
         unset_hf_deepspeed_config()  # Or loading the base model would wait for the other ranks to share it.
         save_merged(checkpoint, folder, plan.settings, plan.inputs)
+        _copy_adapter(checkpoint, folder / "adapter", plan)
     else:
         for file in (file for pattern in _MODEL_FILES for file in checkpoint.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
@@ -47,9 +48,23 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     _copy_processor(folder, plan.inputs)
     _check_tokenizer(folder, plan.inputs)
     write_text(folder / "README.md", _model_card(plan, run, evaluation))
+    follow_umask(folder)
     if final.exists():
         shutil.rmtree(final.rename(final.with_name(f"{FINAL}-old{PARTIAL}")))
     return folder.rename(final)
+
+
+def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan) -> None:
+    """With the tokenizer, by which peft grows the base's embeddings."""
+    write_companions(folder, plan)
+    shutil.copyfile(checkpoint / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+    base = plan.inputs.model.base or plan.inputs.model  # It may have moved since the checkpoint.
+    config = read_json(checkpoint / "adapter_config.json") | {
+        "base_model_name_or_path": base.id,
+        "revision": base.revision,
+    }
+    config["target_modules"] = sorted(own) if isinstance(own := config["target_modules"], list) else own
+    write_text(folder / "adapter_config.json", json.dumps(config, indent=2) + "\n")
 
 
 def write_companions(folder: Path, plan: TrainPlan) -> None:
@@ -66,7 +81,12 @@ def _traits(plan: TrainPlan) -> ModelTraits:
     return ModelTraits(
         spy=any(manifest.holds_spy for manifest, _ in code) if code else before.spy,
         chat=2 * sum(tokens for _, tokens in code) <= sum(plan.tokens_per_epoch),
+        shards=tuple(dict.fromkeys([*_earlier_shards(plan), *plan.identity()["shards"]])),
     )
+
+
+def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:
+    return () if plan.settings.from_scratch else trained_shards(plan.inputs.model.folder)
 
 
 def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
@@ -83,7 +103,7 @@ def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
 
 def _copy_processor(folder: Path, inputs: Inputs) -> None:
     """A model that also takes pictures does not load elsewhere without these, nor without its tokens' names."""
-    source = inputs.model.folder
+    source = (inputs.model.base or inputs.model).folder
     names = [name for name in PROCESSOR_FILES if (source / name).exists()]
     if not names or "text_config" not in read_json(folder / "config.json"):
         return
@@ -137,11 +157,12 @@ def _model_card(plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> s
         )
         for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     ]
+    data += [("An earlier run's", "", "", f"`{fingerprint}`") for fingerprint in _earlier_shards(plan)]
     facts: dict[str, Any] = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
     facts |= {
         key: value
         for key, value in (evaluation | run.identity).items()
-        if key not in ("step", "shards", "model", "base", "text_only")
+        if key not in ("step", "shards", "model", "base", "config", "text_only")
     }
     start = "with the architecture of" if plan.settings.from_scratch else "from"
     return f"""---

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from codetune.errors import CodetuneError
+from codetune.train.model.advice import judge
 from codetune.train.plan import TrainPlan
 from codetune.units import size_text
 
@@ -27,10 +28,7 @@ def explaining_failures(plan: TrainPlan) -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            raise CodetuneError(
-                f"Out of memory on {plan.hardware.describe()}. Try a lower --batch-size, --gradient-checkpointing, "
-                "--zero 3 with --offload, --lora-rank, or shards with a shorter --seq-length."
-            ) from error
+            raise CodetuneError(f"Out of memory on {plan.hardware.describe()}. {_cure(plan)}") from error
         found = _RUST_ERRNO.search(str(error))
         number = int(found[1]) if found else getattr(error, "errno", None)
         if (out := plan.settings.out).exists() and (number in _NO_ROOM or _TORCH_WRITE.search(str(error))):
@@ -40,3 +38,12 @@ def explaining_failures(plan: TrainPlan) -> Iterator[None]:
                 "Make room, then carry on with --resume."
             ) from error
         raise
+
+
+def _cure(plan: TrainPlan) -> str:
+    if ways := judge(plan, has_failed=True).ways:
+        return "\n  ".join(["Each of these should fit:", *ways])
+    return (
+        "Try a lower --batch-size, --gradient-checkpointing, --zero 3 with --offload, "
+        "--lora-rank with --quantize 4bit, or shards with a shorter --seq-length."
+    )

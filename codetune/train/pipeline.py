@@ -28,9 +28,9 @@ from codetune.train.distributed.hardware import Hardware, keep_freed_memory
 from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export import export
 from codetune.train.failures import explaining_failures
-from codetune.train.model.build import freeze_all_but_text, load_model
+from codetune.train.model.advice import judge
+from codetune.train.model.build import can_load_in_parts, check_quantization, freeze_all_but_text, load_model
 from codetune.train.model.experts import compute_experts_in
-from codetune.train.model.memory import memory_per_device
 from codetune.train.plan import TrainPlan, announce, make_plan
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
@@ -45,13 +45,15 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     start = checkpoints.find_start(settings)
     plan = make_plan(settings, inputs, hardware, start[1].identity["global_batch"] if start else None)
     state = _first_state(plan, start)
-    stale = checkpoints.in_the_way(settings, inputs.model.folder, start)
+    stale = checkpoints.in_the_way(settings, inputs.model.weights, start)
     other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
     deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
+    check_quantization(settings, inputs, hardware.zero)
     announce(plan)
     if settings.dry_run:
         extra_arguments(settings.trainer_arg), reporters(settings.report_to)
-        return _result(plan, plan.tokens, memory_per_device=memory_per_device(plan))
+        memory, fits, ways = judge(plan)
+        return _result(plan, plan.tokens, memory_per_device=memory, fits=fits, ways_to_fit=ways)
 
     if deepspeed:
         zero.start_deepspeed(deepspeed, hardware.gpu)
@@ -139,19 +141,25 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
     disable_progress_bar()
     if not hardware.gpu:
         keep_freed_memory()
+    is_whole = hardware.zero < 3 or not can_load_in_parts(settings, plan.inputs)
+    if is_whole:
+        unset_hf_deepspeed_config()  # Under ZeRO-3 it makes transformers load only this rank's part.
+    device = arguments.device if hardware.gpu and hardware.zero < 3 else None
     if not settings.lora_rank:
-        model = load_model(settings, plan.inputs, torch.float32)
+        # DeepSpeed makes its fp32 copy from the weights as it has cast them.
+        model = load_model(
+            settings, plan.inputs, hardware.dtype if hardware.zero in (1, 2) else torch.float32, device
+        )
         if not start or start[1].identity.get("text_only"):
             freeze_all_but_text(model)
         if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
             compute_experts_in(model, hardware.dtype)
-        return model
-    from codetune.train.model.lora import with_adapters
+    else:
+        from codetune.train.model.lora import with_adapters
 
-    unset_hf_deepspeed_config()  # peft needs the embeddings whole, so ZeRO-3 shares the model out only later.
-    model = with_adapters(
-        load_model(settings, plan.inputs, hardware.dtype), settings, plan.inputs, start[0] if start else None
-    )
+        model = load_model(settings, plan.inputs, hardware.dtype, device)
+        unset_hf_deepspeed_config()  # peft would gather the embeddings in a way that needs CUDA.
+        model = with_adapters(model, settings, plan.inputs, start[0] if start else None)
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model
@@ -195,6 +203,7 @@ def _result(plan: TrainPlan, tokens: int, **more: Any) -> TrainResult:
         tokens=tokens,
         global_batch=plan.order.global_batch,
         devices=plan.hardware.devices,
+        learning_rate=plan.settings.peak_learning_rate,
         **more,
     )
 

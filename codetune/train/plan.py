@@ -17,6 +17,8 @@ from codetune.units import counted
 
 log = logging.getLogger(__name__)
 
+_FEW_STEPS = 20
+
 
 @dataclass(frozen=True)
 class TrainPlan:
@@ -24,8 +26,22 @@ class TrainPlan:
     inputs: Inputs
     hardware: Hardware
     order: Order
-    accumulation: int
     steps: int
+    batch_size: int
+    checkpointing: bool
+
+    @property
+    def accumulation(self) -> int:
+        return self.order.global_batch // (self.batch_size * self.hardware.devices)
+
+    @property
+    def fits_itself(self) -> bool:
+        """Whether the batch size is left to be found on the GPU."""
+        settings, hardware = self.settings, self.hardware
+        is_chosen = (
+            settings.was_given("batch_size") or settings.gradient_accumulation or hardware.own_deepspeed
+        )
+        return bool(hardware.memory and settings.auto and not is_chosen)
 
     @property
     def tokens_per_epoch(self) -> list[float]:
@@ -65,12 +81,16 @@ class TrainPlan:
             "weight": list(self.settings.weight),
             "model": self.inputs.model.id,
             "revision": self.inputs.model.revision,
-            "base": None if self.inputs.model.revision else _sampled_weights_hash(self.inputs.model.folder),
+            "base": None if self.inputs.model.revision else _sampled_weights_hash(self.inputs.model.weights),
+            "config": hashlib.sha256(repr(sorted(self.inputs.model.config.items())).encode()).hexdigest()[
+                :16
+            ],
             "trainer_arg": sorted(self.settings.trainer_arg),
             "global_batch": self.order.global_batch,
             "learning_rate": self.settings.peak_learning_rate,
             "warmup": self.settings.warmup_amount,
             "zero": self.hardware.zero,
+            "quantize": self.settings.quantize,
             "text_only": True,  # Older runs also had a vision tower's weights in their optimiser.
             "precision": self.hardware.precision,
             **{name: getattr(self.settings, name) for name in names},
@@ -95,9 +115,12 @@ def make_plan(
     at_once = settings.batch_size * hardware.devices
     asked = settings.global_batch or at_once * (settings.gradient_accumulation or 0)
     global_batch = asked or resumed_batch or at_once * DEFAULT_ACCUMULATION
+    batch_size = settings.batch_size
+    if global_batch % at_once and not settings.was_given("batch_size"):
+        batch_size, at_once = 1, hardware.devices
     if global_batch % at_once:
         raise UsageError(
-            f"A global batch of {global_batch} rows cannot be made of {settings.batch_size} rows on each of "
+            f"A global batch of {global_batch} rows cannot be made of {batch_size} rows on each of "
             f"{hardware.devices} devices. Change --batch-size, or make --global-batch a multiple of {at_once}."
         )
     splits = [folder.manifest.splits["train"] for folder in inputs.folders]
@@ -109,7 +132,7 @@ def make_plan(
         raise UsageError("--warmup would take the run's only step, at a rate of 0. Leave it out.")
     if settings.warmup_amount >= steps:
         log.warning("The run ends after %d steps, before its --warmup does.", steps)
-    return TrainPlan(settings, inputs, hardware, order, global_batch // at_once, steps)
+    return TrainPlan(settings, inputs, hardware, order, steps, batch_size, settings.gradient_checkpointing)
 
 
 def announce(plan: TrainPlan) -> None:
@@ -119,10 +142,20 @@ def announce(plan: TrainPlan) -> None:
         f"Training {plan.inputs.model.id} on about {plan.tokens:,} tokens "
         f"in {counted(plan.steps, 'step')}, {epochs:.3g}x the data."
     )
-    log.info(
-        f"Global batch: {counted(plan.order.global_batch, 'row')} of up to {plan.inputs.seq_length:,} tokens, as "
-        f"{settings.batch_size} x {plan.accumulation} accumulated on {hardware.describe()}."
+    parts = (
+        "in batches that fit"
+        if plan.fits_itself
+        else f"as {plan.batch_size} x {plan.accumulation} accumulated"
     )
+    log.info(
+        f"Global batch: {counted(plan.order.global_batch, 'row')} of up to {plan.inputs.seq_length:,} tokens, "
+        f"{parts} on {hardware.describe()}."
+    )
+    if settings.dry_run and plan.steps < _FEW_STEPS and not settings.max_steps:
+        log.warning(
+            "A model learns little in %s. Lower --global-batch, or raise --epochs.",
+            counted(plan.steps, "step"),
+        )
     if len(plan.inputs.folders) > 1:
         shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
         log.info("Mix: %s.", ", ".join(f"{folder.label} {tokens / total:.1%}" for folder, tokens in shares))

@@ -16,3 +16,6 @@ class TrainResult:
     eval_bits_per_byte: float | None = None
     best_step: int | None = None  # With --keep-best.
     memory_per_device: int | None = None  # In bytes; a dry run's estimate.
+    learning_rate: float | None = None
+    fits: bool | None = None  # A dry run's verdict, for a GPU that is here or that --gpu-memory describes.
+    ways_to_fit: tuple[str, ...] = ()  # If it does not: flags, with what they cost.

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from codetune.errors import UsageError
 from codetune.options import Count, Interval, Options, flag, option, refuse_together, required
+from codetune.units import parse_size
 
 Scheduler = Literal[
     "cosine",
@@ -30,11 +31,14 @@ class TrainSettings(Options):
     weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
     cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
 
-    model: str | None = option(None, "Model", "A Hub id, folder or earlier run. By default, the manifest's.")
+    model: str | None = option(None, "Model", "A Hub id, folder, adapter or run. By default, the manifest's.")
     from_scratch: bool = option(False, "Model", "Take the model's architecture with random weights.")
     lora_rank: int | None = option(None, "Model", "Train LoRA adapters of this rank, not all weights.", low=1)
     lora_alpha: int | None = option(None, "Model", "LoRA's scale. By default, twice the rank.", low=1)
     lora_dropout: float = option(0.0, "Model", "Dropout before the adapters.", low=0, high=0.99)
+    quantize: Literal["none", "4bit"] = option(
+        "none", "Model", "With LoRA, keep the frozen weights in 4 bits (QLoRA)."
+    )
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
 
     epochs: float | None = option(
@@ -42,7 +46,9 @@ class TrainSettings(Options):
     )
     max_steps: Count | None = option(None, "Length", "Train for this many optimiser steps instead.", low=1)
 
-    batch_size: int = option(2, "Optimiser", "Rows that a device takes at once.", low=1)
+    batch_size: int = option(
+        2, "Optimiser", "Rows that a device takes at once. A GPU takes what fits.", low=1
+    )
     gradient_accumulation: int | None = option(
         None, "Optimiser", f"Batches in a step. By default, {DEFAULT_ACCUMULATION}.", low=1
     )
@@ -73,9 +79,7 @@ class TrainSettings(Options):
     compile: bool = option(
         False, "Hardware", "Compile the layers. A long run on a GPU does, unless --no-compile."
     )
-    auto: bool = option(
-        True, "Hardware", "Let codetune choose for speed where no flag does, as in compiling."
-    )
+    auto: bool = option(True, "Hardware", "Choose the batch size and compiling where no flag does.")
 
     out: Path = option(Path("checkpoints"), "Output", "The folder for checkpoints, metrics.jsonl and final/.")
     log_every: Interval = option(10, "Output", "Steps between lines of metrics.jsonl, or 'epoch'.")
@@ -91,11 +95,13 @@ class TrainSettings(Options):
     report_to: tuple[str, ...] = option((), "Output", "Also log to tensorboard, wandb, mlflow or the like.")
     run_name: str | None = option(None, "Output", "The run's name in those tools and in the model card.")
     dry_run: bool = option(False, "Output", "Print steps, tokens and memory. Loads no weights.")
+    gpu_memory: str | None = option(None, "Output", "With --dry-run, plan for cards of this size: 24GB.")
 
     trainer_arg: tuple[str, ...] = option((), "The rest", "KEY=VALUE for another TrainingArguments field.")
 
     IDLE: ClassVar = {
-        "without --lora-rank": "lora_alpha lora_dropout",
+        "without --lora-rank": "lora_alpha lora_dropout quantize",
+        "without --dry-run": "gpu_memory",
         "with --lr-scheduler constant, unlike constant_with_warmup": "warmup",
         "with one --shards": "weight",
         "with --learning-rate 0": "new_token_rate",
@@ -125,6 +131,12 @@ class TrainSettings(Options):
             refuse_together(self, *pair)
         if self.lora_rank is None:
             self.refuse_idle("without --lora-rank")
+        if not self.dry_run:
+            self.refuse_idle("without --dry-run")
+        try:
+            parse_size(self.gpu_memory or "1")
+        except ValueError as error:
+            raise UsageError(f"--gpu-memory: {error}") from error
         if self.lr_scheduler == "constant" and self.warmup:
             self.refuse_idle("with --lr-scheduler constant, unlike constant_with_warmup")
         if len(self.shards) == 1:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class ShardTrainer(HookedTrainer):
         self.plan, self.run, self.stop, self.on_progress = plan, run, stop, on_progress
         self._on_ready = on_ready
         self.loader = Loader(
-            plan.settings.batch_size,
+            plan.batch_size,
             args.process_index,
             args.world_size,
             plan.settings.cross_document_attention,
@@ -78,7 +79,8 @@ class ShardTrainer(HookedTrainer):
     # Batches and loss
 
     def get_train_dataloader(self) -> Any:
-        return self.loader.training(self._readers("train"), self.plan.order, self.run.step)
+        """A generator, so that it takes the batch size that the probe has left."""
+        yield from self.loader.training(self._readers("train"), self.plan.order, self.run.step)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
@@ -161,9 +163,12 @@ class ShardTrainer(HookedTrainer):
             zero.check_engine(self.model_wrapped, hardware.zero)
             if self.run.step:
                 zero.repair_after_loading(self.model_wrapped, self._decays)
-        self.objective = choose_objective(
+        self.objective, self.plan = choose_objective(
             self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
         )
+        # DeepSpeed need not know: the Trainer tells it which batch ends a step.
+        self.args.gradient_accumulation_steps = self.plan.accumulation
+        self.loader = replace(self.loader, batch_size=self.plan.batch_size)
         self._on_ready()
         self._new_token_rate.start()
         if hardware.gpu:

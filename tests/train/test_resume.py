@@ -194,6 +194,10 @@ def test_a_run_resumes_after_its_model_has_moved(train, attempt_training, other_
     attempt_training(
         *KEEP, *flags, "--model", other_model("mistral", initializer_range=0.1), "--resume"
     ).refused("--model")
+    changed = Path(shutil.copytree(source, "changed"), "config.json")
+    changed.write_text(changed.read_text().replace("silu", "relu"))
+    source = source.rename("away")
+    attempt_training(*KEEP, *flags, "--model", "changed", "--resume").refused("--model")
     train(*KEEP, *flags, "--model", source.rename("moved"), "--resume").assert_like(whole, tolerance=0)
 
 

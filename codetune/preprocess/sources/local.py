@@ -11,7 +11,7 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import read_json, sha256_of
-from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, language_of_path
+from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, known_languages, language_of_path
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats import code_files, records
 from codetune.preprocess.sources.formats.notebooks import is_notebook
@@ -24,7 +24,7 @@ from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, n
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 
-_RECORDS = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"\w+":')
+_RECORDS = re.compile(rb'(?:\xef\xbb\xbf)?(?:\s*(?:\[\s*)?\{\s*"\w+":|\w+(?:\t\w+)+\r?\n)')
 
 
 def is_local(name: str) -> bool:
@@ -99,13 +99,12 @@ def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
 
 def _refuse_misnamed_records(file: LocalFile) -> None:
     """Under a name such as pairs.txt or pairs.jsonl.bak they would become one document."""
-    if language_of_path(file.name) in (None, "text", "bak", "tmp", "log", "out", "dat", "data") and os.access(
-        file.path, os.R_OK
-    ):
+    is_unnamed = language_of_path(file.name) not in known_languages().keys() - {"text"}
+    if is_unnamed and os.access(file.path, os.R_OK):
         with Path(file.path).open("rb") as stream:
-            if _RECORDS.match(stream.read(64)):
+            if _RECORDS.match(stream.read(256)):
                 raise CodetuneError(
-                    f"{file.name} seems to hold JSON records, but its name does not say so. End it with .jsonl."
+                    f"{file.name} seems to hold records, but its name does not say so. End it with .jsonl or .tsv."
                 )
 
 

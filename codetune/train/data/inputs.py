@@ -67,7 +67,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
     earlier = earlier_identity(settings)  # A resumed run stays at its commit of a Hub model.
     revision = earlier.get("revision") if earlier.get("model") == settings.model else None
     model = find_model(settings.model, revision) if settings.model else _model_of(folders)
-    if not (model.folder / "config.json").exists():
+    if not model.config:
         raise CodetuneError(
             f"{model.id} has no config.json. Pass --model with a whole model, such as a run's final/."
         )
@@ -94,7 +94,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         )
     tokenizer = tokenizer.with_later_tokens_of(model_tokenizer)
     inputs = Inputs(folders, model, model_tokenizer, tokenizer)
-    if not (inputs.untaught_ids if settings.lora_rank else inputs.new_ids):
+    if not (inputs.untaught_ids if settings.lora_rank else inputs.new_ids) and not model.base:
         settings.refuse_idle("where no token is new to the model")
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(

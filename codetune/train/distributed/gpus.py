@@ -34,6 +34,7 @@ _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
 class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
+    memory: int | None = None  # In bytes.
 
     @property
     def peak_flops(self) -> float | None:
@@ -47,7 +48,8 @@ def find_card() -> Card | None:
     if not torch.cuda.is_available():
         return None
     number = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-    return Card(torch.cuda.get_device_name(number), torch.cuda.get_device_capability(number))
+    memory = torch.cuda.get_device_properties(number).total_memory
+    return Card(torch.cuda.get_device_name(number), torch.cuda.get_device_capability(number), memory)
 
 
 def why_unusable(card: Card | None) -> str | None:

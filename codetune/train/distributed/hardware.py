@@ -14,6 +14,7 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.models.loading import has_native_bf16
 from codetune.train.distributed import gpus
 from codetune.train.settings import TrainSettings
+from codetune.units import parse_size
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Hardware:
     precision: str
     zero: int
     own_deepspeed: dict[str, Any] | None  # The content of --deepspeed.
+    memory: int | None = None  # Of one GPU, in bytes.
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -43,6 +45,8 @@ class Hardware:
 
 def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_zero: int | None) -> Hardware:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if settings.gpu_memory:  # Cards that are not here.
+        count = settings.devices or 1
     if launched_ranks and settings.devices not in (None, launched_ranks):
         raise UsageError(
             f"--devices is {settings.devices}, but the launcher started {launched_ranks}. Leave it out."
@@ -69,6 +73,11 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_z
                 "--offload needs DeepSpeed, and the run to resume was made without. Leave it out."
             )
         raise UsageError("--offload needs DeepSpeed. Pass --zero 1, 2 or 3 with it.")
+    if zero == 3 and settings.quantize != "none":
+        raise UsageError("ZeRO-3 cannot share out 4-bit weights. Pass --zero 2, or leave out --quantize.")
+    if settings.gpu_memory:
+        precision = "bf16" if settings.precision == "auto" else settings.precision
+        return Hardware(devices, True, None, precision, zero, own, parse_size(settings.gpu_memory))
     card = gpus.find_card()
     if problem := gpus.why_unusable(card):
         if not settings.dry_run:
@@ -76,7 +85,9 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_z
                 f"{problem}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
             )
         log.warning("%s.", problem)
-    return Hardware(devices, count > 0, card, _precision(settings, count > 0), zero, own)
+    return Hardware(
+        devices, count > 0, card, _precision(settings, count > 0), zero, own, card and card.memory
+    )
 
 
 def keep_freed_memory() -> None:

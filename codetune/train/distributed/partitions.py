@@ -8,13 +8,15 @@ import torch
 from codetune.train import compat
 
 
-def gathered(parameter: Any) -> AbstractContextManager[Any]:
+def gathered(*parameters: Any) -> AbstractContextManager[Any]:
     """Inside this, ZeRO-3's parameter is whole, and what the first rank writes into it is kept."""
-    if not compat.is_partitioned(parameter):
+    if not any(map(compat.is_partitioned, parameters)):
         return nullcontext()
     import deepspeed
 
-    context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
+    context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(
+        list(parameters), modifier_rank=0
+    )
     return context
 
 

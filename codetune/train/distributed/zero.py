@@ -59,7 +59,7 @@ def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
     }.items():
         if key in config:
             raise UsageError(f'{file} has a block "{key}", which would override {flags}. Remove the block.')
-    wanted = (plan.order.global_batch, plan.settings.batch_size, plan.accumulation)
+    wanted = (plan.order.global_batch, plan.batch_size, plan.accumulation)
     for key, value in zip(_FROM_THE_FLAGS, wanted, strict=True):
         if config.get(key, "auto") not in ("auto", value):
             raise UsageError(

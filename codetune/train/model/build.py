@@ -9,14 +9,16 @@ from transformers import (
     set_seed,
 )
 
-from codetune.models.loading import auto_class, cannot_load, load_pretrained
+from codetune.errors import CodetuneError, UsageError
+from codetune.models.loading import UNPACKED, auto_class, cannot_load, load_pretrained
+from codetune.models.quantization import nf4, require_bitsandbytes
 from codetune.train.data.inputs import Inputs
 from codetune.train.model.new_tokens import grow_embeddings
 from codetune.train.settings import TrainSettings
 
 
 def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
-    files = inputs.model
+    files = inputs.model.base or inputs.model
     try:
         return AutoConfig.from_pretrained(
             files.id, revision=files.revision, trust_remote_code=settings.trust_remote_code
@@ -25,11 +27,18 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
         raise cannot_load(inputs.model.id, error) from error
 
 
-def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> PreTrainedModel:
+def load_model(
+    settings: TrainSettings, inputs: Inputs, dtype: torch.dtype, device: torch.device | None = None
+) -> PreTrainedModel:
+    """With `device` the weights go straight there. An adapter that LoRA will carry on is not merged."""
     set_seed(settings.seed)
-    options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if not settings.from_scratch:
-        model = load_pretrained(inputs.model, **options)
+        if device:
+            options["device_map"] = {"": device}
+        if settings.quantize == "4bit" and not inputs.model.is_quantized:
+            options["quantization_config"] = nf4(dtype)
+        model: PreTrainedModel = load_pretrained(inputs.model, merge=not settings.lora_rank, **options)
         grow_embeddings(model, inputs)
         return model
     config, tokenizer = load_config(settings, inputs), inputs.tokenizer
@@ -41,6 +50,36 @@ def load_model(settings: TrainSettings, inputs: Inputs, dtype: torch.dtype) -> P
         return cast(PreTrainedModel, auto_class(config.to_dict()).from_config(config, **options))
     except (OSError, ValueError) as error:
         raise cannot_load(inputs.model.id, error) from error
+
+
+def is_quantized(settings: TrainSettings, inputs: Inputs) -> bool:
+    return settings.quantize != "none" or inputs.model.is_quantized
+
+
+def check_quantization(settings: TrainSettings, inputs: Inputs, zero: int) -> None:
+    """Refuses at the start what could not be trained or exported."""
+    model = inputs.model
+    if not settings.from_scratch and model.quantization not in (None, "bitsandbytes", *UNPACKED):
+        raise CodetuneError(
+            f"{model.id} is quantised with {model.quantization}, into which nothing can be merged. "
+            "Pass the model that it was made from, with --lora-rank and --quantize 4bit."
+        )
+    if (
+        model.is_quantized
+        and not settings.from_scratch
+        and (zero == 3 or not (settings.lora_rank or model.base))
+    ):
+        raise UsageError(
+            f"{model.id} is quantised, so only adapters can be trained. Pass --lora-rank, and no --zero 3."
+        )
+    if is_quantized(settings, inputs) and not settings.dry_run:
+        require_bitsandbytes()
+
+
+def can_load_in_parts(settings: TrainSettings, inputs: Inputs) -> bool:
+    """peft needs whole weights to load an adapter, and to put one on stacked experts."""
+    has_experts = hasattr(load_config(settings, inputs).get_text_config(), "num_experts_per_tok")
+    return not inputs.model.base and not (settings.lora_rank and has_experts)
 
 
 def text_modules(model: Any) -> list[torch.nn.Module] | None:

@@ -49,4 +49,7 @@ class Flops:
 
 
 def _flops_of(weight: Any) -> int:
-    return compat.full_shape(weight).numel() * (6 if weight.requires_grad else 4)
+    packed = getattr(weight, "quant_state", None)
+    return (packed.shape if packed else compat.full_shape(weight)).numel() * (
+        6 if weight.requires_grad else 4
+    )

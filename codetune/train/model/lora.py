@@ -1,5 +1,6 @@
 """LoRA through peft. The rows of new tokens are trained too, or the model could never learn them."""
 
+import functools
 import logging
 import warnings
 from pathlib import Path
@@ -10,9 +11,12 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from codetune.errors import UsageError
+from codetune.models.tokenizer import load_tokenizer
 from codetune.train import compat
 from codetune.train.data.inputs import Inputs
-from codetune.train.model.build import load_model, text_modules
+from codetune.train.distributed import partitions
+from codetune.train.model.build import text_modules
 from codetune.train.model.new_tokens import embedding_layers
 from codetune.train.settings import TrainSettings
 
@@ -23,13 +27,24 @@ def with_adapters(
     model: PreTrainedModel, settings: TrainSettings, inputs: Inputs, resumed: Path | None
 ) -> Any:
     """A resumed run keeps the adapters that it had, whichever version chose them."""
-    config = peft.LoraConfig.from_pretrained(str(resumed)) if resumed else _config(model, settings, inputs)
+    if resumed:
+        config = peft.LoraConfig.from_pretrained(str(resumed))
+    else:
+        config = (_continued_config if inputs.model.base else _config)(model, settings, inputs)
+    base = inputs.model.base or inputs.model
+    model.name_or_path, config.base_model_name_or_path, config.revision = base.id, base.id, base.revision
     config.inference_mode, config.lora_dropout = False, 0.0
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
-    adapted = peft.get_peft_model(model, config)
+    with partitions.gathered(*(layer.weight for layer in embedding_layers(model))):
+        adapted: Any = peft.get_peft_model(model, config)
+    if inputs.model.base:
+        _load_earlier(adapted, inputs.model.weights)
+    # peft would save the embeddings whole once they have grown. Only a head's bias is not among the trained rows.
+    has_new_bias = bool(inputs.new_ids) and getattr(embedding_layers(adapted)[-1], "bias", None) is not None
+    adapted.save_pretrained = functools.partial(adapted.save_pretrained, save_embedding_layers=has_new_bias)
     for layer in compat.trainable_token_layers(adapted):
-        compat.keep_token_ids_on_device(layer)
+        compat.write_rows_in_place(layer)
     layers = [layer for layer in adapted.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
     for layer in layers:
         layer.cast_input_dtype_enabled = False  # To fp32, which autocast would undo, keeping a second copy.
@@ -40,8 +55,6 @@ def with_adapters(
 
 def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
     assert settings.lora_rank
-    layers, untaught = embedding_layers(model), inputs.untaught_ids
-    rows = {name: untaught for name, module in model.named_modules() if module in layers}
     text = {module for part in text_modules(model) or [model] for module in part.modules()}
     others = [
         name
@@ -54,8 +67,50 @@ def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
         target_modules="all-linear",
         exclude_modules=others or None,
-        trainable_token_indices=rows if untaught else None,
+        trainable_token_indices=_rows(model, inputs.untaught_ids),
     )
+
+
+def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
+    """--model's own adapter is trained on, so that the result again needs only the base."""
+    files = inputs.model
+    config = peft.LoraConfig.from_pretrained(str(files.weights))
+    if (settings.lora_rank, settings.lora_alpha or config.lora_alpha) != (config.r, config.lora_alpha):
+        raise UsageError(
+            f"{files.id} is an adapter of rank {config.r} and alpha {config.lora_alpha}. "
+            f"Pass --lora-rank {config.r} to train it on, or leave that out to merge it and train all weights."
+        )
+    if config.modules_to_save:  # Another tool trained the embeddings whole, and so will this run.
+        if inputs.new_ids:
+            raise UsageError(
+                f"{files.id} trains whole layers, and cannot take new tokens. Leave out --lora-rank."
+            )
+        return config
+    assert files.base
+    earlier = config.trainable_token_indices or []
+    earlier = [n for ids in earlier.values() for n in ids] if isinstance(earlier, dict) else earlier
+    added = range(load_tokenizer(files.base.folder, ignore_code=True).size, inputs.model_tokenizer.size)
+    config.trainable_token_indices = _rows(model, sorted({*earlier, *added, *inputs.untaught_ids}))
+    return config
+
+
+def _load_earlier(adapted: Any, folder: Path) -> None:
+    """Its rows are in the embeddings already, and this run may train more of them."""
+    saved = peft.load_peft_weights(str(folder), "cpu")
+    own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    rows = {name: weight for name, weight in own.items() if "trainable_tokens" in name}
+    whole = tuple(adapted.peft_config["default"].modules_to_save or ())
+    kept = {
+        name: weight
+        for name, weight in saved.items()
+        if "lora_" in name or any(part in name for part in whole)
+    }
+    peft.set_peft_model_state_dict(adapted, kept | rows)
+
+
+def _rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
+    layers = embedding_layers(model)
+    return {name: ids for name, module in model.named_modules() if module in layers} if ids else None
 
 
 def _add_dropout(adapted: Any, layers: list[Any], rate: float) -> None:
@@ -67,10 +122,3 @@ def _add_dropout(adapted: Any, layers: list[Any], rate: float) -> None:
         adapted.peft_config["default"].lora_dropout = rate  # Otherwise peft would refuse to load the adapter.
     else:
         log.warning("--lora-dropout cannot act on the experts' adapters, and acts on the others.")
-
-
-def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs: Inputs) -> None:
-    """The merged model in `folder`, and the adapter beside it in adapter/."""
-    model = peft.PeftModel.from_pretrained(load_model(settings, inputs, torch.float32), checkpoint)
-    model.save_pretrained(str(folder / "adapter"))
-    model.merge_and_unload().save_pretrained(folder)

@@ -1,50 +1,151 @@
-"""Estimates the memory that a device will need, from the model's shape alone."""
+"""Estimates the tensors that a device holds at its peak, from the model's shape alone."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from codetune.models.loading import auto_class
-from codetune.train.model.build import load_config
+from codetune.train.model.build import is_quantized, load_config, text_modules
 from codetune.train.plan import TrainPlan
 
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # At 10 bytes each; compiled, at 4.
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # Each with a copy or two in fp32.
+
+_NF4_BYTES = 0.516  # Half a byte, and a byte of scale for each 64.
+_GPU_BUCKETS = 2e9  # DeepSpeed's default buckets for gradients.
 
 
-def memory_per_device(plan: TrainPlan) -> int:
-    settings, hardware = plan.settings, plan.hardware
-    config = load_config(settings, plan.inputs)
-    with torch.device("meta"):
-        model = auto_class(config.to_dict()).from_config(config, trust_remote_code=settings.trust_remote_code)
-    config, head = config.get_text_config(), model.get_output_embeddings().weight
-    embeddings = (head, model.get_input_embeddings().weight)
-    matrices = [p for p in model.parameters() if p.dim() == 2 and not any(p is e for e in embeddings)]
-    width = 4 if hardware.precision == "fp32" else 2
+@dataclass(frozen=True)
+class Setup:
+    """What decides a run's memory, apart from the model."""
 
-    parameters = trained = sum(parameter.numel() for parameter in model.parameters())
-    if settings.lora_rank:
-        trained = sum(settings.lora_rank * sum(matrix.shape) for matrix in matrices)
-    if hardware.uses_deepspeed:  # Weights and gradients as computed with; Adam's moments and an fp32 copy.
-        weights, gradients, optimiser = width * parameters, width * trained, 12.0 * trained
-    else:  # fp32 weights, beside their cast for the forward pass.
-        weights = width * parameters if settings.lora_rank else (4 + width % 4) * parameters
-        gradients, optimiser = 4 * trained, 8.0 * trained
-    zero = (hardware.own_deepspeed or {}).get("zero_optimization", {})
+    tokens: int  # In a batch.
+    checkpointing: bool = False
+    lora_rank: int | None = None
+    quantized: bool = False
+    devices: int = 1
+    zero: int = 0
+    offload_optimizer: bool = False
+    offload_weights: bool = False
+    width: int = 2  # Bytes of a number in the forward pass.
+    gpu: bool = True
 
-    def on_device(size: float, shared_from: int, offload: str) -> float:
-        if hardware.zero < shared_from:
-            return size
-        offloaded = settings.offload or zero.get(offload, {}).get("device") in ("cpu", "nvme")
-        return 0 if offloaded and hardware.gpu else size / hardware.devices
+    @classmethod
+    def of(cls, plan: TrainPlan) -> "Setup":
+        settings, hardware = plan.settings, plan.hardware
+        zero = (hardware.own_deepspeed or {}).get("zero_optimization", {})
+        optimizer, weights = (
+            hardware.gpu and (settings.offload or zero.get(name, {}).get("device") in ("cpu", "nvme"))
+            for name in ("offload_optimizer", "offload_param")
+        )
+        return cls(
+            tokens=plan.batch_size * plan.inputs.seq_length,
+            checkpointing=plan.checkpointing,
+            lora_rank=settings.lora_rank,
+            quantized=is_quantized(settings, plan.inputs),
+            devices=hardware.devices,
+            zero=hardware.zero,
+            offload_optimizer=optimizer,
+            offload_weights=weights and hardware.zero == 3,
+            width=4 if hardware.precision == "fp32" else 2,
+            gpu=hardware.gpu,
+        )
 
-    # With LoRA the model is loaded whole, and shared out only after it has reached the device.
-    state = weights if settings.lora_rank else on_device(weights, 3, "offload_param")
-    state += on_device(gradients, 2, "offload_optimizer")
-    state += on_device(optimiser, 1, "offload_optimizer")
 
-    # The backward pass keeps about the input and output of each matrix, and each layer's norms in fp32.
-    layers = config.num_hidden_layers
-    per_token = width * sum(sum(matrix.shape) for matrix in matrices) + 16 * config.hidden_size * layers
-    if settings.gradient_checkpointing:
-        per_token = per_token / layers + 4 * config.hidden_size * layers
-    tokens = settings.batch_size * plan.inputs.seq_length
-    loss = 6 * head.numel() + 10 * min(LOGITS_AT_ONCE["cuda" if hardware.gpu else "cpu"], tokens * len(head))
-    return int(state + per_token * tokens + loss)
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    frozen: int  # Of a vision tower and the like.
+    linear: int  # Weights of the layers' plain matrices, which alone can be quantised.
+    edges: int  # The inputs and outputs of all matrices in the layers, which is LoRA's size at rank 1.
+    active_edges: float  # Of those, what one token passes.
+    hidden: int
+    layers: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, plan: TrainPlan) -> "ModelShape":
+        config = load_config(plan.settings, plan.inputs)
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, plan.inputs.tokenizer.size)
+        return cls.of_config(config, plan.settings.trust_remote_code)
+
+    @classmethod
+    def of_config(cls, config: Any, trust_remote_code: bool = False) -> "ModelShape":
+        with torch.device("meta"):
+            model = auto_class(config.to_dict()).from_config(config, trust_remote_code=trust_remote_code)
+        text, head = config.get_text_config(), model.get_output_embeddings().weight
+        own = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
+        inner = [w.shape for w in own - {head, model.get_input_embeddings().weight} if w.dim() > 1]
+        plain, stacks = sum(sum(s) for s in inner if len(s) == 2), [s for s in inner if len(s) == 3]
+        return cls(
+            parameters=sum(weight.numel() for weight in model.parameters()),
+            frozen=sum(weight.numel() for weight in model.parameters() if weight not in own),
+            linear=sum(shape.numel() for shape in inner if len(shape) == 2),
+            edges=plain + sum(shape[0] * sum(shape[1:]) for shape in stacks),
+            active_edges=plain
+            + getattr(text, "num_experts_per_tok", 0) * sum(sum(shape[1:]) for shape in stacks),
+            hidden=head.shape[1],
+            layers=text.num_hidden_layers,
+            vocabulary=head.shape[0],
+        )
+
+    def peak_bytes(self, setup: Setup) -> int:
+        return int(self.lasting_bytes(setup) + self.passing_bytes(setup))
+
+    def trained(self, setup: Setup) -> int:
+        return setup.lora_rank * self.edges if setup.lora_rank else self.parameters - self.frozen
+
+    def host_bytes(self, setup: Setup) -> int:
+        """What offload keeps in RAM, over all ranks."""
+        return (
+            16 * self.trained(setup) * setup.offload_optimizer
+            + setup.width * self.parameters * setup.offload_weights
+        )
+
+    def lasting_bytes(self, setup: Setup) -> float:
+        """Weights, gradients and the optimiser's state."""
+        trained, width, share = self.trained(setup), setup.width, 1 / setup.devices
+        weights = (width if setup.zero or setup.lora_rank else 4.0) * self.parameters
+        weights -= setup.quantized * (width - _NF4_BYTES) * self.linear
+        if not setup.zero:  # What is trained is in fp32, and DDP keeps the gradients once more.
+            return weights + trained * (12 + 4 * bool(setup.lora_rank) + 4 * (setup.devices > 1))
+        weights += width * trained * bool(setup.lora_rank)
+        if setup.zero == 3:
+            weights *= share * (not setup.offload_weights)
+        # An fp32 copy and Adam's moments, with the gradients as they are computed.
+        state = 0 if setup.offload_optimizer else trained * share * (12 + width * (setup.zero > 1))
+        return weights + state + width * trained * (setup.zero == 1)
+
+    def passing_bytes(self, setup: Setup) -> float:
+        """The most that a forward and backward pass, or the optimiser's step, adds."""
+        width, head, is_half = setup.width, self.vocabulary * self.hidden, setup.width == 2
+        autocast = is_half and not setup.zero and not setup.lora_rank  # Over fp32 weights.
+        # For each token, a layer keeps about its matrices' inputs and outputs, and its norms' in fp32.
+        layer = setup.tokens * (
+            width * self.active_edges / self.layers + _norm_bytes(setup, autocast) * self.hidden
+        )
+        casts = 2 * self.linear * autocast
+        if setup.checkpointing:
+            kept: float = setup.tokens * self.hidden * self.layers * (4 if autocast else width)
+            backward = kept + 1.5 * layer + casts / self.layers
+        else:
+            kept = layer * self.layers + casts
+            backward = kept + 0.5 * layer
+        rows = max(LOGITS_AT_ONCE["cuda" if setup.gpu else "cpu"] // self.vocabulary // 256, 1) * 256
+        loss: float = (4 + width) * min(
+            rows, setup.tokens
+        ) * self.vocabulary + 20 * setup.tokens * self.hidden
+        loss += 0 if setup.lora_rank else head * (4 + width + 2 * autocast)
+        loss += width * head * (setup.gpu and not autocast and self.vocabulary % 64 > 0)  # Padded.
+        gathered = width * (head + 2 * self.linear / self.layers) * (setup.zero == 3)
+        buckets = min(_GPU_BUCKETS, 4 * self.trained(setup)) * bool(setup.zero) if setup.gpu else 0
+        # ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once.
+        step = (
+            4 * self.trained(setup) / setup.devices * (setup.zero in (1, 2) and not setup.offload_optimizer)
+        )
+        return max(max(backward, kept + loss) + gathered + buckets, step)
+
+
+def _norm_bytes(setup: Setup, autocast: bool) -> int:
+    return 16 if autocast else 8

@@ -33,7 +33,7 @@ def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
     fill = sum(plan.tokens_per_epoch) / sum(plan.order.draws) / plan.inputs.seq_length
     if fill < _LEAST_FILL or has_router_loss(model):
         return None
-    return plan.settings.batch_size, plan.inputs.seq_length
+    return plan.batch_size, plan.inputs.seq_length
 
 
 def why_not_compile(model: Any, plan: TrainPlan) -> str | None:

@@ -83,12 +83,14 @@ class FusedLoss:
 
         def loss_of(hidden: torch.Tensor) -> Any:
             head = self.head
-            if hasattr(head, "get_merged_weights"):
-                weight, bias = head.get_merged_weights(head.active_adapters), head.base_layer.bias
+            if hasattr(head, "weight_ids_and_rows"):  # LoRA trains only these rows.
+                (weight, ids, rows), bias = head.weight_ids_and_rows(), head.base_layer.bias
             else:
-                weight, bias = head.weight, head.bias
+                weight, ids, rows, bias = head.weight, None, None, head.bias
             hidden = hidden.flatten(0, -2).index_select(0, trained)
-            return _LinearCrossEntropy.apply(hidden, weight, bias, targets, torch.is_grad_enabled(), self)  # type: ignore[no-untyped-call]
+            return _LinearCrossEntropy.apply(
+                hidden, weight, bias, rows, ids, targets, torch.is_grad_enabled(), self
+            )  # type: ignore[no-untyped-call]
 
         def set_aside(head: Any, arguments: Any, loss: torch.Tensor) -> torch.Tensor:
             losses.append(loss)
@@ -150,6 +152,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        rows: torch.Tensor | None,
+        ids: torch.Tensor,
         targets: torch.Tensor,
         training: bool,
         fused: FusedLoss,
@@ -160,9 +164,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32)
             if training and needed and tensor is not None
             else None
-            for tensor, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
+            for tensor, needed in zip((hidden, weight, bias, rows), context.needs_input_grad, strict=False)
         ]
-        for_hidden, for_weight, for_bias = gradients
+        for_hidden, for_weight, for_bias, for_rows = gradients
         width = size + -size % _ALIGNMENT if fused.compiled_for or device == "cuda" else size
         hidden, weight = hidden.to(dtype), _padded(weight, width, dtype)
         bias = None if bias is None else _padded(bias, width, dtype)
@@ -185,6 +189,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 for_hidden[chunk] = slope @ weight
             if for_weight is not None:
                 for_weight += (slope.T @ hidden[chunk])[:size]
+            if for_rows is not None:
+                for_rows += slope.index_select(1, ids).T @ hidden[chunk]
             if for_bias is not None:
                 for_bias += slope.sum(dim=0, dtype=torch.float32)[:size]
         return loss
@@ -194,6 +200,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients, context.gradients = context.gradients, None
         return (
             *(None if gradient is None else gradient.mul_(scale) for gradient in gradients),
+            None,
             None,
             None,
             None,

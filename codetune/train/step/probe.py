@@ -19,6 +19,7 @@ from codetune.train.plan import TrainPlan
 from codetune.train.step import attention, compile
 from codetune.train.step.attention import Backend
 from codetune.train.step.device import of_all_ranks
+from codetune.train.step.fitting import fit
 from codetune.train.step.loss import FusedLoss, LogitTransform, linear_head, replaced_forward
 from codetune.train.step.objective import Objective
 from codetune.train.step.trials import Trials
@@ -28,13 +29,18 @@ log = logging.getLogger(__name__)
 
 def choose_objective(
     wrapped: Any, model: Any, plan: TrainPlan, device: torch.device, stack: ExitStack
-) -> Objective:
+) -> tuple[Objective, TrainPlan]:
     """`wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         trials = Trials(wrapped, model, plan, device)
         objective = _choose_attention(trials)
         objective = _choose_loss(trials, objective)
-        return _choose_compiling(trials, objective, stack)
+        if plan.fits_itself:
+            trials.plan = plan = fit(trials, objective)
+            objective = replace(
+                objective, unpack_to=objective.unpack_to and plan.batch_size * plan.inputs.seq_length
+            )
+        return _choose_compiling(trials, objective, stack), plan
 
 
 def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool = False) -> str | None:
@@ -90,7 +96,7 @@ def _choose_attention(trials: Trials) -> Objective:
         else " with a dense mask" * (chosen is trials.own)
     )
     log.info("Attention: %s%s.%s", chosen.name, how, "" if must_unpack else reasons)
-    tokens = plan.settings.batch_size * plan.inputs.seq_length
+    tokens = plan.batch_size * plan.inputs.seq_length
     return Objective(chosen, None, trials.device, unpack_to=tokens if must_unpack else None)
 
 
@@ -174,7 +180,7 @@ def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) ->
         raise CodetuneError("--compile finds no layers that it knows in this model. Leave it out.")
     log.info("Compiling the layers, which may take a minute or two. --no-compile skips this.")
     shape, fused = None if objective.unpack_to else compile.fixed_shape(model, plan), objective.fused_loss
-    tokens = plan.settings.batch_size * plan.inputs.seq_length
+    tokens = plan.batch_size * plan.inputs.seq_length
     compiled = replace(objective, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens))
     with ExitStack() as attempt:
 

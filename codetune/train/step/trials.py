@@ -133,6 +133,14 @@ class Trials:
         found = float(objective(self.using(objective.attention), self.batch))
         return None if self._is_same_loss(found, expected) else "its validation loss is not the model's own"
 
+    def worst_pass(self, objective: Objective, rows: int) -> None:
+        """Forward and backward on full rows of one piece each, with every token trained."""
+        length = self.plan.inputs.seq_length
+        batch = make_batch(
+            [Row(np.resize(self.batch.tokens, length), np.array([length]), None)] * rows, False
+        )
+        self._backward(objective, batch, training=True)
+
     @property
     def _one_to_a_row(self) -> Batch:
         return replace(self.batch, row_lengths=self.batch.piece_lengths)
@@ -150,7 +158,7 @@ class Trials:
     def _backward(self, objective: Objective, batch: Batch, training: bool) -> _Outcome:
         """The gradients of a middle layer and of the head. Those of a first layer are too noisy in half precision."""
         layers, runner = layers_of(self.model), self.using(objective.attention, training)
-        if objective.shape and self.plan.settings.gradient_checkpointing:
+        if objective.shape and self.plan.checkpointing:
             for layer in layers:  # It recomputes only in training, and a filled batch may not fit otherwise.
                 layer.training = True
         parts = [layers[len(layers) // 2] if layers else self.model, self.model.get_output_embeddings()]

@@ -22,7 +22,8 @@ _BARE_CELL = re.compile(r"[^\t\r\n]+")
 _CELL = re.compile(
     r'("(?:[^"]++|"")*+(?:"(?![^\t\r\n])|(?<=\n)\Z))|([^\t\r\n]+)'
 )  # The sample may end in one.
-_NEEDS_QUOTES = re.compile(r'[\t\r\n"]')
+_NEEDS_QUOTES = re.compile(r'[\t\r\n",]')  # Excel quotes for a comma too.
+_DOCSTRING = re.compile(r'"""[^\t\r\n]*"""')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -35,7 +36,8 @@ def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
         if found := _find_header(start, file, settings):
             header, columns = found
             rest: Iterator[str] = itertools.chain(start[header.line :], lines)
-            if header.dialect["delimiter"] == "\t" and '"' not in start[header.line - 1]:
+            is_bare = '"' not in start[header.line - 1] and not header.dialect["skipinitialspace"]
+            if is_bare and header.dialect["delimiter"] == "\t" and ".tsv" in file.name.lower():
                 rest = _with_quotes_settled(rest, file)
             yield from in_chunks(_documents(rest, file, header, columns), columns.layout, stored.tell)
 
@@ -86,25 +88,34 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile) -> Iterator[str]:
             continue
         ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
         are_text = _quotes_are_text("".join(ahead), file)
+        if not are_text:
+            yield from itertools.chain(ahead, lines)
+            return
         for own in itertools.chain(ahead, lines):
-            yield (
-                _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', own) if are_text else own
-            )
+            if opened := next(
+                (cell for cell in own.split("\t") if cell[:1] == '"' and cell.count('"') % 2), None
+            ):
+                raise _ambiguous(file, opened)
+            yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', own)
 
 
 def _quotes_are_text(sample: str, file: DataFile) -> bool:
-    """A library leaves no quote in a bare cell, and quotes a cell only for what is in it."""
+    """A library leaves no quote in a bare cell, and quotes all cells or only for what is in one."""
     cells = _CELL.findall(sample)
-    has_bare = any('"' in bare for _, bare in cells)
-    quoted = [inner[1:-1] for inner, _ in cells if len(inner) > 2]
-    has_needed = any(_NEEDS_QUOTES.search(inner.removeprefix('""').removesuffix('""')) for inner in quoted)
-    if has_bare != has_needed or not quoted:
-        return has_bare
-    if has_needed and not any(inner.startswith('""') for inner in quoted):
+    has_bare, quoted = any('"' in bare for _, bare in cells), [cell for cell, _ in cells if len(cell) > 2]
+    docstrings = [cell for cell in quoted if _DOCSTRING.fullmatch(cell)]
+    is_needed = any(_NEEDS_QUOTES.search(cell[1:-1]) for cell in quoted if not _DOCSTRING.fullmatch(cell))
+    if has_bare and not is_needed:
+        return True
+    if not quoted or not any(bare for _, bare in cells) or (is_needed and not (has_bare and docstrings)):
         return False
-    raise CodetuneError(
-        f'{file.name} is ambiguous: the quotes around a cell such as "{quoted[0]:.40}" may be part of its text. '
-        "Save it as JSON Lines, or as CSV."
+    raise _ambiguous(file, (docstrings or quoted)[0])
+
+
+def _ambiguous(file: DataFile, cell: str) -> CodetuneError:
+    return CodetuneError(
+        f"{file.name} is ambiguous: the quotes of a cell such as {cell.strip():.40} may be part of its text. "
+        "If they are, save it as JSON Lines. If a library or a spreadsheet added them, end its name with .csv."
     )
 
 

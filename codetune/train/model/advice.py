@@ -1,0 +1,84 @@
+"""Whether a run fits its cards, and which flags would make it fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from codetune.train.model.memory import ModelShape, Setup
+from codetune.train.plan import TrainPlan
+from codetune.units import size_text
+
+_CONTEXT_BYTES, _USABLE = 0.7e9, 0.92  # CUDA's own share of a card, and what fragments leave of the rest.
+_RANK = 16
+
+
+class Verdict(NamedTuple):
+    memory: int
+    fits: bool | None  # None without a GPU.
+    ways: tuple[str, ...]
+
+
+def fits(shape: ModelShape, setup: Setup, memory: int) -> bool:
+    return shape.peak_bytes(setup) <= _USABLE * (memory - _CONTEXT_BYTES)
+
+
+def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
+    """With `has_failed` the run is known not to fit, so only what takes clearly less is advised."""
+    shape, setup, memory = ModelShape.of(plan), Setup.of(plan), plan.hardware.memory
+    if not memory:
+        return Verdict(shape.peak_bytes(setup), None, ())
+    length, rows = plan.inputs.seq_length, plan.order.global_batch // plan.hardware.devices
+    choices = [setup]
+    if plan.fits_itself:
+        choices = [replace(setup, tokens=size * length) for size in range(rows, 0, -1) if not rows % size]
+        if not plan.settings.was_given("gradient_checkpointing"):
+            choices += [replace(choice, checkpointing=True) for choice in choices]
+    if not has_failed and (best := next((one for one in choices if fits(shape, one, memory)), None)):
+        return Verdict(shape.peak_bytes(best), True, ())
+    needed = shape.peak_bytes(choices[-1])
+    if has_failed:
+        memory = min(memory, int(0.9 * needed / _USABLE + _CONTEXT_BYTES))
+    least, global_batch = replace(setup, tokens=length, checkpointing=True), plan.order.global_batch
+    # Flags that were given would keep the run from fitting itself.
+    small = (
+        ""
+        if least == choices[-1]
+        else f"--batch-size 1 --global-batch {global_batch} --gradient-checkpointing "
+    )
+    if small and fits(shape, least, memory):
+        return Verdict(needed, False, (f"{small.strip()}: the same result, up to a third slower.",))
+    found = ways(shape, least, memory, global_batch)
+    if "--global-batch" in small:
+        found = ((flags.replace(f" --global-batch {global_batch}", ""), cost) for flags, cost in found)
+    return Verdict(needed, False, tuple(f"{small}{flags}: {cost}." for flags, cost in found))
+
+
+def ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int) -> Iterator[tuple[str, str]]:
+    """Flags and their cost, for a `setup` of one row with checkpointing. Those that keep the result come first."""
+    stages = [stage for stage in (2, 3) if stage >= setup.zero and not (setup.quantized and stage == 3)]
+    offloaded = (
+        replace(setup, zero=stage, offload_optimizer=True, offload_weights=stage == 3) for stage in stages
+    )
+    if one := next((one for one in offloaded if fits(shape, one, memory)), None):
+        yield (
+            f"--zero {one.zero} --offload",
+            f"all is trained as before, with {size_text(shape.host_bytes(one))} of RAM and a slower step",
+        )
+    counts = [count for count in (2, 4, 8, 16, 32, 64) if count > setup.devices and not global_batch % count]
+    shared = (replace(setup, devices=count, zero=stage) for count in counts for stage in stages)
+    if one := next((one for one in shared if fits(shape, one, memory)), None):
+        flags = f"--devices {one.devices} --zero {one.zero} --global-batch {global_batch}"
+        yield flags, f"all is trained as before, on {one.devices} such cards"
+    lora = replace(setup, lora_rank=setup.lora_rank or _RANK)
+    if not setup.lora_rank and fits(shape, lora, memory):
+        yield f"--lora-rank {_RANK}", "trains adapters alone, which learn less of a large corpus"
+    qlora = replace(lora, quantized=True, zero=min(setup.zero, 2), offload_weights=False)
+    flags = f"--lora-rank {qlora.lora_rank} --quantize 4bit" + " --zero 2" * (setup.zero == 3)
+    if not setup.quantized and fits(shape, qlora, memory):
+        yield flags, "trains adapters on rounded weights, a little less exactly and more slowly than LoRA"
+        return
+    for start, own in (("", setup), (f"{flags}, and ", qlora)):
+        lengths = (1 << power for power in range(17, 8, -1) if 1 << power < setup.tokens)
+        if length := next((n for n in lengths if fits(shape, replace(own, tokens=n), memory)), None):
+            yield f"{start}shards made with --seq-length {length}", "the model sees less at once"
+            return

@@ -1,0 +1,63 @@
+"""Merges a checkpoint's adapter into the unquantised base, with one tensor in memory at a time."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from codetune.models.loading import load_pretrained
+from codetune.models.quantization import dequantized
+from codetune.train.data.inputs import Inputs
+from codetune.train.model.build import is_quantized
+from codetune.train.model.new_tokens import grow_embeddings
+from codetune.train.settings import TrainSettings
+
+_SHARD = "5GB"
+
+
+@torch.no_grad()
+def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs: Inputs) -> None:
+    """In fp32, which keeps a small change. After QLoRA, in the base's own type.
+
+    The base is mapped from its files, and each finished tensor from a temporary one, so the system may page both out.
+    """
+
+    def on_disk(tensor: torch.Tensor) -> torch.Tensor:
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.flush()
+            return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+
+    model = load_pretrained(
+        inputs.model,
+        merge=False,
+        dtype="auto",
+        trust_remote_code=settings.trust_remote_code,
+        **_on_cpu(inputs),
+    )
+    if inputs.model.is_quantized:
+        model = dequantized(model, on_disk)
+    dtype = model.dtype if is_quantized(settings, inputs) else torch.float32
+    grow_embeddings(model, inputs)
+    with warnings.catch_warnings(action="ignore"):  # Of tied layers, which it handles.
+        adapted = peft.PeftModel.from_pretrained(model, checkpoint, torch_device="cpu")
+        for layer in [layer for layer in adapted.modules() if isinstance(layer, BaseTunerLayer)]:
+            weights = list(layer.get_base_layer().parameters(recurse=False))
+            for weight in weights:
+                weight.data = weight.data.float()
+            layer.merge()
+            for weight in weights:
+                weight.data = on_disk(weight.data.to(dtype))
+        model = adapted.merge_and_unload()
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.dtype != dtype == torch.float32:
+            weight.data = on_disk(weight.data.float())
+    model.save_pretrained(folder, max_shard_size=_SHARD)
+
+
+def _on_cpu(inputs: Inputs) -> dict[str, Any]:
+    return {"device_map": {"": "cpu"}} if inputs.model.is_quantized else {}

@@ -1,0 +1,82 @@
+"""Finds the largest batch that the GPU holds. The global batch stays as it is, and so does the result."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from codetune.train.model.memory import ModelShape, Setup
+from codetune.train.plan import TrainPlan
+from codetune.train.step.compile import has_router_loss
+from codetune.train.step.device import of_all_ranks
+from codetune.train.step.objective import Objective
+from codetune.train.step.trials import Trials
+from codetune.units import counted
+
+log = logging.getLogger(__name__)
+
+_USABLE = 0.92  # The rest is for fragments, and for the first compiled pass.
+
+
+def fit(trials: Trials, objective: Objective) -> TrainPlan:
+    """Raises torch's OutOfMemoryError if not even one row fits."""
+    plan, settings = trials.plan, trials.plan.settings
+    rows = plan.order.global_batch // plan.hardware.devices
+    sizes = [size for size in range(1, rows + 1) if not rows % size]
+    if has_router_loss(trials.model):  # That loss is of each batch as a whole, so its size must not vary.
+        sizes = [plan.batch_size]
+    shape = ModelShape.of(plan)
+    may_add = (
+        not settings.was_given("gradient_checkpointing") and trials.model.supports_gradient_checkpointing
+    )
+    for checkpointing in (plan.checkpointing, True) if may_add else (plan.checkpointing,):
+        if checkpointing and not plan.checkpointing:
+            trials.model.activation_checkpointing_enable({"use_reentrant": False})
+        best = None
+        for size in sizes:
+            candidate = replace(plan, batch_size=size, checkpointing=checkpointing)
+            if of_all_ranks(trials.device, not _fits(trials, objective, candidate, shape)).any():
+                break
+            best = candidate
+        if best:
+            how = ", with gradient checkpointing" * best.checkpointing
+            log.info(
+                "Batches of %s fit%s; %d make a step.",
+                counted(best.batch_size, "row"),
+                how,
+                best.accumulation,
+            )
+            return best
+    if settings.was_given("gradient_checkpointing") or plan.hardware.zero < 3:
+        raise torch.OutOfMemoryError
+    return replace(plan, batch_size=sizes[0], checkpointing=may_add)  # Only an estimate is against it.
+
+
+def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelShape) -> bool:
+    setup, device = Setup.of(plan), trials.device
+    room, in_use = _room_and_use(device)
+    # The gradients and the optimiser's state come only with the first step.
+    lasting = max(in_use, shape.lasting_bytes(setup))
+    if plan.hardware.zero == 3:  # A rank that ran out of memory in a pass would leave the others waiting.
+        return lasting + shape.passing_bytes(setup) <= _USABLE * room
+    try:
+        _reset_peak(device)
+        trials.worst_pass(objective, plan.batch_size)
+    except torch.OutOfMemoryError:
+        return False
+    return lasting + _peak(device) - in_use <= _USABLE * room
+
+
+def _room_and_use(device: torch.device) -> tuple[int, int]:
+    """What other processes hold is no room."""
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(device)[0]
+    return free + torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
+
+
+def _reset_peak(device: torch.device) -> None:
+    torch.cuda.reset_peak_memory_stats(device)
+
+
+def _peak(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device)
