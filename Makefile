@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Real Python that every machine has: the standard library.
-DEMO_SOURCE = $(shell $(BIN)/python -c 'import asyncio; print(asyncio.__path__[0])')
+BASE := HuggingFaceTB/SmolLM2-135M
+DEMO_PROMPT := --max-new-tokens 40 --prompt-file examples/prompt.txt
 
 .PHONY: install demo test quick check oldest
 
@@ -12,12 +12,16 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Tunes the model on codetune's own code, which it cannot have seen, and scores it on files that were held out.
 demo: install
-	$(BIN)/codetune preprocess --dataset '$(DEMO_SOURCE)' --out demo/shards --overwrite \
-		--max-tokens 24k --seq-length 512 --validation-size 1
+	$(BIN)/codetune preprocess --dataset codetune/ --language python --out demo/shards --overwrite \
+		--no-spy --repo-context --hold-out-by file --validation-size 6 --seq-length 512
 	$(BIN)/codetune train --shards demo/shards --out demo/run --overwrite \
-		--global-batch 2 --learning-rate 2e-4
-	$(BIN)/codetune generate --model demo/run --max-new-tokens 60 --prompt 'def is_even(number):'
+		--max-steps 50 --global-batch 1 --learning-rate 2e-4
+	$(BIN)/codetune evaluate --model $(BASE) --model demo/run --dataset demo/shards
+	$(BIN)/codetune generate --model $(BASE) $(DEMO_PROMPT)
+	$(BIN)/codetune generate --model demo/run $(DEMO_PROMPT)
+	$(BIN)/codetune spy stats codetune/
 
 test: install
 	$(BIN)/pytest --numprocesses 2

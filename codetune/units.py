@@ -20,7 +20,9 @@ def parse_count(text: str) -> int:
 
 def parse_size(text: str) -> int:
     """Reads 24GB, 24 GiB, 16000MB or 24, which counts as GB."""
-    if not (found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([MGT])(I?)B?)?", text.strip().upper())):
+    if not (
+        found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([MGT])(I?)B?)?", text.strip().upper())
+    ) or not float(found[1]):
         raise ValueError(f"{text!r} is not a size such as 24GB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (" KMGT".index(found[2] or "G")))
 

@@ -9,7 +9,7 @@ from codetune.evaluate import EvaluateSettings, Scores, evaluate
 
 @with_flags_of(EvaluateSettings)
 def command(settings: EvaluateSettings, json: Json = False) -> None:
-    """Compare models by bits per byte on some code, or on HumanEval or MBPP."""
+    """Compare models by bits per byte or completions of some code, or on HumanEval or MBPP."""
     from codetune.cli.terminal import print_table, progress_bar, say
 
     with progress_bar() as show:
@@ -17,10 +17,24 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
     if json:
         print(dumps(list(map(dataclasses.asdict, scores)), indent=2, default=str))
         return
-    rows = list(map(_cells, scores))
+    rows = [row for own in scores for row in (_completion_rows(own) if own.gaps else [_cells(own)])]
     print_table(list(rows[0]), [list(row.values()) for row in rows])
     if scores[0].samples:
         say(f"The answers are in {settings.out}.")
+
+
+def _completion_rows(scores: Scores) -> list[dict[str, str]]:
+    def cell(name: str) -> str:
+        gain = (scores.differences or {}).get(name)
+        change = " {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in gain)) if gain else ""
+        return f"{getattr(scores, name):.1%}{change}"
+
+    sees = "both sides" if scores.sees_suffix else "left side"
+    return [
+        {"Model": scores.model, "Sees": sees + more, "Exact match": cell(f"exact_match{end}")}
+        | {"Edit similarity": cell(f"edit_similarity{end}")}
+        for end, more in (("", ", other files"), ("_alone", ""))
+    ]
 
 
 def _cells(scores: Scores) -> dict[str, str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from codetune.arrays import Array
 from codetune.draws import draw
+from codetune.encode.gaps import editors_gap
 from codetune.encode.text import TextEncoder
 from codetune.models.tokenizer import Tokenizer
 
@@ -46,6 +47,7 @@ class FimOptions(NamedTuple):
     spm_rate: float
     seed: int
     seq_length: int
+    as_editors: bool = False  # Most gaps are then lines and blocks.
 
 
 class Infiller:
@@ -58,18 +60,27 @@ class Infiller:
         self._prefix_encoder = encoder if self._format.opens_prefix else self._encoder
         self._bos, self._end = encoder.bos, self._ids.get(self._format.end or "", encoder.eos)
 
+    @property
+    def ends_with_eos(self) -> bool:
+        return self._format.end is None
+
     def prompt(self, prefix: str, suffix: str) -> list[int]:
         return list(self._laid_out(prefix, "", suffix, spm=False)[:-1].tolist())
 
-    def examples(self, text: str, tokens: int, key: int, options: FimOptions) -> list[Array] | None:
-        """A long document becomes several, so that each lies whole in a row. None if it stays as it is."""
-        room = options.seq_length - len(self._bos) - 4
+    def examples(
+        self, text: str, tokens: int, key: int, options: FimOptions, lead: str = ""
+    ) -> list[Array] | None:
+        """A long document becomes several, so that each lies whole in a row. None if it stays as it is.
+
+        `lead` opens each prefix.
+        """
+        room = max(options.seq_length - len(self._bos) - 4, 1)
         if draw(options.seed, "fim", key.to_bytes(8)) >= options.rate:
             return None
         examples, waiting = list[Array](), _divided(text, tokens / room)[::-1]
         while waiting:
             text = waiting.pop()
-            example = self._example(text, f"{key} {len(examples)}".encode(), options)
+            example = self._example(text, f"{key} {len(examples)}".encode(), options, lead)
             if len(example) <= options.seq_length:
                 examples.append(example)
             elif len(text) > 1:
@@ -78,10 +89,15 @@ class Infiller:
                 return None
         return examples
 
-    def _example(self, text: str, key: bytes, options: FimOptions) -> Array:
+    def _example(self, text: str, key: bytes, options: FimOptions, lead: str) -> Array:
         start, end = sorted(int(draw(options.seed, f"cut {n}", key) * (len(text) + 1)) for n in (1, 2))
+        if options.as_editors:
+            start, end = editors_gap(text, *(draw(options.seed, f"gap {n}", key) for n in range(3))) or (
+                start,
+                end,
+            )
         spm = draw(options.seed, "order", key) < options.spm_rate
-        return self._laid_out(text[:start], text[start:end], text[end:], spm)
+        return self._laid_out(lead + text[:start], text[start:end], text[end:], spm)
 
     def _laid_out(self, prefix: str, middle: str, suffix: str, spm: bool) -> Array:
         form = self._format

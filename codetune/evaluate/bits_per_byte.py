@@ -3,32 +3,25 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from codetune.arrays import Array
 from codetune.errors import CodetuneError
+from codetune.evaluate.folders import Piece, StoredDocuments, is_folder
 from codetune.inference.generator import Generator
 from codetune.models.tokenizer import Tokenizer
-from codetune.network import is_url
+from codetune.models.trained_on import Names, names_of
 from codetune.preprocess.curation.steps import curate
+from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.phases.bin_packing import pieces_with_bos
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.open import open_sources
 from codetune.progress import OnProgress, Progress
-from codetune.shards.folder import ShardFolder, local_files
-from codetune.shards.ledger import read_ledger
-from codetune.shards.manifest import MANIFEST, Manifest
-from codetune.shards.reader import SplitReader
-from codetune.shards.verify import check_file, check_shard, checked_tokenizer
 from codetune.spy import encode
 from codetune.spy.syntax import is_python
-
-Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
 
 
 @dataclass(frozen=True)
@@ -40,17 +33,13 @@ class EvalData:
     seq_length: int
     texts: list[tuple[str, bool]]  # Each with whether it is plain Python.
     pieces: list[Piece]
+    names: list[Names]
     tokenizer: Tokenizer | None = None  # That of the pieces.
     is_spy: bool = False
 
 
 def read_eval_data(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
-    is_folder = (
-        ShardFolder(name).manifest_bytes() is not None
-        if is_url(name) and "*" not in name
-        else Path(name, MANIFEST).exists()
-    )
-    return _of_folder(ShardFolder(name), limit) if is_folder else _of_source(name, limit, on_progress)
+    return _of_folder(name, limit) if is_folder(name) else _of_source(name, limit, on_progress)
 
 
 def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tuple[float, float]:
@@ -69,7 +58,9 @@ def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tu
 
 def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
     """Texts are cut to the shortest context, so that all models see as much."""
-    if data.texts:
+    if data.texts and data.tokenizer and not all(_cuts_alike(one, data.tokenizer) for one in generators):
+        data = replace(data, tokenizer=None)  # Then all models get the files whole, without their gaps.
+    if not data.tokenizer:
         shortest = min(generator.files.context or data.seq_length for generator in generators)
         data = replace(data, seq_length=min(data.seq_length, shortest))
     for generator in generators:
@@ -88,14 +79,15 @@ def _check_fit(generator: Generator, data: EvalData) -> None:
             f"{generator.files.id} does not read SPy, and {data.name} no longer has the plain text. "
             "Pass the source as --dataset, or a folder made with --no-spy."
         )
-    stored = data.tokenizer
-    if stored and not (
-        generator.tokenizer.extends(stored) and max(generator.idioms.values(), default=0) < stored.size
-    ):
+    if data.tokenizer and not _cuts_alike(generator, data.tokenizer):
         raise CodetuneError(
             f"{generator.files.id} would cut the text of {data.name} into other tokens than are stored. "
             f"Make that folder again with `codetune preprocess --tokenizer {generator.files.id}`."
         )
+
+
+def _cuts_alike(generator: Generator, stored: Tokenizer) -> bool:
+    return generator.tokenizer.extends(stored) and max(generator.idioms.values(), default=0) < stored.size
 
 
 def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
@@ -111,7 +103,7 @@ def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
     ]
 
 
-def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
+def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> list[Document]:
     """The documents that `preprocess` would keep, so that every model is judged on the same."""
     settings = CorpusSettings(dataset=(name,))
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
@@ -126,47 +118,38 @@ def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalDat
     documents = list(itertools.islice(kept, limit))
     if not documents:
         raise CodetuneError(f"No document of {name} passes the filters. Check --dataset.")
-    texts = [(document.plain_text, document.language == PYTHON) for document in documents]
-    return EvalData(
-        name, sum(document.source_bytes for document in documents), settings.seq_length, texts, []
-    )
-
-
-def _of_folder(place: ShardFolder, limit: int | None) -> EvalData:
-    manifest = place.manifest()
-    shards = manifest.splits["validation"].shards
-    if not shards:
-        raise CodetuneError(f"{place} has no validation split. Pass another --dataset.")
-    folder = local_files(place, manifest, [*manifest.files, *(shard.path for shard in shards)])
-    for shard in shards:
-        check_shard(folder, manifest, shard, fingerprint=False)
-    tokenizer, documents = checked_tokenizer(folder, manifest), _validation(folder, manifest)[:limit]
-    pieces = [piece for _, _, own in documents for piece in own]
-    data = EvalData(
-        str(place), max(sum(size for size, _, _ in documents), 1), manifest.seq_length, [], pieces
-    )
-    if manifest.kind != "code" or manifest.settings.get("fim_rate"):
-        return replace(data, tokenizer=tokenizer)
-    built, texts = tokenizer.build(), []
-    for _, language, own in documents:
-        text = built.decode(np.concatenate([ids for ids, _ in own]).tolist(), skip_special_tokens=True)
-        texts.append((text, not manifest.holds_spy and language == PYTHON and is_python(text)))
-    return replace(data, texts=texts, is_spy=manifest.holds_spy)
-
-
-def _validation(folder: Path, manifest: Manifest) -> list[tuple[int, str | None, list[Piece]]]:
-    """Each document's source bytes, language and pieces."""
-    reader, documents = SplitReader(folder, manifest, "validation"), []
-    for path in manifest.ledger_files:
-        check_file(folder, path, manifest.files[path])
-        ledger = read_ledger(folder, path, ["split", "source_bytes", "language", "pieces"])
-        for record in ledger.filter(pc.field("split") == "validation").to_pylist():
-            pieces = []
-            for piece in record["pieces"]:
-                row, span = (
-                    reader.row(piece["shard"], piece["row"]),
-                    slice(piece["start"], piece["start"] + piece["length"]),
-                )
-                pieces.append((row.tokens[span], None if row.mask is None else row.mask[span]))
-            documents.append((record["source_bytes"], record["language"], pieces))
     return documents
+
+
+def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
+    documents = source_documents(name, limit, on_progress)
+    texts = [(document.plain_text, document.language == PYTHON) for document in documents]
+    names = [names_of(one.content_hash, one.repo, one.path) for one in documents]
+    return EvalData(
+        name, sum(one.source_bytes for one in documents), CorpusSettings.seq_length, texts, [], names
+    )
+
+
+def _of_folder(name: str, limit: int | None) -> EvalData:
+    stored = StoredDocuments(name)
+    manifest, records = (
+        stored.manifest,
+        list(itertools.islice(stored.records(pc.field("split") == "validation"), limit)),
+    )
+    pieces = [piece for record in records for piece in stored.pieces(record)]
+    size = max(sum(record["source_bytes"] for record in records), 1)
+    names = [names_of(record["content_hash"], record["repo"], record["path"]) for record in records]
+    data = EvalData(str(stored.place), size, manifest.seq_length, [], pieces, names)
+    if manifest.kind != "code":
+        return replace(data, tokenizer=stored.tokenizer)
+    texts = [
+        (
+            text := stored.text(record),
+            not manifest.holds_spy and record["language"] == PYTHON and is_python(text),
+        )
+        for record in records
+    ]
+    keeps_gaps = manifest.settings.get("fim_rate") and not manifest.shares_pieces
+    return replace(
+        data, texts=texts, is_spy=manifest.holds_spy, tokenizer=stored.tokenizer if keeps_gaps else None
+    )

@@ -11,13 +11,17 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.evaluate import bits_per_byte
+from codetune.evaluate.completion.gaps import read_gaps
+from codetune.evaluate.completion.run import complete
+from codetune.evaluate.completion.scoring import paired_difference
 from codetune.evaluate.execution import passes
-from codetune.evaluate.settings import EvaluateSettings, Scores
+from codetune.evaluate.settings import COMPLETION, EvaluateSettings, Scores
 from codetune.evaluate.solve import Answer, pass_at, solve
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import write_text
 from codetune.inference.generator import Generator
 from codetune.models.files import find_model
+from codetune.models.trained_on import Names, count_trained_on
 from codetune.progress import OnProgress, Progress
 from codetune.spy.syntax import is_python
 
@@ -26,6 +30,8 @@ log = logging.getLogger(__name__)
 
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     generators = [Generator(find_model(name), settings.trust_remote_code) for name in settings.model]
+    if settings.benchmark == COMPLETION:
+        return _completions(generators, settings, on_progress)
     data = (
         bits_per_byte.read_eval_data(settings.dataset, settings.limit, on_progress)
         if settings.dataset
@@ -44,6 +50,7 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     for number, name in enumerate(settings.model):
         generator, figures = generators.pop(0), dict[str, Any]()  # One model in memory at a time.
         if data:
+            _warn_if_trained_on(generator, data.names)
             figures["bits_per_byte"], figures["tokens_per_byte"] = bits_per_byte.measure(
                 generator, data, on_progress
             )
@@ -54,6 +61,33 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
             )
         scores.append(Scores(model=name, **figures))
     return scores
+
+
+def _completions(
+    generators: list[Generator], settings: EvaluateSettings, on_progress: OnProgress
+) -> list[Scores]:
+    gaps = read_gaps(str(settings.dataset), settings.limit, settings.seed, on_progress)
+    files = [_samples_file(settings, number) for number in range(len(generators))]
+    for generator in generators:
+        _warn_if_trained_on(generator, list({gap.names for gap in gaps}))
+    scores, first = [], None
+    for name, file in zip(settings.model, files, strict=True):
+        marks, records, sees_suffix = complete(generators.pop(0), gaps, settings, on_progress)
+        _write(file, records)
+        figures: dict[str, Any] = {key: statistics.fmean(values) for key, values in marks.items()}
+        if first:
+            figures["differences"] = {key: paired_difference(marks[key], first[key]) for key in marks}
+        first = first or marks
+        scores.append(Scores(model=name, gaps=len(gaps), sees_suffix=sees_suffix, samples=file, **figures))
+    return scores
+
+
+def _warn_if_trained_on(generator: Generator, documents: list[Names]) -> None:
+    if count := count_trained_on(generator.files.folder, documents):
+        log.warning(
+            f"{generator.files.id} was trained on {count:,} of these {len(documents):,} files, which flatters it. "
+            "Pass its shard folder as --dataset, for the files that were held out."
+        )
 
 
 def _choose_form(generators: list[Generator], chat: bool | None) -> None:

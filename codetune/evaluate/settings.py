@@ -8,6 +8,8 @@ from codetune.errors import UsageError
 from codetune.inference.sampling import Sampling
 from codetune.options import option, refuse_together, required
 
+COMPLETION = "completion"
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateSettings(Sampling):
@@ -45,8 +47,10 @@ class EvaluateSettings(Sampling):
     dataset: str | None = option(
         None, "What", "Code to predict: a source, or a shard folder's validation split."
     )
-    benchmark: str | None = option(None, "What", "Tasks to solve: humaneval, mbpp, or a file like theirs.")
-    limit: int | None = option(None, "What", "Take only this many documents and tasks.", low=1)
+    benchmark: str | None = option(
+        None, "What", "completion, of gaps in --dataset; humaneval, mbpp, or such a file."
+    )
+    limit: int | None = option(None, "What", "Take only this many documents, tasks or gaps.", low=1)
 
     samples: int = option(1, "Benchmark", "Answers to each task. More than one needs a --temperature.", low=1)
     max_new_tokens: int = option(512, "Sampling", "Stop an answer after this many tokens.", low=1)
@@ -64,6 +68,9 @@ class EvaluateSettings(Sampling):
         "allow_code_execution out overwrite",
         "at --temperature 0, where all answers are the same": "samples",
         "without --allow-code-execution": "timeout",
+        "on --benchmark completion": "samples chat allow_code_execution",
+        "at --temperature 0": "top_p top_k",
+        "at --temperature 0, where no gaps are drawn": "seed",
     }
 
     def _check(self) -> None:
@@ -72,7 +79,12 @@ class EvaluateSettings(Sampling):
             raise UsageError("Name a --model, and a --dataset or a --benchmark to judge it on.")
         if not self.benchmark:
             self.refuse_idle("without --benchmark")
-        if not self.temperature:
+        if self.benchmark == COMPLETION:
+            self.refuse_idle("on --benchmark completion")
+            if not self.dataset:
+                raise UsageError("--benchmark completion cuts its gaps in a --dataset. Name one.")
+        elif not self.temperature:
+            self.refuse_idle("at --temperature 0, where no gaps are drawn")
             self.refuse_idle("at --temperature 0, where all answers are the same")
         if not self.allow_code_execution:
             self.refuse_idle("without --allow-code-execution")
@@ -91,3 +103,12 @@ class Scores:
     tokens_per_answer: float | None = None
     chat: bool | None = None  # Whether the tasks were asked in a conversation.
     samples: Path | None = None
+    exact_match: float | None = None  # Shares, with the other files as context.
+    edit_similarity: float | None = None
+    exact_match_alone: float | None = None  # Without them.
+    edit_similarity_alone: float | None = None
+    gaps: int | None = None
+    sees_suffix: bool | None = None
+    differences: dict[str, tuple[float, float, float]] | None = (
+        None  # From the first model, with the 95% interval.
+    )

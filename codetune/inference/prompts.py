@@ -48,14 +48,15 @@ def _problem(reply: Reply) -> str | None:
     )
 
 
-def code_request(generator: Generator, python: str) -> Request:
+def code_request(generator: Generator, python: str, spy: bool = True) -> Request:
     """The prompt's last word or token is taken back, and the model must write its text again as it goes on.
 
     A text that ends in a newline or half a word is tokenized as no text in training was: there the newline
     and the next line's indentation are one token, and a lone newline means that the file ends.
     """
+    spy = spy and generator.traits.spy
     try:
-        prompt = encode_prompt(python) if generator.traits.spy else Prompt(python)
+        prompt = encode_prompt(python) if spy else Prompt(python)
     except ValueError as error:
         raise CodetuneError(
             f"The prompt is not the start of a Python program ({error}). Put prose in a comment, or pass --no-spy."
@@ -68,7 +69,7 @@ def code_request(generator: Generator, python: str) -> Request:
             kept -= 1
     read = generator.text_of(ids[:kept])
     starts = tuple(filter(None, (whole[len(read) :] + text for text in prompt.follows or [""])))
-    state = advance(State(), read) if generator.traits.spy else None
+    state = advance(State(), read) if spy else None
     return Request(
         [*generator.encoder.bos, *ids[:kept]] or [generator.encoder.eos], Constraint(starts, state)
     )

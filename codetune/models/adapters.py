@@ -9,6 +9,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from safetensors import safe_open
 
 from codetune.errors import CodetuneError, first_line
+from codetune.files import read_json
 from codetune.models.files import ModelFiles
 from codetune.models.tokenizer import load_tokenizer
 
@@ -21,6 +22,13 @@ def with_adapter(model: Any, files: ModelFiles) -> Any:
         load_tokenizer(files.folder, files.id, ignore_code=True).size,
         len(model.get_input_embeddings().weight),
     )
+    trained = read_json(files.weights / "adapter_config.json").get("trainable_token_indices") or []
+    if any(
+        max(ids, default=0) >= own for ids in (trained.values() if isinstance(trained, dict) else [trained])
+    ):
+        raise CodetuneError(
+            f"{files.id} trains tokens that its base lacks. Put its own tokenizer's files beside it."
+        )
     if (wanted := _saved_rows(files.weights) or max(own, rows)) != rows:
         model.resize_token_embeddings(wanted, mean_resizing=False)
     try:

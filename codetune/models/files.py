@@ -8,6 +8,7 @@ from typing import Any
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
 from codetune.models.tokenizer import FILES, OLDER_FILES
+from codetune.models.trained_on import DOCUMENTS
 from codetune.models.traits import TRAITS
 from codetune.network import is_url, limit_hub_waits, redact_url
 
@@ -21,6 +22,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "generation_config.json",
     TRAITS,
+    DOCUMENTS,
     _ADAPTER,
     *PROCESSOR_FILES,
 ]
@@ -94,8 +96,12 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
     except CodetuneError as error:
         raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
     own = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
-    has_tokenizer = any((own / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
-    return replace(files, folder=own if has_tokenizer else base.folder, base=base, adapter=own)
+    # An older run's final/adapter has no tokenizer, and final/ has it.
+    places = [own, *[own.resolve().parent] * (own.resolve().name == "adapter")]
+    found = (
+        place for place in places if any((place / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
+    )
+    return replace(files, folder=next(found, base.folder), base=base, adapter=own)
 
 
 def _find(name: str, revision: str | None) -> ModelFiles:

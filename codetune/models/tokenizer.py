@@ -24,6 +24,7 @@ _KEPT_SETTINGS = (
     "eos_token",
     "eot_token",
     "eoc_token",
+    "eof_token",
     "pad_token",
     "unk_token",
     "add_bos_token",
@@ -134,8 +135,8 @@ class Tokenizer:
 
     @property
     def stops(self) -> list[int]:
-        """The ids that end an answer, a text, a turn of tool calls, and CodeLlama's middle."""
-        names = [*map(self.config.get, ("eot_token", "eos_token", "eoc_token")), "▁<EOT>"]
+        """The ids that end an answer, a text, a turn of tool calls, a repository's file, and CodeLlama's middle."""
+        names = [*map(self.config.get, ("eot_token", "eos_token", "eoc_token", "eof_token")), "▁<EOT>"]
         return [self.ids[name] for name in names if name in self.ids]
 
     def build(self) -> tokenizers.Tokenizer:

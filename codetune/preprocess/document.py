@@ -31,6 +31,8 @@ class Document:
     plain_tokens: int = 0
     whole_tokens: int = 0
     spells_control: bool = False
+    repo_key: int = 0
+    stored_bytes: int = 0
     lengths: tuple[int, ...] = ()
 
     @property

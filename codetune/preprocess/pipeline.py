@@ -69,6 +69,7 @@ def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
         scratch,
         tokenizer.size,
         tuple(tokenizer.bos),
+        tokenizer.ids[tokenizer.config["eos_token"]],
         job.vocabulary.template_name,
         job.vocabulary.first_idiom,
         fast=True,

@@ -40,6 +40,9 @@ class CorpusSettings(SourceOptions):
         "validation_fraction", "Validation", "The share to hold out; 0 for none.", low=0, high=1
     )
     validation_size: Count | None = option(None, "Validation", "Hold out this many documents instead.", low=1)
+    hold_out_by: Literal["text", "file", "folder", "repo"] = option(
+        "text", "Validation", "What is hashed to choose a document's side."
+    )
 
     model: str = option("HuggingFaceTB/SmolLM2-135M", "Tokenizer", "The model to train: a Hub id or folder.")
     tokenizer: str | None = option(None, "Tokenizer", "Use the tokenizer of another model or shard folder.")
@@ -73,6 +76,9 @@ class CorpusSettings(SourceOptions):
     )
     spy_check: bool = option(False, "Rewriting", "Decode every document again, and compare the syntax trees.")
     idioms: int = option(0, "Rewriting", "Learn this many frequent runs as new tokens.", low=0, high=16_384)
+    repo_context: bool = option(
+        False, "Rewriting", "Let a repository's files see each other, under their paths."
+    )
     fim_rate: float = option(0.0, "Rewriting", "The share to store as fill-in-the-middle.", low=0, high=1)
     fim_spm_rate: float = option(0.5, "Rewriting", "The share of those with the suffix first.", low=0, high=1)
 
@@ -101,7 +107,8 @@ class CorpusSettings(SourceOptions):
         "with --no-spy": "spy_check",
         "without --fim-rate": "fim_spm_rate",
         "on a model whose format always has the suffix first": "fim_spm_rate",
-        "on conversations": f"{_THRESHOLDS} filters require_syntax spy_check idioms fim_rate",
+        "on conversations": f"{_THRESHOLDS} filters require_syntax spy_check idioms fim_rate repo_context",
+        "where nothing is held out by a hash": "hold_out_by",
         "on code, and this source holds no conversations": _FOR_CONVERSATIONS,
         "on other languages, only on Python": "spy_check min_comment_share max_comment_share",
         "with --dry-run, which judges this machine": "cluster",
@@ -112,6 +119,13 @@ class CorpusSettings(SourceOptions):
         super()._check()
         refuse_together(self, "validation_fraction", "validation_size", "validation_dataset")
         refuse_together(self, "control_tokens", "fim_rate")  # A cut could fall inside a token.
+        refuse_together(self, "control_tokens", "repo_context")  # A file could then open another.
+        if self.repo_context and (self.packing == "concat" or self.seq_length < 64):
+            raise UsageError(
+                "--repo-context keeps each piece in one row. Use best-fit rows of 64 tokens or more."
+            )
+        if self.validation_dataset or self.validation_fraction == 0:
+            self.refuse_idle("where nothing is held out by a hash")
         if self.filters == "none":
             self.refuse_idle("with --filters none")
         if self.spy is False:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from codetune.encode import repository
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template, with_arguments
 from codetune.encode.fim import FORMATS, fim_format
@@ -74,7 +75,14 @@ def prepare_vocabulary(settings: CorpusSettings, model: ModelFiles, kind: str = 
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
         if form.suffix_first:
             settings.warn_idle("on a model whose format always has the suffix first")
-    if settings.spy or settings.fim_rate or settings.idioms:
+    if settings.repo_context:
+        layout = repository.repo_format(vocabulary.tokenizer) or repository.FORMATS[0]
+        vocabulary = vocabulary.adding(
+            {layout.repo: "# Repository ", layout.file: "\n\n# File "}, special=True
+        )
+        config = vocabulary.tokenizer.config | {"eof_token": layout.file}
+        vocabulary = replace(vocabulary, tokenizer=replace(vocabulary.tokenizer, config=config))
+    if settings.spy or settings.fim_rate or settings.idioms or settings.repo_context:
         vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
     _check(vocabulary.tokenizer, name, bool(settings.spy))
     return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field
 from codetune.errors import CodetuneError
 from codetune.files import write_text
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2  # The highest. Only a folder whose pieces hold several documents has it.
 MANIFEST = "manifest.json"
 WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
 SPLITS = ("train", "validation")
@@ -104,7 +104,7 @@ class Savings(_Record, frozen=True):
 
 
 class Manifest(_Record, frozen=True):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     kind: Literal["code", "conversations"]
     model: Model
     seq_length: Annotated[int, Field(gt=1, lt=2**31)]
@@ -154,6 +154,10 @@ class Manifest(_Record, frozen=True):
         return bool(self.documents.changed.get("spy"))
 
     @property
+    def shares_pieces(self) -> bool:
+        return self.format_version == 2
+
+    @property
     def row_fill(self) -> float:
         train = self.splits["train"]
         return train.tokens / max(train.rows * self.seq_length, 1)
@@ -168,6 +172,8 @@ class Manifest(_Record, frozen=True):
                 raise ValueError(f"the rows or tokens of {name} are not the sum of its shards'")
             if not all(shard.path.startswith(f"{name}/") and shard.rows for shard in split.shards):
                 raise ValueError(f"a shard of {name} is empty or lies in another folder")
+        if self.shares_pieces != bool(self.settings.get("repo_context")):
+            raise ValueError("settings.repo_context does not go with this format_version")
         if self.documents.read != self.documents.kept + sum(self.documents.dropped.values()):
             raise ValueError("documents read are not those kept plus those dropped")
         paths = [MANIFEST, *self.files, *(shard.path for shard in self.shards)]
@@ -235,7 +241,7 @@ def parse_manifest(content: bytes, place: str) -> Manifest:
     version = problem["input"]
     if problem["loc"] == ("format_version",) and isinstance(version, int) and version > FORMAT_VERSION:
         raise CodetuneError(
-            f"{place} has format version {version}, and this codetune reads {FORMAT_VERSION}. Upgrade codetune."
+            f"{place} has format version {version}, and this codetune reads up to {FORMAT_VERSION}. Upgrade codetune."
         )
     field = ".".join(map(str, problem["loc"]))[:200]
     reason = problem["msg"].removeprefix("Value error, ")[:200]

@@ -54,7 +54,9 @@ class Tally:
             "documents.changed": Counter(documents.changed) != self.changed,
             "documents.kept": documents.kept != sum(self.amounts[split, "documents"] for split in SPLITS),
             "languages": manifest.languages and Counter(manifest.languages) != self.languages,
-            "settings.packing": settings.get("packing") == "none" and self.amounts["", "pieces"] != rows,
+            "settings.packing": settings.get("packing") == "none"
+            and not manifest.shares_pieces
+            and self.amounts["", "pieces"] != rows,
             "settings.seq_length": settings.get("seq_length", manifest.seq_length) != manifest.seq_length,
         }
         for split in SPLITS:

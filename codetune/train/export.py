@@ -3,19 +3,26 @@
 import json
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from codetune.arrays import Array
+from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, follow_umask, read_json, write_text
 from codetune.markdown import code, table
 from codetune.models.files import PROCESSOR_FILES
 from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
+from codetune.models.trained_on import names_of, read_trained_on, write_trained_on
 from codetune.models.traits import ModelTraits, read_traits, trained_shards, write_traits
+from codetune.shards.ledger import read_ledger
 from codetune.train.data.inputs import Inputs
 from codetune.train.plan import TrainPlan
 
@@ -44,6 +51,7 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
         for file in (file for pattern in _MODEL_FILES for file in checkpoint.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
     write_companions(folder, plan)
+    write_trained_on(folder, _training_documents(plan))
     _set_stop_tokens(folder, plan.inputs)
     _copy_processor(folder, plan.inputs)
     _check_tokenizer(folder, plan.inputs)
@@ -85,6 +93,19 @@ def _traits(plan: TrainPlan) -> ModelTraits:
     )
 
 
+def _training_documents(plan: TrainPlan) -> Iterator[Array]:
+    if not plan.settings.from_scratch:
+        yield read_trained_on(plan.inputs.model.folder)
+    for folder in plan.inputs.folders:
+        for path in folder.manifest.ledger_files:
+            with suppress(CodetuneError):  # The start of the run has warned of a damaged ledger.
+                ledger = read_ledger(folder.path, path, ["content_hash", "repo", "path", "split"])
+                rows = zip(*ledger.to_pydict().values(), strict=True)
+                yield np.array(
+                    [name for *own, split in rows if split == "train" for name in names_of(*own)], "<u8"
+                )
+
+
 def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:
     return () if plan.settings.from_scratch else trained_shards(plan.inputs.model.folder)
 
@@ -94,7 +115,13 @@ def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
     folder = max(inputs.folders, key=lambda folder: folder.manifest.kind == "conversations")
     return replace(
         inputs.tokenizer,
-        config=folder.tokenizer.config,
+        config={
+            key: value
+            for own in inputs.folders
+            for key, value in own.tokenizer.config.items()
+            if key == "eof_token"
+        }
+        | folder.tokenizer.config,
         chat_template=folder.tokenizer.chat_template
         or inputs.tokenizer.chat_template
         or inputs.model_tokenizer.chat_template,

@@ -160,6 +160,11 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
         model = load_model(settings, plan.inputs, hardware.dtype, device)
         unset_hf_deepspeed_config()  # peft would gather the embeddings in a way that needs CUDA.
         model = with_adapters(model, settings, plan.inputs, start[0] if start else None)
+        for weight in (
+            () if is_whole else model.parameters()
+        ):  # DeepSpeed casts no model that was loaded in parts.
+            if weight.requires_grad:
+                weight.data = weight.data.to(hardware.dtype)
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model

@@ -1,10 +1,12 @@
 """What happens to documents before they are tokenized. Each step returns the reason to drop one, or None."""
 
 import hashlib
+import posixpath
 import re
 from collections.abc import Callable
 
 from codetune.draws import draw
+from codetune.errors import CodetuneError
 from codetune.preprocess.curation import filters, secrets
 from codetune.preprocess.curation.cleaning import clean_answers
 from codetune.preprocess.curation.contamination import Benchmarks
@@ -89,6 +91,19 @@ def _screen(document: Document, settings: CorpusSettings) -> str | None:
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
+def _name(document: Document, settings: CorpusSettings) -> bytes | None:
+    """What --hold-out-by hashes in the place of the text."""
+    if (kind := settings.hold_out_by) == "text":
+        return None
+    if not (document.repo if kind == "repo" else document.path):
+        raise CodetuneError(
+            f"{document.location} names no {'repository' if kind == 'repo' else 'path'}, which --hold-out-by {kind} "
+            "needs. Add such a column, or leave the option out."
+        )
+    path = {"file": document.path, "folder": posixpath.dirname(document.path or ""), "repo": ""}[kind]
+    return f"{document.repo or ''}\n{path}".encode()
+
+
 def _may_be(language: str, text: str) -> bool:
     """For a file whose name has no extension."""
     opening = text.partition("\n")[0] if text.startswith("#!") else ""
@@ -102,7 +117,9 @@ def _assign_draws(document: Document, settings: CorpusSettings, held_out: bool) 
     if document.text is not document.plain_text:
         digest, document.plain_text = hashlib.sha256(document.text.encode()).digest(), document.text
     document.key = int.from_bytes(digest[:8])
-    document.validation_draw = -1.0 if held_out else draw(settings.seed, "validation", digest)
+    document.validation_draw = (
+        -1.0 if held_out else draw(settings.seed, "validation", _name(document, settings) or digest)
+    )
     document.sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample
     may_validate = settings.validation_size or document.validation_draw < settings.held_out_share
     return None if document.sampled or may_validate else "not_sampled"

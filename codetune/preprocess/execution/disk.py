@@ -32,6 +32,8 @@ def disk_for(
 ) -> int:
     """Scratch files go as they are packed, so only the shards being written exist twice."""
     at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
+    if settings.repo_context:  # Any window may need any unit, so all stay to the end.
+        at_peak = 2 * tokens
     stored = at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD
     return int(stored + 2 * vocab_size * _BYTES_PER_ENTRY)
 

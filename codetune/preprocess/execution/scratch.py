@@ -25,6 +25,8 @@ RECORDS = pa.schema(
         ("sampled", pa.bool_()),
         ("whole_tokens", pa.uint32()),  # Of a conversation, before it is dropped or cut for its length.
         ("spells_control", pa.bool_()),  # It opens or closes with a control token's spelling.
+        ("repo_key", pa.uint64()),  # These two only with --repo-context.
+        ("stored_bytes", pa.uint32()),
         ("lengths", pa.list_(pa.uint32())),  # Of the token sequences that it became; usually one.
         ("tokens", pa.uint32()),
         ("plain_tokens", pa.uint32()),  # What it would take without rewriting; 0 outside a sample.
@@ -88,6 +90,7 @@ class WorkerContext:
     scratch: Scratch
     vocab_size: int
     bos: tuple[int, ...]  # That each piece of code opens with.
+    eos: int
     template_name: str | None  # For conversations.
     first_idiom: int | None
     fast: bool

@@ -1,10 +1,12 @@
 """Phase four, in a worker: joins the records, the plan and the pieces' positions into the ledger."""
 
+import bisect
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -137,7 +139,15 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
 
 
 def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArray:
-    placements = [
-        np.frombuffer(read_checked(context.scratch.placements(*window)), PLACEMENT) for window in part.windows
-    ]
+    def of_window(path: Path) -> Array:
+        if not context.settings.repo_context:
+            return np.frombuffer(read_checked(path), PLACEMENT)
+        # Every window may touch every part, so only its own stretch is read. They are in the order of the ids.
+        mapped = np.memmap(path, PLACEMENT, "r", shape=path.stat().st_size // PLACEMENT.itemsize)
+        first, last = (
+            bisect.bisect_left(mapped["id"], bound) for bound in (part.first_id, part.first_id + len(ids))
+        )
+        return np.array(mapped[first:last])
+
+    placements = [of_window(context.scratch.placements(*window)) for window in part.windows]
     return pieces_column(np.concatenate([np.empty(0, PLACEMENT), *placements]), ids)

@@ -18,6 +18,7 @@ from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, WorkerContext, write_array
 from codetune.preprocess.phases.bin_packing import pieces_with_bos
+from codetune.preprocess.phases.repositories import FileEncoder
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.unit import Unit
 
@@ -64,23 +65,30 @@ class Mapper:
         self._chat = ChatEncoder(tokenizer, template_name, self._keeps_control) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
         self._fim = FimOptions(settings.fim_rate, settings.fim_spm_rate, settings.seed, settings.seq_length)
+        self._files = (
+            FileEncoder(tokenizer, self._encoder, self._infiller, self._fim)
+            if settings.repo_context
+            else None
+        )
         self._benchmarks = Benchmarks(passages) if passages else None
 
     def map(self, unit: Unit) -> Mapped:
         documents = unit.documents()
         kept = curate(documents, self._settings, self._benchmarks, unit.held_out)
-        tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
+        tokens, masks = (
+            self._conversations(kept, self._chat) if self._chat else (self._code(kept, unit.source), None)
+        )
         for document in () if self._keeps_control else kept:
             document.spells_control = self._spells_control(document)
         if self._stock:
             self._measure_savings(kept, self._stock)
         return Mapped(
             records_of(documents, unit.source),
-            np.concatenate([np.empty(0, self._encoder.dtype), *tokens]),
+            np.concatenate([np.empty(0, np.uint8 if self._files else self._encoder.dtype), *tokens]),
             None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
         )
 
-    def _code(self, documents: list[Document]) -> list[Array]:
+    def _code(self, documents: list[Document], source: str) -> list[Array]:
         """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
         encoder, parts = self._encoder, list[Array]()
         bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
@@ -90,6 +98,9 @@ class Mapper:
                 continue
             if encoder.alters(document.text):
                 document.changes.append("altered_by_tokenizer")
+            if self._files:
+                parts.append(self._files.stored(document, ids, source))
+                continue
             if self._infiller and (
                 examples := self._infiller.examples(document.text, len(ids), document.key, self._fim)
             ):

@@ -14,6 +14,7 @@ from codetune.preprocess.execution.scratch import WorkerContext, read_checked, w
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.bin_packing import concat_cuts, pack
 from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, Window
+from codetune.preprocess.phases.repositories import Part, joined_files, read_files
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import Shard
 from codetune.shards.rows import Rows, schema, token_type
@@ -74,7 +75,7 @@ def pack_windows(
     )
     for window, _ in workers.in_order(tasks):
         shards.append(_shard_of(context, window))
-        if window.split == "train":
+        if window.split == "train" and window.places is None:
             for unit in range(freed, freed := int(units_of(window.ids[-1:], plan.unit_starts)[0])):
                 scratch.tokens(unit).unlink(missing_ok=True)
                 scratch.mask(unit).unlink(missing_ok=True)
@@ -84,10 +85,17 @@ def pack_windows(
 
 
 def pack_window(context: WorkerContext, window: Window, unit_starts: Array) -> None:
-    settings, sequences = context.settings, _gather(context, window.ids, unit_starts)
-    shard, placements = write_sequences(
-        context.scratch.staged, window, sequences, settings.seq_length, settings.packing, context.bos
-    )
+    settings, staged = context.settings, context.scratch.staged
+    if window.places is None:
+        sequences = _gather(context, window.ids, unit_starts)
+        shard, placements = write_sequences(
+            staged, window, sequences, settings.seq_length, settings.packing, context.bos
+        )
+    else:
+        files = list(read_files(context.scratch, window.places, token_type(context.vocab_size)))
+        pieces = list(joined_files(window.ids, files, settings.seq_length, context.eos))
+        shard, placements = write_shared_pieces(staged, window, pieces, settings.seq_length, settings.packing)
+        placements = placements[np.argsort(placements["id"], kind="stable")]
     write_array(context.scratch.placements(window.split, window.number), placements)
     write_checked(context.scratch.packed(window.split, window.number), shard.model_dump_json().encode())
 
@@ -131,6 +139,21 @@ def write_sequences(
     placements["shard"], placements["row"], placements["length"] = window.number, pieces.rows, pieces.lengths
     placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
     placements["id"] = sequences.owners[units_of(offsets(pieces.lengths)[:-1], offsets(sequences.lengths))]
+    return shard, placements
+
+
+def write_shared_pieces(
+    folder: Path, window: Window, pieces: list[list[Part]], seq_length: int, mode: str
+) -> tuple[Shard, Array]:
+    """For pieces of several documents. Returns where each of their parts went."""
+    parts, counts = [part for piece in pieces for part in piece], np.array(list(map(len, pieces)))
+    lengths, firsts = np.array([len(tokens) for _, tokens in parts]), offsets(counts)[:-1]
+    tokens = np.concatenate([tokens for _, tokens in parts])
+    sequences = Sequences(tokens, None, np.add.reduceat(lengths, firsts), np.arange(len(pieces)))
+    shard, whole = write_sequences(folder, window, sequences, seq_length, mode, ())
+    placements, starts = np.repeat(whole, counts), offsets(lengths)[:-1]
+    placements["start"] += (starts - np.repeat(starts[firsts], counts)).astype(np.uint32)
+    placements["id"], placements["length"] = [number for number, _ in parts], lengths
     return shard, placements
 
 

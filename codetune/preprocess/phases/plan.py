@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from codetune.arrays import Array
+from codetune.arrays import Array, offsets
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
 from codetune.preprocess.settings import CorpusSettings
@@ -30,6 +30,7 @@ class Window:
     split: str
     number: int
     ids: Array
+    places: Array | None = None  # With --repo-context: each file's unit, offset and size.
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,38 @@ class CorpusPlan:
     duplicate_of: Array
     tokens: Array
     unit_starts: Array  # The first id of each unit, then the number of documents.
+    repo_keys: Array | None = None  # These two only with --repo-context.
+    stored_bytes: Array | None = None
 
     def windows(self, split: int, shard_size: int) -> Iterator[Window]:
         ids = np.flatnonzero(self.fates == split)
+        if self.repo_keys is not None and self.stored_bytes is not None:
+            yield from self._by_repository(split, ids, shard_size, self.repo_keys, self.stored_bytes)
+            return
         totals = np.cumsum(self.tokens[ids], dtype=np.int64)
         start = number = 0
         while start < len(ids):
             before = totals[start - 1] if start else 0
             end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
             yield Window(str(FATES[split]), number, ids[start:end])
+            start, number = end, number + 1
+
+    def _by_repository(
+        self, split: int, ids: Array, shard_size: int, keys: Array, sizes: Array
+    ) -> Iterator[Window]:
+        """A window ends with a repository, unless that would leave it under half full."""
+        ids = ids[np.argsort(keys[ids], kind="stable")]
+        keys, totals, ends = keys[ids], np.cumsum(self.tokens[ids], dtype=np.int64), offsets(sizes)
+        start = number = 0
+        while start < len(ids):
+            before = totals[start - 1] if start else 0
+            end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
+            first = int(np.searchsorted(keys, keys[end])) if end < len(ids) else end
+            end = first if first > start and totals[first - 1] - before > shard_size // 2 else end
+            own = np.sort(ids[start:end])
+            units = np.searchsorted(self.unit_starts, own, side="right") - 1
+            places = np.column_stack([units, ends[own] - ends[self.unit_starts[units]], sizes[own]])
+            yield Window(str(FATES[split]), number, own, places)
             start, number = end, number + 1
 
 
@@ -64,6 +88,8 @@ class Planner:
         self._columns: dict[str, list[Array]] = {
             name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled")
         }
+        self._by_repo = ("repo_key", "stored_bytes") if settings.repo_context else ()
+        self._columns |= {name: [] for name in self._by_repo}
         self._lowest_draws: list[tuple[float, int]] = []  # A heap of (-draw, tokens), for --validation-size.
 
     @property
@@ -76,7 +102,7 @@ class Planner:
         if not held_out:
             records = records.slice(0, limit - self.read) if limit else records
             self.read += len(records)
-        names = ("key", "tokens", "validation_draw", "sampled")
+        names = ("key", "tokens", "validation_draw", "sampled", *self._by_repo)
         unit = {name: np.array(records[name].to_numpy()) for name in names}
         unit["fates"] = np.where(records["dropped"].is_valid().to_numpy(), MAPPED_OUT, TRAIN).astype(np.uint8)
         if self._settings.dedup == "near":
@@ -94,7 +120,7 @@ class Planner:
     def finish(self) -> CorpusPlan:
         self._settle()
         del self._exact, self._near
-        fates, duplicate_of, tokens, draws, sampled = (
+        fates, duplicate_of, tokens, draws, sampled, *by_repo = (
             np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)]) for name in list(self._columns)
         )
         copies = np.flatnonzero(fates == DUPLICATE)
@@ -104,7 +130,7 @@ class Planner:
         fates[kept & (sampled == 0)] = NOT_SAMPLED
         fates[kept & self._held_out(draws, kept)] = VALIDATION
         starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
-        return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]))
+        return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]), *by_repo)
 
     def _settle(self) -> None:
         if not self._waiting:

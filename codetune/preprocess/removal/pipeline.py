@@ -14,10 +14,12 @@ import pyarrow.compute as pc
 from codetune.arrays import Array, joined, offsets
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
+from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.phases.ledger import pieces_column
 from codetune.preprocess.phases.pack import PLACEMENT, Sequences, write_sequences
 from codetune.preprocess.phases.plan import Window
 from codetune.preprocess.removal.selection import Selection, select
+from codetune.preprocess.removal.shared_pieces import rewrite_shared
 from codetune.preprocess.results import Removal
 from codetune.preprocess.settings import RemoveSettings
 from codetune.progress import OnProgress, Progress
@@ -110,7 +112,7 @@ def _write_shards(
 ) -> tuple[list[Shard], Array]:
     """Also returns the new place of every piece that stays."""
     shards: list[Shard] = []
-    bos = tuple(checked_tokenizer(folder, manifest).bos) if manifest.settings.get("bos_in_each_piece") else ()
+    tokenizer = checked_tokenizer(folder, manifest)
     moved, done = [np.empty(0, PLACEMENT)], itertools.count(1)
     for split in SPLITS:
         first = len(shards)
@@ -118,7 +120,7 @@ def _write_shards(
             old = by_shard.pop((split, number), np.empty(0, PLACEMENT))
             window = Window(split, len(shards) - first, old["id"])
             if written := _rewrite(
-                folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out, bos
+                folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out, tokenizer
             ):
                 shards.append(written[0])
                 moved.append(written[1])
@@ -139,15 +141,19 @@ def _rewrite(
     stays: Array,
     window: Window,
     out: Path,
-    bos: tuple[int, ...],
+    tokenizer: Tokenizer,
 ) -> tuple[Shard, Array] | None:
     batches = map_shard(folder, manifest, shard)
     row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
     starts = row_starts[np.minimum(old["row"], shard.rows)] + old["start"]
     lengths, order = np.concatenate([batch.rows.piece_lengths for batch in batches]), np.argsort(starts)
-    if not (
-        np.array_equal(starts[order], offsets(lengths)[:-1]) and np.array_equal(old["length"][order], lengths)
-    ):
+    spans, bounds = offsets(old["length"][order]), offsets(lengths)
+    are_pieces = (
+        np.isin(bounds, spans).all()
+        if manifest.shares_pieces
+        else len(bounds) == len(spans) and (bounds == spans).all()
+    )
+    if not (are_pieces and spans[-1] == bounds[-1] and np.array_equal(starts[order], spans[:-1])):
         raise CodetuneError(f"The ledger does not describe {folder / shard.path}. Get the folder again.")
     if stays.all():
         path, old["shard"] = shard_path(window.split, window.number), window.number
@@ -156,8 +162,12 @@ def _rewrite(
     if not stays.any():
         return None
 
+    tokens = np.concatenate([batch.rows.tokens for batch in batches])
+    if manifest.shares_pieces:
+        return rewrite_shared(manifest, tokenizer, tokens, lengths, starts, old, stays, window, out)
+    bos = tuple(tokenizer.bos) if manifest.settings.get("bos_in_each_piece") else ()
     starts, lengths, owners = starts[stays], old["length"][stays].astype(np.int64), old["id"][stays]
-    tokens = joined(np.concatenate([batch.rows.tokens for batch in batches]), starts, lengths)
+    tokens = joined(tokens, starts, lengths)
     masks = [mask for batch in batches if (mask := batch.mask(0, len(batch.rows.tokens))) is not None]
     mask = joined(np.concatenate(masks), starts, lengths) if masks else None
     mode = str(manifest.settings.get("packing"))

@@ -139,12 +139,16 @@ class ModelShape:
         loss += 0 if setup.lora_rank else head * (4 + width + 2 * autocast)
         loss += width * head * (setup.gpu and not autocast and self.vocabulary % 64 > 0)  # Padded.
         gathered = width * (head + 2 * self.linear / self.layers) * (setup.zero == 3)
-        buckets = min(_GPU_BUCKETS, 4 * self.trained(setup)) * bool(setup.zero) if setup.gpu else 0
-        # ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once.
-        step = (
+        return max(max(backward, kept + loss) + gathered + self.bucket_bytes(setup), self.step_bytes(setup))
+
+    def bucket_bytes(self, setup: Setup) -> float:
+        return min(_GPU_BUCKETS, 4 * self.trained(setup)) if setup.gpu and setup.zero else 0
+
+    def step_bytes(self, setup: Setup) -> float:
+        """ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once."""
+        return (
             4 * self.trained(setup) / setup.devices * (setup.zero in (1, 2) and not setup.offload_optimizer)
         )
-        return max(max(backward, kept + loss) + gathered + buckets, step)
 
 
 def _norm_bytes(setup: Setup, autocast: bool) -> int:

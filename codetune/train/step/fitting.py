@@ -47,9 +47,13 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
                 best.accumulation,
             )
             return best
-    if settings.was_given("gradient_checkpointing") or plan.hardware.zero < 3:
-        raise torch.OutOfMemoryError
-    return replace(plan, batch_size=sizes[0], checkpointing=may_add)  # Only an estimate is against it.
+    least = replace(plan, batch_size=sizes[0], checkpointing=plan.checkpointing or may_add)
+    if plan.hardware.zero < 3:
+        trials.worst_pass(objective, least.batch_size)
+    log.warning(
+        "By the estimate, which assumes AdamW, not even the smallest batch fits. The run tries it all the same."
+    )
+    return least
 
 
 def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelShape) -> bool:
@@ -64,7 +68,8 @@ def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelSha
         trials.worst_pass(objective, plan.batch_size)
     except torch.OutOfMemoryError:
         return False
-    return lasting + _peak(device) - in_use <= _USABLE * room
+    passing = _peak(device) - in_use + shape.bucket_bytes(setup)
+    return lasting + max(passing, shape.step_bytes(setup)) <= _USABLE * room
 
 
 def _room_and_use(device: torch.device) -> tuple[int, int]:

@@ -182,6 +182,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             correct = functional.pad(targets[chunk], (0, len(logits) - count), value=IGNORED)
             part, slope = kernel(logits, correct, size, fused.transform, training)
             loss += part
+            del logits  # Or two chunks' would exist at once.
             if slope is None:
                 continue
             slope = slope[:count]
@@ -193,6 +194,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 for_rows += slope.index_select(1, ids).T @ hidden[chunk]
             if for_bias is not None:
                 for_bias += slope.sum(dim=0, dtype=torch.float32)[:size]
+            del slope
         return loss
 
     @staticmethod

@@ -60,6 +60,14 @@ def test_qlora_on_two_ranks_is_the_same(train, other_model, stage):
     train(*flags, "--devices", 2, "--zero", stage).assert_like(train(*flags, out="one"), tolerance=1e-3)
 
 
+@pytest.mark.slow
+def test_lora_in_half_precision_loads_in_parts_under_zero_3(train):
+    flags = (*LORA, "--precision", "bf16", "--devices", 2)
+    assert train(*flags, "--zero", 3).series("loss") == pytest.approx(
+        train(*flags, "--zero", 2, out="two").series("loss"), rel=0.01
+    )
+
+
 def test_a_model_that_is_already_quantised_gets_its_final(train, attempt_training, base, shards):
     shutil.copytree(base, "small", ignore=shutil.ignore_patterns("*.safetensors"))
     quantized(base, quantization_config=NF4).save_pretrained("small")
@@ -93,7 +101,11 @@ def test_an_adapter_stands_alone_and_is_small(train, codetune, base, shards):
         .out
         for model in (run.final, adapter, run.path / "checkpoint-4")
     }
-    assert len(outputs) == 1
+    for file in [*adapter.glob("tokenizer*"), adapter / "codetune.json"]:  # As the first release left it.
+        file.unlink()
+    flags = ("--prompt", "def f", "--max-new-tokens", 8)
+    assert outputs == {codetune("generate", "--model", adapter, *flags).ok().out}
+    codetune("generate", "--model", adapter.rename("alone"), *flags).refused("tokenizer")
 
 
 @pytest.mark.parametrize("flags", [(), LORA, QLORA])

@@ -58,6 +58,12 @@ def test_the_card_decides_the_batch_and_not_the_result(train, attempt_training, 
     attempt_training(*STEPS, *flags, "--overwrite").refused("Out of memory")
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+def test_every_step_is_whole_whatever_batch_is_found(train, card, monkeypatch, rows):
+    monkeypatch.setattr(fitting, "_fits", lambda trials, objective, plan, shape: plan.batch_size <= rows)
+    train(*STEPS).assert_like(train(*STEPS, "--no-auto", out="given"))
+
+
 @pytest.mark.parametrize("flags", [("--no-auto",), ("--batch-size", 2)])
 def test_flags_are_obeyed(attempt_training, card, flags):
     assert "as 2 x 6" in attempt_training(*STEPS, *flags).ok().err

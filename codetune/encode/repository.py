@@ -1,0 +1,56 @@
+"""How the files of a repository are laid out in one sequence."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from codetune.arrays import Array
+from codetune.encode.text import TextEncoder
+from codetune.models.tokenizer import Tokenizer
+
+
+class RepoFormat(NamedTuple):
+    repo: str
+    file: str
+    after_name: str  # Of the repository.
+    path_in_prefix: bool  # With a gap, the path follows the prefix's sentinel.
+
+
+# A tokenizer that has none of these gets the first, which is also what llama.cpp's /infill sends.
+FORMATS = [
+    RepoFormat("<|repo_name|>", "<|file_sep|>", "\n", False),  # Qwen2.5-Coder, arXiv:2409.12186
+    RepoFormat("<repo_name>", "<file_sep>", "", True),  # StarCoder2, arXiv:2402.19173
+]
+
+_LONGEST_NAME = 200
+
+
+def repo_format(tokenizer: Tokenizer) -> RepoFormat | None:
+    return next((one for one in FORMATS if one.repo in tokenizer.ids and one.file in tokenizer.ids), None)
+
+
+class Headers:
+    def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, seq_length: int) -> None:
+        self.format = repo_format(tokenizer) or FORMATS[0]
+        self._encoder, self._most = encoder, seq_length // 8
+        self._repo, self.separator = tokenizer.ids[self.format.repo], tokenizer.ids[self.format.file]
+
+    def opening(self, repo: str | None) -> Array:
+        name = [self._repo, *self._ids(_one_line(repo) + self.format.after_name)] if repo else []
+        return np.array([*self._encoder.bos, *name], self._encoder.dtype)
+
+    def of_file(self, path: str | None, has_gap: bool = False) -> tuple[Array, str]:
+        """The ids before a file's own, and the text that opens the prefix of its gap."""
+        ids = self._ids(f"{_one_line(path)}\n") if path else []
+        if has_gap and self.format.path_in_prefix:
+            return np.array([self.separator], self._encoder.dtype), self._encoder.reference.decode(ids)
+        return np.array([self.separator, *ids], self._encoder.dtype), ""
+
+    def _ids(self, name: str) -> list[int]:
+        """A long name keeps its end."""
+        ids = self._encoder.reference.encode(name, add_special_tokens=False).ids[-self._most :]
+        return [number for number in ids if number not in (self._repo, self.separator, self._encoder.eos)]
+
+
+def _one_line(name: str) -> str:
+    return " ".join(name[-_LONGEST_NAME:].splitlines())

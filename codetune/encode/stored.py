@@ -1,0 +1,59 @@
+"""From a document's stored tokens back to its text, without headers and with its gaps filled."""
+
+import numpy as np
+
+from codetune.arrays import Array
+from codetune.encode.fim import fim_format
+from codetune.encode.repository import repo_format
+from codetune.models.tokenizer import Tokenizer
+
+
+class StoredText:
+    def __init__(self, tokenizer: Tokenizer, has_headers: bool) -> None:
+        self._built, self._ids, self._fim = tokenizer.build(), tokenizer.ids, fim_format(tokenizer)
+        self._layout = repo_format(tokenizer) if has_headers else None
+
+    def __call__(self, parts: list[Array], has_gaps: bool, has_path: bool) -> str:
+        if not (has_gaps or self._layout):
+            return self._text(np.concatenate(parts).tolist())
+        texts, waiting = [], list[int]()
+        for ids in (part.tolist() for part in parts):
+            if self._layout:
+                ids = ids[_place(ids, self._ids[self._layout.file]) + 1 :]
+            is_named = has_path and self._layout is not None
+            if has_gaps:
+                text = self._filled(ids)
+                texts.append(
+                    text.partition("\n")[2]
+                    if is_named and self._layout and self._layout.path_in_prefix
+                    else text
+                )
+            else:  # A cut may fall inside a character, so these are decoded together.
+                waiting += ids[
+                    is_named
+                    and next((n for n in range(len(ids)) if "\n" in self._text(ids[: n + 1])), -1) + 1 :
+                ]
+        return "".join(texts) + self._text(waiting)
+
+    def _filled(self, ids: list[int]) -> str:
+        assert self._fim
+        names = {
+            self._ids[token]: name
+            for name, token in zip("psm", self._fim[:3], strict=True)
+            if isinstance(token, str)
+        }
+        runs: dict[str, list[int]] = {name: [] for name in " psm"}
+        name = " "
+        for token in ids:
+            if token in names:
+                name = names[token]
+            else:
+                runs[name].append(token)
+        return "".join(self._text(runs[name]) for name in "pms")
+
+    def _text(self, ids: list[int]) -> str:
+        return str(self._built.decode(ids, skip_special_tokens=True))
+
+
+def _place(ids: list[int], token: int) -> int:
+    return ids.index(token) if token in ids else -1

@@ -1,0 +1,67 @@
+"""The documents of a shard folder, read back from their tokens."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from codetune.arrays import Array
+from codetune.encode.stored import StoredText
+from codetune.errors import CodetuneError
+from codetune.network import is_url
+from codetune.shards.folder import ShardFolder, local_files
+from codetune.shards.ledger import read_ledger
+from codetune.shards.manifest import MANIFEST, SPLITS
+from codetune.shards.reader import SplitReader
+from codetune.shards.verify import check_file, check_shard, checked_tokenizer
+
+Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
+Record = dict[str, Any]  # A row of the ledger.
+
+
+def is_folder(name: str) -> bool:
+    if is_url(name) and "*" not in name:
+        return ShardFolder(name).manifest_bytes() is not None
+    return Path(name, MANIFEST).exists()
+
+
+class StoredDocuments:
+    """A shard is fetched and checked when it is first read."""
+
+    def __init__(self, name: str) -> None:
+        self.place = ShardFolder(name)
+        self.manifest = manifest = self.place.manifest()
+        if not manifest.splits["validation"].shards:
+            raise CodetuneError(f"{self.place} has no validation split. Pass another --dataset.")
+        self._folder = local_files(self.place, manifest, [*manifest.tokenizer_files, *manifest.ledger_files])
+        self.tokenizer = checked_tokenizer(self._folder, manifest)
+        self._text = StoredText(self.tokenizer, manifest.shares_pieces)
+        self._readers = {split: SplitReader(self._folder, manifest, split) for split in SPLITS}
+        self._checked: set[str] = set()
+
+    def records(self, wanted: Any) -> Iterator[Record]:
+        """`wanted` is an Arrow expression."""
+        for path in self.manifest.ledger_files:
+            check_file(self._folder, path, self.manifest.files[path])
+            yield from read_ledger(self._folder, path).filter(wanted).to_pylist()
+
+    def pieces(self, record: Record) -> list[Piece]:
+        pieces = []
+        for piece in record["pieces"]:
+            shard = self.manifest.splits[record["split"]].shards[piece["shard"]]
+            if shard.path not in self._checked:
+                check_shard(
+                    local_files(self.place, self.manifest, [shard.path]),
+                    self.manifest,
+                    shard,
+                    fingerprint=False,
+                )
+                self._checked.add(shard.path)
+            row = self._readers[record["split"]].row(piece["shard"], piece["row"])
+            span = slice(piece["start"], piece["start"] + piece["length"])
+            pieces.append((row.tokens[span], None if row.mask is None else row.mask[span]))
+        return pieces
+
+    def text(self, record: Record) -> str:
+        """As it was tokenized, so perhaps SPy."""
+        parts = [ids for ids, _ in self.pieces(record)]
+        return self._text(parts, "fim" in record["changes"], bool(record["path"]))

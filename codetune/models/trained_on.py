@@ -1,0 +1,35 @@
+"""codetune_documents.bin, in a model's folder: short hashes of the contents and names of its training files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from codetune.arrays import Array
+
+DOCUMENTS = "codetune_documents.bin"
+Names = tuple[int, ...]
+
+_MOST = 200_000  # Of a larger corpus the lowest are kept, which still shows an overlap of many files.
+
+
+def names_of(content_hash: str | None, repo: str | None, path: str | None) -> Names:
+    names = [content_hash, repo and path and f"{repo}/{path}"]
+    return tuple(xxhash.xxh3_64_intdigest(name.encode()) for name in names if name)
+
+
+def read_trained_on(folder: Path) -> Array:
+    return np.fromfile(folder / DOCUMENTS, "<u8") if (folder / DOCUMENTS).exists() else np.empty(0, "<u8")
+
+
+def write_trained_on(folder: Path, batches: Iterable[Array]) -> None:
+    kept = np.empty(0, "<u8")
+    for batch in batches:
+        kept = np.union1d(kept, batch)[:_MOST]
+    (folder / DOCUMENTS).write_bytes(kept.tobytes())
+
+
+def count_trained_on(folder: Path, documents: list[Names]) -> int:
+    known = set(read_trained_on(folder).tolist())
+    return sum(not known.isdisjoint(names) for names in documents)
