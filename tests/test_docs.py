@@ -121,6 +121,8 @@ def check_output(line, out):
     elif command == "generate":
         assert out.startswith(value("--prompt")) == value("--prompt").startswith("def ")
         assert value("--suffix", "\n") in out
+    elif command == "evaluate" and value("--benchmark") == "completion":
+        assert re.search(r"both sides, other files +\d+\.\d% [+-]\d", out)
     elif command == "evaluate":
         assert re.search(
             r"Bits per byte.*\n.* \d\.\d{4} " if value("--dataset") else r"pass@1.*\n.* 0\.0% ", out

@@ -78,6 +78,7 @@ def test_a_setting_that_an_older_checkpoint_lacks_had_its_default(codetune, shar
     command = ("train", "--shards", shards, "--max-steps", 1, "--resume")
     codetune(*command).ok()
     without("checkpoints/checkpoint-1/codetune_state.json", "identity", "seed")
+    without("checkpoints/checkpoint-1/codetune_state.json", "files", "codetune_checksums.json")
     codetune(*command, "--seed", 3).refused("--seed 0, and now has --seed 3")
     assert "Resuming" in codetune(*command).ok().err
 

@@ -8,7 +8,7 @@ import numpy as np
 from codetune.arrays import Array
 from codetune.draws import draw
 from codetune.encode.gaps import editors_gap
-from codetune.encode.text import TextEncoder
+from codetune.encode.text import TextEncoder, inner_encoder
 from codetune.models.tokenizer import Tokenizer
 
 
@@ -52,10 +52,7 @@ class FimOptions(NamedTuple):
 
 class Infiller:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder) -> None:
-        # A part follows a sentinel, so it must not get the space with which SentencePiece opens a text.
-        inner = tokenizer.without_stray_spaces(opening="never")
-        is_same = inner.definition["pre_tokenizer"] == tokenizer.definition.get("pre_tokenizer")
-        self._encoder = encoder if is_same else TextEncoder(inner, fast=encoder.is_fast)
+        self._encoder = inner_encoder(tokenizer, encoder)
         self._format, self._ids = fim_format(tokenizer) or FORMATS[0], tokenizer.ids
         self._prefix_encoder = encoder if self._format.opens_prefix else self._encoder
         self._bos, self._end = encoder.bos, self._ids.get(self._format.end or "", encoder.eos)

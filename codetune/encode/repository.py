@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from codetune.arrays import Array
-from codetune.encode.text import TextEncoder
+from codetune.encode.text import TextEncoder, inner_encoder
 from codetune.models.tokenizer import Tokenizer
 
 
@@ -32,24 +32,26 @@ def repo_format(tokenizer: Tokenizer) -> RepoFormat | None:
 class Headers:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, seq_length: int) -> None:
         self.format = repo_format(tokenizer) or FORMATS[0]
-        self._encoder, self._most = encoder, seq_length // 8
+        self.encoder, self._most = inner_encoder(tokenizer, encoder), seq_length // 8
         self._repo, self.separator = tokenizer.ids[self.format.repo], tokenizer.ids[self.format.file]
 
     def opening(self, repo: str | None) -> Array:
         name = [self._repo, *self._ids(_one_line(repo) + self.format.after_name)] if repo else []
-        return np.array([*self._encoder.bos, *name], self._encoder.dtype)
+        return np.array([*self.encoder.bos, *name], self.encoder.dtype)
 
     def of_file(self, path: str | None, has_gap: bool = False) -> tuple[Array, str]:
         """The ids before a file's own, and the text that opens the prefix of its gap."""
         ids = self._ids(f"{_one_line(path)}\n") if path else []
         if has_gap and self.format.path_in_prefix:
-            return np.array([self.separator], self._encoder.dtype), self._encoder.reference.decode(ids)
-        return np.array([self.separator, *ids], self._encoder.dtype), ""
+            return np.array([self.separator], self.encoder.dtype), f"{_one_line(path)}\n"[
+                -self._most * 2 :
+            ] if path else ""
+        return np.array([self.separator, *ids], self.encoder.dtype), ""
 
     def _ids(self, name: str) -> list[int]:
         """A long name keeps its end."""
-        ids = self._encoder.reference.encode(name, add_special_tokens=False).ids[-self._most :]
-        return [number for number in ids if number not in (self._repo, self.separator, self._encoder.eos)]
+        ids = self.encoder.reference.encode(name, add_special_tokens=False).ids[-self._most :]
+        return [number for number in ids if number not in (self._repo, self.separator, self.encoder.eos)]
 
 
 def _one_line(name: str) -> str:

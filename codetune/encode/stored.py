@@ -12,10 +12,11 @@ class StoredText:
     def __init__(self, tokenizer: Tokenizer, has_headers: bool) -> None:
         self._built, self._ids, self._fim = tokenizer.build(), tokenizer.ids, fim_format(tokenizer)
         self._layout = repo_format(tokenizer) if has_headers else None
+        self._letter = self._built.encode("a", add_special_tokens=False).ids
 
     def __call__(self, parts: list[Array], has_gaps: bool, has_path: bool) -> str:
         if not (has_gaps or self._layout):
-            return self._text(np.concatenate(parts).tolist())
+            return str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=True))
         texts, waiting = [], list[int]()
         for ids in (part.tolist() for part in parts):
             if self._layout:
@@ -49,10 +50,14 @@ class StoredText:
                 name = names[token]
             else:
                 runs[name].append(token)
-        return "".join(self._text(runs[name]) for name in "pms")
+        prefix = self._text(runs["p"])
+        return (
+            prefix.removeprefix(" " * self._fim.opens_prefix) + self._text(runs["m"]) + self._text(runs["s"])
+        )
 
     def _text(self, ids: list[int]) -> str:
-        return str(self._built.decode(ids, skip_special_tokens=True))
+        """After other text, because SentencePiece drops the space that opens one."""
+        return str(self._built.decode(self._letter + ids, skip_special_tokens=True))[1:]
 
 
 def _place(ids: list[int], token: int) -> int:

@@ -117,6 +117,13 @@ class TextEncoder:
             return None
 
 
+def inner_encoder(tokenizer: Tokenizer, encoder: TextEncoder) -> TextEncoder:
+    """For text after a control token, which must not get the space with which SentencePiece opens a text."""
+    inner = tokenizer.without_stray_spaces(opening="never")
+    is_same = inner.definition["pre_tokenizer"] == tokenizer.definition.get("pre_tokenizer")
+    return encoder if is_same else TextEncoder(inner, fast=encoder.is_fast)
+
+
 def _unusual_characters(text: str) -> set[str]:
     data = text.encode()
     values = np.frombuffer(data, np.uint8)

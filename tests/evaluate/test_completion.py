@@ -124,3 +124,22 @@ def test_the_figures_are_the_usual_ones():
         "edit_similarity": [1 - 3 / 7, 1],
     }
     assert paired_difference([1, 1, 0, 0], [0, 0, 0, 0]) == pytest.approx((0.5, -0.0658, 1.0658), abs=1e-4)
+
+
+@pytest.mark.parametrize("form", [{"fim_rate": 1.0}, {"repo_context": True, "spy": False}, FORMS[2]])
+def test_sentencepiece_gains_and_loses_no_space(make_shards, tmp_path, form):
+    own = tiny.save_tokenizer(
+        tmp_path / "own", tiny.sentencepiece(legacy=False), eos_token="</s>", bos_token="<s>"
+    )
+    folder = make_shards(RECORDS[:12], **HELD_OUT, **form, tokenizer=str(own))
+    stored = StoredDocuments(str(folder))
+    for record in stored.records(pc.field("split").is_valid()):
+        assert stored.text(record) == FILES[record["repo"], record["path"]]
+    assert not any("|> " in folder.tokenizer.decode(row["input_ids"], False) for row in folder.rows())
+
+
+def test_no_gap_lies_in_brackets_or_a_comment():
+    Path("a.py").write_text(
+        "import a\nx: (  # note\n    int\n    | str\n) = 1\nprint(x)  # shown\nlast = {1: 2}\n"
+    )
+    assert [gap.middle[-2:] for gap in read_gaps("a.py", 9, 0, ignore_progress)] == ["2}"]

@@ -17,7 +17,7 @@ from codetune.spy import encode
 from codetune.spy.syntax import is_python
 
 _PREFIX, _SUFFIX, _CONTEXT = 1200, 400, 1200  # Characters.
-_ANCHORS = (60, 20, 6)
+_ANCHORS, _DRIFT = (60, 20, 6), 1000
 
 
 class _Asked(NamedTuple):
@@ -88,7 +88,9 @@ class Completer:
         if generator.traits.spy and gap.is_python:
             try:
                 whole = code_request(generator, gap.prefix)
-                return whole, whole.ids[skipped:][-max(len(whole.ids) * len(prefix) // len(gap.prefix), 1) :]
+                return whole, whole.ids[skipped:][
+                    -max(len(whole.ids) * len(prefix) // max(len(gap.prefix), 1), 1) :
+                ]
             except CodetuneError:  # It does not parse, and is then shown as it is.
                 pass
         whole = code_request(generator, prefix, spy=False)
@@ -102,24 +104,28 @@ class Completer:
         return text if len(text) <= size else text[: text.rfind("\n", 0, size) + 1]
 
     def _ids(self, text: str) -> list[int]:
-        return list(self._generator.encoder.encode([text])[0].tolist())
+        return list((self._headers or self._generator).encoder.encode([text])[0].tolist())
 
     def _read(self, gap: Gap, asked: _Asked, ids: list[int]) -> tuple[str, bool]:
         """The answer, and whether more tokens could not change it."""
         ids = ids[: next((n for n, token in enumerate(ids) if token in self._control), len(ids))]
         if asked.whole is None:
             text = asked.prefix + self._generator.text_after(ids)
-            return answer_in(text, len(asked.prefix), gap.kind)
+            return answer_in(text, len(asked.prefix), gap.kind, gap.is_python)
         if asked.whole.constraint.state is None:
             healed = "".join(asked.whole.constraint.starts)
             return answer_in(
                 asked.prefix + self._generator.text_after(ids)[len(healed) :], len(asked.prefix), gap.kind
             )
+        if (starts := asked.whole.constraint.starts) and not self._generator.text_after(ids).startswith(
+            starts
+        ):
+            return "", False  # It is still writing the prefix's last word again.
         text = read_code(self._generator, asked.whole, Reply(ids, True)).text.rstrip()
-        return answer_in(text, _cursor_in(text, gap.prefix), gap.kind)
+        return answer_in(text, _cursor_in(text, gap.prefix), gap.kind, gap.is_python)
 
 
-def answer_in(text: str, cursor: int, kind: str) -> tuple[str, bool]:
+def answer_in(text: str, cursor: int, kind: str, is_python: bool = True) -> tuple[str, bool]:
     """It ends with its statement, or with its block, whether or not the model stopped there."""
     start = (
         cursor
@@ -129,7 +135,7 @@ def answer_in(text: str, cursor: int, kind: str) -> tuple[str, bool]:
     first = text.rfind("\n", 0, start) + 1
     lines, end = text[first:].split("\n"), first
     for number, line in enumerate(lines):
-        if number and not bracket_depth(text[first:end]) > 0:
+        if number and not bracket_depth(text[first:end], is_python) > 0:
             is_outside = line.strip() and _indent(line) < _indent(lines[0])
             if kind != "block" or is_outside:
                 return text[start : end - 1].rstrip(), True
@@ -157,7 +163,7 @@ def _cursor_in(decoded: str, prefix: str) -> int:
     for size in _ANCHORS:
         tail = before[-size:]
         places = (bare.rfind(tail, 0, len(before)), bare.find(tail, max(len(before) - len(tail), 0)))
-        if ends := [place + len(tail) for place in places if place >= 0]:
+        if ends := [place + len(tail) for place in places if place >= 0 and len(before) - place < _DRIFT]:
             count = min(ends, key=lambda end: abs(end - len(before)))
             break
     marks = [index for index, character in enumerate(decoded) if not character.isspace()]

@@ -24,6 +24,8 @@ from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.open import read_records
 from codetune.progress import OnProgress
 from codetune.spy import decode_leniently
+from codetune.spy.grammar import depth_change
+from codetune.spy.literals import lift
 
 GAPS = 300
 
@@ -65,7 +67,11 @@ def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) 
     return gaps
 
 
-def bracket_depth(text: str) -> int:
+def bracket_depth(text: str, is_python: bool) -> int:
+    """In other languages, braces are blocks."""
+    if is_python:
+        lifted = lift(text)
+        return depth_change(lifted.skeleton) + bool(lifted.unclosed)
     bare = re.sub(r"""(["'])(?:\\.|[^\\\n])*?\1""", "", text)
     return sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
 
@@ -148,13 +154,14 @@ def _is_code(text: str, start: int, end: int, is_python: bool) -> bool:
         or any(_PROSE.match(line.strip()) for line in whole.split("\n"))
     ):
         return False
-    is_inside = is_python and (before.count('"""') % 2 or " #" in whole or before.endswith(tuple("([{,\\")))
-    return not (
-        is_inside
-        or bracket_depth(whole)
-        or whole.endswith((",", "\\"))
-        or (is_python and whole.endswith("{"))
+    if (is_python and "#" in lift(whole).skeleton) or (
+        not is_python and re.search(r"(?:^|\s)(?://|/\*|#)", whole)
+    ):
+        return False
+    is_inside = before.endswith("\\") or (
+        bracket_depth(before, True) if is_python else before.endswith(tuple("([,"))
     )
+    return not (is_inside or bracket_depth(whole, is_python) or whole.endswith((",", "\\")))
 
 
 def _related(file: _File, others: list[_File], prefix: str) -> list[tuple[str, str]]:
@@ -178,12 +185,12 @@ def _of_record(record: dict[str, Any], name: str) -> Gap:
             (str(one["filename"]), str(one["retrieved_chunk"])) for one in (chunks.get("list") or [])[::-1]
         ]
         context = context or [("context", text) for text in [chunks.get("text")] if text]
-        parts = (record["prompt"] + "", record["groundtruth"] + "", record.get("right_context") or "")
+        parts = (record["prompt"] + "", record["groundtruth"] + "", (record.get("right_context") or "") + "")
+        repo, path = ((about.get(key) or "") + "" or None for key in ("repository", "file"))
     except (KeyError, TypeError, AttributeError) as error:
         raise CodetuneError(
             f"A record of {name} is not in CrossCodeEval's layout ({error!r}). Check the file."
         ) from error
-    repo, path = about.get("repository"), about.get("file")
     return Gap(
         "rest of line",
         repo,

@@ -23,7 +23,11 @@ def complete(
     names = ("temperature", "top_p", "top_k", "repetition_penalty")
     length = settings.max_new_tokens if settings.was_given("max_new_tokens") else _NEW_TOKENS
     completer = Completer(
-        generator, Sampling(max_new_tokens=length, **{name: getattr(settings, name) for name in names})
+        generator,
+        Sampling(
+            max_new_tokens=length,
+            **{name: getattr(settings, name) for name in names if settings.was_given(name)},
+        ),
     )
     set_seed(settings.seed)
     asked, answers = [*gaps, *(replace(gap, context=[]) for gap in gaps if gap.context)], list[str]()

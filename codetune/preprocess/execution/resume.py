@@ -61,11 +61,13 @@ def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity
         work / "run.json",
         settings.out,
     )
-    scratch = Scratch(work / hash_lines([json.dumps(wanted)])[:16])
+    scratch = Scratch(work / _folder_name(wanted))
     before = None
     if any(work.glob("*/units/*.records")):
         with suppress(FileNotFoundError, ValueError):  # Without its note, nobody can use the work.
             before = json.loads(note.read_bytes())
+    if not (work / _folder_name(before)).is_dir():  # Then the note is damaged.
+        before = None
     if before == wanted and not (out / MANIFEST).exists():
         log.info("Carrying on with the unfinished work in %s.", out)
         scratch.discard_damaged()
@@ -75,6 +77,10 @@ def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity
     destination.clear(out)  # Also another version's work, whose scratch files may differ.
     write_text(note, json.dumps(wanted))
     return scratch
+
+
+def _folder_name(identity: Identity | None) -> str:
+    return hash_lines([json.dumps(identity)])[:16]
 
 
 def _plain(identity: dict[str, Any]) -> dict[str, Any]:

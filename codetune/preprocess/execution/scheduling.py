@@ -27,7 +27,7 @@ from codetune.shards import destination
 log = logging.getLogger(__name__)
 
 _CURES = {
-    "validation": "Hold out fewer, with --validation-size or --validation-fraction",
+    "validation": "Hold out fewer, with --validation-size, --validation-fraction or --hold-out-by file",
     **dict.fromkeys(FILTER_REASONS, "If these are prose or data that you want, pass --filters none"),
     "too_large": "Raise --max-document-bytes, or if one line holds a whole table, save a record on each line",
     "not_sampled": "Raise --sample",
@@ -90,6 +90,10 @@ def _in_order(
     plan = planner.finish()
     if not (plan.fates == TRAIN).any():
         _refuse_empty(context, plan)
+    if settings.hold_out_by != "text" and not (plan.fates == VALIDATION).any():
+        log.warning(
+            "--hold-out-by %s holds out nothing here. Try file, or --validation-size.", settings.hold_out_by
+        )
     if settings.validation_dataset and not (plan.fates == VALIDATION).any():
         destination.clear(settings.out)
         raise CodetuneError(

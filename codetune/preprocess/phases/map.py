@@ -90,7 +90,7 @@ class Mapper:
 
     def _code(self, documents: list[Document], source: str) -> list[Array]:
         """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
-        encoder, parts = self._encoder, list[Array]()
+        encoder, parts = self._files.encoder if self._files else self._encoder, list[Array]()
         bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
         for document, ids in zip(documents, encoder.encode([d.text for d in documents]), strict=True):
             if not len(ids) or encoder.has_control(ids):

@@ -42,6 +42,7 @@ class FileEncoder:
         self, tokenizer: Tokenizer, encoder: TextEncoder, infiller: Infiller | None, fim: FimOptions
     ) -> None:
         self._headers = Headers(tokenizer, encoder, fim.seq_length)
+        self.encoder = self._headers.encoder
         self._opening = functools.lru_cache(1024)(lambda repo: self._headers.opening(repo).tolist())
         self._infiller, self._fim, self._bos = infiller, fim, len(encoder.bos)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.train.conftest import Run
 def cards(monkeypatch):
     def show(count, capability=(9, 0)):
         answers = {"is_available": True, "device_count": count, "is_bf16_supported": True}
+        answers |= {"get_device_properties": types.SimpleNamespace(total_memory=80 * 10**9)}
         answers |= {"get_device_name": "Card", "get_device_capability": capability}
         for name, answer in (
             answers | {"get_arch_list": ["sm_75", "sm_90", "sm_120", "compute_120"]}
