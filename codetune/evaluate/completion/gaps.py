@@ -158,6 +158,8 @@ def _is_code(text: str, start: int, end: int, is_python: bool) -> bool:
         not is_python and re.search(r"(?:^|\s)(?://|/\*|#)", whole)
     ):
         return False
+    if first == start and before.endswith('"""'):  # There a SPy model is held to the docstring's block.
+        return False
     is_inside = before.endswith("\\") or (
         bracket_depth(before, True) if is_python else before.endswith(tuple("([,"))
     )
