@@ -143,6 +143,8 @@ def check_output(line, out):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "migrating.md"])
 def test_the_commands_of_a_page_do_what_it_says(shell, page):
+    for number in range(12 * (page == "README.md")):  # It holds out ten.
+        Path(f"src/m{number}.py").write_text(tiny.program(200 + number))
     for line in commands(page):
         check_output(line, shell(line).out)
 
