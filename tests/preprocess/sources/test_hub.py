@@ -225,4 +225,8 @@ def test_a_row_group_takes_one_request_and_a_limit_is_waited_out(hub, tokenizer)
     hub.failures["auth-check"] = [429]
     notes = preprocess(hub, "--no-spy", "--model", tokenizer, "--workers", 1, dataset="some/set").ok().err
     assert "Waiting 1 s" in notes
-    assert hub.requests <= 6 + 6  # The first group twice, the footer, and what `datasets` looks for.
+    for_six, hub.requests = hub.requests, 0
+    pq.write_table(pa.Table.from_pylist(rows[:220]), "b.parquet", row_group_size=110, compression="none")
+    hub.repos["datasets/some/less"] = Repo({"train.parquet": Path("b.parquet").read_bytes()})
+    preprocess(hub, "--no-spy", "--model", tokenizer, "--workers", 1, "--overwrite", dataset="some/less").ok()
+    assert for_six - hub.requests == 4
