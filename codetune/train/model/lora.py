@@ -36,6 +36,7 @@ def with_adapters(
     config.inference_mode, config.lora_dropout = False, 0.0
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
+    torch.manual_seed(settings.seed)  # Each way of loading draws another count of numbers before this.
     with partitions.gathered(*(layer.weight for layer in embedding_layers(model))):
         adapted: Any = peft.get_peft_model(model, config)
     if inputs.model.base:
