@@ -85,11 +85,12 @@ def _traits(plan: TrainPlan) -> ModelTraits:
     """`generate` converses by default if most trained tokens were conversations. Without code, SPy stays as it was."""
     shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind == "code"]
+    fingerprints = [folder.manifest.fingerprint for folder in plan.inputs.folders]
     before = read_traits(plan.inputs.model.folder) or ModelTraits()
     return ModelTraits(
         spy=any(manifest.holds_spy for manifest, _ in code) if code else before.spy,
         chat=2 * sum(tokens for _, tokens in code) <= sum(plan.tokens_per_epoch),
-        shards=tuple(dict.fromkeys([*_earlier_shards(plan), *plan.identity()["shards"]])),
+        shards=tuple(dict.fromkeys([*_earlier_shards(plan), *fingerprints])),
     )
 
 

@@ -57,11 +57,12 @@ class _File:
 
 
 def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) -> list[Gap]:
-    if not is_folder(name) and format_of(name) == "json" and Path(name).is_file():
+    is_stored = is_folder(name)
+    if not is_stored and format_of(name) == "json" and Path(name).is_file():
         records = read_records(name)
         if records and "groundtruth" in records[0]:
             return [_of_record(record, name) for record in records[:count]]
-    files = _of_folder(name) if is_folder(name) else _of_source(name, on_progress)
+    files = _of_folder(name) if is_stored else _of_source(name, on_progress)
     if not (gaps := list(itertools.islice(_cut(files, count or GAPS, random.Random(seed)), count or GAPS))):
         raise CodetuneError(f"{name} has no line of code to leave out. Pass another --dataset.")
     return gaps
