@@ -1,15 +1,27 @@
-"""The plan phase on as many synthetic records as The Stack's Python has: python -m benchmarks.planning exact|near"""
+"""The plan phase on as many synthetic records as The Stack's Python has.
+
+python -m benchmarks.planning exact|near, or `previous` for the index of a folder with that many documents.
+"""
 
 import resource
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from codetune.files import sha256_of
 from codetune.preprocess import PreprocessSettings
 from codetune.preprocess.dedup.minhash import SIGNATURE
+from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.plan import TRAIN, Planner
+from codetune.preprocess.previous.indexing import index_previous
+from codetune.progress import ignore_progress
+from codetune.shards.folder import ShardFolder
+from codetune.shards.ledger import LEDGER, ledger_path, write_ledger
+from codetune.shards.manifest import Manifest
 
 UNIT = 1000
 
@@ -34,6 +46,36 @@ def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def write_folder(folder, count, part=20_000):
+    """Only a ledger, of source files, which have one more name than records have."""
+    chance, files = np.random.default_rng(0), {}
+    for number in range(count // part):
+        ids = range(number * part, (number + 1) * part)
+        paths = [f"package/module_{n}.py" for n in ids]
+        columns = {"id": ids, "source_bytes": ids, "characters": ids, "path": paths, "location": paths}
+        columns |= {
+            "repo": [f"owner/{n // 9}" for n in ids],
+            "source": ["src"] * part,
+            "split": ["train"] * part,
+        }
+        columns |= {"content_hash": chance.bytes(32 * part).hex(" ", 32).split()}
+        table = pa.table({name: columns.get(name, [None] * part) for name in LEDGER.names}, LEDGER)
+        write_ledger(folder / ledger_path(number), table)
+        files[ledger_path(number)] = sha256_of(folder / ledger_path(number))
+    return ShardFolder(str(folder)), Manifest.model_construct(files=files)
+
+
+def previous(count="13000000"):
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, settings = write_folder(Path(temporary), int(count)), PreprocessSettings(dataset=".", out=".")
+        before, started = peak(), time.monotonic()
+        known = index_previous([folder], settings, ["src"], Workers(None, lambda: 1), ignore_progress)
+    seconds, each = time.monotonic() - started, (peak() - before) / int(count)
+    print(
+        f"previous: {seconds:.0f} s, {each:.0f} bytes each at the peak, {known.keys.nbytes / int(count):.0f} after it"
+    )
+
+
 def main(dedup, count="13000000"):
     chance, settings = np.random.default_rng(0), PreprocessSettings(dataset=".", out=".", dedup=dedup)
     planner, seconds = Planner(settings), 0.0
@@ -52,4 +94,4 @@ def main(dedup, count="13000000"):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    previous(*sys.argv[2:]) if sys.argv[1] == "previous" else main(*sys.argv[1:])

@@ -9,6 +9,10 @@ class UsageError(CodetuneError):
     """The options make no sense, alone or together. The command exits with 2."""
 
 
+class NothingNewError(CodetuneError):
+    """The previous folders hold all that there is to train on, so none was written. The command exits with 0."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's complaint, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()

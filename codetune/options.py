@@ -31,6 +31,17 @@ class ConflictError(UsageError):
         return f"{' and '.join(self.flags)} exclude each other. Pass one of them."
 
 
+class IdleError(UsageError):
+    """An option was set where it cannot act."""
+
+    def __init__(self, flag: str, situation: str) -> None:
+        super().__init__(flag, situation)
+        self.flags = [flag]
+
+    def __str__(self) -> str:
+        return "{} has no effect {}. Leave it out.".format(*self.args)
+
+
 class Options:
     """The base of each command's settings. It knows which were passed, even at their default value."""
 
@@ -59,19 +70,20 @@ class Options:
     def was_given(self, name: str) -> bool:
         return name in self._given
 
+    def is_chosen(self, name: str) -> bool:
+        """Whether the user set it. `replace` passes every field, so in a copy only changed ones count."""
+        is_passed = name in self._given and not self._given >= vars(self).keys()
+        return (is_passed and getattr(self, name) not in (None, ())) or bool(changed(self, name))
+
     def refuse_idle(self, situation: str) -> None:
         """An option that cannot act is an error. At its default value, which released commands may pass, it warns."""
         if flags := changed(self, *self.IDLE[situation].split()):
-            raise UsageError(f"{flags[0]} has no effect {situation}. Leave it out.")
+            raise IdleError(flags[0], situation)
         self.warn_idle(situation)
 
     def warn_idle(self, situation: str) -> None:
-        is_copy = (
-            self._given >= vars(self).keys()
-        )  # `replace` passes every field, so only changed ones count.
         for name in self.IDLE[situation].split():
-            is_passed = name in self._given and not is_copy and getattr(self, name) not in (None, ())
-            if is_passed or changed(self, name):
+            if self.is_chosen(name):
                 log.warning("%s has no effect %s.", as_typed(name, getattr(self, name)), situation)
 
 

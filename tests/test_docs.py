@@ -37,7 +37,7 @@ def blocks(page, language):
 
 def commands(page):
     lines = (line.removeprefix("srun ") for block in blocks(page, "sh") for line in block.splitlines())
-    return [line for line in lines if line.startswith("codetune ")]
+    return [line for line in lines if re.match(r"(\[ .*? \] && )?codetune ", line)]
 
 
 def write_parquet(path, records):
@@ -59,6 +59,7 @@ def project(tokenizer):
     for number, name in enumerate(["src/a.py", "src/b.py", "src/c.py", "held-out-project/a.py", "app.py"]):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(tiny.program(100 + number))
+    Path("opt-outs.txt").write_text("owner/name\n")
     Path("humaneval").mkdir()
     files = {
         "pairs.jsonl": PAIRS,
@@ -79,11 +80,14 @@ def shell(project, codetune, request):
         "shards": "preprocess --dataset more.jsonl --out shards",
         "code": "preprocess --dataset more.jsonl --out code",
         "chat": "preprocess --dataset pairs.jsonl --out chat --tokenizer code",
+        "week1": "preprocess --dataset more.jsonl --out week1",
+        "run1": "train --shards week1 --out run1 --max-steps 1",
         "checkpoints": "train --shards shards --max-steps 1",
     }
 
     def run(line, *flags):
-        line = line.replace("/data/", "")
+        condition, _, line = line.replace("/data/", "").rpartition(" && ")
+        run_process("-c", condition, command=["bash"]).ok()
         if "s3://" in line:
             request.getfixturevalue("s3")
         if "--cluster" in line:
@@ -96,7 +100,7 @@ def shell(project, codetune, request):
             shutil.rmtree("shards", ignore_errors=True)
         elif words[0] == "train":
             shutil.rmtree("checkpoints", ignore_errors=True)
-        for name in (word.rstrip("/") for word in words if words[0] != "preprocess"):
+        for name in (word.rstrip("/") for word in words if words[0] != "preprocess" or word == "week1/"):
             if name in makers and not Path(name).exists():
                 run(f"codetune {makers[name]}")
         return codetune(*words, *flags).ok()
@@ -106,7 +110,7 @@ def shell(project, codetune, request):
 
 def check_output(line, out):
     """What each command printed, against the files that it read or wrote."""
-    _, command, *words = shlex.split(line.replace("/data/", ""), comments=True)
+    _, command, *words = shlex.split(line.replace("/data/", "").rpartition(" && ")[2], comments=True)
     value = dict(itertools.pairwise(words)).get
     if command == "preprocess":
         rows = tiny.Folder(value("--out")).rows()

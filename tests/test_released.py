@@ -18,7 +18,7 @@ from tests import tiny
 from tests.train.conftest import Run, load, summed_loss
 
 RELEASED = Path(__file__).parent / "released"
-FOLDERS = ["spy-with-idioms", "fill-in-the-middle", "conversations"]
+FOLDERS = ["spy-with-idioms", "fill-in-the-middle", "conversations", "repositories"]
 PACKAGES = ["", ".preprocess", ".shards", ".train", ".evaluate", ".report", ".spy"]
 
 

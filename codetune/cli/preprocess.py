@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from codetune.cli.flags import Json, with_flags_of
-from codetune.preprocess import Forecast, PreprocessSettings, forecast, preprocess
+from codetune.preprocess import Forecast, NothingNewError, PreprocessSettings, forecast, preprocess
 from codetune.units import duration_text, size_text
 
 DryRun = Annotated[
@@ -23,7 +23,7 @@ DryRun = Annotated[
 def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = False) -> None:
     """Filter a corpus, rewrite Python as SPy, tokenize it and pack it into a folder of shards."""
     from codetune.cli.summary import contents, rewriting_note
-    from codetune.cli.terminal import CARRY_ON, on_ctrl_c, print_facts, progress_bar
+    from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, print_facts, progress_bar
 
     if dry_run:
         with progress_bar() as show:
@@ -33,8 +33,12 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
         else:
             print_facts(_facts(expected))
         return
-    with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
-        manifest = preprocess(settings, show)
+    try:
+        with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
+            manifest = preprocess(settings, show)
+    except NothingNewError as outcome:
+        print(dumps(None) if json else harmless(str(outcome)))
+        return
     if json:
         print(manifest.model_dump_json(indent=2))
         return

@@ -60,6 +60,7 @@ def origins(manifest: Manifest) -> list[tuple[str, object]]:
         ),
         ("Fingerprint", manifest.fingerprint),
         *([("Derived from", manifest.parent)] if manifest.parent else []),
+        *(("Adds to", fingerprint) for fingerprint in manifest.previous),
     ]
 
 

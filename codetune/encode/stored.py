@@ -1,8 +1,12 @@
 """From a document's stored tokens back to its text, without headers and with its gaps filled."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from codetune.arrays import Array
+from codetune.encode.chat.messages import Conversation
+from codetune.encode.chat.templates import RejectedError, render
 from codetune.encode.fim import fim_format
 from codetune.encode.repository import repo_format
 from codetune.models.tokenizer import Tokenizer
@@ -58,6 +62,38 @@ class StoredText:
     def _text(self, ids: list[int]) -> str:
         """After other text, because SentencePiece drops the space that opens one."""
         return str(self._built.decode(self._letter + ids, skip_special_tokens=True))[1:]
+
+
+class StoredConversation:
+    """Takes out the system prompt and the template's own text, to leave the words of `Conversation.text`."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._built = tokenizer, tokenizer.build()
+        self._opening, self._after_user, self._after_answer, *_, self._ending = self._around(
+            "user", "assistant", "user", "assistant"
+        )
+        self._before_system, self._after_system, *_ = self._around("system", "user", "assistant")
+
+    def __call__(self, parts: list[Array]) -> str:
+        text = str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=False))
+        if (
+            self._after_system
+            and self._before_system != self._opening
+            and text.startswith(self._before_system)
+        ):
+            text = text[len(self._before_system) :].split(self._after_system, 1)[-1]
+        text = text.removeprefix(self._opening).rstrip().removesuffix(self._ending.rstrip())
+        for between, role in ((self._after_user, " user "), (self._after_answer, " assistant ")):
+            text = text.replace(between, role) if between.strip() else text
+        return f"{text} assistant"
+
+    def _around(self, *roles: str) -> list[str]:
+        messages = [{"role": role, "content": "\uf8f0"} for role in roles]
+        with suppress(RejectedError):
+            texts = render(self._tokenizer, Conversation(messages)).split("\uf8f0")
+            if len(texts) == len(roles) + 1:
+                return texts
+        return [""] * (len(roles) + 1)
 
 
 def _place(ids: list[int], token: int) -> int:

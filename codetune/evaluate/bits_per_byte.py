@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
+from codetune.encode.documents import Piece, StoredDocuments, is_folder
 from codetune.errors import CodetuneError
-from codetune.evaluate.folders import Piece, StoredDocuments, is_folder
 from codetune.inference.generator import Generator
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import Names, names_of
+from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON
@@ -113,7 +114,9 @@ def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> l
         )
     settings, units = settings.resolved("code"), (unit for source in sources for unit in source.units())
     kept = (
-        document for unit in units for document in curate(unit.documents(), settings, None, held_out=False)
+        document
+        for unit in units
+        for document in curate(unit.documents(), settings, Exclusions(), held_out=False)
     )
     documents = list(itertools.islice(kept, limit))
     if not documents:

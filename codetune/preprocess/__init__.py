@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from codetune.errors import NothingNewError
 from codetune.preprocess.results import Forecast, Removal, Saving
 from codetune.preprocess.settings import CorpusSettings, PreprocessSettings, RemoveSettings
 from codetune.progress import OnProgress, ignore_progress
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Forecast",
+    "NothingNewError",
     "PreprocessSettings",
     "Removal",
     "RemoveSettings",
@@ -29,6 +31,7 @@ __all__ = [
 def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Manifest:
     """Writes the folder `settings.out` and returns its manifest.
 
+    Raises NothingNewError if `settings.previous` leaves nothing to train on.
     Workers are new processes, so a script must call this under `if __name__ == "__main__":`.
     """
     from codetune.preprocess.pipeline import run  # Late, so that `--help` need not wait for pyarrow.

@@ -21,7 +21,9 @@ FILTER_REASONS = ("long_line", "long_mean_line", "low_alphanumeric")
 class Signs:
     """Counts over some records of the map phase. They add up."""
 
-    documents: Counter[str] = field(default_factory=Counter)  # By "kept", "filtered" and "spelled".
+    documents: Counter[str] = field(
+        default_factory=Counter
+    )  # By "kept", "filtered", "unnamed" and "spelled".
     languages: Counter[str] = field(default_factory=Counter)  # Kept tokens.
     lengths: Counter[int] = field(default_factory=Counter)  # Conversations, by their whole length.
 
@@ -30,6 +32,7 @@ class Signs:
         self.documents.update(
             kept=len(kept),
             filtered=sum(reason in FILTER_REASONS for reason in reasons),
+            unnamed=kept["repo"].null_count,
             spelled=int(np.count_nonzero(kept["spells_control"].to_numpy())),
         )
         for row in kept.group_by("language").aggregate([("tokens", "sum")]).to_pylist():
@@ -57,6 +60,10 @@ def warn(signs: Signs, settings: CorpusSettings) -> None:
         log.warning(
             f"{spelled / kept:.0%} of the documents spell one of the tokenizer's control tokens, which is stored as "
             "plain text. If they were formatted for this model, pass --control-tokens keep."
+        )
+    if settings.without and (unnamed := signs.documents["unnamed"]):
+        log.warning(
+            f"{unnamed:,} kept documents name no repository, so --without could not check that of them."
         )
     too_long = sum(count for length, count in signs.lengths.items() if length > settings.seq_length)
     if too_long > signs.lengths.total() / 20:

@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 
 from codetune.encode.chat.messages import Conversation
 
+ALWAYS, NEVER = -1.0, 2.0  # The validation draws of documents whose side is not left to chance.
+
 
 @dataclass(slots=True)
 class Document:
     location: str  # The file, and the line or row in it.
     text: str = ""
     conversation: Conversation | None = None  # If there is one, `text` is made from it.
+    source: str = ""
     repo: str | None = None
     path: str | None = None
     path_in_source: str | None = None  # Which patterns go by, where `path` counts from an enclosing checkout.

@@ -9,12 +9,12 @@ import pyarrow as pa
 from codetune.errors import CodetuneError
 from codetune.preprocess import advice
 from codetune.preprocess.execution.disk import disk_for
-from codetune.preprocess.job import prepare_job, worker_count
+from codetune.preprocess.execution.workers import Workers
+from codetune.preprocess.job import open_inputs, prepare_job, worker_count
 from codetune.preprocess.phases.map import Mapper
 from codetune.preprocess.phases.plan import FATES, TRAIN, VALIDATION, Planner
 from codetune.preprocess.results import Forecast
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources.open import open_sources
 from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
@@ -33,11 +33,18 @@ class _Sample:
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     settings.refuse_idle("with --dry-run, which judges this machine")
     settings.warn_idle("with --dry-run")
-    job = prepare_job(settings, open_sources(settings, on_progress, checksums=False, out=settings.out))
+    job = prepare_job(
+        open_inputs(settings, on_progress, checksums=False), Workers(None, lambda: 1), on_progress
+    )
     workers = worker_count(settings, job.sources)
     settings, tokenizer = job.settings, job.vocabulary.tokenizer
     mapper = Mapper(
-        settings, tokenizer, job.passages, job.vocabulary.template_name, job.vocabulary.first_idiom, fast=True
+        settings,
+        tokenizer,
+        job.exclusions,
+        job.vocabulary.template_name,
+        job.vocabulary.first_idiom,
+        fast=True,
     )
     samples, planner = [], Planner(settings.without_amounts())
     for number, source in enumerate(job.sources):

@@ -14,7 +14,7 @@ from codetune.arrays import Array
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.phases.map import records_of
@@ -39,10 +39,10 @@ class _Tokens:
 
 
 def learn_idioms(
-    sources: list[Source], tokenizer: Tokenizer, passages: list[str], settings: CorpusSettings
+    sources: list[Source], tokenizer: Tokenizer, exclusions: Exclusions, settings: CorpusSettings
 ) -> dict[str, str]:
     """Each idiom with the Python text that it stands for. There may be fewer than were asked for."""
-    documents = _sample(sources, passages, settings)
+    documents = _sample(sources, exclusions, settings)
     texts = [_UNUSUAL.sub("", document.text[:_FROM_ONE_DOCUMENT]) for document in documents]
     tokenizer = tokenizer.without_stray_spaces(opening="never")
     pieces = _pieces(TextEncoder(tokenizer, fast=False), tokenizer.size)
@@ -76,12 +76,12 @@ def learn_idioms(
     return {idiom: _PLACEHOLDER.sub(lambda found: PLACEHOLDERS[found[0]], idiom) for idiom in idioms}
 
 
-def _sample(sources: list[Source], passages: list[str], settings: CorpusSettings) -> list[Document]:
+def _sample(sources: list[Source], exclusions: Exclusions, settings: CorpusSettings) -> list[Document]:
     """Plans the start of each source as the run will, and takes training documents in a seeded order.
 
     More documents can only lower the threshold for validation, so none of these will be held out.
     """
-    benchmarks, planner = Benchmarks(passages) if passages else None, Planner(settings)
+    planner = Planner(settings)
     share = _READ // sum(source.description.split == "train" for source in sources)
     read: list[Document] = []
     for source in sources:
@@ -89,9 +89,9 @@ def _sample(sources: list[Source], passages: list[str], settings: CorpusSettings
         for unit in source.units():
             documents = unit.documents()
             characters += sum(len(document.text) for document in documents)
-            for document in curate(documents, settings, benchmarks, unit.held_out):
+            for document in curate(documents, settings, exclusions, unit.held_out):
                 document.lengths = (len(document.text) // 3 + 1,)  # On the high side, for --max-tokens.
-            planner.add(records_of(documents, unit.source), unit.held_out)
+            planner.add(records_of(documents), unit.held_out)
             read += [Document("")] * len(documents) if unit.held_out else documents
             has_enough = characters >= share and planner.read >= 2 * (settings.validation_size or 0)
             if planner.is_full or (has_enough and not unit.held_out):

@@ -1,24 +1,22 @@
 """The whole of preprocessing, top to bottom."""
 
-import json
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from codetune.errors import CodetuneError
-from codetune.files import write_text
+from codetune.errors import CodetuneError, NothingNewError
 from codetune.preprocess.execution.cluster import cluster_workers
 from codetune.preprocess.execution.disk import check_disk, disk_needed
 from codetune.preprocess.execution.resume import finished_already, start_or_resume
 from codetune.preprocess.execution.scheduling import map_and_plan
 from codetune.preprocess.execution.scratch import Scratch, WorkerContext
 from codetune.preprocess.execution.workers import Workers, local_workers
-from codetune.preprocess.job import Job, prepare_job, worker_count
+from codetune.preprocess.job import Job, open_inputs, prepare_job, worker_count
 from codetune.preprocess.phases.ledger import write_parts
 from codetune.preprocess.phases.map import map_unit
 from codetune.preprocess.phases.pack import pack_windows, units_to_redo
 from codetune.preprocess.phases.plan import TRAIN, VALIDATION
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources.open import open_sources
 from codetune.progress import OnProgress
 from codetune.shards import destination
 from codetune.shards.finish import finish_folder
@@ -26,24 +24,35 @@ from codetune.shards.manifest import Manifest
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
-    sources = open_sources(settings, on_progress, checksums=True, out=settings.out)
-    with ExitStack() as stack:
+    inputs = open_inputs(settings, on_progress, checksums=True)
+    with _leaving_no_empty_folder(settings.out), ExitStack() as stack:
         # Local workers do their imports while the tokenizer is fetched. They end before the lock is given up.
         locking = stack.enter_context(ExitStack())
-        count = 1 if settings.cluster else worker_count(settings, sources)
+        count = 1 if settings.cluster else worker_count(settings, inputs.sources)
         workers = stack.enter_context(local_workers(count, imports=(map_unit.__module__, "pandas")))
-        job = prepare_job(settings, sources)
+        job = prepare_job(inputs, workers, on_progress)
         work = locking.enter_context(destination.claim(job.settings.out))
         if settings.cluster:
             workers = stack.enter_context(cluster_workers(settings.cluster, work))
         return _make_folder(job, work, workers, on_progress)
 
 
+@contextmanager
+def _leaving_no_empty_folder(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except NothingNewError:
+        with suppress(OSError):
+            out.rmdir()
+        raise
+
+
 def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress) -> Manifest:
     settings, tokenizer, identity = job.settings, job.vocabulary.tokenizer, job.identity()
     if not settings.overwrite and (manifest := finished_already(settings, identity)):
         return manifest
-    check_disk(disk_needed(job.sources, settings, tokenizer.size, workers.count()), settings)
+    if not job.previous:  # How much of the sources is new is not known yet.
+        check_disk(disk_needed(job.sources, settings, tokenizer.size, workers.count()), settings)
     context = _write_context(job, start_or_resume(settings, work, identity))
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
@@ -63,7 +72,7 @@ def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress
 def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
-    write_text(scratch.passages, json.dumps(job.passages))
+    job.exclusions.save(scratch.exclusions)
     return WorkerContext(
         job.settings,
         scratch,
@@ -73,6 +82,7 @@ def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
         job.vocabulary.template_name,
         job.vocabulary.first_idiom,
         fast=True,
+        is_update=bool(job.previous),
     )
 
 

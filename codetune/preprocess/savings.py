@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
+from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.results import Saving
@@ -45,7 +46,7 @@ def _pairs(settings: CorpusSettings, on_progress: OnProgress) -> Iterator[tuple[
     total, done, read = sum(source.size for source in sources), 0, 0
     for unit in (unit for source in sources for unit in source.units()):
         documents = unit.documents()[: settings.limit and settings.limit - read]
-        for document in curate(documents, settings, None, unit.held_out):
+        for document in curate(documents, settings, Exclusions(), unit.held_out):
             if document.language == PYTHON:
                 yield document.plain_text, document.text
         if (read := read + len(documents)) == settings.limit:

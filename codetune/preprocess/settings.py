@@ -16,7 +16,7 @@ _THRESHOLDS = (
 _FOR_CONVERSATIONS = "template template_arg clean_responses train_on_eos too_long"
 
 # These fields default to None, so that one which is set to its usual value where it cannot act is refused too.
-_USUAL = {
+USUAL = {
     "validation_fraction": 0.005,
     "max_line_length": 1000,
     "max_mean_line_length": 100.0,
@@ -25,12 +25,19 @@ _USUAL = {
 
 
 def _usually(name: str, group: str, help: str, **limits: Any) -> Any:
-    return option(None, group, f"{help} By default, {_USUAL[name]:g}.", **limits)
+    return option(None, group, f"{help} By default, {USUAL[name]:g}.", **limits)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(SourceOptions):
     """All that decides which tokens come of a source."""
+
+    previous: tuple[str, ...] = option(
+        (), "Source", "Write only what this shard folder lacks, with its settings. Repeat it for several."
+    )
+    without: Path | None = option(
+        None, "Curation", "A file of opt-outs to leave out, as for `remove --list`."
+    )
 
     limit: Count | None = option(None, "Amount", "Read at most this many documents.", low=1)
     max_tokens: Count | None = option(None, "Amount", "Stop at this many training tokens: 500M, 2B.", low=1)
@@ -67,7 +74,7 @@ class CorpusSettings(SourceOptions):
     dedup: Literal["exact", "near", "none"] = option("exact", "Curation", "Keep only the first of copies.")
     secrets: Literal["redact", "drop", "keep"] = option("redact", "Curation", "Keys, tokens and passwords.")
     decontaminate: tuple[str, ...] = option(
-        (), "Curation", "Drop documents that hold this benchmark's tasks."
+        (), "Curation", "Drop documents that hold this benchmark's tasks, or this shard folder's validation."
     )
     require_syntax: bool | None = option(None, "Curation", "Drop Python that does not parse. On with SPy.")
 
@@ -130,7 +137,7 @@ class CorpusSettings(SourceOptions):
             self.refuse_idle("with --filters none")
         if self.spy is False:
             self.refuse_idle("with --no-spy")
-        if not self.fim_rate:
+        if not (self.fim_rate or self.previous):
             self.refuse_idle("without --fim-rate")
 
     def resolved(self, kind: str) -> Self:
@@ -161,7 +168,7 @@ class CorpusSettings(SourceOptions):
     def amount(self, name: str) -> float:
         """The field, or its usual value."""
         given: float | None = getattr(self, name)
-        return _USUAL[name] if given is None else given
+        return USUAL[name] if given is None else given
 
     def without_amounts(self) -> Self:
         return dataclasses.replace(self, limit=None, max_tokens=None, validation_size=None)
@@ -171,14 +178,14 @@ class CorpusSettings(SourceOptions):
         return 0.0 if self.validation_size or self.validation_dataset else self.amount("validation_fraction")
 
     def recorded(self) -> dict[str, Any]:
-        """As the manifest holds them. It names the sources, the model and the tokenizer by their content."""
+        """As the manifest holds them. What the others name, it records by content in fields of their own."""
         names = [field.name for field in dataclasses.fields(CorpusSettings)]
         values = {
             name: getattr(self, name)
             for name in names
-            if name not in ("dataset", "validation_dataset", "model", "tokenizer")
+            if name not in ("dataset", "validation_dataset", "model", "tokenizer", "previous", "without")
         }
-        values |= {name: self.amount(name) for name in _USUAL}
+        values |= {name: self.amount(name) for name in USUAL}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
@@ -203,9 +210,13 @@ class RemoveSettings(Options):
     out: Path = required("Output", "The new folder.")
     overwrite: bool = option(False, "Output", "Replace what codetune wrote in --out before.")
     repo: tuple[str, ...] = option((), "Documents", "A repository or an owner. Repeat it for several.")
-    path: tuple[str, ...] = option((), "Documents", "A file's path in the ledger, in whichever repository.")
+    path: tuple[str, ...] = option(
+        (),
+        "Documents",
+        "A file's path in whichever repository, a pattern such as '*.sql', or a folder: tests/.",
+    )
     hash: tuple[str, ...] = option((), "Documents", "A content_hash in the ledger.")
-    list: Path | None = option(None, "Documents", "A file with one such name on each line.")
+    list: Path | None = option(None, "Documents", "A file with one such name on each line, but no patterns.")
     with_copies: bool = option(False, "Documents", "Also remove their copies in other repositories.")
 
     def _check(self) -> None:

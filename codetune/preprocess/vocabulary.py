@@ -65,7 +65,12 @@ class Vocabulary:
 def prepare_vocabulary(settings: CorpusSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
     name = settings.tokenizer or settings.model
     files = find_tokenizer(name) if settings.tokenizer else model
-    vocabulary = Vocabulary(load_tokenizer(files.folder, name), files.stands_for)
+    return vocabulary_from(
+        Vocabulary(load_tokenizer(files.folder, name), files.stands_for), settings, name, kind
+    )
+
+
+def vocabulary_from(vocabulary: Vocabulary, settings: CorpusSettings, name: str, kind: str) -> Vocabulary:
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.

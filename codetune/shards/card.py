@@ -29,6 +29,10 @@ def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
         (code(name), code(value)) for name, value in manifest.settings.items() if value not in (None, [])
     ]
     parent = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
+    if manifest.previous:
+        parent += (
+            f" It holds only what these folders lack: {', '.join(f'`{one}`' for one in manifest.previous)}."
+        )
     return f"""---
 tags:
 - codetune

@@ -118,6 +118,10 @@ class Manifest(_Record, frozen=True):
     fingerprint: Sha256
     parent: Sha256 | None
     languages: dict[str, Number] = {}  # Stored tokens. Older folders do not have it.
+    previous: list[Sha256] = []  # The fingerprints of the folders whose documents it leaves out.
+    without: list[
+        Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    ] = []  # Hashes of the names that opted out.
 
     @property
     def shards(self) -> list[Shard]:

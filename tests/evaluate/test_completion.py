@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 import pytest
 
 from codetune import spy
+from codetune.encode.documents import StoredDocuments
 from codetune.evaluate.completion.asking import answer_in
 from codetune.evaluate.completion.gaps import read_gaps
 from codetune.evaluate.completion.scoring import marks_of, paired_difference
-from codetune.evaluate.folders import StoredDocuments
 from codetune.inference.generator import Generator, Reply
 from codetune.inference.prompts import code_request
 from codetune.progress import ignore_progress

@@ -90,3 +90,56 @@ def test_a_repository_is_found_however_it_is_spelled(codetune, prepare):
         in codetune("remove", folder, "--list", "out.txt", "--out", "new").ok().err
     )
     assert [row["repo"] for row in tiny.Folder("new").ledger] == ["al/r01", None]
+
+
+PATHS = [
+    "a.py",
+    "lib/a.py",
+    "lib/b.sql",
+    "lib/deep/c.sql",
+    "library/d.py",
+    "p/[id].ts",
+    "p/i.ts",
+    "q/*.md",
+    "q/e.md",
+]
+
+
+@pytest.mark.parametrize(
+    ("flags", "gone"),
+    [
+        (("--path", "a.py"), ["a.py"]),
+        (("--path", "lib/"), ["lib/a.py", "lib/b.sql", "lib/deep/c.sql"]),
+        (("--path", "*.sql", "--path", "lib/b.sql"), ["lib/b.sql", "lib/deep/c.sql"]),
+        (("--path", "me/app/lib/*.sql"), ["lib/b.sql"]),
+        (("--path", "p/[id].*"), ["p/[id].ts"]),
+        (("--path", "q/*.md"), ["q/*.md"]),
+        (("--path", "lib", "--path", "[ai].py", "--path", "p/i.ts"), ["p/i.ts"]),
+        (("--list", "asked.txt"), ["a.py"]),
+    ],
+)
+def test_a_path_is_a_pattern_only_where_it_names_no_file(codetune, prepare, flags, gone):
+    folder = prepare(
+        [{"content": f"x = {n}\n", "repo": "me/app", "path": path} for n, path in enumerate(PATHS)]
+    )
+    Path("asked.txt").write_text("a.py\nlib/\n*.sql\n")
+    removal = json.loads(codetune("remove", folder, *flags, "--out", "new", "--json").ok().out)
+    assert [row["path"] for row in tiny.Folder("new").kept] == [path for path in PATHS if path not in gone]
+    assert removal["documents"] == len(gone)
+
+
+def test_without_leaves_out_what_remove_would_take(codetune, prepare):
+    whole = prepare(CODE, *FLAGS, out="whole")
+    names = [
+        "git@github.com:Owner0/repo1.git",
+        "owner2",
+        "3.py",
+        "owner1/repo2/25.py",
+        whole.ledger[30]["content_hash"],
+    ]
+    Path("asked.txt").write_bytes("\r\n".join(names).encode("utf-16"))
+    codetune("remove", whole, "--list", "asked.txt", "--out", "removed").ok()
+    without = prepare(CODE, *FLAGS, "--without", "asked.txt")
+    assert content(without) == content(tiny.Folder("removed"))
+    assert without.dropped == {"opted_out": 33}
+    assert "owner2" not in repr(without.ledger) + repr(without.files())

@@ -13,10 +13,10 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from codetune.encode.documents import StoredDocuments, is_folder
 from codetune.encode.gaps import KINDS, lines_of
 from codetune.errors import CodetuneError
 from codetune.evaluate.bits_per_byte import source_documents
-from codetune.evaluate.folders import StoredDocuments, is_folder
 from codetune.models.trained_on import Names, names_of
 from codetune.preprocess.imports import imports_of, resolve
 from codetune.preprocess.languages import PYTHON, language_of_path

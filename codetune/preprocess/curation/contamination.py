@@ -1,13 +1,25 @@
-"""Finds a benchmark's prompts and solutions in documents, whatever the white space."""
+"""Finds a benchmark's prompts and solutions in documents, and the validation split of a shard folder."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from codetune.arrays import Array
 from codetune.errors import CodetuneError
+from codetune.preprocess.dedup.exact import NONE
+from codetune.preprocess.dedup.known import side_of, text_key
+from codetune.preprocess.dedup.minhash import NearSet, shingles_of, signatures_of
+from codetune.preprocess.document import Document
 
 SHORTEST = 40  # Characters, without white space. Anyone might write a shorter one, such as `return x + y`.
 
+# A run of shingles: its lowest, how many come before that, its length, and their sum.
+RUN = np.dtype([("lowest", "<u8"), ("before", "<i8"), ("length", "<i8"), ("sum", "<u8")])
+
+_FEWEST_SHINGLES = 8
 _FIELDS = ("prompt", "canonical_solution", "text", "code", "solution", "question", "content")
 _DOCSTRING = re.compile(r"""("{3}|'{3})(.*?)\1""", re.DOTALL)
 
@@ -22,6 +34,45 @@ class Benchmarks:
         return bool(self._search.find_matches_as_indexes(_squeezed(text)))
 
 
+@dataclass(frozen=True)
+class HeldOut:
+    """The validation documents of other folders. They are compared by their words, which SPy keeps."""
+
+    keys: Array  # Of their texts, sorted.
+    near: NearSet
+    runs: Array  # Sorted.
+
+    def found_in(self, documents: list[Document]) -> list[bool]:
+        """Whether each is one of them, is a near copy of one, or holds one whole."""
+        shingles = [shingles_of(document.text) for document in documents]
+        others, lowest = self.near.find(signatures_of(shingles)), np.ascontiguousarray(self.runs["lowest"])
+        return [
+            other != NONE
+            or side_of(self.keys, text_key(str(one.content_hash))) is not None
+            or self._holds(own, lowest)
+            for one, own, other in zip(documents, shingles, others, strict=True)
+        ]
+
+    def _holds(self, shingles: Array, lowest: Array) -> bool:
+        firsts, lasts = lowest.searchsorted(shingles), lowest.searchsorted(shingles, "right")
+        sums = np.append(np.uint64(0), shingles.cumsum())
+        for place in np.flatnonzero(firsts < lasts):
+            runs = self.runs[firsts[place] : lasts[place]]
+            starts = place - runs["before"]
+            ends = starts + runs["length"]
+            totals = sums.take(ends, mode="clip") - sums.take(starts, mode="clip")
+            if (totals == runs["sum"]).any():
+                return True
+        return False
+
+
+def runs_of(shingles: list[Array]) -> Array:
+    runs = [
+        (own.min(), own.argmin(), len(own), own.sum()) for own in shingles if len(own) >= _FEWEST_SHINGLES
+    ]
+    return np.array(runs, RUN)
+
+
 def passages_of(records: Iterable[dict[str, Any]], name: str) -> set[str]:
     """Each prompt and solution, and each docstring of a prompt, which a copy keeps when it renames the function."""
     texts = []
@@ -33,7 +84,7 @@ def passages_of(records: Iterable[dict[str, Any]], name: str) -> set[str]:
         return passages
     raise CodetuneError(
         f"{name} has no text of {SHORTEST} characters or more in a column called {', '.join(_FIELDS)}. "
-        "Pass --decontaminate a benchmark such as HumanEval or MBPP."
+        "Pass --decontaminate a benchmark such as HumanEval or MBPP, or a shard folder."
     )
 
 

@@ -1,7 +1,7 @@
 """What happens to documents before they are tokenized. Each step returns the reason to drop one, or None."""
 
 import hashlib
-import posixpath
+import itertools
 import re
 from collections.abc import Callable
 
@@ -9,10 +9,12 @@ from codetune.draws import draw
 from codetune.errors import CodetuneError
 from codetune.preprocess.curation import filters, secrets
 from codetune.preprocess.curation.cleaning import clean_answers
-from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.curation.exclusions import Exclusions
+from codetune.preprocess.curation.opt_outs import drop_opted_out
 from codetune.preprocess.curation.rewrite import rewrite
 from codetune.preprocess.dedup import minhash
-from codetune.preprocess.document import Document
+from codetune.preprocess.dedup.known import Known, group_name
+from codetune.preprocess.document import ALWAYS, NEVER, Document
 from codetune.preprocess.languages import PYTHON, among, canonical, language_of_path
 from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.patterns import patterns
@@ -22,29 +24,45 @@ _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
 
 
 def curate(
-    documents: list[Document], settings: CorpusSettings, benchmarks: Benchmarks | None, held_out: bool
+    documents: list[Document], settings: CorpusSettings, exclusions: Exclusions, held_out: bool
 ) -> list[Document]:
     """Marks each of `documents` that is dropped, and returns the others."""
 
     def passing(step: Callable[[Document, CorpusSettings], str | None]) -> list[Document]:
         for document in kept:
             document.dropped = step(document, settings)
-        return [document for document in kept if not document.dropped]
+        return _staying(kept)
 
-    kept = [document for document in documents if not document.dropped]
+    kept = _staying(documents)
     kept = passing(_identify)
+    if exclusions.opt_outs:
+        drop_opted_out(documents, exclusions.opt_outs)
+        kept = _staying(kept)
+    if known := exclusions.known:
+        kept = passing(lambda document, _: known.drop_if_stored(document))
     kept = passing(_screen)
-    if benchmarks:
+    if exclusions.held_out:
+        for document in itertools.compress(kept, exclusions.held_out.found_in(kept)):
+            document.dropped = "contaminated"
+        kept = _staying(kept)
+    if benchmarks := exclusions.benchmarks:
         kept = passing(lambda document, _: "contaminated" if benchmarks.found_in(document.text) else None)
     if settings.secrets != "keep":
         secrets.redact_origins(documents)
         kept = secrets.handle(kept, settings.secrets)
     if settings.clean_responses:
         kept = passing(lambda document, _: clean_answers(document))
-    kept = passing(lambda document, _: _assign_draws(document, settings, held_out))
+    kept = passing(lambda document, _: _assign_draws(document, settings, held_out, known))
     if settings.dedup == "near":
         minhash.sign(kept)
+        if known:
+            known.drop_near_copies(kept)
+            kept = _staying(kept)
     return passing(rewrite)
+
+
+def _staying(documents: list[Document]) -> list[Document]:
+    return [document for document in documents if not document.dropped]
 
 
 def _identify(document: Document, settings: CorpusSettings) -> str | None:
@@ -91,7 +109,7 @@ def _screen(document: Document, settings: CorpusSettings) -> str | None:
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
-def _name(document: Document, settings: CorpusSettings) -> bytes | None:
+def _name(document: Document, settings: CorpusSettings) -> str | None:
     """What --hold-out-by hashes in the place of the text."""
     if (kind := settings.hold_out_by) == "text":
         return None
@@ -100,8 +118,7 @@ def _name(document: Document, settings: CorpusSettings) -> bytes | None:
             f"{document.location} names no {'repository' if kind == 'repo' else 'path'}, which --hold-out-by {kind} "
             "needs. Add such a column, or leave the option out."
         )
-    path = {"file": document.path, "folder": posixpath.dirname(document.path or ""), "repo": ""}[kind]
-    return f"{document.repo or ''}\n{path}".encode()
+    return group_name(kind, document.repo, document.path)
 
 
 def _may_be(language: str, text: str) -> bool:
@@ -111,15 +128,22 @@ def _may_be(language: str, text: str) -> bool:
     return (bool(language) and names in opening) or (canonical(language) == PYTHON and is_python(text))
 
 
-def _assign_draws(document: Document, settings: CorpusSettings, held_out: bool) -> str | None:
+def _assign_draws(
+    document: Document, settings: CorpusSettings, held_out: bool, known: Known | None
+) -> str | None:
     """From the curated text, so that files that differ only in a secret are copies and get the same draws."""
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:
         digest, document.plain_text = hashlib.sha256(document.text.encode()).digest(), document.text
     document.key = int.from_bytes(digest[:8])
-    document.validation_draw = (
-        -1.0 if held_out else draw(settings.seed, "validation", _name(document, settings) or digest)
-    )
+    name = None if held_out else _name(document, settings)
+    side = known.side(document, name) if known else None
+    if held_out and known and known.was_trained(document):
+        return "trained_before"
+    if held_out or side is not None:
+        document.validation_draw = ALWAYS if held_out or side else NEVER
+    else:
+        document.validation_draw = draw(settings.seed, "validation", name.encode() if name else digest)
     document.sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample
     may_validate = settings.validation_size or document.validation_draw < settings.held_out_share
     return None if document.sampled or may_validate else "not_sampled"

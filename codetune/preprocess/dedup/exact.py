@@ -1,7 +1,7 @@
 """An index of hash keys in sorted arrays, which finds a document's earlier copy in 12 bytes a document."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,8 +20,15 @@ class KeyIndex:
     """Each document has one key in each band. Two documents that agree in any band may be copies."""
 
     def __init__(self, bands: int, key_type: Any) -> None:
-        self._keys = [np.empty(0, key_type) for _ in range(bands)]
-        self._ids = [np.empty(0, np.uint32) for _ in range(bands)]
+        self._keys: list[Array] = [np.empty(0, key_type) for _ in range(bands)]
+        self._ids: list[Array] = [np.empty(0, np.uint32) for _ in range(bands)]
+
+    @classmethod
+    def of_sorted(cls, keys: Array, ids: Array) -> Self:
+        """Each has a row for each band."""
+        index = cls(0, keys.dtype)
+        index._keys, index._ids = list(keys), list(ids)
+        return index
 
     def find(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
         """For each row of `keys`, the earliest stored copy, or NONE."""

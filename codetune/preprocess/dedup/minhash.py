@@ -2,6 +2,7 @@
 
 import string
 import zlib
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -23,21 +24,25 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 def sign(documents: list[Document]) -> None:
+    signatures = signatures_of([shingles_of(_own_text(document)) for document in documents])
+    for document, signature in zip(documents, signatures, strict=True):
+        document.signature = signature.tobytes()
+
+
+def signatures_of(shingles: list[Array]) -> Array:
     import rensa
 
-    if not documents:
-        return
-    shingles = [_shingles(_own_text(document)) for document in documents]
+    if not shingles:
+        return np.empty(0, SIGNATURE)
     starts = offsets(np.array(list(map(len, shingles)))).astype(np.uint64)
     matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingles), starts, 256, 0)
     minima = np.array(matrix.to_rows(), np.uint64)
-    signatures = np.empty(len(documents), SIGNATURE)
+    signatures = np.empty(len(shingles), SIGNATURE)
     bands = minima[:, : BANDS * _ROWS].reshape(-1, BANDS, _ROWS)
     signatures["keys"] = _combined(list(bands.transpose(2, 0, 1))) >> 32
     bits = (_combined([minima]) >> 62).reshape(-1, 8, 32) << np.arange(0, 64, 2, dtype=np.uint64)
     signatures["sketch"] = bits.sum(axis=2)
-    for document, signature in zip(documents, signatures, strict=True):
-        document.signature = signature.tobytes()
+    return signatures
 
 
 def are_near(one: Array, other: Array) -> Array:
@@ -54,7 +59,7 @@ def _own_text(document: Document) -> str:
     return Conversation([m for m in document.conversation.messages if m["role"] != "system"]).text()
 
 
-def _shingles(text: str) -> Array:
+def shingles_of(text: str) -> Array:
     data = text.encode()
     hashes = _word_hashes(data)
     if len(hashes) < _SHINGLE:  # Too few to judge by, so the signs count too.
@@ -97,4 +102,28 @@ class NearIndex:
         self._sketches[ids] = signatures["sketch"]
         return self._index.admit(
             signatures["keys"], ids, lambda one, other: are_near(self._sketches[one], self._sketches[other])
+        )
+
+
+class NearSet(NamedTuple):
+    """Documents that are known beforehand, in arrays that workers can map."""
+
+    keys: Array  # For each band, sorted.
+    ids: Array
+    sketches: Array
+
+    @classmethod
+    def of(cls, signatures: Array) -> Self:
+        keys, ids = (np.empty((BANDS, len(signatures)), np.uint32) for _ in range(2))
+        for band, own in enumerate(signatures["keys"].T):
+            ids[band] = np.argsort(own, kind="stable")
+            keys[band] = own[ids[band]]
+        return cls(keys, ids, signatures["sketch"])
+
+    def find(self, signatures: Array) -> Array:
+        """For each, the number of a near copy here, or NONE."""
+        return KeyIndex.of_sorted(self.keys, self.ids).find(
+            signatures["keys"],
+            np.arange(len(signatures)),
+            lambda one, other: are_near(signatures["sketch"][one], self.sketches[other]),
         )

@@ -18,6 +18,11 @@ from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manife
 
 log = logging.getLogger(__name__)
 
+_DIFFERENCES = {
+    "sources": "other source data",
+    "previous": "other --previous folders",
+    "without": "another --without",
+}
 
 Identity = dict[str, Any]  # The manifest's fields that are known before any work: all that decides the bytes.
 
@@ -94,12 +99,15 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_change(settings: PreprocessSettings, state: str, before: Identity, now: Identity) -> None:
     others = [
-        name for name in now if name not in ("settings", "codetune version") and before.get(name) != now[name]
+        name
+        for name in now
+        if name not in ("settings", "codetune version") and before.get(name, []) != now[name]
     ]
     if change := first_change(before.get("settings", {}), now["settings"], settings):
         difference = change[1]
     elif others:
-        difference = "other source data" if "sources" in others else f"another {others[0]}"
+        name = next((name for name in _DIFFERENCES if name in others), others[0])
+        difference = _DIFFERENCES.get(name, f"another {name}")
     else:
         return
     raise CodetuneError(

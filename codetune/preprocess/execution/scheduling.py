@@ -13,9 +13,11 @@ from typing import NoReturn
 import numpy as np
 
 from codetune.encode.text import FastTokenizerDiffersError
-from codetune.errors import CodetuneError
+from codetune.errors import CodetuneError, NothingNewError
 from codetune.network import redact_url
 from codetune.preprocess.advice import FILTER_REASONS, Signs
+from codetune.preprocess.curation.opt_outs import OPTED_OUT
+from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
 from codetune.preprocess.execution.scratch import WorkerContext
 from codetune.preprocess.execution.workers import Task, Workers
 from codetune.preprocess.phases.map import map_unit
@@ -36,6 +38,8 @@ _CURES = {
     "other_language": "Check --language",
     "license": "Check --license",
     "excluded": "Check --exclude",
+    OPTED_OUT: "Check --without",
+    "contaminated": "Check --decontaminate",
 }
 
 
@@ -90,6 +94,8 @@ def _in_order(
     plan = planner.finish()
     if not (plan.fates == TRAIN).any():
         _refuse_empty(context, plan)
+    if context.is_update:  # The previous folders may have all the validation.
+        return plan
     if settings.hold_out_by != "text" and not (plan.fates == VALIDATION).any():
         log.warning(
             "--hold-out-by %s holds out nothing here. Try file, or --validation-size.", settings.hold_out_by
@@ -119,6 +125,8 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
         )
         raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")
     listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
+    if context.is_update and not reasons.keys().isdisjoint((KNOWN, NEAR_KNOWN, OPTED_OUT, "validation")):
+        raise NothingNewError(f"Nothing new to train on ({listed}), so no folder was written.")
     cure = _CURES.get(str(reasons.most_common()[0][0]), "Look at the first, {first}")
     cure = cure.format(first=first, length=signs.lengths and signs.length_for_most())
     raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")

@@ -21,7 +21,7 @@ RECORDS = pa.schema(
         ("guessed_encoding", pa.string()),
         ("key", pa.uint64()),  # The first bytes of the curated text's SHA-256: equal for copies.
         ("signature", pa.binary()),  # MinHash's, with --dedup near.
-        ("validation_draw", pa.float64()),  # Held out if it is low; -1 in --validation-dataset.
+        ("validation_draw", pa.float64()),  # Held out if it is low; see ALWAYS and NEVER.
         ("sampled", pa.bool_()),
         ("whole_tokens", pa.uint32()),  # Of a conversation, before it is dropped or cut for its length.
         ("spells_control", pa.bool_()),  # It opens or closes with a control token's spelling.
@@ -43,8 +43,8 @@ class Scratch:
         return self.folder / "tokenizer"
 
     @property
-    def passages(self) -> Path:
-        return self.folder / "passages.json"
+    def exclusions(self) -> Path:
+        return self.folder / "exclusions"
 
     @property
     def staged(self) -> Path:
@@ -84,7 +84,7 @@ class Scratch:
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What is pickled to each task. A worker also reads the tokenizer and the passages in `scratch`."""
+    """What is pickled to each task. A worker also reads the tokenizer and the exclusions in `scratch`."""
 
     settings: PreprocessSettings
     scratch: Scratch
@@ -94,6 +94,7 @@ class WorkerContext:
     template_name: str | None  # For conversations.
     first_idiom: int | None
     fast: bool
+    is_update: bool  # With --previous.
 
 
 def write_array(path: Path, values: Array) -> None:

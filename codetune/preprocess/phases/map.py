@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
-import orjson
 import pyarrow as pa
 
 from codetune.arrays import Array
@@ -13,7 +12,7 @@ from codetune.encode.chat.templates import RejectedError
 from codetune.encode.fim import FimOptions, Infiller
 from codetune.encode.text import TextEncoder
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
-from codetune.preprocess.curation.contamination import Benchmarks
+from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, WorkerContext, write_array
@@ -45,7 +44,7 @@ class Mapper:
         self,
         settings: CorpusSettings,
         tokenizer: Tokenizer,
-        passages: list[str],
+        exclusions: Exclusions,
         template_name: str | None,
         first_idiom: int | None,
         fast: bool,
@@ -70,25 +69,23 @@ class Mapper:
             if settings.repo_context
             else None
         )
-        self._benchmarks = Benchmarks(passages) if passages else None
+        self._exclusions = exclusions
 
     def map(self, unit: Unit) -> Mapped:
         documents = unit.documents()
-        kept = curate(documents, self._settings, self._benchmarks, unit.held_out)
-        tokens, masks = (
-            self._conversations(kept, self._chat) if self._chat else (self._code(kept, unit.source), None)
-        )
+        kept = curate(documents, self._settings, self._exclusions, unit.held_out)
+        tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
         for document in () if self._keeps_control else kept:
             document.spells_control = self._spells_control(document)
         if self._stock:
             self._measure_savings(kept, self._stock)
         return Mapped(
-            records_of(documents, unit.source),
+            records_of(documents),
             np.concatenate([np.empty(0, np.uint8 if self._files else self._encoder.dtype), *tokens]),
             None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
         )
 
-    def _code(self, documents: list[Document], source: str) -> list[Array]:
+    def _code(self, documents: list[Document]) -> list[Array]:
         """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
         encoder, parts = self._files.encoder if self._files else self._encoder, list[Array]()
         bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
@@ -99,7 +96,7 @@ class Mapper:
             if encoder.alters(document.text):
                 document.changes.append("altered_by_tokenizer")
             if self._files:
-                parts.append(self._files.stored(document, ids, source))
+                parts.append(self._files.stored(document, ids))
                 continue
             if self._infiller and (
                 examples := self._infiller.examples(document.text, len(ids), document.key, self._fim)
@@ -164,18 +161,17 @@ class Mapper:
 @functools.lru_cache(1)
 def _mapper(context: WorkerContext) -> Mapper:
     """Built once in each worker."""
-    tokenizer, passages = load_tokenizer(context.scratch.tokenizer), context.scratch.passages.read_bytes()
     return Mapper(
         context.settings,
-        tokenizer,
-        orjson.loads(passages),
+        load_tokenizer(context.scratch.tokenizer),
+        Exclusions.load(context.scratch.exclusions),
         context.template_name,
         context.first_idiom,
         context.fast,
     )
 
 
-def records_of(documents: list[Document], source: str) -> pa.Table:
-    names = [name for name in RECORDS.names if name != "source"]
-    columns = {name: [getattr(document, name) for document in documents] for name in names}
-    return pa.table(columns | {"source": [source] * len(documents)}, RECORDS)
+def records_of(documents: list[Document]) -> pa.Table:
+    return pa.table(
+        {name: [getattr(document, name) for document in documents] for name in RECORDS.names}, RECORDS
+    )

@@ -13,6 +13,7 @@ import pyarrow as pa
 from codetune.arrays import Array, offsets
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
+from codetune.preprocess.document import NEVER
 from codetune.preprocess.settings import CorpusSettings
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
@@ -166,10 +167,10 @@ class Planner:
         )
         draws, costs = block["validation_draw"][rows], block["tokens"][rows] * block["sampled"][rows]
         for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
-            if size and len(lowest) < size:
+            if size and len(lowest) < size and draw < NEVER:
                 heapq.heappush(lowest, (-draw, tokens))
                 continue
-            displaces = size and draw < -lowest[0][0]
+            displaces = lowest and draw < -lowest[0][0]
             spent = lowest[0][1] if displaces else tokens
             if budget and self._train_tokens + spent > budget:
                 self.is_full = True
@@ -183,7 +184,7 @@ class Planner:
         """A threshold on the draws, so that copies, whose draws are equal, are always on one side."""
         if self._lowest_draws:
             return np.asarray(draws <= -self._lowest_draws[0][0])
-        share = self._settings.held_out_share
+        share, kept = self._settings.held_out_share, kept & (draws < NEVER)
         if share and kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM:
             lowest, highest = draws[kept].min(), draws[kept].max()
             if share <= lowest < highest:

@@ -46,9 +46,9 @@ class FileEncoder:
         self._opening = functools.lru_cache(1024)(lambda repo: self._headers.opening(repo).tolist())
         self._infiller, self._fim, self._bos = infiller, fim, len(encoder.bos)
 
-    def stored(self, document: Document, ids: Array, source: str) -> Array:
+    def stored(self, document: Document, ids: Array) -> Array:
         """As bytes. Fills in what the plan needs."""
-        repo = document.repo or (source if document.path else None)
+        repo = document.repo or (document.source if document.path else None)
         document.repo_key = xxhash.xxh3_64_intdigest(repo.encode()) if repo else document.key
         header, gaps = self._headers.of_file(document.path)[0], []
         if self._infiller:

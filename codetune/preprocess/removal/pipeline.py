@@ -36,7 +36,17 @@ from codetune.shards.writer import shard_path
 
 log = logging.getLogger(__name__)
 
-_INHERITED = ("kind", "model", "seq_length", "tokenizer", "settings", "sources", "savings")
+_INHERITED = (
+    "kind",
+    "model",
+    "seq_length",
+    "tokenizer",
+    "settings",
+    "sources",
+    "savings",
+    "previous",
+    "without",
+)
 
 
 def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal:

@@ -1,29 +1,27 @@
 """Finds the documents that an opt-out names, and the copies of them that stand under other names."""
 
+import functools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pathspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
+from codetune.preprocess.curation.opt_outs import names_of, read_list, wanted_values
 from codetune.preprocess.settings import RemoveSettings
-from codetune.preprocess.sources.decoding import guess_encoding
-from codetune.preprocess.sources.walking import printable
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
 _COLUMNS = ["id", "repo", "path", "content_hash", "dropped", "duplicate_of"]
-_ADDRESS = r"^(?:\w+://[^/]+/|\w+@[^:]+:|(?:www\.)?\w+\.(?:com|org|co)/)|(?:\.git|/\*|/(?:-/)?tree/.*)?/?$"
-_DEEPEST = 4  # Parts of a name that are matched alone: an owner, a repository, a checkout inside it.
 
 
 @dataclass(frozen=True)
@@ -34,26 +32,29 @@ class Selection:
 
 
 def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Selection:
-    listed = _read_list(settings.list) if settings.list else []
-    # For each column, the values that match and the names that they were asked by.
-    wanted = {
-        "repo": {re.sub(_ADDRESS, "", name.strip().lower()): name for name in (*settings.repo, *listed)},
-        "path": {name: name for name in (*settings.path, *listed)},
-        "hash": {name.lower(): name for name in (*settings.hash, *listed)},
-    }
-    known = {kind: pa.array(map(printable, names), pa.string()) for kind, names in wanted.items()}
+    listed = read_list(settings.list) if settings.list else []
+    wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
+    known = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
     named, matched, unnamed = [], set[str](), 0
     for path in manifest.ledger_files:
         ledger = read_ledger(folder, path, _COLUMNS)
         unnamed += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
         hits = np.zeros(len(ledger), bool)
-        for kind, values in _names_of(ledger):
+        for kind, values in names_of(ledger):
             found = pc.is_in(values, known[kind])
-            matched.update(
-                wanted[kind].get(value, value) for value in values.filter(found).unique().to_pylist()
-            )
+            matched.update(wanted[kind][value] for value in values.filter(found).unique().to_pylist())
             hits |= found.to_numpy()
         named.append(ledger.filter(hits))
+    # A path that some file really has is no pattern. Nor is a line of a list, where `owner/` names repositories.
+    if globs := [name for name in settings.path if name not in matched and re.search(r"[*?]|/$", name)]:
+        taken = pa.concat_tables(named)["id"].combine_chunks()
+        for path in manifest.ledger_files:
+            ledger = read_ledger(folder, path, _COLUMNS)
+            by_glob = {glob: _matching(ledger, glob) for glob in globs}
+            matched.update(glob for glob, hits in by_glob.items() if hits.any())
+            named.append(
+                ledger.filter(np.any(list(by_glob.values()), axis=0)).filter(~pc.field("id").isin(taken))
+            )
     if unnamed and wanted["repo"]:
         log.warning("%d stored documents name no repository, so they could not be checked.", unnamed)
     unmatched = [
@@ -81,17 +82,19 @@ def _stored_copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table
     )
 
 
-def _names_of(ledger: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    repos = pc.replace_substring_regex(pc.utf8_lower(ledger["repo"]), _ADDRESS, "")
-    yield "repo", repos
-    for parts in range(_DEEPEST):
-        yield "repo", pc.replace_substring_regex(repos, f"^((?:[^/]*/){{{parts}}}[^/]*)/.*", r"\1")
-    yield "path", ledger["path"]
-    yield "path", pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/")
-    yield "hash", ledger["content_hash"]
+def _matching(ledger: pa.Table, glob: str) -> Array:
+    """As in .gitignore, also after the repository's name. Brackets are themselves, as in pages/[id].tsx."""
+
+    def matches(repo: str | None, path: str | None) -> bool:
+        inner = glob.removeprefix(f"{repo}/") if repo else glob
+        lines = (glob, f"/{inner}") if inner not in ("", glob) else (glob,)
+        return path is not None and _pattern(lines).match_file(path)
+
+    return np.fromiter(
+        map(matches, ledger["repo"].to_pylist(), ledger["path"].to_pylist()), bool, len(ledger)
+    )
 
 
-def _read_list(file: Path) -> list[str]:
-    content = file.read_bytes()
-    lines = content.decode(guess_encoding(content), "replace").removeprefix("\ufeff").splitlines()
-    return [name for line in lines if (name := re.sub(r"(?:^|\s)#.*", "", line).strip().strip('"'))]
+@functools.cache
+def _pattern(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
+    return pathspec.GitIgnoreSpec.from_lines(re.sub(r"[][\\!#]", r"\\\g<0>", line) for line in lines)

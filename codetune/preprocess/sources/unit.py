@@ -42,6 +42,7 @@ class Unit:
     def documents(self) -> list[Document]:
         documents, size = [], 0
         for document in self.chunk.read():
+            document.source = self.source
             documents.append(document)
             if (size := size + len(document.text)) > MAX_UNIT_BYTES:
                 raise CodetuneError(

@@ -1,11 +1,12 @@
 """The documents of a shard folder, read back from their tokens."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from codetune.arrays import Array
-from codetune.encode.stored import StoredText
+from codetune.encode.stored import StoredConversation, StoredText
 from codetune.errors import CodetuneError
 from codetune.network import is_url
 from codetune.shards.folder import ShardFolder, local_files
@@ -13,6 +14,7 @@ from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import MANIFEST, SPLITS
 from codetune.shards.reader import SplitReader
 from codetune.shards.verify import check_file, check_shard, checked_tokenizer
+from codetune.spy import decode_leniently
 
 Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
 Record = dict[str, Any]  # A row of the ledger.
@@ -21,18 +23,22 @@ Record = dict[str, Any]  # A row of the ledger.
 def is_folder(name: str) -> bool:
     if is_url(name) and "*" not in name:
         return ShardFolder(name).manifest_bytes() is not None
-    return Path(name, MANIFEST).exists()
+    return Path(name, MANIFEST).expanduser().exists()
 
 
 class StoredDocuments:
     """A shard is fetched and checked when it is first read."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(
+        self, name: str, held_out_for: str | None = "--dataset", ledger_files: list[str] | None = None
+    ) -> None:
+        """`held_out_for` is the flag that named the folder for its validation split, which it must then have."""
         self.place = ShardFolder(name)
         self.manifest = manifest = self.place.manifest()
-        if not manifest.splits["validation"].shards:
-            raise CodetuneError(f"{self.place} has no validation split. Pass another --dataset.")
-        self._folder = local_files(self.place, manifest, [*manifest.tokenizer_files, *manifest.ledger_files])
+        if held_out_for and not manifest.splits["validation"].shards:
+            raise CodetuneError(f"{self.place} has no validation split. Pass another {held_out_for}.")
+        self._ledger_files = ledger_files or manifest.ledger_files
+        self._folder = local_files(self.place, manifest, [*manifest.tokenizer_files, *self._ledger_files])
         self.tokenizer = checked_tokenizer(self._folder, manifest)
         self._text = StoredText(self.tokenizer, manifest.shares_pieces)
         self._readers = {split: SplitReader(self._folder, manifest, split) for split in SPLITS}
@@ -40,14 +46,19 @@ class StoredDocuments:
 
     def records(self, wanted: Any) -> Iterator[Record]:
         """`wanted` is an Arrow expression."""
-        for path in self.manifest.ledger_files:
+        for path in self._ledger_files:
             check_file(self._folder, path, self.manifest.files[path])
             yield from read_ledger(self._folder, path).filter(wanted).to_pylist()
 
     def pieces(self, record: Record) -> list[Piece]:
         pieces = []
         for piece in record["pieces"]:
-            shard = self.manifest.splits[record["split"]].shards[piece["shard"]]
+            shards = self.manifest.splits[record["split"]].shards
+            if piece["shard"] >= len(shards) or piece["row"] >= shards[piece["shard"]].rows:
+                raise CodetuneError(
+                    f"The ledger of {self.place} names rows that it does not have. Get it again."
+                )
+            shard = shards[piece["shard"]]
             if shard.path not in self._checked:
                 check_shard(
                     local_files(self.place, self.manifest, [shard.path]),
@@ -65,3 +76,14 @@ class StoredDocuments:
         """As it was tokenized, so perhaps SPy."""
         parts = [ids for ids, _ in self.pieces(record)]
         return self._text(parts, "fim" in record["changes"], bool(record["path"]))
+
+    def words(self, record: Record) -> str:
+        """A text with the words of the document as it was curated: without SPy, a template or a system prompt."""
+        if self.manifest.kind == "conversations":
+            return self._conversation([ids for ids, _ in self.pieces(record)])
+        text = self.text(record)
+        return decode_leniently(text).python if "spy" in record["changes"] else text
+
+    @functools.cached_property
+    def _conversation(self) -> StoredConversation:
+        return StoredConversation(self.tokenizer)

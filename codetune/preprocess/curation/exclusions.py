@@ -1,0 +1,53 @@
+"""What a run must leave out, beside what its filters drop. Workers get it through files, and map the large ones."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import orjson
+
+from codetune.files import write_text, written_whole
+from codetune.preprocess.curation.contamination import Benchmarks, HeldOut
+from codetune.preprocess.dedup.known import Known
+from codetune.preprocess.dedup.minhash import NearSet
+
+_INDEXES: dict[str, Any] = {"known": Known, "held_out": HeldOut}
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    passages: list[str] = field(default_factory=list)  # Of the benchmarks that --decontaminate names.
+    held_out: HeldOut | None = None  # Of the folders that it names.
+    opt_outs: frozenset[str] = frozenset()
+    known: Known | None = None
+
+    @functools.cached_property
+    def benchmarks(self) -> Benchmarks | None:
+        return Benchmarks(self.passages) if self.passages else None
+
+    def save(self, folder: Path) -> None:
+        present = [name for name in _INDEXES if getattr(self, name)]
+        for name in present:
+            arrays = dict(vars(getattr(self, name)))
+            arrays |= {f"near_{part}": array for part, array in arrays.pop("near")._asdict().items()}
+            for part, array in arrays.items():
+                with written_whole(folder / name / part) as temporary, temporary.open("wb") as file:
+                    np.save(file, array)
+        write_text(
+            folder / "lists.json", orjson.dumps([self.passages, list(self.opt_outs), present]).decode()
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        def index(name: str) -> Any:
+            def mapped(part: str) -> Any:
+                return np.asarray(np.load(folder / name / part, mmap_mode="r"))
+
+            near = NearSet(*(mapped(f"near_{part}") for part in NearSet._fields))
+            parts = _INDEXES[name].__dataclass_fields__
+            return _INDEXES[name](**{part: near if part == "near" else mapped(part) for part in parts})
+
+        passages, opt_outs, present = orjson.loads((folder / "lists.json").read_bytes())
+        return cls(passages, opt_outs=frozenset(opt_outs), **{name: index(name) for name in present})
