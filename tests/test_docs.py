@@ -101,7 +101,7 @@ def shell(project, codetune, request):
         elif words[0] == "train":
             shutil.rmtree("checkpoints", ignore_errors=True)
         for name in (word.rstrip("/") for word in words if words[0] != "preprocess" or word == "week1/"):
-            if name in makers and not Path(name).exists() and f"--out {name}" not in line:
+            if name in makers and not Path(name).exists() and f"--out {name} " not in f"{line} ":
                 run(f"codetune {makers[name]}")
         return codetune(*words, *flags).ok()
 
