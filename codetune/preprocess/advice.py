@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from codetune.arrays import Array
+from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.languages import DATA_AND_TRANSLATIONS
 from codetune.preprocess.settings import CorpusSettings
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
@@ -21,9 +22,7 @@ FILTER_REASONS = ("long_line", "long_mean_line", "low_alphanumeric")
 class Signs:
     """Counts over some records of the map phase. They add up."""
 
-    documents: Counter[str] = field(
-        default_factory=Counter
-    )  # By "kept", "filtered", "unnamed" and "spelled".
+    documents: Counter[str] = field(default_factory=Counter)
     languages: Counter[str] = field(default_factory=Counter)  # Kept tokens.
     lengths: Counter[int] = field(default_factory=Counter)  # Conversations, by their whole length.
 
@@ -33,6 +32,8 @@ class Signs:
             kept=len(kept),
             filtered=sum(reason in FILTER_REASONS for reason in reasons),
             unnamed=kept["repo"].null_count,
+            pathless=kept["path"].null_count,
+            opted_out=reasons.count(OPTED_OUT),
             spelled=int(np.count_nonzero(kept["spells_control"].to_numpy())),
         )
         for row in kept.group_by("language").aggregate([("tokens", "sum")]).to_pylist():
@@ -49,7 +50,7 @@ class Signs:
         return -(-int(lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]) // 64) * 64
 
 
-def warn(signs: Signs, settings: CorpusSettings) -> None:
+def warn(signs: Signs, settings: CorpusSettings, is_update: bool) -> None:
     kept, filtered, spelled = (signs.documents[name] for name in ("kept", "filtered", "spelled"))
     if filtered > (kept + filtered) / 3:
         log.warning(
@@ -64,6 +65,15 @@ def warn(signs: Signs, settings: CorpusSettings) -> None:
     if settings.without and (unnamed := signs.documents["unnamed"]):
         log.warning(
             f"{unnamed:,} kept documents name no repository, so --without could not check that of them."
+        )
+    if settings.without and not signs.documents["opted_out"]:
+        log.warning(
+            f"No document matches {settings.without}. It takes repositories, owners, paths and hashes, but no patterns."
+        )
+    if is_update and settings.dedup != "near" and (pathless := signs.documents["pathless"]):
+        log.warning(
+            f"{pathless:,} new documents have no path, so an edited one may land on the other side of the split. "
+            "--dedup near drops those."
         )
     too_long = sum(count for length, count in signs.lengths.items() if length > settings.seq_length)
     if too_long > signs.lengths.total() / 20:

@@ -62,7 +62,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     plan, documents, tokens, languages = planner.finish(), Counter[str](), Counter[str](), Counter[str]()
     signs, fates = advice.Signs(), iter(plan.fates.tolist())
     signs.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
-    advice.warn(signs, settings)
+    advice.warn(signs, settings, bool(job.previous))
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
         for reason, count, language in zip(*columns, strict=True):

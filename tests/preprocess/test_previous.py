@@ -110,6 +110,21 @@ def test_a_renamed_file_and_a_copy_keep_the_side_of_their_text(prepare, update):
     assert [row["split"] for row in third.kept] == [sides[Path(record["path"]).name] for record in edited]
 
 
+def test_a_fork_that_is_read_first_takes_the_side_of_its_original(prepare, update):
+    first = prepare(list(map(file, range(30))), "--validation-fraction", 0.4, out="week1")
+    edited = [file(n, 1) for n in range(30)]
+    second = update([*(record | {"repo": "a/fork"} for record in edited), *edited])
+    assert [row["split"] for row in second.kept] == [row["split"] for row in first.kept]
+
+
+def test_what_cannot_be_kept_apart_is_told_and_a_limit_hides_nothing(prepare, attempt_update):
+    prepare(list(map(module, range(4))), "--limit", 2, out="week1")
+    Path("asked.txt").write_text("*.py\n")
+    told = attempt_update(list(map(module, range(4))), "--without", "asked.txt").ok().err
+    assert "2 new documents have no path" in told
+    assert "No document matches asked.txt" in told
+
+
 def test_a_new_file_joins_the_side_of_its_repository(prepare, update):
     first = prepare(list(map(file, range(40))), "--hold-out-by", "repo", "--validation-size", 7, out="week1")
     second = update(

@@ -110,7 +110,8 @@ PATHS = [
     [
         (("--path", "a.py"), ["a.py"]),
         (("--path", "lib/"), ["lib/a.py", "lib/b.sql", "lib/deep/c.sql"]),
-        (("--path", "*.sql", "--path", "lib/b.sql"), ["lib/b.sql", "lib/deep/c.sql"]),
+        (("--path", "*.sql", "--path", "deep/"), ["lib/b.sql", "lib/deep/c.sql"]),
+        (("--path", "*.sql", "--path", "lib/b.sql"), ["lib/b.sql"]),
         (("--path", "me/app/lib/*.sql"), ["lib/b.sql"]),
         (("--path", "p/[id].*"), ["p/[id].ts"]),
         (("--path", "q/*.md"), ["q/*.md"]),

@@ -78,7 +78,7 @@ def write_parts(
         log.warning(
             "The template has no place for a list of tools, so %d conversations go without theirs.", count
         )
-    advice.warn(signs, context.settings)
+    advice.warn(signs, context.settings, context.is_update)
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 

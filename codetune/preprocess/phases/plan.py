@@ -13,7 +13,7 @@ import pyarrow as pa
 from codetune.arrays import Array, offsets
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
-from codetune.preprocess.document import NEVER
+from codetune.preprocess.document import ALWAYS, NEVER
 from codetune.preprocess.settings import CorpusSettings
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
@@ -77,6 +77,15 @@ class CorpusPlan:
             start, number = end, number + 1
 
 
+def _pass_on_sides(draws: Array, duplicate_of: Array) -> None:
+    """The copy that stays takes the side of a dropped one whose side is fixed. Training wins."""
+    if not len(copies := np.flatnonzero(duplicate_of != NONE)):
+        return
+    held_out, trained = (duplicate_of[copies[draws[copies] == side]] for side in (ALWAYS, NEVER))
+    draws[held_out[draws[held_out] != NEVER]] = ALWAYS
+    draws[trained] = NEVER
+
+
 class Planner:
     def __init__(self, settings: CorpusSettings) -> None:
         self.is_full = False  # The limit or the budget is reached, so no more units are wanted.
@@ -127,6 +136,7 @@ class Planner:
         copies = np.flatnonzero(fates == DUPLICATE)
         copies = copies[fates[duplicate_of[copies]] == NEAR_DUPLICATE]
         duplicate_of[copies] = duplicate_of[duplicate_of[copies]]  # So that each names a document that stays.
+        _pass_on_sides(draws, duplicate_of)
         kept = fates == TRAIN
         fates[kept & (sampled == 0)] = NOT_SAMPLED
         fates[kept & self._held_out(draws, kept)] = VALIDATION

@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 
 # A model would learn two ways of writing, or be judged on rows of two lengths.
 _FIXED = ("spy", "idioms", "repo_context", "control_tokens", "eos_token", "template_arg", "seq_length")
-# The folder's tokenizer brings these, or they name what a folder does not hold. A revision would pin the source.
+# The first two would hide what is new. The tokenizer brings the others, or they name what a folder does not hold.
 _NOT_TAKEN = (
-    "dataset validation_dataset revision previous without decontaminate "
+    "revision limit dataset validation_dataset previous without decontaminate "
     "model tokenizer eos_token idioms template template_arg"
 )
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(CorpusSettings)}
@@ -78,7 +78,7 @@ def _check_history(folder: Previous, folders: list[Previous], settings: Preproce
         raise UsageError(
             f"{folder.place} was made with --decontaminate, and does not hold the benchmarks. Pass that option again."
         )
-    if folder.manifest.parent and not (settings.without or any(one.manifest.without for one in folders)):
+    if folder.manifest.parent and not settings.without:
         log.warning(
             f"{folder.place} was made by `codetune remove`. What it removed comes back if the source still has it, "
             "unless --without lists it."

@@ -45,16 +45,19 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
             matched.update(wanted[kind][value] for value in values.filter(found).unique().to_pylist())
             hits |= found.to_numpy()
         named.append(ledger.filter(hits))
-    # A path that some file really has is no pattern. Nor is a line of a list, where `owner/` names repositories.
-    if globs := [name for name in settings.path if name not in matched and re.search(r"[*?]|/$", name)]:
-        taken = pa.concat_tables(named)["id"].combine_chunks()
+    globs = [name for name in settings.path if name not in matched and re.search(r"[*?]|/$", name)]
+    if (
+        globs and matched
+    ):  # Such a command has always removed only its exact matches, and must not come to remove more.
+        log.warning(
+            "%s is no pattern beside names that match exactly. Remove it in a command of its own.", globs[0]
+        )
+    elif globs:
         for path in manifest.ledger_files:
             ledger = read_ledger(folder, path, _COLUMNS)
             by_glob = {glob: _matching(ledger, glob) for glob in globs}
             matched.update(glob for glob, hits in by_glob.items() if hits.any())
-            named.append(
-                ledger.filter(np.any(list(by_glob.values()), axis=0)).filter(~pc.field("id").isin(taken))
-            )
+            named.append(ledger.filter(np.any(list(by_glob.values()), axis=0)))
     if unnamed and wanted["repo"]:
         log.warning("%d stored documents name no repository, so they could not be checked.", unnamed)
     unmatched = [
