@@ -33,8 +33,8 @@ quick: install
 oldest: install
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear build/oldest
-	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3]'
-	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard grimp trl
+	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3,serve]'
+	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard grimp trl openai
 	build/oldest/bin/pytest --numprocesses 2 -m 'not slow'
 
 check: install

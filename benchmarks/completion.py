@@ -1,4 +1,4 @@
-"""The base model, lone files and --repo-context at equal tokens: `python -m benchmarks.completion [STEPS [GAPS]]`.
+"""The base model, lone files and --repo-context at equal tokens: `python -m benchmarks.completion [TOKENS [GAPS]]`.
 
 The corpus is codetune's own source at a fixed commit, which the model cannot have seen. The seed is 0, and the metric
 is exact match with the other files as context.
@@ -21,6 +21,7 @@ from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.preprocess import PreprocessSettings, RemoveSettings, preprocess, remove
 from codetune.progress import ignore_progress
+from codetune.shards import inspect_folder
 from codetune.train import TrainSettings, train
 
 BASE, COMMIT = "HuggingFaceTB/SmolLM2-135M", "2e1768c"
@@ -33,7 +34,7 @@ SHARDS = {
 }
 
 
-def main(folder, steps=200, count=300):
+def main(folder, tokens=50_000, count=200):
     source = folder / "codetune"
     source.mkdir()
     subprocess.run(
@@ -52,6 +53,8 @@ def main(folder, steps=200, count=300):
             if row["split"] == "validation"
         ]
         remove(shards, RemoveSettings(path=tuple(held_out), out=folder / f"train-{joined}"))
+        split = inspect_folder(folder / f"train-{joined}").splits["train"]
+        steps = round(tokens * split.rows / split.tokens)  # Rows of lone files are less full.
         settings = {"max_steps": steps, "global_batch": 1, "learning_rate": 2e-4}
         result = train(
             TrainSettings(shards=str(folder / f"train-{joined}"), out=folder / f"run-{joined}", **settings)

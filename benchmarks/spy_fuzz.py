@@ -9,14 +9,14 @@ import time
 from benchmarks import corpus
 from codetune.spy import decode, decode_leniently, encode
 from codetune.spy.grammar import PLACEHOLDERS
-from codetune.spy.prompts import encode_prompt
+from codetune.spy.window import encode_window
 from tests.spy import programs
 
 
 def try_encoder(text):
     """Whether it was a program. Raises anything but a ValueError, and if a program does not come back."""
     with contextlib.suppress(ValueError):
-        encode_prompt(text)
+        encode_window(text)
     if meant := programs.meaning(text):
         assert programs.meaning(decode(encode(text))) == meant
     else:

@@ -19,7 +19,7 @@ from tests.train.conftest import Run, load, summed_loss
 
 RELEASED = Path(__file__).parent / "released"
 FOLDERS = ["spy-with-idioms", "fill-in-the-middle", "conversations", "repositories"]
-PACKAGES = ["", ".preprocess", ".shards", ".train", ".evaluate", ".report", ".spy"]
+PACKAGES = ["", ".preprocess", ".shards", ".train", ".evaluate", ".report", ".spy", ".serve"]
 
 
 def flags(command, name="codetune"):

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from codetune import __version__
-from codetune.cli import evaluate, folders, generate, inspect, preprocess, spy, train
+from codetune.cli import evaluate, folders, generate, inspect, preprocess, serve, spy, train
 from codetune.cli.flags import GroupedCommand
 from codetune.errors import CodetuneError, UsageError, first_line
 
@@ -28,6 +28,7 @@ app.command("preprocess", cls=GroupedCommand, short_help="Turn a corpus into a f
 )
 app.command("train", cls=GroupedCommand)(train.command)
 app.command("generate", cls=GroupedCommand)(generate.command)
+app.command("serve", cls=GroupedCommand, short_help="Let an editor ask a model.")(serve.command)
 app.command("evaluate", cls=GroupedCommand, short_help="Compare models on some code or a benchmark.")(
     evaluate.command
 )

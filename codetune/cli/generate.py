@@ -11,14 +11,17 @@ from codetune.evaluate import GenerateSettings, generate
 @with_flags_of(GenerateSettings)
 def command(settings: GenerateSettings, json: Json = False) -> None:
     """Let a model finish some code or answer a request. SPy comes back as Python."""
-    from codetune.cli.terminal import print_code, say
+    from codetune.cli.terminal import print_code, print_piece, say
 
     if json:
         settings.warn_idle("with --json, which holds both texts")
-    generation = generate(settings)
+    generation = generate(settings) if json or settings.raw else generate(settings, print_piece)
     if json:
         print(dumps(dataclasses.asdict(generation), indent=2))
         return
-    print_code(generation.raw if settings.raw else generation.text)
+    if settings.raw:
+        print_code(generation.raw)
+    elif not generation.text.endswith("\n"):
+        print()
     if generation.problem:
         say(f"Incomplete: {generation.problem}.", logging.WARNING)

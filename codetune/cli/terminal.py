@@ -45,9 +45,13 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         print("  ".join([name.ljust(first), *map(str.rjust, figures, others)]))
 
 
-def print_code(text: str) -> None:
+def print_piece(text: str) -> None:
     """Exactly as it is for a pipe or a file; for a terminal, without characters that would act on it."""
-    print(harmless(text) if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n")
+    print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def print_code(text: str) -> None:
+    print_piece(text if text.endswith("\n") else f"{text}\n")
 
 
 class _Say(logging.Handler):

@@ -1,27 +1,28 @@
 """The whole of `codetune generate`."""
 
+import json
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
+import pydantic
 from transformers import set_seed
 
-from codetune.errors import CodetuneError, UsageError
+from codetune.encode.chat.messages import Message
+from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.evaluate.settings import GenerateSettings
+from codetune.inference.answers import answer
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import (
-    chat_request,
-    code_request,
-    gap_request,
-    read_answer,
-    read_code,
-    read_gap,
-)
+from codetune.inference.prompts import Code, Prompt, Prompter
 from codetune.inference.sampling import Generation
+from codetune.inference.turns import Turn, messages_of
 from codetune.models.files import find_model
+from codetune.spy.window import NotPythonError, encode_window
 
 
-def run(settings: GenerateSettings) -> Generation:
-    prompt = _read_prompt(settings)
+def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generation:
+    text, earlier = _read_prompt(settings), _read_messages(settings.messages) if settings.messages else []
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     set_seed(settings.seed)
     if settings.spy and not generator.knows_spy:
@@ -30,19 +31,71 @@ def run(settings: GenerateSettings) -> Generation:
         generator.traits = replace(
             generator.traits, spy=settings.spy, chat=generator.traits.chat and not settings.spy
         )
-    if settings.suffix is not None:
-        reply = generator.generate([gap_request(generator, prompt, settings.suffix)], settings)[0]
-        return read_gap(generator, prompt, settings.suffix, reply)
-    if generator.traits.chat if settings.chat is None else settings.chat:
-        request = chat_request(generator, prompt, settings.system)
-        return read_answer(generator, request, generator.generate([request], settings)[0])
+    prompter = Prompter(generator)
+    is_chat = settings.suffix is None and (
+        bool(earlier) or generator.traits.chat if settings.chat is None else settings.chat
+    )
+    prompt = (
+        _chat(prompter, settings.system, earlier, text) if is_chat else _code(prompter, text or "", settings)
+    )
+    before, after = "" if is_chat else (text or "").removeprefix("\ufeff"), settings.suffix or ""
+    unsent = [before]  # Until the first token, so that a refusal comes alone.
+
+    def send(piece: str) -> None:
+        on_text((unsent.pop() if unsent else "") + piece)
+
+    result = answer(prompter, generator, prompt, settings, (), lambda piece: send(piece) if piece else None)
+    send(after)
+    if is_chat:
+        read = generator.text_of(prompt.request.ids) + prompt.healed
+    else:
+        read = "" if prompt.sees_suffix else prompt.window.spy if prompt.window else before
+    limit = f"stopped after {result.tokens:,} tokens, by --max-new-tokens or the context"
+    problem = limit if result.is_cut_short else result.fault
+    return Generation(before + result.text + after, read + result.raw, result.tokens, problem)
+
+
+def _chat(prompter: Prompter, system: str | None, earlier: list[Message], text: str | None) -> Prompt:
+    first, last = (
+        [] if own is None else [{"role": role, "content": own}]
+        for role, own in (("system", system), ("user", text))
+    )
+    messages = [*first, *earlier, *last]
+    if messages[-1]["role"] == "assistant":
+        raise UsageError("The conversation ends with an answer. Add a request to it, or pass --prompt.")
+    return prompter.chat(messages)
+
+
+def _code(prompter: Prompter, text: str, settings: GenerateSettings) -> Prompt:
+    if settings.suffix is not None and not prompter.fills_gaps:
+        raise CodetuneError(
+            f"{prompter.generator.files.id} has no fill-in-the-middle tokens. Train it on shards made with --fim-rate."
+        )
     settings.refuse_idle("on a model that continues code")
-    request = code_request(generator, prompt)
-    return read_code(generator, request, generator.generate([request], settings)[0])
+    if prompter.generator.traits.spy and settings.suffix is None:
+        try:
+            encode_window(text)
+        except NotPythonError as error:
+            if error.is_prose:
+                raise CodetuneError(
+                    "The prompt is prose, and the model continues code. Put it in a comment, or pass --no-spy."
+                ) from error
+    return prompter.code(Code(text, settings.suffix), spy=settings.suffix is None)
 
 
-def _read_prompt(settings: GenerateSettings) -> str:
-    if settings.prompt is not None:
+def _read_messages(file: Path) -> list[Message]:
+    try:
+        content = json.loads(file.read_bytes())
+        turns = content.get("messages") if isinstance(content, dict) else content
+        return messages_of(pydantic.TypeAdapter(pydantic.conlist(Turn, min_length=1)).validate_python(turns))
+    except ValueError as error:
+        raise CodetuneError(
+            f'{file} is no conversation ({first_line(error)}). Write it as [{{"role": "user", "content": "Hello"}}].'
+        ) from error
+
+
+def _read_prompt(settings: GenerateSettings) -> str | None:
+    if settings.prompt is not None or (settings.messages and not settings.prompt_file):
         return settings.prompt
     if settings.prompt_file is None and sys.stdin.isatty():
         raise UsageError("There is no prompt. Pass --prompt or --prompt-file, or pipe one in.")

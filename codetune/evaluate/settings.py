@@ -18,6 +18,9 @@ class GenerateSettings(Sampling):
     prompt_file: Path | None = option(None, "Prompt", "Read the prompt from this file.")
     suffix: str | None = option(None, "Prompt", "The code after a gap, for a model that fills in the middle.")
     system: str | None = option(None, "Prompt", "A system message, for a model that converses.")
+    messages: Path | None = option(
+        None, "Prompt", "A JSON file of earlier turns, each with a role and content."
+    )
     chat: bool | None = option(
         None, "Prompt", "Apply the chat template. By default, as the model was trained."
     )
@@ -26,7 +29,7 @@ class GenerateSettings(Sampling):
 
     IDLE: ClassVar = Sampling.IDLE | {
         "with --chat": "suffix",
-        "on a model that continues code": "system",
+        "on a model that continues code": "system messages",
         "with --json, which holds both texts": "raw",
     }
 
@@ -34,6 +37,7 @@ class GenerateSettings(Sampling):
         super()._check()
         refuse_together(self, "prompt", "prompt_file")
         refuse_together(self, "suffix", "system")
+        refuse_together(self, "suffix", "messages")
         if self.chat:
             self.refuse_idle("with --chat")
             if self.spy:

@@ -7,8 +7,9 @@ from transformers import set_seed
 
 from codetune.evaluate.settings import EvaluateSettings
 from codetune.evaluate.tasks import Task
-from codetune.inference.generator import Generator, Reply, Request
-from codetune.inference.prompts import chat_request, code_request, read_answer, read_code
+from codetune.inference.answers import read_reply
+from codetune.inference.generator import Generator, Reply
+from codetune.inference.prompts import Code, Prompt, Prompter
 from codetune.progress import OnProgress, Progress
 from codetune.spy.prefix_state import advance
 
@@ -22,7 +23,7 @@ class Answer:
 
     def record(self) -> dict[str, object]:
         """human-eval appends `completion` to the prompt, and EvalPlus takes `solution` as it is."""
-        is_appended = self.solution.startswith(self.task.prompt)  # Not if SPy gave the prompt another layout.
+        is_appended = self.solution.startswith(self.task.prompt)  # Not if it was a conversation's answer.
         completion = self.solution.removeprefix(self.task.prompt) if is_appended else f"\n{self.solution}"
         return {"task_id": self.task.id, "completion": completion, "solution": self.solution}
 
@@ -31,19 +32,22 @@ def solve(
     generator: Generator, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress
 ) -> list[Answer]:
     """In the order of the tasks, `settings.samples` for each."""
-    requests = [
-        chat_request(generator, t.request) if generator.traits.chat else code_request(generator, t.prompt)
-        for t in tasks
+    prompter = Prompter(generator)
+    prompts = [
+        prompter.chat([{"role": "user", "content": task.request}])
+        if generator.traits.chat
+        else prompter.code(Code(task.prompt))
+        for task in tasks
     ]
     # Prompts of like length share a batch, which then needs little padding.
-    order = sorted(range(len(tasks)), key=lambda index: len(requests[index].ids))
+    order = sorted(range(len(tasks)), key=lambda index: len(prompts[index].request.ids))
     order = [index for index in order for _ in range(settings.samples)]
     answers: list[list[Answer]] = [[] for _ in tasks]
     set_seed(settings.seed)
     for start in range(0, len(order), settings.batch_size):
         on_progress(Progress(f"Asking {generator.files.id}", start, len(order), "answers"))
         batch = order[start : start + settings.batch_size]
-        written = _answer_batch(generator, [tasks[n] for n in batch], [requests[n] for n in batch], settings)
+        written = _answer_batch(generator, [tasks[n] for n in batch], [prompts[n] for n in batch], settings)
         for index, answer in zip(batch, written, strict=True):
             answers[index].append(answer)
     return [answer for own in answers for answer in own]
@@ -55,29 +59,29 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def _answer_batch(
-    generator: Generator, tasks: list[Task], requests: list[Request], settings: EvaluateSettings
+    generator: Generator, tasks: list[Task], prompts: list[Prompt], settings: EvaluateSettings
 ) -> list[Answer]:
-    def code(row: int, ids: list[int]) -> str:
-        return read_code(generator, requests[row], Reply(ids, has_ended=False)).text
+    def code(row: int, ids: list[int], has_ended: bool = False) -> str:
+        return tasks[row].prompt + read_reply(generator, prompts[row], Reply(ids, has_ended))
 
     def is_done(row: int, ids: list[int]) -> bool:
         if generator.traits.chat:
             return False
         # Broken SPy decodes only up to its fault, so there the function's end shows only in the blocks.
-        if (before := requests[row].constraint.state) and before.blocks:
-            after = advance(before, generator.text_after(ids))
+        if (before := prompts[row].request.constraint.state) and before.blocks:
+            after = advance(before, generator.text_after(ids)[len(prompts[row].healed) :])
             if after and not after.blocks:
                 return True
         return tasks[row].solution_in_code(code(row, ids)) is not None
 
     answers = []
     for row, (task, reply) in enumerate(
-        zip(tasks, generator.generate(requests, settings, is_done), strict=True)
+        zip(tasks, generator.generate([prompt.request for prompt in prompts], settings, is_done), strict=True)
     ):
         if generator.traits.chat:
-            solution = task.solution_in_answer(read_answer(generator, requests[row], reply).text)
+            solution = task.solution_in_answer(read_reply(generator, prompts[row], reply))
         else:
-            solution = task.solution_in_code(python := code(row, reply.ids)) or python
+            solution = task.solution_in_code(python := code(row, reply.ids, reply.has_ended)) or python
         answers.append(
             Answer(task, solution, len(reply.ids), not (reply.has_ended or is_done(row, reply.ids)))
         )

@@ -1,5 +1,6 @@
 """Constrained decoding: a logits processor that masks the tokens which cannot come next."""
 
+import bisect
 import functools
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,8 @@ from transformers import LogitsProcessor
 from codetune.arrays import Array
 from codetune.spy.prefix_state import State, advance, shape
 
+_LONGEST = 256  # Characters in a token.
+
 
 @dataclass(frozen=True)
 class Constraint:
@@ -17,20 +20,32 @@ class Constraint:
 
     starts: tuple[str, ...] = ()  # If any, the text must go on with one of these.
     state: State | None = None  # While it writes SPy.
+    healed: int = 0  # The first characters of `starts` repeat the prompt's last. `state` is that after them.
+    banned: frozenset[str] = (
+        frozenset()
+    )  # Placeholders that would be shown: with a state, in strings and comments.
 
 
 class TokenFilter:
     def __init__(self, texts: list[str], stops: list[int]) -> None:
         """`texts` has the text of each id; it is empty for a control token, and for a row that no token has."""
         self.texts, self._stops = texts, stops
-        self.allowed = functools.lru_cache(1024)(self._allowed)
+        self._in_state = functools.lru_cache(1024)(self._allowed_in_state)
+        self._by_text = sorted(range(len(texts)), key=texts.__getitem__)
 
     def after(self, constraint: Constraint, token: int) -> Constraint:
         text = self.texts[token]
         starts = tuple(start[len(text) :] for start in constraint.starts if start.startswith(text))
         is_met = any(map(text.startswith, constraint.starts))
-        state = constraint.state and (advance(constraint.state, text) or constraint.state)
-        return replace(constraint, starts=() if is_met else starts, state=state)
+        state = constraint.state and (
+            advance(constraint.state, text[constraint.healed :]) or constraint.state
+        )
+        return replace(
+            constraint,
+            starts=() if is_met else starts,
+            state=state,
+            healed=max(constraint.healed - len(text), 0),
+        )
 
     @functools.cached_property
     def _shapes(self) -> tuple[list[str], Array]:
@@ -38,17 +53,47 @@ class TokenFilter:
         of_token = np.array([numbers.setdefault(shape(text), len(numbers)) for text in self.texts])
         return list(numbers), of_token
 
-    def _allowed(self, constraint: Constraint) -> torch.Tensor:
-        allowed = np.ones(len(self.texts), bool)
-        if state := constraint.state:
-            shapes, of_token = self._shapes
-            allowed = np.array([bool(text) and advance(state, text) is not None for text in shapes])[of_token]
-            allowed[self._stops] = state.may_end
-        if constraint.starts:
-            parts = {start[:end] for start in constraint.starts for end in range(1, len(start))}
-            fits = np.array([text in parts or text.startswith(constraint.starts) for text in self.texts])
-            allowed = allowed & fits if (allowed & fits).any() else fits
+    def allowed(self, constraint: Constraint) -> torch.Tensor:
+        if not constraint.starts:
+            return self._in_state(constraint.state, constraint.banned)
+        fits, state = self._fitting(constraint.starts), constraint.state
+        rests = {token: self.texts[token][constraint.healed :] for token in fits}
+        if state:
+            sound = [token for token, rest in rests.items() if advance(state, rest, constraint.banned)]
+        else:
+            sound = [token for token, rest in rests.items() if not _holds(rest, constraint.banned)]
+        allowed = torch.zeros(len(self.texts), dtype=torch.bool)
+        allowed[sound or fits or self._stops] = True
+        return allowed
+
+    def _fitting(self, starts: tuple[str, ...]) -> list[int]:
+        """The tokens that are the start of one of these texts, or start with one."""
+        spans = [
+            (start[:end], start[:end]) for start in starts for end in range(1, min(len(start), _LONGEST))
+        ]
+        spans += [(start, f"{start}\U0010ffff") for start in starts]
+        order, key = self._by_text, self.texts.__getitem__
+        return [
+            token
+            for low, high in set(spans)
+            for token in order[
+                bisect.bisect_left(order, low, key=key) : bisect.bisect_right(order, high, key=key)
+            ]
+        ]
+
+    def _allowed_in_state(self, state: State | None, banned: frozenset[str]) -> torch.Tensor:
+        if state is None:
+            return torch.tensor([not _holds(text, banned) for text in self.texts])
+        shapes, of_token = self._shapes
+        allowed = np.array([bool(text) and advance(state, text, banned) is not None for text in shapes])[
+            of_token
+        ]
+        allowed[self._stops] = state.may_end
         return torch.from_numpy(allowed)
+
+
+def _holds(text: str, placeholders: frozenset[str]) -> bool:
+    return "<" in text and any(one in text for one in placeholders)
 
 
 class ConstrainedLogits(LogitsProcessor):

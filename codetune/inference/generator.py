@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
@@ -19,18 +19,25 @@ from codetune.models.loading import has_native_bf16, is_too_coarse_in_bf16, load
 from codetune.models.tokenizer import load_tokenizer
 from codetune.models.traits import ModelTraits, read_traits
 from codetune.spy.grammar import PLACEHOLDERS
+from codetune.spy.prefix_state import State
 
 
 @dataclass(frozen=True)
 class Request:
     ids: list[int]
     constraint: Constraint
+    is_chat: bool = False  # In code, any control token ends the answer.
 
 
 @dataclass(frozen=True)
 class Reply:
     ids: list[int]  # Without the token that stopped it.
     has_ended: bool  # By itself, and not at the limit.
+
+
+class Ending(NamedTuple):
+    tokens: int
+    has_ended: bool  # By itself.
 
 
 class Generator:
@@ -117,7 +124,7 @@ class Generator:
         is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
     ) -> list[Reply]:
         """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
-        longest, pad = max(len(request.ids) for request in requests), self._stops[0]
+        longest, pad = max(len(request.ids) for request in requests), self.stops[0]
         room = (self.files.context or longest + sampling.max_new_tokens) - longest
         if room < 1:
             raise CodetuneError(
@@ -127,7 +134,7 @@ class Generator:
         config = self.model.generation_config = GenerationConfig(
             max_new_tokens=min(sampling.max_new_tokens, room),
             repetition_penalty=sampling.repetition_penalty,
-            eos_token_id=self._stops,
+            eos_token_id=self.stops,
             pad_token_id=pad,
             use_cache=True,
             **({"do_sample": True, **drawing} if sampling.temperature else {"do_sample": False}),
@@ -138,7 +145,7 @@ class Generator:
         def finished(so_far: torch.Tensor, scores: Any) -> torch.Tensor:
             rows = enumerate(so_far[:, longest:].tolist())
             return torch.tensor(
-                [own[-1] in self._stops or is_done(row, own) for row, own in rows], device=so_far.device
+                [own[-1] in self.stops or is_done(row, own) for row, own in rows], device=so_far.device
             )
 
         written = self.model.generate(
@@ -152,16 +159,37 @@ class Generator:
         )
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
+    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
+        """Calls `on_text` after each token, with the text that it adds, until that returns True."""
+        sent, control = 0, set() if request.is_chat else set(self.encoder.control.values())
+
+        def is_done(row: int, ids: list[int]) -> bool:
+            nonlocal sent
+            text = self.text_after(ids).rstrip("\ufffd")  # A character may take several tokens.
+            return ids[-1] in control or on_text(text[sent : (sent := max(len(text), sent))])
+
+        reply = self.generate([request], sampling, is_done)[0]
+        return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control)
+
+    def warm_up(self) -> None:
+        """So that the first request need not wait for the weights."""
+        self.generate(
+            [Request(self._letter, Constraint(state=State() if self.traits.spy else None))],
+            Sampling(max_new_tokens=1),
+        )
+
     def _reply(self, ids: list[int]) -> Reply:
-        end = next((index for index, token in enumerate(ids) if token in self._stops), None)
+        end = next((index for index, token in enumerate(ids) if token in self.stops), None)
         return Reply(ids[:end], end is not None)
 
     @functools.cached_property
-    def _stops(self) -> list[int]:
-        own = self.model.generation_config.eos_token_id
-        return [*self.tokenizer.stops, *(own if isinstance(own, list) else [] if own is None else [own])]
+    def stops(self) -> list[int]:
+        """A model without settings for generation names its own in its config."""
+        own = self.files.stops or self.files.config.get("eos_token_id")
+        ids = [*self.tokenizer.stops, *(own if isinstance(own, list) else [] if own is None else [own])]
+        return [number for number in dict.fromkeys(ids) if number < self.tokenizer.size]
 
     @functools.cached_property
     def _token_filter(self) -> TokenFilter:
         rows = range(len(self.model.get_output_embeddings().weight))
-        return TokenFilter([self.text_after([row]) for row in rows], self._stops)
+        return TokenFilter([self.text_after([row]) for row in rows], self.stops)

@@ -1,96 +1,199 @@
-"""From a prompt to the request that a model expects, and from its reply to Python."""
+"""From code or a conversation to the request that a model expects."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from codetune.encode.chat.messages import Message
 from codetune.encode.chat.templates import RejectedError
 from codetune.encode.fim import Infiller, fim_format
+from codetune.encode.repository import Headers, repo_format
+from codetune.encode.text import inner_encoder
 from codetune.errors import CodetuneError
 from codetune.inference.constraints import Constraint
-from codetune.inference.generator import Generator, Reply, Request
-from codetune.inference.sampling import Generation
-from codetune.spy import decode_leniently
-from codetune.spy.prefix_state import State, advance
-from codetune.spy.prompts import Prompt, encode_prompt
+from codetune.inference.generator import Generator, Request
+from codetune.spy.grammar import PLACEHOLDERS
+from codetune.spy.window import NotPythonError, Window, encode_window
+
+_CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each token that there is room for.
 
 
-def chat_request(generator: Generator, prompt: str, system: str | None = None) -> Request:
-    """Training joined a template's last space, or an idiom's start, to the answer. So that is taken back."""
-    turns = [("system", system), ("user", prompt)]
-    try:
-        ids = generator.chat.prompt(
-            [{"role": role, "content": text} for role, text in turns if text is not None]
+@dataclass(frozen=True)
+class Prompt:
+    request: Request
+    healed: str = ""  # The end of the prompt, which was taken back and which the model must write again.
+    window: Window | None = None  # If the model writes SPy.
+    hidden: frozenset[str] = frozenset()  # Placeholders that end the answer, and are not shown.
+    newline: str = "\n"  # The user's.
+    sees_suffix: bool = False
+
+
+@dataclass(frozen=True)
+class Code:
+    """What an editor sends."""
+
+    prefix: str
+    suffix: str | None = None
+    others: Sequence[tuple[str, str]] = ()  # Other files, or parts of them, with their paths.
+    path: str | None = None
+    repo: str | None = None
+
+
+class Prompter:
+    def __init__(self, generator: Generator) -> None:
+        self.generator, tokenizer = generator, generator.tokenizer
+        self._infiller = Infiller(tokenizer, generator.encoder) if fim_format(tokenizer) else None
+        self._headers = Headers(tokenizer, generator.encoder, 1024) if repo_format(tokenizer) else None
+        self._inner = inner_encoder(tokenizer, generator.encoder)
+
+    @property
+    def fills_gaps(self) -> bool:
+        return self._infiller is not None
+
+    def chat(self, messages: list[Message]) -> Prompt:
+        """Training joined a template's last space, or an idiom's start, to the answer. So that is taken back."""
+        generator = self.generator
+        try:
+            ids = generator.chat.prompt(messages)
+        except RejectedError as error:
+            raise CodetuneError(
+                f"The model's chat template refuses this ({error}). "
+                "Check the order of the roles, or leave out the system message."
+            ) from error
+        ends_in_space = len(ids) > 1 and generator.text_after(ids[-1:]) == " "
+        kept = min(generator.before_open_idiom(ids), len(ids) - ends_in_space)
+        healed, hidden = generator.text_after(ids[kept:]), self._unknown_placeholders(str(messages))
+        constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
+        return Prompt(Request(ids[:kept], constraint, is_chat=True), healed, hidden=hidden)
+
+    def code(self, code: Code, room: int | None = None, *, spy: bool = True) -> Prompt:
+        """To fit in `room` tokens, it loses what is furthest from the cursor. SPy has no use for the suffix."""
+        texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
+        share = min(room * _CHARACTERS_PER_TOKEN / max(sum(map(len, texts)), 1), 1) if room else 1
+        while True:
+            prompt = self._code(_shortened(code, share), spy and self.generator.traits.spy)
+            if not room or len(ids := prompt.request.ids) <= room:
+                break
+            if share * sum(map(len, texts)) < 16:
+                prompt = replace(prompt, request=replace(prompt.request, ids=ids[-room:]))
+                break
+            share *= 0.9 * room / len(ids)
+        is_crlf = "\r\n" in code.prefix or ("\n" not in code.prefix and "\r\n" in texts[1])
+        return replace(prompt, newline="\r\n" if is_crlf else "\n")
+
+    def _code(self, code: Code, spy: bool) -> Prompt:
+        window, hidden = _window_of(code.prefix) if spy else None, self._unknown_placeholders(code.prefix)
+        fills = self._infiller is not None and code.suffix is not None and not window
+        ids, lead = self._opening(code, fills, window is not None)
+        if self._infiller and fills:
+            ids += self._infiller.prompt(lead + code.prefix, code.suffix or "")[
+                len(self.generator.encoder.bos) :
+            ]
+            return Prompt(Request(ids, Constraint(banned=hidden)), hidden=hidden, sees_suffix=True)
+
+        encoder = self.generator.encoder if ids == self.generator.encoder.bos else self._inner
+        own = encoder.encode([window.spy if window else code.prefix])[0].tolist()
+        kept = self._before_healing(own)
+        healed = (
+            self.generator.text_after(own[kept:])
+            if kept or encoder is self._inner
+            else self.generator.text_of(own)
         )
-    except RejectedError as error:
-        raise CodetuneError(
-            f"The model's chat template refuses this ({error}). Leave out --system."
-        ) from error
-    ends_in_space = len(ids) > 1 and generator.text_after(ids[-1:]) == " "
-    kept = min(generator.before_open_idiom(ids), len(ids) - ends_in_space)
-    return Request(ids[:kept], Constraint((generator.text_after(ids[kept:]),) if ids[kept:] else ()))
+        starts = tuple(filter(None, (healed + text for text in (window and window.starts) or [""])))
+        state = window.state if window else None
+        constraint = Constraint(starts, state, len(healed), frozenset() if window and not state else hidden)
+        if window:  # A string may hold one that looks like a word, such as <lambda>.
+            hidden = frozenset(name for name in hidden if "_" in name)
+        return Prompt(Request([*ids, *own[:kept]] or [encoder.eos], constraint), healed, window, hidden)
 
+    def _opening(self, code: Code, has_gap: bool, is_spy: bool) -> tuple[list[int], str]:
+        """The ids before the file's own, and the text that opens the prefix of its gap."""
+        headers, ids = self._headers, list(self.generator.encoder.bos)
+        if not (code.others or (code.path and headers)):
+            return ids, ""
+        if headers:
+            ids = headers.opening(code.repo).tolist()
+        for path, text in code.others:
+            window = _window_of(text) if is_spy else None
+            ids += headers.of_file(path)[0].tolist() if headers else self._ids(f"# {path}\n")
+            ids += self._ids((window.spy if window else text) + "\n" * (not headers and not window))
+        if not headers:
+            return ids + self._ids(f"# {code.path}\n" if code.path else ""), ""
+        header, lead = headers.of_file(code.path, has_gap)
+        return ids + header.tolist(), lead
 
-def read_answer(generator: Generator, request: Request, reply: Reply) -> Generation:
-    answer = generator.text_after(reply.ids).removeprefix("".join(request.constraint.starts))
-    return Generation(answer, generator.text_of(request.ids + reply.ids), len(reply.ids), _problem(reply))
+    def _ids(self, text: str) -> list[int]:
+        return list(self._inner.encode([text])[0].tolist())
 
+    def _before_healing(self, ids: list[int]) -> int:
+        """How many stay. The last word or token is taken back, and the model writes its text again as it goes on.
 
-def gap_request(generator: Generator, prefix: str, suffix: str) -> Request:
-    if not fim_format(generator.tokenizer):
-        raise CodetuneError(
-            f"{generator.files.id} has no fill-in-the-middle tokens. Train it on shards made with --fim-rate."
-        )
-    return Request(Infiller(generator.tokenizer, generator.encoder).prompt(prefix, suffix), Constraint())
-
-
-def _problem(reply: Reply) -> str | None:
-    return (
-        None
-        if reply.has_ended
-        else f"stopped after {len(reply.ids):,} tokens, by --max-new-tokens or the context"
-    )
-
-
-def code_request(generator: Generator, python: str, spy: bool = True) -> Request:
-    """The prompt's last word or token is taken back, and the model must write its text again as it goes on.
-
-    A text that ends in a newline or half a word is tokenized as no text in training was: there the newline
-    and the next line's indentation are one token, and a lone newline means that the file ends.
-    """
-    spy = spy and generator.traits.spy
-    try:
-        prompt = encode_prompt(python) if spy else Prompt(python)
-    except ValueError as error:
-        raise CodetuneError(
-            f"The prompt is not the start of a Python program ({error}). Put prose in a comment, or pass --no-spy."
-        ) from error
-    ids = generator.encoder.encode([prompt.spy])[0].tolist()
-    whole, kept = generator.text_of(ids), len(ids)
-    if whole[-1:].isascii():  # A token may hold half of another character.
-        kept = min(max(kept - 1, 0), generator.before_open_idiom(ids))
-        while kept and _may_merge(generator.text_of(ids[kept - 1 : kept + 1]), generator.text_of(ids[kept:])):
+        A text that ends in a newline or half a word is tokenized as no text in training was: there the newline
+        and the next line's indentation are one token, and a lone newline means that the file ends.
+        """
+        text_of = self.generator.text_of
+        if not text_of(ids[-1:]).isascii():  # A token may hold half of another character.
+            return len(ids)
+        kept = min(max(len(ids) - 1, 0), self.generator.before_open_idiom(ids))
+        while kept > max(len(ids) - 16, 0) and _may_merge(
+            text_of(ids[kept - 1 : kept + 1]), text_of(ids[kept:])
+        ):
             kept -= 1
-    read = generator.text_of(ids[:kept])
-    starts = tuple(filter(None, (whole[len(read) :] + text for text in prompt.follows or [""])))
-    state = advance(State(), read) if spy else None
-    return Request(
-        [*generator.encoder.bos, *ids[:kept]] or [generator.encoder.eos], Constraint(starts, state)
+        return kept
+
+    def unhealed(self, prompt: Prompt) -> tuple[Request, str]:
+        """For a backend that cannot be told how to start: the prompt with that start in it, and its text."""
+        text = prompt.healed + "".join(
+            prompt.window.starts[:1] if prompt.window and _must_choose(prompt.window) else ()
+        )
+        return replace(
+            prompt.request, ids=prompt.request.ids + self._ids(text), constraint=Constraint()
+        ), text
+
+    def _unknown_placeholders(self, text: str) -> frozenset[str]:
+        if not self.generator.knows_spy:
+            return frozenset()
+        return frozenset(PLACEHOLDERS.keys() - re.findall(r"<\w+>", text))
+
+
+def _must_choose(window: Window) -> bool:
+    """After white space inside a line, the starts only rule out a name."""
+    return "<" not in window.starts
+
+
+def _window_of(text: str) -> Window | None:
+    try:
+        return encode_window(text)
+    except NotPythonError:
+        return None
+
+
+def _shortened(code: Code, share: float) -> Code:
+    """With newlines for line breaks, as in training. The prefix gives way last."""
+
+    def start_of(text: str) -> str:
+        return _cleaned(text if share == 1 else text[: text.rfind("\n", 0, int(len(text) * share**2)) + 1])
+
+    prefix = code.prefix.removeprefix("\ufeff")
+    return replace(
+        code,
+        prefix=_cleaned(end_of(prefix, max(int(len(prefix) * share), min(len(prefix), 8)))),
+        suffix=code.suffix and start_of(code.suffix),
+        others=[(path, shown) for path, text in code.others if (shown := start_of(text))],
     )
+
+
+def _cleaned(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def end_of(text: str, size: int) -> str:
+    """From the start of a line, where one is near."""
+    if len(text) <= size:
+        return text
+    return text[text.find("\n", len(text) - size, len(text) - size // 2) + 1 or -max(size, 1) :]
 
 
 def _may_merge(pair: str, rest: str) -> bool:
     """Whether two tokens lie in the prompt's last word or white space, which more text may cut differently."""
     return pair.isspace() or (pair.isascii() and pair.lstrip(" ").isalpha() and rest.isalpha())
-
-
-def read_code(generator: Generator, request: Request, reply: Reply) -> Generation:
-    raw = generator.encoder.reference.decode(request.ids + reply.ids, skip_special_tokens=True)
-    text, problem = raw, _problem(reply)
-    if generator.traits.spy:
-        decoded = decode_leniently(raw)
-        text = decoded.python
-        if decoded.problem:
-            problem = f"{problem or 'the model wrote broken SPy'}. In --raw, {decoded.problem}"
-    return Generation(text, raw, len(reply.ids), problem)
-
-
-def read_gap(generator: Generator, prefix: str, suffix: str, reply: Reply) -> Generation:
-    middle = generator.text_after(reply.ids)
-    return Generation(prefix + middle + suffix, middle, len(reply.ids), _problem(reply))

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from codetune.spy import grammar
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, SIMPLE_STATEMENTS, depth_change
 from codetune.spy.layout import Line, lay_out
-from codetune.spy.literals import Lifted, lift, restore
+from codetune.spy.literals import Lifted, lift, literal_count, restore
 from codetune.spy.spacing import python_line
 from codetune.spy.syntax import MAX_CHARACTERS, SourceError, check_syntax, check_text, count_lines, error_at
 
 MAX_DEPTH = 200  # Of blocks. Python itself stops at 100.
 
 _ROOM = 8  # SPy has fewer tokens than its Python, but up to this many times the characters.
-_BOUNDARY = re.compile(rf"({LINE_SEP}|{BLOCK_START}|{BLOCK_END}|(?:<async_keyword>)?<[a-z_]+_stmt>|#\r?\n?)")
+BOUNDARY = re.compile(rf"({LINE_SEP}|{BLOCK_START}|{BLOCK_END}|(?:<async_keyword>)?<[a-z_]+_stmt>|#\r?\n?)")
 _KNOWN = "|".join([*grammar.PLACEHOLDERS, "<notin>", "<isnot>"]).replace("<", "").replace(">", "")
-_VALID = re.compile(rf"(?:[^<>;\\$?`!#\x00-\x1f\x7f]++|<(?:{_KNOWN})>|#(?:\r?\n)?)*+")
+VALID = re.compile(rf"(?:[^<>;\\$?`!#\x00-\x1f\x7f]++|<(?:{_KNOWN})>|#(?:\r?\n)?)*+")
 _NAMES = {"\n": "a line break", "\r": "a line break", "\t": "a tab"}
 
 
@@ -96,8 +96,8 @@ def _without_false_coding_line(python: str) -> str:
 def _read_statements(lifted: Lifted, lines: list[Line]) -> None:
     """Appends to `lines`, so that they hold what came before a fault, and as much of its statement as there is."""
     skeleton = lifted.skeleton if lifted.unclosed else lifted.skeleton.rstrip("\r\n")
-    valid = _VALID.match(skeleton).end()  # type: ignore[union-attr]
-    parts = _BOUNDARY.split(skeleton[:valid])
+    valid = VALID.match(skeleton).end()  # type: ignore[union-attr]
+    parts = BOUNDARY.split(skeleton[:valid])
     depth = brackets = offset = start = 0
     opener, body = "", list[str]()
     comment = ""  # A header's, which comes before its block starts.
@@ -164,5 +164,5 @@ def _read_statements(lifted: Lifted, lines: list[Line]) -> None:
 
 def _piece_at_line(pieces: list[str], literals: list[str], line: int) -> int:
     breaks = iter(map(count_lines, literals))
-    counts = (p.count("\n") + sum(itertools.islice(breaks, p.count('"') + p.count("#"))) for p in pieces)
+    counts = (p.count("\n") + sum(itertools.islice(breaks, literal_count(p))) for p in pieces)
     return min(bisect.bisect_left(list(itertools.accumulate(counts)), line), len(pieces) - 1)

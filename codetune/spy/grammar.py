@@ -1,6 +1,7 @@
 """SPy's placeholders, after SimPy (Sun et al., "AI Coders Are Among Us", ISSTA 2024)."""
 
 BLOCK_START, BLOCK_END, LINE_SEP, CONCAT = "<block_start>", "<block_end>", "<line_sep>", "<concat>"
+CURSOR = "\U0010fffd"  # A name that marks where a text ends, while the rest of its line is made up.
 
 # Each placeholder with the Python text that it stands for, which is where its embedding starts.
 # The order gives the token ids, so a new one goes at the end. A folder's manifest lists those that it has.

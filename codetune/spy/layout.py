@@ -11,8 +11,8 @@ INDENT = "    "
 
 _DEEPEST_BREAK = 8  # Beyond this many brackets nothing is indented further, which keeps time and size linear.
 _FILLER = "\0"  # Gives a string's stand-in the width of the string.
-_DEFINITION = ("def ", "class ", "async def ")
-_IMPORT = ("import ", "from ")
+DEFINITION = ("def ", "class ", "async def ")
+IMPORT = ("import ", "from ")
 _BRACKET = re.compile(r"[()\[\]{}]")
 _BREAKS = [  # Where a long run inside brackets may break, best first.
     re.compile(rf"[()\[\]{{}}]|{pattern}")
@@ -61,9 +61,9 @@ def _blank_lines(lines: list[Line]) -> list[str]:
             continue
         if start and lines[start - 1].depth >= depth:
             before = latest.get(depth, "")
-            if text.startswith(_DEFINITION) or before.startswith(_DEFINITION):
+            if text.startswith(DEFINITION) or before.startswith(DEFINITION):
                 blanks[start] = "\n" if depth else "\n\n"
-            elif not depth and text.startswith(_IMPORT) != before.startswith(_IMPORT):
+            elif not depth and text.startswith(IMPORT) != before.startswith(IMPORT):
                 blanks[start] = "\n"
         latest[depth], start = text, index + 1
     return blanks

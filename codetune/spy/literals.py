@@ -84,6 +84,10 @@ def restore(skeleton: str, literals: list[str]) -> str:
     return "".join(parts)
 
 
+def literal_count(skeleton: str) -> int:
+    return skeleton.count('"') + skeleton.count("#")
+
+
 def _flat_end(text: str, start: int) -> int:
     found = _LITERAL.match(text, start)
     return found.end() if found else -1

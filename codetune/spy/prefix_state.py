@@ -4,6 +4,7 @@ This knows strings, comments, brackets and blocks, but no grammar of expressions
 """
 
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, PLACEHOLDERS, SIMPLE_STATEMENTS
@@ -39,11 +40,11 @@ def shape(text: str) -> str:
     return "".join("a" if _is_word(part) and _prefix(part) == "a" else part for part in parts)
 
 
-def advance(state: State, text: str) -> State | None:
-    """The state after `text`, or None if SPy cannot go on that way."""
+def advance(state: State, text: str, banned: Container[str] = ()) -> State | None:
+    """The state after `text`, or None if SPy cannot go on that way. Strings and comments may not hold `banned`."""
     following: State | None = state
     for part in _PART.findall(text):
-        if following is None or part == "\0":
+        if following is None or part == "\0" or (following.inside and part in banned):
             return None
         if following.inside == "#":
             following = following._replace(inside="") if part == "\n" else None if part == "\r" else following

@@ -12,7 +12,7 @@ from codetune.evaluate.completion.asking import answer_in
 from codetune.evaluate.completion.gaps import read_gaps
 from codetune.evaluate.completion.scoring import marks_of, paired_difference
 from codetune.inference.generator import Generator, Reply
-from codetune.inference.prompts import code_request
+from codetune.inference.prompts import Code, Prompter
 from codetune.progress import ignore_progress
 from tests import tiny
 from tests.preprocess.test_repo_context import FILES, RECORDS
@@ -47,7 +47,11 @@ def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypa
         for _ in requests:
             gap = next(gaps)
             whole = gap.prefix + gap.middle + gap.suffix
-            read = "" if "fim_rate" in form else generator.text_of(code_request(generator, gap.prefix).ids)
+            read = (
+                ""
+                if "fim_rate" in form
+                else generator.text_of(Prompter(generator).code(Code(gap.prefix)).request.ids)
+            )
             rest = (
                 gap.middle
                 if "fim_rate" in form

@@ -4,12 +4,12 @@ import pytest
 
 from codetune.spy import encode
 from codetune.spy.prefix_state import State, advance
-from codetune.spy.prompts import encode_prompt
+from codetune.spy.window import NotPythonError, encode_window
 from tests import tiny
 from tests.spy import programs
 
 OPEN = {
-    "def f(a, b):": "<def_stmt>f a b<block_start>",
+    "def f(a, b):": "<def_stmt>f a b",
     "def f(a, b):\n    ": "<def_stmt>f a b<block_start>",
     'def f():\n    """Doc."""\n': '<def_stmt>f <block_start>"""Doc."""',
     "def is_ev": "<def_stmt>is_ev",
@@ -19,18 +19,18 @@ OPEN = {
     "from os import ": "<import_from_stmt>os ",
     "x = 'half a str": "x='half a str",
     "# Sort a list": "# Sort a list",
-    "if a:\n  if b:\n    c\n  ": "<if_stmt>a<block_start><if_stmt>b<block_start>c<block_end>",
+    "if a:\n  if b:\n    c\n  ": "<if_stmt>a<block_start><if_stmt>b<block_start>c",
 }
 
 
 @pytest.mark.parametrize("python", OPEN)
 def test_a_prompt_leaves_its_blocks_and_brackets_open(python):
-    assert encode_prompt(python).spy == OPEN[python]
+    assert encode_window(python).spy == OPEN[python]
 
 
 def test_prose_is_no_prompt():
-    with pytest.raises(ValueError, match="line 1"):
-        encode_prompt("Write a function that sorts a list")
+    with pytest.raises(NotPythonError):
+        encode_window("Write a function that sorts a list")
 
 
 def test_any_start_of_a_program_is_a_prompt():
@@ -40,7 +40,7 @@ def test_any_start_of_a_program_is_a_prompt():
     )
     text += "            y = x != 1.5e-3\n        case _:\n            pass\n"
     for end in range(len(text) + 1):
-        assert advance(State(), encode_prompt(text[:end]).spy) is not None, text[:end]
+        assert advance(State(), encode_window(text[:end]).spy) is not None, text[:end]
 
 
 def test_odd_prompts_raise_nothing_but_value_errors():
@@ -48,7 +48,7 @@ def test_odd_prompts_raise_nothing_but_value_errors():
     for seed in range(600):
         text = programs.program(seed)
         with contextlib.suppress(ValueError):
-            encode_prompt(text[: seed * 7919 % len(text)])
+            encode_window(text[: seed * 7919 % len(text)])
             taken += 1
     assert taken > 300
 

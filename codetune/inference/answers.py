@@ -1,0 +1,102 @@
+"""From a model's text to the user's, piece by piece. Nothing that was given out is ever taken back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from codetune.inference.generator import Ending, Generator, Reply, Request
+from codetune.inference.prompts import Prompt, Prompter
+from codetune.inference.sampling import Sampling
+from codetune.spy.continuation import Continuation
+
+
+class Backend(Protocol):
+    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending: ...
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    raw: str  # As the model wrote it.
+    tokens: int
+    is_cut_short: bool  # By the limit of tokens.
+    fault: str | None
+
+
+class Reader:
+    def __init__(self, prompt: Prompt, stop: Sequence[str] = ()) -> None:
+        self.raw = ""
+        self.has_stopped = False  # At a stop text, or a fault.
+        self._prompt, self._healed, self._held = prompt, prompt.healed, ""
+        self._stops = [*(text.replace("\r\n", "\n") for text in stop if text), *prompt.hidden]
+        self._spy = Continuation(prompt.window) if prompt.window else None
+        self._has_strayed = False
+
+    @property
+    def contradicts(self) -> bool:
+        """Whether the model began otherwise than it had to."""
+        return self._has_strayed or bool(self._spy and self._spy.contradicts)
+
+    @property
+    def fault(self) -> str | None:
+        return self._spy.fault if self._spy else None
+
+    def feed(self, text: str, *, is_last: bool = False, has_ended: bool = False) -> str:
+        if self.has_stopped:
+            return ""
+        if not (text.startswith(self._healed) or self._healed.startswith(text)):
+            self.has_stopped = self._has_strayed = True
+            return ""
+        text, self._healed = text[len(self._healed) :], self._healed[len(text) :]
+        self._has_strayed = has_ended and bool(self._healed)
+        self.raw += text
+        text = self._held + (self._spy.feed(text, has_ended) if self._spy else text)
+        places = [place for stop in self._stops if (place := text.find(stop)) >= 0]
+        self.has_stopped = bool(places or self.fault)
+        end = min(
+            places, default=len(text) if is_last or self.has_stopped else self._before_half_a_stop(text)
+        )
+        self._held = text[end:]
+        return text[:end].replace("\n", self._prompt.newline)
+
+    def _before_half_a_stop(self, text: str) -> int:
+        end = len(text)
+        for stop in self._stops:
+            place = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+            while place >= 0 and not stop.startswith(text[place:]):
+                place = text.find(stop[0], place + 1)
+            end = min(end, place) if place >= 0 else end
+        return end
+
+
+def answer(
+    prompter: Prompter,
+    backend: Backend,
+    prompt: Prompt,
+    sampling: Sampling,
+    stop: Sequence[str],
+    on_text: Callable[[str], object],
+) -> Answer:
+    """`on_text` is called after each token, perhaps with no text. If it returns True, the answer ends there."""
+    pieces: list[str] = []
+
+    def attempt(request: Request, given: str) -> tuple[Reader, Ending]:
+        def take(text: str, **end: bool) -> bool:
+            pieces.append(reader.feed(text, **end))
+            return on_text(pieces[-1]) is True or reader.has_stopped
+
+        reader = Reader(prompt, stop)
+        ending = Ending(0, True) if take(given) else backend.stream(request, sampling, take)
+        take("", is_last=True, has_ended=ending.has_ended)
+        return reader, ending
+
+    reader, ending = attempt(prompt.request, "")
+    if reader.contradicts and not any(pieces):
+        reader, ending = attempt(*prompter.unhealed(prompt))
+    is_cut_short = not (ending.has_ended or reader.has_stopped)
+    return Answer("".join(pieces), reader.raw, ending.tokens, is_cut_short, reader.fault)
+
+
+def read_reply(generator: Generator, prompt: Prompt, reply: Reply) -> str:
+    """All at once, for a batch."""
+    return Reader(prompt).feed(generator.text_after(reply.ids), is_last=True, has_ended=reply.has_ended)

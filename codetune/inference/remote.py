@@ -1,0 +1,131 @@
+"""llama-server or vLLM as the backend. Both take token ids at /v1/completions, and ignore each other's fields."""
+
+import http.client
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from codetune.errors import CodetuneError, UsageError, first_line
+from codetune.inference.generator import Ending, Generator, Request
+from codetune.inference.sampling import Sampling
+from codetune.network import redact_url
+
+_SECONDS_OF_SILENCE, _LONGEST_LINE = 300, 1 << 20
+_PROBE = "def f(x):\n    return 12 + x"
+
+
+class BackendError(CodetuneError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # The backend's own, if it answered.
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *arguments: Any) -> None:
+        """The key and the user's code go to the place that was named, and nowhere else."""
+
+
+class RemoteBackend:
+    def __init__(self, url: str, api_key: str | None, generator: Generator) -> None:
+        self._url, self._generator = url.rstrip("/").removesuffix("/v1"), generator
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
+
+    def check(self) -> None:
+        """Refuses a backend to which the ids would mean other text."""
+        generator = self._generator
+        ids = [
+            *generator.encoder.encode([_PROBE])[0].tolist(),
+            *[generator.tokenizer.size - 1] * generator.knows_spy,
+        ]
+        try:
+            with self._request("/detokenize", {"tokens": ids}) as response:
+                found = json.loads(response.read(_LONGEST_LINE))
+                text = found.get("content", found.get("prompt"))
+        except BackendError as error:
+            if error.status in (404, 405):  # Then it cannot be checked.
+                return
+            if error.status != 500:
+                raise
+            text = ""  # For an id that it does not have.
+        if isinstance(text, str) and "".join(text.split()) != "".join(generator.text_of(ids).split()):
+            raise UsageError(
+                f"{redact_url(self._url)} has another tokenizer than --model. Start it with that model."
+            )
+
+    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
+        """Closing the connection stops the backend."""
+        tokens, reason = 0, None
+        with self._request("/v1/completions", self._body(request, sampling)) as response:
+            while line := response.readline(_LONGEST_LINE):
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = json.loads(line[5:])
+                if "error" in event:
+                    raise BackendError(f"The backend failed: {str(event['error'])[:300]}")
+                for choice in event["choices"]:
+                    tokens, reason = tokens + bool(choice["text"]), choice.get("finish_reason")
+                    if on_text(choice["text"]) and not reason:
+                        return Ending(tokens, False)
+                tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+        if reason is None:
+            raise BackendError(f"{redact_url(self._url)} broke off its answer. See its log.")
+        return Ending(tokens, reason == "stop")
+
+    def _body(self, request: Request, sampling: Sampling) -> dict[str, Any]:
+        generator, starts = self._generator, request.constraint.starts
+        stops = [generator.text_of([number]) for number in generator.stops]
+        body = {
+            "prompt": request.ids,
+            "max_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "min_p": 0,
+            "seed": sampling.seed,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "stop": stops,
+            # vLLM's:
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": generator.stops,
+            "spaces_between_special_tokens": False,
+            # llama-server's:
+            "repeat_penalty": sampling.repetition_penalty,
+            "preserved_tokens": stops,
+        }
+        if starts:
+            body["grammar"] = f"root ::= ({' | '.join(map(_literal, starts))}) .*"
+        return body
+
+    @contextmanager
+    def _request(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        request = urllib.request.Request(self._url + path, json.dumps(body).encode(), self._headers)
+        name = redact_url(self._url)
+        try:
+            with self._opener.open(request, timeout=_SECONDS_OF_SILENCE) as response:
+                yield response
+        except urllib.error.HTTPError as error:
+            reason = error.reason
+            with error, suppress(ValueError, LookupError, TypeError):
+                reason = json.loads(error.read(_LONGEST_LINE))["error"]["message"]
+            raise BackendError(
+                f"{name} answered with status {error.code}: {str(reason)[:300]}", error.code
+            ) from error
+        except (OSError, http.client.HTTPException) as error:
+            raise BackendError(
+                f"{name} could not be reached ({first_line(error)}). Check --backend."
+            ) from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise BackendError(
+                f"{name} does not answer as llama-server and vLLM do. Check --backend."
+            ) from error
+
+
+def _literal(text: str) -> str:
+    return '"' + "".join(f"\\U{ord(character):08X}" for character in text) + '"'

@@ -1,0 +1,107 @@
+"""Runs requests in threads, with a bounded queue, and hands their text to the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import set_seed
+
+from codetune.encode.chat.messages import Message
+from codetune.errors import CodetuneError
+from codetune.inference.answers import Answer, Backend, answer
+from codetune.inference.generator import Generator
+from codetune.inference.prompts import Code, Prompt, Prompter
+from codetune.inference.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+MOST_WAITING, AT_ONCE_WITH_A_BACKEND = 8, 16
+_USUAL_CONTEXT = 4096  # For a model that states none.
+
+
+class BusyError(Exception):
+    """The queue is full."""
+
+
+@dataclass(frozen=True)
+class Task:
+    content: Code | list[Message]
+    sampling: Sampling
+    stop: list[str]
+
+
+@dataclass(frozen=True)
+class Done:
+    answer: Answer
+    prompt_tokens: int
+
+
+class Engine:
+    def __init__(self, generator: Generator, backend: Backend) -> None:
+        self.generator, self._backend, self._prompter = generator, backend, Prompter(generator)
+        self._context = generator.files.context or _USUAL_CONTEXT
+        at_once = 1 if backend is generator else AT_ONCE_WITH_A_BACKEND
+        self._threads, self._places = ThreadPoolExecutor(at_once), at_once + MOST_WAITING
+        self._has_told = False
+
+    async def run(self, task: Task, closed: Coroutine[Any, Any, None]) -> AsyncGenerator[str | Done]:
+        """The answer's pieces, and then all of it. It stops as soon as `closed` returns, or nobody reads on."""
+        if not self._places:
+            closed.close()
+            raise BusyError
+        self._places -= 1
+        loop, queue, is_dropped = asyncio.get_running_loop(), asyncio.Queue[str | None](), threading.Event()
+
+        def send(text: str) -> bool:
+            if text:
+                with suppress(RuntimeError):  # The server has stopped.
+                    loop.call_soon_threadsafe(queue.put_nowait, text)
+            return is_dropped.is_set()
+
+        work = loop.run_in_executor(self._threads, self._answer, task, send)
+        watch = asyncio.create_task(closed)
+        for future in (work, watch):
+            future.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while text := await queue.get():
+                yield text
+            if work.done():
+                yield work.result()
+        finally:
+            is_dropped.set()
+            work.cancel()
+            watch.cancel()
+            self._places += 1
+
+    def _answer(self, task: Task, send: Callable[[str], bool]) -> Done:
+        prompt = self._prompt(task)
+        room = self._context - len(prompt.request.ids)
+        sampling = replace(task.sampling, max_new_tokens=min(task.sampling.max_new_tokens, max(room, 1)))
+        if self._backend is self.generator:
+            set_seed(sampling.seed)
+        return Done(
+            answer(self._prompter, self._backend, prompt, sampling, task.stop, send), len(prompt.request.ids)
+        )
+
+    def _prompt(self, task: Task) -> Prompt:
+        if not isinstance(task.content, Code):
+            if self.generator.tokenizer.chat_template is None:
+                raise CodetuneError("This model has no chat template. Send code to /v1/completions.")
+            prompt = self._prompter.chat(task.content)
+            if (count := len(prompt.request.ids)) >= self._context:
+                raise CodetuneError(
+                    f"The messages have {count:,} tokens, and the model has {self._context:,} positions. Send fewer."
+                )
+            return prompt
+        prompt = self._prompter.code(
+            task.content, self._context - min(task.sampling.max_new_tokens, self._context // 2)
+        )
+        if task.content.suffix and not prompt.sees_suffix and not self._has_told:
+            self._has_told = True
+            log.warning("This model does not fill in the middle, so it sees only the text before the cursor.")
+        return prompt

@@ -1,0 +1,138 @@
+"""The requests and replies of OpenAI's two completion routes and of llama.cpp's /infill. Other fields are ignored."""
+
+import random
+import time
+import uuid
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
+
+from codetune.encode.fim import FORMATS
+from codetune.inference.prompts import Code
+from codetune.inference.sampling import Sampling
+from codetune.inference.turns import Turn, messages_of
+from codetune.serve.engine import Done, Task
+
+Json = dict[str, Any]
+
+_CODE_TOKENS, _CHAT_TOKENS = 256, 2048
+_Stop = Annotated[str, Field(max_length=256)]
+# Continue and Tabby may fill in a template of their own choice, which need not be this model's.
+_TEMPLATES = [form.tokens[:3] for form in FORMATS if form.middle]
+
+
+class Body(pydantic.BaseModel, allow_inf_nan=False):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    n: Literal[1] | None = None
+    echo: Literal[False] | None = None
+    logprobs: Literal[False] | None = None
+
+    _id: str = pydantic.PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
+    _created: int = pydantic.PrivateAttr(default_factory=lambda: int(time.time()))
+
+    def task(self) -> Task:
+        raise NotImplementedError
+
+    def reply(self, text: str, done: Done | None, name: str) -> Json:
+        """All of it, or with `stream` a piece. The last piece has `done`."""
+        raise NotImplementedError
+
+    def _task(self, content: Any, limit: int) -> Task:
+        drawing: Json = {}
+        if (temperature := self.temperature or 0) >= 1e-4:
+            seed = random.getrandbits(32) if self.seed in (None, -1) else self.seed or 0
+            drawing = {
+                "temperature": temperature,
+                "seed": seed % (2**32 - 1),
+                "top_k": min(max(self.top_k or 0, 0), 2**30),
+            }
+            drawing["top_p"] = 1.0 if self.top_p is None else max(self.top_p, 1e-9)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return Task(content, Sampling(max_new_tokens=limit, **drawing), stop)
+
+    def _openai_reply(self, kind: str, choice: Json, done: Done | None, name: str) -> Json:
+        reason = done and ("length" if done.answer.is_cut_short else "stop")
+        reply = {
+            "id": f"cmpl-{self._id}",
+            "object": kind,
+            "created": self._created,
+            "model": self.model or name,
+        }
+        reply["choices"] = [{"index": 0, **choice, "logprobs": None, "finish_reason": reason}]
+        if done:
+            read, written = done.prompt_tokens, done.answer.tokens
+            reply["usage"] = {
+                "prompt_tokens": read,
+                "completion_tokens": written,
+                "total_tokens": read + written,
+            }
+        return reply
+
+
+class Completion(Body):
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
+    suffix: str | None = None
+
+    def task(self) -> Task:
+        prefix, suffix = "".join(self.prompt), self.suffix
+        for opening, between, closing in () if suffix else _TEMPLATES:
+            if prefix.startswith(opening) and prefix.endswith(closing) and between in prefix:
+                prefix, suffix = prefix[len(opening) : -len(closing)].split(between, 1)
+                break
+        return self._task(Code(prefix, suffix), self.max_tokens or _CODE_TOKENS)
+
+    def reply(self, text: str, done: Done | None, name: str) -> Json:
+        return self._openai_reply("text_completion", {"text": text}, done, name)
+
+
+class Chat(Body):
+    messages: Annotated[list[Turn], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    tools: Annotated[list[Any], Field(max_length=0)] | None = None
+
+    def task(self) -> Task:
+        return self._task(
+            messages_of(self.messages), self.max_completion_tokens or self.max_tokens or _CHAT_TOKENS
+        )
+
+    def reply(self, text: str, done: Done | None, name: str) -> Json:
+        kind, key = ("chat.completion.chunk", "delta") if self.stream else ("chat.completion", "message")
+        role = {} if self._has_named_role else {"role": "assistant"}
+        self._has_named_role = True
+        return self._openai_reply(kind, {key: role | {"content": text}}, done, name)
+
+    _has_named_role: bool = False
+
+
+class Extra(pydantic.BaseModel):
+    filename: str = ""
+    text: str
+
+
+class Infill(Body):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[Extra], Field(max_length=256)] = []
+    prompt: str = ""  # The end of the prefix.
+    n_predict: int | None = None  # 0 only warms llama-server's cache.
+
+    def task(self) -> Task:
+        others = [(extra.filename, extra.text) for extra in self.input_extra]
+        limit = self.n_predict if self.n_predict and self.n_predict > 0 else self.max_tokens or _CODE_TOKENS
+        return self._task(Code(self.input_prefix + self.prompt, self.input_suffix, others), limit)
+
+    def reply(self, text: str, done: Done | None, name: str) -> Json:
+        reply: Json = {"index": 0, "content": text, "stop": done is not None}
+        if done:
+            reply |= {"model": name, "stop_type": "limit" if done.answer.is_cut_short else "eos"}
+            reply |= {"tokens_predicted": done.answer.tokens, "tokens_evaluated": done.prompt_tokens}
+        return reply

@@ -1,0 +1,43 @@
+"""The options of `codetune serve`."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+from codetune.errors import UsageError
+from codetune.options import Options, option, required
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(Options):
+    model: str = required("Model", "A run, a model folder or a Hub id.")
+    backend: str | None = option(None, "Model", "Let the llama-server or vLLM at this URL run the model.")
+    backend_api_key: str | None = option(None, "Model", "The key that the backend asks for.")
+    trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
+    host: str = option("127.0.0.1", "Listening", "The address. Any but this machine's own needs --api-key.")
+    port: int = option(8012, "Listening", "0 takes any that is free.", low=0, high=65_535)
+    api_key: str | None = option(None, "Listening", "Answer only requests that bring this key.")
+
+    IDLE: ClassVar = {"without --backend": "backend_api_key", "with --backend": "trust_remote_code"}
+
+    def _check(self) -> None:
+        self.refuse_idle("with --backend" if self.backend else "without --backend")
+        if self.backend is not None and not re.fullmatch(r"https?://[^/@\s]+(?:/[!-~]*)?", self.backend):
+            raise UsageError(
+                "--backend takes a URL such as http://127.0.0.1:8080. A key goes in --backend-api-key."
+            )
+        if any(
+            key is not None and not re.fullmatch("[!-~]+", key)
+            for key in (self.api_key, self.backend_api_key)
+        ):
+            raise UsageError("A key is empty, or has spaces or characters beyond ASCII. Choose another.")
+        if not (self.api_key or is_loopback(self.host)):
+            raise UsageError(f"--host {self.host} lets other machines in, so it needs --api-key.")

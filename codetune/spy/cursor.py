@@ -1,0 +1,129 @@
+"""The SPy of the line that is being typed. Its last word may still become a keyword, so there can be several."""
+
+import keyword
+import re
+from contextlib import suppress
+
+from codetune.spy import grammar
+from codetune.spy.encoder import TOKEN, LazyImportError, encode_line, header_colon
+from codetune.spy.grammar import (
+    BLOCK_END,
+    BLOCK_START,
+    CLOSERS,
+    COMPOUND,
+    CURSOR,
+    LINE_SEP,
+    OPENERS,
+    depth_change,
+)
+
+STATEMENT_FOLLOWS = (LINE_SEP, "<async_keyword>", *grammar.STATEMENTS)
+
+_NO_NAME_FOLLOWS = tuple("< ([{)]}.,:=+-/%&|^@#")
+_OPERAND = re.compile(rf"{grammar.NAME}|{grammar.NUMBER}")
+_HALF_A_WORD = re.compile(r"(?<![\w.])[A-Za-z]{1,8}\Z")
+_WHOLE_TOKENS = [*keyword.kwlist, *(text for text in grammar.WORDS.values() if not text.isalpha())]
+_BARE_KEYWORD = re.compile(
+    rf"(?:{'|'.join(keyword.kwlist)})\Z"
+)  # One that has no placeholder where it stands.
+_OPENINGS = (
+    "async def",
+    "async for",
+    "async with",
+    "except*",
+    "from __future__ import",
+    "match",
+    "case",
+    "type",
+)
+
+
+def spellings(line: str, in_match: bool) -> list[str]:
+    """For the skeleton of a logical line up to the cursor: the model's text must start with one of these.
+
+    Empty if no statement starts that way.
+    """
+    found = []
+    for text in _readings(line):
+        with suppress(LookupError, ValueError, LazyImportError):
+            found += [
+                spy for spy in _up_to_cursor(text, in_match) if text == line or not _BARE_KEYWORD.search(spy)
+            ]
+    return list(dict.fromkeys(found))
+
+
+def _readings(line: str) -> list[str]:
+    """A space at the end of one says that its last token is whole."""
+    tokens = TOKEN.findall(line)
+    readings = [f"{opening} " for opening in _OPENINGS if f"{opening} ".startswith(line)]
+    if line[-1] in ' "#':
+        return [line, *readings]
+    word = _HALF_A_WORD.search(line[-9:])
+    half = word[0] if word else ".." if line.endswith("..") else tokens[-1]
+    before = line[: -len(half)]
+    previous = "".join(TOKEN.findall(before[-200:])[-1:])
+    follows_operand = _is_operand(previous) or previous in CLOSERS
+    if (
+        previous in ("def", "class")
+        or (half == "." and follows_operand)
+        or not (word or not half[0].isalnum())
+    ):
+        return [line, *readings]
+    if word and previous in ('"', "#") and re.fullmatch(grammar.STRING, f'{half}"'):
+        readings.append(f'{line}"{CURSOR}')
+    as_it_is = [] if half == "!" or (word and follows_operand) else [line]
+    return [*as_it_is, *(f"{before}{token} " for token in _WHOLE_TOKENS if token.startswith(half)), *readings]
+
+
+def _up_to_cursor(line: str, in_match: bool) -> list[str]:
+    if line.endswith(f'"{CURSOR}'):  # A string's prefix, which needs <concat> before it.
+        return [text[:-1] for text in _up_to_cursor(line[:-1], in_match)]
+    tokens = TOKEN.findall(line)
+    first = tokens[tokens[0] == "async" and len(tokens) > 1]
+    is_closed = not depth_change(line)
+    is_soft = first in ("match", "case") and (
+        line == f"{first} "
+        or (len(tokens) > 1 and (in_match or tokens[1][-1] not in "=.,:([" or tokens[-1] == ":"))
+    )
+    is_header = (first in COMPOUND and line != first) or is_soft
+    colon = header_colon(tokens) if is_header else -1
+    if line[-1] == "#" and is_closed:
+        return [encode_line(line, is_soft and colon < len(tokens) - 2).rpartition("#")[0] + "#"]
+    if colon == len(tokens) - 1:
+        header = encode_line(line.rstrip(), False).removesuffix(BLOCK_START)
+        return [header + BLOCK_START, f"{header}#", *[f"{header}:="] * line.endswith(" :")]
+    if first == "def" and is_closed and tokens[-1] == ")" and "->" not in tokens and colon == len(tokens):
+        header = encode_line(f"{line}:", False).removesuffix(BLOCK_START)
+        return [header + mark for mark in (BLOCK_START, "<arrow>", "#")]
+    if first == "from" and tokens[-1] == ")":
+        statement = encode_line(line.rstrip(), False).removesuffix(LINE_SEP)
+        return [statement + mark for mark in (*STATEMENT_FOLLOWS, BLOCK_END, "#")]
+
+    ending = _closers(tokens)
+    if first == "def" and is_header and "(" not in tokens:
+        ending += "()"
+    if first == "from" and line != first and "import" not in tokens:
+        ending += " import _"
+    is_in_word = _OPERAND.fullmatch(tokens[-1]) and line[-1] != " "
+    if first == "def" and len(tokens) == 2 + (tokens[0] == "async"):
+        line, is_in_word = line.rstrip(), True
+    whole = f"{line}{' ' * (not is_in_word)}{CURSOR}{ending}{':' * (colon == len(tokens))}"
+    encoded = encode_line(whole, is_soft)
+    spy = encoded[: encoded.rindex(CURSOR)]
+    if line[-1] == " " and _is_operand(tokens[-1]) and len(tokens) > is_soft and not spy.endswith(">"):
+        return [spy + mark for mark in _NO_NAME_FOLLOWS]  # Without its space, a name would run into the next.
+    return [spy]
+
+
+def _closers(tokens: list[str]) -> str:
+    brackets: list[str] = []
+    for token in tokens:
+        if token in OPENERS:
+            brackets.append(token)
+        elif token in CLOSERS:
+            brackets.pop()
+    return "".join(reversed(brackets)).translate(str.maketrans("([{", ")]}"))
+
+
+def _is_operand(token: str) -> bool:
+    return bool(_OPERAND.fullmatch(token)) and not (keyword.iskeyword(token) or keyword.issoftkeyword(token))

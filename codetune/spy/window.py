@@ -1,0 +1,222 @@
+"""Encodes the Python before a cursor, for a model to go on from.
+
+The result is a stretch of SPy as a training row has it: it may close blocks that opened before it, and it leaves its
+own open. Lines that cannot be Python are left out.
+"""
+
+import itertools
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from codetune.spy.cursor import STATEMENT_FOLLOWS, spellings
+from codetune.spy.encoder import LazyImportError, encode_line, finish
+from codetune.spy.fragments import NO_PYTHON, Line, language_of, lift_fragment, logical_lines, width_of
+from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, OPENERS, depth_change
+from codetune.spy.prefix_state import State, advance
+
+_BREAKS = re.compile(r"\s*\n\s*|[\\\t\f]")
+_DEEPEST = 100  # As in Python.
+
+
+class NotPythonError(ValueError):
+    def __init__(self, is_prose: bool) -> None:
+        super().__init__(is_prose)
+        self.is_prose = is_prose
+
+
+class Block(NamedTuple):
+    indent: int  # Of its statements.
+    header: str = ""  # Empty if it is not in the text.
+
+
+@dataclass(frozen=True)
+class Window:
+    spy: str
+    starts: tuple[str, ...]  # If any, the model must go on with one of these.
+    state: State | None  # After `spy`, if it is known.
+    typed: Line  # The cursor's logical line, which may be blank.
+    line: str  # As much of its SPy as `spy` has.
+    blocks: tuple[Block, ...]  # From the file's own level to the cursor's.
+    step: int  # The user's indentation, in columns.
+    has_tabs: bool
+    previous: str  # The line before, and how many blank ones followed it.
+    blanks: int
+
+
+def encode_window(text: str) -> Window:
+    """`text` has only newlines for line breaks."""
+    lifted = lift_fragment(text)
+    skeleton = lifted.skeleton + '"' * bool(lifted.unclosed)
+    if (language := language_of(skeleton)) != "python" or re.search(r"^#include [<\"]", text, re.MULTILINE):
+        raise NotPythonError(language == "prose")
+    lines = logical_lines(skeleton, [*lifted.literals, lifted.unclosed])
+    has_tabs = skeleton.count("\n\t") + skeleton.startswith("\t") > skeleton.count("\n ")
+    step = _step(lines, has_tabs)
+    *above, typed = _with_first_placed(lines, step)
+
+    writer = _Writer(step)
+    for line in above:
+        writer.add(line)
+    writer.reach(typed)
+    before = "".join(writer.out)
+    separator = LINE_SEP * before.endswith(LINE_SEP)
+    before = before.removesuffix(separator)
+    if typed.text:
+        known, starts = _up_to_cursor(typed, separator, writer.in_match)
+    else:
+        is_docstring = (
+            above and writer.blocks[-1].header.startswith(("def", "async")) and _is_docstring(above[-2:])
+        )
+        known, starts = "", (*STATEMENT_FOLLOWS, *[BLOCK_END] * (not is_docstring)) if separator else ()
+
+    spelled = _restored(known, typed)
+    statement = "simple" if separator else "block" if before.endswith(BLOCK_START) else ""
+    ending = re.search(r"\n[ \t\n]*\Z", skeleton[-200:])
+    return Window(
+        spy=finish(before, writer.literals) + spelled.replace("(" * typed.unseen, "", 1),
+        starts=starts,
+        state=None if typed.unseen else advance(State(len(writer.blocks) - 1, statement=statement), spelled),
+        typed=typed,
+        line=spelled.removeprefix(separator),
+        blocks=tuple(writer.blocks),
+        step=step,
+        has_tabs=has_tabs,
+        previous=above[-1].text if above else "",
+        blanks=ending[0].count("\n") - 1 if ending else 0,
+    )
+
+
+def _up_to_cursor(typed: Line, separator: str, in_match: bool) -> tuple[str, tuple[str, ...]]:
+    """What is sure of the line's SPy, and the ways in which it may go on."""
+    line = _BREAKS.sub(" ", typed.text)
+    if (
+        not line.strip()
+        or NO_PYTHON.search(line)
+        or not (found := ["#"] if line == "#" else spellings(line, in_match))
+    ):
+        raise NotPythonError(is_prose=False)
+    found = [text if text.startswith(STATEMENT_FOLLOWS) else separator + text for text in found]
+    known = re.sub(r"<[a-z_]*\Z", "", os.path.commonprefix(found))  # noqa: RUF071 - these are no paths.
+    starts = tuple(text[len(known) :] for text in found)
+    return known, starts if all(starts) else ()
+
+
+def _restored(skeleton: str, typed: Line) -> str:
+    spy = finish(skeleton, typed.literals)
+    return spy.removesuffix("\n") if typed.text.endswith("#") else spy  # That comment goes on.
+
+
+def _is_header(text: str) -> bool:
+    return text.rstrip(" \t#").endswith(":")
+
+
+def _is_docstring(lines: list[Line]) -> bool:
+    return _is_header(lines[0].text) and lines[-1].text.strip() in ('"', 'r"')
+
+
+def _step(lines: list[Line], has_tabs: bool) -> int:
+    """The first line may have lost some of its indentation, and the cursor's may not have all yet."""
+    code = [line for line in lines if line.text != "#"]
+    steps = [
+        (n, b.indent - a.indent) for n, (a, b) in enumerate(itertools.pairwise(code)) if _is_header(a.text)
+    ]
+    sure = Counter(step for n, step in steps if step > 0 and n and code[n + 1].text)
+    if sure or has_tabs:
+        return sure.most_common(1)[0][0] if sure else 8
+    indents = [line.indent for line in code[1:] if line.text and line.indent] or [
+        code[-1].indent if code else 0
+    ]
+    if steps and all(indent % 4 for indent in indents) and 2 <= steps[-1][1] <= 3:
+        return steps[-1][1]
+    return 2 if any(indent % 4 == 2 for indent in indents[:-1]) else 4
+
+
+def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
+    """A text that starts in the middle of a line does not show its indentation, but the next line does."""
+    first, following = lines[0], next((line for line in lines[1:] if line.text != "#"), None)
+    if first.unseen and depth_change(first.text) > 0:  # Only its items were seen, which stand further in.
+        return [first._replace(indent=max(first.indent - step, 0) // step * step), *lines[1:]]
+    opening, _, inside = first.text.partition("\n")
+    if not following and inside.strip() and opening.rstrip(" #").endswith(tuple(OPENERS)):
+        return [first._replace(indent=max(first.indent, width_of(inside) - step)), *lines[1:]]
+    if first.text == "#" or not following:
+        return lines
+    return [
+        first._replace(indent=max(first.indent, following.indent - step * _is_header(first.text))),
+        *lines[1:],
+    ]
+
+
+class _Writer:
+    """As `encode_lines`, but it makes up the blocks whose headers it has not seen."""
+
+    def __init__(self, step: int) -> None:
+        self.out: list[str] = []
+        self.literals: list[str] = []
+        self.blocks = [Block(0)]
+        self._step, self._is_empty = step, False
+        self._comments: list[Line] = []
+
+    @property
+    def in_match(self) -> bool:
+        return self.blocks[-1].header.startswith("match")
+
+    def add(self, line: Line) -> None:
+        if line.text == "#":
+            self._comments.append(line)
+            return
+        self._move_to(line.indent)
+        text, encoded = _BREAKS.sub(" ", line.text).strip(), ""
+        if not (line.unseen or depth_change(text) or NO_PYTHON.search(f"{text} ")):
+            try:
+                encoded = encode_line(text, self.in_match)
+            except (LookupError, ValueError, LazyImportError):
+                encoded = ""
+        self._is_empty = _is_header(text)
+        if self._is_empty:
+            self.blocks.append(Block(line.indent + self._step, text))
+        if encoded and self._is_empty == encoded.endswith(BLOCK_START):
+            self.out.append(encoded)
+            self.literals += line.literals
+
+    def reach(self, typed: Line) -> None:
+        """Without code on its line, the cursor may not have all its indentation yet. Then the model decides."""
+        if typed.text not in ("", "#"):
+            self._move_to(typed.indent)
+        elif self._is_empty:
+            self._move_to(max(typed.indent, self.blocks[-1].indent))
+        else:
+            own = [line.indent for line in self._comments[-1:]] + [typed.indent] * bool(typed.text)
+            is_first = not self.out and len(self.blocks) == 1
+            level = max([*own, typed.indent]) if own or is_first else self.blocks[-1].indent
+            level = typed.indent if typed.text else level
+            inside = next(
+                block.indent for block in self.blocks if block.indent >= level or block is self.blocks[-1]
+            )
+            self._move_to(level if is_first else inside)
+
+    def _move_to(self, indent: int) -> None:
+        for comment in self._comments:
+            self._close(max(comment.indent, indent))
+            self.out.append("#")
+            self.literals += comment.literals
+        self._comments.clear()
+        self._close(indent)
+        top = self.blocks[-1]
+        if indent > top.indent and not self._is_empty:
+            first = top.indent + self._step
+            self.blocks += map(
+                Block, [*range(first, indent, self._step)[: _DEEPEST - len(self.blocks)], indent]
+            )
+        else:
+            self.blocks[-1] = top._replace(indent=indent)
+        self._is_empty = False
+
+    def _close(self, indent: int) -> None:
+        while len(self.blocks) > 1 and indent <= self.blocks[-2].indent:
+            self.blocks.pop()
+            self.out += [BLOCK_END] * bool(self.out)
+            self._is_empty = False
