@@ -10,7 +10,7 @@ import typer
 from codetune.cli.flags import Json, with_flags_of
 from codetune.errors import CodetuneError
 from codetune.preprocess import RemoveSettings, remove
-from codetune.shards import copy_folder, verify_folder
+from codetune.shards import copy_folder, copy_model, verify_folder
 from codetune.units import size_text
 
 log = logging.getLogger(__name__)
@@ -37,22 +37,33 @@ def verify_command(folder: Folder, json: Json = False) -> None:
 
 @with_flags_of()
 def copy_command(
-    source: Annotated[str, typer.Argument(help="A shard folder, or its URL.", metavar="FROM")],
+    source: Annotated[str, typer.Argument(help="A shard folder or a run, or its URL.", metavar="FROM")],
     target: Annotated[
-        str, typer.Argument(help="A folder, s3://BUCKET/PATH or hf://datasets/OWNER/NAME.", metavar="TO")
+        str,
+        typer.Argument(
+            help="A folder, s3://BUCKET/PATH, hf://datasets/OWNER/NAME, or for a run hf://OWNER/NAME.",
+            metavar="TO",
+        ),
     ],
     overwrite: Annotated[
-        bool, typer.Option("--overwrite/--no-overwrite", help="Replace other shards there.")
+        bool,
+        typer.Option("--overwrite/--no-overwrite", help="Replace other shards, or another model, there."),
     ] = False,
 ) -> None:
-    """Copy a shard folder between disks, S3 and the Hub. Run it again to carry on."""
+    """Copy a shard folder or a run's model between disks, S3 and the Hub. Run it again to carry on."""
     from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, progress_bar
     from codetune.network import redact_url
+    from codetune.shards.folder import ShardFolder
+    from codetune.shards.transfer.models import find_run
 
     with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
-        manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
-    size = size_text(manifest.shard_bytes)
-    print(harmless(f"Copied to {redact_url(target)}: {len(manifest.listing) + 1:,} files, {size} of shards."))
+        if find_run(ShardFolder(source)):
+            sizes = copy_model(source, target, overwrite=overwrite, on_progress=show)
+            copied = f"a model of {len(sizes):,} files, {size_text(sum(sizes.values()))}"
+        else:
+            manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
+            copied = f"{len(manifest.listing) + 1:,} files, {size_text(manifest.shard_bytes)} of shards"
+    print(harmless(f"Copied to {redact_url(target)}: {copied}."))
 
 
 @with_flags_of(RemoveSettings)

@@ -5,10 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from codetune.arrays import Array
-from codetune.encode.chat.messages import Conversation
-from codetune.encode.chat.templates import RejectedError, render
-from codetune.encode.fim import fim_format
 from codetune.encode.repository import repo_format
+from codetune.models.chat_template import RejectedError, render
+from codetune.models.fim_formats import fim_format
 from codetune.models.tokenizer import Tokenizer
 
 
@@ -90,7 +89,7 @@ class StoredConversation:
     def _around(self, *roles: str) -> list[str]:
         messages = [{"role": role, "content": "\uf8f0"} for role in roles]
         with suppress(RejectedError):
-            texts = render(self._tokenizer, Conversation(messages)).split("\uf8f0")
+            texts = render(self._tokenizer, messages).split("\uf8f0")
             if len(texts) == len(roles) + 1:
                 return texts
         return [""] * (len(roles) + 1)

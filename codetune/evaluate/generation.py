@@ -89,8 +89,13 @@ def _read_messages(file: Path) -> list[Message]:
         turns = content.get("messages") if isinstance(content, dict) else content
         return messages_of(pydantic.TypeAdapter(pydantic.conlist(Turn, min_length=1)).validate_python(turns))
     except ValueError as error:
+        cause = first_line(error)
+        if isinstance(error, pydantic.ValidationError):
+            problem = error.errors()[0]
+            place = [f"turn {part + 1}" if isinstance(part, int) else part for part in problem["loc"][:2]]
+            cause = ": ".join([*place, problem["msg"]])
         raise CodetuneError(
-            f'{file} is no conversation ({first_line(error)}). Write it as [{{"role": "user", "content": "Hello"}}].'
+            f'{file} is no conversation ({cause}). Write it as [{{"role": "user", "content": "Hello"}}].'
         ) from error
 
 

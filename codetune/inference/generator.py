@@ -14,7 +14,7 @@ from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
 from codetune.inference.sampling import Sampling
-from codetune.models.files import ModelFiles
+from codetune.models.files import ModelFiles, stops_in
 from codetune.models.loading import has_native_bf16, is_too_coarse_in_bf16, load_pretrained
 from codetune.models.tokenizer import load_tokenizer
 from codetune.models.traits import ModelTraits, read_traits
@@ -185,8 +185,7 @@ class Generator:
     @functools.cached_property
     def stops(self) -> list[int]:
         """A model without settings for generation names its own in its config."""
-        own = self.files.stops or self.files.config.get("eos_token_id")
-        ids = [*self.tokenizer.stops, *(own if isinstance(own, list) else [] if own is None else [own])]
+        ids = [*self.tokenizer.stops, *(self.files.stops or stops_in(self.files.config))]
         return [number for number in dict.fromkeys(ids) if number < self.tokenizer.size]
 
     @functools.cached_property

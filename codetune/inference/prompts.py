@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from codetune.encode.chat.messages import Message
-from codetune.encode.chat.templates import RejectedError
-from codetune.encode.fim import Infiller, fim_format
+from codetune.encode.fim import Infiller
 from codetune.encode.repository import Headers, repo_format
 from codetune.encode.text import inner_encoder
 from codetune.errors import CodetuneError
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator, Request
+from codetune.models.chat_template import RejectedError
+from codetune.models.fim_formats import fim_format
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.window import NotPythonError, Window, encode_window
 

@@ -68,8 +68,12 @@ class ModelFiles:
     @property
     def stops(self) -> list[int]:
         """The ids at which its own settings end a generation."""
-        own = read_json((self.base or self).folder / "generation_config.json").get("eos_token_id")
-        return own if isinstance(own, list) else [] if own is None else [own]
+        return stops_in(read_json((self.base or self).folder / "generation_config.json"))
+
+
+def stops_in(config: dict[str, Any]) -> list[int]:
+    own = config.get("eos_token_id")
+    return own if isinstance(own, list) else [] if own is None else [own]
 
 
 def looks_like_hub_id(name: str) -> bool:

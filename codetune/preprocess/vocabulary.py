@@ -7,10 +7,10 @@ from pathlib import Path
 from codetune.encode import repository
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template, with_arguments
-from codetune.encode.fim import FORMATS, fim_format
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.files import ModelFiles, find_model, is_shard_folder
+from codetune.models.fim_formats import FORMATS, fim_format
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.network import is_url
 from codetune.preprocess.settings import CorpusSettings

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from codetune.encode.fim import FORMATS
 from codetune.inference.prompts import Code
 from codetune.inference.sampling import Sampling
 from codetune.inference.turns import Turn, messages_of
+from codetune.models.fim_formats import FORMATS
 from codetune.serve.engine import Done, Task
 
 Json = dict[str, Any]

@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from codetune.shards.examples import Example
     from codetune.shards.manifest import Manifest
 
-__all__ = ["Example", "Manifest", "copy_folder", "inspect_folder", "read_examples", "verify_folder"]
+__all__ = [
+    "Example",
+    "Manifest",
+    "copy_folder",
+    "copy_model",
+    "inspect_folder",
+    "read_examples",
+    "verify_folder",
+]
 
 if not TYPE_CHECKING:
 
@@ -58,5 +66,19 @@ def copy_folder(
     """Copies and checks every file. Called again, it carries on."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.transfer.copying import copy
+
+    return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, on_progress)
+
+
+def copy_model(
+    source: str | Path,
+    target: str | Path,
+    *,
+    overwrite: bool = False,
+    on_progress: OnProgress = ignore_progress,
+) -> dict[str, int]:
+    """Copies a run's final/, and returns the size of each file. Called again, it carries on."""
+    from codetune.shards.folder import ShardFolder
+    from codetune.shards.transfer.models import copy
 
     return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, on_progress)

@@ -98,6 +98,16 @@ class ShardFolder:
             while block := _read_fully(file, size):
                 yield block
 
+    def sha256(self, path: str) -> str | None:
+        """None if the file is not there."""
+        digest = hashlib.sha256()
+        try:
+            for block in self.blocks(path):
+                digest.update(block)
+        except FileNotFoundError:
+            return None
+        return digest.hexdigest()
+
     def fetch(self, path: str, manifest: Manifest, target: Path) -> None:
         """The target appears only if the bytes are those that the manifest lists."""
         sha256, size = manifest.listing[path]

@@ -26,7 +26,7 @@ from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.distributed import zero
 from codetune.train.distributed.hardware import Hardware, keep_freed_memory
 from codetune.train.distributed.signals import StoppedError, StopRequest
-from codetune.train.export import export
+from codetune.train.export.final import export
 from codetune.train.failures import explaining_failures
 from codetune.train.model.advice import judge
 from codetune.train.model.build import can_load_in_parts, check_quantization, freeze_all_but_text, load_model

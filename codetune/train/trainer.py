@@ -21,7 +21,7 @@ from codetune.train.compat import HookedTrainer
 from codetune.train.data.batches import Loader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StopRequest
-from codetune.train.export import write_companions
+from codetune.train.export.final import write_companions
 from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
 from codetune.train.model.flops import Flops
 from codetune.train.model.new_tokens import NewTokenRate

@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from codetune import CodetuneError
 from codetune.encode.chat.masking import ChatEncoder
-from codetune.encode.chat.templates import RejectedError
+from codetune.models.chat_template import RejectedError
 from codetune.models.tokenizer import load_tokenizer
 from codetune.preprocess.sources.chat_layouts.record import read_conversation
 from tests import tiny

@@ -11,10 +11,10 @@ from tokenizers import AddedToken
 from codetune.arrays import Array
 from codetune.encode.chat.messages import Conversation, Message
 from codetune.encode.chat.spans import Endings, Marked, Span, UnmarkableError, shared_start
-from codetune.encode.chat.templates import RejectedError, render
 from codetune.encode.chat.tool_calls import ARGUMENT, RESULT, CallForm, example_with_calls, find_call_form
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
+from codetune.models.chat_template import RejectedError, render
 from codetune.models.tokenizer import Tokenizer
 
 # From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
@@ -64,7 +64,7 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids after which a model writes its answer."""
-        text = render(self._tokenizer, self._protected(Conversation(messages)), asking=True)
+        text = render(self._tokenizer, *self._protected(Conversation(messages)), asking=True)
         return list(self._own_ids[self._encode(text)[0]].tolist())
 
     def example(
@@ -75,7 +75,7 @@ class ChatEncoder:
             return "untokenizable"
         said = self._protected(conversation)
         conversation, hides_tools = self._with_tools(said, place)
-        text = render(self._tokenizer, conversation)
+        text = render(self._tokenizer, *conversation)
         try:
             marked = Marked(conversation, text, self._rendered)
             spans = list(marked.answers(self._endings))
@@ -188,7 +188,7 @@ class ChatEncoder:
 
     def _find_ending(self) -> _Ending:
         try:
-            text = render(self._tokenizer, Conversation(_EXCHANGE))
+            text = render(self._tokenizer, _EXCHANGE)
         except RejectedError as error:
             raise CodetuneError(
                 f"The {self._name} fails ({error}). Mend it, or pass another --template."
@@ -217,7 +217,7 @@ class ChatEncoder:
     def _rendered(self, conversation: Conversation, asking: bool = False) -> str:
         """Empty if it is rejected."""
         try:
-            return render(self._tokenizer, conversation, asking=asking)
+            return render(self._tokenizer, *conversation, asking=asking)
         except RejectedError:
             return ""
 

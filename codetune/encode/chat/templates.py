@@ -1,18 +1,14 @@
 """Chat templates. Whatever --template names becomes Jinja, which travels with the tokenizer into the model."""
 
-import functools
 import json
 import re
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from codetune.encode.chat.messages import Conversation
-from codetune.errors import CodetuneError, UsageError, first_line
-from codetune.models.tokenizer import Tokenizer
+from codetune.errors import CodetuneError, UsageError
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.
+
 
 _GIVEN_BY_US = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
@@ -41,10 +37,6 @@ _FORMAT = """\
 class Template(NamedTuple):
     name: str  # "tokenizer", "chatml", a file's name or a format string.
     jinja: str
-
-
-class RejectedError(Exception):
-    """The template raised an error on this conversation, as many do when the roles do not alternate."""
 
 
 def choose_template(asked: str | None, own: str | None, bos: str) -> Template:
@@ -85,32 +77,6 @@ def with_arguments(template: Template, pairs: tuple[str, ...]) -> Template:
         # Jinja reads Python's literals. The last pair wins, and the line break is trimmed with its tag.
         defaults = f"{{% if {key} is not defined %}}{{% set {key} = {value!r} %}}{{% endif %}}\n{defaults}"
     return template._replace(jinja=defaults + template.jinja)
-
-
-def render(tokenizer: Tokenizer, conversation: Conversation, *, asking: bool = False) -> str:
-    """As `apply_chat_template`, in its sandbox. With `asking`, up to where the next answer starts."""
-    from transformers.utils.chat_template_utils import render_jinja_template  # This imports no torch.
-
-    tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
-    try:
-        rendered = render_jinja_template(
-            [conversation.messages],
-            tools=conversation.tools,
-            chat_template=_without_clock(str(tokenizer.chat_template)),
-            add_generation_prompt=asking,
-            strftime_now="",  # Any call that is left fails, and does not tell the time.
-            **tokens,
-        )
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise RejectedError(first_line(error)) from error
-    return str(rendered[0][0])
-
-
-@functools.lru_cache(4)
-def _without_clock(jinja: str) -> str:
-    return re.sub(
-        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda found: _literal(TODAY.strftime(found[2])), jinja
-    )
 
 
 def _from_format(text: str) -> str:

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from codetune.arrays import Array
 from codetune.encode.chat.masking import ChatEncoder
-from codetune.encode.chat.templates import RejectedError
 from codetune.encode.fim import FimOptions, Infiller
 from codetune.encode.text import TextEncoder
+from codetune.models.chat_template import RejectedError
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate

@@ -24,11 +24,8 @@ _BATCH_FILES, _BATCH_BYTES = 50, 2_000_000_000  # The Hub makes a commit of each
 def copy(source: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: OnProgress) -> Manifest:
     content = source.manifest_bytes()
     manifest = source.manifest() if content is None else parse_manifest(content, f"{source}/{MANIFEST}")
-    if str(source) == str(target) or (
-        source.folder and target.folder and source.folder.resolve() == target.folder.resolve()
-    ):
-        raise UsageError(f"{source} is both the source and the target. Name another target.")
-    if (card := _sha256(source, CARD)) and card != manifest.files.get(CARD, card):
+    require_two_places(source, target)
+    if (card := source.sha256(CARD)) and card != manifest.files.get(CARD, card):
         log.warning("%s/%s has been edited, and is copied as it is.", source, CARD)
         manifest = manifest.model_copy(update={"files": manifest.files | {CARD: card}})
     if overwrite and target.manifest_bytes() not in (None, content):
@@ -43,6 +40,13 @@ def copy(source: ShardFolder, target: ShardFolder, overwrite: bool, on_progress:
     for gated in (entry for entry in manifest.sources if entry.terms):
         log.warning("%s is gated. Each recipient must accept its terms: %s", gated.name, gated.terms)
     return manifest
+
+
+def require_two_places(source: ShardFolder, target: ShardFolder) -> None:
+    if str(source) == str(target) or (
+        source.folder and target.folder and source.folder.resolve() == target.folder.resolve()
+    ):
+        raise UsageError(f"{source} is both the source and the target. Name another target.")
 
 
 def _to_folder(
@@ -62,7 +66,7 @@ def _to_folder(
         destination.remove_partial_files(folder)
         for path, (sha256, _) in manifest.listing.items():
             is_edited = path == CARD and was_whole and (folder / path).exists() and not overwrite
-            if not is_edited and _sha256(target, path) != sha256:
+            if not is_edited and target.sha256(path) != sha256:
                 (folder / MANIFEST).unlink(missing_ok=True)
                 source.fetch(path, manifest, folder / path)
             yield 1
@@ -82,7 +86,7 @@ def _to_remote(
     wrong, right = present - manifest.listing.keys(), set[str]()
     for path in sorted(present - wrong):
         is_edited = path == CARD and before == content and not overwrite
-        (right if is_edited or _sha256(target, path) == manifest.listing[path][0] else wrong).add(path)
+        (right if is_edited or target.sha256(path) == manifest.listing[path][0] else wrong).add(path)
         yield path in right
     if foreign := wrong - ours:
         raise CodetuneError(
@@ -98,7 +102,7 @@ def _to_remote(
             for path in batch:
                 source.fetch(path, manifest, Path(folder, path))
             uploader.put(Path(folder), batch)
-        if lost := [path for path in batch if _sha256(target, path) != manifest.listing[path][0]]:
+        if lost := [path for path in batch if target.sha256(path) != manifest.listing[path][0]]:
             uploader.remove(lost)
             raise CodetuneError(f"{target}/{lost[0]} did not arrive whole. Run the same command again.")
         yield len(batch)
@@ -114,13 +118,3 @@ def _batches(paths: list[str], manifest: Manifest) -> Iterator[list[str]]:
         if size >= _BATCH_BYTES or end - start >= _BATCH_FILES or end == len(paths):
             yield paths[start:end]
             start, size = end, 0
-
-
-def _sha256(place: ShardFolder, path: str) -> str | None:
-    digest = hashlib.sha256()
-    try:
-        for block in place.blocks(path):
-            digest.update(block)
-    except FileNotFoundError:
-        return None
-    return digest.hexdigest()

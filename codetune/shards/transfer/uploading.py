@@ -6,7 +6,7 @@ import posixpath
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.network import is_web_url, limit_hub_waits, with_retries
@@ -14,14 +14,33 @@ from codetune.shards.folder import ShardFolder
 
 log = logging.getLogger(__name__)
 
-_ON_THE_HUB = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<folder>[^@]*))?")
+
+class Kind(NamedTuple):
+    repo_type: str
+    form: str
+    pattern: str
+    contents: str
+
+
+SHARDS = Kind(
+    "dataset",
+    "hf://datasets/OWNER/NAME",
+    r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<folder>[^@]*))?",
+    "shards",
+)
+MODEL = Kind(
+    "model",
+    "hf://OWNER/NAME",
+    r"hf://(?!datasets/|spaces/)(?P<repo>[\w.-]+/[\w.-]+)/?(?P<folder>)",
+    "weights",
+)
 
 
 class Uploader:
-    def __init__(self, place: ShardFolder) -> None:
-        self._place, self._hub = place, _ON_THE_HUB.fullmatch(place.name)
+    def __init__(self, place: ShardFolder, kind: Kind = SHARDS) -> None:
+        self._place, self._kind, self._hub = place, kind, re.fullmatch(kind.pattern, place.name)
         if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
-            raise UsageError(f"{place} cannot be written. For the Hub, name hf://datasets/OWNER/NAME.")
+            raise UsageError(f"{place} cannot be written. For the Hub, name {kind.form}.")
 
     def prepare(self) -> None:
         """On the Hub, makes a private repository if there is none."""
@@ -56,6 +75,19 @@ class Uploader:
                     filesystem.rm_file(f"{root}/{path}")
             filesystem.invalidate_cache()
 
+    def replace(self, folder: Path, paths: list[str], old: list[str]) -> None:
+        """Removes `old` and puts `paths`, each in order. The Hub does both in one commit."""
+        if not self._hub:
+            self.remove(old)
+            return self.put(folder, paths)
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        removals = [CommitOperationDelete(self._in_repo(path)) for path in old if path not in paths]
+        with self._place.errors_named():
+            self._commit(
+                [*removals, *(CommitOperationAdd(self._in_repo(path), folder / path) for path in paths)]
+            )
+
     def _put_file(self, file: Path, target: str) -> None:
         filesystem, _ = self._place.remote
         if "s3" not in filesystem.protocol:  # There it would make a bucket, which is for the user to do.
@@ -72,14 +104,14 @@ class Uploader:
 
         limit_hub_waits()
         try:
-            HfApi().create_repo(name, repo_type="dataset", private=True, exist_ok=True)
+            HfApi().create_repo(name, repo_type=self._kind.repo_type, private=True, exist_ok=True)
         except errors.HfHubHTTPError as error:
             raise CodetuneError(
                 f"The Hub would not make {name} (status {error.response.status_code}). "
                 "Run `hf auth login` with a token that may write there."
             ) from error
-        if not HfApi().dataset_info(name).private:
-            log.warning("%s is a public repository, so anyone can read these shards.", name)
+        if not HfApi().repo_info(name, repo_type=self._kind.repo_type).private:
+            log.warning("%s is a public repository, so anyone can read these %s.", name, self._kind.contents)
 
     def _in_repo(self, path: str) -> str:
         assert self._hub
@@ -90,7 +122,10 @@ class Uploader:
 
         assert self._hub
         commit = partial(
-            HfApi().create_commit, self._hub["repo"], repo_type="dataset", commit_message="Copy shards"
+            HfApi().create_commit,
+            self._hub["repo"],
+            repo_type=self._kind.repo_type,
+            commit_message=f"Copy {self._kind.contents}",
         )
         try:
             with utils.disable_progress_bars():

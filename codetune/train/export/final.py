@@ -16,24 +16,22 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, follow_umask, read_json, write_text
-from codetune.markdown import code, table
-from codetune.models.files import PROCESSOR_FILES
+from codetune.models.files import PROCESSOR_FILES, stops_in
 from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import names_of, read_trained_on, write_trained_on
 from codetune.models.traits import ModelTraits, read_traits, trained_shards, write_traits
 from codetune.shards.ledger import read_ledger
 from codetune.train.data.inputs import Inputs
+from codetune.train.export.card import model_card, usage_of
+from codetune.train.export.modelfile import modelfile, needs_gguf
+from codetune.train.export.older_keys import add_older_keys
 from codetune.train.plan import TrainPlan
 
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
 _PROBE = 'def f(x1):\n\n    if x1.y  == 2024:\n\t\treturn ("It\'S e\u0301", -10)\n'
-_SPY = """
-The model reads and writes SPy, a form of Python in fewer tokens. `codetune generate` converts both ways, as do
-`codetune.spy.encode` and `codetune.spy.decode`.
-"""
 
 
 def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> Path:
@@ -54,8 +52,12 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     write_trained_on(folder, _training_documents(plan))
     _set_stop_tokens(folder, plan.inputs)
     _copy_processor(folder, plan.inputs)
+    add_older_keys(folder, tokenizer := _exported_tokenizer(plan.inputs))
     _check_tokenizer(folder, plan.inputs)
-    write_text(folder / "README.md", _model_card(plan, run, evaluation))
+    traits, gguf = _traits(plan), needs_gguf(folder, tokenizer)
+    write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, gguf))
+    usage = usage_of(tokenizer, traits, gguf)
+    write_text(folder / "README.md", model_card(plan, run, evaluation, _earlier_shards(plan), usage))
     follow_umask(folder)
     if final.exists():
         shutil.rmtree(final.rename(final.with_name(f"{FINAL}-old{PARTIAL}")))
@@ -165,53 +167,7 @@ def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
     tokenizers = [_exported_tokenizer(inputs), *(folder.tokenizer for folder in inputs.folders)]
     stops = [stop for tokenizer in tokenizers for stop in tokenizer.stops]
     config = read_json(folder / "generation_config.json")
-    own = config.get("eos_token_id")
-    stops = list(dict.fromkeys([*stops, *(own if isinstance(own, list) else [] if own is None else [own])]))
+    stops = list(dict.fromkeys([*stops, *stops_in(config)]))
     config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "use_cache": True}
     config.pop("_from_model_config", None)
     write_text(folder / "generation_config.json", json.dumps(config, indent=2) + "\n")
-
-
-def _model_card(plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> str:
-    model, total = plan.inputs.model, sum(plan.tokens_per_epoch)
-    base = f"base_model: {model.id}\n" if model.revision and not plan.settings.from_scratch else ""
-    name = model.id if model.revision else Path(model.id).name
-    data = [
-        (
-            code(folder.label),
-            ", ".join(code(source.name) for source in folder.manifest.sources),
-            f"{tokens / total:.1%}",
-            f"`{folder.manifest.fingerprint}`",
-        )
-        for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
-    ]
-    data += [("An earlier run's", "", "", f"`{fingerprint}`") for fingerprint in _earlier_shards(plan)]
-    facts: dict[str, Any] = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
-    facts |= {
-        key: value
-        for key, value in (evaluation | run.identity).items()
-        if key not in ("step", "shards", "model", "base", "config", "text_only")
-    }
-    start = "with the architecture of" if plan.settings.from_scratch else "from"
-    return f"""---
-library_name: transformers
-{base}tags:
-- codetune
----
-
-# {code(plan.settings.run_name or name)}, trained with codetune
-
-Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
-{_SPY if _traits(plan).spy else ""}
-```sh
-codetune generate --model THIS_FOLDER --prompt "def main():"
-```
-
-## Data
-
-{table(["Folder", "Sources", "Share of tokens", "Fingerprint"], data)}
-
-## Training
-
-{table(["Name", "Value"], [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])])}
-"""

@@ -1,0 +1,136 @@
+"""Copies a run's final/ between any two places. config.json goes last, since nothing loads a model without it."""
+
+import json
+import posixpath
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from codetune.errors import CodetuneError
+from codetune.files import written_whole
+from codetune.models.files import PROCESSOR_FILES, find_model
+from codetune.models.runs import FINAL, STATE, checkpoints_in
+from codetune.models.tokenizer import FILES
+from codetune.models.trained_on import DOCUMENTS
+from codetune.models.traits import TRAITS
+from codetune.network import is_web_url
+from codetune.progress import OnProgress, Progress
+from codetune.shards.folder import ShardFolder
+from codetune.shards.transfer.copying import require_two_places
+from codetune.shards.transfer.uploading import MODEL, Uploader
+
+_CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+_NAMED = (
+    *FILES,
+    *PROCESSOR_FILES,
+    TRAITS,
+    DOCUMENTS,
+    _CONFIG,
+    _INDEX,
+    "generation_config.json",
+    "adapter_config.json",
+    "README.md",
+    "Modelfile",
+    "model.gguf",
+)
+_OF_A_MODEL = re.compile(
+    rf"(?:adapter/)?(?:{'|'.join(map(re.escape, _NAMED))}|(?:adapter_)?model[\w-]*\.safetensors|\w+\.py)"
+)
+
+
+def find_run(place: ShardFolder) -> ShardFolder | None:
+    """Where its model is. None if it is neither a run nor a model."""
+    if is_web_url(place.name) or place.manifest_bytes() is not None:
+        return None
+    if place.folder and checkpoints_in(place.folder):
+        return ShardFolder(find_model(str(place.folder)).id)
+    if place.folder and (place.folder / STATE).exists():
+        raise CodetuneError(
+            f"{place} is a checkpoint. Finish the run with `train --resume`, and copy the run."
+        )
+    for own in (place, ShardFolder(f"{place.name.rstrip('/')}/{FINAL}")):
+        if _CONFIG in (sizes := _sizes(own)) and any(path.endswith(".safetensors") for path in sizes):
+            return own
+    return None
+
+
+def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: OnProgress) -> dict[str, int]:
+    if not (source := find_run(place)):
+        raise CodetuneError(f"{place} holds no model. Name a finished run, or its final/.")
+    require_two_places(source, target)
+    sizes = _sizes(source)
+    _require_whole(source, sizes)
+    uploader = None if target.folder else Uploader(target, MODEL)
+    if uploader:
+        uploader.prepare()
+    present, right = _sizes(target), set()
+    for done, path in enumerate(present):
+        on_progress(Progress("Comparing", done, len(present), "files"))
+        if present[path] == sizes.get(path) and target.sha256(path) == source.sha256(path):
+            right.add(path)
+    # Someone's own scripts stay.
+    wrong = {path for path in present.keys() - right if path in sizes or not path.endswith(".py")}
+    if wrong and TRAITS not in present:
+        raise CodetuneError(
+            f"{target}/{min(wrong)} is in the way, and codetune did not write it. Remove it, or choose another place."
+        )
+    if wrong and not overwrite:
+        raise CodetuneError(
+            f"{target} holds another model ({min(wrong)} differs). Pass --overwrite, or choose another place."
+        )
+    if not wrong and right == sizes.keys():
+        return sizes
+    # The traits stay, and come first, so that a copy that was cut short is known as ours.
+    old = [*{_CONFIG} & present.keys(), *sorted(wrong - {_CONFIG, *sizes.keys() & {TRAITS}})]
+    new = [*sorted(sizes.keys() - right - {_CONFIG}, key=lambda path: (path != TRAITS, path)), _CONFIG]
+    if target.folder:
+        for path in old:
+            (target.folder / path).unlink()
+        _fetch(source, new, target.folder, on_progress)
+    elif uploader:
+        with tempfile.TemporaryDirectory() as staged:
+            if not source.folder:
+                _fetch(source, new, Path(staged), on_progress)
+            on_progress(Progress("Uploading", 0, len(new), "files"))
+            uploader.replace(source.folder or Path(staged), new, old)
+    return sizes
+
+
+def _require_whole(source: ShardFolder, sizes: dict[str, int]) -> None:
+    if _INDEX in sizes:
+        parts = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
+    else:
+        parts = ["model.safetensors"]
+    if missing := set(parts) - sizes.keys():
+        raise CodetuneError(f"{source}/{min(missing)} is missing. Get it again.")
+
+
+def _fetch(source: ShardFolder, paths: list[str], folder: Path, on_progress: OnProgress) -> None:
+    for done, path in enumerate(paths):
+        on_progress(Progress("Copying", done, len(paths), "files"))
+        with written_whole(folder / path) as temporary, temporary.open("wb") as file:
+            file.writelines(source.blocks(path))
+
+
+def _sizes(place: ShardFolder) -> dict[str, int]:
+    """Of the files that have a name of a model's."""
+    sizes: dict[str, int] = {}
+    for folder in ("", "adapter"):
+        if place.folder:
+            found = [
+                (file.name, file.stat().st_size)
+                for file in (place.folder / folder).glob("*")
+                if file.is_file()
+            ]
+        else:
+            (filesystem, root), found = place.remote, []
+            with suppress(FileNotFoundError), place.errors_named():
+                entries = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=True)
+                found = [
+                    (posixpath.basename(entry["name"]), entry["size"])
+                    for entry in entries
+                    if entry["type"] == "file"
+                ]
+        sizes |= {posixpath.join(folder, name): size for name, size in found}
+    return {path: size for path, size in sorted(sizes.items()) if _OF_A_MODEL.fullmatch(path)}

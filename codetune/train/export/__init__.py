@@ -1,0 +1,1 @@
+"""From a checkpoint to final/, for transformers and for other runtimes."""

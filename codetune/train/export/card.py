@@ -1,0 +1,125 @@
+"""final/README.md: how to run the model, and what it was trained on."""
+
+from pathlib import Path
+from typing import Any
+
+from codetune.markdown import code, table
+from codetune.models.runs import RunState
+from codetune.models.tokenizer import Tokenizer
+from codetune.models.traits import ModelTraits
+from codetune.train.plan import TrainPlan
+
+_SPY = """
+The model reads and writes SPy, a form of Python in fewer tokens, which the runtimes below pass on as it is. So put
+`codetune serve --model . --backend http://127.0.0.1:8080` between llama.cpp or vLLM and your editor.
+"""
+_USAGE = """\
+## Use
+
+Run these commands in this folder.
+
+```sh
+codetune generate --model . --prompt "def main():"
+codetune serve --model .
+```
+{spy}
+llama.cpp, with the converter of its own source tree:
+
+```sh
+python llama.cpp/convert_hf_to_gguf.py . --outfile model.gguf
+llama-server --model model.gguf --port 8080{stop}
+```
+
+vLLM:
+
+```sh
+vllm serve . --host 127.0.0.1 --port 8080
+```
+
+Ollama{ollama}:
+
+```sh
+ollama create tuned
+```
+
+Continue's `config.yaml`, for `codetune serve`:
+
+```yaml
+models:
+  - name: tuned
+    provider: openai
+    model: tuned
+    apiBase: http://127.0.0.1:8012/v1
+    roles: [{roles}]
+```
+
+Tabby's `config.toml`:
+
+```toml
+{tabby}
+```
+"""
+_TABBY = """\
+[model.{0}.http]
+kind = "openai/{0}"
+model_name = "tuned"
+api_endpoint = "http://127.0.0.1:8012/v1"
+api_key = ""\
+"""
+
+
+def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool) -> str:
+    """llama.cpp stops at EOS, and can be told of one more token."""
+    name = tokenizer.config.get("eot_token" if traits.chat else "eof_token")
+    stop = None if name == tokenizer.config.get("eos_token") else tokenizer.ids.get(name or "")
+    return _USAGE.format(
+        spy=_SPY * traits.spy,
+        stop="" if stop is None else f" --override-kv tokenizer.ggml.eot_token_id=int:{stop}",
+        ollama=", once `model.gguf` is there" * needs_gguf,
+        roles="chat" if traits.chat else "autocomplete",
+        tabby=_TABBY.format("chat" if traits.chat else "completion"),
+    )
+
+
+def model_card(
+    plan: TrainPlan, run: RunState, evaluation: dict[str, Any], earlier: tuple[str, ...], usage: str
+) -> str:
+    model, total = plan.inputs.model, sum(plan.tokens_per_epoch)
+    base = f"base_model: {model.id}\n" if model.revision and not plan.settings.from_scratch else ""
+    name = model.id if model.revision else Path(model.id).name
+    data = [
+        (
+            code(folder.label),
+            ", ".join(code(source.name) for source in folder.manifest.sources),
+            f"{tokens / total:.1%}",
+            f"`{folder.manifest.fingerprint}`",
+        )
+        for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
+    ]
+    data += [("An earlier run's", "", "", f"`{fingerprint}`") for fingerprint in earlier]
+    facts: dict[str, Any] = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
+    facts |= {
+        key: value
+        for key, value in (evaluation | run.identity).items()
+        if key not in ("step", "shards", "model", "base", "config", "text_only")
+    }
+    start = "with the architecture of" if plan.settings.from_scratch else "from"
+    return f"""---
+library_name: transformers
+{base}tags:
+- codetune
+---
+
+# {code(plan.settings.run_name or name)}, trained with codetune
+
+Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
+
+{usage}
+## Data
+
+{table(["Folder", "Sources", "Share of tokens", "Fingerprint"], data)}
+
+## Training
+
+{table(["Name", "Value"], [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])])}
+"""

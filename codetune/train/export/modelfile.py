@@ -1,0 +1,85 @@
+"""Ollama's Modelfile. Ollama runs no Jinja, so the chat template's fixed texts are found by running it here."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from codetune.files import read_json
+from codetune.models.chat_template import RejectedError, render
+from codetune.models.files import stops_in
+from codetune.models.fim_formats import FimFormat, fim_format
+from codetune.models.tokenizer import Tokenizer
+from codetune.models.traits import ModelTraits
+
+_MARK = "codetune-turn-{}."
+_SPY = "# This model reads and writes SPy, which Ollama does not translate. See README.md."
+_NO_CHAT = "# The chat template could not be rewritten for Ollama. Send whole prompts with `raw`."
+
+
+def needs_gguf(folder: Path, tokenizer: Tokenizer) -> bool:
+    return read_json(folder / "config.json").get("model_type") != "llama"
+
+
+def modelfile(folder: Path, tokenizer: Tokenizer, traits: ModelTraits, from_gguf: bool) -> str:
+    chat = _chat(tokenizer) if traits.chat else None
+    template = chat or "{{ .Prompt }}"
+    if form := fim_format(tokenizer):
+        template = "{{ if .Suffix }}" + _gap(form) + "{{ else }}" + template + "{{ end }}"
+    stops = stops_in(read_json(folder / "generation_config.json"))
+    texts = [
+        text
+        for text, number in tokenizer.ids.items()
+        if number in stops and text.isprintable() and '"' not in text
+    ]
+    lines = [
+        *[_SPY] * traits.spy,
+        *[_NO_CHAT] * (traits.chat and not chat),
+        "FROM ./model.gguf" if from_gguf else "FROM .",
+        f'TEMPLATE """{template}"""',
+        *(f'PARAMETER stop "{text}"' for text in texts),
+        "PARAMETER repeat_penalty 1",  # Ollama's own is 1.1, and code repeats its names.
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _gap(form: FimFormat) -> str:
+    prefix, suffix = _literal(form.prefix) + "{{ .Prompt }}", _literal(form.suffix) + "{{ .Suffix }}"
+    return (suffix + prefix if form.suffix_first else prefix + suffix) + _literal(form.middle or "")
+
+
+def _chat(tokenizer: Tokenizer) -> str | None:
+    """None if the texts between turns depend on their place. Ollama joins turns of one role, so they alternate."""
+    try:
+        opening, before_answer, after_answer, asking = _between(tokenizer, "user", "assistant", "user")
+        longer = _between(tokenizer, "user", "assistant", "user", "assistant", "user")
+        if longer != [opening, *[before_answer, after_answer] * 2, asking]:
+            return None
+    except (RejectedError, ValueError):
+        return None
+    system = [opening, "\n\n"]  # For a template without a place for it.
+    with suppress(RejectedError, ValueError):
+        system = _between(tokenizer, "system", "user")[:2]
+    return (
+        f"{{{{ if .System }}}}{_literal(system[0])}{{{{ .System }}}}{_literal(system[1])}"
+        f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
+        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}'
+        f"{_literal(before_answer)}{{{{ .Content }}}}{_literal(after_answer)}"
+        f"{{{{ end }}}}{{{{ end }}}}{_literal(asking)}"
+    )
+
+
+def _between(tokenizer: Tokenizer, *roles: str) -> list[str]:
+    """The texts around turns of these roles, without the BOS that Ollama adds itself."""
+    messages = [{"role": role, "content": _MARK.format(number)} for number, role in enumerate(roles)]
+    parts = re.split(r"codetune-turn-(\d)\.", render(tokenizer, messages, asking=True))
+    if parts[1::2] != [str(number) for number in range(len(roles))]:
+        raise ValueError("A turn is missing or out of order.")
+    bos = tokenizer.config.get("bos_token", "") if tokenizer.bos else ""
+    return [parts[0].removeprefix(bos), *parts[2::2]]
+
+
+def _literal(text: str) -> str:
+    """As a Go string, unless it can stand for itself."""
+    is_plain = text.isprintable() and not re.search(r'["{}]', text)
+    return text if is_plain else f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"

@@ -1,0 +1,95 @@
+"""codetune's server in a thread, and a stand-in for llama-server and vLLM."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import uvicorn
+
+from codetune.inference.generator import Generator
+from codetune.inference.remote import RemoteBackend
+from codetune.models.files import find_model
+from codetune.serve.app import make_app
+from codetune.serve.engine import Engine
+
+
+@contextmanager
+def serving(model, backend=None, api_key=None, generator=None):
+    """Yields OpenAI's own client."""
+    generator = generator or Generator(find_model(str(model)), False)
+    engine = Engine(generator, RemoteBackend(backend, None, generator) if backend else generator)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            make_app(engine, api_key), log_config=None, lifespan="off", timeout_graceful_shutdown=1
+        )
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        with openai.OpenAI(base_url=url, api_key=api_key or "none", max_retries=0, timeout=60) as client:
+            yield client
+        server.should_exit = True
+        thread.join()
+
+
+def post(client, path, **body):
+    """To a path outside /v1."""
+    return client.post(str(client.base_url).removesuffix("/v1/") + path, body=body, cast_to=object)
+
+
+def eventually(condition):
+    for _ in range(3000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+class Backend(ThreadingHTTPServer):
+    """It answers with `pieces`, and then ends as `reason` says. None breaks off."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.pieces, self.reason, self.status, self.detokenized = [], "stop", 200, None
+        self.requests, self.closed = [], threading.Event()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_POST(self):
+        server = self.server
+        server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.send_response(server.status)
+        self.end_headers()
+        if server.status != 200 or self.path == "/detokenize":
+            self.wfile.write(
+                json.dumps({"error": {"message": "Out of memory"}, "content": server.detokenized}).encode()
+            )
+            return
+        with suppress(OSError):
+            for piece in server.pieces:
+                self.send(piece, None)
+            if server.reason:
+                self.send("", server.reason)
+        server.closed.set()
+
+    def send(self, text, reason):
+        self.wfile.write(
+            f"data: {json.dumps({'choices': [{'text': text, 'finish_reason': reason}]})}\n\n".encode()
+        )
+
+
+@contextmanager
+def running_backend():
+    with Backend() as backend:
+        threading.Thread(target=backend.serve_forever, args=(0.01,), daemon=True).start()
+        yield backend
+        backend.shutdown()

@@ -1,0 +1,168 @@
+"""What the server refuses, and what it makes of a backend's answers."""
+
+import itertools
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from tokenizers import Tokenizer
+
+from codetune.inference.generator import Ending, Generator
+from codetune.models.files import find_model
+from codetune.models.tokenizer import load_tokenizer
+from codetune.serve.engine import MOST_WAITING
+from codetune.spy.grammar import PLACEHOLDERS
+from tests.serve.servers import eventually, post, running_backend, serving
+
+
+@pytest.fixture(scope="module")
+def spy(tmp_path_factory, model):
+    """With a backend, no weights are needed."""
+    folder = tmp_path_factory.mktemp("spy")
+    load_tokenizer(model).with_tokens(list(PLACEHOLDERS), special=False).save(folder)
+    (folder / "config.json").write_bytes((model / "config.json").read_bytes())
+    return folder
+
+
+@pytest.fixture
+def backend():
+    with running_backend() as backend:
+        yield backend
+
+
+@pytest.fixture
+def client(spy, backend):
+    with serving(spy, backend.url) as client:
+        yield client
+
+
+def complete(client, prompt="if a:\n  b", **more):
+    return client.completions.create(model="any", prompt=prompt, **more)
+
+
+def test_the_backend_gets_ids_and_its_spy_becomes_python(client, backend, spy):
+    backend.pieces = ["b", "=1", "<block", "_end>", "c"]
+    assert complete(client, temperature=0.5, seed=7).choices[0].text == " = 1\nc\n"
+    asked = backend.requests[0]
+    assert (
+        Tokenizer.from_file(str(spy / "tokenizer.json")).decode(asked["prompt"]) == "<if_stmt>a<block_start>"
+    )
+    assert (asked["temperature"], asked["seed"]) == (0.5, 7)
+
+
+def test_another_language_passes_through_and_ends_before_a_placeholder(client, backend):
+    backend.pieces = [";", "\n  return x;", "<block_", "end>", "more"]
+    assert complete(client, "int main() {\n  int x = 1;").choices[0].text == "\n  return x;"
+
+
+def test_a_backend_that_ignores_the_grammar_is_asked_again_with_the_whole_prompt(client, backend, spy):
+    backend.pieces = ["=1"]
+    assert complete(client).choices[0].text == " = 1\n"
+    assert (
+        Tokenizer.from_file(str(spy / "tokenizer.json")).decode(backend.requests[1]["prompt"]).endswith(">b")
+    )
+
+
+def test_a_prompt_that_is_too_long_loses_its_start(client, backend, spy):
+    complete(client, "".join(f"x{number} = {number}\n" for number in range(5000)), max_tokens=56)
+    ids = backend.requests[0]["prompt"]
+    assert 100 < len(ids) <= 200
+    assert "x4999=" in Tokenizer.from_file(str(spy / "tokenizer.json")).decode(ids)
+
+
+def test_a_backends_failure_is_no_answer(client, backend):
+    backend.pieces, backend.reason = ["b=1<line_sep>"], None
+    with pytest.raises(openai.InternalServerError, match="broke off"):
+        complete(client)
+    with pytest.raises(openai.APIError, match="broke off"):
+        list(complete(client, stream=True))
+    backend.status = 500
+    with pytest.raises(openai.InternalServerError, match="Out of memory"):
+        complete(client, stream=True)
+
+
+def test_a_backend_with_another_tokenizer_is_refused(codetune, spy, backend):
+    backend.detokenized = "Something else"
+    codetune("serve", "--model", spy, "--port", 0, "--backend", backend.url).refused(
+        "another tokenizer", code=2
+    )
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_closed_connection_stops_the_backend(client, backend, stream):
+    backend.pieces = itertools.chain("b", (time.sleep(0.01) or "b" for _ in itertools.count()))
+    if stream:
+        with complete(client, stream=True) as chunks:
+            next(chunks)
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            complete(client, timeout=1)
+    assert backend.closed.wait(30)
+
+
+def test_the_queue_is_bounded_and_a_closed_connection_gives_up_its_place(spy):
+    generator, may_end, calls = Generator(find_model(str(spy)), False), threading.Event(), []
+
+    def stream(request, sampling, on_text):
+        calls.append(request)
+        while not (on_text("") or may_end.wait(0.01)):
+            pass
+        return Ending(0, False)
+
+    generator.stream = stream
+    with serving(spy, generator=generator) as client, ThreadPoolExecutor(MOST_WAITING + 2) as threads:
+        with pytest.raises(openai.APITimeoutError):
+            complete(client, timeout=1)
+        asked = [threads.submit(complete, client) for _ in range(MOST_WAITING + 2)]
+        assert eventually(lambda: len(calls) == 2 and any(one.done() for one in asked))
+        may_end.set()
+        refused = [one.exception() for one in asked if one.exception()]
+    assert {type(error) for error in refused} == {openai.RateLimitError}
+    assert len(refused) <= 2  # The first may not have left yet.
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ({"prompt": None}, 400, "prompt"),
+        ({"prompt": "x", "n": 2}, 400, "n:"),
+        ({"prompt": "x", "max_tokens": 0}, 400, "max_tokens"),
+        ({"prompt": "x", "stop": ["s"] * 65}, 400, "stop"),
+        ({"prompt": "x" * 1_000_000}, 413, "1,000,000 bytes"),
+    ],
+)
+def test_a_bad_request_gets_openais_error(client, backend, body, status, words):
+    with pytest.raises(openai.APIStatusError) as caught:
+        post(client, "/v1/completions", **body)
+    assert (caught.value.status_code, caught.value.type) == (status, "invalid_request_error")
+    assert words in caught.value.body["message"]
+    assert not backend.requests
+
+
+def test_what_is_not_served_gets_it_too(client):
+    with pytest.raises(openai.NotFoundError) as caught:
+        client.embeddings.create(model="any", input="x")
+    assert caught.value.type == "invalid_request_error"
+    with pytest.raises(openai.BadRequestError, match="no chat template"):
+        client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hello"}])
+    with pytest.raises(openai.BadRequestError, match="Invalid JSON"):
+        client.post("/completions", content=b"{", cast_to=object)
+
+
+def test_only_this_machine_is_served_without_a_key(codetune, client, spy, backend):
+    codetune("serve", "--model", spy, "--host", "0.0.0.0").refused("--api-key", code=2)
+    with pytest.raises(openai.PermissionDeniedError):
+        client.models.list(extra_headers={"Host": "page.example"})
+    with serving(spy, backend.url, api_key="secret") as keyed:
+        assert keyed.models.retrieve("team/any").id == "team/any"
+        with pytest.raises(openai.AuthenticationError):
+            complete(keyed.with_options(api_key="guess"))
+
+
+def test_a_port_that_is_taken_is_named(codetune, spy):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        codetune("serve", "--model", spy, "--port", port).refused(port, "--port")

@@ -1,0 +1,91 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from codetune import CodetuneError
+from codetune.shards import copy_model
+from tests.conftest import run_process
+from tests.hub import running_hub
+
+
+@pytest.fixture(scope="module")
+def final(shards, learn):
+    return learn(shards, steps=1, lora_rank=2)
+
+
+@pytest.fixture
+def other(final):
+    """Without an adapter, and with other weights of the same size."""
+    folder = Path(shutil.copytree(final, "other", ignore=shutil.ignore_patterns("adapter")))
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    return folder
+
+
+def files(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
+
+
+def test_a_run_gives_its_final_model_and_replaces_another_only_if_asked(codetune, final, other):
+    assert "a model of" in codetune("copy", final.parent, "there").ok().out
+    assert files("there") == files(final)
+    codetune("copy", final, "there").ok()
+    codetune("copy", other, "there").refused("--overwrite")
+    assert files("there") == files(final)
+    Path("there/notes.py").write_text("mine = 1")
+    codetune("copy", other, "there", "--overwrite").ok()
+    assert files("there") == files(other) | {"notes.py": b"mine = 1"}
+
+
+def test_a_copy_that_was_cut_short_is_no_model_and_is_carried_on(final, other):
+    def stop(progress):
+        if progress.stage == "Copying" and progress.done == 1:
+            raise KeyboardInterrupt
+
+    copy_model(final, "there")
+    with pytest.raises(KeyboardInterrupt):
+        copy_model(other, "there", overwrite=True, on_progress=stop)
+    assert not Path("there/config.json").exists()
+    copy_model(other, "there")
+    assert files("there") == files(other)
+
+
+def test_what_is_unfinished_or_someone_elses_is_refused(codetune, final, other, own_shards):
+    before = files(own_shards)
+    codetune("copy", final, own_shards, "--overwrite").refused("README.md", "in the way")
+    assert files(own_shards) == before
+    codetune("copy", final.parent, final, "--overwrite").refused("both", code=2)
+    codetune("copy", final, "hf://datasets/team/tuned").refused("hf://OWNER/NAME", code=2)
+    shutil.copytree(final.parent, "run", ignore=shutil.ignore_patterns("final"))
+    codetune("copy", "run", "there").refused("--resume")
+    codetune("copy", "run/checkpoint-1", "there").refused("checkpoint")
+    (other / "model.safetensors").rename(other / "model-00001-of-00002.safetensors")
+    with pytest.raises(CodetuneError, match="missing"):
+        copy_model(other, "there")
+
+
+@pytest.mark.slow
+def test_a_model_goes_to_s3_and_back(codetune, s3, final, other):
+    codetune("copy", final.parent, "s3://team/tuned").ok()
+    codetune("copy", other, "s3://team/tuned").refused("--overwrite")
+    codetune("copy", other, "s3://team/tuned", "--overwrite").ok()
+    codetune("copy", "s3://team/tuned", "back").ok()
+    assert files("back") == files(other)
+
+
+@pytest.mark.slow
+def test_the_hub_gets_a_private_model_in_one_commit(final, other, tmp_path):
+    with running_hub(tmp_path / "home") as hub:
+        for _ in range(2):
+            run_process("copy", final.parent, "hf://team/tuned", env=hub.env).ok()
+        repo = hub.repos["models/team/tuned"]
+        assert (repo.private, repo.files, len(hub.commits)) == (True, files(final), 1)
+        run_process("copy", other, "hf://team/tuned", "--overwrite", env=hub.env).ok()
+        assert (repo.files, len(hub.commits)) == (files(other), 2)
+        run_process("copy", "hf://team/tuned", "back", env=hub.env).ok()
+        assert files("back") == files(other)
