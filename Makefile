@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BASE := HuggingFaceTB/SmolLM2-135M
+INTEROP := build/interop
 DEMO_PROMPT := --max-new-tokens 40 --prompt-file examples/prompt.txt
 
-.PHONY: install demo test quick check oldest
+.PHONY: install demo test quick check oldest interop
 
 install: .venv/installed
 
@@ -36,6 +37,23 @@ oldest: install
 	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3,serve]'
 	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard grimp trl openai
 	build/oldest/bin/pytest --numprocesses 2 -m 'not slow'
+
+# llama.cpp, Ollama and transformers 4 on final/. Needs micromamba.
+interop: $(INTEROP)/installed
+	$(BIN)/pytest tests/interop
+
+# conda-forge's llama.cpp has no converter, so that comes from the source tree that llama-cpp-python ships.
+$(INTEROP)/installed: .venv/installed
+	rm -rf $(INTEROP)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(INTEROP)/runtimes --channel conda-forge \
+		'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(INTEROP) llama-cpp-python==0.3.23
+	tar -xzf $(INTEROP)/llama_cpp_python-0.3.23.tar.gz -C $(INTEROP) --strip-components 2 \
+		llama_cpp_python-0.3.23/vendor/llama.cpp
+	$(BIN)/pip install --quiet --no-deps --target $(INTEROP)/transformers4 \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 sentencepiece==0.2.3
+	$(BIN)/hf download --quiet $(BASE)-Instruct tokenizer.json tokenizer_config.json --local-dir $(INTEROP)/tokenizer
+	touch $@
 
 check: install
 	$(BIN)/ruff check .

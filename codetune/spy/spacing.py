@@ -29,6 +29,7 @@ def _line(opener: str, body: str) -> str:
     if opener == "<import_from_stmt>":
         module, space, names = body.partition(" ")
         module = module.replace("<ellipsis>", "...")
+        module = _line("", module) if "<" in module else module  # No name, but it must show no placeholder.
         return f"from {module} import {_line('', names)}" if space else f"from {module}"
     tokens = _TOKEN.findall(body.removeprefix(" ") if opener == "<import_from_future_stmt>" else body)
     if opener in ("<def_stmt>", "<class_stmt>", "<type_stmt>") and tokens[1:2] == ["["]:

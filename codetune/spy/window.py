@@ -131,7 +131,8 @@ def _step(lines: list[Line], has_tabs: bool) -> int:
     ]
     if steps and all(indent % 4 for indent in indents) and 2 <= steps[-1][1] <= 3:
         return steps[-1][1]
-    return 2 if any(indent % 4 == 2 for indent in indents[:-1]) else 4
+    bodies = [code[n + 1].indent for n, _ in steps if code[n + 1].text]
+    return 2 if any(indent % 4 == 2 for indent in [*indents[:-1], *bodies]) else 4
 
 
 def _with_first_placed(lines: list[Line], step: int) -> list[Line]:

@@ -27,6 +27,8 @@ def spy(make_shards, learn):
 def test_a_spy_model_goes_on_in_python_from_every_place(spy):
     with serving(spy) as client:
         for cursor in range(len("def to"), len(PROGRAM)):
+            if re.fullmatch(r".*\n {2,3}", PROGRAM[:cursor]):  # Taken for the user's whole indentation.
+                continue
             reply = client.completions.create(model="any", prompt=PROGRAM[:cursor])
             assert PROGRAM[:cursor] + reply.choices[0].text == PROGRAM
             assert (reply.model, reply.choices[0].finish_reason) == ("any", "stop")

@@ -44,12 +44,10 @@ def complete(client, prompt="if a:\n  b", **more):
 
 
 def test_the_backend_gets_ids_and_its_spy_becomes_python(client, backend, spy):
-    backend.pieces = ["b", "=1", "<block", "_end>", "c"]
+    backend.pieces = ["<block_start>", "b", "=1", "<block", "_end>", "c"]
     assert complete(client, temperature=0.5, seed=7).choices[0].text == " = 1\nc\n"
     asked = backend.requests[0]
-    assert (
-        Tokenizer.from_file(str(spy / "tokenizer.json")).decode(asked["prompt"]) == "<if_stmt>a<block_start>"
-    )
+    assert Tokenizer.from_file(str(spy / "tokenizer.json")).decode(asked["prompt"]) == "<if_stmt>a"
     assert (asked["temperature"], asked["seed"]) == (0.5, 7)
 
 
@@ -74,7 +72,7 @@ def test_a_prompt_that_is_too_long_loses_its_start(client, backend, spy):
 
 
 def test_a_backends_failure_is_no_answer(client, backend):
-    backend.pieces, backend.reason = ["b=1<line_sep>"], None
+    backend.pieces, backend.reason = ["<block_start>b=1<line_sep>"], None
     with pytest.raises(openai.InternalServerError, match="broke off"):
         complete(client)
     with pytest.raises(openai.APIError, match="broke off"):
@@ -93,7 +91,7 @@ def test_a_backend_with_another_tokenizer_is_refused(codetune, spy, backend):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_closed_connection_stops_the_backend(client, backend, stream):
-    backend.pieces = itertools.chain("b", (time.sleep(0.01) or "b" for _ in itertools.count()))
+    backend.pieces = itertools.chain(["<block_start>"], (time.sleep(0.01) or "b" for _ in itertools.count()))
     if stream:
         with complete(client, stream=True) as chunks:
             next(chunks)

@@ -44,7 +44,7 @@ def test_a_run_gives_its_final_model_and_replaces_another_only_if_asked(codetune
 
 def test_a_copy_that_was_cut_short_is_no_model_and_is_carried_on(final, other):
     def stop(progress):
-        if progress.stage == "Copying" and progress.done == 1:
+        if progress.phase == "Copying" and progress.done == 1:
             raise KeyboardInterrupt
 
     copy_model(final, "there")

@@ -24,7 +24,7 @@ class Store(dict):
                 for value in self.values()
             )
         except (TypeError, KeyError) as error:
-            raise ValueError(f"{error!r} <block_end>") from error
+            raise ValueError(f"{error!r} <b>") from error
         finally:
             self.seen = lambda x=1e-3: not x
 """
@@ -38,7 +38,7 @@ def tree(text):
 @pytest.mark.parametrize("step", ["    ", "  ", "\t"])
 def test_the_true_spy_gives_the_same_tree_from_every_place_and_in_any_pieces(step):
     text = TEXT.replace("    ", step)
-    starts = [0, *(text.index(line) for line in ("if ", "@property", "ize(self)", "try"))]
+    starts = [0, *(text.index(line) for line in (f"{step}if ", "@property", "ize(self)", "try"))]
     for cursor in range(1, len(text)):
         start = random.Random(cursor).choice([start for start in starts if start < max(cursor - 60, 1)])
         window = encode_window(text[start:cursor])
@@ -53,6 +53,10 @@ def test_broken_code_above_the_cursor_is_passed_over():
     window = encode_window("def f(:\n  x = (1,\n\n?? what\ndef g(a):\n  if a:\n    ret")
     assert window.spy.endswith("<def_stmt>g a<block_start><if_stmt>a<block_start>")
     assert Continuation(window).feed("<return>a<block_end>b=1", has_ended=True) == "urn a\n  b = 1\n"
+
+
+def test_a_string_keeps_a_placeholders_text():
+    assert Continuation(encode_window("x = ")).feed("'<block_end>'", has_ended=True) == "'<block_end>'\n"
 
 
 def test_text_is_given_before_its_line_ends():
