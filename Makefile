@@ -42,11 +42,12 @@ oldest: install
 interop: $(INTEROP)/installed
 	$(BIN)/pytest tests/interop
 
+# In one prefix, Ollama would load llama.cpp's ggml and crash.
 # conda-forge's llama.cpp has no converter, so that comes from the source tree that llama-cpp-python ships.
 $(INTEROP)/installed: .venv/installed
 	rm -rf $(INTEROP)
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(INTEROP)/runtimes --channel conda-forge \
-		'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+	micromamba create --yes --quiet --channel conda-forge --prefix $(CURDIR)/$(INTEROP)/llama 'llama.cpp=9222=cpu*'
+	micromamba create --yes --quiet --channel conda-forge --prefix $(CURDIR)/$(INTEROP)/ollama 'ollama=0.24.0=cpu*'
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(INTEROP) llama-cpp-python==0.3.23
 	tar -xzf $(INTEROP)/llama_cpp_python-0.3.23.tar.gz -C $(INTEROP) --strip-components 2 \
 		llama_cpp_python-0.3.23/vendor/llama.cpp

@@ -196,5 +196,7 @@ def end_of(text: str, size: int) -> str:
 
 
 def _may_merge(pair: str, rest: str) -> bool:
-    """Whether two tokens lie in the prompt's last word or white space, which more text may cut differently."""
-    return pair.isspace() or (pair.isascii() and pair.lstrip(" ").isalpha() and rest.isalpha())
+    """Whether two tokens lie in the prompt's last word, signs or white space, which more text may cut differently."""
+    is_word = pair.lstrip(" ").isalpha() and rest.isalpha()
+    are_signs = re.fullmatch(r" ?[^\w\s]+", pair) and re.fullmatch(r"[^\w\s]+", rest)
+    return pair.isspace() or (pair.isascii() and bool(is_word or are_signs))

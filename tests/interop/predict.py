@@ -1,4 +1,4 @@
-"""Runs under transformers 4 or 5. For each folder and prompt on stdin: its ids, and the next token's log-probabilities."""
+"""For each folder and prompt on stdin: its ids, and the next token's log-probabilities."""
 
 import json
 import sys

@@ -74,7 +74,7 @@ def _server(command, folder, health, **env):
 def llama_server(final):
     convert(final)
     port = _free_port()
-    command = [TOOLS / "runtimes/bin/llama-server", *from_card(final, "llama-server"), "--port", str(port)]
+    command = [TOOLS / "llama/bin/llama-server", *from_card(final, "llama-server"), "--port", str(port)]
     with _server([*command, "--threads", "1"], final, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"
 
@@ -83,7 +83,7 @@ def llama_server(final):
 def ollama(final, home):
     if "FROM ./model.gguf" in (final / "Modelfile").read_text():
         convert(final)
-    program, host = TOOLS / "runtimes/bin/ollama", f"127.0.0.1:{_free_port()}"
+    program, host = TOOLS / "ollama/bin/ollama", f"127.0.0.1:{_free_port()}"
     env = {"HOME": str(home), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
     with _server([program, "serve"], home, f"http://{host}/api/version", **env):
         run([program, *from_card(final, "ollama")], final, **env)

@@ -12,11 +12,14 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from tokenizers import Regex, Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 from codetune.inference.generator import Generator
 from codetune.inference.prompts import Code, Prompter
 from codetune.models.files import find_model
 from codetune.spy import encode
+from codetune.train.export.modelfile import LLAMA_3_SPLIT
 from tests import tiny
 from tests.interop.runtimes import TOOLS, ask, llama_server, ollama, with_transformers_4
 from tests.serve.servers import post, serving
@@ -24,7 +27,18 @@ from tests.serve.test_models import MESSAGES, PROGRAM
 
 PREDICT = Path(__file__).with_name("predict.py")
 UNSEEN = tiny.program(7, functions=3) + "\nsizes = [\n    1024,  # It'S é.\n\t  20 ]\nx1 =="
-CLOSE = 0.03  # The runtimes round weights to 16 bits.
+SHAPE = {
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "initializer_range": 0.2,
+    "max_position_embeddings": 512,
+}
+OLLAMA = {
+    "model": "tuned",
+    "stream": False,
+    "options": {"temperature": 0, "num_predict": 64, "num_thread": 1},
+}
+CLOSE = 0.1  # llama.cpp and Ollama round weights and attention's cache to 16 bits.
 
 
 class Case(NamedTuple):
@@ -36,15 +50,9 @@ class Case(NamedTuple):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    shape = {
-        "hidden_size": 64,
-        "num_attention_heads": 2,
-        "initializer_range": 0.2,
-        "max_position_embeddings": 512,
-    }
     rope = {"rope_type": "default", "rope_theta": 100_000.0}
     return str(
-        tiny.save_model(tmp_path_factory.mktemp("base"), TOOLS / "tokenizer", rope_parameters=rope, **shape)
+        tiny.save_model(tmp_path_factory.mktemp("base"), TOOLS / "tokenizer", rope_parameters=rope, **SHAPE)
     )
 
 
@@ -55,13 +63,14 @@ def case(request, base, make_shards, learn):
         folder = make_shards([{"messages": MESSAGES}], **settings)
         asked, raw, answer = {"messages": MESSAGES[:3]}, MESSAGES[:3], MESSAGES[3]["content"]
     elif request.param == "fim":
-        folder = make_shards([PROGRAM], spy=False, fim_rate=1, fim_spm_rate=0, seed=3, **settings)
+        folder = make_shards([PROGRAM], spy=False, fim_rate=1, fim_spm_rate=0, seed=1, **settings)
         _, prefix, suffix, answer = re.split(r"<fim_\w+>", folder.texts()[0])
         asked, raw = {"prompt": prefix, "suffix": suffix}, folder.texts()[0].removesuffix(answer)
     else:
         folder, raw = make_shards([PROGRAM], **settings), "<def_stmt>total data"
         asked, answer = {"prompt": raw}, encode(PROGRAM).removeprefix(raw)
     assert len(answer) > 5
+    assert all(asked.values())
     return Case(learn(folder, steps=80, batch_size=1, global_batch=1), asked, raw, answer)
 
 
@@ -69,16 +78,20 @@ def case(request, base, make_shards, learn):
 def ours(case):
     """The ids of the known and the unseen prompt, and the likeliest log-probabilities after the second."""
     generator = Generator(find_model(str(case.final)), False)
-    unseen = generator.encoder.encode([UNSEEN])[0].tolist()
-    with torch.no_grad():
-        scores = generator.model(torch.tensor([unseen])).logits[0, -1].log_softmax(-1)
     if "messages" in case.asked:
         known = Prompter(generator).chat(case.raw).request.ids
     elif "suffix" in case.asked:
         known = Prompter(generator).code(Code(*case.asked.values())).request.ids
     else:
         known = generator.encoder.encode([case.raw])[0].tolist()
-    return known, unseen, pytest.approx(scores.topk(5).values.tolist(), abs=CLOSE)
+    return known, *after_unseen(generator)
+
+
+def after_unseen(generator):
+    ids = [*generator.encoder.bos, *generator.encoder.encode([UNSEEN])[0].tolist()]
+    with torch.no_grad():
+        scores = generator.model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    return ids, pytest.approx(scores.topk(5).values.tolist(), abs=CLOSE)
 
 
 def in_transformers_4(*questions):
@@ -116,16 +129,36 @@ def test_llama_cpp(case, ours):
         assert [one["logprob"] for one in reply["completion_probabilities"][0]["top_logprobs"]] == ours[2]
 
 
+def assert_same_in_ollama(url, ids, logprobs):
+    reply = ask(f"{url}/api/generate", prompt=UNSEEN, raw=True, logprobs=True, top_logprobs=5, **OLLAMA)
+    assert reply["prompt_eval_count"] == len(ids)
+    assert [one["logprob"] for one in reply["logprobs"][0]["top_logprobs"]] == logprobs
+
+
 def test_ollama(case, ours, tmp_path):
     with ollama(case.final, tmp_path) as url:
-        greedy = {"temperature": 0, "num_predict": 64, "num_thread": 1}
-        common = {"model": "tuned", "stream": False, "options": greedy}
-        reply = ask(f"{url}/api/{'chat' if 'messages' in case.asked else 'generate'}", **case.asked, **common)
+        reply = ask(f"{url}/api/{'chat' if 'messages' in case.asked else 'generate'}", **case.asked, **OLLAMA)
         text = reply["message"]["content"] if "messages" in case.asked else reply["response"]
         assert (text, reply["prompt_eval_count"]) == (case.answer, len(ours[0]))
-        reply = ask(f"{url}/api/generate", prompt=UNSEEN, raw=True, logprobs=True, top_logprobs=5, **common)
-        assert reply["prompt_eval_count"] == len(ours[1])
-        assert [one["logprob"] for one in reply["logprobs"][0]["top_logprobs"]] == ours[2]
+        assert_same_in_ollama(url, *ours[1:])
+
+
+def test_ollama_imports_the_folder_of_a_llama_3(make_shards, learn, tmp_path):
+    """With that family's rules for cutting text, its BOS and its RoPE, and with an adapter in the folder."""
+    tokenizer = Tokenizer.from_file(str(TOOLS / "tokenizer/tokenizer.json"))
+    steps = [Split(Regex(LLAMA_3_SPLIT), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)]
+    tokenizer.pre_tokenizer, tokenizer.model.ignore_merges = Sequence(steps), True
+    saved = tiny.save_tokenizer(
+        tmp_path / "tokenizer", tokenizer, bos_token="<|im_start|>", add_bos_token=True
+    )
+    rope = {"rope_type": "llama3", "rope_theta": 500_000.0, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    shape = SHAPE | {"max_position_embeddings": 131_072, "bos_token_id": 1}
+    base = tiny.save_model(tmp_path / "base", saved, rope_parameters=rope, **shape)
+    final = learn(make_shards([PROGRAM], model=str(base), validation_size=None), steps=2, lora_rank=2)
+    with ollama(final, tmp_path) as url:
+        assert_same_in_ollama(url, *after_unseen(Generator(find_model(str(final)), False)))
+    assert not (final / "model.gguf").exists()
 
 
 def test_serve_answers_the_same_with_llama_cpp_behind_it(case):

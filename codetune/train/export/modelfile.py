@@ -12,13 +12,20 @@ from codetune.models.fim_formats import FimFormat, fim_format
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.traits import ModelTraits
 
+LLAMA_3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{"
+    r"1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _MARK = "codetune-turn-{}."
 _SPY = "# This model reads and writes SPy, which Ollama does not translate. See README.md."
 _NO_CHAT = "# The chat template could not be rewritten for Ollama. Send whole prompts with `raw`."
 
 
 def needs_gguf(folder: Path, tokenizer: Tokenizer) -> bool:
-    return read_json(folder / "config.json").get("model_type") != "llama"
+    """Ollama imports any Llama's folder, but cuts text by rules of its own unless it knows the model's."""
+    steps = (tokenizer.definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    patterns = [step["pattern"].get("Regex") for step in steps if step["type"] == "Split"]
+    return read_json(folder / "config.json").get("model_type") != "llama" or patterns != [LLAMA_3_SPLIT]
 
 
 def modelfile(folder: Path, tokenizer: Tokenizer, traits: ModelTraits, from_gguf: bool) -> str:

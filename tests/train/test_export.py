@@ -1,0 +1,148 @@
+"""What final/ holds for other runtimes. `make interop` runs them on it."""
+
+import json
+import re
+import shutil
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import AutoConfig
+
+from codetune.models.tokenizer import load_tokenizer
+from codetune.models.traits import ModelTraits
+from codetune.train.export.modelfile import LLAMA_3_SPLIT, modelfile, needs_gguf
+from codetune.train.export.older_keys import add_older_keys
+from tests import tiny
+
+
+def rope(kind="default", **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 123_456.0, **more}}
+
+
+_LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16, "head_dim": 8}
+_YARN = rope("yarn", factor=4.0, original_max_position_embeddings=64)
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_PLAIN = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "starcoder2",
+    "gemma",
+    "granite",
+    "olmo2",
+    "cohere",
+    "smollm3",
+)
+ARCHITECTURES = {
+    **{kind: (kind, rope()) for kind in _PLAIN},
+    **{kind: (kind, rope(partial_rotary_factor=0.75)) for kind in ("gpt_neox", "phi", "stablelm")},
+    "linear": ("llama", rope("linear", factor=4.0)),
+    "yarn": ("qwen2", _YARN),
+    "llama3": (
+        "llama",
+        rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "longrope": (
+        "phi3",
+        rope("longrope", short_factor=[1.5] * 4, long_factor=[3.0] * 4, original_max_position_embeddings=64)
+        | {"original_max_position_embeddings": 64},
+    ),
+    "gemma2": ("gemma2", rope() | _LAYERS),
+    "gemma3": (
+        "gemma3_text",
+        _LAYERS
+        | {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 123_456.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            }
+        },
+    ),
+    "mixtral": ("mixtral", rope() | {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", rope() | _EXPERTS | {"num_experts": 4}),
+    "gpt2": ("gpt2", {}),
+    "gpt_bigcode": ("gpt_bigcode", {"num_key_value_heads": 1}),
+}
+
+
+@pytest.fixture(scope="module")
+def final(shards, learn):
+    return learn(shards, steps=1)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_older_keys_change_nothing_for_transformers_5(tokenizer, tmp_path, name):
+    kind, changes = ARCHITECTURES[name]
+    folder = tiny.save_model(tmp_path / name, tokenizer, kind, **changes)
+    before = AutoConfig.from_pretrained(folder).to_dict()
+    add_older_keys(folder, load_tokenizer(folder))
+    after = AutoConfig.from_pretrained(folder).to_dict()
+    after.get("rope_parameters", {}).pop("type", None)  # The older name of rope_type.
+    assert {key: after[key] for key in before} == before
+    older = json.loads((folder / "config.json").read_text())
+    if "rope_parameters" in changes:
+        assert older["rotary_emb_base" if kind == "gpt_neox" else "rope_theta"] == 123_456
+        assert ("rope_scaling" in older) == ("factor':" in str(changes).replace("rotary_factor", ""))
+
+
+def test_the_card_has_settings_that_parse_and_sends_spy_through_serve(final):
+    card = (final / "README.md").read_text()
+    blocks = dict(re.findall(r"```(yaml|toml)\n(.*?)```", card, re.DOTALL))
+    url = "http://127.0.0.1:8012/v1"
+    assert yaml.safe_load(blocks["yaml"])["models"][0]["apiBase"] == url
+    assert tomllib.loads(blocks["toml"])["model"]["completion"]["http"]["api_endpoint"] == url
+    assert "codetune serve --model . --backend" in card
+    assert "SPy" in (final / "Modelfile").read_text()
+
+
+def test_a_released_run_gets_the_new_files_by_resuming(codetune, final, shards):
+    shutil.copytree(final.parent, "run", ignore=shutil.ignore_patterns("Modelfile"))
+    flags = (
+        "--max-steps",
+        1,
+        "--learning-rate",
+        1e-2,
+        "--batch-size",
+        4,
+        "--global-batch",
+        4,
+        "--precision",
+        "fp32",
+    )
+    codetune("train", "--shards", shards, "--out", "run", "--resume", *flags).ok()
+    for name in ("Modelfile", "config.json", "model.safetensors"):
+        assert (final / name).read_bytes() == Path("run/final", name).read_bytes()
+
+
+def test_the_modelfile_has_the_models_own_gap_turns_and_stops(final):
+    tokens = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}.{% endfor %}"
+    template += "{{ '<assistant>' * add_generation_prompt }}"
+    tokenizer = replace(load_tokenizer(final).with_tokens(tokens, special=True), chat_template=template)
+    assert modelfile(final, tokenizer, ModelTraits(chat=True), False).splitlines()[:3] == [
+        "FROM .",
+        'TEMPLATE """{{ if .Suffix }}<|fim_prefix|>{{ .Prompt }}<|fim_suffix|>{{ .Suffix }}<|fim_middle|>{{ else }}'
+        "{{ if .System }}<system>{{ .System }}.<user>{{ else }}<user>{{ end }}"
+        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}'
+        '.<assistant>{{ .Content }}.<user>{{ end }}{{ end }}.<assistant>{{ end }}"""',
+        f'PARAMETER stop "{tiny.EOS}"',
+    ]
+    numbered = replace(tokenizer, chat_template=template.replace("m.role", "loop.index"))
+    assert "could not be rewritten" in modelfile(final, numbered, ModelTraits(chat=True), False)
+
+
+def test_ollama_gets_the_folder_itself_only_if_it_knows_how_to_cut_the_text(final):
+    own = load_tokenizer(final)
+    steps = {"type": "Sequence", "pretokenizers": [{"type": "Split", "pattern": {"Regex": LLAMA_3_SPLIT}}]}
+    assert "FROM ./model.gguf" in (final / "Modelfile").read_text()
+    assert not needs_gguf(final, replace(own, definition=own.definition | {"pre_tokenizer": steps}))
