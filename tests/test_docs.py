@@ -2,10 +2,12 @@
 
 import ast
 import itertools
+import json
 import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -145,12 +147,32 @@ def check_output(line, out):
         )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "migrating.md"])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page not in ("migrating.md", "editors.md")]
+)
 def test_the_commands_of_a_page_do_what_it_says(shell, page):
     for number in range(12 * (page == "README.md")):  # It holds out ten.
         Path(f"src/m{number}.py").write_text(tiny.program(200 + number))
     for line in commands(page):
         check_output(line, shell(line).out)
+
+
+def test_the_page_for_editors_ends_in_a_completion(shell):
+    shell("codetune preprocess --dataset more.jsonl --out shards")
+    shell("codetune train --shards shards --max-steps 1")
+    (line,), (asking,) = commands("editors.md"), re.findall(r"^curl .*", PAGES["editors.md"], re.MULTILINE)
+    command = [COMMAND, *shlex.split(line)[1:], "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(
+                found[0] for said in process.stderr if (found := re.search(r"127.0.0.1:\d+", said))
+            )
+            reply = run_process(
+                *shlex.split(asking.replace("127.0.0.1:8012", address)), "--noproxy", "*", command=()
+            )
+        finally:
+            process.terminate()
+    assert 0 < json.loads(reply.ok().out)["usage"]["completion_tokens"] <= 16
 
 
 def test_the_config_file_and_the_python_of_the_docs_run_and_type_check(shell):

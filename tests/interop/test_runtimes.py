@@ -129,6 +129,17 @@ def test_llama_cpp(case, ours):
         assert [one["logprob"] for one in reply["completion_probabilities"][0]["top_logprobs"]] == ours[2]
 
 
+def test_llama_cpp_cuts_text_as_a_sentencepiece_model_does(make_shards, learn, tmp_path):
+    """final/ has no tokenizer.model."""
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
+    saved = tiny.save_tokenizer(tmp_path / "tokenizer", tiny.sentencepiece(legacy=True), **names)
+    base = tiny.save_model(tmp_path / "base", saved, **SHAPE, bos_token_id=1, eos_token_id=2)
+    final = learn(make_shards([PROGRAM], model=str(base), validation_size=None), steps=2)
+    with llama_server(final) as url:
+        found = ask(f"{url}/tokenize", content=UNSEEN, add_special=True)["tokens"]
+    assert found == after_unseen(Generator(find_model(str(final)), False))[0]
+
+
 def assert_same_in_ollama(url, ids, logprobs):
     reply = ask(f"{url}/api/generate", prompt=UNSEEN, raw=True, logprobs=True, top_logprobs=5, **OLLAMA)
     assert reply["prompt_eval_count"] == len(ids)
