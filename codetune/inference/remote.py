@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -34,15 +35,17 @@ class RemoteBackend:
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
+        control = generator.encoder.control
+        self._code_ends = [number for text, number in control.items() if re.search("fim|file|repo", text)]
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
 
     def check(self) -> None:
         """Refuses a backend to which the ids would mean other text."""
         generator = self._generator
-        ids = [
-            *generator.encoder.encode([_PROBE])[0].tolist(),
-            *[generator.tokenizer.size - 1] * generator.knows_spy,
-        ]
+        # A tuned model differs from its base in the last of these.
+        added = [*self._code_ends, *generator.idioms.values(), *generator.stops]
+        added += [generator.tokenizer.size - 1] * generator.knows_spy
+        ids = [*generator.encoder.encode([_PROBE])[0].tolist(), max(added)]
         try:
             with self._request("/detokenize", {"tokens": ids}) as response:
                 found = json.loads(response.read(_LONGEST_LINE))
@@ -90,10 +93,10 @@ class RemoteBackend:
             "seed": sampling.seed,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "stop": stops,
+            "stop": stops[:4],  # vLLM takes no more.
             # vLLM's:
             "repetition_penalty": sampling.repetition_penalty,
-            "stop_token_ids": generator.stops,
+            "stop_token_ids": [*generator.stops, *(() if request.is_chat else self._code_ends)],
             "spaces_between_special_tokens": False,
             # llama-server's:
             "repeat_penalty": sampling.repetition_penalty,

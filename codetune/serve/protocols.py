@@ -11,15 +11,13 @@ from pydantic import Field
 from codetune.inference.prompts import Code
 from codetune.inference.sampling import Sampling
 from codetune.inference.turns import Turn, messages_of
-from codetune.models.fim_formats import FORMATS
 from codetune.serve.engine import Done, Task
+from codetune.serve.templates import taken_apart
 
 Json = dict[str, Any]
 
 _CODE_TOKENS, _CHAT_TOKENS = 256, 2048
 _Stop = Annotated[str, Field(max_length=256)]
-# Continue and Tabby may fill in a template of their own choice, which need not be this model's.
-_TEMPLATES = [form.tokens[:3] for form in FORMATS if form.middle]
 
 
 class Body(pydantic.BaseModel, allow_inf_nan=False):
@@ -83,12 +81,11 @@ class Completion(Body):
     suffix: str | None = None
 
     def task(self) -> Task:
-        prefix, suffix = "".join(self.prompt), self.suffix
-        for opening, between, closing in () if suffix else _TEMPLATES:
-            if prefix.startswith(opening) and prefix.endswith(closing) and between in prefix:
-                prefix, suffix = prefix[len(opening) : -len(closing)].split(between, 1)
-                break
-        return self._task(Code(prefix, suffix), self.max_tokens or _CODE_TOKENS)
+        prompt = "".join(self.prompt)
+        code = taken_apart(prompt)
+        if self.suffix or code == Code(prompt):
+            code = Code(prompt, self.suffix)
+        return self._task(code, self.max_tokens or _CODE_TOKENS)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         return self._openai_reply("text_completion", {"text": text}, done, name)

@@ -21,6 +21,12 @@ _OTHER_LANGUAGE = re.compile(
     rf" +(?!{_KEYWORD})[\w*])|[\w)] +\{{\s*$(?<!return \{{)(?<!yield \{{)(?<!in \{{)(?<!or \{{)(?<!else \{{)"
     r"|\)\{|;\s*$|=>|&&|\|\|"
 )
+# YAML, TOML, JSON, shell, CMake, Lua and Ruby. Python has such lines too, but rarely.
+_SETTINGS_OR_SCRIPT = re.compile(
+    rf"^\s*(?:(?:- +)?(?!{_KEYWORD})[a-z]\w*(?:-[\w-]+:|:\s*$)|- +[\w-]+: |\[\[?[a-z][\w.-]*\]\]?\s*$|"
+    r"(?:fi|done|esac|end|do|end\w+\(\))\s*$|(?:local|echo|export|set|cd|mkdir) +[-\w/\"])|"
+    r"[:=] (?:true|false|null),?\s*$|\$[\w{(]|\bthen\s*$"
+)
 _ONLY_PYTHON = re.compile(
     r"\s*(?:(?:async +)?(?:def \w+ *\(.*[:,(]|(?:class|if|elif|else|for|while|with|try|except)\b.*:)[\s#]*$|"
     r"from +[\w.]+ +import |import +[a-z_][\w.]*\s*$|self\.\w+ = [^;]*$)"
@@ -77,6 +83,8 @@ def language_of(skeleton: str) -> str:
     if ours > len(lines) / 8:
         return "python"
     if (others := sum(map(bool, map(_OTHER_LANGUAGE.search, lines)))) > max(ours, len(lines) / 8):
+        return "other"
+    if not ours and others + sum(map(bool, map(_SETTINGS_OR_SCRIPT.search, lines[1:]))) > len(lines) / 16:
         return "other"
     prose = sum(map(bool, map(NO_PYTHON.search, lines[len(lines) > 1 :])))
     return "prose" if prose + others > max(ours, (len(lines) - 1) / 2) else "python"

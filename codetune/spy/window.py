@@ -18,6 +18,7 @@ from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, OPENERS, dept
 from codetune.spy.prefix_state import State, advance
 
 _BREAKS = re.compile(r"\s*\n\s*|[\\\t\f]")
+_OTHER_COMMENT = re.compile(r'^#include [<"]|\A#!.*\b(?:[a-z]*sh|perl|ruby|node)\b(?!.*python)', re.MULTILINE)
 _DEEPEST = 100  # As in Python.
 
 
@@ -50,7 +51,7 @@ def encode_window(text: str) -> Window:
     """`text` has only newlines for line breaks."""
     lifted = lift_fragment(text)
     skeleton = lifted.skeleton + '"' * bool(lifted.unclosed)
-    if (language := language_of(skeleton)) != "python" or re.search(r"^#include [<\"]", text, re.MULTILINE):
+    if (language := language_of(skeleton)) != "python" or _OTHER_COMMENT.search(text):
         raise NotPythonError(language == "prose")
     lines = logical_lines(skeleton, [*lifted.literals, lifted.unclosed])
     has_tabs = skeleton.count("\n\t") + skeleton.startswith("\t") > skeleton.count("\n ")

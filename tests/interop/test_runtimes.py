@@ -17,6 +17,7 @@ from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 from codetune.inference.generator import Generator
 from codetune.inference.prompts import Code, Prompter
+from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
 from codetune.spy import encode
 from codetune.train.export.modelfile import LLAMA_3_SPLIT
@@ -188,3 +189,4 @@ def test_serve_answers_the_same_with_llama_cpp_behind_it(case):
     assert own[0] in (case.answer, PROGRAM[len("def to") :])
     with llama_server(case.final) as url, serving(case.final, url) as client:
         assert answers(client) == own
+        RemoteBackend(url, None, Generator(find_model(str(case.final)), False)).check()

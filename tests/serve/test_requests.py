@@ -11,6 +11,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from codetune.inference.generator import Ending, Generator
+from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
 from codetune.models.tokenizer import load_tokenizer
 from codetune.serve.engine import MOST_WAITING
@@ -87,6 +88,18 @@ def test_a_backend_with_another_tokenizer_is_refused(codetune, spy, backend):
     codetune("serve", "--model", spy, "--port", 0, "--backend", backend.url).refused(
         "another tokenizer", code=2
     )
+
+
+def test_a_backend_is_asked_for_the_added_tokens_and_stops_at_a_files_end(model, backend, tmp_path):
+    names = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
+    tokenizer = load_tokenizer(model).with_tokens(names, special=False)
+    tokenizer.save(tmp_path)
+    (tmp_path / "config.json").write_bytes((model / "config.json").read_bytes())
+    RemoteBackend(backend.url, None, Generator(find_model(str(tmp_path)), False)).check()
+    with serving(tmp_path, backend.url) as client:
+        complete(client, suffix="c")
+    assert backend.requests[0]["tokens"][-1] == tokenizer.ids["<|file_sep|>"]
+    assert tokenizer.ids["<|file_sep|>"] in backend.requests[1]["stop_token_ids"]
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -42,6 +42,14 @@ def test_a_run_gives_its_final_model_and_replaces_another_only_if_asked(codetune
     assert files("there") == files(other) | {"notes.py": b"mine = 1"}
 
 
+def test_other_files_stay_behind_and_are_named(codetune, other):
+    own = files(other)
+    for name in ("LICENSE", "upload.py"):
+        (other / name).write_text("mine")
+    assert "not copied: LICENSE, upload.py" in codetune("copy", other, "there").ok().err
+    assert files("there") == own
+
+
 def test_a_copy_that_was_cut_short_is_no_model_and_is_carried_on(final, other):
     def stop(progress):
         if progress.phase == "Copying" and progress.done == 1:
@@ -64,8 +72,14 @@ def test_what_is_unfinished_or_someone_elses_is_refused(codetune, final, other, 
     shutil.copytree(final.parent, "run", ignore=shutil.ignore_patterns("final"))
     codetune("copy", "run", "there").refused("--resume")
     codetune("copy", "run/checkpoint-1", "there").refused("checkpoint")
+    codetune("copy", final, "run").refused("is a run")
+    codetune("copy", final, "run/checkpoint-1", "--overwrite").refused("checkpoint")
+    (other / "model.safetensors").write_bytes((final / "model.safetensors").read_bytes()[:-1])
+    codetune("copy", other, "there").refused("model.safetensors is cut short")
+    (other / "tokenizer.json").unlink()
+    codetune("copy", other, "there").refused("tokenizer.json is missing")
     (other / "model.safetensors").rename(other / "model-00001-of-00002.safetensors")
-    with pytest.raises(CodetuneError, match="missing"):
+    with pytest.raises(CodetuneError, match="safetensors is missing"):
         copy_model(other, "there")
 
 

@@ -33,6 +33,22 @@ def test_prose_is_no_prompt():
         encode_window("Write a function that sorts a list")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#!/bin/bash\nls -",
+        "set -e\ncd /tmp\nmkdir -p ",
+        "name: CI\njobs:\n  test:\n    runs-on: ",
+        "local x = 1\nif x then\n  ",
+        '# Tools.\nname = "a"\n[tool.ruff]\nfix = ',
+        '{\n  "private": true,\n  "name": ',
+    ],
+)
+def test_settings_and_scripts_are_no_python(text):
+    with pytest.raises(NotPythonError):
+        encode_window(text)
+
+
 def test_any_start_of_a_program_is_a_prompt():
     text = (
         tiny.program(1, functions=1)

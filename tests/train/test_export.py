@@ -119,9 +119,25 @@ def test_a_released_run_gets_the_new_files_by_resuming(codetune, final, shards):
         "--precision",
         "fp32",
     )
+    for name in ("LICENSE", "q4.gguf"):
+        Path("run/final", name).write_text("mine")
     codetune("train", "--shards", shards, "--out", "run", "--resume", *flags).ok()
+    assert Path("run/final/q4.gguf").read_text() == "mine"
     for name in ("Modelfile", "config.json", "model.safetensors"):
         assert (final / name).read_bytes() == Path("run/final", name).read_bytes()
+    longer = codetune("train", "--shards", shards, "--out", "run", "--resume", *flags, "--max-steps", 3).ok()
+    assert "q4.gguf was made from earlier weights" in longer.err
+    assert [Path("run/final", name).exists() for name in ("LICENSE", "q4.gguf")] == [True, False]
+
+
+def test_qwens_tokens_after_a_middle_are_stops(make_shards, learn, tmp_path):
+    tokenizer = tiny.byte_level()
+    tokenizer.add_tokens(["<|fim_pad|>", "<|file_sep|>"])
+    base = tiny.save_model(tmp_path / "base", tiny.save_tokenizer(tmp_path / "tokenizer", tokenizer))
+    final = learn(make_shards([tiny.program(1)], model=str(base), validation_size=None), steps=1)
+    stops = json.loads((final / "generation_config.json").read_text())["eos_token_id"]
+    assert [tokenizer.id_to_token(stop) for stop in stops] == [tiny.EOS, "<|fim_pad|>", "<|file_sep|>"]
+    assert 'PARAMETER stop "<|fim_pad|>"' in (final / "Modelfile").read_text()
 
 
 def test_the_modelfile_has_the_models_own_gap_turns_and_stops(final):

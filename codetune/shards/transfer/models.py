@@ -1,6 +1,7 @@
 """Copies a run's final/ between any two places. config.json goes last, since nothing loads a model without it."""
 
 import json
+import logging
 import posixpath
 import re
 import tempfile
@@ -20,6 +21,9 @@ from codetune.shards.folder import ShardFolder
 from codetune.shards.transfer.copying import require_two_places
 from codetune.shards.transfer.uploading import MODEL, Uploader
 
+log = logging.getLogger(__name__)
+
+_LONGEST_HEADER = 1 << 24
 _CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
 _NAMED = (
     *FILES,
@@ -59,7 +63,11 @@ def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: 
     if not (source := find_run(place)):
         raise CodetuneError(f"{place} holds no model. Name a finished run, or its final/.")
     require_two_places(source, target)
-    sizes = _sizes(source)
+    if target.folder and (
+        checkpoints_in(target.folder) or any((target.folder / name).exists() for name in (FINAL, STATE))
+    ):
+        raise CodetuneError(f"{target} is a run or a checkpoint. Choose another place.")
+    sizes = _files_to_copy(source)
     _require_whole(source, sizes)
     uploader = None if target.folder else Uploader(target, MODEL)
     if uploader:
@@ -97,13 +105,38 @@ def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: 
     return sizes
 
 
+def _files_to_copy(source: ShardFolder) -> dict[str, int]:
+    """A script is part of a model only if its config names code."""
+    has_code = b'"auto_map"' in b"".join(source.blocks(_CONFIG))
+    sizes = {path: size for path, size in _sizes(source).items() if has_code or not path.endswith(".py")}
+    if others := sorted(path for path in _listing(source).keys() - sizes.keys() if not path.startswith(".")):
+        log.warning("These are no part of the model, and are not copied: %s.", ", ".join(others))
+    return sizes
+
+
 def _require_whole(source: ShardFolder, sizes: dict[str, int]) -> None:
     if _INDEX in sizes:
         parts = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
     else:
         parts = ["model.safetensors"]
-    if missing := set(parts) - sizes.keys():
+    if missing := {*parts, "tokenizer.json"} - sizes.keys():
         raise CodetuneError(f"{source}/{min(missing)} is missing. Get it again.")
+    for path in sizes:
+        if path.endswith(".safetensors") and _stated_size(source, path) != sizes[path]:
+            raise CodetuneError(f"{source}/{path} is cut short or damaged. Get it again.")
+
+
+def _stated_size(source: ShardFolder, path: str) -> int | None:
+    """A safetensors file opens with the length of a JSON header, which says where each tensor ends."""
+    head = next(source.blocks(path, _LONGEST_HEADER), b"")
+    end = 8 + int.from_bytes(head[:8], "little")
+    try:
+        tensors = json.loads(head[8:end])
+        return end + max(
+            int(own["data_offsets"][1]) for name, own in tensors.items() if name != "__metadata__"
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def _fetch(source: ShardFolder, paths: list[str], folder: Path, on_progress: OnProgress) -> None:
@@ -115,6 +148,10 @@ def _fetch(source: ShardFolder, paths: list[str], folder: Path, on_progress: OnP
 
 def _sizes(place: ShardFolder) -> dict[str, int]:
     """Of the files that have a name of a model's."""
+    return {path: size for path, size in sorted(_listing(place).items()) if _OF_A_MODEL.fullmatch(path)}
+
+
+def _listing(place: ShardFolder) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for folder in ("", "adapter"):
         if place.folder:
@@ -133,4 +170,4 @@ def _sizes(place: ShardFolder) -> dict[str, int]:
                     if entry["type"] == "file"
                 ]
         sizes |= {posixpath.join(folder, name): size for name, size in found}
-    return {path: size for path, size in sorted(sizes.items()) if _OF_A_MODEL.fullmatch(path)}
+    return sizes

@@ -13,6 +13,10 @@ _SPY = """
 The model reads and writes SPy, a form of Python in fewer tokens, which the runtimes below pass on as it is. So put
 `codetune serve --model . --backend http://127.0.0.1:8080` between llama.cpp or vLLM and your editor.
 """
+_IDIOMS = """
+This model's idioms may keep the converter from recognising its tokenizer. Then put the `chkhsh` that it prints in the
+place of the base model's, in its `get_vocab_base_pre`.
+"""
 _USAGE = """\
 ## Use
 
@@ -29,7 +33,7 @@ llama.cpp, with the converter of its own source tree:
 python llama.cpp/convert_hf_to_gguf.py . --outfile model.gguf
 llama-server --model model.gguf --port 8080{stop}
 ```
-
+{idioms}
 vLLM:
 
 ```sh
@@ -68,12 +72,13 @@ api_key = ""\
 """
 
 
-def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool) -> str:
+def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool, has_idioms: bool) -> str:
     """llama.cpp stops at EOS, and can be told of one more token."""
     name = tokenizer.config.get("eot_token" if traits.chat else "eof_token")
     stop = None if name == tokenizer.config.get("eos_token") else tokenizer.ids.get(name or "")
     return _USAGE.format(
         spy=_SPY * traits.spy,
+        idioms=_IDIOMS * has_idioms,
         stop="" if stop is None else f" --override-kv tokenizer.ggml.eot_token_id=int:{stop}",
         ollama=", once `model.gguf` is there" * needs_gguf,
         roles="chat" if traits.chat else "autocomplete",

@@ -1,5 +1,6 @@
 """Turns a checkpoint into final/: a plain Hugging Face model folder."""
 
+import filecmp
 import json
 import logging
 import shutil
@@ -31,6 +32,10 @@ from codetune.train.plan import TrainPlan
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
+_AFTER_A_MIDDLE = (
+    "<|fim_pad|>",
+    "<|file_sep|>",
+)  # Qwen2.5-Coder writes them, and runtimes show them as text.
 _PROBE = 'def f(x1):\n\n    if x1.y  == 2024:\n\t\treturn ("It\'S e\u0301", -10)\n'
 
 
@@ -56,12 +61,31 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     _check_tokenizer(folder, plan.inputs)
     traits, gguf = _traits(plan), needs_gguf(folder, tokenizer)
     write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, gguf))
-    usage = usage_of(tokenizer, traits, gguf)
+    has_idioms = any(own.manifest.settings.get("idioms") for own in plan.inputs.folders)
+    usage = usage_of(tokenizer, traits, gguf, has_idioms)
     write_text(folder / "README.md", model_card(plan, run, evaluation, _earlier_shards(plan), usage))
     follow_umask(folder)
     if final.exists():
+        _keep_users_files(final, folder)
         shutil.rmtree(final.rename(final.with_name(f"{FINAL}-old{PARTIAL}")))
     return folder.rename(final)
+
+
+def _keep_users_files(old: Path, new: Path) -> None:
+    """Such as a licence. A GGUF stays only with the weights that it was made from."""
+    is_same = all(
+        (old / file.name).is_file() and filecmp.cmp(old / file.name, file, shallow=False)
+        for file in new.glob("*.safetensors")
+        if any(old.glob("*.gguf"))
+    )
+    for path in old.iterdir():
+        if path.suffix == ".gguf" and not is_same:
+            log.warning("%s was made from earlier weights, and is removed. Convert final/ again.", path)
+        elif not ((new / path.name).exists() or path.match("model*.safetensors*")):
+            if path.is_dir() and not path.is_symlink():
+                shutil.copytree(path, new / path.name, symlinks=True)
+            else:
+                shutil.copy2(path, new / path.name, follow_symlinks=False)
 
 
 def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan) -> None:
@@ -166,6 +190,7 @@ def _check_tokenizer(folder: Path, inputs: Inputs) -> None:
 def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
     tokenizers = [_exported_tokenizer(inputs), *(folder.tokenizer for folder in inputs.folders)]
     stops = [stop for tokenizer in tokenizers for stop in tokenizer.stops]
+    stops += [number for name in _AFTER_A_MIDDLE if (number := tokenizers[0].ids.get(name))]
     config = read_json(folder / "generation_config.json")
     stops = list(dict.fromkeys([*stops, *stops_in(config)]))
     config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "use_cache": True}
