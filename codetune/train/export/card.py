@@ -15,7 +15,8 @@ The model reads and writes SPy, a form of Python in fewer tokens, which the runt
 """
 _IDIOMS = """
 This model's idioms may keep the converter from recognising its tokenizer. Then put the `chkhsh` that it prints in the
-place of the base model's, in its `get_vocab_base_pre`.
+place of the base model's, in its `get_vocab_base_pre`. llama.cpp may cut overlapping idioms otherwise than training
+did, which `codetune serve --backend` avoids.
 """
 _USAGE = """\
 ## Use
