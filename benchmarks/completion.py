@@ -62,11 +62,7 @@ def main(folder, tokens=50_000, count=200):
         print(f"{name}: {result.tokens:,} tokens", flush=True)
         models[name] = str(result.final)
     gaps, first = read_gaps(str(shards), count, 0, ignore_progress), None
-    ways = [
-        ("Base", BASE, False),
-        ("--repo-context", models["--repo-context"], False),
-        *((*way, True) for way in reversed(models.items())),
-    ]
+    ways = [("Base", BASE, False), *((*own, suffix) for suffix in (False, True) for own in models.items())]
     for name, model, with_suffix in ways:
         completer = Completer(Generator(find_model(model), False), Sampling(max_new_tokens=48), with_suffix)
         marks = marks_of(list(completer.answers(gaps, 4)), [gap.middle for gap in gaps])

@@ -48,7 +48,7 @@ _COLUMNS = [
     "split",
 ]
 _COPIES = ("duplicate", "near_duplicate")
-_SIGNED_AT_ONCE = 500
+_SIGNED_AT_ONCE, _SORTED_AT_ONCE = 500, 1 << 16
 
 
 class _Signed(NamedTuple):
@@ -60,12 +60,9 @@ def index_previous(
     folders: Folders, settings: CorpusSettings, sources: list[str], workers: Workers, on_progress: OnProgress
 ) -> Known:
     """`sources` are the names of this run's."""
-    keys, sides, names, owners = np.empty(0, np.uint64), array.array("B"), array.array("Q"), array.array("I")
+    # These grow in place, where a list of arrays would be held twice.
+    keys, sides, names, owners = array.array("Q"), array.array("B"), array.array("Q"), array.array("I")
     for place, manifest in folders:
-        # It grows in place, where a list of arrays would be held twice.
-        found = array.array("Q", [])
-        found.frombytes(keys.data.cast("B"))
-        del keys
         for row, is_held_out in _sided_rows(place, manifest, on_progress):
             own = file_keys(row.repo, row.path, _place_of(row, sources))
             if settings.dedup == "near" and row.split:
@@ -78,20 +75,28 @@ def index_previous(
                 row.dropped not in _COPIES or row.duplicate_of is not None
             ):  # Else `remove` took the stored copy.
                 own.append(text_key(row.content_hash))
-            found.extend([key | is_held_out for key in own])
-        keys = np.frombuffer(found, np.uint64)
-        keys.sort()
-        keys = keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
-        del found
+            keys.extend([key | is_held_out for key in own])
+        del keys[_sort_distinct(np.frombuffer(keys, np.uint64)) :]
     signed = _sign(folders if settings.dedup == "near" else [], False, workers, on_progress)
     order = np.argsort(np.asarray(names), kind="stable")
     return Known(
-        keys,
+        np.frombuffer(keys, np.uint64),
         NearSet.of(signed.signatures),
         np.asarray(sides),
         np.asarray(names)[order],
         np.asarray(owners)[order],
     )
+
+
+def _sort_distinct(keys: Array) -> int:
+    """Moves the distinct keys to the front, without a copy of them all, and returns their number."""
+    keys.sort()
+    size = min(len(keys), 1)
+    for start in range(1, len(keys), _SORTED_AT_ONCE):
+        part = keys[start : start + _SORTED_AT_ONCE]
+        new = part[part != np.append(keys[size - 1], part[:-1])]
+        keys[size : (size := size + len(new))] = new
+    return size
 
 
 def index_held_out(names: list[str], workers: Workers, on_progress: OnProgress) -> tuple[HeldOut, list[str]]:
