@@ -14,7 +14,7 @@ from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import MANIFEST, SPLITS
 from codetune.shards.reader import SplitReader
 from codetune.shards.verify import check_file, check_shard, checked_tokenizer
-from codetune.spy import decode_leniently
+from codetune.spy.words import words_of
 
 Piece = tuple[Array, Array | None]  # Ids, and the mask of those that count.
 Record = dict[str, Any]  # A row of the ledger.
@@ -82,7 +82,7 @@ class StoredDocuments:
         if self.manifest.kind == "conversations":
             return self._conversation([ids for ids, _ in self.pieces(record)])
         text = self.text(record)
-        return decode_leniently(text).python if "spy" in record["changes"] else text
+        return words_of(text) if "spy" in record["changes"] else text
 
     @functools.cached_property
     def _conversation(self) -> StoredConversation:

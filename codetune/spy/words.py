@@ -1,0 +1,26 @@
+"""The words of a SPy text's Python, for near dedup. Several times as fast as decoding it."""
+
+import re
+
+from codetune.spy.decoder import decode_leniently
+from codetune.spy.grammar import STATEMENTS, WORDS
+from codetune.spy.literals import lift, restore
+
+_SHORT = 2000
+_PLACEHOLDER = re.compile(r"(<[a-z_]+>)")
+_SPELLED = {name: f" {text} " for name, text in (STATEMENTS | WORDS).items()}
+# A space inside a target's brackets is a comma. Three levels of them lose the `in`.
+_BEFORE_IN = re.compile(r"<for(?:_stmt)?>(?:[^ (\[<]|\((?:[^()<]|\([^()<]*+\))*+\)|\[[^\]<]*+\])*+ ")
+_BEFORE_IMPORT = re.compile(r"<import_from_stmt>(?:[^ <]|<ellipsis>)*+ ")
+
+
+def words_of(spy: str) -> str:
+    """In their order, with any signs between them. A short text is decoded, since its signs may be all it has."""
+    if len(spy) < _SHORT:
+        return decode_leniently(spy).python
+    lifted = lift(spy)
+    parts = _PLACEHOLDER.split(
+        _BEFORE_IMPORT.sub(r"\g<0>import ", _BEFORE_IN.sub(r"\g<0>in ", lifted.skeleton))
+    )
+    parts[1::2] = [_SPELLED.get(name, " ") for name in parts[1::2]]
+    return restore("".join(parts), lifted.literals)
