@@ -358,7 +358,7 @@ def test_the_rendered_messages_grow_only_with_the_turns(prepare, monkeypatch, wi
 
     honest, sizes = masking.render, []
     monkeypatch.setattr(
-        masking, "render", lambda t, c, **k: sizes.append(len(c.messages)) or honest(t, c, **k)
+        masking, "render", lambda t, m, *a, **k: sizes.append(len(m)) or honest(t, m, *a, **k)
     )
     assert rendered(400) < 10 * rendered(40)
 
