@@ -17,10 +17,11 @@ from codetune.preprocess.phases import ledger
 from tests import tiny
 from tests.conftest import run_process
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [tiny.program(number) for number in range(60)]
 
 
-@pytest.mark.slow
 def test_seeded_kills_failed_writes_and_damage_change_no_byte():
     harness, root = (sys.executable, "-m", "tests.faults"), {"PYTHONPATH": str(Path(__file__).parents[1])}
     assert sum(json.loads(run_process(20, command=harness, env=root).ok().out).values()) == 20

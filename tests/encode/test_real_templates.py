@@ -17,6 +17,8 @@ from codetune.models.tokenizer import load_tokenizer
 from codetune.preprocess.sources.chat_layouts.record import read_conversation
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training"))
 CONTROL = re.compile(

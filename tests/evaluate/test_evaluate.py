@@ -65,6 +65,7 @@ def test_plain_and_spy_models_compare_on_one_folder_as_training_judged_them(
 
 
 @pytest.mark.parametrize("spy", [True, False])
+@pytest.mark.slow
 def test_answers_end_with_their_function_and_run_only_when_allowed(
     evaluate, codetune, make_shards, learn, spy
 ):

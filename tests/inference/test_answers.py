@@ -4,6 +4,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.train.conftest import Run, summed_loss
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [
     {"prompt": "Add.", "completion": "return a + b"},
     {"prompt": "Count the items.", "completion": "total(items)"},

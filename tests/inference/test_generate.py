@@ -23,6 +23,7 @@ def tuned(request, make_shards, learn):
 @pytest.mark.parametrize(
     "prompt", [SIGNATURE, SIGNATURE + "    ", SIGNATURE.rstrip(), "def to", SIGNATURE + "    if size >="]
 )
+@pytest.mark.slow
 def test_the_rest_follows_wherever_the_prompt_ends(codetune, tuned, prompt):
     outcome = codetune("generate", "--model", tuned, "--prompt", prompt).ok()
     assert outcome.out == PROGRAM

@@ -15,6 +15,8 @@ from tests import tiny
 from tests.conftest import COMMAND
 from tests.train.conftest import BASE, Run
 
+pytestmark = pytest.mark.slow
+
 KEEP = ("--epochs", 3, "--save-every", 4, "--keep-checkpoints", 99)
 
 
@@ -106,7 +108,6 @@ def start_and_wait_for_a_step(shards, *flags):
     return process
 
 
-@pytest.mark.slow
 def test_kill_9_at_random_moments_changes_nothing(train, shards):
     chance = random.Random(0)
     for _ in range(3):
@@ -118,7 +119,6 @@ def test_kill_9_at_random_moments_changes_nothing(train, shards):
     train(*LONG, "--resume").assert_like(train(*LONG, out="whole"), tolerance=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_sigterm_saves_a_checkpoint_first(train, shards, devices):
     process = start_and_wait_for_a_step(shards, "--max-steps", 60, "--devices", devices)
@@ -129,7 +129,6 @@ def test_sigterm_saves_a_checkpoint_first(train, shards, devices):
     train("--max-steps", 60, "--resume").assert_like(train("--max-steps", 60, out="whole"), tolerance=1e-3)
 
 
-@pytest.mark.slow
 def test_ranks_end_when_the_command_is_killed(shards):
     process = start_and_wait_for_a_step(shards, "--max-steps", "1M", "--devices", 2)
     process.kill()
@@ -154,7 +153,6 @@ def test_adapters_do_not_resume_on_other_weights_or_arguments(train, attempt_tra
     attempt_training(*flags, "--max-steps", 2, "--resume").refused("other weights")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "presses"), [(1, 1), (2, 1), (1, 2)])
 def test_ctrl_c_saves_a_checkpoint_unless_it_is_repeated(shards, devices, presses):
     usual = signal.signal(

@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from tests import tiny
 from tests.train.conftest import Run, load, summed_loss
 
+pytestmark = pytest.mark.slow
+
 NF4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
 LORA = ("--lora-rank", 4, "--learning-rate", 1e-2, "--max-steps", 4, "--save-every", 2)
 QLORA = (*LORA, "--quantize", "4bit")
@@ -53,14 +55,12 @@ def test_qlora_trains_on_rounded_weights_and_merges_into_the_exact_ones(train, b
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2])
 def test_qlora_on_two_ranks_is_the_same(train, other_model, stage):
     flags = ("--model", other_model(hidden_size=64), *QLORA)
     train(*flags, "--devices", 2, "--zero", stage).assert_like(train(*flags, out="one"), tolerance=1e-3)
 
 
-@pytest.mark.slow
 def test_lora_in_half_precision_loads_in_parts_under_zero_3(train):
     flags = (*LORA, "--precision", "bf16", "--devices", 2)
     assert train(*flags, "--zero", 3).series("loss") == pytest.approx(

@@ -16,6 +16,8 @@ from tests import tiny
 from tests.encode.conftest import CASES
 from tests.train.conftest import FROZEN, Run, load, summed_loss
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [tiny.program(number) for number in range(8)]
 
 

@@ -8,6 +8,8 @@ from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
 from tests.train.conftest import FROZEN, load, summed_loss
 
+pytestmark = pytest.mark.slow
+
 
 def first_new_id(shards):
     return shards.tokenizer.token_to_id(next(iter(PLACEHOLDERS)))
@@ -34,7 +36,6 @@ def test_new_rows_start_from_their_text_and_old_rows_stay(train, other_model, ti
     assert_grown(source, train("--model", source, *FROZEN).final)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("tied", "rows"), [(True, 600), (False, 410)])
 def test_new_rows_under_zero_3(train, other_model, tied, rows):
     source = other_model(tie_word_embeddings=tied, vocab_size=rows)
@@ -83,7 +84,6 @@ def test_the_default_rate_follows_the_size_of_the_old_rows(train, other_model, s
         assert moved[: first_new_id(shards)].max() == pytest.approx(0 if flags else 0.001, rel=0.01)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -17,6 +17,8 @@ from tests import tiny
 from tests.conftest import run_process
 from tests.train.conftest import BASE, Run
 
+pytestmark = pytest.mark.slow
+
 STEPS = ("--max-steps", 3, "--global-batch", 12, "--no-compile")
 
 
@@ -69,7 +71,6 @@ def test_flags_are_obeyed(attempt_training, card, flags):
     assert "as 2 x 6" in attempt_training(*STEPS, *flags).ok().err
 
 
-@pytest.mark.slow
 def test_deepspeed_follows_the_batch_that_was_found(train, shards):
     script = (
         "from codetune.train.distributed import gpus; from codetune.train.step import fitting; import os;"

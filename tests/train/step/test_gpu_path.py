@@ -18,6 +18,8 @@ from tests import tiny
 from tests.train.conftest import Run
 from tests.train.step.flash import Flash
 
+pytestmark = pytest.mark.slow
+
 H100 = gpus.Card("NVIDIA H100 80GB HBM3", (9, 0))
 STEPS = ("--max-steps", 3)
 
@@ -245,7 +247,6 @@ def graphs(monkeypatch):
     return lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.slow
 def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
     h100, long_run, graphs, codetune, shards, monkeypatch
 ):
@@ -262,7 +263,6 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
         assert Run("checkpoints").series(name) == pytest.approx(Run("exact").series(name), rel=0.02)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes", "flags"),
     [
@@ -293,7 +293,6 @@ def test_filled_and_compiled_steps_equal_eager_ones(
     assert graphs() == 4
 
 
-@pytest.mark.slow
 def test_rows_far_from_full_compile_only_when_asked_and_are_not_filled(
     traced_only, exact, long_run, beside_dense, attempt_training, make_shards
 ):
@@ -353,7 +352,6 @@ def test_a_compiler_that_fails_or_errs_leaves_an_eager_run(h100, long_run, besid
     assert "Warning: The compiled model is passed over" in beside_dense()
 
 
-@pytest.mark.slow
 def test_the_probe_recomputes_as_the_run_will_also_with_dropout(traced_only, attempt_training, monkeypatch):
     honest, saved = torch.autograd.grad, []
 
