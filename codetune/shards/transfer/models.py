@@ -54,7 +54,9 @@ def find_run(place: ShardFolder) -> ShardFolder | None:
             f"{place} is a checkpoint. Finish the run with `train --resume`, and copy the run."
         )
     for own in (place, ShardFolder(f"{place.name.rstrip('/')}/{FINAL}")):
-        if _CONFIG in (sizes := _sizes(own)) and any(path.endswith(".safetensors") for path in sizes):
+        if _CONFIG in (sizes := _of_a_model(_listing(own))) and any(
+            path.endswith(".safetensors") for path in sizes
+        ):
             return own
     return None
 
@@ -72,7 +74,7 @@ def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: 
     uploader = None if target.folder else Uploader(target, MODEL)
     if uploader:
         uploader.prepare()
-    present, right = _sizes(target), set()
+    present, right = _of_a_model(_listing(target)), set()
     for done, path in enumerate(present):
         on_progress(Progress("Comparing", done, len(present), "files"))
         if present[path] == sizes.get(path) and target.sha256(path) == source.sha256(path):
@@ -108,8 +110,11 @@ def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: 
 def _files_to_copy(source: ShardFolder) -> dict[str, int]:
     """A script is part of a model only if its config names code."""
     has_code = b'"auto_map"' in b"".join(source.blocks(_CONFIG))
-    sizes = {path: size for path, size in _sizes(source).items() if has_code or not path.endswith(".py")}
-    if others := sorted(path for path in _listing(source).keys() - sizes.keys() if not path.startswith(".")):
+    listing = _listing(source)
+    sizes = {
+        path: size for path, size in _of_a_model(listing).items() if has_code or not path.endswith(".py")
+    }
+    if others := sorted(path for path in listing.keys() - sizes.keys() if not path.startswith(".")):
         log.warning("These are no part of the model, and are not copied: %s.", ", ".join(others))
     return sizes
 
@@ -146,9 +151,8 @@ def _fetch(source: ShardFolder, paths: list[str], folder: Path, on_progress: OnP
             file.writelines(source.blocks(path))
 
 
-def _sizes(place: ShardFolder) -> dict[str, int]:
-    """Of the files that have a name of a model's."""
-    return {path: size for path, size in sorted(_listing(place).items()) if _OF_A_MODEL.fullmatch(path)}
+def _of_a_model(sizes: dict[str, int]) -> dict[str, int]:
+    return {path: size for path, size in sorted(sizes.items()) if _OF_A_MODEL.fullmatch(path)}
 
 
 def _listing(place: ShardFolder) -> dict[str, int]:

@@ -32,10 +32,8 @@ from codetune.train.plan import TrainPlan
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
-_AFTER_A_MIDDLE = (
-    "<|fim_pad|>",
-    "<|file_sep|>",
-)  # Qwen2.5-Coder writes them, and runtimes show them as text.
+# Qwen2.5-Coder writes these, and runtimes show them as text.
+_AFTER_A_MIDDLE = ("<|fim_pad|>", "<|file_sep|>")
 _PROBE = 'def f(x1):\n\n    if x1.y  == 2024:\n\t\treturn ("It\'S e\u0301", -10)\n'
 
 
@@ -73,13 +71,12 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
 
 def _keep_users_files(old: Path, new: Path) -> None:
     """Such as a licence. A GGUF stays only with the weights that it was made from."""
-    is_same = all(
+    is_gguf_stale = any(old.glob("*.gguf")) and not all(
         (old / file.name).is_file() and filecmp.cmp(old / file.name, file, shallow=False)
         for file in new.glob("*.safetensors")
-        if any(old.glob("*.gguf"))
     )
     for path in old.iterdir():
-        if path.suffix == ".gguf" and not is_same:
+        if path.suffix == ".gguf" and is_gguf_stale:
             log.warning("%s was made from earlier weights, and is removed. Convert final/ again.", path)
         elif not ((new / path.name).exists() or path.match("model*.safetensors*")):
             if path.is_dir() and not path.is_symlink():
