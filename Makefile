@@ -16,10 +16,10 @@ install: .venv/installed
 # Tunes the model on codetune's own code, which it cannot have seen, and scores it on files that were held out.
 demo: install
 	$(BIN)/codetune preprocess --dataset codetune/ --language python --out demo/shards --overwrite \
-		--no-spy --repo-context --hold-out-by file --validation-size 6 --seq-length 512
+		--validation-size 6 --seq-length 512
 	$(BIN)/codetune train --shards demo/shards --out demo/run --overwrite \
 		--max-steps 50 --global-batch 1 --learning-rate 2e-4
-	$(BIN)/codetune evaluate --model $(BASE) --model demo/run --dataset demo/shards
+	$(BIN)/codetune evaluate --model demo/run
 	$(BIN)/codetune generate --model $(BASE) $(DEMO_PROMPT)
 	$(BIN)/codetune generate --model demo/run $(DEMO_PROMPT)
 	$(BIN)/codetune spy stats codetune/

@@ -78,6 +78,8 @@ def compare(name, ways, steps):
     rows = TOKENS_IN_A_STEP // length // (8 if lora_rank else 1) if GPU else batches[0]
     settings = {
         "spy": False,
+        "repo_context": False,
+        "fim_rate": 0,
         "validation_fraction": 0,
         "include": "*.py",
         "max_tokens": 2 * steps * rows * length,

@@ -19,7 +19,7 @@ from codetune.shards import inspect_folder
 from codetune.units import parse_count
 
 WORK = corpus.WORK / "learning"
-FORMS = {"plain": ["--no-spy"], "spy": [], "idioms": ["--idioms", 2048]}
+FORMS = {"plain": ["--no-spy"], "spy": ["--spy"], "idioms": ["--spy", "--idioms", 2048]}
 NAMES = {"plain": "Plain Python", "spy": "SPy", "idioms": "SPy with idioms"}
 TITLES = {"tuned": "SmolLM2-135M, fine-tuned", "scratch": "A small model, from scratch"}
 ROW, ROWS_A_STEP, UNSEEN_FILES = 512, 2, 24

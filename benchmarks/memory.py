@@ -25,9 +25,12 @@ from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.shards.reader import SplitReader
 from codetune.train import TrainSettings, train
 from codetune.train.data.batches import make_batch
+from codetune.train.data.inputs import open_inputs
 from codetune.train.data.order import Order
-from codetune.train.model.advice import fits
+from codetune.train.distributed.hardware import find_hardware
+from codetune.train.model.advice import fits, judge
 from codetune.train.model.memory import ModelShape, Setup
+from codetune.train.resolve import resolve
 from codetune.train.trainer import ShardTrainer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
@@ -122,6 +125,7 @@ def shards_in(folder, length, **more):
         "model": TOKENIZER,
         "seq_length": length,
         "packing": "concat",
+        "repo_context": False,
         "validation_fraction": 0.0,
     } | more
     return preprocess(PreprocessSettings(dataset=str(source), out=folder / "shards", **settings))
@@ -147,7 +151,7 @@ def measure(folder, precision="auto", *only):
                 out=folder / f"{name} {mode}",
                 **{"max_steps": 2, "batch_size": 1, "global_batch": 2, "precision": precision} | flags,
             )
-            estimate = train(TrainSettings(**_given(settings), dry_run=True)).memory_per_device
+            estimate = tensor_estimate(settings)
             peak = measured_peak(settings)
             print(
                 f"| {name} | {mode} | {estimate / 1e6:,.0f} | {peak / 1e6:,.0f} | {estimate / peak - 1:+.0%} |",
@@ -155,8 +159,9 @@ def measure(folder, precision="auto", *only):
             )
 
 
-def _given(settings):
-    return {name: value for name, value in vars(settings).items() if settings.was_given(name)}
+def tensor_estimate(settings):
+    inputs, hardware = open_inputs(settings), find_hardware(settings, None, None)
+    return judge(resolve(settings, inputs, hardware, None)).memory
 
 
 def qlora(folder):

@@ -79,18 +79,18 @@ def _bare_steps(paths, model, steps):
 
     from codetune.encode.text import TextEncoder
     from codetune.models.files import find_model
-    from codetune.preprocess import PreprocessSettings
     from codetune.preprocess.curation import filters, secrets
     from codetune.preprocess.document import Document
     from codetune.preprocess.phases import bin_packing
-    from codetune.preprocess.vocabulary import prepare_vocabulary
+    from codetune.preprocess.recipe import Curation, Encoding
+    from codetune.preprocess.vocabulary import read_vocabulary, vocabulary_from
     from codetune.spy import encode
 
-    settings = PreprocessSettings(dataset=".", out=OUT, spy="SPy" in steps)
-    encoder, seconds = (
-        TextEncoder(prepare_vocabulary(settings, find_model(model)).tokenizer, fast=True),
-        Counter(),
-    )
+    vocabulary = read_vocabulary(find_model(model), model)
+    vocabulary = vocabulary_from(vocabulary, Encoding(spy="SPy" in steps), model, "code")
+    encoder = TextEncoder(vocabulary.tokenizer, fast=True)
+    settings = Curation()
+    seconds = Counter()
 
     def timed(step, work, otherwise=None):
         started = time.monotonic()
@@ -109,7 +109,7 @@ def _bare_steps(paths, model, steps):
             lambda: [text for batch in [next(batches, None)] if batch for text in batch[0].to_pylist()],
         ):
             timed("hash", lambda: [hashlib.sha256(text.encode()).digest() for text in texts])
-            timed("filters", lambda: [filters.low_quality(text, settings) for text in texts])
+            timed("filters", lambda: [filters.low_quality(text, settings, is_code=True) for text in texts])
             timed("secrets", lambda: secrets.handle([Document("", text) for text in texts], "redact"))
             texts = timed("SPy", lambda: list(map(encode, texts)), texts)
             ids = timed("tokenize", lambda: encoder.encode(texts, sampled=False))

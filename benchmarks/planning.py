@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from codetune.files import sha256_of
-from codetune.preprocess import PreprocessSettings
 from codetune.preprocess.dedup.minhash import SIGNATURE
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.plan import TRAIN, Planner
 from codetune.preprocess.previous.indexing import index_previous
+from codetune.preprocess.recipe import Recipe
 from codetune.progress import ignore_progress
 from codetune.shards.folder import ShardFolder
 from codetune.shards.ledger import LEDGER, ledger_path, write_ledger
@@ -39,7 +39,14 @@ def records(chance, dedup):
         signatures = np.frombuffer(chance.bytes(UNIT * SIGNATURE.itemsize), SIGNATURE).copy()
         signatures[2::20] = signatures[3::20]
         columns["signature"] = [signature.tobytes() for signature in signatures]
-    return pa.table(columns | {"sampled": np.ones(UNIT, bool), "dropped": pa.nulls(UNIT, pa.string())})
+    return pa.table(
+        columns
+        | {
+            "sampled": np.ones(UNIT, bool),
+            "is_code": np.ones(UNIT, bool),
+            "dropped": pa.nulls(UNIT, pa.string()),
+        }
+    )
 
 
 def peak():
@@ -67,7 +74,7 @@ def write_folder(folder, count, part=20_000):
 
 def previous(count="13000000"):
     with tempfile.TemporaryDirectory() as temporary:
-        folder, settings = write_folder(Path(temporary), int(count)), PreprocessSettings(dataset=".", out=".")
+        folder, settings = write_folder(Path(temporary), int(count)), Recipe.of({})
         before, started = peak(), time.monotonic()
         known = index_previous([folder], settings, ["src"], Workers(None, lambda: 1), ignore_progress)
     seconds, each = time.monotonic() - started, (peak() - before) / int(count)
@@ -77,7 +84,7 @@ def previous(count="13000000"):
 
 
 def main(dedup, count="13000000"):
-    chance, settings = np.random.default_rng(0), PreprocessSettings(dataset=".", out=".", dedup=dedup)
+    chance, settings = np.random.default_rng(0), Recipe.of({"dedup": dedup, "validation_files": 10})
     planner, seconds = Planner(settings), 0.0
     records(chance, dedup)
     before = peak()
@@ -86,7 +93,7 @@ def main(dedup, count="13000000"):
         planner.add(unit, held_out=False)
         seconds += time.monotonic() - started
     started = time.monotonic()
-    shards = len(list(planner.finish().windows(TRAIN, settings.shard_size)))
+    shards = len(list(planner.finish().windows(TRAIN, settings.packing.shard_size)))
     seconds, each = seconds + time.monotonic() - started, (peak() - before) / int(count)
     print(
         f"{dedup}: {int(count):,} records in {shards:,} shards, {seconds:.0f} s, {each:.0f} bytes each at the peak"

@@ -31,7 +31,7 @@ def speed():
     source = corpus.parquet(copies=10)
     baseline = peer("datatrove", source)
     show("datatrove, only tokenizing", baseline, baseline)
-    for name, flags, steps in (("--no-spy", ["--no-spy"], STEPS), ("with SPy", [], STEPS + "+SPy")):
+    for name, flags, steps in (("--no-spy", ["--no-spy"], STEPS), ("with SPy", ["--spy"], STEPS + "+SPy")):
         whole = show(f"codetune {name}", codetune(source, *flags), baseline)
         bare = peer("bare", source, steps)
         excess = f"the whole takes {whole.seconds / bare.seconds - 1:.0%} longer"

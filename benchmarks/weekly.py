@@ -28,7 +28,7 @@ def weeks():
 def main():
     first, second = weeks()
     command, earlier = ("codetune", "preprocess", "--out", OUT, "--workers", 2), corpus.WORK / "earlier"
-    full = run(*command, "--dataset", first)
+    full = run(*command, "--dataset", first, "--spy")
     shutil.rmtree(earlier, ignore_errors=True)
     OUT.rename(earlier)
     print(f"A full run: {full.seconds:.1f} s")

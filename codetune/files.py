@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from codetune.errors import CodetuneError
 
 PARTIAL = ".partial"
+GITIGNORE = ".gitignore"
+IGNORE_ALL = "# Written by codetune.\n*\n"
 
 
 @contextmanager
@@ -56,6 +59,15 @@ def locked(folder: Path, lock: str) -> Iterator[None]:
         ) from None
     with held:
         yield
+
+
+def ignore_in_git(folder: Path, our_names: re.Pattern[str]) -> None:
+    """Keep a folder out of git and out of later sources, unless it also holds files of the user's."""
+    ignore_file = folder / GITIGNORE
+    if ignore_file.is_symlink() or (ignore_file.exists() and ignore_file.stat().st_size):
+        return
+    if all(entry == ignore_file or our_names.fullmatch(entry.name) for entry in folder.iterdir()):
+        ignore_file.write_text(IGNORE_ALL)
 
 
 def read_json(path: Path) -> dict[str, Any]:

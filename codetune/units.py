@@ -27,6 +27,15 @@ def parse_size(text: str) -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (" KMGT".index(found[2] or "G")))
 
 
+def count_text(count: float) -> str:
+    """Return a count in two figures, such as 31k, 500M or 25B."""
+    count = float(f"{count:.2g}")
+    for letter, multiple in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
+        if count >= multiple:
+            return f"{count / multiple:g}{letter}"
+    return f"{count:g}"
+
+
 def size_text(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 999.5:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 # No test may leave this machine. Those that need a Hub get a stand-in on loopback.
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
 
 import pytest
 
@@ -125,7 +126,7 @@ def make_shards(tmp_path_factory, model):
 @pytest.fixture(scope="session")
 def shards(make_shards):
     """SPy in rows of 64 tokens. Shared, so a test that changes it must copy it first."""
-    return make_shards([tiny.program(number) for number in range(12)])
+    return make_shards([tiny.program(number) for number in range(12)], spy=True)
 
 
 @pytest.fixture(scope="session")

@@ -128,10 +128,10 @@ def check_output(line, out):
         assert out.startswith(value("--prompt")) == value("--prompt").startswith("def ")
         assert value("--suffix", "\n") in out
     elif command == "evaluate" and value("--benchmark") == "completion":
-        assert re.search(r"both sides, other files +\d+\.\d% [+-]\d", out)
+        assert re.search(r"left side, other files +\d+\.\d% [+-]\d", out)
     elif command == "evaluate":
         assert re.search(
-            r"Bits per byte.*\n.* \d\.\d{4} " if value("--dataset") else r"pass@1.*\n.* 0\.0% ", out
+            r"Bits per byte.*\n.* \d\.\d{4} " if not value("--benchmark") else r"pass@1.*\n.* 0\.0% ", out
         )
     elif command == "remove":
         assert {row["repo"] for row in tiny.Folder(value("--out")).ledger} == {"a/b"}
@@ -151,7 +151,7 @@ def check_output(line, out):
     "page", [page for page in PAGES if commands(page) and page not in ("migrating.md", "editors.md")]
 )
 def test_the_commands_of_a_page_do_what_it_says(shell, page):
-    for number in range(12 * (page == "README.md")):  # It holds out ten.
+    for number in range(12):
         Path(f"src/m{number}.py").write_text(tiny.program(200 + number))
     for line in commands(page):
         check_output(line, shell(line).out)

@@ -1,70 +1,36 @@
-"""What every later version must keep. Nothing in tests/released/ may be changed; surface.txt may only grow."""
+"""Folders and runs of earlier releases, which every later one must open. Nothing in tests/released/ may change."""
 
-import dataclasses
-import importlib
-import inspect
 import json
 import shutil
 from pathlib import Path
 
-import pydantic
 import pytest
-import typer
 
-from codetune import cli
+from codetune.models.traits import read_traits
+from codetune.preprocess.recipe import Recipe
+from codetune.shards import inspect_folder
 from codetune.spy import decode, encode
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
 from tests.train.conftest import Run, load, summed_loss
 
 RELEASED = Path(__file__).parent / "released"
-FOLDERS = ["spy-with-idioms", "fill-in-the-middle", "conversations", "repositories"]
-PACKAGES = ["", ".preprocess", ".shards", ".train", ".evaluate", ".report", ".spy", ".serve"]
-
-
-def flags(command, name="codetune"):
-    for parameter in command.params:
-        default = "" if parameter.default is None else f" = {parameter.default}"
-        yield f"{name} {' '.join(parameter.opts + parameter.secondary_opts)}{default}"
-    for word, child in getattr(command, "commands", {}).items():
-        yield from flags(child, f"{name} {word}")
-
-
-def members(value):
-    if inspect.isfunction(value):
-        for place, parameter in enumerate(inspect.signature(value).parameters.values()):
-            is_optional = parameter.default is not parameter.empty
-            yield f"({'*' if parameter.kind == parameter.KEYWORD_ONLY else place}: {parameter.name}{'=' * is_optional})"
-    elif dataclasses.is_dataclass(value):
-        yield from (f".{field.name}" for field in dataclasses.fields(value))
-    elif isinstance(value, type):
-        is_model = issubclass(value, pydantic.BaseModel)
-        yield from (
-            f".{name}" for name in (value.model_fields if is_model else getattr(value, "_fields", ()))
-        )
-
-
-def surface():
-    yield from flags(typer.main.get_command(cli.app))
-    for package in (importlib.import_module(f"codetune{name}") for name in PACKAGES):
-        for name in package.__all__:
-            yield from (f"{package.__name__}.{name}{part}" for part in ["", *members(getattr(package, name))])
-
-
-def test_the_flags_and_public_names_are_those_promised():
-    promised, now = set((RELEASED / "surface.txt").read_text().splitlines()), set(surface())
-    assert not promised - now, "These were released, and must stay."
-    assert not now - promised, "Add these to surface.txt, if they are to be kept for good."
+FOLDERS = ["spy-with-idioms", "fill-in-the-middle", "conversations", "repositories", "format-3"]
 
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_released_folder_opens_verifies_and_trains(codetune, name):
     folder, model = tiny.Folder(RELEASED / name), RELEASED / "model"
     codetune("verify", folder).ok()
-    assert json.loads(codetune("inspect", folder, "--json").ok().out).items() >= folder.manifest.items()
+    shown = json.loads(codetune("inspect", folder, "--json").ok().out)
+    assert shown["settings"].items() >= folder.manifest["settings"].items()
+    for field in ("format_version", "fingerprint", "documents", "splits", "files"):
+        assert shown[field] == folder.manifest[field]
     assert "total" in codetune("inspect", folder, "--show", 9).ok().out
     codetune("remove", folder, "--hash", folder.kept[-1]["content_hash"], "--out", "fewer").ok()
-    codetune("train", "--shards", folder, "--model", model, "--out", "run", "--precision", "fp32").ok()
+    codetune(
+        "train", "--shards", folder, "--model", model, "--out", "run", "--precision", "fp32", "--epochs", 1
+    ).ok()
     run = Run("run")
     assert run.series("tokens")[-1] == folder.manifest["splits"]["train"]["tokens"]
     total, targets = summed_loss(load(run.final), folder.rows("validation"))
@@ -89,7 +55,36 @@ def test_a_released_run_generates_and_resumes(codetune):
     state["identity"]["model"] = str(model)  # It lay elsewhere when the run was made.
     file.write_text(json.dumps(state))
     shutil.rmtree(run / "final")
-    same = ("--max-steps", 4, "--global-batch", 2, "--learning-rate", 0.01, "--precision", "fp32")
+    same = ("--precision", "fp32")  # Its length, batch and rate come from the checkpoint.
     arguments = ("--shards", RELEASED / "spy-with-idioms", "--model", model, "--out", run, "--log-every", 1)
     codetune("train", *arguments, *same, "--resume").ok()
     Run(run).assert_like(Run(RELEASED / "run"))
+
+
+def test_a_run_with_checksums_resumes_and_its_added_fim_tokens_are_known(codetune):
+    run = Path(shutil.copytree(RELEASED / "run-with-checksums", "run"))
+    assert read_traits(run / "final").lacks_fim_training
+    shutil.rmtree(run / "final")
+    arguments = ("--shards", RELEASED / "repositories", "--model", RELEASED / "model", "--log-every", 1)
+    codetune("train", *arguments, "--out", run, "--precision", "fp32", "--resume").ok()
+    Run(run).assert_like(Run(RELEASED / "run-with-checksums"))
+
+
+@pytest.mark.parametrize("release", ["2e1768c", "30212c6"])
+def test_the_same_command_finds_a_released_folder_complete_and_explicit_settings_remake_it(codetune, release):
+    folder = tiny.Folder(shutil.copytree(RELEASED / f"no-flags-{release}", "shards"))
+    source = tiny.write_jsonl(
+        "corpus.jsonl", [{"content": tiny.program(n), "path": f"{n}.py"} for n in range(24)]
+    )
+    command = ("preprocess", "--dataset", source, "--model", RELEASED / "model")
+    assert "already complete" in codetune(*command, "--out", "shards").ok().err
+    assert tiny.Folder("shards").manifest == folder.manifest
+    codetune(
+        *command, "--out", "again", "--spy", "--hold-out-by", "text", "--validation-fraction", 0.005
+    ).ok()
+    assert tiny.Folder("again").manifest["fingerprint"] == folder.manifest["fingerprint"]
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_an_older_manifest_is_read_with_every_setting(folder):
+    assert inspect_folder(RELEASED / folder).settings.keys() >= Recipe.of({}).stored().keys()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 from pathlib import Path
 
 import pyarrow as pa
@@ -30,6 +31,19 @@ def write_jsonl(path, records):
     records = [{"content": record} if isinstance(record, str) else record for record in records]
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
     return path
+
+
+def write_tree(files, root="."):
+    for name, content in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def git(folder, *arguments):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
+    return subprocess.check_output(["git", *author, *arguments], cwd=folder, text=True).strip()
 
 
 def byte_level(special=(EOS, "<|im_start|>", "<|im_end|>"), size=400):

@@ -13,10 +13,11 @@ import typer
 from typer.core import TyperCommand
 
 from codetune.errors import UsageError
-from codetune.options import ConflictError, Count, Interval, flag
+from codetune.options import MOST_USED, ConflictError, Count, Interval, flag, value_type
 from codetune.units import parse_count
 
 _GROUPS = (
+    MOST_USED,
     "Source",
     "Amount",
     "Validation",
@@ -111,7 +112,7 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    kind: Any = field.type
+    kind: Any = value_type(field)
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     name, details = (
         flag(field.name),
@@ -124,11 +125,11 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"
     elif typing.get_origin(kind) is Literal and len(choices := typing.get_args(kind)) > 4:
         details |= {"metavar": "<name>", "help": f"{details['help']} One of {', '.join(choices)}."}
-    elif Count in (kind, *typing.get_args(kind)):
+    elif kind is Count:
         kind, details = int | None, details | {"parser": _count, "metavar": "<count>"}
-    elif kind in (Interval, Interval | None):
+    elif kind is Interval:
         kind, details = str | None, details | {"metavar": "<steps>"}
-    elif kind in (bool, bool | None):
+    elif kind is bool:
         name += f"/--no-{name[2:]}"
     return _keyword(field.name, Annotated[kind, typer.Option(name, **details)], default)
 

@@ -13,8 +13,6 @@ def command(settings: GenerateSettings, json: Json = False) -> None:
     """Let a model finish some code or answer a request. SPy comes back as Python."""
     from codetune.cli.terminal import print_code, print_piece, say
 
-    if json:
-        settings.warn_idle("with --json, which holds both texts")
     generation = generate(settings) if json or settings.raw else generate(settings, print_piece)
     if json:
         print(dumps(dataclasses.asdict(generation), indent=2))

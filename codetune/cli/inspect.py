@@ -1,7 +1,9 @@
 """`codetune inspect`."""
 
+import itertools
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
@@ -10,13 +12,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from codetune.cli.flags import Json, with_flags_of
-from codetune.errors import UsageError
+from codetune.errors import CodetuneError, UsageError
 from codetune.report import read_run, write_report
 from codetune.report.runs import is_run
 from codetune.shards import inspect_folder, read_examples
+from codetune.units import counted
 
 if TYPE_CHECKING:
     from codetune.shards.examples import Example
+    from codetune.shards.manifest import Manifest
+
+_FILES_SHOWN = 30
 
 
 @with_flags_of()
@@ -25,6 +31,10 @@ def command(
     show: Annotated[
         int | None, typer.Option(help="Print this many examples, with what is trained.", min=1)
     ] = None,
+    files: Annotated[
+        bool,
+        typer.Option("--files/--no-files", help="List every file that was dropped or held out, and why."),
+    ] = False,
     html: Annotated[Path | None, typer.Option(help="Write a report as one page.", metavar="FILE")] = None,
     color: Annotated[
         bool | None, typer.Option("--color/--no-color", help="By default, on a terminal.")
@@ -33,12 +43,15 @@ def command(
 ) -> None:
     """Show what a shard folder holds, or how a run went."""
     from codetune.cli.summary import contents, origins
-    from codetune.cli.terminal import print_facts, progress_bar, say
+    from codetune.cli.terminal import harmless, print_facts, progress_bar, say
 
     if color is not None and (json or not show):
         raise UsageError("--color has no effect without --show, or with --json. Leave it out.")
-    if show and is_run(folder):
-        raise UsageError(f"{folder} is a training run, and --show prints shards. Name the run's --shards.")
+    if show and files:
+        raise UsageError("--show and --files exclude each other. Pass one of them.")
+    if (show or files) and is_run(folder):
+        asked = "--show" if show else "--files"
+        raise UsageError(f"{folder} is a training run, and {asked} prints shards. Name the run's --shards.")
     if html:
         with progress_bar() as on_progress:
             write_report(folder, html, on_progress)
@@ -46,6 +59,8 @@ def command(
     if is_run(folder):
         run = read_run(folder)
         print(dumps(vars(run), indent=2)) if json else print_facts(run.facts())
+    elif files:
+        _print_files(folder, json)
     elif show and json:
         examples = read_examples(folder, show)
         spans = [[{"text": text, "trained": is_trained} for text, is_trained in e.spans()] for e in examples]
@@ -63,6 +78,52 @@ def command(
             (f"  {name}", value) for name, value in manifest.settings.items() if value not in (None, [])
         ]
         print_facts([*origins(manifest), *contents(manifest), ("Settings", ""), *settings])
+        if manifest.choices:
+            print("", *map(harmless, manifest.choices.values()), sep="\n")
+        _print_first_files(folder, manifest)
+
+
+def _print_files(folder: str, as_json: bool) -> None:
+    from codetune.shards.folder import ShardFolder
+    from codetune.shards.listing import untrained_documents
+
+    place = ShardFolder(folder)
+    for document in untrained_documents(place, place.manifest()):
+        print(dumps(document) if as_json else _file_line(document))
+
+
+def _print_first_files(folder: str, manifest: "Manifest") -> None:
+    """A remote folder's ledger is fetched only when --files asks for it."""
+    from codetune.shards.folder import ShardFolder
+    from codetune.shards.listing import untrained_documents
+
+    place = ShardFolder(folder)
+    count = manifest.documents.read - manifest.splits["train"].documents
+    if not count:
+        return
+    shown = []
+    if place.folder:
+        with suppress(CodetuneError):  # The manifest alone is enough here, and --files names the fault.
+            shown = list(itertools.islice(untrained_documents(place, manifest), _FILES_SHOWN))
+    print(
+        f"\nNot trained on: {counted(count, 'document')}.",
+        "--files lists them all." if count > len(shown) else "",
+    )
+    for document in shown:
+        print(f"  {_file_line(document)}")
+
+
+def _file_line(document: dict[str, str | None]) -> str:
+    from codetune.cli.terminal import harmless
+
+    location, path = document["location"] or "", document["path"]
+    if path and path.endswith(location):
+        name = path
+    elif path and not location.endswith(path):
+        name = f"{'/'.join(filter(None, [document['repo'], path]))} ({location})"
+    else:
+        name = location
+    return harmless(f"{document['reason']:<18} {name}".replace("\n", "\\n").rstrip())
 
 
 def _print_examples(examples: "list[Example]", color: bool) -> None:

@@ -15,7 +15,8 @@ import typer
 
 from codetune.cli.flags import Debug, Json
 from codetune.errors import CodetuneError
-from codetune.preprocess import PreprocessSettings, measure_savings
+from codetune.preprocess import measure_savings
+from codetune.preprocess.settings import DEFAULT_MODEL
 
 app = typer.Typer(help="Convert between Python and SPy, and see what SPy saves.", no_args_is_help=True)
 
@@ -58,8 +59,8 @@ def stats(
     sources: Annotated[list[str], typer.Argument(help="Files, folders, globs or Hub datasets.")],
     tokenizer: Annotated[
         list[str], typer.Option("--tokenizer", "--model", help="A Hub id or folder. Repeat it for several.")
-    ] = [PreprocessSettings.model],  # noqa: B006 - typer copies it.
-    limit: Annotated[int | None, typer.Option(help="Read at most this many documents.")] = None,
+    ] = [DEFAULT_MODEL],  # noqa: B006 - typer copies it.
+    limit: Annotated[int | None, typer.Option(help="Read at most this many documents.", min=1)] = None,
     json: Json = False,
     debug: Debug = False,
 ) -> None:

@@ -4,10 +4,10 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
+from codetune.preprocess.resolve import SPY_FROM_TOKENS
 from codetune.shards.manifest import UNKNOWN_LANGUAGE, Manifest, SourceInfo
 from codetune.units import counted, size_text
 
-_TOO_FEW_TO_TEACH_SPY = 1_000_000  # A chosen floor; see docs/when-spy-pays.md.
 _LANGUAGES = 6
 
 
@@ -65,7 +65,8 @@ def origins(manifest: Manifest) -> list[tuple[str, object]]:
 
 
 def _source(source: SourceInfo) -> str:
-    details = [source.data_dir, f"{source.revision or source.content_hash or '':.10}", source.license]
+    version = source.commit or source.revision or source.content_hash or ""
+    details = [source.data_dir, source.repository, f"{version:.10}", source.license]
     return ", ".join(filter(None, [source.name, *details, source.terms and f"gated: {source.terms}"]))
 
 
@@ -97,6 +98,6 @@ def rewriting_note(manifest: Manifest) -> str | None:
     if idioms:
         notes.append("Idioms are harder to learn than SPy, and pay only from scratch or in a very long run.")
     lines = textwrap.wrap(" ".join(notes), 100, break_on_hyphens=False)
-    if is_spy and manifest.splits["train"].tokens < _TOO_FEW_TO_TEACH_SPY:
-        lines.append("This corpus is too small to teach SPy. Expect a better model with --no-spy.")
+    if is_spy and "spy" not in manifest.choices and manifest.splits["train"].tokens < SPY_FROM_TOKENS:
+        lines.append("This corpus may be too small to teach SPy. Expect a better model with --no-spy.")
     return "\n".join(lines)

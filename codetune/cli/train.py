@@ -6,15 +6,16 @@ from json import dumps
 from pathlib import Path
 
 from codetune.cli.flags import Json, with_flags_of
+from codetune.errors import CodetuneError
+from codetune.models.runs import DEFAULT_RUN
 from codetune.train import TrainResult, TrainSettings, train
-from codetune.units import size_text
+from codetune.units import duration_text, size_text
 
 
 @with_flags_of(TrainSettings)
 def command(settings: TrainSettings, json: Json = False) -> None:
     """Fine-tune a model on folders of shards."""
     from codetune.cli.terminal import on_ctrl_c, print_facts, progress_bar
-    from codetune.models.traits import ModelTraits, read_traits
     from codetune.train.distributed.launch import is_first_rank
 
     with progress_bar() as show, on_ctrl_c(lambda: _what_is_kept(settings.out)):
@@ -23,14 +24,25 @@ def command(settings: TrainSettings, json: Json = False) -> None:
         return
     if json:
         print(dumps(dataclasses.asdict(result), indent=2, default=str))
-        return
-    print_facts(_facts(result))
-    if result.ways_to_fit:
-        print("\nEach of these would fit:", *result.ways_to_fit, sep="\n  ")
-    if result.final:
-        converses = (read_traits(result.final) or ModelTraits()).chat
-        prompt = "Write a function that adds two numbers." if converses else "def main():"
-        print(f"\nNext: codetune generate --model {shlex.quote(str(result.final))} --prompt '{prompt}'")
+    else:
+        print_facts(_facts(result))
+        if result.ways_to_fit:
+            print("\nTo make it fit:", *result.ways_to_fit, sep="\n  ")
+        if result.final:
+            _print_next_steps(result, settings.out)
+    if result.fits is False:
+        raise CodetuneError("The run would not fit. Change it as advised above.")
+
+
+def _print_next_steps(result: TrainResult, out: Path) -> None:
+    from codetune.models.traits import ModelTraits, read_traits
+
+    run = shlex.quote(str(out))
+    traits = read_traits(Path(str(result.final))) or ModelTraits()
+    print()
+    if result.eval_loss is not None:
+        print("Next: codetune evaluate" if out == DEFAULT_RUN else f"Next: codetune evaluate --model {run}")
+    print(f"Try it: codetune generate --model {run} --prompt {shlex.quote(traits.example_prompt)}")
 
 
 def _what_is_kept(out: Path) -> str:
@@ -47,9 +59,11 @@ def _facts(result: TrainResult) -> list[tuple[str, object]]:
         ("Rows in a step", f"{result.global_batch:,}"),
         ("Tokens", f"{result.tokens:,}"),
     ]
-    if result.memory_per_device:
-        facts.append(("Memory per device", f"about {size_text(result.memory_per_device)}"))
+    if result.memory_per_device and result.seconds and result.disk:
         facts.append(("Learning rate", f"{result.learning_rate:g}"))
+        facts.append(("Time", f"about {duration_text(result.seconds)}"))
+        facts.append(("Memory per device", f"about {size_text(result.memory_per_device)}"))
+        facts.append(("Disk", f"about {size_text(result.disk)} at the peak"))
     if result.fits is not None:
         facts.append(("Verdict", "It fits." if result.fits else "It does not fit."))
     if result.eval_loss is not None:

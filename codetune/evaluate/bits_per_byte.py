@@ -18,8 +18,9 @@ from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.phases.bin_packing import pieces_with_bos
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Curation, Packing, Splitting
 from codetune.preprocess.sources.open import open_sources
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.progress import OnProgress, Progress
 from codetune.spy import encode
 from codetune.spy.syntax import is_python
@@ -106,17 +107,19 @@ def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
 
 def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> list[Document]:
     """The documents that `preprocess` would keep, so that every model is judged on the same."""
-    settings = CorpusSettings(dataset=(name,))
+    settings = SourceSettings(dataset=(name,))
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
     if sources[0].kind != "code":
         raise CodetuneError(
             f"{name} holds conversations. Preprocess them, and pass that folder as --dataset."
         )
-    settings, units = settings.resolved("code"), (unit for source in sources for unit in source.units())
+    units = (unit for source in sources for unit in source.units())
     kept = (
         document
         for unit in units
-        for document in curate(unit.documents(), settings, Exclusions(), held_out=False)
+        for document in curate(
+            unit.documents(), Curation(spy=True), Splitting(), Exclusions(), held_out=False
+        )
     )
     documents = list(itertools.islice(kept, limit))
     if not documents:
@@ -128,9 +131,7 @@ def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalDat
     documents = source_documents(name, limit, on_progress)
     texts = [(document.plain_text, document.language == PYTHON) for document in documents]
     names = [names_of(one.content_hash, one.repo, one.path) for one in documents]
-    return EvalData(
-        name, sum(one.source_bytes for one in documents), CorpusSettings.seq_length, texts, [], names
-    )
+    return EvalData(name, sum(one.source_bytes for one in documents), Packing.seq_length, texts, [], names)
 
 
 def _of_folder(name: str, limit: int | None) -> EvalData:

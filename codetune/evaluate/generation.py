@@ -18,6 +18,7 @@ from codetune.inference.prompts import Code, Prompt, Prompter
 from codetune.inference.sampling import Generation
 from codetune.inference.turns import Turn, messages_of
 from codetune.models.files import find_model
+from codetune.options import refuse_unused
 from codetune.spy.window import NotPythonError, encode_window
 
 
@@ -71,7 +72,7 @@ def _code(prompter: Prompter, text: str, settings: GenerateSettings) -> Prompt:
         raise CodetuneError(
             f"{prompter.generator.files.id} has no fill-in-the-middle tokens. Train it on shards made with --fim-rate."
         )
-    settings.refuse_idle("on a model that continues code")
+    refuse_unused(settings, "system", "messages", where="on a model that continues code")
     if prompter.generator.traits.spy and settings.suffix is None:
         try:
             encode_window(text)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,10 +16,11 @@ from codetune.evaluate.completion.gaps import read_gaps
 from codetune.evaluate.completion.run import complete
 from codetune.evaluate.completion.scoring import paired_difference
 from codetune.evaluate.execution import passes
+from codetune.evaluate.resolve import resolve
 from codetune.evaluate.settings import COMPLETION, EvaluateSettings, Scores
 from codetune.evaluate.solve import Answer, pass_at, solve
 from codetune.evaluate.tasks import read_tasks
-from codetune.files import write_text
+from codetune.files import ignore_in_git, write_text
 from codetune.inference.generator import Generator
 from codetune.models.files import find_model
 from codetune.models.trained_on import Names, count_trained_on
@@ -27,8 +29,11 @@ from codetune.spy.syntax import is_python
 
 log = logging.getLogger(__name__)
 
+_SAMPLES_FILE = re.compile(r".*-\d+-.*\.jsonl")
+
 
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
+    settings = resolve(settings)
     generators = [Generator(find_model(name), settings.trust_remote_code) for name in settings.model]
     if settings.benchmark == COMPLETION:
         return _completions(generators, settings, on_progress)
@@ -110,6 +115,7 @@ def _samples_file(settings: EvaluateSettings, number: int) -> Path:
     if file.exists() and not settings.overwrite:
         raise CodetuneError(f"{file} holds earlier answers. Pass --overwrite, or choose another --out.")
     settings.out.mkdir(parents=True, exist_ok=True)
+    ignore_in_git(settings.out, _SAMPLES_FILE)
     return file
 
 

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
-from codetune.errors import UsageError
 from codetune.inference.sampling import Sampling
-from codetune.options import option, refuse_together, required
+from codetune.options import option, refuse_together, refuse_unused, required
 
 COMPLETION = "completion"
 
@@ -27,29 +25,25 @@ class GenerateSettings(Sampling):
     spy: bool | None = option(None, "Prompt", "Convert code to SPy and back. By default, as it was trained.")
     raw: bool = option(False, "Prompt", "Print the model's own text, such as SPy, and not Python.")
 
-    IDLE: ClassVar = Sampling.IDLE | {
-        "with --chat": "suffix",
-        "on a model that continues code": "system messages",
-        "with --json, which holds both texts": "raw",
-    }
-
     def _check(self) -> None:
         super()._check()
         refuse_together(self, "prompt", "prompt_file")
         refuse_together(self, "suffix", "system")
         refuse_together(self, "suffix", "messages")
         if self.chat:
-            self.refuse_idle("with --chat")
+            refuse_unused(self, "suffix", where="with --chat")
             if self.spy:
-                raise UsageError("--spy has no effect with --chat. Leave it out.")
+                refuse_unused(self, "spy", where="with --chat")
         refuse_together(self, "suffix", "spy")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Sampling):
-    model: tuple[str, ...] = required("Model", "A run, a model folder or a Hub id. Repeat it to compare.")
+    model: tuple[str, ...] = option(
+        (), "Model", "A run, a model folder or a Hub id. Repeat it. By default, checkpoints/ and its base."
+    )
     dataset: str | None = option(
-        None, "What", "Code to predict: a source, or a shard folder's validation split."
+        None, "What", "Code to predict: a source, or a shard folder's validation. By default, the run's."
     )
     benchmark: str | None = option(
         None, "What", "completion, of gaps in --dataset; humaneval, mbpp, or such a file."
@@ -57,7 +51,12 @@ class EvaluateSettings(Sampling):
     limit: int | None = option(None, "What", "Take only this many documents, tasks or gaps.", low=1)
 
     samples: int = option(1, "Benchmark", "Answers to each task. More than one needs a --temperature.", low=1)
-    max_new_tokens: int = option(512, "Sampling", "Stop an answer after this many tokens.", low=1)
+    max_new_tokens: int | None = option(  # type: ignore[assignment]
+        None, "Sampling", "Stop an answer after this many tokens. By default 512, or 64 in a gap.", low=1
+    )
+    suffix: bool | None = option(
+        None, "Benchmark", "Show the text after a gap. By default, to each model that has learned FIM."
+    )
     chat: bool | None = option(
         None, "Benchmark", "Ask in a conversation. By default, as each model was trained."
     )
@@ -67,31 +66,14 @@ class EvaluateSettings(Sampling):
     out: Path = option(Path("samples"), "Benchmark", "The folder for the answers.")
     overwrite: bool = option(False, "Benchmark", "Replace earlier answers there.")
 
-    IDLE: ClassVar = Sampling.IDLE | {
-        "without --benchmark": "max_new_tokens temperature repetition_penalty samples batch_size chat "
-        "allow_code_execution out overwrite",
-        "at --temperature 0, where all answers are the same": "samples",
-        "without --allow-code-execution": "timeout",
-        "on --benchmark completion": "samples chat allow_code_execution",
-        "at --temperature 0": "top_p top_k",
-        "at --temperature 0, where no gaps are drawn": "seed",
-    }
-
     def _check(self) -> None:
         super()._check()
-        if not self.model or not (self.dataset or self.benchmark):
-            raise UsageError("Name a --model, and a --dataset or a --benchmark to judge it on.")
         if not self.benchmark:
-            self.refuse_idle("without --benchmark")
-        if self.benchmark == COMPLETION:
-            self.refuse_idle("on --benchmark completion")
-            if not self.dataset:
-                raise UsageError("--benchmark completion cuts its gaps in a --dataset. Name one.")
+            refuse_unused(self, "samples", "chat", "allow_code_execution", where="without --benchmark")
+        elif self.benchmark == COMPLETION:
+            refuse_unused(self, "samples", "chat", "allow_code_execution", where="on --benchmark completion")
         elif not self.temperature:
-            self.refuse_idle("at --temperature 0, where no gaps are drawn")
-            self.refuse_idle("at --temperature 0, where all answers are the same")
-        if not self.allow_code_execution:
-            self.refuse_idle("without --allow-code-execution")
+            refuse_unused(self, "samples", where="at --temperature 0, where all answers are the same")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """From code or a conversation to the request that a model expects."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +14,11 @@ from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator, Request
 from codetune.models.chat_template import RejectedError
 from codetune.models.fim_formats import fim_format
+from codetune.options import choice_line
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.window import NotPythonError, Window, encode_window
+
+log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each token that there is room for.
 
@@ -50,6 +54,17 @@ class Prompter:
     @property
     def fills_gaps(self) -> bool:
         return self._infiller is not None
+
+    def takes_suffix(self, asked: bool | None) -> bool:
+        """Decide whether the model is shown the text after the cursor. None leaves that to its training."""
+        if not self.fills_gaps:
+            return False
+        if asked is None and self.generator.traits.lacks_fim_training:
+            choice = f"{self.generator.files.id} is not shown the text after the cursor"
+            reason = "its FIM tokens were added, and it has trained too little to learn them"
+            log.info(choice_line(choice, reason, "--suffix"))
+            return False
+        return asked is not False
 
     def chat(self, messages: list[Message]) -> Prompt:
         """Training joined a template's last space, or an idiom's start, to the answer. So that is taken back."""

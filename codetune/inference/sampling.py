@@ -1,9 +1,8 @@
 """How to sample, and what comes of it. Needs no torch, so that `--help` is quick."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from codetune.options import Options, option
+from codetune.options import Options, option, refuse_unused
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +17,9 @@ class Sampling(Options):
     seed: int = option(0, "Sampling", "Decides the draws.", low=0, high=2**32 - 1)
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
 
-    IDLE: ClassVar = {"at --temperature 0": "top_p top_k seed"}
-
     def _check(self) -> None:
         if not self.temperature:
-            self.refuse_idle("at --temperature 0")
+            refuse_unused(self, "top_p", "top_k", where="at --temperature 0")
 
 
 @dataclass(frozen=True)

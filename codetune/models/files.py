@@ -10,6 +10,7 @@ from codetune.files import read_json
 from codetune.models.tokenizer import FILES, OLDER_FILES
 from codetune.models.trained_on import DOCUMENTS
 from codetune.models.traits import TRAITS
+from codetune.models.upgrade import tokenizer_folders
 from codetune.network import is_url, limit_hub_waits, redact_url
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
@@ -61,8 +62,15 @@ class ModelFiles:
     @property
     def context(self) -> int | None:
         """The most positions that the model was made for, if it says."""
+        return self._size("max_position_embeddings", "n_positions", "max_seq_len")
+
+    @property
+    def width(self) -> int | None:
+        """The size of its hidden states, if it says."""
+        return self._size("hidden_size", "n_embd", "d_model", "n_embed")
+
+    def _size(self, *names: str) -> int | None:
         config = self.config.get("text_config", self.config)
-        names = ("max_position_embeddings", "n_positions", "max_seq_len")
         return next((config[name] for name in names if isinstance(config.get(name), int)), None)
 
     @property
@@ -100,10 +108,10 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
     except CodetuneError as error:
         raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
     own = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
-    # An older run's final/adapter has no tokenizer, and final/ has it.
-    places = [own, *[own.resolve().parent] * (own.resolve().name == "adapter")]
     found = (
-        place for place in places if any((place / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
+        place
+        for place in tokenizer_folders(own)
+        if any((place / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
     )
     return replace(files, folder=next(found, base.folder), base=base, adapter=own)
 

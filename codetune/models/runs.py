@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from codetune.errors import CodetuneError
+from codetune.models.upgrade import upgraded_identity
 
-METRICS, FINAL = "metrics.jsonl", "final"
+DEFAULT_RUN = Path("checkpoints")
+METRICS = "metrics.jsonl"
+FINAL = "final"
+LOCK = ".lock"
 STATE = "codetune_state.json"  # Written last, so a checkpoint that has it is whole.
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+ENTRIES = re.compile(
+    r"\.lock|checkpoint-\d+|(?:metrics\.jsonl|final)(?:.*\.partial)?"
+)  # All that a run writes.
 
 
 @dataclass
@@ -25,6 +32,8 @@ class RunState:
     best_step: int | None = None
     best_loss: float | None = None
     files: dict[str, int] = field(default_factory=dict)  # With sizes, so that a partial copy is noticed.
+    choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
+    folders: list[str] = field(default_factory=list)  # Where the shards were.
 
 
 def checkpoint_of(out: Path, step: int) -> Path:
@@ -44,6 +53,7 @@ def read_state(checkpoint: Path) -> RunState | None:
     """None unless the checkpoint is whole."""
     try:
         state = RunState(**json.loads((checkpoint / STATE).read_bytes()))
+        state.identity = upgraded_identity(state.identity)
         return (
             state
             if all((checkpoint / name).stat().st_size == size for name, size in state.files.items())
@@ -51,6 +61,12 @@ def read_state(checkpoint: Path) -> RunState | None:
         )
     except (OSError, ValueError, TypeError):
         return None
+
+
+def latest_state(out: Path) -> RunState | None:
+    """Return the state of the run's last whole checkpoint."""
+    states = map(read_state, reversed(checkpoints_in(out).values()))
+    return next(filter(None, states), None)
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:

@@ -7,9 +7,27 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import read_json, write_text
+from codetune.models.upgrade import upgraded_traits
 
 TRAITS = "codetune.json"
+FIM_LEARNED_FROM = 100_000_000  # Tokens. A chosen floor: 25,000 taught nothing, and more have not been tried.
+
 _FINGERPRINT = "[0-9a-f]{64}"
+_EXAMPLE_PROMPTS = {
+    "python": "def main():",
+    "typescript": "export function ",
+    "javascript": "export function ",
+    "go": "func main() {",
+    "rust": "fn main() {",
+    "java": "public class ",
+    "c-sharp": "public class ",
+    "c": "int main(",
+    "cpp": "int main(",
+    "kotlin": "fun main() {",
+    "swift": "func ",
+    "ruby": "class ",
+    "php": "<?php",
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +35,20 @@ class ModelTraits:
     spy: bool = False
     chat: bool = False
     shards: tuple[str, ...] = ()  # Fingerprints, also of earlier runs.
+    language: str | None = None  # Of most of its training tokens.
+    fim_training: int | None = (
+        None  # If codetune added its FIM tokens: the tokens of gaps that it has trained on.
+    )
+
+    @property
+    def lacks_fim_training(self) -> bool:
+        return self.fim_training is not None and self.fim_training < FIM_LEARNED_FROM
+
+    @property
+    def example_prompt(self) -> str:
+        if self.chat:
+            return "Write a function that adds two numbers."
+        return _EXAMPLE_PROMPTS.get(self.language or "python", "YOUR CODE")
 
 
 def read_traits(folder: Path) -> ModelTraits | None:
@@ -25,15 +57,17 @@ def read_traits(folder: Path) -> ModelTraits | None:
         values = read_json(folder / TRAITS)
     except (ValueError, TypeError) as error:
         raise CodetuneError(f"{folder / TRAITS} is damaged ({error}). Get it again.") from error
-    shards = tuple(re.findall(_FINGERPRINT, str(values.get("shards"))))
-    return ModelTraits(bool(values.get("spy")), bool(values.get("chat")), shards) if values else None
-
-
-def trained_shards(folder: Path) -> tuple[str, ...]:
-    """An older model has them only in its card."""
-    if (traits := read_traits(folder)) and not traits.shards and (folder / "README.md").exists():
-        return tuple(re.findall(f"`({_FINGERPRINT})`", (folder / "README.md").read_text(errors="replace")))
-    return traits.shards if traits else ()
+    if not values:
+        return None
+    values = upgraded_traits(values, folder)
+    fim_training = values["fim_training"]
+    return ModelTraits(
+        spy=bool(values.get("spy")),
+        chat=bool(values.get("chat")),
+        shards=tuple(re.findall(_FINGERPRINT, str(values.get("shards")))),
+        language=str(values["language"]) if values.get("language") else None,
+        fim_training=fim_training if isinstance(fim_training, int) else None,
+    )
 
 
 def write_traits(folder: Path, traits: ModelTraits) -> None:

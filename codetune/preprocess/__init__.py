@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from codetune.errors import NothingNewError
 from codetune.preprocess.results import Forecast, Removal, Saving
-from codetune.preprocess.settings import CorpusSettings, PreprocessSettings, RemoveSettings
+from codetune.preprocess.settings import DEFAULT_MODEL, PreprocessSettings, RemoveSettings
 from codetune.progress import OnProgress, ignore_progress
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def remove(
 
 def measure_savings(
     sources: Sequence[str],
-    tokenizers: Sequence[str] = (PreprocessSettings.model,),
+    tokenizers: Sequence[str] = (DEFAULT_MODEL,),
     *,
     limit: int | None = None,
     on_progress: OnProgress = ignore_progress,
@@ -66,4 +66,4 @@ def measure_savings(
     from codetune.preprocess.savings import run
 
     named = [(names,) if isinstance(names, str) else tuple(names) for names in (sources, tokenizers)]
-    return run(CorpusSettings(dataset=named[0], limit=limit), named[1], on_progress)
+    return run(named[0], named[1], limit, on_progress)

@@ -1,8 +1,10 @@
 """Warnings about a corpus that was read without fault, but is probably not what was meant."""
 
 import logging
+import posixpath
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +12,15 @@ import pyarrow as pa
 from codetune.arrays import Array
 from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.languages import DATA_AND_TRANSLATIONS
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Recipe, Splitting
+from codetune.preprocess.sources.unit import Source
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
 
 log = logging.getLogger(__name__)
 
 FILTER_REASONS = ("long_line", "long_mean_line", "low_alphanumeric")
+
+_MOST_LISTED = 8
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Signs:
         return -(-int(lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]) // 64) * 64
 
 
-def warn(signs: Signs, settings: CorpusSettings, is_update: bool) -> None:
+def warn(signs: Signs, recipe: Recipe, is_update: bool, without: Path | None) -> None:
     kept, filtered, spelled = (signs.documents[name] for name in ("kept", "filtered", "spelled"))
     if filtered > (kept + filtered) / 3:
         log.warning(
@@ -62,29 +67,67 @@ def warn(signs: Signs, settings: CorpusSettings, is_update: bool) -> None:
             f"{spelled / kept:.0%} of the documents spell one of the tokenizer's control tokens, which is stored as "
             "plain text. If they were formatted for this model, pass --control-tokens keep."
         )
-    if settings.without and (unnamed := signs.documents["unnamed"]):
+    if without and (unnamed := signs.documents["unnamed"]):
         log.warning(
             f"{unnamed:,} kept documents name no repository, so --without could not check that of them."
         )
-    if settings.without and not signs.documents["opted_out"]:
+    if without and not signs.documents["opted_out"]:
         log.warning(
-            f"No document matches {settings.without}. It takes repositories, owners, paths and hashes, but no patterns."
+            f"No document matches {without}. It takes repositories, owners, paths and hashes, but no patterns."
         )
-    if is_update and settings.dedup != "near" and (pathless := signs.documents["pathless"]):
+    if is_update and recipe.curation.dedup != "near" and (pathless := signs.documents["pathless"]):
         log.warning(
             f"{pathless:,} new documents have no path, so an edited one may land on the other side of the split. "
             "--dedup near drops those."
         )
-    too_long = sum(count for length, count in signs.lengths.items() if length > settings.seq_length)
+    too_long = sum(count for length, count in signs.lengths.items() if length > recipe.packing.seq_length)
     if too_long > signs.lengths.total() / 20:
         log.warning(
             f"{too_long / signs.lengths.total():.0%} of the conversations are longer than a row of "
-            f"{settings.seq_length:,} tokens. --seq-length {signs.length_for_most()} would keep 95% of them whole."
+            f"{recipe.packing.seq_length:,} tokens. "
+            f"--seq-length {signs.length_for_most()} would keep 95% of them whole."
         )
     data = Counter({name: count for name, count in signs.languages.items() if name in DATA_AND_TRANSLATIONS})
-    if not settings.language and not signs.lengths and data.total() > signs.languages.total() / 3:
+    if not recipe.curation.language and not signs.lengths and data.total() > signs.languages.total() / 3:
         names = [name for name, _ in data.most_common(3)]
         log.warning(
             f"{data.total() / signs.languages.total():.0%} of the tokens are data or translations "
             f"({', '.join(names)}). Choose your code with --language, or skip such files with --exclude."
         )
+
+
+def warn_of_unread(sources: list[Source], last_read: tuple[str, str], amounts: Splitting) -> None:
+    """Say what --max-tokens or --limit left unread, given the source and location of the last document."""
+    source_name, location = last_read
+    names = [source.description.name for source in sources]
+    number = len(names) - 1 - names[::-1].index(source_name)
+    files = sources[number].code_files
+    unread = []
+    if location in files:
+        end = files.index(location) + 1
+        if end == len(files) and number == len(sources) - 1:
+            return
+        unread = _unread_folders(location, files[end:])
+    unread += names[number + 1 :]
+
+    listed = ", ".join(unread[:_MOST_LISTED])
+    if len(unread) > _MOST_LISTED:
+        listed += f" and {len(unread) - _MOST_LISTED:,} more"
+    log.warning(
+        "%s ended the reading after %s, so what follows it is left out%s. --sample takes from all of a source.",
+        "--max-tokens" if amounts.max_tokens else "--limit",
+        location,
+        f", with all of {listed}" if listed else "",
+    )
+
+
+def _unread_folders(last_read: str, unread: tuple[str, ...]) -> list[str]:
+    """Return the outermost folders of which no file was read."""
+    # Files are read folder by folder, so only those above the last one can have been read in part.
+    folders: dict[str, None] = {}
+    for name in unread:
+        common = posixpath.commonpath([posixpath.dirname(last_read), posixpath.dirname(name)])
+        outermost, slash, _ = name.removeprefix(f"{common}/").partition("/")
+        if slash:
+            folders[posixpath.join(common, outermost, "")] = None
+    return list(folders)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from codetune.encode.chat.messages import Conversation
+from codetune.preprocess.languages import code_languages
 
 ALWAYS, NEVER = -1.0, 2.0  # The validation draws of documents whose side is not left to chance.
 
@@ -41,6 +42,10 @@ class Document:
     @property
     def tokens(self) -> int:
         return sum(self.lengths)
+
+    @property
+    def is_code(self) -> bool:
+        return self.language in code_languages()
 
     def change(self, content: str | Conversation, step: str) -> None:
         if isinstance(content, Conversation):

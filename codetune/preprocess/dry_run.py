@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -31,29 +31,30 @@ class _Sample:
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
-    settings.refuse_idle("with --dry-run, which judges this machine")
-    settings.warn_idle("with --dry-run")
-    job = prepare_job(
-        open_inputs(settings, on_progress, checksums=False), Workers(None, lambda: 1), on_progress
-    )
-    workers = worker_count(settings, job.sources)
-    settings, tokenizer = job.settings, job.vocabulary.tokenizer
+    sources, previous = open_inputs(settings, on_progress, checksums=False)
+    job = prepare_job(settings, sources, previous, Workers(None, lambda: 1), on_progress)
+    workers = worker_count(settings, sources)
+    recipe = job.recipe
+    amounts = recipe.splitting
+    tokenizer = job.vocabulary.tokenizer
     mapper = Mapper(
-        settings,
+        recipe,
         tokenizer,
         job.exclusions,
         job.vocabulary.template_name,
         job.vocabulary.first_idiom,
         fast=True,
     )
-    samples, planner = [], Planner(settings.without_amounts())
+    unlimited = replace(amounts, limit=None, max_tokens=None, validation_size=None, validation_files=0)
+    planner = Planner(replace(recipe, splitting=unlimited))
+    samples = []
     for number, source in enumerate(job.sources):
         on_progress(Progress("Sampling", number, len(job.sources), "sources"))
-        if units := _spread(source, settings.limit):
+        if units := _spread(source, amounts.limit):
             started = time.monotonic()
             records = pa.concat_tables(mapper.map(unit).records for unit in units)
             scale = max(source.size / max(sum(unit.size for unit in units), 1), 1)
-            records = records.slice(0, settings.limit)
+            records = records.slice(0, amounts.limit)
             samples.append(_Sample(records, scale, time.monotonic() - started))
             planner.add(records, units[0].held_out)
     if not any(len(sample.records) for sample in samples):
@@ -62,7 +63,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     plan, documents, tokens, languages = planner.finish(), Counter[str](), Counter[str](), Counter[str]()
     signs, fates = advice.Signs(), iter(plan.fates.tolist())
     signs.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
-    advice.warn(signs, settings, bool(job.previous))
+    advice.warn(signs, recipe, bool(previous), settings.without)
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
         for reason, count, language in zip(*columns, strict=True):
@@ -71,8 +72,8 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
             tokens[fate] += count * sample.scale
             languages[language or UNKNOWN_LANGUAGE] += count * sample.scale * (number <= VALIDATION)
     read, train = documents.total(), max(tokens[str(FATES[TRAIN])], 1)
-    held_out = (settings.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
-    share = min(1, (settings.limit or read) / read, ((settings.max_tokens or train) + held_out) / train)
+    held_out = (amounts.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
+    share = min(1, (amounts.limit or read) / read, ((amounts.max_tokens or train) + held_out) / train)
     splits = [str(FATES[split]) for split in (TRAIN, VALIDATION)]
     stored = sum(tokens[split] for split in splits) * share
     return Forecast(
@@ -80,9 +81,11 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
         documents=round(read * share),
         dropped={name: round(count * share) for name, count in documents.most_common() if name not in splits},
         tokens=round(stored),
-        disk=disk_for(read * share, stored, settings, tokenizer.size, workers),
+        disk=disk_for(read * share, stored, recipe.packing, tokenizer.size, workers),
         seconds=sum(sample.seconds * sample.scale for sample in samples) * share / workers,
         workers=workers,
+        choices=job.choices,
+        share_read=share,
         languages={name: round(count * share) for name, count in (+languages).most_common()},
     )
 
@@ -96,7 +99,7 @@ def _spread(source: Source, limit: int | None) -> list[Unit]:
             units.append(unit)
         if len(units) > 2 * _UNITS:
             units, step = units[::2], 2 * step
-        read += unit.size * source.documents_per_byte
+        read += unit.size * source.sample.documents_per_byte
         if time.monotonic() > deadline or (limit and read >= limit):
             break
     return units

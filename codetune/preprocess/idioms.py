@@ -19,7 +19,7 @@ from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.document import Document
 from codetune.preprocess.phases.map import records_of
 from codetune.preprocess.phases.plan import TRAIN, Planner
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Recipe
 from codetune.preprocess.sources.unit import Source
 from codetune.spy.grammar import PLACEHOLDERS
 
@@ -39,10 +39,10 @@ class _Tokens:
 
 
 def learn_idioms(
-    sources: list[Source], tokenizer: Tokenizer, exclusions: Exclusions, settings: CorpusSettings
+    sources: list[Source], tokenizer: Tokenizer, exclusions: Exclusions, recipe: Recipe
 ) -> dict[str, str]:
     """Each idiom with the Python text that it stands for. There may be fewer than were asked for."""
-    documents = _sample(sources, exclusions, settings)
+    documents = _sample(sources, exclusions, recipe)
     texts = [_UNUSUAL.sub("", document.text[:_FROM_ONE_DOCUMENT]) for document in documents]
     tokenizer = tokenizer.without_stray_spaces(opening="never")
     pieces = _pieces(TextEncoder(tokenizer, fast=False), tokenizer.size)
@@ -61,13 +61,13 @@ def learn_idioms(
         return len(text) <= _LONGEST and text not in tokenizer.ids and "<" not in _PLACEHOLDER.sub("", text)
 
     stock = tokenize([])
-    wanted = max(settings.idioms * _CANDIDATES_FOR_EACH, 2048)
+    wanted = max(recipe.encoding.idioms * _CANDIDATES_FOR_EACH, 2048)
     idioms = _candidates(stock, _owners(documents), pieces, wanted, is_usable)
     while idioms:
         scores = _scores(tokenize(idioms), stock, len(pieces), len(idioms))
-        best = np.argsort(-scores, kind="stable")[: max(len(idioms) * 2 // 3, settings.idioms)]
+        best = np.argsort(-scores, kind="stable")[: max(len(idioms) * 2 // 3, recipe.encoding.idioms)]
         idioms = [idioms[index] for index in best if scores[index] > 0]
-        if len(idioms) <= settings.idioms:
+        if len(idioms) <= recipe.encoding.idioms:
             break
     if not idioms:
         raise CodetuneError(
@@ -76,12 +76,12 @@ def learn_idioms(
     return {idiom: _PLACEHOLDER.sub(lambda found: PLACEHOLDERS[found[0]], idiom) for idiom in idioms}
 
 
-def _sample(sources: list[Source], exclusions: Exclusions, settings: CorpusSettings) -> list[Document]:
+def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> list[Document]:
     """Plans the start of each source as the run will, and takes training documents in a seeded order.
 
     More documents can only lower the threshold for validation, so none of these will be held out.
     """
-    planner = Planner(settings)
+    planner = Planner(recipe)
     share = _READ // sum(source.description.split == "train" for source in sources)
     read: list[Document] = []
     for source in sources:
@@ -89,11 +89,11 @@ def _sample(sources: list[Source], exclusions: Exclusions, settings: CorpusSetti
         for unit in source.units():
             documents = unit.documents()
             characters += sum(len(document.text) for document in documents)
-            for document in curate(documents, settings, exclusions, unit.held_out):
+            for document in curate(documents, recipe.curation, recipe.splitting, exclusions, unit.held_out):
                 document.lengths = (len(document.text) // 3 + 1,)  # On the high side, for --max-tokens.
             planner.add(records_of(documents), unit.held_out)
             read += [Document("")] * len(documents) if unit.held_out else documents
-            has_enough = characters >= share and planner.read >= 2 * (settings.validation_size or 0)
+            has_enough = characters >= share and planner.read >= 2 * (recipe.splitting.validation_size or 0)
             if planner.is_full or (has_enough and not unit.held_out):
                 break
         if planner.is_full:

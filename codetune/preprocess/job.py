@@ -2,11 +2,15 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from codetune.cores import usable_cores
 from codetune.encode.documents import is_folder
-from codetune.models.files import find_model
+from codetune.errors import CodetuneError, UsageError
+from codetune.models.files import ModelFiles, find_model
+from codetune.models.fim_formats import fim_format
+from codetune.models.traits import read_traits
 from codetune.network import redact_url
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.curation.exclusions import Exclusions
@@ -15,27 +19,37 @@ from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.idioms import learn_idioms
 from codetune.preprocess.languages import canonical, known_languages
 from codetune.preprocess.previous.indexing import index_held_out, index_previous
-from codetune.preprocess.previous.inheriting import Previous, inherited_vocabulary, inheriting, open_previous
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.previous.inheriting import (
+    Previous,
+    announce_inherited,
+    inherited_vocabulary,
+    open_previous,
+)
+from codetune.preprocess.recipe import Recipe
+from codetune.preprocess.resolve import ModelSkills, Resolved, resolve, settled_values
+from codetune.preprocess.settings import DEFAULT_MODEL, PreprocessSettings
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.open import open_sources, read_records
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
-from codetune.preprocess.vocabulary import Vocabulary, prepare_vocabulary
+from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, read_vocabulary, vocabulary_from
 from codetune.progress import OnProgress
-from codetune.shards.manifest import Model, hash_lines
+from codetune.shards.manifest import Manifest, Model, hash_lines, read_manifest
+from codetune.spy.grammar import PLACEHOLDERS
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Job:
-    settings: PreprocessSettings
+    recipe: Recipe
+    choices: dict[str, str]
     sources: list[Source]
     model: Model
     vocabulary: Vocabulary
     exclusions: Exclusions
     previous: list[Previous]
     held_out_of: list[str]  # The fingerprints of the folders that --decontaminate names.
+    without: Path | None
 
     def identity(self) -> dict[str, Any]:
         """The manifest's fields that are known before any work. Files that options name count by their content."""
@@ -58,9 +72,9 @@ class Job:
         return {
             "kind": self.sources[0].kind,
             "model": self.model,
-            "seq_length": self.settings.seq_length,
+            "seq_length": self.recipe.packing.seq_length,
             "tokenizer": self.vocabulary.info(),
-            "settings": self.settings.recorded() | by_content,
+            "settings": self.recipe.stored() | by_content,
             "sources": [source.description for source in self.sources],
             "previous": [folder.manifest.fingerprint for folder in self.previous],
             "without": sorted(self.exclusions.opt_outs),
@@ -68,66 +82,122 @@ class Job:
 
 
 def worker_count(settings: PreprocessSettings, sources: list[Source]) -> int:
-    characters = sum(source.size * source.characters_per_byte for source in sources)
+    characters = sum(source.characters for source in sources)
     return settings.workers or min(usable_cores(), 1 + int(characters / UNIT_BYTES))
 
 
-@dataclass(frozen=True)
-class Inputs:
-    given: PreprocessSettings
-    settings: PreprocessSettings  # With what is inherited, and what depends on the sources.
-    sources: list[Source]
-    previous: list[Previous]
-
-
-def open_inputs(given: PreprocessSettings, on_progress: OnProgress, *, checksums: bool) -> Inputs:
-    def sources_of(settings: PreprocessSettings) -> list[Source]:
-        return open_sources(settings, on_progress, checksums=checksums, out=settings.out)
-
-    if previous := open_previous(given):
-        settings, sources = inheriting(given, previous[-1], sources_of)
-    else:
-        sources = sources_of(given)
-        settings = given.resolved(sources[0].kind)
-    for language in settings.languages:
+def open_inputs(
+    settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool
+) -> tuple[list[Source], list[Previous]]:
+    """Open the folders of --previous, and then the sources, which may be read with settings of theirs."""
+    previous = open_previous(settings)
+    newest = previous[-1] if previous else None
+    reading = Recipe.of(settled_values(settings, newest)).source
+    sources = open_sources(reading, on_progress, checksums=checksums, out=settings.out)
+    for language in reading.languages:
         if canonical(language) not in known_languages():
             log.warning("--language %s is not one that codetune knows. Check its spelling.", language)
-    return Inputs(given, replace(settings, out=settings.out.absolute()), sources, previous)
+    if newest:
+        kind = newest.manifest.kind
+        if sources[0].kind != kind and any(source.documents for source in sources):
+            raise UsageError(
+                f"The source holds {sources[0].kind}, and {newest.place} {kind}. Leave out --previous."
+            )
+        sources = [replace(source, kind=kind) for source in sources]
+        announce_inherited(settings, newest)
+    return sources, previous
 
 
-def prepare_job(inputs: Inputs, workers: Workers, on_progress: OnProgress) -> Job:
-    settings, sources, previous = inputs.settings, inputs.sources, inputs.previous
+def prepare_job(
+    settings: PreprocessSettings,
+    sources: list[Source],
+    previous: list[Previous],
+    workers: Workers,
+    on_progress: OnProgress,
+) -> Job:
     if previous:
-        model, vocabulary = inherited_vocabulary(inputs.given, settings, previous[-1])
+        resolved, model, vocabulary = _as_previous(settings, sources, previous[-1])
     else:
-        model, vocabulary = _vocabulary(settings, sources[0].kind)
-    exclusions, held_out_of = _exclusions(inputs, workers, on_progress)
-    if settings.idioms:
+        resolved, model, vocabulary = _for_the_model(settings, sources)
+    recipe = resolved.recipe
+    exclusions, held_out_of = _exclusions(settings, recipe, sources, previous, workers, on_progress)
+    if recipe.encoding.idioms and not previous:
         log.info("Learning idioms from a sample.")
-        idioms = learn_idioms(sources, vocabulary.tokenizer, exclusions, settings)
-        if len(idioms) < settings.idioms:
+        idioms = learn_idioms(sources, vocabulary.tokenizer, exclusions, recipe)
+        if len(idioms) < recipe.encoding.idioms:
             log.warning("The sample has only %d idioms that save tokens.", len(idioms))
         vocabulary = vocabulary.adding(idioms, special=False)
-    return Job(settings, sources, model, vocabulary, exclusions, previous, held_out_of)
+    return Job(
+        recipe,
+        resolved.choices,
+        sources,
+        model,
+        vocabulary,
+        exclusions,
+        previous,
+        held_out_of,
+        settings.without,
+    )
 
 
-def _vocabulary(settings: PreprocessSettings, kind: str) -> tuple[Model, Vocabulary]:
-    model = find_model(settings.model)
-    if model.context and settings.seq_length > model.context:
+def _as_previous(
+    settings: PreprocessSettings, sources: list[Source], newest: Previous
+) -> tuple[Resolved, Model, Vocabulary]:
+    skills = ModelSkills(fim_format(newest.tokenizer) is not None, newest.manifest.holds_spy)
+    resolved = resolve(settings, sources, skills, newest, existing=None)
+    model, vocabulary = inherited_vocabulary(settings, resolved.recipe.encoding, newest)
+    return resolved, model, vocabulary
+
+
+def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple[Resolved, Model, Vocabulary]:
+    model_name = settings.model or DEFAULT_MODEL
+    model = find_model(model_name)
+    tokenizer_name = settings.tokenizer or model_name
+    tokenizer_files = find_tokenizer(tokenizer_name) if settings.tokenizer else model
+    vocabulary = read_vocabulary(tokenizer_files, tokenizer_name)
+
+    existing = None if settings.overwrite else _existing_manifest(settings.out)
+    resolved = resolve(settings, sources, _skills(tokenizer_files, vocabulary), None, existing)
+    seq_length = resolved.recipe.packing.seq_length
+    if model.context and seq_length > model.context:
         log.warning(
             "--seq-length %d exceeds the %d positions of %s, so only another model can train on this folder.",
-            *(settings.seq_length, model.context, settings.model),
+            *(seq_length, model.context, model_name),
         )
-    return Model(id=model.id, revision=model.revision), prepare_vocabulary(settings, model, kind)
+    vocabulary = vocabulary_from(vocabulary, resolved.recipe.encoding, tokenizer_name, sources[0].kind)
+    return resolved, Model(id=model.id, revision=model.revision), vocabulary
 
 
-def _exclusions(inputs: Inputs, workers: Workers, on_progress: OnProgress) -> tuple[Exclusions, list[str]]:
-    settings, previous = inputs.settings, [(one.place, one.manifest) for one in inputs.previous]
+def _skills(files: ModelFiles, vocabulary: Vocabulary) -> ModelSkills:
+    traits = read_traits(files.folder)
+    has_placeholders = PLACEHOLDERS.keys() <= vocabulary.tokenizer.ids.keys()
+    return ModelSkills(
+        has_fim_tokens=fim_format(vocabulary.tokenizer) is not None,
+        reads_spy=traits.spy if traits else has_placeholders,
+    )
+
+
+def _existing_manifest(out: Path) -> Manifest | None:
+    try:
+        return read_manifest(out)
+    except CodetuneError:  # There is none, or it is damaged, which claiming the folder will tell.
+        return None
+
+
+def _exclusions(
+    settings: PreprocessSettings,
+    recipe: Recipe,
+    sources: list[Source],
+    previous_folders: list[Previous],
+    workers: Workers,
+    on_progress: OnProgress,
+) -> tuple[Exclusions, list[str]]:
+    previous = [(folder.place, folder.manifest) for folder in previous_folders]
     opt_outs = hashed_list(settings.without, (name for _, manifest in previous for name in manifest.without))
     folders = [name for name in settings.decontaminate if not format_of(redact_url(name)) and is_folder(name)]
     benchmarks = (name for name in settings.decontaminate if name not in folders)
     passages = {text for name in benchmarks for text in passages_of(read_records(name), name)}
     held_out, held_out_of = index_held_out(folders, workers, on_progress) if folders else (None, [])
-    names = [source.description.name for source in inputs.sources if source.description.split == "train"]
-    known = index_previous(previous, settings, names, workers, on_progress) if previous else None
+    names = [source.description.name for source in sources if source.description.split == "train"]
+    known = index_previous(previous, recipe, names, workers, on_progress) if previous else None
     return Exclusions(sorted(passages), held_out, frozenset(opt_outs), known), held_out_of

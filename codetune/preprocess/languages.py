@@ -39,7 +39,7 @@ _EXTENSIONS = {
     "shell": "bash sh zsh",
     "sql": "sql",
     "swift": "swift",
-    "typescript": "ts tsx",
+    "typescript": "cts mts ts tsx",
     "zig": "zig",
 }
 _PROSE_AND_SETTINGS = {"markdown": "md", "restructuredtext": "rst", "text": "txt", "yaml": "yaml yml"}
@@ -60,6 +60,9 @@ PROGRAMMING_LANGUAGES = frozenset(_EXTENSIONS)
 # Where these are most of a corpus's tokens, it is seldom what was meant.
 _TRANSLATIONS = "po pot gettext-catalog xlf xliff resx arb strings properties"
 DATA_AND_TRANSLATIONS = f"{_TRANSLATIONS} json jsonl geojson yaml xml svg csv tsv lock map snap log".split()
+_PROSE = "markdown restructuredtext text asciidoc tex org rdoc pod textile mediawiki groff creole rmarkdown"
+_CONFIGURATION = "toml ini json5 jsonld diff dockerfile apacheconf nginx"
+_NOT_CODE = frozenset([*DATA_AND_TRANSLATIONS, *_PROSE.split(), *_CONFIGURATION.split()])
 
 
 def folder_name(name: str) -> str:
@@ -67,6 +70,12 @@ def folder_name(name: str) -> str:
     return (
         re.sub("[()']", "", name.strip().lower()).replace(" ", "-").replace("#", "-sharp").replace("++", "pp")
     )
+
+
+def languages_in(option: str | None) -> tuple[str, ...]:
+    """Return the languages that a value of --language names."""
+    names = [folder_name(name) for name in (option or "").split(",")]
+    return tuple(dict.fromkeys(name for name in names if name))
 
 
 @functools.lru_cache(1024)
@@ -80,6 +89,16 @@ def known_languages() -> dict[str, tuple[str, ...]]:
     lines = Path(__file__).with_name("languages.txt").read_text().splitlines()
     rows = (line.split() for line in lines if not line.startswith("#"))
     return {name: tuple(f".{extension}" for extension in extensions) for name, *extensions in rows}
+
+
+@functools.cache
+def code_languages() -> frozenset[str]:
+    """Return the names and extensions of languages in which people program, as opposed to prose and data."""
+    languages = known_languages()
+    names = languages.keys() - _NOT_CODE
+    extensions = {ending[1:] for name in names for ending in languages[name]}
+    other_extensions = {ending[1:] for name in languages.keys() - names for ending in languages[name]}
+    return PROGRAMMING_LANGUAGES | (names | extensions) - other_extensions - _NOT_CODE
 
 
 def language_of_path(path: str) -> str | None:

@@ -1,5 +1,6 @@
 """The whole of preprocessing, top to bottom."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -22,19 +23,23 @@ from codetune.shards import destination
 from codetune.shards.finish import finish_folder
 from codetune.shards.manifest import Manifest
 
+log = logging.getLogger(__name__)
+
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
-    inputs = open_inputs(settings, on_progress, checksums=True)
+    sources, previous = open_inputs(settings, on_progress, checksums=True)
     with _leaving_no_empty_folder(settings.out), ExitStack() as stack:
         # Local workers do their imports while the tokenizer is fetched. They end before the lock is given up.
         locking = stack.enter_context(ExitStack())
-        count = 1 if settings.cluster else worker_count(settings, inputs.sources)
+        count = 1 if settings.cluster else worker_count(settings, sources)
         workers = stack.enter_context(local_workers(count, imports=(map_unit.__module__, "pandas")))
-        job = prepare_job(inputs, workers, on_progress)
-        work = locking.enter_context(destination.claim(job.settings.out))
+        job = prepare_job(settings, sources, previous, workers, on_progress)
+        for line in job.choices.values():
+            log.info("%s", line)
+        work = locking.enter_context(destination.claim(settings.out.absolute()))
         if settings.cluster:
             workers = stack.enter_context(cluster_workers(settings.cluster, work))
-        return _make_folder(job, work, workers, on_progress)
+        return _make_folder(job, work, settings.overwrite, workers, on_progress)
 
 
 @contextmanager
@@ -47,16 +52,20 @@ def _leaving_no_empty_folder(out: Path) -> Iterator[None]:
         raise
 
 
-def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress) -> Manifest:
-    settings, tokenizer, identity = job.settings, job.vocabulary.tokenizer, job.identity()
-    if not settings.overwrite and (manifest := finished_already(settings, identity)):
+def _make_folder(
+    job: Job, work: Path, overwrite: bool, workers: Workers, on_progress: OnProgress
+) -> Manifest:
+    out = work.parent
+    tokenizer = job.vocabulary.tokenizer
+    identity = job.identity()
+    if not overwrite and (manifest := finished_already(out, identity)):
         return manifest
     if not job.previous:  # How much of the sources is new is not known yet.
-        check_disk(disk_needed(job.sources, settings, tokenizer.size, workers.count()), settings)
-    context = _write_context(job, start_or_resume(settings, work, identity))
+        check_disk(disk_needed(job.sources, job.recipe, tokenizer.size, workers.count()), out)
+    context = _write_context(job, out, start_or_resume(work, identity, overwrite))
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
-    windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, settings.shard_size)]
+    windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, job.recipe.packing.shard_size)]
     if lost := units_to_redo(context, plan, windows):
         for unit in lost:
             context.scratch.records(unit).unlink()
@@ -65,16 +74,19 @@ def _make_folder(job: Job, work: Path, workers: Workers, on_progress: OnProgress
     files, tally, savings = write_parts(context, plan, windows, workers)
 
     _move_into_place(context, [*files, *(shard.path for shard in shards)])
-    files += [f"tokenizer/{name}" for name in tokenizer.save(settings.out / "tokenizer")]
-    return finish_folder(settings.out, shards, files, tally, savings=savings, parent=None, **identity)
+    files += [f"tokenizer/{name}" for name in tokenizer.save(out / "tokenizer")]
+    return finish_folder(
+        out, shards, files, tally, savings=savings, parent=None, choices=job.choices, **identity
+    )
 
 
-def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
+def _write_context(job: Job, out: Path, scratch: Scratch) -> WorkerContext:
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
     job.exclusions.save(scratch.exclusions)
     return WorkerContext(
-        job.settings,
+        job.recipe,
+        out,
         scratch,
         tokenizer.size,
         tuple(tokenizer.bos),
@@ -83,11 +95,12 @@ def _write_context(job: Job, scratch: Scratch) -> WorkerContext:
         job.vocabulary.first_idiom,
         fast=True,
         is_update=bool(job.previous),
+        without=job.without,
     )
 
 
 def _move_into_place(context: WorkerContext, paths: list[str]) -> None:
-    out, staged = context.settings.out, context.scratch.staged
+    out, staged = context.out, context.scratch.staged
     destination.remove_partial_files(out)
     for path in paths:
         (out / path).parent.mkdir(exist_ok=True)

@@ -15,6 +15,8 @@ class Forecast:
     seconds: float
     workers: int
     languages: dict[str, int] = field(default_factory=dict)  # Tokens.
+    choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
+    share_read: float = 1.0  # Of the source, before --max-tokens or --limit ends the reading.
 
 
 @dataclass(frozen=True)

@@ -2,53 +2,84 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from pathlib import Path
 
+import pyarrow.compute as pc
+
+from codetune.encode.documents import StoredDocuments
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.languages import PYTHON
+from codetune.preprocess.recipe import Curation, Encoding, Splitting
 from codetune.preprocess.results import Saving
-from codetune.preprocess.settings import CorpusSettings
 from codetune.preprocess.sources.open import open_sources
-from codetune.preprocess.vocabulary import find_tokenizer, prepare_vocabulary
+from codetune.preprocess.sources.settings import SourceSettings
+from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, read_vocabulary, vocabulary_from
 from codetune.progress import OnProgress, Progress
+from codetune.spy import encode
+from codetune.spy.syntax import is_python
 
 _BATCH = 200
+_SAMPLE_CHARACTERS = 200_000
 
 
-def run(settings: CorpusSettings, tokenizers: Sequence[str], on_progress: OnProgress) -> list[Saving]:
-    settings = settings.resolved("code")
-    encoders = [
-        [
-            TextEncoder(
-                prepare_vocabulary(replace(settings, model=name, spy=spy), find_tokenizer(name)).tokenizer,
-                fast=True,
-            )
-            for spy in (False, True)
-        ]
-        for name in tokenizers
-    ]
-    pairs, documents, counts = _pairs(settings, on_progress), 0, [[0, 0] for _ in tokenizers]
+def run(
+    sources: tuple[str, ...], tokenizers: Sequence[str], limit: int | None, on_progress: OnProgress
+) -> list[Saving]:
+    encoders = [_encoders(read_vocabulary(find_tokenizer(name), name), name) for name in tokenizers]
+    pairs = _pairs(sources, limit, on_progress)
+    documents = 0
+    counts = [[0, 0] for _ in tokenizers]
     while batch := list(itertools.islice(pairs, _BATCH)):
         documents += len(batch)
         for pair, count in zip(encoders, counts, strict=True):
             for form, texts in enumerate(zip(*batch, strict=True)):
                 count[form] += sum(map(len, pair[form].encode(list(texts))))
     if not documents:
-        raise CodetuneError(f"{', '.join(settings.dataset)} holds no Python that parses. Name other code.")
+        raise CodetuneError(f"{', '.join(sources)} holds no Python that parses. Name other code.")
     return [Saving(name, documents, *count) for name, count in zip(tokenizers, counts, strict=True)]
 
 
-def _pairs(settings: CorpusSettings, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
-    sources = open_sources(settings, on_progress, checksums=False)
+def saving_in_folder(folder: Path) -> Saving | None:
+    """Return what SPy would save on the first Python files of a folder that was made without it."""
+    stored = StoredDocuments(str(folder), held_out_for=None)
+    texts = []
+    characters = 0
+    for record in stored.records((pc.field("split") == "train") & (pc.field("language") == PYTHON)):
+        text = stored.text(record)
+        characters += len(text)
+        if is_python(text):
+            texts.append(text)
+        if characters >= _SAMPLE_CHARACTERS:
+            break
+    if not texts:
+        return None
+    name = stored.manifest.model.id
+    try:
+        plain, spy = _encoders(Vocabulary(stored.tokenizer, {}), name, fast=False)
+    except CodetuneError:  # This tokenizer cannot hold SPy.
+        return None
+    python_tokens = sum(map(len, plain.encode(texts)))
+    spy_tokens = sum(map(len, spy.encode([encode(text) for text in texts])))
+    return Saving(name, len(texts), python_tokens, spy_tokens)
+
+
+def _encoders(vocabulary: Vocabulary, name: str, fast: bool = True) -> list[TextEncoder]:
+    """Return an encoder for plain Python, and one for SPy."""
+    vocabularies = [vocabulary_from(vocabulary, Encoding(spy=spy), name, "code") for spy in (False, True)]
+    return [TextEncoder(prepared.tokenizer, fast=fast) for prepared in vocabularies]
+
+
+def _pairs(names: tuple[str, ...], limit: int | None, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
+    sources = open_sources(SourceSettings(dataset=names), on_progress, checksums=False)
     total, done, read = sum(source.size for source in sources), 0, 0
     for unit in (unit for source in sources for unit in source.units()):
-        documents = unit.documents()[: settings.limit and settings.limit - read]
-        for document in curate(documents, settings, Exclusions(), unit.held_out):
+        documents = unit.documents()[: limit and limit - read]
+        for document in curate(documents, Curation(spy=True), Splitting(), Exclusions(), unit.held_out):
             if document.language == PYTHON:
                 yield document.plain_text, document.text
-        if (read := read + len(documents)) == settings.limit:
+        if (read := read + len(documents)) == limit:
             return
         on_progress(Progress("Counting", done := done + unit.size, total, "bytes"))

@@ -13,7 +13,7 @@ from codetune.models.files import ModelFiles, find_model, is_shard_folder
 from codetune.models.fim_formats import FORMATS, fim_format
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.network import is_url
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Encoding
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import MANIFEST, TokenizerInfo
 from codetune.spy.grammar import PLACEHOLDERS
@@ -62,15 +62,12 @@ class Vocabulary:
         )
 
 
-def prepare_vocabulary(settings: CorpusSettings, model: ModelFiles, kind: str = "code") -> Vocabulary:
-    name = settings.tokenizer or settings.model
-    files = find_tokenizer(name) if settings.tokenizer else model
-    return vocabulary_from(
-        Vocabulary(load_tokenizer(files.folder, name), files.stands_for), settings, name, kind
-    )
+def read_vocabulary(files: ModelFiles, name: str) -> Vocabulary:
+    """Return the tokenizer as it is, before any token is added. Errors call it `name`."""
+    return Vocabulary(load_tokenizer(files.folder, name), files.stands_for)
 
 
-def vocabulary_from(vocabulary: Vocabulary, settings: CorpusSettings, name: str, kind: str) -> Vocabulary:
+def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind: str) -> Vocabulary:
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
@@ -78,8 +75,6 @@ def vocabulary_from(vocabulary: Vocabulary, settings: CorpusSettings, name: str,
     if settings.fim_rate:
         form = fim_format(vocabulary.tokenizer) or FORMATS[0]
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
-        if form.suffix_first:
-            settings.warn_idle("on a model whose format always has the suffix first")
     if settings.repo_context:
         layout = repository.repo_format(vocabulary.tokenizer) or repository.FORMATS[0]
         vocabulary = vocabulary.adding(
@@ -93,7 +88,7 @@ def vocabulary_from(vocabulary: Vocabulary, settings: CorpusSettings, name: str,
     return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary
 
 
-def _with_template(vocabulary: Vocabulary, settings: CorpusSettings) -> Vocabulary:
+def _with_template(vocabulary: Vocabulary, settings: Encoding) -> Vocabulary:
     """The tokenizer carries the template, and names the tokens that end an answer and a turn of calls."""
     encoder = TextEncoder(vocabulary.tokenizer, fast=False)
     bos = "".join(str(encoder.reference.id_to_token(number)) for number in encoder.bos)

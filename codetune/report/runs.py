@@ -42,11 +42,11 @@ def is_run(folder: str | Path) -> bool:
 
 def read_run(folder: str | Path) -> Run:
     """`folder` is the --out of a run, finished or not."""
-    from codetune.models.runs import FINAL, checkpoints_in, read_metrics, read_state
+    from codetune.models.runs import FINAL, latest_state, read_metrics
 
     if not is_run(folder := Path(folder)):
         raise CodetuneError(f"{folder} has no metrics.jsonl. Pass the --out of a training run.")
-    state = next(filter(None, map(read_state, reversed(checkpoints_in(folder).values()))), None)
+    state = latest_state(folder)
     is_finished = (folder / FINAL).is_dir() and (state is None or state.step == state.steps)
     steps, settings = (state.steps, state.identity) if state else (None, {})
     return Run(folder.resolve().name, is_finished, steps, settings, read_metrics(folder))

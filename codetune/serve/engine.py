@@ -42,11 +42,12 @@ class Done:
 
 
 class Engine:
-    def __init__(self, generator: Generator, backend: Backend) -> None:
+    def __init__(self, generator: Generator, backend: Backend, suffix: bool | None = None) -> None:
         self.generator, self._backend, self._prompter = generator, backend, Prompter(generator)
         self._context = generator.files.context or _USUAL_CONTEXT
         at_once = 1 if backend is generator else AT_ONCE_WITH_A_BACKEND
         self._threads, self._places = ThreadPoolExecutor(at_once), at_once + MOST_WAITING
+        self._takes_suffix = self._prompter.takes_suffix(suffix)
         self._has_told = False
 
     async def run(self, task: Task, closed: Coroutine[Any, Any, None]) -> AsyncGenerator[str | Done]:
@@ -98,8 +99,9 @@ class Engine:
                     f"The messages have {count:,} tokens, and the model has {self._context:,} positions. Send fewer."
                 )
             return prompt
+        code = task.content if self._takes_suffix else replace(task.content, suffix=None)
         prompt = self._prompter.code(
-            task.content, self._context - min(task.sampling.max_new_tokens, self._context // 2)
+            code, self._context - min(task.sampling.max_new_tokens, self._context // 2)
         )
         if task.content.suffix and not prompt.sees_suffix and not self._has_told:
             self._has_told = True

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def run(settings: ServeSettings) -> None:
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     with _listen(settings.host, settings.port) as listener:  # Before the weights, which may take minutes.
-        engine = Engine(generator, _backend(generator, settings))
+        engine = Engine(generator, _backend(generator, settings), settings.suffix)
         config = uvicorn.Config(
             make_app(engine, settings.api_key),
             log_level="warning",

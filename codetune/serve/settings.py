@@ -3,7 +3,6 @@
 import ipaddress
 import re
 from dataclasses import dataclass
-from typing import ClassVar
 
 from codetune.errors import UsageError
 from codetune.options import Options, option, required
@@ -22,14 +21,14 @@ class ServeSettings(Options):
     backend: str | None = option(None, "Model", "Let the llama-server or vLLM at this URL run the model.")
     backend_api_key: str | None = option(None, "Model", "The key that the backend asks for.")
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
+    suffix: bool | None = option(
+        None, "Model", "Show the text after the cursor. By default, to a model that has learned FIM."
+    )
     host: str = option("127.0.0.1", "Listening", "The address. Any but this machine's own needs --api-key.")
     port: int = option(8012, "Listening", "0 takes any that is free.", low=0, high=65_535)
     api_key: str | None = option(None, "Listening", "Answer only requests that bring this key.")
 
-    IDLE: ClassVar = {"without --backend": "backend_api_key", "with --backend": "trust_remote_code"}
-
     def _check(self) -> None:
-        self.refuse_idle("with --backend" if self.backend else "without --backend")
         if self.backend is not None and not re.fullmatch(r"https?://[^/@\s]+(?:/[!-~]*)?", self.backend):
             raise UsageError(
                 "--backend takes a URL such as http://127.0.0.1:8080. A key goes in --backend-api-key."

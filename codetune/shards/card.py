@@ -64,7 +64,7 @@ rows = datasets.load_dataset("arrow", data_files="THIS_FOLDER/train/*.arrow", sp
 
 ## Sources
 
-{table(["Source", "Version", "Licence", "Terms"], map(_source_row, manifest.sources))}
+{sources_table(manifest.sources)}
 {_GATED if any(source.terms for source in manifest.sources) else ""}
 Tokens can be turned back into the text, so each document's licence applies to this folder.
 
@@ -80,6 +80,11 @@ Tokens can be turned back into the text, so each document's licence applies to t
 """
 
 
+def sources_table(sources: list[SourceInfo]) -> str:
+    return table(["Source", "Repository", "Version", "Licence", "Terms"], map(_source_row, sources))
+
+
 def _source_row(source: SourceInfo) -> list[str]:
-    version = source.revision or source.content_hash
-    return [code(value) if value else "" for value in (source.name, version, source.license, source.terms)]
+    version = source.commit or source.revision or source.content_hash
+    cells = (source.name, source.repository, version, source.license, source.terms)
+    return [code(value) if value else "" for value in cells]

@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.files import PARTIAL, locked
+from codetune.files import GITIGNORE, IGNORE_ALL, PARTIAL, ignore_in_git, locked
 from codetune.shards.manifest import FOLDERS, LISTED_PATH, MANIFEST, WORK, read_manifest
 
 _OURS = re.compile(rf"(?:manifest\.json|{LISTED_PATH.pattern})(?:\.\w+{PARTIAL})?")
+_ENTRIES = re.compile("|".join([_OURS.pattern, *FOLDERS, re.escape(WORK)]))
 _LOCK = "lock"
 
 
@@ -20,11 +21,15 @@ def claim(folder: Path) -> Iterator[Path]:
     work = folder / WORK
     _refuse_foreign_files(folder)
     with locked(folder, f"{WORK}/{_LOCK}"):
+        ignore_in_git(folder, _ENTRIES)
         try:
             yield work
         finally:
             if not holds_work(folder) or (folder / MANIFEST).exists():
                 shutil.rmtree(work, ignore_errors=True)
+            ignore_file = folder / GITIGNORE
+            if list(folder.iterdir()) == [ignore_file] and ignore_file.read_bytes() == IGNORE_ALL.encode():
+                ignore_file.unlink()
 
 
 def clear(folder: Path, but: Path | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from codetune.files import sha256_of, write_text
 from codetune.shards.card import CARD, data_card
 from codetune.shards.manifest import (
+    FORMAT_VERSION,
     SPLITS,
     Documents,
     Manifest,
@@ -25,7 +26,7 @@ def finish_folder(
     splits = {name: _split(name, shards, tally) for name in SPLITS}
     kept = sum(split.documents for split in splits.values())
     manifest = Manifest(
-        format_version=2 if fields["settings"].get("repo_context") else 1,
+        format_version=FORMAT_VERSION,
         documents=Documents(
             read=kept + tally.dropped.total(),
             kept=kept,

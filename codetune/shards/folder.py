@@ -52,6 +52,11 @@ class ShardFolder:
         return None if is_url(name) else Path(name).expanduser()
 
     @property
+    def location(self) -> str:
+        """A name that holds no credential, and works from any working folder."""
+        return str(self.folder.resolve()) if self.folder else str(self)
+
+    @property
     def label(self) -> str:
         """The last part of its name."""
         return self.folder.resolve().name if self.folder else str(self).rpartition("/")[2]

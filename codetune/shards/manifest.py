@@ -6,15 +6,16 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, NoReturn, Self
 
 import pydantic
 from pydantic import AfterValidator, Field
 
 from codetune.errors import CodetuneError
 from codetune.files import write_text
+from codetune.shards.upgrade import upgraded_fields
 
-FORMAT_VERSION: Final = 2  # The highest. Only a folder whose pieces hold several documents has it.
+FORMAT_VERSION: Final = 3
 MANIFEST = "manifest.json"
 WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
 SPLITS = ("train", "validation")
@@ -62,6 +63,8 @@ class SourceInfo(_Record, frozen=True):
     revision: str | None = None
     content_hash: str | None = None
     data_dir: str | None = None
+    repository: str | None = None  # This and the commit are those of a git checkout.
+    commit: str | None = None
     license: str | None = None
     terms: str | None = None  # The page of a gated dataset, where each recipient accepts its terms.
     encodings: dict[str, str] = {}  # Each file that was not read as UTF-8.
@@ -104,7 +107,7 @@ class Savings(_Record, frozen=True):
 
 
 class Manifest(_Record, frozen=True):
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     kind: Literal["code", "conversations"]
     model: Model
     seq_length: Annotated[int, Field(gt=1, lt=2**31)]
@@ -117,7 +120,8 @@ class Manifest(_Record, frozen=True):
     files: dict[RelativePath, Sha256]
     fingerprint: Sha256
     parent: Sha256 | None
-    languages: dict[str, Number] = {}  # Stored tokens. Older folders do not have it.
+    choices: dict[str, str] = {}  # For each setting that was chosen automatically, the line that says why.
+    languages: dict[str, Number] = {}  # Stored tokens. Empty if it is not known.
     previous: list[Sha256] = []  # The fingerprints of the folders whose documents it leaves out.
     without: list[
         Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
@@ -158,8 +162,14 @@ class Manifest(_Record, frozen=True):
         return bool(self.documents.changed.get("spy"))
 
     @property
+    def holds_plain_python(self) -> bool:
+        languages = self.languages or str(self.settings.get("language") or "python").lower().split(",")
+        has_python = not {"python", "python3", "py"}.isdisjoint(languages)
+        return self.kind == "code" and has_python and not self.settings.get("spy")
+
+    @property
     def shares_pieces(self) -> bool:
-        return self.format_version == 2
+        return bool(self.settings.get("repo_context"))
 
     @property
     def row_fill(self) -> float:
@@ -176,7 +186,7 @@ class Manifest(_Record, frozen=True):
                 raise ValueError(f"the rows or tokens of {name} are not the sum of its shards'")
             if not all(shard.path.startswith(f"{name}/") and shard.rows for shard in split.shards):
                 raise ValueError(f"a shard of {name} is empty or lies in another folder")
-        if self.shares_pieces != bool(self.settings.get("repo_context")):
+        if self.format_version < 3 and self.shares_pieces != (self.format_version == 2):
             raise ValueError("settings.repo_context does not go with this format_version")
         if self.documents.read != self.documents.kept + sum(self.documents.dropped.values()):
             raise ValueError("documents read are not those kept plus those dropped")
@@ -239,9 +249,15 @@ def _what_else(folder: Path) -> str:
 
 def parse_manifest(content: bytes, place: str) -> Manifest:
     try:
-        return Manifest.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+        manifest = Manifest.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
+        _refuse_manifest(error.errors()[0], place)
+    if manifest.format_version < FORMAT_VERSION:
+        return manifest.model_copy(update=upgraded_fields(manifest.settings))
+    return manifest
+
+
+def _refuse_manifest(problem: Any, place: str) -> NoReturn:
     version = problem["input"]
     if problem["loc"] == ("format_version",) and isinstance(version, int) and version > FORMAT_VERSION:
         raise CodetuneError(

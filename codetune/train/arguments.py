@@ -104,7 +104,7 @@ def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> Tra
             per_device_train_batch_size=plan.batch_size,
             gradient_accumulation_steps=plan.accumulation,
             max_steps=plan.steps,
-            learning_rate=settings.peak_learning_rate,
+            learning_rate=plan.learning_rate,
             lr_scheduler_type=settings.lr_scheduler,
             warmup_steps=plan.warmup_steps,
             weight_decay=settings.weight_decay,

@@ -20,6 +20,7 @@ from codetune.models.runs import (
     RunState,
     checkpoint_of,
     checkpoints_in,
+    latest_state,
     read_metrics,
     read_state,
 )
@@ -38,25 +39,26 @@ def seal(checkpoint: Path, state: RunState) -> None:
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     names = [path.relative_to(checkpoint).as_posix() for path in files]
-    write_text(checkpoint / _CHECKSUMS, json.dumps(_checksums(checkpoint, names, state), indent=2))
+    write_text(checkpoint / _CHECKSUMS, json.dumps(_checksums(checkpoint, names, asdict(state)), indent=2))
     sizes = {name: (checkpoint / name).stat().st_size for name in [*names, _CHECKSUMS]}
     write_text(checkpoint / STATE, json.dumps(asdict(state) | {"files": sizes}, indent=2))
 
 
 def intact_state(checkpoint: Path, model_only: bool = False) -> RunState | None:
-    """None unless every file has its checksum. The checkpoints of format 1's first release have only sizes."""
+    """None unless every file has its checksum. A checkpoint that lists no checksums goes by its sizes."""
     state = read_state(checkpoint)
     if state is None or _CHECKSUMS not in state.files:
         return state
     names = [name for name in state.files if name != _CHECKSUMS and not (model_only and name.endswith(".pt"))]
     try:
         stored = read_json(checkpoint / _CHECKSUMS)
-        return state if _checksums(checkpoint, names, state).items() <= stored.items() else None
+        actual = _checksums(checkpoint, names, read_json(checkpoint / STATE))
+        return state if actual.items() <= stored.items() else None
     except (OSError, ValueError):
         return None
 
 
-def _checksums(checkpoint: Path, names: list[str], state: RunState) -> dict[str, str]:
+def _checksums(checkpoint: Path, names: list[str], state: dict[str, Any]) -> dict[str, str]:
     def of_file(name: str) -> str:
         digest = xxhash.xxh3_64()
         with (checkpoint / name).open("rb") as file:
@@ -64,7 +66,7 @@ def _checksums(checkpoint: Path, names: list[str], state: RunState) -> dict[str,
                 digest.update(block)
         return digest.hexdigest()
 
-    own = xxhash.xxh3_64_hexdigest(json.dumps(asdict(state) | {"files": None}).encode())
+    own = xxhash.xxh3_64_hexdigest(json.dumps(state | {"files": None}).encode())
     with ThreadPoolExecutor(8) as threads:
         return dict(zip(names, threads.map(of_file, names), strict=True)) | {STATE: own}
 
@@ -104,19 +106,23 @@ def _has_lost_best(checkpoint: Path, state: RunState) -> bool:
 
 def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
     """That of the run to resume; empty if there is none."""
-    paths = [settings.resume_from] if settings.resume_from else list(checkpoints_in(settings.out).values())
-    states = filter(None, map(read_state, paths[::-1] if settings.resume or settings.resume_from else ()))
-    return next((state.identity for state in states), {})
+    state = None
+    if settings.resume_from:
+        state = read_state(settings.resume_from)
+    elif settings.resume:
+        state = latest_state(settings.out)
+    return state.identity if state else {}
 
 
-def check_same_run(checkpoint: Path, before: RunState, now: RunState, settings: TrainSettings) -> None:
+def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
     earlier = dict(before.identity)
     if not earlier.get("revision") and not now.identity["revision"]:
-        earlier["base"] = earlier.get("base") or now.identity["base"]  # Older runs have it only with LoRA.
+        earlier["base"] = earlier.get("base") or now.identity["base"]  # None is unknown.
     if _has_moved(earlier, now.identity):
         earlier["model"] = now.identity["model"]
     earlier["config"] = now.identity["config"]  # In its own place, a model's settings may be mended.
-    if change := first_change(earlier, now.identity, settings):
+    earlier["text_only"] = now.identity["text_only"]  # The run goes on as it began.
+    if change := first_change(earlier, now.identity):
         unnamed = {
             "shards": "other --shards",
             "base": "other weights in --model",
@@ -137,9 +143,9 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState, settings: 
 
 
 def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """An older run knows its local model only by the folder's name."""
+    """Tell whether a local model has left its place. Where its config is unknown, its folder's name decides."""
     old, new = Path(str(before.get("model"))), Path(now["model"])
-    is_same = before["config"] == now["config"] if "config" in before else old.name == new.name
+    is_same = before["config"] == now["config"] if before["config"] else old.name == new.name
     return is_same and old.is_absolute() and new.is_absolute() and not (old / "config.json").exists()
 
 

@@ -13,14 +13,14 @@ from transformers.utils.logging import disable_progress_bar
 
 from codetune.arrays import offsets
 from codetune.errors import CodetuneError
-from codetune.files import locked
+from codetune.files import ignore_in_git, locked
 from codetune.models import runs
 from codetune.models.runs import RunState
 from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
 from codetune.shards.reader import map_shard
 from codetune.shards.verify import check_totals, damaged_shards
-from codetune.train import checkpoints
+from codetune.train import checkpoints, dry_run
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
 from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.distributed import zero
@@ -28,10 +28,10 @@ from codetune.train.distributed.hardware import Hardware, keep_freed_memory
 from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.final import export
 from codetune.train.failures import explaining_failures
-from codetune.train.model.advice import judge
 from codetune.train.model.build import can_load_in_parts, check_quantization, freeze_all_but_text, load_model
 from codetune.train.model.experts import compute_experts_in
-from codetune.train.plan import TrainPlan, announce, make_plan
+from codetune.train.plan import TrainPlan
+from codetune.train.resolve import announce, resolve
 from codetune.train.result import TrainResult
 from codetune.train.settings import TrainSettings
 from codetune.train.trainer import ShardTrainer
@@ -43,7 +43,7 @@ Start = tuple[Path, RunState] | None
 
 def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress: OnProgress) -> TrainResult:
     start = checkpoints.find_start(settings)
-    plan = make_plan(settings, inputs, hardware, start[1].identity["global_batch"] if start else None)
+    plan = resolve(settings, inputs, hardware, start[1] if start else None)
     state = _first_state(plan, start)
     stale = checkpoints.in_the_way(settings, inputs.model.weights, start)
     other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
@@ -51,9 +51,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     check_quantization(settings, inputs, hardware.zero)
     announce(plan)
     if settings.dry_run:
-        extra_arguments(settings.trainer_arg), reporters(settings.report_to)
-        memory, fits, ways = judge(plan)
-        return _result(plan, plan.tokens, memory_per_device=memory, fits=fits, ways_to_fit=ways)
+        return _dry_run(plan)
 
     if deepspeed:
         zero.start_deepspeed(deepspeed, hardware.gpu)
@@ -62,7 +60,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     is_first, stop = arguments.process_index == 0, StopRequest()
     with ExitStack() as stack, stop.listening(), explaining_failures(plan):
         if is_first:
-            stack.enter_context(locked(settings.out, ".lock"))
+            stack.enter_context(locked(settings.out, runs.LOCK))
+            ignore_in_git(settings.out, runs.ENTRIES)
         if arguments.local_process_index == 0:
             _fetch_and_verify(inputs, on_progress)
         model = _build_model(plan, arguments, start)
@@ -91,13 +90,29 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         return _finish(plan, state, start, is_first)
 
 
+def _dry_run(plan: TrainPlan) -> TrainResult:
+    extra_arguments(plan.settings.trainer_arg)
+    reporters(plan.settings.report_to)
+    needs = dry_run.estimate(plan)
+    return _result(
+        plan,
+        plan.tokens,
+        seconds=needs.seconds,
+        memory_per_device=needs.memory,
+        disk=needs.disk,
+        fits=needs.fits,
+        ways_to_fit=needs.ways_to_fit,
+    )
+
+
 def _first_state(plan: TrainPlan, start: Start) -> RunState:
-    state = RunState(plan.identity(), plan.hardware.devices, plan.steps)
+    places = [folder.place.location for folder in plan.inputs.folders]
+    state = RunState(plan.identity(), plan.hardware.devices, plan.steps, choices=plan.choices, folders=places)
     if start is None:
         return state
-    checkpoints.check_same_run(*start, state, plan.settings)
+    checkpoints.check_same_run(*start, state)
     log.info("Resuming from %s, at step %d of %d.", start[0], start[1].step, plan.steps)
-    return replace(start[1], devices=state.devices, steps=state.steps)
+    return replace(start[1], devices=state.devices, steps=state.steps, choices=state.choices, folders=places)
 
 
 def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
@@ -125,7 +140,6 @@ def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
 
 
 def _lacks_bos(folder: Folder) -> bool:
-    """An older version gave it only to a document's first piece."""
     manifest, bos = folder.manifest, folder.tokenizer.bos
     if manifest.kind != "code" or not bos or manifest.settings.get("bos_in_each_piece"):
         return False
@@ -150,7 +164,7 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
         model = load_model(
             settings, plan.inputs, hardware.dtype if hardware.zero in (1, 2) else torch.float32, device
         )
-        if not start or start[1].identity.get("text_only"):
+        if not start or start[1].identity["text_only"]:
             freeze_all_but_text(model)
         if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
             compute_experts_in(model, hardware.dtype)
@@ -208,7 +222,8 @@ def _result(plan: TrainPlan, tokens: int, **more: Any) -> TrainResult:
         tokens=tokens,
         global_batch=plan.order.global_batch,
         devices=plan.hardware.devices,
-        learning_rate=plan.settings.peak_learning_rate,
+        learning_rate=plan.learning_rate,
+        choices=plan.choices,
         **more,
     )
 

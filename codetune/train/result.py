@@ -1,6 +1,6 @@
 """What a run reports when it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -17,5 +17,10 @@ class TrainResult:
     best_step: int | None = None  # With --keep-best.
     memory_per_device: int | None = None  # In bytes; a dry run's estimate.
     learning_rate: float | None = None
-    fits: bool | None = None  # A dry run's verdict, for a GPU that is here or that --gpu-memory describes.
+    choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
+    seconds: float | None = None  # A dry run's estimate, as is the next.
+    disk: int | None = None  # In bytes, at the peak.
+    fits: bool | None = (
+        None  # A dry run's verdict, for this machine or the cards that --gpu-memory describes.
+    )
     ways_to_fit: tuple[str, ...] = ()  # If it does not: flags, with what they cost.

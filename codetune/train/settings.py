@@ -3,10 +3,21 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from codetune.errors import UsageError
-from codetune.options import Count, Interval, Options, flag, option, refuse_together, required
+from codetune.models.runs import DEFAULT_RUN
+from codetune.options import (
+    MOST_USED,
+    Count,
+    Interval,
+    Options,
+    flag,
+    option,
+    refuse_together,
+    refuse_unused,
+    required,
+)
 from codetune.units import parse_size
 
 Scheduler = Literal[
@@ -21,40 +32,47 @@ Scheduler = Literal[
     "warmup_stable_decay",
 ]
 
-DEFAULT_ACCUMULATION = 8
 _WARMUP = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(Options):
-    shards: tuple[str, ...] = required("Data", "A shard folder or its URL. Repeat it to mix several.")
+    shards: tuple[str, ...] = required(MOST_USED, "A shard folder or its URL. Repeat it to mix several.")
     weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
     cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
 
-    model: str | None = option(None, "Model", "A Hub id, folder, adapter or run. By default, the manifest's.")
+    model: str | None = option(
+        None, MOST_USED, "A Hub id, folder, adapter or run. By default, the manifest's."
+    )
     from_scratch: bool = option(False, "Model", "Take the model's architecture with random weights.")
-    lora_rank: int | None = option(None, "Model", "Train LoRA adapters of this rank, not all weights.", low=1)
-    lora_alpha: int | None = option(None, "Model", "LoRA's scale. By default, twice the rank.", low=1)
+    lora_rank: int | None = option(
+        None, MOST_USED, "Train LoRA adapters of this rank, not all weights.", low=1
+    )
+    lora_alpha: float | None = option(None, "Model", "LoRA's scale. By default, twice the rank.", low=1)
     lora_dropout: float = option(0.0, "Model", "Dropout before the adapters.", low=0, high=0.99)
     quantize: Literal["none", "4bit"] = option(
-        "none", "Model", "With LoRA, keep the frozen weights in 4 bits (QLoRA)."
+        "none", MOST_USED, "With LoRA, keep the frozen weights in 4 bits (QLoRA)."
     )
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
 
     epochs: float | None = option(
-        None, "Length", "Passes over the data. By default, one.", low=1e-9, high=1e9
+        None,
+        MOST_USED,
+        "Passes over the data. By default one, or more of a small corpus.",
+        low=1e-9,
+        high=1e9,
     )
     max_steps: Count | None = option(None, "Length", "Train for this many optimiser steps instead.", low=1)
 
-    batch_size: int = option(
-        2, "Optimiser", "Rows that a device takes at once. A GPU takes what fits.", low=1
+    batch_size: int | None = option(
+        None, "Optimiser", "Rows that a device takes at once. By default, what fits.", low=1
     )
     gradient_accumulation: int | None = option(
-        None, "Optimiser", f"Batches in a step. By default, {DEFAULT_ACCUMULATION}.", low=1
+        None, "Optimiser", "Batches in a step. By default up to 8.", low=1
     )
     global_batch: int | None = option(None, "Optimiser", "Or the rows in a step, over all devices.", low=1)
     learning_rate: float | None = option(
-        None, "Optimiser", "The peak: by default 5e-5, or 2e-4 with LoRA.", low=0
+        None, MOST_USED, "The peak. By default it follows the model's width, or is 2e-4 with LoRA.", low=0
     )
     new_token_rate: float | None = option(
         None, "Optimiser", "The peak for tokens that are new to the model. By default, far higher.", low=0
@@ -66,7 +84,7 @@ class TrainSettings(Options):
     weight_decay: float = option(0.05, "Optimiser", "AdamW's, for all but norms and biases.", low=0)
     seed: int = option(0, "Optimiser", "Decides the order of the rows, and dropout.", low=0, high=2**32 - 1)
 
-    devices: int | None = option(None, "Hardware", "Ranks to start. By default all GPUs, else one.", low=1)
+    devices: int | None = option(None, MOST_USED, "Ranks to start. By default all GPUs, else one.", low=1)
     zero: int | None = option(
         None, "Hardware", "DeepSpeed's stage, or 0 for none. 2 on several GPUs, else 0.", low=0, high=3
     )
@@ -75,13 +93,12 @@ class TrainSettings(Options):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
         "auto", "Hardware", "auto takes bf16 where native."
     )
-    gradient_checkpointing: bool = option(False, "Hardware", "Recompute activations to save memory.")
-    compile: bool = option(
-        False, "Hardware", "Compile the layers. A long run on a GPU does, unless --no-compile."
+    gradient_checkpointing: bool | None = option(
+        None, "Hardware", "Recompute activations to save memory. By default, if a row does not fit otherwise."
     )
-    auto: bool = option(True, "Hardware", "Choose the batch size and compiling where no flag does.")
+    compile: bool | None = option(None, "Hardware", "Compile the layers. By default, in a long run on a GPU.")
 
-    out: Path = option(Path("checkpoints"), "Output", "The folder for checkpoints, metrics.jsonl and final/.")
+    out: Path = option(DEFAULT_RUN, MOST_USED, "The folder for checkpoints, metrics.jsonl and final/.")
     log_every: Interval = option(10, "Output", "Steps between lines of metrics.jsonl, or 'epoch'.")
     eval_every: Interval | None = option(
         None, "Output", "Steps between evaluations, or 'epoch'. By default 500, or more for a large split."
@@ -89,26 +106,15 @@ class TrainSettings(Options):
     save_every: Interval = option(500, "Output", "Steps between checkpoints, or 'epoch'.")
     keep_checkpoints: int = option(2, "Output", "How many of the latest checkpoints stay.", low=1)
     keep_best: bool = option(False, "Output", "Export the weights with the lowest validation loss.")
-    resume: bool = option(False, "Output", "Carry on from the last whole checkpoint in --out.")
+    resume: bool = option(False, MOST_USED, "Carry on from the last whole checkpoint in --out.")
     resume_from: Path | None = option(None, "Output", "Carry on from this checkpoint.")
     overwrite: bool = option(False, "Output", "Replace an earlier run in --out.")
     report_to: tuple[str, ...] = option((), "Output", "Also log to tensorboard, wandb, mlflow or the like.")
     run_name: str | None = option(None, "Output", "The run's name in those tools and in the model card.")
-    dry_run: bool = option(False, "Output", "Print steps, tokens and memory. Loads no weights.")
+    dry_run: bool = option(False, MOST_USED, "Print steps, time, memory and disk. Loads no weights.")
     gpu_memory: str | None = option(None, "Output", "With --dry-run, plan for cards of this size: 24GB.")
 
     trainer_arg: tuple[str, ...] = option((), "The rest", "KEY=VALUE for another TrainingArguments field.")
-
-    IDLE: ClassVar = {
-        "without --lora-rank": "lora_alpha lora_dropout quantize",
-        "without --dry-run": "gpu_memory",
-        "with --lr-scheduler constant, unlike constant_with_warmup": "warmup",
-        "with one --shards": "weight",
-        "with --learning-rate 0": "new_token_rate",
-        "where no token is new to the model": "new_token_rate",
-        "on shards without validation rows": "keep_best eval_every",
-        "on shards made with --packing none": "cross_document_attention",
-    }
 
     def _check(self) -> None:
         if not self.shards or not all(self.shards):
@@ -130,23 +136,21 @@ class TrainSettings(Options):
         for pair in _EXCLUSIVE:
             refuse_together(self, *pair)
         if self.lora_rank is None:
-            self.refuse_idle("without --lora-rank")
+            refuse_unused(self, "lora_alpha", "lora_dropout", "quantize", where="without --lora-rank")
         if not self.dry_run:
-            self.refuse_idle("without --dry-run")
+            refuse_unused(self, "gpu_memory", where="without --dry-run")
         try:
             parse_size(self.gpu_memory or "1")
         except ValueError as error:
             raise UsageError(f"--gpu-memory: {error}") from error
         if self.lr_scheduler == "constant" and self.warmup:
-            self.refuse_idle("with --lr-scheduler constant, unlike constant_with_warmup")
-        if len(self.shards) == 1:
-            self.refuse_idle("with one --shards")
+            refuse_unused(self, "warmup", where="with --lr-scheduler constant, unlike constant_with_warmup")
         if (shape := _SHAPES.get(self.lr_scheduler)) and "lr_scheduler_kwargs" not in str(self.trainer_arg):
             raise UsageError(
                 f"--lr-scheduler {self.lr_scheduler} needs its shape. Add --trainer-arg 'lr_scheduler_kwargs={shape}'."
             )
         if self.learning_rate == 0:
-            self.refuse_idle("with --learning-rate 0")
+            refuse_unused(self, "new_token_rate", where="with --learning-rate 0")
         if self.warmup_amount > 1 and self.warmup_amount % 1:
             raise UsageError(f"--warmup takes whole steps or a share below 1, not {self.warmup}.")
         if self.trust_remote_code and not self.model:
@@ -157,12 +161,6 @@ class TrainSettings(Options):
     @property
     def warmup_amount(self) -> float:
         return _WARMUP if self.warmup is None else self.warmup
-
-    @property
-    def peak_learning_rate(self) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return 2e-4 if self.lora_rank else 5e-5
 
 
 # Without these, the one never restarts and the other is linear.

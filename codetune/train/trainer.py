@@ -218,7 +218,7 @@ class ShardTrainer(HookedTrainer):
         started, settings = time.monotonic(), self.plan.settings
         folder = runs.checkpoint_of(settings.out, self.run.step)
         if self.is_world_process_zero():
-            write_companions(folder, self.plan)
+            write_companions(folder, self.plan, self.run)
         super().save_checkpoint()
         of_all_ranks(self.args.device, 0).tolist()  # Waits for every rank's part.
         if self.is_world_process_zero():

@@ -47,7 +47,7 @@ def test_the_summary_and_json_go_to_stdout(attempt):
         "dropped: duplicate",
         "Characters per token",
         "Row fill",
-        "--no-spy",
+        "--spy would save",
         "codetune train --shards out",
     ):
         assert words in summary

@@ -31,7 +31,7 @@ def test_a_folder_of_the_wrong_kind_is_called_what_it_is(codetune, attempt, shar
 
 def test_running_again_names_what_changed_or_is_damaged(attempt, prepare):
     folder = prepare(TEXTS)
-    attempt(TEXTS, "--no-spy").refused("made with --spy, and now has --no-spy")
+    attempt(TEXTS, "--spy").refused("made with --no-spy, and now has --spy")
     flip(folder.path / SHARD)
     attempt(TEXTS).refused(SHARD, "--overwrite")
     (folder.path / "manifest.json").write_text("{")

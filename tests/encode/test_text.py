@@ -112,7 +112,7 @@ def test_characters_that_the_tokenizer_loses_are_counted(prepare, tmp_path):
 @pytest.mark.parametrize("legacy", [True, False])
 def test_placeholders_bring_no_stray_space_to_a_sentencepiece_tokenizer(prepare, tmp_path, legacy):
     source = tiny.save_tokenizer(tmp_path / "t", tiny.sentencepiece(legacy), eos_token="</s>")
-    folder = prepare(TEXTS, "--tokenizer", source)
+    folder = prepare(TEXTS, "--spy", "--tokenizer", source)
     reloaded = auto_tokenizer(folder)
     for row, text in zip(folder.kept, TEXTS, strict=True):
         ids = folder.ids(row)[:-1]
@@ -137,14 +137,14 @@ def test_ids_beyond_16_bits_read_back(prepare, tmp_path):
     vocab |= {f"filler{number}": number for number in range(len(vocab), 65_530)}
     source = tiny.save_tokenizer(tmp_path / "t", Tokenizer.from_str(json.dumps(definition)))
     text = "if a:\n    pass\nelse:\n    pass\n"
-    folder = prepare([text], "--tokenizer", source)
+    folder = prepare([text], "--spy", "--tokenizer", source)
     assert 65_536 in folder.ids(folder.kept[0])
     assert folder.texts() == [encode(text)]
 
 
 def test_text_that_spells_a_placeholder_decodes_unchanged(prepare):
     python, svg = 'x = "<true> <NAME>"  # <KEY> <g>\n', "<svg><g><path/></g></svg>\n"
-    folder = prepare([{"content": python, "path": "a.py"}, {"content": svg, "path": "a.svg"}])
+    folder = prepare([{"content": python, "path": "a.py"}, {"content": svg, "path": "a.svg"}], "--spy")
     decoded = [
         auto_tokenizer(folder).decode(folder.ids(row), skip_special_tokens=True) for row in folder.kept
     ]
@@ -152,7 +152,7 @@ def test_text_that_spells_a_placeholder_decodes_unchanged(prepare):
 
 
 def test_another_shard_folder_lends_its_tokenizer(prepare):
-    first = prepare(TEXTS, out="first")
+    first = prepare(TEXTS, "--spy", out="first")
     second = prepare(TEXTS, "--tokenizer", first, "--no-spy")
     assert second.manifest["tokenizer"] == first.manifest["tokenizer"]
     assert first.manifest["tokenizer"]["added_tokens"] == PLACEHOLDERS

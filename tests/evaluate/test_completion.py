@@ -18,7 +18,12 @@ from tests import tiny
 from tests.preprocess.test_repo_context import FILES, RECORDS
 
 HELD_OUT = {"hold_out_by": "file", "validation_size": 6, "seq_length": 128}
-FORMS = [{"spy": False}, {"fim_rate": 0.7}, {"fim_rate": 0.7, "repo_context": True}, {"repo_context": True}]
+FORMS = [
+    {"spy": False},
+    {"fim_rate": 0.7},
+    {"fim_rate": 0.7, "repo_context": True},
+    {"repo_context": True, "spy": True},
+]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -37,7 +42,7 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
         assert "Bits per byte" in codetune("evaluate", "--model", model, "--dataset", folder).ok().out
 
 
-@pytest.mark.parametrize("form", [{"spy": False}, {"repo_context": True}, FORMS[2]])
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[3], FORMS[2]])
 def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypatch, form):
     final = learn(make_shards(RECORDS[:8], **HELD_OUT, **form), steps=1)
     source = tiny.write_jsonl("all.jsonl", RECORDS)
@@ -60,7 +65,18 @@ def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypa
             yield Reply(generator.encoder.encode([rest])[0].tolist(), True)
 
     monkeypatch.setattr(Generator, "generate", oracle)
-    flags = ("--benchmark", "completion", "--dataset", source, "--limit", 15, "--seed", 3, "--json")
+    flags = (
+        "--benchmark",
+        "completion",
+        "--dataset",
+        source,
+        "--limit",
+        15,
+        "--seed",
+        3,
+        "--suffix",
+        "--json",
+    )
     outcome = codetune("evaluate", "--model", final, *flags).ok()
     scores = json.loads(outcome.out)[0]
     assert (scores["exact_match"], scores["edit_similarity_alone"]) == (1, 1), Path(

@@ -162,7 +162,7 @@ def test_options_that_cannot_act_are_errors(codetune, model):
 def test_a_model_with_idioms_is_judged_on_its_own_tokens_whatever_the_folder(
     evaluate, shards, make_shards, learn
 ):
-    own = make_shards(TEXTS, idioms=20)
+    own = make_shards(TEXTS, idioms=20, spy=True)
     model = learn(own, steps=2)
     assert evaluate("--model", model, "--dataset", shards) == evaluate("--model", model, "--dataset", own)
 

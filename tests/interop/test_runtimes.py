@@ -68,7 +68,7 @@ def case(request, base, make_shards, learn):
         _, prefix, suffix, answer = re.split(r"<fim_\w+>", folder.texts()[0])
         asked, raw = {"prompt": prefix, "suffix": suffix}, folder.texts()[0].removesuffix(answer)
     else:
-        folder, raw = make_shards([PROGRAM], **settings), "<def_stmt>total data"
+        folder, raw = make_shards([PROGRAM], spy=True, **settings), "<def_stmt>total data"
         asked, answer = {"prompt": raw}, encode(PROGRAM).removeprefix(raw)
     assert len(answer) > 5
     assert all(asked.values())

@@ -28,7 +28,7 @@ def test_idioms_save_tokens_and_change_no_text(prepare, attempt, spy):
     assert "harder to learn" in summary
     loaded = AutoTokenizer.from_pretrained(folder.path / "tokenizer")
     assert [loaded.encode(text) for text in folder.texts()] == [folder.ids(row)[:-1] for row in folder.kept]
-    reused = prepare(RECORDS, spy, "--tokenizer", folder, out="reused")
+    reused = prepare(RECORDS, spy, "--tokenizer", folder, "--validation-fraction", 0.005, out="reused")
     assert reused.manifest["fingerprint"] == folder.manifest["fingerprint"]
 
 
@@ -55,7 +55,7 @@ def test_with_one_repository_files_are_counted_and_workers_change_nothing(prepar
 
 def test_a_model_with_idioms_still_answers_in_python(codetune, make_shards, learn):
     body = "def total(data):\n    if data is not None:\n        return data\n"
-    folder = make_shards([f"# File {n}\n{body}" for n in range(20)], idioms=3)
+    folder = make_shards([f"# File {n}\n{body}" for n in range(20)], idioms=3, spy=True)
     assert (
         codetune("generate", "--model", learn(folder), "--prompt", "# File 1\n").ok().out
         == f"# File 1\n{body}"
@@ -65,7 +65,7 @@ def test_a_model_with_idioms_still_answers_in_python(codetune, make_shards, lear
 
 def test_too_little_to_learn_from_is_told(attempt):
     attempt(["x = 1\n", "y = 2\n"], "--idioms", 9).refused("no idiom")
-    assert "too small to teach SPy" in attempt(RECORDS).ok().out
+    assert "too small to teach SPy" in attempt(RECORDS, "--spy").ok().out
 
 
 def test_held_out_text_gives_no_idiom_though_the_training_source_has_it_too(prepare):
@@ -90,5 +90,5 @@ def test_the_sample_holds_no_document_that_validation_size_takes(prepare, monkey
 
 
 def test_reused_idioms_are_not_credited_to_spy(attempt, prepare):
-    folder = prepare(RECORDS, "--idioms", 9, out="first")
+    folder = prepare(RECORDS, "--spy", "--idioms", 9, out="first")
     assert "SPy with idioms saved" in attempt(RECORDS, "--tokenizer", folder).ok().out

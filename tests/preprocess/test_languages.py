@@ -13,11 +13,11 @@ from tests.encode.conftest import CASES
 
 @pytest.fixture
 def checkout():
+    tiny.git("repo", "init", "--quiet")
     files = {
         "src/a.py": tiny.program(0),
         "src/b.js": "let size = 1;\n",
         "src/c.go": "package main\n",
-        ".git/HEAD": "",
     }
     for name, text in (files | {"po/de.po": 'msgid "name"\nmsgstr "Name"\n' * 99}).items():
         Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,7 @@ def checkout():
     "flags", [("--language", "python, JavaScript"), ("--language", "js", "--language", "python")]
 )
 def test_several_languages_mean_all_of_them(checkout, prepare, flags):
-    folder = prepare("repo", *flags)
+    folder = prepare("repo", "--spy", *flags)
     assert ([row["language"] for row in folder.kept], folder.changed) == (
         ["python", "javascript"],
         {"spy": 1},
@@ -83,7 +83,7 @@ def test_prose_that_the_filters_drop_names_the_cure(attempt):
 
 @pytest.mark.parametrize("source", ["repo/src", "repo/src/*.*", "repo/s*", "repo/src/a.py,repo/src/b.js"])
 def test_paths_count_from_the_enclosing_checkout(checkout, prepare, codetune, source):
-    assert [(row["repo"], row["path"]) for row in prepare(source).kept[:2]] == [
+    assert [(row["repo"], row["path"]) for row in prepare(source, "--validation-fraction", 0).kept[:2]] == [
         ("repo", "src/a.py"),
         ("repo", "src/b.js"),
     ]

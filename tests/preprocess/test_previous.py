@@ -63,7 +63,7 @@ def update(attempt_update, codetune):
 @pytest.mark.parametrize(
     "flags",
     [
-        ("--idioms", 8),
+        ("--spy", "--idioms", 8),
         ("--no-spy", "--fim-rate", 0.5),
         ("--repo-context",),
         ("--packing", "concat", "--dedup", "none"),
@@ -163,7 +163,7 @@ def as_released(folder):
 def test_source_files_are_known_under_older_paths_and_in_a_folder_of_another_name(
     prepare, update, before, after
 ):
-    Path("app/.git").mkdir(parents=True)
+    tiny.git("app", "init", "--quiet")
     write_tree(before, map(file, range(30)))
     prepare(before, "--validation-fraction", 0.4, "--dedup", "near", out="week1")
     as_released("week1")
@@ -174,7 +174,7 @@ def test_source_files_are_known_under_older_paths_and_in_a_folder_of_another_nam
     assert [row["split"] for row in second.kept] == expected
 
 
-@pytest.mark.parametrize("flags", [(), ("--no-spy", "--fim-rate", 1), ("--repo-context", "--idioms", 8)])
+@pytest.mark.parametrize("flags", [("--spy",), ("--fim-rate", 1), ("--spy", "--repo-context", "--idioms", 8)])
 def test_near_copies_of_other_files_go_and_new_versions_stay(prepare, update, small_units, flags):
     prepare(list(map(file, range(20))), "--seq-length", 128, *flags, out="week1")
     forks = [file(n, 2) | {"repo": "late/fork"} for n in range(10)]
@@ -208,7 +208,7 @@ def test_conversations_keep_their_template_and_their_copies_are_found(
 
 def test_with_nothing_new_no_folder_is_written(prepare, attempt_update):
     records = list(map(file, range(10)))
-    first = prepare(records, "--validation-size", 2, out="week1")
+    first = prepare(records, "--spy", "--validation-size", 2, out="week1")
     assert "Nothing new" in attempt_update(records).ok().out
     only_held_out = [file(n, row["split"] == "validation") for n, row in enumerate(first.kept)]
     assert json.loads(attempt_update(only_held_out, "--json").ok().out) is None
@@ -219,7 +219,7 @@ def test_with_nothing_new_no_folder_is_written(prepare, attempt_update):
 
 
 def test_flags_that_would_not_mix_are_refused(prepare, attempt_update, update, tmp_path, tokenizer):
-    prepare([file(0)], out="week1")
+    prepare([file(0)], "--spy", out="week1")
     other = tiny.save_tokenizer(tmp_path / "other", tiny.byte_level(size=380, special=("<a>", tiny.EOS)))
     unfit = [
         ("--no-spy",),
@@ -244,10 +244,11 @@ def test_flags_that_would_not_mix_are_refused(prepare, attempt_update, update, t
     )
 
 
-def test_a_setting_that_the_new_source_cannot_use_is_not_taken(prepare, attempt_update):
+def test_a_setting_that_the_new_source_cannot_use_does_no_harm(prepare, attempt_update):
     prepare([{"body": module(0)}], "--text-column", "body", "--max-line-length", 200, out="week1")
     write_tree("src", [file(0), file(1)])
-    assert "--text-column is not taken" in attempt_update("src").ok().err
+    attempt_update("src").ok()
+    assert [row["path"] for row in tiny.Folder("week2").kept] == ["pkg/1.py"]
     assert tiny.Folder("week2").manifest["settings"]["max_line_length"] == 200
     attempt_update("src", "--filters", "none", out="b").ok()
 
@@ -267,7 +268,7 @@ def test_a_released_folder_can_be_added_to(update, codetune, name):
 
 
 def test_another_folders_validation_is_kept_out(prepare, attempt, attempt_update):
-    theirs = prepare(list(map(file, range(12))), "--validation-size", 4, out="theirs")
+    theirs = prepare(list(map(file, range(12))), "--spy", "--validation-size", 4, out="theirs")
     a, b, c, d = (int(Path(path).stem) for _, path in sorted(names(theirs, "validation")))
     trained = [n for n in range(12) if n not in (a, b, c, d)]
     texts = [
@@ -276,7 +277,15 @@ def test_another_folders_validation_is_kept_out(prepare, attempt, attempt_update
         module(50) + module(c) + module(51),
         module(d).replace("    ", "\t"),
     ]
-    ours = prepare([*texts, *map(module, trained)], "--no-spy", "--decontaminate", "theirs", out="week1")
+    ours = prepare(
+        [*texts, *map(module, trained)],
+        "--no-spy",
+        "--decontaminate",
+        "theirs",
+        "--validation-fraction",
+        0,
+        out="week1",
+    )
     assert ours.dropped == {"contaminated": 4}
     assert ours.texts() == list(map(module, trained))
     attempt_update(texts).refused("--decontaminate", code=2)
@@ -302,7 +311,7 @@ def test_exact_dedup_against_a_remote_folder_fetches_no_shard(prepare, update, c
 @pytest.mark.slow
 def test_three_weeks_with_an_opt_out_in_the_second(codetune, update, model):
     tiny.write_jsonl("week1.jsonl", map(file, range(30)))
-    first = ("--model", model, "--seq-length", 256, "--validation-size", 4)
+    first = ("--model", model, "--seq-length", 256, "--validation-size", 4, "--spy")
     codetune("preprocess", "--dataset", "week1.jsonl", "--out", "week1", *first).ok()
     brief = ("--max-steps", 6, "--global-batch", 2, "--learning-rate", 0.01, "--precision", "fp32")
     codetune("train", "--shards", "week1", "--out", "run1", *brief).ok()

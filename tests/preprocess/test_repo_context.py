@@ -59,7 +59,6 @@ def test_scattered_files_come_together_and_leave_with_their_headers(prepare, cod
     check_whole(folder, expected)
     assert max(piece.count("<|file_sep|>") for piece in pieces(folder)) > 1
     assert max(map(len, parts(folder).values())) > 1
-    assert folder.manifest["format_version"] == 2
     codetune(
         "remove",
         "out",
@@ -86,10 +85,6 @@ def test_the_bytes_do_not_depend_on_the_workers(prepare, small_units):
         prepare(RECORDS, *FLAGS, "--fim-rate", 0.5, "--workers", n, out=f"out{n}").files() for n in (1, 2)
     )
     assert one == two
-
-
-def test_only_such_a_folder_has_the_new_version(prepare):
-    assert prepare(RECORDS, "--hold-out-by", "file").manifest["format_version"] == 1
 
 
 def test_gaps_are_cut_as_people_leave_them(prepare):

@@ -21,7 +21,7 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 
 @pytest.fixture(scope="module")
 def spy(make_shards, learn):
-    return learn(make_shards([PROGRAM], validation_size=None))
+    return learn(make_shards([PROGRAM], validation_size=None, spy=True))
 
 
 def test_a_spy_model_goes_on_in_python_from_every_place(spy):
@@ -74,7 +74,13 @@ def test_a_gap_is_filled_however_an_editor_asks(make_shards, learn):
     )
     _, prefix, suffix, middle = re.split(r"<fim_\w+>", folder.texts()[0])
     assert all((prefix, suffix, middle))
-    with serving(learn(folder, steps=100)) as client:
+    final = learn(folder, steps=100)
+    with serving(final) as client:  # So few steps do not teach tokens that were added.
+        replies = [
+            client.completions.create(model="x", prompt=prefix, suffix=text) for text in (suffix, None)
+        ]
+        assert replies[0].usage.prompt_tokens == replies[1].usage.prompt_tokens
+    with serving(final, suffix=True) as client:
         assert client.completions.create(model="x", prompt=prefix, suffix=suffix).choices[0].text == middle
         filled_in = f"<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>"
         assert client.completions.create(model="x", prompt=filled_in).choices[0].text == middle

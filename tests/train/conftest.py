@@ -39,7 +39,9 @@ class Run:
 @pytest.fixture
 def attempt_training(codetune, shards):
     def run(*flags, out="run", data=shards, base=BASE):
-        return codetune("train", "--shards", data, "--out", out, *base, *flags)
+        has_length = {"--epochs", "--max-steps"} & {*map(str, flags), *base}
+        length = () if has_length else ("--epochs", 1)
+        return codetune("train", "--shards", data, "--out", out, *base, *length, *flags)
 
     return run
 

@@ -26,7 +26,7 @@ def test_the_python_function_reports_progress_and_a_result(shards):
     seen = []
     result = train_function(TrainSettings(shards=str(shards), max_steps=2, out="run"), seen.append)
     assert [progress.done for progress in seen if progress.phase == "Training"] == [0, 1, 2]
-    assert (result.steps, result.global_batch, result.final) == (2, 16, Path("run/final"))
+    assert (result.steps, result.global_batch, result.final) == (2, 1, Path("run/final"))
 
 
 def test_a_long_run_on_a_cpu_names_max_steps(attempt_training, monkeypatch):
@@ -137,7 +137,6 @@ def test_a_trainer_argument_acts(train):
         (["--precision", "fp16"], "needs a GPU"),
         (["--lora-alpha", 8], "--lora-rank"),
         (["--weight", 1, "--weight", 2], "one positive --weight"),
-        (["--weight", 1], "one --shards"),
         (["--lr-scheduler", "constant", "--warmup", 0.03], "--warmup"),
         (["--lr-scheduler", "polynomial"], "power"),
         (["--save-every", "often"], "--save-every"),

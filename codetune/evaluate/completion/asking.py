@@ -13,12 +13,12 @@ _PREFIX, _SUFFIX, _CONTEXT = 1200, 400, 1200  # Characters.
 
 
 class Completer:
-    def __init__(self, generator: Generator, sampling: Sampling, with_suffix: bool = True) -> None:
+    def __init__(self, generator: Generator, sampling: Sampling, with_suffix: bool | None = None) -> None:
         self._generator, self._sampling, self._prompter = generator, sampling, Prompter(generator)
         self._room = (generator.files.context or 4096) - sampling.max_new_tokens
         if self._room < 16:
             raise CodetuneError(f"{generator.files.id} has no room for a prompt. Lower --max-new-tokens.")
-        self.sees_suffix = with_suffix and self._prompter.fills_gaps and not generator.traits.spy
+        self.sees_suffix = not generator.traits.spy and self._prompter.takes_suffix(with_suffix)
         self._control = set(generator.encoder.control.values())
 
     def answers(self, gaps: list[Gap], batch_size: int) -> Iterator[str]:

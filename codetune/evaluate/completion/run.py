@@ -10,25 +10,14 @@ from codetune.evaluate.completion.gaps import Gap
 from codetune.evaluate.completion.scoring import Marks, marks_of
 from codetune.evaluate.settings import EvaluateSettings
 from codetune.inference.generator import Generator
-from codetune.inference.sampling import Sampling
 from codetune.progress import OnProgress, Progress
-
-_NEW_TOKENS = 64  # A gap has at most 160 characters.
 
 
 def complete(
     generator: Generator, gaps: list[Gap], settings: EvaluateSettings, on_progress: OnProgress
 ) -> tuple[Marks, list[dict[str, Any]], bool]:
     """The marks, a record of each gap, and whether the model saw the suffix."""
-    names = ("temperature", "top_p", "top_k", "repetition_penalty")
-    length = settings.max_new_tokens if settings.was_given("max_new_tokens") else _NEW_TOKENS
-    completer = Completer(
-        generator,
-        Sampling(
-            max_new_tokens=length,
-            **{name: getattr(settings, name) for name in names if settings.was_given(name)},
-        ),
-    )
+    completer = Completer(generator, settings, settings.suffix)
     set_seed(settings.seed)
     asked, answers = [*gaps, *(replace(gap, context=[]) for gap in gaps if gap.context)], list[str]()
     for answer in completer.answers(asked, settings.batch_size):

@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Curation
 from codetune.spy.literals import lift
 
 _ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
@@ -14,14 +14,19 @@ _GENERATED = re.compile(
     r"\b(?:auto(?:matically)?[- ]?generated(?= (?:by|from|file|code|with|using|on)\b| ?[^\w ]|$)"
     r"|generated (?:automatically|by (?:django|the protocol buffer))|generated\b.*\bdo not (?:edit|modify))|@generated"
 )
+_COMMENT_MARK = re.compile(r"\s*(?:\*|//[/!]?|#|--|;+)\s|\s*/\*(?!.*\*/\s*\S)")
+_LONGEST_COMMENT = 10  # Times the longest line of code. A longer comment holds data, such as a picture.
 _LITERAL = re.compile(r'(^[ \t]*[rRuU]?"(?=[ \t]*(?:#|\r?$))|#)|"', re.MULTILINE)
 
 
-def low_quality(text: str, settings: CorpusSettings) -> str | None:
-    return _long_lines(text, settings) or _few_letters(text, settings) or _generated(text, settings)
+def low_quality(text: str, settings: Curation, is_code: bool) -> str | None:
+    reason = _long_lines(text, settings)
+    if reason and is_code:
+        reason = _long_lines(_without_long_comments(text, settings), settings)
+    return reason or _few_letters(text, settings) or _generated(text, settings)
 
 
-def comment_share(python: str, settings: CorpusSettings) -> str | None:
+def comment_share(python: str, settings: Curation) -> str | None:
     """Of the characters, in comments and in strings that have their lines to themselves, as docstrings do."""
     if (settings.min_comment_share, settings.max_comment_share) == (0, 1):
         return None
@@ -39,7 +44,7 @@ def is_allowed(licenses: list[str] | None, allowed: tuple[str, ...]) -> bool:
     return bool(licenses) and all(name.strip().lower() in names for name in licenses or ())
 
 
-def _long_lines(text: str, settings: CorpusSettings) -> str | None:
+def _long_lines(text: str, settings: Curation) -> str | None:
     if text.isascii() and "\r" not in text:  # Most files, for which no list of lines need be made.
         breaks = np.flatnonzero(np.frombuffer(f"\n{text.removesuffix(chr(10))}\n".encode(), np.uint8) == 10)
         lines = len(breaks) - 1
@@ -49,18 +54,35 @@ def _long_lines(text: str, settings: CorpusSettings) -> str | None:
             map(len, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n"))
         )
         lines, longest, total = len(lengths), max(lengths), sum(lengths)
-    if longest > settings.amount("max_line_length"):
+    if longest > settings.max_line_length:
         return "long_line"
-    return "long_mean_line" if total > settings.amount("max_mean_line_length") * lines else None
+    return "long_mean_line" if total > settings.max_mean_line_length * lines else None
 
 
-def _few_letters(text: str, settings: CorpusSettings) -> str | None:
-    needed, data = settings.amount("min_alphanumeric") * len(text), text.encode()
+def _without_long_comments(text: str, settings: Curation) -> str:
+    """Leave out the long lines that people write, such as a paragraph or a link in a doc comment."""
+    longest = _LONGEST_COMMENT * settings.max_line_length
+    lines = [
+        line
+        for line in text.split("\n")
+        if not (settings.max_line_length < len(line) <= longest and _is_comment(line))
+    ]
+    return "\n".join(lines) if len(lines) > 2 else text
+
+
+def _is_comment(line: str) -> bool:
+    """A line inside a docstring has no mark, so there it must read as sentences."""
+    words = line.split()
+    return bool(_COMMENT_MARK.match(line)) or 2 * sum(map(str.isalpha, words)) > len(words) >= len(line) / 12
+
+
+def _few_letters(text: str, settings: Curation) -> str | None:
+    needed, data = settings.min_alphanumeric * len(text), text.encode()
     enough_in_ascii = len(data) - len(data.translate(None, _ALPHANUMERIC)) >= needed
     return None if enough_in_ascii or sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
 
 
-def _generated(text: str, settings: CorpusSettings) -> str | None:
+def _generated(text: str, settings: Curation) -> str | None:
     """By what its first five lines say."""
     head = _HEAD.match(text)[0].lower()  # type: ignore[index]
     says_so = "generated" in head and any(map(_GENERATED.search, head.splitlines()))

@@ -16,7 +16,7 @@ from codetune.preprocess.dedup import minhash
 from codetune.preprocess.dedup.known import Known, group_name
 from codetune.preprocess.document import ALWAYS, NEVER, Document
 from codetune.preprocess.languages import PYTHON, among, canonical, language_of_path
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Curation, Splitting
 from codetune.preprocess.sources.patterns import patterns
 from codetune.spy.syntax import is_python
 
@@ -24,11 +24,15 @@ _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
 
 
 def curate(
-    documents: list[Document], settings: CorpusSettings, exclusions: Exclusions, held_out: bool
+    documents: list[Document],
+    settings: Curation,
+    splitting: Splitting,
+    exclusions: Exclusions,
+    held_out: bool,
 ) -> list[Document]:
     """Marks each of `documents` that is dropped, and returns the others."""
 
-    def passing(step: Callable[[Document, CorpusSettings], str | None]) -> list[Document]:
+    def passing(step: Callable[[Document, Curation], str | None]) -> list[Document]:
         for document in kept:
             document.dropped = step(document, settings)
         return _staying(kept)
@@ -52,7 +56,7 @@ def curate(
         kept = secrets.handle(kept, settings.secrets)
     if settings.clean_responses:
         kept = passing(lambda document, _: clean_answers(document))
-    kept = passing(lambda document, _: _assign_draws(document, settings, held_out, known))
+    kept = passing(lambda document, _: _assign_draws(document, splitting, held_out, known))
     if settings.dedup == "near":
         minhash.sign(kept)
         if known:
@@ -65,7 +69,7 @@ def _staying(documents: list[Document]) -> list[Document]:
     return [document for document in documents if not document.dropped]
 
 
-def _identify(document: Document, settings: CorpusSettings) -> str | None:
+def _identify(document: Document, settings: Curation) -> str | None:
     """Removes the line of metadata with which starcoderdata opens half of its files, and hashes the rest."""
     if found := _METADATA_LINE.match(document.text):
         document.change(document.text[found.end() :], "metadata_line_removed")
@@ -81,7 +85,7 @@ def _identify(document: Document, settings: CorpusSettings) -> str | None:
     return "too_large" if len(data) > settings.max_document_bytes else None
 
 
-def _screen(document: Document, settings: CorpusSettings) -> str | None:
+def _screen(document: Document, settings: Curation) -> str | None:
     wanted, label = settings.languages, document.language
     named = canonical(label or "") or language_of_path(document.path or "")
     matched = among(wanted, label, document.path)
@@ -102,16 +106,19 @@ def _screen(document: Document, settings: CorpusSettings) -> str | None:
         return "license"
     if document.conversation:
         return None
-    if settings.filters == "default" and (reason := filters.low_quality(document.text, settings)):
+    if settings.filters == "default" and (
+        reason := filters.low_quality(document.text, settings, document.is_code)
+    ):
         return reason
     if document.language is None and is_python(document.text):
         document.language = PYTHON
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
-def _name(document: Document, settings: CorpusSettings) -> str | None:
+def _name(document: Document, settings: Splitting) -> str | None:
     """What --hold-out-by hashes in the place of the text."""
-    if (kind := settings.hold_out_by) == "text":
+    kind = settings.hold_out_by
+    if kind == "text" or (kind == "file" and not document.path):
         return None
     if not (document.repo if kind == "repo" else document.path):
         raise CodetuneError(
@@ -128,9 +135,7 @@ def _may_be(language: str, text: str) -> bool:
     return (bool(language) and names in opening) or (canonical(language) == PYTHON and is_python(text))
 
 
-def _assign_draws(
-    document: Document, settings: CorpusSettings, held_out: bool, known: Known | None
-) -> str | None:
+def _assign_draws(document: Document, settings: Splitting, held_out: bool, known: Known | None) -> str | None:
     """From the curated text, so that files that differ only in a secret are copies and get the same draws."""
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:

@@ -2,9 +2,10 @@
 
 import logging
 import shutil
+from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.recipe import Packing, Recipe
 from codetune.preprocess.sources.unit import Source
 from codetune.shards.rows import token_type
 from codetune.units import size_text
@@ -16,20 +17,19 @@ _BYTES_PER_RECORD = 400  # In the scratch files and the ledger together.
 _BYTES_PER_ENTRY = 30  # Of the tokenizer, which is also among the scratch files.
 
 
-def disk_needed(sources: list[Source], settings: PreprocessSettings, vocab_size: int, workers: int) -> int:
-    documents = sum(source.size * source.documents_per_byte for source in sources)
-    tokens = sum(source.size * source.characters_per_byte for source in sources) / _CHARACTERS_PER_TOKEN
+def disk_needed(sources: list[Source], recipe: Recipe, vocab_size: int, workers: int) -> int:
+    settings = recipe.splitting
+    documents = sum(source.documents for source in sources)
+    tokens = sum(source.characters for source in sources) / _CHARACTERS_PER_TOKEN
     if not settings.validation_size:
         tokens *= min(settings.sample + settings.held_out_share, 1)
     share = min(
         1, (settings.limit or documents) / max(documents, 1), (settings.max_tokens or tokens) / max(tokens, 1)
     )
-    return disk_for(documents * share, tokens * share, settings, vocab_size, workers)
+    return disk_for(documents * share, tokens * share, recipe.packing, vocab_size, workers)
 
 
-def disk_for(
-    documents: float, tokens: float, settings: PreprocessSettings, vocab_size: int, workers: int
-) -> int:
+def disk_for(documents: float, tokens: float, settings: Packing, vocab_size: int, workers: int) -> int:
     """Scratch files go as they are packed, so only the shards being written exist twice."""
     at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
     if settings.repo_context:  # Any window may need any unit, so all stay to the end.
@@ -38,12 +38,12 @@ def disk_for(
     return int(stored + 2 * vocab_size * _BYTES_PER_ENTRY)
 
 
-def check_disk(needed: int, settings: PreprocessSettings) -> None:
-    written = sum(path.stat().st_size for path in settings.out.rglob("*") if path.is_file())
-    free = shutil.disk_usage(settings.out).free
+def check_disk(needed: int, out: Path) -> None:
+    written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    free = shutil.disk_usage(out).free
     if needed - written > free:
         raise CodetuneError(
-            f"This needs about {size_text(needed)} in {settings.out}, which has {size_text(free)} free. "
+            f"This needs about {size_text(needed)} in {out}, which has {size_text(free)} free. "
             "Take a part with --max-tokens (500M needs about 1 GB), or choose another --out."
         )
     log.info("This needs about %s of disk; %s is free.", size_text(needed), size_text(free))

@@ -11,7 +11,6 @@ from codetune.errors import CodetuneError
 from codetune.files import sha256_of, write_text
 from codetune.options import first_change
 from codetune.preprocess.execution.scratch import RECORDS, Scratch
-from codetune.preprocess.settings import PreprocessSettings
 from codetune.shards import destination
 from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manifest
@@ -27,9 +26,9 @@ _DIFFERENCES = {
 Identity = dict[str, Any]  # The manifest's fields that are known before any work: all that decides the bytes.
 
 
-def finished_already(settings: PreprocessSettings, identity: Identity) -> Manifest | None:
+def finished_already(out: Path, identity: Identity) -> Manifest | None:
     """The manifest, if this very run is complete. Refuses a folder that another run made."""
-    if not ((out := settings.out) / MANIFEST).exists():
+    if not (out / MANIFEST).exists():
         return None
     try:
         manifest = read_manifest(out)
@@ -42,7 +41,7 @@ def finished_already(settings: PreprocessSettings, identity: Identity) -> Manife
             f"{out} was made by `codetune remove`, and this would undo that. Choose another --out."
         )
     _refuse_change(
-        settings,
+        out,
         "was made with",
         _plain({name: getattr(manifest, name) for name in identity}),
         _plain(identity),
@@ -56,16 +55,14 @@ def finished_already(settings: PreprocessSettings, identity: Identity) -> Manife
     return manifest
 
 
-def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity) -> Scratch:
+def start_or_resume(work: Path, identity: Identity, overwrite: bool) -> Scratch:
     """Unfinished work of this very run is kept, also with `overwrite`, so that the same command carries on.
 
     The scratch folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
     """
-    wanted, note, out = (
-        _plain(identity) | {"codetune version": [__version__, *RECORDS.names]},
-        work / "run.json",
-        settings.out,
-    )
+    wanted = _plain(identity) | {"codetune version": [__version__, *RECORDS.names]}
+    note = work / "run.json"
+    out = work.parent
     scratch = Scratch(work / _folder_name(wanted))
     before = None
     if any(work.glob("*/units/*.records")):
@@ -77,8 +74,8 @@ def start_or_resume(settings: PreprocessSettings, work: Path, identity: Identity
         log.info("Carrying on with the unfinished work in %s.", out)
         scratch.discard_damaged()
         return scratch
-    if before and not settings.overwrite:
-        _refuse_change(settings, "holds unfinished work with", before, wanted)
+    if before and before.get("codetune version") == wanted["codetune version"] and not overwrite:
+        _refuse_change(out, "holds unfinished work with", before, wanted)
     destination.clear(out)  # Also another version's work, whose scratch files may differ.
     write_text(note, json.dumps(wanted))
     return scratch
@@ -90,6 +87,9 @@ def _folder_name(identity: Identity | None) -> str:
 
 def _plain(identity: dict[str, Any]) -> dict[str, Any]:
     plain: dict[str, Any] = json.loads(json.dumps(identity, default=lambda record: record.model_dump()))
+    for source in plain["sources"]:
+        if source["content_hash"]:  # The content decides, so a new commit of the same files changes nothing.
+            source.update(repository=None, commit=None, license=None)
     if plain["model"]["revision"] is None:
         plain["model"] = Path(plain["model"]["id"]).name  # A model folder may move.
     else:
@@ -97,13 +97,13 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _refuse_change(settings: PreprocessSettings, state: str, before: Identity, now: Identity) -> None:
+def _refuse_change(out: Path, state: str, before: Identity, now: Identity) -> None:
     others = [
         name
         for name in now
         if name not in ("settings", "codetune version") and before.get(name, []) != now[name]
     ]
-    if change := first_change(before.get("settings", {}), now["settings"], settings):
+    if change := first_change(before.get("settings", {}), now["settings"]):
         difference = change[1]
     elif others:
         name = next((name for name in _DIFFERENCES if name in others), others[0])
@@ -111,5 +111,5 @@ def _refuse_change(settings: PreprocessSettings, state: str, before: Identity, n
     else:
         return
     raise CodetuneError(
-        f"{settings.out} {state} {difference}. Pass --overwrite to start again, or choose another --out."
+        f"{out} {state} {difference}. Pass --overwrite to start again, or choose another --out."
     )

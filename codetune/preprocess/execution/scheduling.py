@@ -15,7 +15,7 @@ import numpy as np
 from codetune.encode.text import FastTokenizerDiffersError
 from codetune.errors import CodetuneError, NothingNewError
 from codetune.network import redact_url
-from codetune.preprocess.advice import FILTER_REASONS, Signs
+from codetune.preprocess.advice import FILTER_REASONS, Signs, warn_of_unread
 from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
 from codetune.preprocess.execution.scratch import WorkerContext
@@ -60,7 +60,8 @@ def map_and_plan(
 def _in_order(
     context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> CorpusPlan:
-    settings, planner = context.settings, Planner(context.settings)
+    settings = context.recipe.splitting
+    planner = Planner(context.recipe, context.is_update)
     total, done, units_done = sum(source.size for source in sources), 0, 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
@@ -94,18 +95,30 @@ def _in_order(
     plan = planner.finish()
     if not (plan.fates == TRAIN).any():
         _refuse_empty(context, plan)
+    if planner.is_full:
+        warn_of_unread(sources, _last_read(context, plan), settings)
     if context.is_update:  # The previous folders may have all the validation.
         return plan
-    if settings.hold_out_by != "text" and not (plan.fates == VALIDATION).any():
-        log.warning(
-            "--hold-out-by %s holds out nothing here. Try file, or --validation-size.", settings.hold_out_by
+    if (settings.held_out_share or settings.validation_size) and not (plan.fates == VALIDATION).any():
+        log.info(
+            "The corpus is too small to hold anything out, so a model cannot be scored on it. "
+            "--validation-size 1 holds out one %s all the same.",
+            "document" if settings.hold_out_by == "text" else settings.hold_out_by,
         )
     if settings.validation_dataset and not (plan.fates == VALIDATION).any():
-        destination.clear(settings.out)
+        destination.clear(context.out)
         raise CodetuneError(
             f"Every document of {redact_url(settings.validation_dataset)} was dropped. Check --validation-dataset."
         )
     return plan
+
+
+def _last_read(context: WorkerContext, plan: CorpusPlan) -> tuple[str, str]:
+    """Return the source and the location of the last document that the plan took."""
+    unit = len(plan.unit_starts) - 2
+    row = int(plan.unit_starts[-1] - plan.unit_starts[-2]) - 1
+    records = context.scratch.read_records(unit)
+    return records["source"][row].as_py(), records["location"][row].as_py()
 
 
 def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
@@ -116,11 +129,11 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
         reasons.update(records["dropped"].drop_null().to_pylist())
         signs.count(records, np.zeros(len(records), bool))
         first = first or "".join(records["location"][:1].to_pylist())
-    destination.clear(context.settings.out)
+    destination.clear(context.out)
     if not reasons:
         cause = (
             "The first document alone exceeds --max-tokens"
-            if context.settings.max_tokens
+            if context.recipe.splitting.max_tokens
             else "The source is empty"
         )
         raise CodetuneError(f"{cause}, so there is nothing to train on. Check --dataset and the amounts.")

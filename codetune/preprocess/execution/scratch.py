@@ -9,7 +9,7 @@ import xxhash
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.files import written_whole
-from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.recipe import Recipe
 from codetune.shards.ledger import LEDGER
 
 _CHECKSUM_BYTES = 8
@@ -23,6 +23,7 @@ RECORDS = pa.schema(
         ("signature", pa.binary()),  # MinHash's, with --dedup near.
         ("validation_draw", pa.float64()),  # Held out if it is low; see ALWAYS and NEVER.
         ("sampled", pa.bool_()),
+        ("is_code", pa.bool_()),  # In a programming language, so that its score says something.
         ("whole_tokens", pa.uint32()),  # Of a conversation, before it is dropped or cut for its length.
         ("spells_control", pa.bool_()),  # It opens or closes with a control token's spelling.
         ("repo_key", pa.uint64()),  # These two only with --repo-context.
@@ -86,7 +87,8 @@ class Scratch:
 class WorkerContext:
     """What is pickled to each task. A worker also reads the tokenizer and the exclusions in `scratch`."""
 
-    settings: PreprocessSettings
+    recipe: Recipe
+    out: Path
     scratch: Scratch
     vocab_size: int
     bos: tuple[int, ...]  # That each piece of code opens with.
@@ -95,6 +97,7 @@ class WorkerContext:
     first_idiom: int | None
     fast: bool
     is_update: bool  # With --previous.
+    without: Path | None  # The list of opt-outs, for messages.
 
 
 def write_array(path: Path, values: Array) -> None:

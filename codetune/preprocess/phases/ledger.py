@@ -78,7 +78,7 @@ def write_parts(
         log.warning(
             "The template has no place for a list of tools, so %d conversations go without theirs.", count
         )
-    advice.warn(signs, context.settings, context.is_update)
+    advice.warn(signs, context.recipe, context.is_update, context.without)
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 
@@ -140,7 +140,7 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
 
 def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArray:
     def of_window(path: Path) -> Array:
-        if not context.settings.repo_context:
+        if not context.recipe.packing.repo_context:
             return np.frombuffer(read_checked(path), PLACEMENT)
         # Every window may touch every part, so only its own stretch is read. They are in the order of the ids.
         mapped = np.memmap(path, PLACEMENT, "r", shape=path.stat().st_size // PLACEMENT.itemsize)

@@ -18,7 +18,7 @@ from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, WorkerContext, write_array
 from codetune.preprocess.phases.bin_packing import pieces_with_bos
 from codetune.preprocess.phases.repositories import FileEncoder
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Recipe
 from codetune.preprocess.sources.unit import Unit
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
@@ -42,14 +42,15 @@ def map_unit(context: WorkerContext, number: int, unit: Unit) -> None:
 class Mapper:
     def __init__(
         self,
-        settings: CorpusSettings,
+        recipe: Recipe,
         tokenizer: Tokenizer,
         exclusions: Exclusions,
         template_name: str | None,
         first_idiom: int | None,
         fast: bool,
     ) -> None:
-        self._settings = settings
+        settings = recipe.encoding
+        self._recipe = recipe
         self._control = tokenizer.control_pattern
         self._keeps_control = settings.control_tokens == "keep"
         self._encoder = TextEncoder(
@@ -63,7 +64,9 @@ class Mapper:
             )
         self._chat = ChatEncoder(tokenizer, template_name, self._keeps_control) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
-        self._fim = FimOptions(settings.fim_rate, settings.fim_spm_rate, settings.seed, settings.seq_length)
+        self._fim = FimOptions(
+            settings.fim_rate, settings.fim_spm_rate, settings.seed, recipe.packing.seq_length
+        )
         self._files = (
             FileEncoder(tokenizer, self._encoder, self._infiller, self._fim)
             if settings.repo_context
@@ -73,7 +76,9 @@ class Mapper:
 
     def map(self, unit: Unit) -> Mapped:
         documents = unit.documents()
-        kept = curate(documents, self._settings, self._exclusions, unit.held_out)
+        kept = curate(
+            documents, self._recipe.curation, self._recipe.splitting, self._exclusions, unit.held_out
+        )
         tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
         for document in () if self._keeps_control else kept:
             document.spells_control = self._spells_control(document)
@@ -107,8 +112,8 @@ class Mapper:
                 continue
             if self._keeps_control:  # The text may bring its own.
                 ids = ids[len(bos) * np.array_equal(ids[: len(bos)], bos) : len(ids) - (ids[-1] == eos[0])]
-            length, row = len(bos) + len(ids) + 1, self._settings.seq_length
-            if len(bos) and length > row and self._settings.packing != "concat":
+            length, row = len(bos) + len(ids) + 1, self._recipe.packing.seq_length
+            if len(bos) and length > row and self._recipe.packing.packing != "concat":
                 parts += (pieces := pieces_with_bos(np.append(ids, eos), bos, row))
                 document.lengths = tuple(map(len, pieces))
             else:
@@ -122,12 +127,14 @@ class Mapper:
         return bool(self._control.search(f"{text[:200]} {text[-200:]}"))
 
     def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
-        tokens, masks, settings = [], [], self._settings
+        tokens, masks = [], []
+        settings = self._recipe.encoding
+        seq_length = self._recipe.packing.seq_length
         for document in documents:
             assert document.conversation
             try:
                 example = chat.example(
-                    document.conversation, document.location, settings.seq_length, settings.train_on_eos
+                    document.conversation, document.location, seq_length, settings.train_on_eos
                 )
             except RejectedError as error:
                 document.location, example = f"{document.location} ({error})", "rejected_by_template"
@@ -162,7 +169,7 @@ class Mapper:
 def _mapper(context: WorkerContext) -> Mapper:
     """Built once in each worker."""
     return Mapper(
-        context.settings,
+        context.recipe,
         load_tokenizer(context.scratch.tokenizer),
         Exclusions.load(context.scratch.exclusions),
         context.template_name,

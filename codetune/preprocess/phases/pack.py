@@ -48,9 +48,7 @@ def _is_packed(context: WorkerContext, window: Window) -> bool:
     if not all(part(window.split, window.number).exists() for part in (scratch.packed, scratch.placements)):
         return False
     shard = _shard_of(context, window)
-    places = [
-        path for folder in (scratch.staged, context.settings.out) if (path := folder / shard.path).exists()
-    ]
+    places = [path for folder in (scratch.staged, context.out) if (path := folder / shard.path).exists()]
     return bool(places) and sha256_of(places[0]) == shard.sha256
 
 
@@ -85,7 +83,7 @@ def pack_windows(
 
 
 def pack_window(context: WorkerContext, window: Window, unit_starts: Array) -> None:
-    settings, staged = context.settings, context.scratch.staged
+    settings, staged = context.recipe.packing, context.scratch.staged
     if window.places is None:
         sequences = _gather(context, window.ids, unit_starts)
         shard, placements = write_sequences(

@@ -14,7 +14,8 @@ from codetune.arrays import Array, offsets
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
 from codetune.preprocess.document import ALWAYS, NEVER
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.phases.validation import held_out_files
+from codetune.preprocess.recipe import Recipe
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
 FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled")
@@ -47,34 +48,35 @@ class CorpusPlan:
 
     def windows(self, split: int, shard_size: int) -> Iterator[Window]:
         ids = np.flatnonzero(self.fates == split)
-        if self.repo_keys is not None and self.stored_bytes is not None:
-            yield from self._by_repository(split, ids, shard_size, self.repo_keys, self.stored_bytes)
-            return
-        totals = np.cumsum(self.tokens[ids], dtype=np.int64)
-        start = number = 0
-        while start < len(ids):
-            before = totals[start - 1] if start else 0
-            end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
-            yield Window(str(FATES[split]), number, ids[start:end])
-            start, number = end, number + 1
+        if self.repo_keys is not None:
+            ids = ids[np.argsort(self.repo_keys[ids], kind="stable")]
+        repos = None if self.repo_keys is None else self.repo_keys[ids]
+        file_starts = None if self.stored_bytes is None else offsets(self.stored_bytes)
+        for number, span in enumerate(_spans(self.tokens[ids], repos, shard_size)):
+            members = np.sort(ids[span])
+            places = None if file_starts is None else self._places(members, file_starts)
+            yield Window(str(FATES[split]), number, members, places)
 
-    def _by_repository(
-        self, split: int, ids: Array, shard_size: int, keys: Array, sizes: Array
-    ) -> Iterator[Window]:
-        """A window ends with a repository, unless that would leave it under half full."""
-        ids = ids[np.argsort(keys[ids], kind="stable")]
-        keys, totals, ends = keys[ids], np.cumsum(self.tokens[ids], dtype=np.int64), offsets(sizes)
-        start = number = 0
-        while start < len(ids):
-            before = totals[start - 1] if start else 0
-            end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
-            first = int(np.searchsorted(keys, keys[end])) if end < len(ids) else end
-            end = first if first > start and totals[first - 1] - before > shard_size // 2 else end
-            own = np.sort(ids[start:end])
-            units = np.searchsorted(self.unit_starts, own, side="right") - 1
-            places = np.column_stack([units, ends[own] - ends[self.unit_starts[units]], sizes[own]])
-            yield Window(str(FATES[split]), number, own, places)
-            start, number = end, number + 1
+    def _places(self, ids: Array, file_starts: Array) -> Array:
+        """Return each file's unit, its offset in that unit's tokens, and its size."""
+        units = np.searchsorted(self.unit_starts, ids, side="right") - 1
+        in_unit = file_starts[ids] - file_starts[self.unit_starts[units]]
+        return np.column_stack([units, in_unit, file_starts[ids + 1] - file_starts[ids]])
+
+
+def _spans(tokens: Array, repos: Array | None, shard_size: int) -> Iterator[slice]:
+    """Cut documents into windows. One ends with a repository, unless that would leave it under half full."""
+    totals = np.cumsum(tokens, dtype=np.int64)
+    start = 0
+    while start < len(tokens):
+        before = totals[start - 1] if start else 0
+        end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
+        if repos is not None and end < len(tokens):
+            repo_start = int(np.searchsorted(repos, repos[end]))
+            if repo_start > start and totals[repo_start - 1] - before > shard_size // 2:
+                end = repo_start
+        yield slice(start, end)
+        start = end
 
 
 def _pass_on_sides(draws: Array, duplicate_of: Array) -> None:
@@ -87,18 +89,21 @@ def _pass_on_sides(draws: Array, duplicate_of: Array) -> None:
 
 
 class Planner:
-    def __init__(self, settings: CorpusSettings) -> None:
+    def __init__(self, recipe: Recipe, is_update: bool = False) -> None:
         self.is_full = False  # The limit or the budget is reached, so no more units are wanted.
         self.read = 0  # Documents, apart from those of --validation-dataset.
-        self._settings = settings
+        self._settings = recipe.splitting
+        self._dedup = recipe.curation.dedup
+        self._is_update = is_update
         self._exact, self._near = KeyIndex(1, np.uint64), NearIndex()
+        self._copies = KeyIndex(1, np.uint64)  # Only with --dedup none.
         self._unit_starts = [0]
         self._waiting: list[dict[str, Array]] = []
         self._waiting_tokens = self._train_tokens = self._settled = self._unsampled = 0
         self._columns: dict[str, list[Array]] = {
-            name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled")
+            name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled", "is_code")
         }
-        self._by_repo = ("repo_key", "stored_bytes") if settings.repo_context else ()
+        self._by_repo = ("repo_key", "stored_bytes") if recipe.packing.repo_context else ()
         self._columns |= {name: [] for name in self._by_repo}
         self._lowest_draws: list[tuple[float, int]] = []  # A heap of (-draw, tokens), for --validation-size.
 
@@ -112,10 +117,10 @@ class Planner:
         if not held_out:
             records = records.slice(0, limit - self.read) if limit else records
             self.read += len(records)
-        names = ("key", "tokens", "validation_draw", "sampled", *self._by_repo)
+        names = ("key", "tokens", "validation_draw", "sampled", "is_code", *self._by_repo)
         unit = {name: np.array(records[name].to_numpy()) for name in names}
         unit["fates"] = np.where(records["dropped"].is_valid().to_numpy(), MAPPED_OUT, TRAIN).astype(np.uint8)
-        if self._settings.dedup == "near":
+        if self._dedup == "near":
             signatures = records["signature"].fill_null(bytes(SIGNATURE.itemsize)).to_pylist()
             unit["signature"] = np.frombuffer(b"".join(signatures), SIGNATURE)
         self._unsampled += records["dropped"].drop_null().to_pylist().count("not_sampled")
@@ -129,8 +134,8 @@ class Planner:
 
     def finish(self) -> CorpusPlan:
         self._settle()
-        del self._exact, self._near
-        fates, duplicate_of, tokens, draws, sampled, *by_repo = (
+        del self._exact, self._near, self._copies
+        fates, duplicate_of, tokens, draws, sampled, is_code, *by_repo = (
             np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)]) for name in list(self._columns)
         )
         copies = np.flatnonzero(fates == DUPLICATE)
@@ -139,7 +144,10 @@ class Planner:
         _pass_on_sides(draws, duplicate_of)
         kept = fates == TRAIN
         fates[kept & (sampled == 0)] = NOT_SAMPLED
-        fates[kept & self._held_out(draws, kept)] = VALIDATION
+        if self._settings.validation_files and not self._is_update:
+            self._hold_out_files(fates, kept, draws, tokens, is_code.astype(bool))
+        else:
+            fates[kept & self._held_out(draws, kept)] = VALIDATION
         starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
         return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]), *by_repo)
 
@@ -157,17 +165,26 @@ class Planner:
     def _mark_duplicates(self, block: dict[str, Array]) -> None:
         first = block["duplicate_of"] = np.full(len(block["fates"]), NONE, np.int64)
         rows = np.flatnonzero(block["fates"] == TRAIN)
-        if self._settings.dedup != "none":
+        if self._dedup != "none":
             first[rows] = self._exact.admit(block["key"][rows, None], rows + self._settled)
         else:  # Even so, a copy of a document in --validation-dataset is never trained on.
             held_out = block["validation_draw"][rows] < 0
             self._exact.store(block["key"][rows[held_out], None], rows[held_out] + self._settled)
             first[rows[~held_out]] = self._exact.find(block["key"][rows[~held_out], None], rows[~held_out])
+            self._give_copies_one_draw(block, rows[first[rows] == NONE])
         block["fates"][first != NONE] = DUPLICATE
-        if self._settings.dedup == "near":
+        if self._dedup == "near":
             rows = np.flatnonzero(block["fates"] == TRAIN)
             first[rows] = self._near.admit(block["signature"][rows], rows + self._settled)
             block["fates"][rows[first[rows] != NONE]] = NEAR_DUPLICATE
+
+    def _give_copies_one_draw(self, block: dict[str, Array], rows: Array) -> None:
+        """Copies that all stay may have different names, so each takes the draw of the first, and with it its split."""
+        originals = self._copies.admit(block["key"][rows, None], rows + self._settled)
+        is_copy = originals != NONE
+        if is_copy.any():
+            draws = np.concatenate([*self._columns["validation_draw"], block["validation_draw"]])
+            block["validation_draw"][rows[is_copy]] = draws[originals[is_copy]]
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
         """How many of the block's documents come before the one that would exceed --max-tokens."""
@@ -190,12 +207,22 @@ class Planner:
             self._train_tokens += spent
         return len(block["fates"])
 
+    def _hold_out_files(self, fates: Array, kept: Array, draws: Array, tokens: Array, is_code: Array) -> None:
+        settings = self._settings
+        held_out = held_out_files(kept, draws, tokens, is_code, fates == TRAIN, settings)
+        fates[held_out] = VALIDATION
+        # The budget has not counted those whose low draw promised them to validation.
+        uncounted = (fates == TRAIN) & (draws < settings.held_out_share)
+        if settings.max_tokens and tokens[fates == TRAIN].sum() > settings.max_tokens:
+            fates[uncounted] = NOT_SAMPLED
+
     def _held_out(self, draws: Array, kept: Array) -> Array:
         """A threshold on the draws, so that copies, whose draws are equal, are always on one side."""
         if self._lowest_draws:
             return np.asarray(draws <= -self._lowest_draws[0][0])
         share, kept = self._settings.held_out_share, kept & (draws < NEVER)
-        if share and kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM:
+        has_many = kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM
+        if share and has_many and not self._settings.validation_files:
             lowest, highest = draws[kept].min(), draws[kept].max()
             if share <= lowest < highest:
                 return np.asarray(draws <= lowest)

@@ -26,7 +26,7 @@ from codetune.preprocess.dedup.known import (
 )
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearSet, shingles_of, signatures_of
 from codetune.preprocess.execution.workers import Workers
-from codetune.preprocess.settings import CorpusSettings
+from codetune.preprocess.recipe import Recipe
 from codetune.progress import OnProgress, Progress
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
@@ -57,7 +57,7 @@ class _Signed(NamedTuple):
 
 
 def index_previous(
-    folders: Folders, settings: CorpusSettings, sources: list[str], workers: Workers, on_progress: OnProgress
+    folders: Folders, recipe: Recipe, sources: list[str], workers: Workers, on_progress: OnProgress
 ) -> Known:
     """`sources` are the names of this run's."""
     # These grow in place, where a list of arrays would be held twice.
@@ -65,19 +65,19 @@ def index_previous(
     for place, manifest in folders:
         for row, is_held_out in _sided_rows(place, manifest, on_progress):
             own = file_keys(row.repo, row.path, _place_of(row, sources))
-            if settings.dedup == "near" and row.split:
+            if recipe.curation.dedup == "near" and row.split:
                 names.extend(own)
                 owners.extend([len(sides)] * len(own))
                 sides.append(is_held_out)
-            if settings.hold_out_by in ("folder", "repo"):
-                own.append(name_key(group_name(settings.hold_out_by, row.repo, row.path)))
+            if recipe.splitting.hold_out_by in ("folder", "repo"):
+                own.append(name_key(group_name(recipe.splitting.hold_out_by, row.repo, row.path)))
             if (
                 row.dropped not in _COPIES or row.duplicate_of is not None
             ):  # Else `remove` took the stored copy.
                 own.append(text_key(row.content_hash))
             keys.extend([key | is_held_out for key in own])
         del keys[_sort_distinct(np.frombuffer(keys, np.uint64)) :]
-    signed = _sign(folders if settings.dedup == "near" else [], False, workers, on_progress)
+    signed = _sign(folders if recipe.curation.dedup == "near" else [], False, workers, on_progress)
     order = np.argsort(np.asarray(names), kind="stable")
     return Known(
         np.frombuffer(keys, np.uint64),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, NoReturn
@@ -11,9 +10,10 @@ from codetune.encode.chat.templates import choose_template
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import find_model
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
-from codetune.options import ConflictError, IdleError, as_typed, flag
-from codetune.preprocess.settings import USUAL, CorpusSettings, PreprocessSettings
-from codetune.preprocess.sources.unit import Source
+from codetune.options import as_typed, checked, flag
+from codetune.preprocess.recipe import Encoding, Recipe
+from codetune.preprocess.settings import PreprocessSettings
+from codetune.preprocess.sources.settings import CHAT_COLUMNS
 from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, vocabulary_from
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import Manifest, Model
@@ -23,12 +23,25 @@ log = logging.getLogger(__name__)
 
 # A model would learn two ways of writing, or be judged on rows of two lengths.
 _FIXED = ("spy", "idioms", "repo_context", "control_tokens", "eos_token", "template_arg", "seq_length")
-# The first two would hide what is new. The tokenizer brings the others, or they name what a folder does not hold.
-_NOT_TAKEN = (
-    "revision limit dataset validation_dataset previous without decontaminate "
-    "model tokenizer eos_token idioms template template_arg"
+# Each line is inherited together, unless the user sets any of it. Revision and limit are not inherited, because they
+# would skip new files. The folder's tokenizer already holds its end token, idioms and template.
+_INHERITED = (
+    ("subset", "data_dir"),
+    ("text_column", *CHAT_COLUMNS),
+    ("validation_fraction", "validation_size", "validation_dataset", "validation_files"),
+    *(
+        (name,)
+        for name in (
+            *("split", "include", "exclude", "language", "encoding", "license", "max_document_bytes"),
+            *("filters", "max_line_length", "max_mean_line_length", "min_alphanumeric", "keep_generated"),
+            *("min_comment_share", "max_comment_share", "dedup", "secrets", "require_syntax"),
+            *("clean_responses", "max_tokens", "sample", "hold_out_by", "seed"),
+            *("control_tokens", "spy", "spy_check", "repo_context", "fim_rate", "fim_spm_rate"),
+            *("train_on_eos", "too_long", "seq_length", "packing", "shard_size"),
+        )
+    ),
 )
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(CorpusSettings)}
+_FIELDS = {field.name: field for field in dataclasses.fields(PreprocessSettings)}
 
 
 @dataclass(frozen=True)
@@ -38,8 +51,18 @@ class Previous:
     tokenizer: Tokenizer
 
     def setting(self, name: str) -> Any:
-        value = self.manifest.settings.get(name, _DEFAULTS[name])
-        return tuple(value) if isinstance(value, list) else value
+        return stored_value(self.manifest, name)
+
+
+def stored_value(manifest: Manifest, name: str) -> Any:
+    """Return one of a folder's settings. It may be a stranger's, so it is checked as a flag would be."""
+    value = manifest.settings.get(name)
+    try:
+        return int(value or 0) if name == "validation_files" else checked(_FIELDS[name], value)
+    except (TypeError, ValueError, UsageError) as error:
+        raise CodetuneError(
+            f"The setting {name} in the manifest of {manifest.fingerprint:.12} is damaged. Get the folder again."
+        ) from error
 
 
 def open_previous(settings: PreprocessSettings) -> list[Previous]:
@@ -74,7 +97,7 @@ def _refuse_unlike(folder: Previous, newest: Previous) -> None:
 
 
 def _check_history(folder: Previous, folders: list[Previous], settings: PreprocessSettings) -> None:
-    if folder.setting("decontaminate") and not settings.decontaminate:
+    if folder.manifest.settings.get("decontaminate") and not settings.decontaminate:
         raise UsageError(
             f"{folder.place} was made with --decontaminate, and does not hold the benchmarks. Pass that option again."
         )
@@ -91,73 +114,54 @@ def _check_history(folder: Previous, folders: list[Previous], settings: Preproce
         )
 
 
-def inheriting(
-    settings: PreprocessSettings, newest: Previous, open_sources: Callable[[PreprocessSettings], list[Source]]
-) -> tuple[PreprocessSettings, list[Source]]:
-    """The settings with the folder's filled in, less those that a flag excludes or that these sources cannot use."""
-    for name in filter(settings.is_chosen, _FIXED):
-        if (value := getattr(settings, name)) != newest.setting(name):
-            _refuse_flag(newest, name, value)
+def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str, Any]:
+    """Return the folder's settings that the user has left open. Refuse flags that would not mix with it."""
+    given = settings.given()
+    for name in _FIXED:
+        if name in given and given[name] != newest.setting(name):
+            _refuse_flag(newest, name, given[name])
     if settings.fim_rate and newest.setting("spy"):
         _refuse_flag(newest, "fim_rate", settings.fim_rate)
-    taken = {name: value for name, value in _offered(newest).items() if not settings.is_chosen(name)}
-    if any(map(settings.is_chosen, ("validation_fraction", "validation_size", "validation_dataset"))):
-        taken.pop("validation_fraction", None)
-    while True:
-        try:
-            merged = _merged(settings, taken, newest)
-            sources = open_sources(merged)
-            if (kind := sources[0].kind) != newest.manifest.kind and any(
-                one.documents_per_byte for one in sources
-            ):
-                raise UsageError(
-                    f"The source holds {kind}, and {newest.place} {newest.manifest.kind}. Leave out --previous."
-                )
-            merged = merged.resolved(newest.manifest.kind)
-        except (ConflictError, IdleError) as error:
-            if not (names := [name for name in taken if flag(name) in error.flags and name not in _FIXED]):
-                raise
-            log.warning(
-                "%s is not taken from %s: %s", flag(names[0]), newest.place, str(error).partition(". ")[0]
-            )
-            del taken[names[0]]
-        else:
-            listed = ", ".join(as_typed(name, value) for name, value in taken.items())
-            log.info("Taken from %s: its tokenizer%s.", newest.place, listed and f", {listed}")
-            return merged, [replace(source, kind=newest.manifest.kind) for source in sources]
 
-
-def _offered(folder: Previous) -> dict[str, Any]:
-    manifest = folder.manifest
-    values = {name: folder.setting(name) for name in _DEFAULTS if name not in _NOT_TAKEN.split()}
-    if values.pop("validation_size"):  # As many again could be all that is new.
-        documents = manifest.documents.kept + manifest.documents.dropped.get("not_sampled", 0)
-        values["validation_fraction"] = round(manifest.splits["validation"].documents / max(documents, 1), 6)
-    if any(source.split == "validation" for source in manifest.sources):
-        values["validation_fraction"] = 0.0
-    data_dir = PurePosixPath(str(values["data_dir"]))
+    names = [name for together in _INHERITED if given.keys().isdisjoint(together) for name in together]
+    values = {name: newest.setting(name) for name in names}
+    if "validation_size" in values:
+        values |= _validation_share(newest.manifest)
+    data_dir = PurePosixPath(values.get("data_dir") or "")
     if (
         data_dir.is_absolute() or ".." in data_dir.parts
     ):  # A stranger's folder must not lead out of the source.
         del values["data_dir"]
-    return {name: value for name, value in values.items() if value not in (_DEFAULTS[name], USUAL.get(name))}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _merged(settings: PreprocessSettings, taken: dict[str, Any], newest: Previous) -> PreprocessSettings:
-    try:
-        return replace(settings, **taken, previous=(), idioms=0)
-    except (TypeError, AttributeError, ValueError) as error:
-        raise CodetuneError(
-            f"The settings in the manifest of {newest.place} are damaged. Get it again."
-        ) from error
+def _validation_share(manifest: Manifest) -> dict[str, Any]:
+    """Turn a folder's amount of validation into a share, since as many again could be all that is new."""
+    if any(source.split == "validation" for source in manifest.sources):
+        return {"validation_fraction": 0.0}
+    if not manifest.settings.get("validation_size"):
+        return {}
+    documents = manifest.documents.kept + manifest.documents.dropped.get("not_sampled", 0)
+    share = manifest.splits["validation"].documents / max(documents, 1)
+    return {"validation_fraction": round(share, 6), "validation_size": None}
+
+
+def announce_inherited(settings: PreprocessSettings, newest: Previous) -> None:
+    defaults = Recipe.of({}).values()
+    taken = [
+        as_typed(name, value)
+        for name, value in inherited_values(settings, newest).items()
+        if name in _FIELDS and value != defaults[name]
+    ]
+    log.info("Taken from %s: %s.", newest.place, ", ".join(["its tokenizer", *taken]))
 
 
 def inherited_vocabulary(
-    given: PreprocessSettings, merged: PreprocessSettings, newest: Previous
+    given: PreprocessSettings, encoding: Encoding, newest: Previous
 ) -> tuple[Model, Vocabulary]:
     """The folder's own. --model may name another that has the same tokenizer, such as the run that it trained."""
     manifest, stored, model = newest.manifest, newest.tokenizer, newest.manifest.model
-    if given.is_chosen("model") and given.model != model.id:
+    if given.model and given.model != model.id:
         files = find_model(given.model)
         model = Model(id=files.id, revision=files.revision)
         own = stored if given.tokenizer else load_tokenizer(files.folder, files.id)
@@ -172,12 +176,12 @@ def inherited_vocabulary(
         is_chatml = asked.name == "chatml" and str(newest.setting("template")).startswith("chatml (")
         if not (is_chatml or str(stored.chat_template).endswith(asked.jinja)):
             _refuse_flag(newest, "template", given.template)
-    plain = replace(merged, template=None, template_arg=())
+    plain = replace(encoding, template=None, template_arg=())
     vocabulary = vocabulary_from(
         Vocabulary(stored, manifest.tokenizer.added_tokens), plain, str(newest.place), manifest.kind
     )
     if vocabulary.tokenizer.size != stored.size:
-        _refuse_flag(newest, "fim_rate", merged.fim_rate)
+        _refuse_flag(newest, "fim_rate", encoding.fim_rate)
     return model, vocabulary
 
 

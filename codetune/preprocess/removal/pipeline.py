@@ -46,6 +46,7 @@ _INHERITED = (
     "savings",
     "previous",
     "without",
+    "choices",
 )
 
 

@@ -14,7 +14,7 @@ from codetune.preprocess.curation.secrets import redact
 from codetune.preprocess.document import Document
 from codetune.preprocess.sources.chat_layouts.parts import UnreadableError
 from codetune.preprocess.sources.chat_layouts.record import read_conversation
-from codetune.preprocess.sources.options import CHAT_COLUMNS, SourceOptions
+from codetune.preprocess.sources.settings import CHAT_COLUMNS, SourceSettings
 from codetune.preprocess.sources.unit import Layout
 
 WHOLE_RECORD = "\0"  # As the text column: each document's text is then its whole record, in JSON.
@@ -118,7 +118,7 @@ def _filled(pattern: str, record: Mapping[str, Any]) -> str:
 
 
 def find_columns(
-    names: Iterable[str], file: str, settings: SourceOptions, lists: Collection[str] = ()
+    names: Iterable[str], file: str, settings: SourceSettings, lists: Collection[str] = ()
 ) -> Columns:
     """`lists` names the columns that are known to hold lists."""
     header = _Header(list(names), file, tuple(lists))
@@ -182,7 +182,7 @@ class _Header:
         raise CodetuneError(f"{self.file} {problem}; its columns are: {_listed(self.names)}. {cure}.")
 
 
-def _content_roles(header: _Header, settings: SourceOptions) -> dict[str, str]:
+def _content_roles(header: _Header, settings: SourceSettings) -> dict[str, str]:
     if settings.text_column:
         return {"text": header.named(settings.text_column)}
     chosen = header.find(_CHOSEN)[:1] if header.find(_REJECTED) else []

@@ -22,8 +22,8 @@ from codetune.preprocess.languages import (
 )
 from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.formats import records
-from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unit import Chunk, Source
 from codetune.shards import manifest
@@ -47,7 +47,7 @@ _ALSO_PLAIN_WORDS = {
 }
 
 
-def open_hub(name: str, split: str, settings: SourceOptions) -> Source:
+def open_hub(name: str, split: str, settings: SourceSettings) -> Source:
     page = f"https://huggingface.co/datasets/{name}"
     try:
         return with_retries(partial(_open, name, split, page, settings), only_if_limited=True)
@@ -71,7 +71,7 @@ def open_hub(name: str, split: str, settings: SourceOptions) -> Source:
         ) from error
 
 
-def _open(name: str, split: str, page: str, settings: SourceOptions) -> Source:
+def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
     limit_hub_waits()
     api = HfApi()
     api.auth_check(name, repo_type="dataset")
@@ -118,11 +118,12 @@ def _open(name: str, split: str, page: str, settings: SourceOptions) -> Source:
         if folders and settings.languages
         else partial(records.chunks, files, settings),
         has_splits=True,
+        is_on_the_hub=True,
         has_text=records.has_text(files),
     )
 
 
-def _language_folders(api: HfApi, name: str, commit: str, settings: SourceOptions) -> list[str]:
+def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettings) -> list[str]:
     """In a dataset with one folder for each language, at its top or under data/, the folders to read."""
 
     def folders(path: str | None) -> dict[str, str]:
@@ -156,7 +157,7 @@ def _language_folders(api: HfApi, name: str, commit: str, settings: SourceOption
 
 
 def _by_language(
-    folders: list[str], groups: list[list[DataFile]], settings: SourceOptions
+    folders: list[str], groups: list[list[DataFile]], settings: SourceSettings
 ) -> Iterator[Chunk]:
     """The languages take turns, so that --max-tokens gets some of each."""
     streams = [records.chunks(files, settings) for files in groups]

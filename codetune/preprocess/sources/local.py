@@ -6,21 +6,22 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import read_json, sha256_of
 from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, known_languages, language_of_path
+from codetune.preprocess.sources.checkouts import origin_of
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats import code_files, records
 from codetune.preprocess.sources.formats.notebooks import is_notebook
-from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.splits import choose_split, files_of_split, holds_records
 from codetune.preprocess.sources.unchanging import stamp_of
 from codetune.preprocess.sources.unit import Source
-from codetune.preprocess.sources.walking import SHARD_FOLDER_PARTS, LocalFile, named_file, printable, walk
+from codetune.preprocess.sources.walking import LocalFile, named_file, printable, walk, written_by_codetune
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 
@@ -32,12 +33,13 @@ def is_local(name: str) -> bool:
 
 
 def open_local(
-    name: str, split: str, settings: SourceOptions, on_checksums: OnProgress | None, out: Path | None
+    name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
     """Without `on_checksums` to report to, none are taken."""
     path = Path(name).expanduser()
-    if all((path / part).exists() for part in SHARD_FOLDER_PARTS):
-        raise CodetuneError(f"{name} is already a shard folder. Pass it to `codetune train --shards`.")
+    if kind := written_by_codetune(path):
+        flag = "--shards" if kind == "a shard folder" else "--model"
+        raise CodetuneError(f"{name} is already {kind}, not a source. Pass it to `codetune train {flag}`.")
     if not (files := _list(path, split, settings, out and out.resolve())):
         raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")
     wanted = path_filter(settings)
@@ -60,6 +62,7 @@ def open_local(
             "split": split,
             "content_hash": on_checksums and _content_hash(files, bool(data), settings, on_checksums),
             "encodings": records.encodings(decoded),
+            **(origin_of(path) if path.is_dir() and not data else {}),
         }
     )
     chunks = (
@@ -70,9 +73,11 @@ def open_local(
         description,
         size,
         chunks,
-        has_splits or bool(of_split),
-        records.has_text(decoded) or not data,
-        bool(data),
+        has_splits=has_splits or bool(of_split),
+        has_text=records.has_text(decoded) or not data,
+        holds_records=bool(data),
+        is_folder=path.is_dir(),
+        code_files=() if data else tuple(file.name for file in files),
     )
 
 
@@ -125,7 +130,7 @@ def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[Loca
     return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), stamp_of(p.stat())) for p in paths]
 
 
-def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> list[LocalFile]:
+def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> list[LocalFile]:
     if path.is_dir():
         folder = path / (settings.data_dir or "")
         if not folder.is_dir():
@@ -147,7 +152,17 @@ def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> l
         )
     root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
     files: dict[str, LocalFile] = {}
+
+    @cache
+    def is_output(folder: Path) -> bool:
+        """Tell whether codetune wrote this folder, or one between it and the glob's root."""
+        if folder in (root, folder.parent):
+            return False
+        return bool(written_by_codetune(folder)) or is_output(folder.parent)
+
     for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - skips hidden files.
+        if is_output(match if match.is_dir() else match.parent):
+            continue
         name = printable(match.relative_to(root).as_posix())
         if match.is_file():
             files.setdefault(name, named_file(match, name))
@@ -159,7 +174,7 @@ def _list(path: Path, role: str, settings: SourceOptions, out: Path | None) -> l
 
 
 def _content_hash(
-    files: list[LocalFile], are_data: bool, settings: SourceOptions, on_progress: OnProgress
+    files: list[LocalFile], are_data: bool, settings: SourceSettings, on_progress: OnProgress
 ) -> str:
     """Reads every byte that can matter, so that an edit is noticed even if size and time stay the same."""
 

@@ -11,20 +11,27 @@ import orjson
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import looks_like_hub_id
 from codetune.network import is_url, redact_url
+from codetune.preprocess.document import Document
+from codetune.preprocess.languages import PYTHON, canonical, language_of_path
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.decoding import warn_of_guess
 from codetune.preprocess.sources.local import is_local, open_local
-from codetune.preprocess.sources.options import SourceOptions
-from codetune.preprocess.sources.unit import Source, Unit
+from codetune.preprocess.sources.settings import SourceSettings
+from codetune.preprocess.sources.unit import Sample, Source, Unit
 from codetune.progress import OnProgress
 from codetune.units import size_text
 
 log = logging.getLogger(__name__)
 
+_DOCUMENTS_FOR_LANGUAGE = 500
+_PYTHON_STATEMENT = re.compile(
+    r"^(?:def \w+\(|class \w+[(:]|from [\w.]+ import |import [\w.]+$)", re.MULTILINE
+)
+
 
 def open_sources(
-    settings: SourceOptions,
+    settings: SourceSettings,
     on_progress: OnProgress,
     *,
     checksums: bool,
@@ -38,23 +45,13 @@ def open_sources(
     names = [name for entry in settings.dataset for name in _separated(entry)]
     if not names:
         raise UsageError("--dataset is empty. Name a Hub dataset, a file or a folder.")
-    if all(is_local(name) or is_url(name) for name in names):
-        settings.refuse_idle("without a Hub dataset")
-        if not any(Path(name).expanduser().is_dir() for name in names):
-            settings.refuse_idle("without a Hub dataset or a folder")
     named = [(name, "validation") for name in _separated(settings.validation_dataset or "")]
     named += [(name, role) for name in names]
     sources, on_checksums = [], on_progress if checksums else None
     for name, split in named:
         own = settings if name in names else _apart(name, settings)
-        sources.append(_measured(_open(name, split, own, on_checksums, out)))
-    if not any(source.has_splits for source in sources[-len(names) :]):
-        settings.refuse_idle("without a Hub dataset or a folder of splits")
-    if not any(source.has_text for source in sources):
-        settings.refuse_idle("on parquet and Arrow")
-    if not any(source.holds_records for source in sources):
-        settings.refuse_idle("on source files, which have no columns")
-    kinds = {source.kind: source for source in sources if source.documents_per_byte}
+        sources.append(_measured(_open(name, split, own, on_checksums, out), own))
+    kinds = {source.kind: source for source in sources if source.documents}
     if len(kinds) > 1:
         raise CodetuneError(
             f"{kinds['code'].description.name} holds code and {kinds['conversations'].description.name} holds "
@@ -65,7 +62,12 @@ def open_sources(
         folder = f", {found.data_dir}" if found.data_dir else ""
         revision = f" at {found.revision:.10}" if found.revision else ""
         log.info(
-            "Reading %s%s%s: %s.%s", redact_url(name), folder, revision, size_text(source.size), source.note
+            "Reading %s%s%s: %s.%s",
+            redact_url(name),
+            folder,
+            revision,
+            size_text(source.size),
+            source.sample.note,
         )
         for encoding, file in {} if settings.encoding else {e: f for f, e in found.encodings.items()}.items():
             if not encoding.startswith("utf"):
@@ -75,7 +77,7 @@ def open_sources(
 
 def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
     """Every record of a small source, such as a benchmark. None may be unreadable."""
-    settings = SourceOptions(dataset=(name,), text_column=WHOLE_RECORD, split=split)
+    settings = SourceSettings(dataset=(name,), text_column=WHOLE_RECORD, split=split)
     source, records = _open(name, "train", settings, None, None), []
     for document in (document for unit in source.units() for document in unit.documents()):
         if document.dropped:
@@ -93,14 +95,14 @@ def _separated(entry: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _apart(name: str, settings: SourceOptions) -> SourceOptions:
+def _apart(name: str, settings: SourceSettings) -> SourceSettings:
     """For a validation source of its own, to which the options that choose a part of --dataset do not apply."""
     settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
     return replace(settings, include=(), exclude=()) if format_of(redact_url(name)) else settings
 
 
 def _open(
-    name: str, split: str, settings: SourceOptions, on_checksums: OnProgress | None, out: Path | None
+    name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
     if is_local(name):
         return open_local(name, split, settings, on_checksums, out)
@@ -115,15 +117,35 @@ def _open(
     return open_hub(name, split, settings)
 
 
-def _measured(source: Source) -> Source:
+def _measured(source: Source, settings: SourceSettings) -> Source:
     chunk = next((chunk for chunk in source.chunks() if chunk.layout), None)
     if not (chunk and chunk.layout):
         return source
     documents, size = Unit(source.description.name, False, chunk).documents(), max(chunk.size, 1)
-    return replace(
-        source,
-        kind=chunk.layout.kind,
+    characters = sum(len(document.text) for document in documents)
+    paths = {(document.repo, document.path) for document in documents if document.path}
+    sample = Sample(
         note=chunk.layout.note,
         documents_per_byte=len(documents) / size,
-        characters_per_byte=sum(len(document.text) for document in documents) / size,
+        characters_per_byte=characters / size,
+        python_share=_python_share(documents, settings),
+        has_paths=2 * len(paths) > len(documents),
     )
+    return replace(source, kind=chunk.layout.kind, sample=sample)
+
+
+def _python_share(documents: list[Document], settings: SourceSettings) -> float:
+    """Return the share of the characters that are Python, in documents at even steps."""
+    step = len(documents) // _DOCUMENTS_FOR_LANGUAGE + 1
+    texts = [document for document in documents[::step] if not document.conversation]
+    python = sum(len(document.text) for document in texts if _is_python(document, settings))
+    return python / max(sum(len(document.text) for document in texts), 1)
+
+
+def _is_python(document: Document, settings: SourceSettings) -> bool:
+    language = document.language or language_of_path(document.path or "")
+    if not language and len(settings.languages) == 1:
+        language = settings.languages[0]
+    if language:
+        return canonical(language) == PYTHON
+    return _PYTHON_STATEMENT.search(document.text) is not None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import pathspec
 
 from codetune.errors import UsageError
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def patterns(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
         ) from error
 
 
-def path_filter(settings: SourceOptions) -> Callable[[str], bool]:
+def path_filter(settings: SourceSettings) -> Callable[[str], bool]:
     """Whether --include and --exclude let a path through."""
     include, exclude = patterns(settings.include), patterns(settings.exclude)
     return lambda path: (

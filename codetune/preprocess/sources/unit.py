@@ -53,6 +53,17 @@ class Unit:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """What a source's first unit shows of it."""
+
+    note: str = ""
+    documents_per_byte: float = 0.0
+    characters_per_byte: float = 0.0
+    python_share: float = 0.0  # Of the characters.
+    has_paths: bool = False  # Whether most documents have a path that no other has.
+
+
+@dataclass(frozen=True)
 class Source:
     description: manifest.SourceInfo
     size: int
@@ -60,10 +71,21 @@ class Source:
     has_splits: bool
     has_text: bool  # Files that have an encoding.
     holds_records: bool = True
-    kind: str = "code"  # These four are taken from its first unit.
-    note: str = ""
-    documents_per_byte: float = 0.0
-    characters_per_byte: float = 0.0
+    is_folder: bool = False  # On this machine.
+    is_on_the_hub: bool = False
+    code_files: tuple[str, ...] = ()  # Their names in the order of reading, if each file is a document.
+    kind: str = "code"  # This and the sample are taken from its first unit.
+    sample: Sample = Sample()
+
+    @property
+    def documents(self) -> float:
+        """Estimate how many documents the source holds."""
+        return self.size * self.sample.documents_per_byte
+
+    @property
+    def characters(self) -> float:
+        """Estimate the length of all its text."""
+        return self.size * self.sample.characters_per_byte
 
     def units(self) -> Iterator[Unit]:
         for chunk in self.chunks():

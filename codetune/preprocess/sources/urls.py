@@ -11,8 +11,8 @@ from codetune.network import explained, filesystem_of, is_web_url, redact_url
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.fetching import version_of
 from codetune.preprocess.sources.formats import records
-from codetune.preprocess.sources.options import SourceOptions
 from codetune.preprocess.sources.patterns import path_filter
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.splits import files_of_split, holds_records
 from codetune.preprocess.sources.unit import Source
 from codetune.shards import manifest
@@ -21,7 +21,7 @@ _HUB_DATASET = "hf://datasets/"
 _HIDDEN = re.compile(r"(?:^|/)\.")
 
 
-def open_url(url: str, split: str, settings: SourceOptions) -> Source:
+def open_url(url: str, split: str, settings: SourceSettings) -> Source:
     try:
         files, commit = _list(url)
     except CodetuneError:

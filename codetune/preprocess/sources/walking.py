@@ -1,18 +1,20 @@
 """Lists the files of a folder as git would show them, in an order that no file system changes."""
 
 import os
+import posixpath
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import pathspec
 
+from codetune.files import GITIGNORE
+from codetune.models.runs import LOCK, METRICS
+from codetune.models.traits import TRAITS
+from codetune.preprocess.sources.checkouts import checkout_of, listed_by_git
 from codetune.preprocess.sources.unchanging import Stamp, stamp_of
 from codetune.shards.manifest import MANIFEST, WORK
-
-Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
-
-SHARD_FOLDER_PARTS = {MANIFEST, "tokenizer", "documents"}
 
 
 class LocalFile(NamedTuple):
@@ -30,19 +32,28 @@ class LocalFile(NamedTuple):
 
 
 def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
-    """Skips what .gitignore names, hidden entries, virtual environments, shard folders, and links to folders."""
+    """Skip what git ignores, hidden entries, virtual environments, codetune's own folders, and links to folders."""
     root = root.resolve()
-    checkout = _checkout_of(root) or root
-    rules = [
-        rule
-        for folder in reversed(root.parents)
-        if folder.is_relative_to(checkout)
-        for rule in _rules(folder)
-    ]
-    if _is_ignored(f"{root}/", rules):  # The user named it, so the rules that hide all of it do not apply.
-        rules = []
-    for file in _walk(root, "", rules, printable(checkout.name), 0, out):
+    checkout = checkout_of(root)
+    visible = _Visible.in_checkout(root) if checkout else _Visible()
+    checkout = checkout or root
+    for file in _walk(root, "", visible, printable(checkout.name), 0, out):
         yield file if file.name_in_repo else file._replace(above=_between(checkout, root))
+
+
+def written_by_codetune(folder: Path) -> str | None:
+    """Return what kind of codetune's output a folder is, if any."""
+
+    def has(*names: str) -> bool:
+        return all((folder / name).exists() for name in names)
+
+    if has(WORK) or has(MANIFEST, "tokenizer", "documents"):
+        return "a shard folder"
+    if has(METRICS, LOCK) or has(METRICS, f"final/{TRAITS}"):
+        return "a training run"
+    if has(TRAITS, "tokenizer.json"):
+        return "a model"
+    return None
 
 
 def named_file(path: Path, name: str) -> LocalFile:
@@ -51,15 +62,11 @@ def named_file(path: Path, name: str) -> LocalFile:
         LocalFile(str(path.absolute()), name, stamp_of(path.stat()), is_named=True),
         path.parent.resolve(),
     )
-    if not (checkout := _checkout_of(folder)):
+    if not (checkout := checkout_of(folder)):
         return file
     return file._replace(
         repo=printable(checkout.name), name_in_repo=name.rfind("/") + 1, above=_between(checkout, folder)
     )
-
-
-def _checkout_of(folder: Path) -> Path | None:
-    return next((one for one in (folder, *folder.parents) if (one / ".git").exists()), None)
 
 
 def _between(checkout: Path, folder: Path) -> str:
@@ -71,35 +78,65 @@ def printable(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
+@dataclass(frozen=True)
+class _Visible:
+    """Which entries belong to a source: those that git lists, or outside git those that no .gitignore names."""
+
+    listed: frozenset[str] | None = None  # Absolute paths, with the folders above them.
+    rules: tuple[tuple[Path, pathspec.GitIgnoreSpec], ...] = ()
+
+    @classmethod
+    def in_checkout(cls, folder: Path) -> Self:
+        paths = listed_by_git(folder)
+        if paths is None:  # The user named it, so the rules that hide all of it do not apply.
+            return cls()
+        listed = set()
+        for path in paths:
+            while path and path not in listed:
+                listed.add(path)
+                path = posixpath.dirname(path)
+        return cls(frozenset(os.path.join(folder, path) for path in listed))  # noqa: PTH118 - as scandir joins.
+
+    def with_gitignore_of(self, folder: Path) -> "_Visible":
+        if self.listed is not None or not (folder / GITIGNORE).is_file():
+            return self
+        lines = (folder / GITIGNORE).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        spec = pathspec.GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
+        return _Visible(rules=(*self.rules, (folder, spec)))
+
+    def shows(self, path: str, is_folder: bool) -> bool:
+        if self.listed is not None:
+            return path in self.listed
+        for folder, spec in reversed(self.rules):
+            inner = path[len(str(folder)) + 1 :]
+            is_ignored = spec.check_file(f"{inner}/" if is_folder else inner).include
+            if is_ignored is not None:
+                return not is_ignored
+        return True
+
+
 def _walk(
-    folder: Path, prefix: str, rules: Rules, repo: str, name_in_repo: int, out: Path | None
+    folder: Path, prefix: str, visible: _Visible, repo: str, name_in_repo: int, out: Path | None
 ) -> Iterator[LocalFile]:
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
-    is_shard_folder = WORK in entries or entries.keys() >= SHARD_FOLDER_PARTS
-    if prefix and (folder == out or is_shard_folder or "pyvenv.cfg" in entries):
+    if prefix and (folder == out or "pyvenv.cfg" in entries or written_by_codetune(folder)):
         return
     if prefix and ".git" in entries:
-        rules, repo, name_in_repo = [], prefix.rstrip("/"), len(prefix)
-    if ".gitignore" in entries:
-        rules = rules + _rules(folder)
+        visible = _Visible.in_checkout(folder)
+        repo = prefix.rstrip("/")
+        name_in_repo = len(prefix)
+    visible = visible.with_gitignore_of(folder)
     for name, entry in sorted(entries.items()):
-        if name.startswith(".") or name == "__pycache__":
+        is_folder = entry.is_dir(follow_symlinks=False)
+        if name.startswith(".") or name == "__pycache__" or not visible.shows(entry.path, is_folder):
             continue
-        if entry.is_dir(follow_symlinks=False):
-            if not _is_ignored(f"{entry.path}/", rules):
-                yield from _walk(
-                    Path(entry.path), f"{prefix}{printable(name)}/", rules, repo, name_in_repo, out
-                )
-        elif entry.is_file() and not _is_ignored(entry.path, rules):
+        if is_folder:
+            yield from _walk(
+                Path(entry.path), f"{prefix}{printable(name)}/", visible, repo, name_in_repo, out
+            )
+        elif entry.is_file():
             yield LocalFile(entry.path, prefix + printable(name), stamp_of(entry.stat()), repo, name_in_repo)
-
-
-def _rules(folder: Path) -> Rules:
-    if not (folder / ".gitignore").is_file():
-        return []
-    lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return [(folder, pathspec.GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
 
 
 def _is_pattern(line: str) -> bool:
@@ -109,11 +146,3 @@ def _is_pattern(line: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _is_ignored(path: str, rules: Rules) -> bool:
-    for folder, spec in reversed(rules):
-        verdict = spec.check_file(path[len(str(folder)) + 1 :]).include
-        if verdict is not None:
-            return verdict
-    return False

@@ -8,6 +8,7 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model, looks_like_hub_id
 from codetune.models.tokenizer import RemoteTokenizerError, Tokenizer, load_tokenizer
 from codetune.models.traits import ModelTraits, read_traits
+from codetune.options import refuse_unused
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import Manifest
 from codetune.shards.verify import checked_tokenizer
@@ -94,8 +95,6 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         )
     tokenizer = tokenizer.with_later_tokens_of(model_tokenizer)
     inputs = Inputs(folders, model, model_tokenizer, tokenizer)
-    if not (inputs.untaught_ids if settings.lora_rank else inputs.new_ids) and not model.base:
-        settings.refuse_idle("where no token is new to the model")
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
@@ -105,7 +104,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         any(folder.manifest.holds_spy for folder in folders)
         or (read_traits(model.folder) or ModelTraits()).spy
     )
-    if has_spy and any(_holds_plain_python(folder.manifest) for folder in folders):
+    if has_spy and any(folder.manifest.holds_plain_python for folder in folders):
         log.warning(
             "Some Python is stored without SPy, beside shards or a model with it. Python would be learned both ways."
         )
@@ -124,16 +123,6 @@ def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:
     own = [token for token in folder.tokenizer.definition["added_tokens"] if token["content"] not in added]
     return replace(
         folder.tokenizer, definition=folder.tokenizer.definition | {"added_tokens": own}, chat_template=None
-    )
-
-
-def _holds_plain_python(manifest: Manifest) -> bool:
-    """Older manifests say only which --language was asked for."""
-    languages = manifest.languages or str(manifest.settings.get("language") or "python").lower().split(",")
-    return (
-        manifest.kind == "code"
-        and not manifest.settings.get("spy")
-        and not {"python", "python3", "py"}.isdisjoint(languages)
     )
 
 
@@ -158,9 +147,7 @@ def _open_folders(settings: TrainSettings) -> list[Folder]:
             label = f"{label}-{len(folders) + 1}"
         folders.append(Folder(label, place, path, manifest, checked_tokenizer(path, manifest)))
     if not any(folder.manifest.splits["validation"].rows for folder in folders):
-        settings.refuse_idle("on shards without validation rows")
-    if all(folder.manifest.settings.get("packing") == "none" for folder in folders):
-        settings.warn_idle("on shards made with --packing none")
+        refuse_unused(settings, "keep_best", where="on shards without validation rows")
     return folders
 
 

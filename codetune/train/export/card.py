@@ -1,5 +1,6 @@
 """final/README.md: how to run the model, and what it was trained on."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from codetune.markdown import code, table
 from codetune.models.runs import RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.traits import ModelTraits
+from codetune.shards.card import sources_table
 from codetune.train.plan import TrainPlan
 
 _SPY = """
@@ -24,7 +26,7 @@ _USAGE = """\
 Run these commands in this folder.
 
 ```sh
-codetune generate --model . --prompt "def main():"
+codetune generate --model . --prompt {prompt}
 codetune serve --model .
 ```
 {spy}
@@ -78,6 +80,7 @@ def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool, has_id
     name = tokenizer.config.get("eot_token" if traits.chat else "eof_token")
     stop = None if name == tokenizer.config.get("eos_token") else tokenizer.ids.get(name or "")
     return _USAGE.format(
+        prompt=shlex.quote(traits.example_prompt),
         spy=_SPY * traits.spy,
         idioms=_IDIOMS * has_idioms,
         stop="" if stop is None else f" --override-kv tokenizer.ggml.eot_token_id=int:{stop}",
@@ -124,6 +127,8 @@ Trained {start} {code(name)}. The licences and terms of the data below may apply
 ## Data
 
 {table(["Folder", "Sources", "Share of tokens", "Fingerprint"], data)}
+
+{sources_table([source for folder in plan.inputs.folders for source in folder.manifest.sources])}
 
 ## Training
 

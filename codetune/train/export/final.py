@@ -4,6 +4,7 @@ import filecmp
 import json
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -18,11 +19,13 @@ from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, follow_umask, read_json, write_text
 from codetune.models.files import PROCESSOR_FILES, stops_in
+from codetune.models.fim_formats import fim_format
 from codetune.models.runs import FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import names_of, read_trained_on, write_trained_on
-from codetune.models.traits import ModelTraits, read_traits, trained_shards, write_traits
+from codetune.models.traits import ModelTraits, read_traits, write_traits
 from codetune.shards.ledger import read_ledger
+from codetune.shards.manifest import UNKNOWN_LANGUAGE
 from codetune.train.data.inputs import Inputs
 from codetune.train.export.card import model_card, usage_of
 from codetune.train.export.modelfile import modelfile, needs_gguf
@@ -47,17 +50,17 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
 
         unset_hf_deepspeed_config()  # Or loading the base model would wait for the other ranks to share it.
         save_merged(checkpoint, folder, plan.settings, plan.inputs)
-        _copy_adapter(checkpoint, folder / "adapter", plan)
+        _copy_adapter(checkpoint, folder / "adapter", plan, run)
     else:
         for file in (file for pattern in _MODEL_FILES for file in checkpoint.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
-    write_companions(folder, plan)
+    write_companions(folder, plan, run)
     write_trained_on(folder, _training_documents(plan))
     _set_stop_tokens(folder, plan.inputs)
     _copy_processor(folder, plan.inputs)
     add_older_keys(folder, tokenizer := _exported_tokenizer(plan.inputs))
     _check_tokenizer(folder, plan.inputs)
-    traits, gguf = _traits(plan), needs_gguf(folder, tokenizer)
+    traits, gguf = _traits(plan, run), needs_gguf(folder, tokenizer)
     write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, gguf))
     has_idioms = any(own.manifest.settings.get("idioms") for own in plan.inputs.folders)
     usage = usage_of(tokenizer, traits, gguf, has_idioms)
@@ -85,9 +88,9 @@ def _keep_users_files(old: Path, new: Path) -> None:
                 shutil.copy2(path, new / path.name, follow_symlinks=False)
 
 
-def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan) -> None:
+def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan, run: RunState) -> None:
     """With the tokenizer, by which peft grows the base's embeddings."""
-    write_companions(folder, plan)
+    write_companions(folder, plan, run)
     shutil.copyfile(checkpoint / "adapter_model.safetensors", folder / "adapter_model.safetensors")
     base = plan.inputs.model.base or plan.inputs.model  # It may have moved since the checkpoint.
     config = read_json(checkpoint / "adapter_config.json") | {
@@ -98,13 +101,13 @@ def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan) -> None:
     write_text(folder / "adapter_config.json", json.dumps(config, indent=2) + "\n")
 
 
-def write_companions(folder: Path, plan: TrainPlan) -> None:
+def write_companions(folder: Path, plan: TrainPlan, run: RunState) -> None:
     """The tokenizer and the traits, with which any checkpoint can generate."""
-    write_traits(folder, _traits(plan))
+    write_traits(folder, _traits(plan, run))
     _exported_tokenizer(plan.inputs).save(folder)
 
 
-def _traits(plan: TrainPlan) -> ModelTraits:
+def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
     """`generate` converses by default if most trained tokens were conversations. Without code, SPy stays as it was."""
     shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind == "code"]
@@ -114,7 +117,35 @@ def _traits(plan: TrainPlan) -> ModelTraits:
         spy=any(manifest.holds_spy for manifest, _ in code) if code else before.spy,
         chat=2 * sum(tokens for _, tokens in code) <= sum(plan.tokens_per_epoch),
         shards=tuple(dict.fromkeys([*_earlier_shards(plan), *fingerprints])),
+        language=_main_language(plan) or before.language,
+        fim_training=_fim_training(plan, run, before),
     )
+
+
+def _main_language(plan: TrainPlan) -> str | None:
+    tokens = Counter[str]()
+    for folder in plan.inputs.folders:
+        tokens.update(folder.manifest.languages)
+    for prose in (UNKNOWN_LANGUAGE, "markdown", "restructuredtext", "text"):
+        del tokens[prose]
+    return max(tokens, key=tokens.__getitem__, default=None)
+
+
+def _fim_training(plan: TrainPlan, run: RunState, before: ModelTraits) -> int | None:
+    """Count the tokens of gaps that the model has trained on. None if it knew FIM before codetune trained it."""
+    if not fim_format(plan.inputs.tokenizer):
+        return None
+    if plan.settings.from_scratch or not fim_format(plan.inputs.model_tokenizer):
+        earlier = 0
+    elif before.fim_training is None:
+        return None
+    else:
+        earlier = before.fim_training
+    gap_tokens = 0.0
+    for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True):
+        documents = folder.manifest.documents
+        gap_tokens += tokens * documents.changed.get("fim", 0) / documents.kept
+    return earlier + round(run.tokens * gap_tokens / sum(plan.tokens_per_epoch))
 
 
 def _training_documents(plan: TrainPlan) -> Iterator[Array]:
@@ -131,7 +162,8 @@ def _training_documents(plan: TrainPlan) -> Iterator[Array]:
 
 
 def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:
-    return () if plan.settings.from_scratch else trained_shards(plan.inputs.model.folder)
+    traits = read_traits(plan.inputs.model.folder)
+    return traits.shards if traits and not plan.settings.from_scratch else ()
 
 
 def _exported_tokenizer(inputs: Inputs) -> Tokenizer:

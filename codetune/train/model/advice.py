@@ -27,12 +27,14 @@ def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
     shape, setup, memory = ModelShape.of(plan), Setup.of(plan), plan.hardware.memory
     if not memory:
         return Verdict(shape.peak_bytes(setup), None, ())
-    length, rows = plan.inputs.seq_length, plan.order.global_batch // plan.hardware.devices
+    length = plan.inputs.seq_length
     choices = [setup]
     if plan.fits_itself:
-        choices = [replace(setup, tokens=size * length) for size in range(rows, 0, -1) if not rows % size]
-        if not plan.settings.was_given("gradient_checkpointing"):
-            choices += [replace(choice, checkpointing=True) for choice in choices]
+        choices = [
+            replace(setup, tokens=size * length, checkpointing=checkpointing)
+            for checkpointing in plan.checkpointing_choices()
+            for size in reversed(plan.batch_sizes())
+        ]
     if not has_failed and (best := next((one for one in choices if fits(shape, one, memory)), None)):
         return Verdict(shape.peak_bytes(best), True, ())
     needed = shape.peak_bytes(choices[-1])

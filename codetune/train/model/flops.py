@@ -5,9 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from codetune.arrays import Array
 from codetune.train import compat
 from codetune.train.data.batches import Batch
+from codetune.train.distributed.hardware import Hardware
 from codetune.train.model.build import text_modules
+
+_EAGER_SHARE_OF_PEAK = 1 / 3  # An estimate, not a measurement.
+_PEAK_OF_AN_UNKNOWN_CARD = 100e12
+
+
+def expected_speed(hardware: Hardware) -> float:
+    """Return the operations per second that an uncompiled run may reach on all of its GPUs."""
+    peak = hardware.card.peak_flops if hardware.card else None
+    return _EAGER_SHARE_OF_PEAK * (peak or _PEAK_OF_AN_UNKNOWN_CARD) * hardware.devices
 
 
 @dataclass(frozen=True)
@@ -42,10 +53,18 @@ class Flops:
     def __call__(self, batch: Batch) -> float:
         if batch.is_filler:
             return 0.0
-        lengths = batch.piece_lengths[:, None]
+        attention = self._attention(batch.piece_lengths)
+        return self.per_token * batch.size + self.per_target * batch.trained + attention
+
+    def for_each_token(self, length: int) -> float:
+        """Return the mean over a piece of this length, all of which is trained."""
+        return self.per_token + self.per_target + self._attention(np.array([length])) / length
+
+    def _attention(self, piece_lengths: Array) -> float:
+        lengths = piece_lengths[:, None]
         seen = np.minimum(lengths, self.windows)  # By the last token of each piece, in each layer.
         pairs = float((seen * (seen + 1) / 2 + (lengths - seen) * seen).sum())
-        return self.per_token * batch.size + self.per_target * batch.trained + self.per_pair * pairs
+        return self.per_pair * pairs
 
 
 def _flops_of(weight: Any) -> int:

@@ -65,7 +65,7 @@ def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,  # type: ignore[arg-type]
         target_modules="all-linear",
         exclude_modules=others or None,
         trainable_token_indices=_rows(model, inputs.untaught_ids),

@@ -52,6 +52,19 @@ class Setup:
         )
 
 
+def empty_model(plan: TrainPlan) -> Any:
+    """Return the run's model with shapes, but no weights."""
+    config = load_config(plan.settings, plan.inputs)
+    text = config.get_text_config()
+    text.vocab_size = max(text.vocab_size, plan.inputs.tokenizer.size)
+    return _without_weights(config, plan.settings.trust_remote_code)
+
+
+def _without_weights(config: Any, trust_remote_code: bool) -> Any:
+    with torch.device("meta"):
+        return auto_class(config.to_dict()).from_config(config, trust_remote_code=trust_remote_code)
+
+
 @dataclass(frozen=True)
 class ModelShape:
     parameters: int
@@ -65,16 +78,15 @@ class ModelShape:
 
     @classmethod
     def of(cls, plan: TrainPlan) -> "ModelShape":
-        config = load_config(plan.settings, plan.inputs)
-        text = config.get_text_config()
-        text.vocab_size = max(text.vocab_size, plan.inputs.tokenizer.size)
-        return cls.of_config(config, plan.settings.trust_remote_code)
+        return cls.of_model(empty_model(plan))
 
     @classmethod
-    def of_config(cls, config: Any, trust_remote_code: bool = False) -> "ModelShape":
-        with torch.device("meta"):
-            model = auto_class(config.to_dict()).from_config(config, trust_remote_code=trust_remote_code)
-        text, head = config.get_text_config(), model.get_output_embeddings().weight
+    def of_config(cls, config: Any) -> "ModelShape":
+        return cls.of_model(_without_weights(config, trust_remote_code=False))
+
+    @classmethod
+    def of_model(cls, model: Any) -> "ModelShape":
+        text, head = model.config.get_text_config(), model.get_output_embeddings().weight
         own = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
         inner = [w.shape for w in own - {head, model.get_input_embeddings().weight} if w.dim() > 1]
         plain, stacks = sum(sum(s) for s in inner if len(s) == 2), [s for s in inner if len(s) == 3]

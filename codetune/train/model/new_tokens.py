@@ -62,7 +62,7 @@ class NewTokenRate:
     """Is made while the weights are still the base model's, so that a resumed run gets the same rate."""
 
     def __init__(self, model: Any, plan: TrainPlan) -> None:
-        new, usual = plan.inputs.new_ids, plan.settings.peak_learning_rate
+        new, usual = plan.inputs.new_ids, plan.learning_rate
         self._model, self._is_lora, self._zero = model, bool(plan.settings.lora_rank), plan.hardware.zero
         # peft keeps the rows that it trains in a matrix of their own.
         self._rows = slice(None) if self._is_lora else slice(new.start, new.stop)
@@ -97,4 +97,4 @@ def _rate(model: Any, plan: TrainPlan) -> float:
     for layer in embedding_layers(model):
         with partitions.gathered(layer.weight):
             sizes.append(float(layer.weight.detach()[: plan.inputs.new_ids.start : 8].float().std()))
-    return max(float(f"{_RATE_BY_SIZE * min(sizes):.1g}"), settings.peak_learning_rate)
+    return max(float(f"{_RATE_BY_SIZE * min(sizes):.1g}"), plan.learning_rate)

@@ -9,13 +9,13 @@ from transformers import GradientCheckpointingLayer
 
 from codetune.train import compat
 from codetune.train.model.build import text_modules
-from codetune.train.model.flops import Flops
+from codetune.train.model.flops import Flops, expected_speed
 from codetune.train.plan import TrainPlan
 
-# Estimates, not measurements: compiling takes about a minute and saves about a fifth, an eager run reaches a third
-# of the card's peak, and launching a layer's kernels, forward and backward, takes a millisecond and a half.
-_SECONDS_TO_REPAY, _EAGER_SHARE_OF_PEAK, _SECONDS_TO_LAUNCH_A_LAYER = 300, 1 / 3, 0.0015
-_PEAK_OF_AN_UNKNOWN_CARD = 100e12
+# Estimates, not measurements: compiling takes about a minute and saves about a fifth, and launching a layer's kernels,
+# forward and backward, takes a millisecond and a half.
+_SECONDS_TO_REPAY = 300
+_SECONDS_TO_LAUNCH_A_LAYER = 0.0015
 _LEAST_FILL = 0.8  # In emptier rows, the padding would cost more than one fixed shape saves.
 
 
@@ -38,10 +38,8 @@ def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
 
 def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
     settings, hardware = plan.settings, plan.hardware
-    if settings.was_given("compile"):
+    if settings.compile is not None:
         return None if settings.compile else "--no-compile"
-    if not settings.auto:
-        return "--no-auto"
     if not hardware.card:
         return "on a CPU it gains little"
     if hardware.zero == 3:
@@ -54,8 +52,7 @@ def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
             if has_router_loss(model)
             else "the rows are far from full"
         )
-    speed = _EAGER_SHARE_OF_PEAK * (hardware.card.peak_flops or _PEAK_OF_AN_UNKNOWN_CARD) * hardware.devices
-    computing = Flops.of(model).per_token * plan.tokens / speed
+    computing = Flops.of(model).per_token * plan.tokens / expected_speed(hardware)
     launching = plan.steps * plan.accumulation * len(layers_of(model)) * _SECONDS_TO_LAUNCH_A_LAYER
     return "the run is too short to repay it" if max(computing, launching) < _SECONDS_TO_REPAY else None
 

@@ -20,16 +20,15 @@ _USABLE = 0.92  # The rest is for fragments, and for the first compiled pass.
 
 def fit(trials: Trials, objective: Objective) -> TrainPlan:
     """Raises torch's OutOfMemoryError if not even one row fits."""
-    plan, settings = trials.plan, trials.plan.settings
-    rows = plan.order.global_batch // plan.hardware.devices
-    sizes = [size for size in range(1, rows + 1) if not rows % size]
+    plan = trials.plan
+    sizes = plan.batch_sizes()
     if has_router_loss(trials.model):  # That loss is of each batch as a whole, so its size must not vary.
         sizes = [plan.batch_size]
     shape = ModelShape.of(plan)
-    may_add = (
-        not settings.was_given("gradient_checkpointing") and trials.model.supports_gradient_checkpointing
+    ways = (
+        plan.checkpointing_choices() if trials.model.supports_gradient_checkpointing else [plan.checkpointing]
     )
-    for checkpointing in (plan.checkpointing, True) if may_add else (plan.checkpointing,):
+    for checkpointing in ways:
         if checkpointing and not plan.checkpointing:
             trials.model.activation_checkpointing_enable({"use_reentrant": False})
         best = None
@@ -47,7 +46,7 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
                 best.accumulation,
             )
             return best
-    least = replace(plan, batch_size=sizes[0], checkpointing=plan.checkpointing or may_add)
+    least = replace(plan, batch_size=sizes[0], checkpointing=ways[-1])
     if plan.hardware.zero < 3:
         trials.worst_pass(objective, least.batch_size)
     log.warning(

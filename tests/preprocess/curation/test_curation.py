@@ -16,7 +16,7 @@ def test_each_drop_has_its_reason_and_the_counts_add_up(prepare):
         " \n": "empty",
         "def broken(:\n": "syntax_error",
     }
-    folder = prepare([{"content": text, "path": "a.py"} for text in [*texts, GOOD]])
+    folder = prepare([{"content": text, "path": "a.py"} for text in [*texts, GOOD]], "--spy")
     reasons = [*texts.values(), "duplicate"]
     assert [row["dropped"] for row in folder.ledger] == reasons
     assert folder.dropped == Counter(filter(None, reasons))
@@ -42,10 +42,13 @@ def test_the_language_comes_from_the_column_then_the_path_then_parsing(prepare):
         {"content": "c = True"},
         {"content": "int d = True;"},
     ]
-    folder = prepare(records)
+    folder = prepare(records, "--spy")
     assert [row["language"] for row in folder.kept] == ["ruby", "ruby", "python", None]
     assert folder.texts() == ["a = True", "b = True", "c=<true><line_sep>", "int d = True;"]
-    assert prepare(records, "--language", "python").dropped == {"other_language": 2, "syntax_error": 1}
+    assert prepare(records, "--language", "python", "--spy").dropped == {
+        "other_language": 2,
+        "syntax_error": 1,
+    }
     assert prepare(records, "--language", "ruby").texts() == [record["content"] for record in records]
 
 
@@ -58,7 +61,7 @@ def test_the_syntax_check_follows_spy_unless_told(prepare):
 
 def test_nothing_left_is_an_error_that_lists_the_reasons(attempt):
     attempt([]).refused("empty")
-    attempt([" ", {"content": "def (", "path": "a.py"}]).refused("empty 1", "syntax_error 1")
+    attempt([" ", {"content": "def (", "path": "a.py"}], "--spy").refused("empty 1", "syntax_error 1")
     assert not list(Path("out").iterdir())
     attempt([GOOD]).ok()
 

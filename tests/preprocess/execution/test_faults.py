@@ -38,7 +38,17 @@ def job(tmp_path_factory, tokenizer):
     """The arguments of a run, and the files that it must give."""
     folder = tmp_path_factory.mktemp("job")
     source = tiny.write_jsonl(folder / "corpus.jsonl", TEXTS)
-    arguments = ["preprocess", "--dataset", source, "--model", tokenizer, "--shard-size", 8000, "--out"]
+    arguments = [
+        "preprocess",
+        "--dataset",
+        source,
+        "--model",
+        tokenizer,
+        "--spy",
+        "--shard-size",
+        8000,
+        "--out",
+    ]
     run_process(*arguments, folder / "out", "--workers", 1, command=COMMAND).ok()
     return [*map(str, arguments), "out"], tiny.Folder(folder / "out").files()
 
@@ -124,7 +134,7 @@ def test_a_finished_folder_is_left_alone_and_a_change_is_noticed(attempt, codetu
     flags = ("--seq-length", 64)
     attempt(TEXTS[:9], *flags).ok()
     assert "nothing to do" in attempt("corpus.jsonl", *flags).ok().err
-    attempt("corpus.jsonl", *flags, "--no-spy").refused("--overwrite")
+    attempt("corpus.jsonl", *flags, "--spy").refused("--overwrite")
     source, before = Path("corpus.jsonl"), Path("corpus.jsonl").stat()
     source.write_bytes(source.read_bytes().replace(b"Module 1", b"Module X"))
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))

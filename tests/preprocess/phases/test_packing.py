@@ -17,7 +17,19 @@ def of_length(tokens, letter):
 def test_every_token_is_stored_once_whatever_the_lengths(prepare, mode):
     lengths = [7, 8, 16, 17, 24, 9, 2]
     texts = [of_length(length, letter) for letter, length in enumerate(lengths)]
-    folder = prepare(texts, "--seq-length", 8, "--packing", mode, "--filters", "none", "--shard-size", 40)
+    folder = prepare(
+        texts,
+        "--seq-length",
+        8,
+        "--packing",
+        mode,
+        "--filters",
+        "none",
+        "--shard-size",
+        40,
+        "--validation-fraction",
+        0,
+    )
     assert folder.texts() == texts
     assert [folder.ids(row).index(0) + 1 for row in folder.kept] == lengths
     assert sum(len(row["input_ids"]) for row in folder.rows()) == sum(lengths)

@@ -214,7 +214,7 @@ def test_source_files_are_read_as_python_reads_them(prepare):
     Path("tree").mkdir()
     for name, (content, _) in files.items():
         Path("tree", name).write_bytes(content)
-    folder = prepare("tree", *PLAIN, "--require-syntax")
+    folder = prepare("tree", *PLAIN, "--require-syntax", "--no-repo-context")
     assert folder.texts() == [text for _, text in files.values()]
     assert folder.changed["read_as_cp1252"] == 1
 

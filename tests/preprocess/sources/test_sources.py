@@ -54,7 +54,6 @@ def test_a_missing_or_ambiguous_text_column_is_explained(attempt, prepare):
 def test_a_checkout_is_read_as_git_shows_it(prepare):
     write_tree(
         {
-            "project/.git/config": "secret",
             "project/.gitignore": "build/\n*.log\n!keep.log\n",
             "project/.env": "KEY=1",
             "project/a.py": "a = 1\n",
@@ -71,6 +70,7 @@ def test_a_checkout_is_read_as_git_shows_it(prepare):
             "outside.py": "f = 1\n",
         }
     )
+    tiny.git("project", "init", "--quiet")
     Path("project/link.py").symlink_to(Path("outside.py").absolute())
     for _ in range(2):  # The second run must not read the first one's output.
         folder = prepare("project", out="project/shards")
@@ -87,9 +87,9 @@ def test_a_checkout_is_read_as_git_shows_it(prepare):
 
 
 def test_a_folder_of_checkouts_names_each_repository(prepare):
-    write_tree(
-        {"all/one/.git/x": "", "all/one/a.py": "a = 1\n", "all/two/.git/x": "", "all/two/s/b.py": "b = 1\n"}
-    )
+    write_tree({"all/one/a.py": "a = 1\n", "all/two/s/b.py": "b = 1\n"})
+    for name in ("one", "two"):
+        tiny.git(f"all/{name}", "init", "--quiet")
     assert [(row["repo"], row["path"]) for row in prepare("all").kept] == [("one", "a.py"), ("two", "s/b.py")]
 
 
@@ -123,8 +123,7 @@ def test_options_that_a_source_cannot_use_are_errors(attempt):
         attempt(TEXTS, *flags).refused(flags[0], "no effect", code=2)
     pq.write_table(pa.table({"content": TEXTS}), "a.parquet")
     attempt("a.parquet", "--encoding", "cp1252").refused("--encoding", "no effect", code=2)
-    attempt("a.parquet", "--dry-run", "--cluster", "tcp://127.0.0.1:1").refused("--cluster", code=2)
-    attempt("a.parquet", "--filters", "none", "--max-line-length", 1000).refused("no effect", code=2)
+    attempt("a.parquet", "--filters", "none", "--max-line-length", 500).refused("no effect", code=2)
     for flag in ("--spy", "--spy-check", "--require-syntax"):
         attempt("a.parquet", "--language", "java", flag).refused(flag, "only on Python", code=2)
 
@@ -149,6 +148,6 @@ def test_a_validation_file_is_read_whole_whatever_chooses_the_training_files(att
     write_tree({"project/src/a.py": "a = 1\n", "project/b.py": "b = 1\n"})
     flags = ("--data-dir", "src", "--include", "*.py", "--validation-dataset", "held.jsonl")
     tiny.write_jsonl("held.jsonl", ["c = 1\n"])
-    assert prepare("project", "--no-spy", *flags).texts() == ["c = 1\n", "a = 1\n"]
+    assert prepare("project", "--no-repo-context", *flags).texts() == ["c = 1\n", "a = 1\n"]
     tiny.write_jsonl("held.jsonl", [" "])
     attempt("project", *flags, "--overwrite").refused("held.jsonl", "dropped")

@@ -13,7 +13,6 @@ from transformers import AutoConfig
 from codetune.train.distributed import gpus
 from codetune.train.step import fitting
 from codetune.train.step.trials import Trials
-from tests import tiny
 from tests.conftest import run_process
 from tests.train.conftest import BASE, Run
 
@@ -63,12 +62,11 @@ def test_the_card_decides_the_batch_and_not_the_result(train, attempt_training, 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_every_step_is_whole_whatever_batch_is_found(train, card, monkeypatch, rows):
     monkeypatch.setattr(fitting, "_fits", lambda trials, objective, plan, shape: plan.batch_size <= rows)
-    train(*STEPS).assert_like(train(*STEPS, "--no-auto", out="given"))
+    train(*STEPS).assert_like(train(*STEPS, "--batch-size", 2, out="given"))
 
 
-@pytest.mark.parametrize("flags", [("--no-auto",), ("--batch-size", 2)])
-def test_flags_are_obeyed(attempt_training, card, flags):
-    assert "as 2 x 6" in attempt_training(*STEPS, *flags).ok().err
+def test_flags_are_obeyed(attempt_training, card):
+    assert "as 2 x 6" in attempt_training(*STEPS, "--batch-size", 2).ok().err
 
 
 def test_deepspeed_follows_the_batch_that_was_found(train, shards):
@@ -109,13 +107,15 @@ def plan(codetune, make_shards, tokenizer):
     }
     shutil.copytree(tokenizer, "7b")
     AutoConfig.for_model("qwen2", **shape, num_key_value_heads=4, vocab_size=152064).save_pretrained("7b")
-    data = make_shards([tiny.program(n) for n in range(9)], seq_length=4096, model="7b")
+    data = make_shards([f"x = {n}" for n in range(1700)], seq_length=4096, packing="none", model="7b")
     return lambda *flags: codetune("train", "--shards", data, "--model", "7b", "--dry-run", *flags)
 
 
 @pytest.mark.parametrize(("card", "flags"), [("24GB", ()), ("12", ()), ("80GiB", ("--batch-size", 8))])
 def test_each_way_that_a_dry_run_advises_fits(plan, card, flags):
-    verdict = json.loads(plan("--gpu-memory", card, *flags, "--json").ok().out)
+    outcome = plan("--gpu-memory", card, *flags, "--json")
+    outcome.refused("would not fit")
+    verdict = json.loads(outcome.out)
     assert verdict["fits"] is False
     assert any("--quantize 4bit" in way for way in verdict["ways_to_fit"])
     for way in verdict["ways_to_fit"]:
@@ -125,9 +125,9 @@ def test_each_way_that_a_dry_run_advises_fits(plan, card, flags):
         assert (found["fits"], found["global_batch"]) == (True, verdict["global_batch"]), way
 
 
-def test_a_dry_run_prints_its_verdict_and_rate_and_warns_of_few_steps(plan, attempt_training):
+def test_a_dry_run_prints_its_verdict_and_rate(plan, attempt_training):
     outcome = plan("--gpu-memory", "24GB", "--lora-rank", 16).ok()
-    assert all(words in outcome.out for words in ("It fits.", "0.0002"))
-    assert all(words in outcome.err for words in ("bf16", "learns little"))
+    assert all(words in outcome.out for words in ("It fits.", "0.0002", "Time", "Disk"))
+    assert "bf16" in outcome.err
     plan("--gpu-memory", "large").refused("24GB", code=2)
     attempt_training("--gpu-memory", "24GB").refused("--dry-run", code=2)

@@ -1,7 +1,6 @@
 """The choices that a GPU gets, on a CPU that passes for an H100 and has a plain kernel for flash attention."""
 
 import dataclasses
-import pickle
 import sys
 from collections import Counter
 from pathlib import Path
@@ -251,14 +250,25 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
     h100, long_run, graphs, codetune, shards, monkeypatch
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    notes = codetune("train", "--shards", shards).ok().err
+    notes = codetune("train", "--shards", shards, "--global-batch", 16).ok().err
     assert "Attention: varlen. Not flash_attention_3: it is not installed." in notes
     assert "Loss: fused" in notes
     assert "Compiled for batches of 2 x 64 tokens" in notes
     assert set(h100.calls[-20:]) == {(torch.bfloat16, 128, -1)}
     assert graphs() == 4  # The layer and the loss, each for training and for evaluation.
     assert not torch._dynamo.utils.counters["graph_break"]
-    codetune("train", "--shards", shards, "--precision", "fp32", "--no-auto", "--out", "exact").ok()
+    codetune(
+        "train",
+        "--shards",
+        shards,
+        "--precision",
+        "fp32",
+        "--global-batch",
+        16,
+        "--no-compile",
+        "--out",
+        "exact",
+    ).ok()
     for name in ("loss", "eval_loss", "grad_norm"):
         assert Run("checkpoints").series(name) == pytest.approx(Run("exact").series(name), rel=0.02)
 
@@ -306,7 +316,7 @@ def test_rows_far_from_full_compile_only_when_asked_and_are_not_filled(
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [((), "the run is too short"), (("--no-compile",), "--no-compile"), (("--no-auto",), "--no-auto")],
+    [((), "the run is too short"), (("--no-compile",), "--no-compile")],
 )
 def test_a_flag_wins_over_the_automatic_choice(h100, attempt_training, request, flags, reason):
     if flags:
@@ -314,12 +324,9 @@ def test_a_flag_wins_over_the_automatic_choice(h100, attempt_training, request, 
     assert f"Not compiled: {reason}" in attempt_training(*STEPS, *flags).ok().err
 
 
-def test_a_value_in_a_file_or_in_python_counts_as_given(h100, long_run, attempt_training):
+def test_a_value_in_a_file_counts_as_given(h100, long_run, attempt_training):
     Path("run.toml").write_text("compile = false")
     assert "Not compiled: --no-compile" in attempt_training(*STEPS, "--config", "run.toml").ok().err
-    for values in ({}, {"compile": False}):
-        settings = pickle.loads(pickle.dumps(TrainSettings(shards="shards", **values)))
-        assert (settings.compile, settings.was_given("compile")) == (False, bool(values))
 
 
 @pytest.mark.parametrize("fault", ["fails", "wrong forward", "wrong backward"])

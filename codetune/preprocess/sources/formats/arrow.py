@@ -8,11 +8,11 @@ import pyarrow as pa
 from codetune.preprocess.document import Document
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats.parquet import BATCH_ROWS, columns_of, documents_of
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unit import Chunk, in_chunks
 
 
-def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     with (
         file.errors_named(),
         pa.memory_map(file.url) if file.is_local else io.BufferedReader(file.open()) as stream,

@@ -3,6 +3,8 @@
 import codecs
 import contextlib
 import io
+import posixpath
+import re
 import tokenize
 from collections.abc import Iterator
 from functools import partial
@@ -14,13 +16,17 @@ from codetune.preprocess.languages import PYTHON, language_of_path
 from codetune.preprocess.sources.datafile import format_of
 from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.formats import notebooks
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unchanging import UnchangingFile
 from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.preprocess.sources.walking import LocalFile
 
+_LOCK_FILE = re.compile(
+    r"go\.(?:work\.)?sum|.*\.lock|.*[.-]lock\.(?:json|ya?ml|hcl)|.*\.lockfile|Package\.resolved"
+)
 
-def chunks(files: list[LocalFile], settings: SourceOptions) -> Iterator[Chunk]:
+
+def chunks(files: list[LocalFile], settings: SourceSettings) -> Iterator[Chunk]:
     start = size = 0
     for end, file in enumerate(files, 1):
         size += file.size
@@ -29,19 +35,21 @@ def chunks(files: list[LocalFile], settings: SourceOptions) -> Iterator[Chunk]:
             start, size = end, 0
 
 
-def largest_file(file: LocalFile, settings: SourceOptions) -> int:
+def largest_file(file: LocalFile, settings: SourceSettings) -> int:
     return notebooks.LARGEST if notebooks.is_notebook(file.name) else settings.max_document_bytes
 
 
-def _read_all(files: list[LocalFile], settings: SourceOptions) -> list[Document]:
+def _read_all(files: list[LocalFile], settings: SourceSettings) -> list[Document]:
     return [_read(file, settings) for file in files]
 
 
-def _read(file: LocalFile, settings: SourceOptions) -> Document:
+def _read(file: LocalFile, settings: SourceSettings) -> Document:
     inner = file.name[file.name_in_repo :]
     document = Document(file.name, repo=file.repo, path=file.above + inner)
     document.path_in_source = file.name if file.is_named else inner
-    if format_of(file.name):
+    if _LOCK_FILE.fullmatch(posixpath.basename(file.name)):
+        document.dropped = "lock_file"
+    elif format_of(file.name):
         document.dropped = "data_file"
     elif file.size > largest_file(file, settings):
         document.dropped = "too_large"

@@ -11,7 +11,7 @@ from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
 from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unit import Chunk, in_chunks
 
 LONGEST_CELL = 64_000_000
@@ -27,7 +27,7 @@ _DOCSTRING = re.compile(r'"""[^\t\r\n]*"""')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     with file.text() as (text, stored):
         stream = io.TextIOWrapper(text, "utf-8", "surrogateescape", newline="")
@@ -52,7 +52,9 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def _find_header(lines: list[str], file: DataFile, settings: SourceOptions) -> tuple[_Header, Columns] | None:
+def _find_header(
+    lines: list[str], file: DataFile, settings: SourceSettings
+) -> tuple[_Header, Columns] | None:
     """The first line that names our columns. A title may stand above it, padded to the width of the table."""
     found, refusals = [], []
     for header in (_as_header(number, line[:100_000], file) for number, line in enumerate(lines, 1)):

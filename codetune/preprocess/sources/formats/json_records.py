@@ -16,7 +16,7 @@ from codetune.preprocess.document import Document
 from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats.json_array import elements
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unit import UNIT_BYTES, Chunk, in_chunks, preloaded_chunk
 
 Numbered = Iterable[tuple[int, bytes | None]]  # Each record's line and text; None for one that is too large.
@@ -26,7 +26,7 @@ _SPANS_LINES = re.compile(rb'\s*(?:\[\s*[\[\]{"n]|\{\s*[\r\n])')
 _LONE_CR = re.compile(rb"\r\{")
 
 
-def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     longest = 6 * settings.max_document_bytes + UNIT_BYTES  # JSON spells a byte in up to six.
     with file.text() as (text, stored):
         if not _SPANS_LINES.match(text.peek(1)):
@@ -40,7 +40,7 @@ def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
 
 
 def _of_lines(
-    text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceOptions
+    text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceSettings
 ) -> Iterator[Chunk]:
     columns, line, reported = None, 1, 0
     ends_by_cr = _LONE_CR.search(text.peek(1))
@@ -102,7 +102,7 @@ def _record(text: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _columns(numbered: Numbered, file: DataFile, settings: SourceOptions) -> Columns:
+def _columns(numbered: Numbered, file: DataFile, settings: SourceSettings) -> Columns:
     parsed = filter(None, (_record(text) for _, text in numbered if text))
     records = list(itertools.islice(parsed, _RECORDS_FOR_COLUMNS))
     if len(records) == 1 and _is_whole_table(records[0]):

@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 from codetune.preprocess.document import Document
 from codetune.preprocess.sources.columns import Columns, find_columns
 from codetune.preprocess.sources.datafile import DataFile
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, in_chunks
 
 _LARGEST_GROUP = 8 * UNIT_BYTES  # A larger row group is read here in parts, so that all workers share it.
 BATCH_ROWS = 64
 
 
-def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
+def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     with file.errors_named():
         metadata = _metadata(file)
         columns = columns_of(metadata.schema.to_arrow_schema(), file, settings)
@@ -44,7 +44,7 @@ def chunks(file: DataFile, settings: SourceOptions) -> Iterator[Chunk]:
             groups, first_row, rows, size = [], first_row + rows, 0, 0
 
 
-def columns_of(schema: pa.Schema, file: DataFile, settings: SourceOptions) -> Columns:
+def columns_of(schema: pa.Schema, file: DataFile, settings: SourceSettings) -> Columns:
     lists = [
         field.name for field in schema if pa.types.is_list(field.type) or pa.types.is_large_list(field.type)
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from codetune.preprocess.sources.datafile import DataFile, format_of
 from codetune.preprocess.sources.formats import arrow, delimited, json_records, parquet
-from codetune.preprocess.sources.options import SourceOptions
+from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unit import Chunk
 
 _READERS = {
@@ -15,7 +15,7 @@ _READERS = {
 }
 
 
-def chunks(files: list[DataFile], settings: SourceOptions) -> Iterator[Chunk]:
+def chunks(files: list[DataFile], settings: SourceSettings) -> Iterator[Chunk]:
     for file in files:
         yield from _READERS[str(format_of(file.name))](file, settings)
 

@@ -1,0 +1,41 @@
+"""Reads what older releases stored in runs and models as today's. No other module knows what those lack."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+# What a checkpoint's identity was before it had these keys. None is unknown. They must not follow today's defaults.
+_MISSING_IDENTITY: dict[str, Any] = {"config": None, "quantize": "none", "text_only": False}
+_ADDED_FIM_TOKENS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+
+
+def upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
+    return _MISSING_IDENTITY | identity
+
+
+def upgraded_traits(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Fill in what a model's codetune.json lacks from the other files in its folder."""
+    values = dict(values)
+    card = folder / "README.md"
+    if "shards" not in values and card.exists():
+        values["shards"] = re.findall("`([0-9a-f]{64})`", card.read_text(errors="replace"))
+    if "fim_training" not in values:
+        values["fim_training"] = 0 if _has_added_fim_tokens(folder) else None
+    return values
+
+
+def _has_added_fim_tokens(folder: Path) -> bool:
+    """codetune adds them in this order. StarCoder, which has the same names, has the middle before the suffix."""
+    from codetune.models.tokenizer import load_tokenizer  # Late, so that `--help` need not wait for it.
+
+    if not (folder / "tokenizer.json").exists():
+        return False
+    ids = load_tokenizer(folder, ignore_code=True).ids
+    prefix, suffix, middle = (ids.get(token, -1) for token in _ADDED_FIM_TOKENS)
+    return (suffix, middle) == (prefix + 1, prefix + 2)
+
+
+def tokenizer_folders(adapter: Path) -> list[Path]:
+    """Return where an adapter's tokenizer may be. In an older run it is in final/, and not in final/adapter/."""
+    folder = adapter.resolve()
+    return [adapter, folder.parent] if folder.name == "adapter" else [adapter]

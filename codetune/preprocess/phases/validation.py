@@ -1,0 +1,45 @@
+"""Chooses the automatic validation split, so that a small corpus holds out enough real code to score a model."""
+
+import numpy as np
+
+from codetune.arrays import Array
+from codetune.preprocess.recipe import Splitting
+
+_LARGEST_SHARE = 0.1  # Of the tokens.
+_FEWEST_TOKENS = 100  # A shorter file, such as an __init__.py that only imports, says little of a model.
+
+
+def held_out_files(
+    is_kept: Array, draws: Array, tokens: Array, is_code: Array, is_sampled: Array, settings: Splitting
+) -> Array:
+    """Return a mask of the documents to hold out. Those with equal draws, such as copies, go together."""
+    most_tokens = _LARGEST_SHARE * tokens[is_sampled].sum(dtype=np.int64) / settings.sample
+    if not (is_kept & is_code).any():  # Prose or conversations are then what there is to score.
+        is_code = is_kept
+    is_drawn = is_kept & (draws < settings.validation_fraction)
+    if (is_drawn & is_code).sum() >= settings.validation_files and tokens[is_drawn].sum() <= most_tokens:
+        return np.asarray(is_drawn)
+
+    kept = np.flatnonzero(is_kept)
+    group_draws, group_of = np.unique(draws[kept], return_inverse=True)
+    group_tokens = np.bincount(group_of, tokens[kept])
+    code_files = np.bincount(group_of, is_code[kept])
+    long_files = np.bincount(group_of, is_code[kept] & (tokens[kept] >= _FEWEST_TOKENS))
+    wanted = max(settings.validation_files, int((is_drawn & is_code).sum()))
+    chosen = _first_that_fit(long_files, group_tokens, wanted, most_tokens)
+    if not chosen:
+        chosen = _first_that_fit(code_files, group_tokens, wanted, most_tokens)
+    return np.asarray(is_kept & np.isin(draws, group_draws[chosen]))
+
+
+def _first_that_fit(files: Array, tokens: Array, wanted_files: int, most_tokens: float) -> list[int]:
+    """Take groups in the order of their draws, and pass over one that would exceed the tokens."""
+    chosen = []
+    for group in np.flatnonzero(files).tolist():
+        if tokens[group] <= most_tokens:
+            chosen.append(group)
+            most_tokens -= tokens[group]
+            wanted_files -= int(files[group])
+        if wanted_files <= 0:
+            break
+    return chosen

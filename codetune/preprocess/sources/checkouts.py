@@ -1,0 +1,92 @@
+"""Asks git which files a checkout has, and where it came from."""
+
+import json
+import os
+import re
+import subprocess
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+from codetune.errors import CodetuneError
+from codetune.network import redact_url
+
+_LICENSE_FILE = re.compile(r"(?:(?:UN)?LICEN[CS]E|COPYING)(?:[.-]\w+)*", re.IGNORECASE)
+
+
+def checkout_of(folder: Path) -> Path | None:
+    """Return the root of the git checkout in which a folder lies."""
+    return next((place for place in (folder, *folder.parents) if (place / ".git").exists()), None)
+
+
+def listed_by_git(folder: Path) -> list[str] | None:
+    """Return the paths under a folder that git tracks or would offer to. None if it ignores all of the folder.
+
+    A submodule or another nested checkout is one entry.
+    """
+    listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if listing.returncode:
+        complaint = os.fsdecode(listing.stderr).strip().partition("\n")[0]
+        raise CodetuneError(
+            f"git cannot list the files in {folder} ({complaint}). Mend the checkout, or copy its files out of it."
+        )
+    paths = [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
+    if not paths and _git(folder, "check-ignore", "--quiet", ".").returncode == 0:
+        return None
+    return paths
+
+
+def origin_of(folder: Path) -> dict[str, str | None]:
+    """Return a folder's repository, commit and licence, as far as they are known."""
+    folder = folder.resolve()
+    checkout = checkout_of(folder)
+    if checkout is None or listed_by_git(folder) is None:
+        return {"license": _license_in(folder)}
+    commit = _answer(folder, "rev-parse", "--verify", "--quiet", "HEAD")
+    if commit and _answer(folder, "status", "--porcelain", "."):
+        commit += ", with uncommitted changes"
+    remote = _answer(folder, "remote", "get-url", "origin")
+    is_address = remote and not Path(remote).is_absolute()
+    places = [place for place in (folder, *folder.parents) if place.is_relative_to(checkout)]
+    return {
+        "repository": redact_url(remote) if is_address else checkout.name.encode(errors="replace").decode(),
+        "commit": commit or None,
+        "license": next(filter(None, map(_license_in, places)), None),
+    }
+
+
+def _license_in(folder: Path) -> str | None:
+    """Return the licence that a package declares, or else the name and first line of its licence file."""
+    for name, table in (("package.json", None), ("pyproject.toml", "project"), ("Cargo.toml", "package")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            text = (folder / name).read_text(encoding="utf-8-sig")
+            declared = tomllib.loads(text)[table]["license"] if table else json.loads(text)["license"]
+            return str(declared if isinstance(declared, str) else declared["text"])[:100]
+    for file in sorted(folder.iterdir()):
+        if _LICENSE_FILE.fullmatch(file.name) and file.is_file() and not file.is_symlink():
+            text = file.read_text(encoding="utf-8-sig", errors="replace")
+            first_line = text.strip().partition("\n")[0].strip()
+            return f"see {file.name}: {first_line:.100}"
+    return None
+
+
+def _answer(folder: Path, *arguments: str) -> str:
+    """Return what git prints, which is nothing if it fails."""
+    return _git(folder, *arguments).stdout.decode(errors="replace").strip()
+
+
+def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+    # The checkout's own settings could name a program to run as its monitor.
+    command = ["git", "-c", "core.fsmonitor=false", "--no-optional-locks", *arguments]
+    # Inside a git hook, these would point git at the hook's repository.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    }
+    try:
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=False)
+    except FileNotFoundError as error:
+        raise CodetuneError(
+            f"{folder} is in a git checkout, and only git knows which of its files are private. Install git."
+        ) from error

@@ -1,0 +1,109 @@
+"""--dry-run: the time, memory and disk that a run will take, from the model's shape. No weight is loaded."""
+
+import math
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from codetune.train.model.advice import judge
+from codetune.train.model.build import is_quantized
+from codetune.train.model.flops import Flops, expected_speed
+from codetune.train.model.memory import ModelShape, Setup, empty_model
+from codetune.train.plan import TrainPlan
+from codetune.units import size_text
+
+# These three are fitted to runs of SmolLM2-135M on a CPU; see docs/benchmarks.md.
+_SHARE_OF_MATRIX_SPEED = 0.75
+_BYTES_OF_LIBRARIES = 0.75e9
+_FRAGMENTATION = 1.1
+
+
+@dataclass(frozen=True)
+class Needs:
+    seconds: float
+    memory: int  # Bytes on each device.
+    disk: int  # Bytes in --out, at the peak.
+    fits: bool
+    ways_to_fit: tuple[str, ...]
+
+
+def estimate(plan: TrainPlan) -> Needs:
+    shape = ModelShape.of(plan)
+    verdict = judge(plan)
+    memory, fits, ways = verdict.memory, verdict.fits, list(verdict.ways)
+    if not plan.hardware.gpu:
+        memory = int(_BYTES_OF_LIBRARIES + _FRAGMENTATION * memory)
+        fits = memory * plan.hardware.devices <= _ram()
+        if not fits:
+            ways.append(
+                f"This machine has {size_text(_ram())} of RAM. Try --lora-rank 16, or a smaller --model."
+            )
+
+    disk = _disk(plan, shape)
+    # With --gpu-memory the run is for another machine, and a resumed run holds some of its disk already.
+    is_new_here = not (plan.settings.gpu_memory or plan.settings.resume)
+    if is_new_here and disk > (free := _free_disk(plan.settings.out)):
+        fits = False
+        ways.append(f"The disk has {size_text(free)} free. Try --keep-checkpoints 1, or another --out.")
+    return Needs(_seconds(plan), memory, disk, bool(fits), tuple(ways))
+
+
+def _seconds(plan: TrainPlan) -> float:
+    model = empty_model(plan)
+    forward = Flops.of(model.requires_grad_(False)).for_each_token(plan.inputs.seq_length) / 2
+    training = Flops.of(model.requires_grad_(not plan.settings.lora_rank)).for_each_token(
+        plan.inputs.seq_length
+    )
+    if plan.checkpointing:
+        training += forward
+    held_out = sum(folder.manifest.splits["validation"].tokens for folder in plan.inputs.folders)
+    evaluations = 1 + math.ceil(plan.steps / plan.steps_between(plan.eval_every))
+    speed = expected_speed(plan.hardware) if plan.hardware.gpu else _cpu_speed(plan.hardware.dtype)
+    return (training * plan.tokens + forward * held_out * evaluations) / speed
+
+
+def _cpu_speed(dtype: torch.dtype) -> float:
+    """Time a matrix product, and return the operations per second that training reaches on this machine."""
+    size = 768
+    matrix = torch.ones(size, size, dtype=dtype)
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        times.append(time.perf_counter() - started)
+    return _SHARE_OF_MATRIX_SPEED * 2 * size**3 / min(times)
+
+
+def _disk(plan: TrainPlan, shape: ModelShape) -> int:
+    settings = plan.settings
+    setup = Setup.of(plan)
+    # A checkpoint has the weights in fp32 and Adam's two moments. DeepSpeed adds two copies in the run's precision.
+    bytes_for_a_weight = 12 + 2 * setup.width if setup.zero else 12
+    checkpoint = shape.trained(setup) * bytes_for_a_weight
+    saves = math.ceil(plan.steps / plan.steps_between(settings.save_every))
+    kept = settings.keep_checkpoints + 1 if settings.keep_best else settings.keep_checkpoints
+    if settings.lora_rank:  # Merging holds the result twice.
+        final = 2 * shape.parameters * (2 if is_quantized(settings, plan.inputs) else 4)
+    else:
+        final = shape.parameters * (setup.width if setup.zero else 4)
+    while_saving = min(saves, kept + 1) * checkpoint
+    at_the_end = min(saves, kept) * checkpoint + final
+    return max(while_saving, at_the_end)
+
+
+def _free_disk(out: Path) -> int:
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    return shutil.disk_usage(existing).free
+
+
+def _ram() -> int:
+    """Return the machine's memory, or its container's limit if that is lower."""
+    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return ram

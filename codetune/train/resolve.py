@@ -1,0 +1,167 @@
+"""Turns what the user said into the plan of a run, once, and makes the automatic choices.
+
+A setting comes from the user, else from the run that is resumed, else from a rule in this file. The batch size,
+gradient checkpointing and compiling do not change the result, and are chosen by trial on the device, in step/.
+"""
+
+import logging
+import math
+
+from codetune.errors import UsageError
+from codetune.models.runs import RunState
+from codetune.options import choice_line
+from codetune.train.data.inputs import Inputs
+from codetune.train.data.order import Order, draws_per_epoch
+from codetune.train.distributed.hardware import Hardware
+from codetune.train.plan import TrainPlan
+from codetune.train.settings import TrainSettings
+from codetune.units import counted
+
+log = logging.getLogger(__name__)
+
+_BATCH_SIZE = 2  # Where no GPU shows what fits.
+_ACCUMULATION = 8
+_LORA_RATE = 2e-4
+# These four follow from the runs on small repositories in docs/benchmarks.md.
+_STEPS_IN_AN_EPOCH = 100
+_FEWEST_STEPS = 40
+_MOST_EPOCHS = 3
+_MEASURED_RATE, _MEASURED_WIDTH = 1e-4, 576
+
+
+def resolve(
+    settings: TrainSettings, inputs: Inputs, hardware: Hardware, resumed: RunState | None
+) -> TrainPlan:
+    splits = [folder.manifest.splits["train"] for folder in inputs.folders]
+    rows = [split.rows for split in splits]
+    draws = draws_per_epoch(rows, [split.tokens for split in splits], settings.weight)
+    choices: dict[str, str] = {}
+
+    global_batch = _given_global_batch(settings, hardware)
+    if global_batch is None and resumed:
+        global_batch = resumed.identity["global_batch"]
+    if global_batch is None:
+        global_batch, choices["global_batch"] = _choose_global_batch(settings, hardware, sum(draws))
+    order = Order(rows, draws, global_batch, settings.seed)
+
+    if settings.max_steps:
+        steps = settings.max_steps
+    elif settings.epochs:
+        steps = math.ceil(settings.epochs * order.steps_per_epoch)
+    elif resumed:
+        steps = resumed.steps
+    else:
+        steps, choices["epochs"] = _choose_steps(order)
+    _check_warmup(settings, steps)
+
+    learning_rate = settings.learning_rate
+    if learning_rate is None and resumed:
+        learning_rate = resumed.identity["learning_rate"]
+    if learning_rate is None:
+        learning_rate, choices["learning_rate"] = _choose_learning_rate(settings, inputs)
+
+    if resumed:
+        choices = dict(resumed.choices)
+        if steps != resumed.steps:
+            choices.pop("epochs", None)
+    return TrainPlan(
+        settings=settings,
+        inputs=inputs,
+        hardware=hardware,
+        order=order,
+        steps=steps,
+        batch_size=_batch_size(settings, hardware, global_batch),
+        checkpointing=bool(settings.gradient_checkpointing),
+        learning_rate=learning_rate,
+        choices=choices,
+    )
+
+
+def _given_global_batch(settings: TrainSettings, hardware: Hardware) -> int | None:
+    if settings.gradient_accumulation:
+        return (settings.batch_size or _BATCH_SIZE) * hardware.devices * settings.gradient_accumulation
+    return settings.global_batch
+
+
+def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int) -> tuple[int, str]:
+    """A small corpus gets smaller steps, which cost no more time than a few large ones."""
+    usual = (settings.batch_size or _BATCH_SIZE) * hardware.devices * _ACCUMULATION
+    smallest = (settings.batch_size or 1) * hardware.devices
+    global_batch = usual
+    while global_batch > smallest and rows < _STEPS_IN_AN_EPOCH * global_batch:
+        global_batch //= 2
+    if global_batch < usual:
+        reason = f"the corpus has only {counted(rows, 'row')} and a model needs many steps"
+    else:
+        reason = f"the corpus is large enough for {usual // hardware.devices} on each device"
+    return global_batch, choice_line(f"A step has {counted(global_batch, 'row')}", reason, "--global-batch")
+
+
+def _choose_steps(order: Order) -> tuple[int, str]:
+    epochs = min(math.ceil(_FEWEST_STEPS / order.steps_per_epoch), _MOST_EPOCHS)
+    if epochs > 1:
+        reason = f"one would have only {counted(order.steps_per_epoch, 'step')}"
+    else:
+        reason = "that gives enough steps"
+    line = choice_line(f"The run has {counted(epochs, 'epoch')}", reason, "--epochs")
+    return epochs * order.steps_per_epoch, line
+
+
+def _choose_learning_rate(settings: TrainSettings, inputs: Inputs) -> tuple[float, str]:
+    """Under Adam, a matrix's best rate falls in proportion to its width (Yang et al., arXiv:2203.03466)."""
+    width = inputs.model.width
+    if settings.lora_rank:
+        rate = _LORA_RATE
+        reason = "LoRA's adapters start from nothing"
+    elif width:
+        exact = _MEASURED_RATE * min(_MEASURED_WIDTH / width, 1)
+        rate = float(f"{exact:.2g}")
+        reason = f"the model is {width:,} wide and wider models need lower rates"
+    else:
+        rate = _MEASURED_RATE / 5
+        reason = "the model does not state its width and a low rate is safer"
+    return rate, choice_line(f"The learning rate is {rate:g}", reason, "--learning-rate")
+
+
+def _batch_size(settings: TrainSettings, hardware: Hardware, global_batch: int) -> int:
+    batch_size = settings.batch_size or _BATCH_SIZE
+    if settings.batch_size is None and global_batch % (batch_size * hardware.devices):
+        batch_size = 1
+    at_once = batch_size * hardware.devices
+    if global_batch % at_once:
+        raise UsageError(
+            f"A global batch of {global_batch} rows cannot be made of {batch_size} rows on each of "
+            f"{hardware.devices} devices. Change --batch-size, or make --global-batch a multiple of {at_once}."
+        )
+    return batch_size
+
+
+def _check_warmup(settings: TrainSettings, steps: int) -> None:
+    if settings.warmup_amount < steps:
+        return
+    if steps == 1:
+        raise UsageError("--warmup would take the run's only step, at a rate of 0. Leave it out.")
+    log.warning("The run ends after %d steps, before its --warmup does.", steps)
+
+
+def announce(plan: TrainPlan) -> None:
+    epochs = plan.order.rows_before(plan.steps) / sum(plan.order.draws)
+    log.info(
+        f"Training {plan.inputs.model.id} on about {plan.tokens:,} tokens "
+        f"in {counted(plan.steps, 'step')}, {epochs:.3g}x the data."
+    )
+    for line in plan.choices.values():
+        log.info("%s", line)
+    parts = (
+        "in batches that fit"
+        if plan.fits_itself
+        else f"as {plan.batch_size} x {plan.accumulation} accumulated"
+    )
+    log.info(
+        f"Global batch: {counted(plan.order.global_batch, 'row')} of up to {plan.inputs.seq_length:,} tokens, "
+        f"{parts} on {plan.hardware.describe()}."
+    )
+    if len(plan.inputs.folders) > 1:
+        total = sum(plan.tokens_per_epoch)
+        shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
+        log.info("Mix: %s.", ", ".join(f"{folder.label} {tokens / total:.1%}" for folder, tokens in shares))
