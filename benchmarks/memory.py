@@ -160,7 +160,7 @@ def measure(folder, precision="auto", *only):
 
 
 def tensor_estimate(settings):
-    inputs, hardware = open_inputs(settings), find_hardware(settings, None, None)
+    inputs, hardware = open_inputs(settings), find_hardware(settings, None, {})
     return judge(resolve(settings, inputs, hardware, None)).memory
 
 
@@ -218,6 +218,7 @@ def table(_=None, length=4096):
     ways = {
         "No flags": least,
         "`--offload`": replace(least, zero=2, offload_optimizer=True),
+        "`--zero 3 --offload`": replace(least, zero=3, offload_optimizer=True, offload_weights=True),
         "`--lora-rank 16`": replace(least, lora_rank=16),
         "`--lora-rank 16 --quantize 4bit`": replace(least, lora_rank=16, quantized=True),
     }

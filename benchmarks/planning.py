@@ -17,11 +17,12 @@ from codetune.preprocess.dedup.minhash import SIGNATURE
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.plan import TRAIN, Planner
 from codetune.preprocess.previous.indexing import index_previous
+from codetune.preprocess.previous.inheriting import Previous
 from codetune.preprocess.recipe import Recipe
 from codetune.progress import ignore_progress
 from codetune.shards.folder import ShardFolder
 from codetune.shards.ledger import LEDGER, ledger_path, write_ledger
-from codetune.shards.manifest import Manifest
+from codetune.shards.manifest import Manifest, Split
 
 UNIT = 1000
 
@@ -69,14 +70,18 @@ def write_folder(folder, count, part=20_000):
         table = pa.table({name: columns.get(name, [None] * part) for name in LEDGER.names}, LEDGER)
         write_ledger(folder / ledger_path(number), table)
         files[ledger_path(number)] = sha256_of(folder / ledger_path(number))
-    return ShardFolder(str(folder)), Manifest.model_construct(files=files)
+    return ShardFolder(str(folder)), Manifest.model_construct(
+        files=files, splits={"validation": Split.model_construct(documents=0)}
+    )
 
 
 def previous(count="13000000"):
     with tempfile.TemporaryDirectory() as temporary:
         folder, settings = write_folder(Path(temporary), int(count)), Recipe.of({})
         before, started = peak(), time.monotonic()
-        known = index_previous([folder], settings, ["src"], Workers(None, lambda: 1), ignore_progress)
+        known = index_previous(
+            [Previous(*folder, None)], settings, [], Workers(None, lambda: 1), ignore_progress
+        )
     seconds, each = time.monotonic() - started, (peak() - before) / int(count)
     print(
         f"previous: {seconds:.0f} s, {each:.0f} bytes each at the peak, {known.keys.nbytes / int(count):.0f} after it"

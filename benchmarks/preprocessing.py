@@ -53,7 +53,7 @@ def models():
         baseline = peer("datatrove", source, model=model)
         show(f"{name}: datatrove", baseline, baseline)
         show(f"{name}: codetune --no-spy", codetune(source, "--no-spy", model=model), baseline)
-        show(f"{name}: codetune with SPy", codetune(source, model=model), baseline)
+        show(f"{name}: codetune with SPy", codetune(source, "--spy", model=model), baseline)
 
 
 def memory():

@@ -1,7 +1,9 @@
 """Atomic writes, locks and checksums."""
 
 import hashlib
+import itertools
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from codetune.errors import CodetuneError
+
+log = logging.getLogger(__name__)
 
 PARTIAL = ".partial"
 GITIGNORE = ".gitignore"
@@ -36,6 +40,14 @@ def written_whole(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with written_whole(path) as temporary:
         temporary.write_bytes(text.encode())
+
+
+def set_aside(path: Path) -> None:
+    """Rename a file that the user made from an earlier model, so that nothing takes it for the present one."""
+    names = (path.with_name(f"{path.name}.old{number}") for number in itertools.count(1))
+    free = next(name for name in names if not name.exists())
+    path.rename(free)
+    log.warning("%s was made from the earlier model, and is now %s.", path.name, free.name)
 
 
 def follow_umask(folder: Path) -> None:

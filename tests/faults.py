@@ -128,6 +128,7 @@ def result(command):
     folder = Path("out/final" if command.startswith("train") else "out")
     files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     files.pop(Path("out/final/README.md"), None)
+    files.pop(Path("out/.gitignore"), None)
     return files
 
 

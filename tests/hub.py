@@ -183,7 +183,7 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"error": code}, status, {"X-Error-Code": code, **(headers or {})})
 
     def reply(self, content, status=200, headers=None):
-        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        data = json.dumps(content).encode() if isinstance(content, dict | list) else content
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **(headers or {})}.items():
             self.send_header(name, str(value))

@@ -49,6 +49,9 @@ def copy_command(
         bool,
         typer.Option("--overwrite/--no-overwrite", help="Replace other shards, or another model, there."),
     ] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Upload even into a Hub repository that anyone can read.")
+    ] = False,
 ) -> None:
     """Copy a shard folder or a run's model between disks, S3 and the Hub. Run it again to carry on."""
     from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, progress_bar
@@ -58,10 +61,10 @@ def copy_command(
 
     with progress_bar() as show, on_ctrl_c(lambda: CARRY_ON):
         if find_run(ShardFolder(source)):
-            sizes = copy_model(source, target, overwrite=overwrite, on_progress=show)
+            sizes = copy_model(source, target, overwrite=overwrite, public=public, on_progress=show)
             copied = f"a model of {len(sizes):,} files, {size_text(sum(sizes.values()))}"
         else:
-            manifest = copy_folder(source, target, overwrite=overwrite, on_progress=show)
+            manifest = copy_folder(source, target, overwrite=overwrite, public=public, on_progress=show)
             copied = f"{len(manifest.listing) + 1:,} files, {size_text(manifest.shard_bytes)} of shards"
     print(harmless(f"Copied to {redact_url(target)}: {copied}."))
 

@@ -80,7 +80,7 @@ def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
         files[encoding].append(name)
     for encoding, names in files.items():
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        yield f"Read as {encoding}", f"{names[0]}{more} (--encoding overrules this)"
+        yield f"Read as {encoding}", f"{names[0]}{more}"
 
 
 def rewriting_note(manifest: Manifest) -> str | None:

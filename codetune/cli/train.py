@@ -64,12 +64,17 @@ def _facts(result: TrainResult) -> list[tuple[str, object]]:
         facts.append(("Time", f"about {duration_text(result.seconds)}"))
         facts.append(("Memory per device", f"about {size_text(result.memory_per_device)}"))
         facts.append(("Disk", f"about {size_text(result.disk)} at the peak"))
+    if result.offload_ram:
+        facts.append(("RAM for offload", f"about {size_text(result.offload_ram)}"))
     if result.fits is not None:
         facts.append(("Verdict", "It fits." if result.fits else "It does not fit."))
     if result.eval_loss is not None:
         before = f"{result.eval_loss_before:.4f} -> " if result.eval_loss_before is not None else ""
         facts.append(("Validation loss", f"{before}{result.eval_loss:.4f}"))
         facts.append(("Bits per byte", f"{result.eval_bits_per_byte:.4f}"))
+    if result.helped is False:
+        advice = "Prefer the base model, or try a lower --learning-rate, fewer --epochs or more data."
+        facts.append(("Verdict", f"Tuning did not help. {advice}"))
     if result.best_step:
         facts.append(("Best step", f"{result.best_step:,}"))
     if result.final:

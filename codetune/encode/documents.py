@@ -36,7 +36,10 @@ class StoredDocuments:
         self.place = ShardFolder(name)
         self.manifest = manifest = self.place.manifest()
         if held_out_for and not manifest.splits["validation"].shards:
-            raise CodetuneError(f"{self.place} has no validation split. Pass another {held_out_for}.")
+            raise CodetuneError(
+                f"{self.place} has no validation split. Make it again with `codetune preprocess --validation-size 1 "
+                f"--overwrite` and train on that, or pass another {held_out_for}."
+            )
         self._ledger_files = ledger_files or manifest.ledger_files
         self._folder = local_files(self.place, manifest, [*manifest.tokenizer_files, *self._ledger_files])
         self.tokenizer = checked_tokenizer(self._folder, manifest)

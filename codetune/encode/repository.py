@@ -10,7 +10,7 @@ from codetune.models.tokenizer import Tokenizer
 
 
 class RepoFormat(NamedTuple):
-    repo: str
+    repo: str | None  # None where the repository is not named.
     file: str
     after_name: str  # Of the repository.
     path_in_prefix: bool  # With a gap, the path follows the prefix's sentinel.
@@ -21,22 +21,27 @@ FORMATS = [
     RepoFormat("<|repo_name|>", "<|file_sep|>", "\n", False),  # Qwen2.5-Coder, arXiv:2409.12186
     RepoFormat("<repo_name>", "<file_sep>", "", True),  # StarCoder2, arXiv:2402.19173
 ]
+MELLUM = RepoFormat(None, "<filename>", "", False)  # By its model card.
 
 _LONGEST_NAME = 200
 
 
 def repo_format(tokenizer: Tokenizer) -> RepoFormat | None:
-    return next((one for one in FORMATS if one.repo in tokenizer.ids and one.file in tokenizer.ids), None)
+    known = (form for form in FORMATS if form.repo in tokenizer.ids and form.file in tokenizer.ids)
+    return next(known, MELLUM if tokenizer.is_mellums else None)
 
 
 class Headers:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, seq_length: int) -> None:
         self.format = repo_format(tokenizer) or FORMATS[0]
         self.encoder, self._most = inner_encoder(tokenizer, encoder), seq_length // 8
-        self._repo, self.separator = tokenizer.ids[self.format.repo], tokenizer.ids[self.format.file]
+        self._repo = tokenizer.ids.get(self.format.repo or "")
+        self.separator = tokenizer.ids[self.format.file]
 
     def opening(self, repo: str | None) -> Array:
-        name = [self._repo, *self._ids(_one_line(repo) + self.format.after_name)] if repo else []
+        name = []
+        if repo and self._repo is not None:
+            name = [self._repo, *self._ids(_one_line(repo) + self.format.after_name)]
         return np.array([*self.encoder.bos, *name], self.encoder.dtype)
 
     def of_file(self, path: str | None, has_gap: bool = False) -> tuple[Array, str]:

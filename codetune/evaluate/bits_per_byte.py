@@ -10,6 +10,7 @@ import torch
 
 from codetune.encode.documents import Piece, StoredDocuments, is_folder
 from codetune.errors import CodetuneError
+from codetune.inference.devices import running
 from codetune.inference.generator import Generator
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import Names, names_of
@@ -50,7 +51,7 @@ def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tu
     for done, (ids, mask) in enumerate(pieces):
         on_progress(Progress(f"Scoring {generator.files.id}", done, len(pieces), "pieces"))
         tokens = torch.from_numpy(ids.astype(np.int64)).to(generator.model.device)
-        with torch.no_grad():
+        with torch.no_grad(), running(generator.files.id):
             logits = generator.model(tokens[None], use_cache=False).logits[0, :-1].float()
         losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").cpu().numpy()
         nats += float(losses.sum() if mask is None else losses[mask[1:]].sum())

@@ -1,21 +1,21 @@
 """A loaded model and tokenizer, and whether it expects SPy or chat prompts."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.utils.logging import disable_progress_bar
 
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
+from codetune.inference.devices import load_for_inference, running
 from codetune.inference.sampling import Sampling
 from codetune.models.files import ModelFiles, stops_in
-from codetune.models.loading import has_native_bf16, is_too_coarse_in_bf16, load_pretrained
 from codetune.models.tokenizer import load_tokenizer
 from codetune.models.traits import ModelTraits, read_traits
 from codetune.spy.grammar import PLACEHOLDERS
@@ -50,32 +50,28 @@ class Generator:
             )
         # A model that was saved again by other tools has lost its note, but not its tokens.
         self.knows_spy = PLACEHOLDERS.keys() <= self.tokenizer.ids.keys()
-        guessed = ModelTraits(
-            self.knows_spy, chat=self.tokenizer.chat_template is not None and not self.knows_spy
-        )
+        guessed = ModelTraits(self.knows_spy, chat=self._seems_tuned_for_chat() and not self.knows_spy)
         self.traits = read_traits(files.folder) or guessed
         self.encoder = TextEncoder(self.tokenizer, fast=False)
         self._letter: list[int] = self.encoder.encode(["a"])[0].tolist()
 
+    def _seems_tuned_for_chat(self) -> bool:
+        """A base model may ship a template, as Qwen's do. Only a tuned one stops where the template ends a turn."""
+        template = self.tokenizer.chat_template
+        if template is None:
+            return False
+        words = set(re.split(r"[\W_]", self.files.id.rpartition("/")[2].lower()))
+        if words & {"instruct", "chat", "it"}:
+            return True
+        if "base" in words:
+            return False
+        ends = [text for text, number in self.tokenizer.ids.items() if number in self.stops]
+        return any(end in template for end in ("eos_token", *ends))
+
     @functools.cached_property
     def model(self) -> Any:
         """Loaded on first use, so that a wrong prompt is told at once."""
-        if torch.cuda.is_available() and has_native_bf16(gpu=True):
-            model = self._load(torch.bfloat16)
-            with torch.no_grad():
-                if not is_too_coarse_in_bf16(
-                    model(torch.tensor([self._letter * 8], device=model.device)).logits
-                ):
-                    return model
-            del model
-        return self._load(torch.float32)
-
-    def _load(self, dtype: torch.dtype) -> Any:
-        disable_progress_bar()
-        place = {"device_map": {"": 0}} if torch.cuda.is_available() else {}
-        return load_pretrained(
-            self.files, True, dtype=dtype, trust_remote_code=self._trust_remote_code, **place
-        ).eval()
+        return load_for_inference(self.files, self._trust_remote_code, self._letter * 8)
 
     @functools.cached_property
     def idioms(self) -> dict[str, int]:
@@ -148,15 +144,15 @@ class Generator:
                 [own[-1] in self.stops or is_done(row, own) for row, own in rows], device=so_far.device
             )
 
-        written = self.model.generate(
-            torch.tensor(ids, device=self.model.device),
-            attention_mask=torch.tensor(seen, device=self.model.device),
-            generation_config=config,
-            stopping_criteria=StoppingCriteriaList([finished]),
-            logits_processor=LogitsProcessorList(
-                [ConstrainedLogits(self._token_filter, [r.constraint for r in requests])]
-            ),
-        )
+        constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
+        with running(self.files.id):
+            written = self.model.generate(
+                torch.tensor(ids, device=self.model.device),
+                attention_mask=torch.tensor(seen, device=self.model.device),
+                generation_config=config,
+                stopping_criteria=StoppingCriteriaList([finished]),
+                logits_processor=LogitsProcessorList([constrained]),
+            )
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:

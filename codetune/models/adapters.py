@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from peft.tuners.trainable_tokens import TrainableTokensLayer
+import torch
 from safetensors import safe_open
 
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
 from codetune.models.files import ModelFiles
+from codetune.models.peft_compat import trainable_token_layers
 from codetune.models.tokenizer import load_tokenizer
 
 _WEIGHTS = "adapter_model.safetensors"
 _EMBEDDINGS = ("embed_tokens.", "lm_head.", "wte.", "embed_in.", "embed_out.")
 
 
-def with_adapter(model: Any, files: ModelFiles) -> Any:
+def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
     own, rows = (
         load_tokenizer(files.folder, files.id, ignore_code=True).size,
         len(model.get_input_embeddings().weight),
@@ -34,7 +35,7 @@ def with_adapter(model: Any, files: ModelFiles) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             warnings.filterwarnings("error", "Found missing adapter keys")
-            return peft.PeftModel.from_pretrained(model, files.weights, torch_device="cpu")
+            return peft.PeftModel.from_pretrained(model, files.weights, config=config, torch_device="cpu")
     except (OSError, ValueError, RuntimeError, IndexError, UserWarning) as error:
         raise CodetuneError(
             f"The adapter in {files.id} does not fit its base ({first_line(error):.200}). "
@@ -44,11 +45,26 @@ def with_adapter(model: Any, files: ModelFiles) -> Any:
 
 def with_rows_of_adapter(model: Any, files: ModelFiles) -> Any:
     """The base, with only the embeddings that the adapter has trained."""
-    adapted = with_adapter(model, files)
-    for layer in adapted.modules():
-        if isinstance(layer, TrainableTokensLayer):
-            layer.merge()
+    config: Any = peft.PeftConfig.from_pretrained(str(files.weights))
+    # PiSSA and its like take their first adapter out of the base's weights, each time that they are loaded.
+    config.init_lora_weights = True
+    adapted = with_adapter(model, files, config)
+    for layer in trainable_token_layers(adapted):
+        layer.merge()
     return adapted.unload()
+
+
+def untie_for_merging(adapted: Any) -> None:
+    """Give a tied head its own matrix if the adapter changes it otherwise than the embeddings."""
+    ends = (adapted.get_input_embeddings(), adapted.get_output_embeddings())
+    is_adapted = any(isinstance(end, peft.tuners.lora.LoraLayer) for end in ends)
+    embeddings, head = (getattr(end, "base_layer", end) for end in ends)
+    if is_adapted and head.weight is embeddings.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    if is_adapted or adapted.peft_config["default"].modules_to_save:
+        is_tied = head.weight is embeddings.weight
+        adapted.config.tie_word_embeddings = is_tied
+        adapted.config.get_text_config().tie_word_embeddings = is_tied
 
 
 def _saved_rows(folder: Path) -> int | None:

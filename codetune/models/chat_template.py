@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from codetune.errors import first_line
+from codetune.models import compat
 from codetune.models.tokenizer import Json, Tokenizer
 
 TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.
@@ -20,27 +21,25 @@ def render(
     tokenizer: Tokenizer, messages: list[Json], tools: list[Any] | None = None, *, asking: bool = False
 ) -> str:
     """As `apply_chat_template`, in its sandbox. With `asking`, up to where the next answer starts."""
-    from transformers.utils.chat_template_utils import render_jinja_template  # This imports no torch.
-
     tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
     try:
-        rendered = render_jinja_template(
-            [messages],
+        return compat.render_jinja(
+            messages,
             tools=tools,
-            chat_template=_without_clock(str(tokenizer.chat_template)),
+            chat_template=_prepared(str(tokenizer.chat_template)),
             add_generation_prompt=asking,
             strftime_now="",  # Any call that is left fails, and does not tell the time.
             **tokens,
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise RejectedError(first_line(error)) from error
-    return str(rendered[0][0])
 
 
 @functools.lru_cache(4)
-def _without_clock(jinja: str) -> str:
+def _prepared(jinja: str) -> str:
+    """Return the template with a fixed date, so that the clock changes no shard."""
     return re.sub(
         r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""",
         lambda found: json.dumps(TODAY.strftime(found[2]), ensure_ascii=False),
-        jinja,
+        compat.with_early_exits(jinja),
     )

@@ -29,7 +29,10 @@ FORMATS = [
     FimFormat("[PREFIX]", "[SUFFIX]", None, suffix_first=True, opens_prefix=True),  # Codestral
     FimFormat("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", suffix_first=True),  # Seed-Coder
 ]
+MELLUM = FORMATS[0]._replace(suffix_first=True)
 
 
 def fim_format(tokenizer: Tokenizer) -> FimFormat | None:
+    if tokenizer.is_mellums:
+        return MELLUM
     return next((one for one in FORMATS if all(token in tokenizer.ids for token in one.tokens)), None)

@@ -1,8 +1,10 @@
 """Loads a model's weights, for training and for inference."""
 
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -33,12 +35,14 @@ def load_pretrained(files: ModelFiles, merge: bool = True, **options: Any) -> An
     """Without `merge`, an adapter gives only its base, with the adapter's rows in the embeddings."""
     if not files.base:
         return _load_whole(files, **options)
-    from codetune.models.adapters import with_adapter, with_rows_of_adapter
+    from codetune.models.adapters import untie_for_merging, with_adapter, with_rows_of_adapter
 
     model = _load_whole(files.base, **options)
     if not merge:
         return with_rows_of_adapter(model, files)
-    merged = with_adapter(dequantized(model) if files.is_quantized else model, files).merge_and_unload()
+    adapted = with_adapter(dequantized(model) if files.is_quantized else model, files)
+    untie_for_merging(adapted)
+    merged = adapted.merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_(True)
 
@@ -84,6 +88,11 @@ def cannot_load(name: str, error: Exception) -> CodetuneError:
             f"{name} runs code from its repository. If you trust it, pass it as --model with --trust-remote-code."
         )
     return CodetuneError(f"{name} cannot be loaded ({first_line(error)}). Check --model.")
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """cuDNN, which sdpa prefers on Hopper and later, spends about a second on a plan for each new length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def has_native_bf16(gpu: bool) -> bool:

@@ -8,6 +8,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from codetune.errors import CodetuneError
+from codetune.models import peft_compat
 
 
 def require_bitsandbytes() -> None:
@@ -28,22 +29,17 @@ def compute_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """A model that was saved quantised names a type of its own."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "compute_dtype")]
     for layer in layers:
-        layer.compute_dtype, layer.compute_type_is_set = dtype, True
-        layer.support_avx512bf16_for_cpu = (
-            False  # Or evaluating would repack the weights for inference alone.
-        )
+        peft_compat.set_compute_type(layer, dtype)
 
 
 def dequantized(model: Any, keep: Callable[[torch.Tensor], torch.Tensor] = lambda weight: weight) -> Any:
     """A layer at a time. `keep` may move each matrix out of memory."""
-    from peft.utils.integrations import dequantize_module_weight
-
     dtype = model.get_input_embeddings().weight.dtype
     for name, layer in list(model.named_modules()):
         if type(layer).__module__.startswith("bitsandbytes"):
             plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
             plain.weight, plain.bias = (
-                torch.nn.Parameter(keep(dequantize_module_weight(layer).to(dtype))),
+                torch.nn.Parameter(keep(peft_compat.dequantized_weight(layer).to(dtype))),
                 layer.bias,
             )
             model.set_submodule(name, plain)

@@ -12,12 +12,12 @@ from codetune.models.upgrade import upgraded_identity
 DEFAULT_RUN = Path("checkpoints")
 METRICS = "metrics.jsonl"
 FINAL = "final"
+EARLIER_FINAL = "final-earlier"  # The model that --overwrite replaces, until the new one is whole.
 LOCK = ".lock"
 STATE = "codetune_state.json"  # Written last, so a checkpoint that has it is whole.
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-ENTRIES = re.compile(
-    r"\.lock|checkpoint-\d+|(?:metrics\.jsonl|final)(?:.*\.partial)?"
-)  # All that a run writes.
+# All that a run writes.
+ENTRIES = re.compile(r"\.lock|checkpoint-\d+|final-earlier|(?:metrics\.jsonl|final)(?:.*\.partial)?")
 
 
 @dataclass
@@ -34,6 +34,7 @@ class RunState:
     files: dict[str, int] = field(default_factory=dict)  # With sizes, so that a partial copy is noticed.
     choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
     folders: list[str] = field(default_factory=list)  # Where the shards were.
+    sample_loss: float | None = None  # On a few tokens, to check the export against.
 
 
 def checkpoint_of(out: Path, step: int) -> Path:

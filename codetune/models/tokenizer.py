@@ -14,6 +14,7 @@ import tokenizers
 
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json, write_text
+from codetune.models import compat
 
 Json = dict[str, Any]
 
@@ -34,6 +35,7 @@ _KEPT_SETTINGS = (
 _CONTROL = re.compile(
     r"<[|｜].+[|｜]>|<fim[-_]\w+>|<\[fim-\w+\]>|\[(?:PREFIX|SUFFIX|MIDDLE)\]|▁<(?:PRE|SUF|MID|EOT)>"
 )
+_SIZES_OF_MELLUM = range(98_000, 98_305)  # 98,304, of which some may be added tokens.
 _TOKEN_DEFAULTS = {
     "single_word": False,
     "lstrip": False,
@@ -132,6 +134,12 @@ class Tokenizer:
 
     def without_stray_spaces(self, opening: str = "first") -> "Tokenizer":
         return replace(self, definition=_without_stray_spaces(self.definition, opening))
+
+    @property
+    def is_mellums(self) -> bool:
+        """Mellum has StarCoder's control tokens in another layout, so only its larger vocabulary tells it apart."""
+        has_tokens = "<filename>" in self.ids and "<fim_suffix>" in self.ids
+        return has_tokens and len(self.definition["model"]["vocab"]) in _SIZES_OF_MELLUM
 
     @property
     def stops(self) -> list[int]:
@@ -245,10 +253,9 @@ def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
 
 def _converted(folder: Path, config: Json) -> Json:
     from transformers import AutoTokenizer  # Imports torch, so only tokenizers with older files pay for it.
-    from transformers.integrations.mistral import convert_tekken_tokenizer
 
     if (tekken := folder / "tekken.json").exists():  # Mistral's own format.
-        converted: Any = convert_tekken_tokenizer(str(tekken))
+        converted: Any = compat.converted_tekken(str(tekken))
         config["add_bos_token"] = True
     else:
         converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from codetune.arrays import Array
 from codetune.preprocess.curation.opt_outs import OPTED_OUT
+from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
 from codetune.preprocess.languages import DATA_AND_TRANSLATIONS
 from codetune.preprocess.recipe import Recipe, Splitting
 from codetune.preprocess.sources.unit import Source
@@ -37,9 +38,8 @@ class Signs:
             kept=len(kept),
             filtered=sum(reason in FILTER_REASONS for reason in reasons),
             unnamed=kept["repo"].null_count,
-            pathless=kept["path"].null_count,
+            known=reasons.count(KNOWN) + reasons.count(NEAR_KNOWN),
             opted_out=reasons.count(OPTED_OUT),
-            spelled=int(np.count_nonzero(kept["spells_control"].to_numpy())),
         )
         for row in kept.group_by("language").aggregate([("tokens", "sum")]).to_pylist():
             self.languages[row["language"] or UNKNOWN_LANGUAGE] += row["tokens_sum"]
@@ -55,17 +55,15 @@ class Signs:
         return -(-int(lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]) // 64) * 64
 
 
-def warn(signs: Signs, recipe: Recipe, is_update: bool, without: Path | None) -> None:
-    kept, filtered, spelled = (signs.documents[name] for name in ("kept", "filtered", "spelled"))
-    if filtered > (kept + filtered) / 3:
+def warn(signs: Signs, recipe: Recipe, without: Path | None) -> None:
+    filtered = signs.documents["filtered"]
+    judged = (
+        filtered + signs.documents["kept"] + signs.documents["known"]
+    )  # Those passed the filters earlier.
+    if filtered > judged / 3:
         log.warning(
-            f"The filters for code drop {filtered / (kept + filtered):.0%} of the documents. "
+            f"The filters for code drop {filtered / judged:.0%} of the documents. "
             "If these are prose or data that you want, pass --filters none."
-        )
-    if spelled > kept / 20:
-        log.warning(
-            f"{spelled / kept:.0%} of the documents spell one of the tokenizer's control tokens, which is stored as "
-            "plain text. If they were formatted for this model, pass --control-tokens keep."
         )
     if without and (unnamed := signs.documents["unnamed"]):
         log.warning(
@@ -74,11 +72,6 @@ def warn(signs: Signs, recipe: Recipe, is_update: bool, without: Path | None) ->
     if without and not signs.documents["opted_out"]:
         log.warning(
             f"No document matches {without}. It takes repositories, owners, paths and hashes, but no patterns."
-        )
-    if is_update and recipe.curation.dedup != "near" and (pathless := signs.documents["pathless"]):
-        log.warning(
-            f"{pathless:,} new documents have no path, so an edited one may land on the other side of the split. "
-            "--dedup near drops those."
         )
     too_long = sum(count for length, count in signs.lengths.items() if length > recipe.packing.seq_length)
     if too_long > signs.lengths.total() / 20:

@@ -17,11 +17,13 @@ class Document:
     repo: str | None = None
     path: str | None = None
     path_in_source: str | None = None  # Which patterns go by, where `path` counts from an enclosing checkout.
+    other_names: tuple[
+        tuple[str, str | None], ...
+    ] = ()  # Other repositories that have it, each with its path.
     licenses: list[str] | None = None
     language: str | None = None
     dropped: str | None = None  # The reason. A source sets it on a record that it could not read.
     changes: list[str] = field(default_factory=list)  # Each step that altered the text.
-    guessed_encoding: str | None = None  # The code page of a source file that names none.
 
     # The map phase fills in the rest. scratch.RECORDS says what each is for.
     content_hash: str | None = None
@@ -46,6 +48,16 @@ class Document:
     @property
     def is_code(self) -> bool:
         return self.language in code_languages()
+
+    @property
+    def also_in(self) -> list[dict[str, str | None]] | None:
+        """Its other names, as the ledger has them."""
+        return [{"repo": repo, "path": path} for repo, path in self.other_names] or None
+
+    def forget_origin(self) -> None:
+        self.location = ""
+        self.repo = self.path = self.content_hash = None
+        self.other_names = ()
 
     def change(self, content: str | Conversation, step: str) -> None:
         if isinstance(content, Conversation):

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from codetune.errors import CodetuneError
 from codetune.preprocess import advice
+from codetune.preprocess.ambiguity import count_doubts, refuse_ambiguous
 from codetune.preprocess.execution.disk import disk_for
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.job import open_inputs, prepare_job, worker_count
@@ -15,12 +16,8 @@ from codetune.preprocess.phases.map import Mapper
 from codetune.preprocess.phases.plan import FATES, TRAIN, VALIDATION, Planner
 from codetune.preprocess.results import Forecast
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
-
-_UNITS = 3  # From each source, at least; at most twice as many.
-_SECONDS_TO_LOOK = 3
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     samples = []
     for number, source in enumerate(job.sources):
         on_progress(Progress("Sampling", number, len(job.sources), "sources"))
-        if units := _spread(source, amounts.limit):
+        if units := source.spread_units(amounts.limit):
             started = time.monotonic()
             records = pa.concat_tables(mapper.map(unit).records for unit in units)
             scale = max(source.size / max(sum(unit.size for unit in units), 1), 1)
@@ -63,7 +60,8 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     plan, documents, tokens, languages = planner.finish(), Counter[str](), Counter[str](), Counter[str]()
     signs, fates = advice.Signs(), iter(plan.fates.tolist())
     signs.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
-    advice.warn(signs, recipe, bool(previous), settings.without)
+    advice.warn(signs, recipe, settings.without)
+    refuse_ambiguous(count_doubts(pa.concat_tables(sample.records for sample in samples)), job.consents)
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
         for reason, count, language in zip(*columns, strict=True):
@@ -88,18 +86,3 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
         share_read=share,
         languages={name: round(count * share) for name, count in (+languages).most_common()},
     )
-
-
-def _spread(source: Source, limit: int | None) -> list[Unit]:
-    """Units at even steps through as much of the source as can be listed in a moment."""
-    units: list[Unit] = []
-    step, read, deadline = 1, 0.0, time.monotonic() + _SECONDS_TO_LOOK
-    for number, unit in enumerate(source.units()):
-        if number % step == 0:
-            units.append(unit)
-        if len(units) > 2 * _UNITS:
-            units, step = units[::2], 2 * step
-        read += unit.size * source.sample.documents_per_byte
-        if time.monotonic() > deadline or (limit and read >= limit):
-            break
-    return units

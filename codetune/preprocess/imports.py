@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 _PYTHON = re.compile(r"\n[ \t]*(?:from +([\w.]+) +import +(?:\(([\w\s,]*)|([\w, ]*))|import +([\w., ]+))")
 _SCRIPT = re.compile(r"""(?:from|import|require) ?\(?["'](\.[^"'\n]{0,200})["']""")
+_LONGEST_IMPORT = 24  # Parts of a dotted name. The limit keeps the work linear in the depth of a path.
 _SCRIPTS = (".ts", ".tsx", ".js", ".jsx", ".mjs", ".cjs", ".mts", ".cts")
 
 
@@ -40,7 +41,9 @@ def resolve(paths: list[str], imports: list[list[str]]) -> list[list[int]]:
             module = _module(path)
             known.setdefault(f"/{module}", number)
             parts = module.split("/")
-            for depth in range(len(parts)) if not path.endswith(_SCRIPTS) else ():
+            if path.endswith(_SCRIPTS):
+                continue
+            for depth in range(max(len(parts) - _LONGEST_IMPORT, 0), len(parts)):
                 if "/".join(parts[:depth]) not in packages or not depth:
                     known.setdefault("/".join(parts[depth:]), number)
     return [

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from codetune.cores import usable_cores
-from codetune.encode.documents import is_folder
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model
 from codetune.models.fim_formats import fim_format
 from codetune.models.traits import read_traits
-from codetune.network import redact_url
-from codetune.preprocess.curation.contamination import passages_of
+from codetune.preprocess.ambiguity import Consents
 from codetune.preprocess.curation.exclusions import Exclusions
-from codetune.preprocess.curation.opt_outs import hashed_list
+from codetune.preprocess.curation.opt_outs import hashed, moved_paths, read_list, wanted_values, within_limit
+from codetune.preprocess.decontamination import Avoided, read_avoided
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.idioms import learn_idioms
 from codetune.preprocess.languages import canonical, known_languages
@@ -24,15 +23,16 @@ from codetune.preprocess.previous.inheriting import (
     announce_inherited,
     inherited_vocabulary,
     open_previous,
+    stored_value,
 )
 from codetune.preprocess.recipe import Recipe
 from codetune.preprocess.resolve import ModelSkills, Resolved, resolve, settled_values
 from codetune.preprocess.settings import DEFAULT_MODEL, PreprocessSettings
-from codetune.preprocess.sources.datafile import format_of
-from codetune.preprocess.sources.open import open_sources, read_records
+from codetune.preprocess.sources.open import open_sources
 from codetune.preprocess.sources.unit import UNIT_BYTES, Source
 from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, read_vocabulary, vocabulary_from
 from codetune.progress import OnProgress
+from codetune.shards.folder import ShardFolder
 from codetune.shards.manifest import Manifest, Model, hash_lines, read_manifest
 from codetune.spy.grammar import PLACEHOLDERS
 
@@ -48,13 +48,15 @@ class Job:
     vocabulary: Vocabulary
     exclusions: Exclusions
     previous: list[Previous]
-    held_out_of: list[str]  # The fingerprints of the folders that --decontaminate names.
+    avoided: Avoided
     without: Path | None
+    consents: Consents
 
     def identity(self) -> dict[str, Any]:
         """The manifest's fields that are known before any work. Files that options name count by their content."""
         template = self.vocabulary.template
-        avoided = {"passages": self.exclusions.passages, "folders": self.held_out_of}
+        fingerprints = {ShardFolder(name).manifest().fingerprint for name in self.avoided.folders}
+        avoided = {"passages": self.exclusions.passages, "folders": sorted(fingerprints)}
         by_content = {
             "eos_token": self.vocabulary.tokenizer.config["eos_token"],
             "bos_in_each_piece": self.sources[0].kind == "code" and bool(self.vocabulary.tokenizer.bos),
@@ -120,7 +122,14 @@ def prepare_job(
     else:
         resolved, model, vocabulary = _for_the_model(settings, sources)
     recipe = resolved.recipe
-    exclusions, held_out_of = _exclusions(settings, recipe, sources, previous, workers, on_progress)
+    avoided = read_avoided(settings.decontaminate, previous)
+    exclusions = Exclusions(
+        passages=sorted(avoided.passages),
+        held_out=index_held_out(avoided.folders, workers, on_progress) if avoided.folders else None,
+        opt_outs=_opt_outs(settings.without, sources, previous),
+        known=index_previous(previous, recipe, sources, workers, on_progress) if previous else None,
+    )
+    consents = Consents(settings.control_tokens is not None, settings.allow_unlisted_tools)
     if recipe.encoding.idioms and not previous:
         log.info("Learning idioms from a sample.")
         idioms = learn_idioms(sources, vocabulary.tokenizer, exclusions, recipe)
@@ -135,15 +144,16 @@ def prepare_job(
         vocabulary,
         exclusions,
         previous,
-        held_out_of,
+        avoided,
         settings.without,
+        consents,
     )
 
 
 def _as_previous(
     settings: PreprocessSettings, sources: list[Source], newest: Previous
 ) -> tuple[Resolved, Model, Vocabulary]:
-    skills = ModelSkills(fim_format(newest.tokenizer) is not None, newest.manifest.holds_spy)
+    skills = ModelSkills(fim_format(newest.tokenizer) is not None, newest.manifest.holds_spy, None)
     resolved = resolve(settings, sources, skills, newest, existing=None)
     model, vocabulary = inherited_vocabulary(settings, resolved.recipe.encoding, newest)
     return resolved, model, vocabulary
@@ -157,7 +167,13 @@ def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple
     vocabulary = read_vocabulary(tokenizer_files, tokenizer_name)
 
     existing = None if settings.overwrite else _existing_manifest(settings.out)
-    resolved = resolve(settings, sources, _skills(tokenizer_files, vocabulary), None, existing)
+    if existing and not _is_rerun(existing, model, settings):
+        log.info(
+            "%s holds shards of another model or other settings, which only --overwrite replaces.",
+            settings.out,
+        )
+        existing = None
+    resolved = resolve(settings, sources, _skills(tokenizer_files, vocabulary, model.context), None, existing)
     seq_length = resolved.recipe.packing.seq_length
     if model.context and seq_length > model.context:
         log.warning(
@@ -168,12 +184,13 @@ def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple
     return resolved, Model(id=model.id, revision=model.revision), vocabulary
 
 
-def _skills(files: ModelFiles, vocabulary: Vocabulary) -> ModelSkills:
+def _skills(files: ModelFiles, vocabulary: Vocabulary, context: int | None) -> ModelSkills:
     traits = read_traits(files.folder)
     has_placeholders = PLACEHOLDERS.keys() <= vocabulary.tokenizer.ids.keys()
     return ModelSkills(
         has_fim_tokens=fim_format(vocabulary.tokenizer) is not None,
         reads_spy=traits.spy if traits else has_placeholders,
+        context=context,
     )
 
 
@@ -184,20 +201,26 @@ def _existing_manifest(out: Path) -> Manifest | None:
         return None
 
 
-def _exclusions(
-    settings: PreprocessSettings,
-    recipe: Recipe,
-    sources: list[Source],
-    previous_folders: list[Previous],
-    workers: Workers,
-    on_progress: OnProgress,
-) -> tuple[Exclusions, list[str]]:
-    previous = [(folder.place, folder.manifest) for folder in previous_folders]
-    opt_outs = hashed_list(settings.without, (name for _, manifest in previous for name in manifest.without))
-    folders = [name for name in settings.decontaminate if not format_of(redact_url(name)) and is_folder(name)]
-    benchmarks = (name for name in settings.decontaminate if name not in folders)
-    passages = {text for name in benchmarks for text in passages_of(read_records(name), name)}
-    held_out, held_out_of = index_held_out(folders, workers, on_progress) if folders else (None, [])
-    names = [source.description.name for source in sources if source.description.split == "train"]
-    known = index_previous(previous, recipe, names, workers, on_progress) if previous else None
-    return Exclusions(sorted(passages), held_out, frozenset(opt_outs), known), held_out_of
+def _is_rerun(existing: Manifest, model: ModelFiles, settings: PreprocessSettings) -> bool:
+    """Tell whether the stored choices were made for this model, and no flag overrules one of them."""
+    given = settings.given()
+    is_overruled = any(
+        given[name] != stored_value(existing, name) for name in given.keys() & existing.choices.keys()
+    )
+    return Path(existing.model.id).name == Path(model.id).name and not is_overruled
+
+
+def _opt_outs(without: Path | None, sources: list[Source], previous: list[Previous]) -> frozenset[str]:
+    """Return the hashes of the listed names and of those that the previous folders keep."""
+    listed = read_list(without) if without else []
+    hashes = hashed(wanted_values(listed, listed, listed))
+    earlier_sources: set[str] = set()
+    for folder in previous:
+        hashes.update(folder.manifest.without)
+        earlier_sources.update(source.name for source in folder.manifest.sources)
+    if hashes:
+        for source in sources:
+            hashes |= moved_paths(
+                source.code_files, listed, hashes, earlier_sources - {source.description.name}
+            )
+    return frozenset(within_limit(hashes))

@@ -58,8 +58,10 @@ PROGRAMMING_LANGUAGES = frozenset(_EXTENSIONS)
 
 
 # Where these are most of a corpus's tokens, it is seldom what was meant.
-_TRANSLATIONS = "po pot gettext-catalog xlf xliff resx arb strings properties"
-DATA_AND_TRANSLATIONS = f"{_TRANSLATIONS} json jsonl geojson yaml xml svg csv tsv lock map snap log".split()
+_TRANSLATIONS = "po pot gettext-catalog xlf xliff resx arb strings stringsdict ftl properties"
+_DATA = "json jsonl geojson topojson yaml xml plist svg csv tsv dat lock map snap log golden har"
+_KEYS = "pem crt cer key pub asc"
+DATA_AND_TRANSLATIONS = f"{_TRANSLATIONS} {_DATA} {_KEYS}".split()
 _PROSE = "markdown restructuredtext text asciidoc tex org rdoc pod textile mediawiki groff creole rmarkdown"
 _CONFIGURATION = "toml ini json5 jsonld diff dockerfile apacheconf nginx"
 _NOT_CODE = frozenset([*DATA_AND_TRANSLATIONS, *_PROSE.split(), *_CONFIGURATION.split()])

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from codetune.errors import CodetuneError, NothingNewError
+from codetune.errors import NothingNewError
 from codetune.preprocess.execution.cluster import cluster_workers
-from codetune.preprocess.execution.disk import check_disk, disk_needed
+from codetune.preprocess.execution.disk import check_disk, disk_needed, room_in, unknown_share
 from codetune.preprocess.execution.resume import finished_already, start_or_resume
 from codetune.preprocess.execution.scheduling import map_and_plan
 from codetune.preprocess.execution.scratch import Scratch, WorkerContext
@@ -60,8 +60,7 @@ def _make_folder(
     identity = job.identity()
     if not overwrite and (manifest := finished_already(out, identity)):
         return manifest
-    if not job.previous:  # How much of the sources is new is not known yet.
-        check_disk(disk_needed(job.sources, job.recipe, tokenizer.size, workers.count()), out)
+    _check_disk(job, out, workers.count())
     context = _write_context(job, out, start_or_resume(work, identity, overwrite))
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
@@ -73,10 +72,19 @@ def _make_folder(
     shards = pack_windows(context, plan, windows, workers, on_progress)
     files, tally, savings = write_parts(context, plan, windows, workers)
 
-    _move_into_place(context, [*files, *(shard.path for shard in shards)])
-    files += [f"tokenizer/{name}" for name in tokenizer.save(out / "tokenizer")]
+    staged = context.scratch.staged
+    files += [f"tokenizer/{name}" for name in tokenizer.save(staged / "tokenizer")]
+    destination.install(out, staged, [*files, *(shard.path for shard in shards)])
     return finish_folder(
-        out, shards, files, tally, savings=savings, parent=None, choices=job.choices, **identity
+        out,
+        shards,
+        files,
+        tally,
+        savings=savings,
+        parent=None,
+        choices=job.choices,
+        decontaminated=job.avoided.digests,
+        **identity,
     )
 
 
@@ -96,17 +104,14 @@ def _write_context(job: Job, out: Path, scratch: Scratch) -> WorkerContext:
         fast=True,
         is_update=bool(job.previous),
         without=job.without,
+        consents=job.consents,
     )
 
 
-def _move_into_place(context: WorkerContext, paths: list[str]) -> None:
-    out, staged = context.out, context.scratch.staged
-    destination.remove_partial_files(out)
-    for path in paths:
-        (out / path).parent.mkdir(exist_ok=True)
-        if (staged / path).exists():
-            (staged / path).replace(out / path)
-        elif not (out / path).exists():
-            raise CodetuneError(
-                f"{path} was deleted from the unfinished work in {out}. Run the same command again."
-            )
+def _check_disk(job: Job, out: Path, workers: int) -> None:
+    vocab_size = job.vocabulary.tokenizer.size
+    needed = disk_needed(job.sources, job.recipe, vocab_size, workers)
+    if job.exclusions.known and needed > room_in(out):  # Only then is it worth finding how much is new.
+        share = unknown_share(job.sources, job.exclusions.known, job.recipe.splitting.limit)
+        needed = disk_needed(job.sources, job.recipe, vocab_size, workers, share)
+    check_disk(needed, out)

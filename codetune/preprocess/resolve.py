@@ -11,7 +11,7 @@ from codetune.errors import UsageError
 from codetune.options import ConflictError, choice_line, refuse_unused
 from codetune.preprocess.languages import PYTHON, canonical
 from codetune.preprocess.previous.inheriting import Previous, inherited_values, stored_value
-from codetune.preprocess.recipe import Recipe
+from codetune.preprocess.recipe import Packing, Recipe
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.preprocess.sources.settings import CHAT_COLUMNS
 from codetune.preprocess.sources.unit import Source
@@ -23,6 +23,8 @@ SPY_FROM_TOKENS = 500_000_000  # The scale at which SimPy's paper matched plain 
 VALIDATION_FILES = 10
 
 _CHARACTERS_PER_TOKEN = 3.5
+_FEWEST_CHARACTERS_PER_TOKEN = 2.5
+_LONGEST_AUTOMATIC_ROW = 8192
 _SHORTEST_ROW_FOR_FIM = 16
 _SHORTEST_ROW_FOR_REPOSITORIES = 64
 _THRESHOLDS = (
@@ -40,6 +42,7 @@ class ModelSkills(NamedTuple):
 
     has_fim_tokens: bool
     reads_spy: bool
+    context: int | None
 
 
 @dataclass(frozen=True)
@@ -163,11 +166,27 @@ def _choose_validation_files(
     if values.get("idioms"):
         reason = "idioms must know what is held out before anything is tokenized"
         return _Choice(0, choice_line(share, reason, "--validation-size"))
-    choice = f"{share} or about {VALIDATION_FILES}, and at most a tenth of the tokens"
+    choice = f"{share} or about {VALIDATION_FILES}, within a tenth of the tokens or one file"
     return _Choice(VALIDATION_FILES, choice_line(choice, "fewer say little of a model", "--validation-size"))
 
 
+def _choose_seq_length(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
+    """Code is cut into pieces of any length, but a conversation that exceeds a row is lost."""
+    if sources[0].kind != "conversations":
+        return None
+    needed = max(source.sample.long_document for source in sources) / _FEWEST_CHARACTERS_PER_TOKEN
+    longest = min(skills.context or _LONGEST_AUTOMATIC_ROW, _LONGEST_AUTOMATIC_ROW)
+    length = Packing.seq_length
+    while length < needed and 2 * length <= longest:
+        length *= 2
+    if length == Packing.seq_length:
+        return None
+    reason = "shorter rows would drop many conversations"
+    return _Choice(length, choice_line(f"A row has up to {length:,} tokens", reason, "--seq-length"))
+
+
 _RULES = {
+    "seq_length": _choose_seq_length,
     "fim_rate": _choose_fim,
     "spy": _choose_spy,
     "repo_context": _choose_repo_context,

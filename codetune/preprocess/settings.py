@@ -50,7 +50,9 @@ class PreprocessSettings(Options):
     revision: str | None = option(None, "Source", "A branch, tag or commit of a Hub dataset.")
     text_column: str | None = option(None, "Source", "The column that holds the code. Usually found.")
     include: tuple[str, ...] = option((), "Source", "Read only source or data files that match: '*.py'.")
-    encoding: str | None = option(None, "Source", "The encoding of text files, if the guess is wrong.")
+    encoding: str | None = option(
+        None, "Source", "The encoding of files that are not Unicode: cp1252, gb18030."
+    )
     previous: tuple[str, ...] = option(
         (), "Source", "Write only what this shard folder lacks, with its settings. Repeat it for several."
     )
@@ -75,8 +77,10 @@ class PreprocessSettings(Options):
 
     tokenizer: str | None = option(None, "Tokenizer", "Use the tokenizer of another model or shard folder.")
     eos_token: str | None = option(None, "Tokenizer", "The token that ends a document, if not the usual one.")
-    control_tokens: Literal["text", "keep"] | None = _inheritable(
-        "control_tokens", "Tokenizer", "Whether a document's <|im_end|> is text, or keeps its id."
+    control_tokens: Literal["text", "keep"] | None = option(
+        None,
+        "Tokenizer",
+        "Whether a document's <|im_end|> is text, or keeps its id. Needed if many have one.",
     )
 
     filters: Literal["default", "none"] | None = option(
@@ -148,6 +152,9 @@ class PreprocessSettings(Options):
     )
     template_arg: tuple[str, ...] = option(
         (), "Conversations", "KEY=VALUE for the template: enable_thinking=false."
+    )
+    allow_unlisted_tools: bool = option(
+        False, "Conversations", "Train tool calls although the template has no place for the list of tools."
     )
     clean_responses: bool | None = option(
         None, "Conversations", "Remove prints, asserts and comments from Python."

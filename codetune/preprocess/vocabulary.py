@@ -77,9 +77,8 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
     if settings.repo_context:
         layout = repository.repo_format(vocabulary.tokenizer) or repository.FORMATS[0]
-        vocabulary = vocabulary.adding(
-            {layout.repo: "# Repository ", layout.file: "\n\n# File "}, special=True
-        )
+        tokens = {layout.repo: "# Repository "} if layout.repo else {}
+        vocabulary = vocabulary.adding(tokens | {layout.file: "\n\n# File "}, special=True)
         config = vocabulary.tokenizer.config | {"eof_token": layout.file}
         vocabulary = replace(vocabulary, tokenizer=replace(vocabulary.tokenizer, config=config))
     if settings.spy or settings.fim_rate or settings.idioms or settings.repo_context:

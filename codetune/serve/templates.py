@@ -9,7 +9,8 @@ from codetune.models import fim_formats
 
 def taken_apart(prompt: str) -> Code:
     """A prompt that does not open with a template's token is the user's own text, whatever it holds."""
-    layout = next((one for one in repository.FORMATS if prompt.startswith((one.repo, one.file))), None)
+    layouts = [*repository.FORMATS, repository.MELLUM]
+    layout = next((form for form in layouts if prompt.startswith((form.repo or form.file, form.file))), None)
     if layout is None or layout.file not in prompt:
         return _gap(prompt) or Code(prompt)
     name, *others, last = prompt.split(layout.file)
@@ -20,11 +21,11 @@ def taken_apart(prompt: str) -> Code:
         path, _, text = last.partition("\n")
         code = _gap(text) or Code(text)
     files = [(own, text) for own, _, text in (other.partition("\n") for other in others)]
-    return Code(code.prefix, code.suffix, files, path, name.removeprefix(layout.repo).strip())
+    return Code(code.prefix, code.suffix, files, path, name.removeprefix(layout.repo or "").strip())
 
 
 def _gap(text: str) -> Code | None:
-    for form in fim_formats.FORMATS:
+    for form in [*fim_formats.FORMATS, fim_formats.MELLUM]:
         # SentencePiece's mark before a token is a space in text.
         prefix, suffix, middle = (re.sub("^▁", " ", token or "") for token in form[:3])
         first, second = (suffix, prefix) if form.suffix_first else (prefix, suffix)

@@ -61,13 +61,14 @@ def copy_folder(
     target: str | Path,
     *,
     overwrite: bool = False,
+    public: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> Manifest:
     """Copies and checks every file. Called again, it carries on."""
     from codetune.shards.folder import ShardFolder
-    from codetune.shards.transfer.copying import copy
+    from codetune.shards.transfer.shards import copy
 
-    return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, on_progress)
+    return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, public, on_progress)
 
 
 def copy_model(
@@ -75,10 +76,11 @@ def copy_model(
     target: str | Path,
     *,
     overwrite: bool = False,
+    public: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> dict[str, int]:
     """Copies a run's final/, and returns the size of each file. Called again, it carries on."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.transfer.models import copy
 
-    return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, on_progress)
+    return copy(ShardFolder(str(source)), ShardFolder(str(target)), overwrite, public, on_progress)

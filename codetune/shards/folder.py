@@ -31,6 +31,8 @@ from codetune.shards.manifest import (
 _BLOCK = 16 << 20
 _LARGEST_OTHER_FILE = 2 << 30  # The manifest gives the size of shards only, and a server may never stop.
 
+Expected = tuple[str | None, int | None]  # A file's SHA-256 and size, as far as they are known.
+
 
 @dataclass(frozen=True)
 class ShardFolder:
@@ -113,17 +115,22 @@ class ShardFolder:
             return None
         return digest.hexdigest()
 
-    def fetch(self, path: str, manifest: Manifest, target: Path) -> None:
-        """The target appears only if the bytes are those that the manifest lists."""
-        sha256, size = manifest.listing[path]
+    def fetch(self, path: str, expected: Expected, target: Path) -> None:
+        """The target appears only if the bytes are those that are expected."""
+        sha256, size = expected
         digest = hashlib.sha256()
         try:
             with written_whole(target) as temporary, temporary.open("wb") as file:
                 for block in self.blocks(path):
                     digest.update(block)
-                    if file.write(block) and file.tell() > (size or _LARGEST_OTHER_FILE):
+                    file.write(block)
+                    if file.tell() > (size or _LARGEST_OTHER_FILE):
                         break
-                if digest.hexdigest() != sha256:
+                if not sha256 and file.tell() != size:
+                    raise CodetuneError(
+                        f"{self}/{path} changed while it was read. Run the same command again."
+                    )
+                if sha256 and digest.hexdigest() != sha256:
                     raise CodetuneError(
                         f"{self}/{path} is damaged (its checksum is not the manifest's). Get it again."
                     )
@@ -165,7 +172,7 @@ def local_files(
             if not (folder / path).exists() or sha256_of(folder / path) != manifest.listing[path][0]:
                 for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
                     stale.unlink()
-                place.fetch(path, manifest, folder / path)
+                place.fetch(path, manifest.listing[path], folder / path)
     return folder
 
 

@@ -11,6 +11,7 @@ from codetune.arrays import Array
 from codetune.errors import CodetuneError, first_line
 from codetune.files import written_whole
 from codetune.shards.manifest import inside
+from codetune.shards.upgrade import older_ledger
 
 PIECE = pa.struct({"shard": pa.uint32(), "row": pa.uint32(), "start": pa.uint32(), "length": pa.uint32()})
 LEDGER = pa.schema(
@@ -20,6 +21,7 @@ LEDGER = pa.schema(
         "location": pa.string(),
         "repo": pa.string(),
         "path": pa.string(),
+        "also_in": pa.list_(pa.struct({"repo": pa.string(), "path": pa.string()})),
         "licenses": pa.list_(pa.string()),
         "language": pa.string(),
         "content_hash": pa.string(),
@@ -55,9 +57,14 @@ def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa
                 or file.metadata.num_rows > _MOST_ROWS
             ):
                 raise ValueError("it is far larger than a part of a ledger")
-            if not file.schema_arrow.equals(LEDGER):
+            stored = file.schema_arrow
+            if not (stored.equals(LEDGER) or stored.equals(older_ledger(LEDGER))):
                 raise ValueError("its columns are not the ledger's")
-            table = file.read(columns)
+            wanted = columns or LEDGER.names
+            table = file.read([name for name in wanted if name in stored.names])
+        for name in set(wanted) - set(stored.names):
+            table = table.append_column(name, pa.nulls(len(table), LEDGER.field(name).type))
+        table = table.select(wanted)
         table.validate(full=True)
         if any(table[name].null_count for name in _NEVER_NULL if name in table.column_names):
             raise ValueError("it has nulls")

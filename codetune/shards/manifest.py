@@ -122,6 +122,7 @@ class Manifest(_Record, frozen=True):
     parent: Sha256 | None
     choices: dict[str, str] = {}  # For each setting that was chosen automatically, the line that says why.
     languages: dict[str, Number] = {}  # Stored tokens. Empty if it is not known.
+    decontaminated: dict[str, Sha256] = {}  # Each benchmark or folder that was kept out, with its digest.
     previous: list[Sha256] = []  # The fingerprints of the folders whose documents it leaves out.
     without: list[
         Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]

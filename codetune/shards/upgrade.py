@@ -1,4 +1,4 @@
-"""Reads a manifest of format 1 or 2 as today's. No other module knows what the older formats lack."""
+"""Reads a folder of format 1 or 2 as today's. No other module knows what the older formats lack."""
 
 from typing import Any
 
@@ -14,7 +14,13 @@ _MISSING_SETTINGS: dict[str, Any] = {
     "validation_files": 0,
 }
 # The defaults of those formats that are automatic choices today.
-_OLD_DEFAULTS: dict[str, Any] = {"fim_rate": 0.0, "spy": True, "repo_context": False, "hold_out_by": "text"}
+_OLD_DEFAULTS: dict[str, Any] = {
+    "fim_rate": 0.0,
+    "spy": True,
+    "repo_context": False,
+    "hold_out_by": "text",
+    "seq_length": 1024,
+}
 
 
 def upgraded_fields(settings: dict[str, Any]) -> dict[str, Any]:
@@ -27,3 +33,8 @@ def upgraded_fields(settings: dict[str, Any]) -> dict[str, Any]:
     }
     choices["validation_files"] = "Validation is as it was when this folder was made."
     return {"settings": settings, "choices": choices}
+
+
+def older_ledger(schema: Any) -> Any:
+    """Return the Arrow schema that the ledger had in formats 1 and 2. A column that it lacks is read as null."""
+    return schema.remove(schema.get_field_index("also_in"))

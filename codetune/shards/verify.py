@@ -44,7 +44,7 @@ def problems_of(
 
         def fetch_and_check(path: str) -> None:
             if not place.folder:
-                place.fetch(path, manifest, folder / path)
+                place.fetch(path, manifest.listing[path], folder / path)
             check(folder, path)
             if not place.folder and path not in manifest.tokenizer_files:
                 (folder / path).unlink()

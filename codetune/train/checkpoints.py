@@ -14,6 +14,7 @@ import xxhash
 from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, follow_umask, read_json, write_text
 from codetune.models.runs import (
+    EARLIER_FINAL,
     FINAL,
     METRICS,
     STATE,
@@ -167,16 +168,22 @@ def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState
         if settings.resume:
             cure = "Pass --overwrite in place of --resume to start again"
         raise CodetuneError(f"{lost[-1]} is from an earlier run. {cure}, or choose another --out.")
-    if any(model.resolve().is_relative_to(path.resolve()) for path in [*stale, out / FINAL]):
+    if any(
+        model.resolve().is_relative_to(path.resolve()) for path in [*stale, out / FINAL, out / EARLIER_FINAL]
+    ):
         raise CodetuneError(f"--model lies in {out}, and this run would replace it. Choose another --out.")
     return stale + results
 
 
 def prepare_folder(out: Path, stale: list[Path], start: tuple[Path, RunState] | None) -> None:
-    """Removes `stale`, and keeps the metrics up to the checkpoint."""
+    """Remove `stale`, but keep an earlier model aside, and the metrics up to the checkpoint."""
     kept = read_metrics(start[0].resolve().parent) if start else []
     for path in [*stale, *out.glob(f"{FINAL}*{PARTIAL}")]:
-        _remove(path)
+        if path.name == FINAL:
+            shutil.rmtree(out / EARLIER_FINAL, ignore_errors=True)
+            path.rename(out / EARLIER_FINAL)
+        else:
+            _remove(path)
     lines = [json.dumps(line) + "\n" for line in kept if start and line["step"] <= start[1].step]
     write_text(out / METRICS, "".join(lines))
 

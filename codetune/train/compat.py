@@ -1,21 +1,29 @@
-"""Every use of a private name of torch, transformers, peft or DeepSpeed. One that is gone raises an error."""
+"""Every patch to torch, transformers, peft or DeepSpeed in training, and every use of a private name of theirs.
+
+A name that is gone raises an error, and so does a patch that does not have its effect.
+"""
 
 import functools
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from transformers import Trainer
 
 from codetune.errors import CodetuneError
+from codetune.models.peft_compat import trainable_token_layers
+
+
+def _unsupported(library: str, fault: str) -> CodetuneError:
+    return CodetuneError(
+        f"This version of {library} {fault}. Install the version that codetune's constraints.txt names."
+    )
 
 
 def _required(owner: Any, name: str, library: str) -> Any:
     if not hasattr(owner, name):
-        raise CodetuneError(
-            f"This version of {library} has no {name}, which codetune needs. "
-            "Install the version that codetune's constraints.txt names."
-        )
+        raise _unsupported(library, f"has no {name}, which codetune needs")
     return getattr(owner, name)
 
 
@@ -32,6 +40,26 @@ def eager_where_compiling_fails() -> AbstractContextManager[Any]:
     _required(torch._dynamo.config, "suppress_errors", "torch")
     context: AbstractContextManager[Any] = torch._dynamo.config.patch(suppress_errors=True)
     return context
+
+
+@contextmanager
+def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+@contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """The cache keeps every layer's cast weights to the end of a pass, though a pass uses each only once."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 # transformers
@@ -53,6 +81,34 @@ class HookedTrainer(Trainer):
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
         """Gets the figures while they are still on the device, and sets `self.control` for what follows."""
         raise NotImplementedError
+
+    def change_accumulation(self, batches: int) -> None:
+        """Do so before the first step. DeepSpeed need not know, since the Trainer tells it which batch ends a step."""
+        self.args.gradient_accumulation_steps = batches
+
+    def check_accumulation(self, batches_asked_for: int) -> None:
+        if batches_asked_for != self.args.gradient_accumulation_steps:
+            raise _unsupported("transformers", "ignores the batch size that was found to fit")
+
+    @contextmanager
+    def only_adding_to_gradient(self, model: Any) -> Iterator[None]:
+        """Keep the passes inside from ending the step, even in its last batch."""
+        accelerator = self.accelerator
+        ends_step = accelerator.sync_gradients
+        steps = model.global_steps if self.is_deepspeed_enabled else None
+        accelerator.sync_gradients = False
+        with nullcontext() if self.is_deepspeed_enabled else accelerator.no_sync(model):
+            yield
+        accelerator.sync_gradients = ends_step
+        if self.is_deepspeed_enabled and model.global_steps != steps:
+            raise _unsupported("accelerate", "takes a step in the middle of a batch")
+
+    def follow_present_schedule(self) -> None:
+        """A checkpoint holds the next rate of the curve that it was saved under, which at a run's end is 0."""
+        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            scheduler.last_epoch -= 1
+            scheduler.step()
 
     def save_checkpoint(self) -> None:
         super()._save_checkpoint(self.model_wrapped, None)
@@ -98,13 +154,47 @@ def takes_flash_package(model: Any, name: str) -> bool:
     return name in (_required(model, "_compatible_flash_implementations", "transformers") or [name])
 
 
+def compute_experts_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Autocast does not know the grouped matrix product, and transformers computes it in the weights' type."""
+    for module in model.modules():
+        if hasattr(module, "num_experts") and any(p.dim() == 3 for p in module.parameters(recurse=False)):
+            module.forward = functools.partial(_forward_in, module, dtype)
+
+
+def _forward_in(module: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(_WithCastWeights(module, dtype), *args, **kwargs)
+
+
+class _WithCastWeights:
+    def __init__(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
+        self._module = module
+        for name, weight in module.named_parameters(recurse=False):
+            setattr(self, name, weight.to(dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 # peft
 
 
-def trainable_token_layers(model: Any) -> list[Any]:
-    from peft.tuners.trainable_tokens import TrainableTokensLayer
+def save_embeddings_whole(adapted: Any, is_needed: bool) -> None:
+    """Left to itself, peft saves them whole once they have grown."""
+    adapted.save_pretrained = functools.partial(adapted.save_pretrained, save_embedding_layers=is_needed)
 
-    return [module for module in model.modules() if isinstance(module, TrainableTokensLayer)]
+
+def keep_input_type(layer: Any) -> None:
+    """peft casts a layer's input to fp32, which autocast would undo, keeping a second copy."""
+    _required(layer, "cast_input_dtype_enabled", "peft")
+    layer.cast_input_dtype_enabled = False
+
+
+def set_dropout(layer: Any, rate: float) -> None:
+    """peft's own setting is for all layers or none, and it refuses one on stacked experts."""
+    dropouts = _required(layer, "lora_dropout", "peft")
+    if "default" not in dropouts:
+        raise _unsupported("peft", "keeps an adapter's dropout elsewhere")
+    dropouts["default"] = torch.nn.Dropout(rate)
 
 
 def trainable_token_ids(model: Any) -> list[int]:
@@ -170,6 +260,20 @@ def fp32_fragment(parameter: Any) -> tuple[torch.Tensor, int]:
     if mapping := _required(parameter, "_hp_mapping", "DeepSpeed"):
         return mapping.get_hp_fragment(), mapping.lp_fragment_address.start
     return torch.empty(0), 0
+
+
+def repair_after_loading(engine: Any, decays: list[float]) -> None:
+    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
+    for group in optimizer.param_groups:
+        group.setdefault("bias_correction", True)  # CPU Adam needs it, and torch's AdamW did not save it.
+    if not engine.load_universal_checkpoint():
+        return
+    # That leaves all groups with one shared Adam step and with the first group's weight decay.
+    for state in optimizer.state.values():
+        if torch.is_tensor(state.get("step")):
+            state["step"] = state["step"].clone()
+    for group, decay in zip(optimizer.param_groups, decays, strict=True):
+        group["weight_decay"] = decay
 
 
 def skip_shared_memory_build() -> None:

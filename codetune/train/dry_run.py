@@ -21,12 +21,14 @@ from codetune.units import size_text
 _SHARE_OF_MATRIX_SPEED = 0.75
 _BYTES_OF_LIBRARIES = 0.75e9
 _FRAGMENTATION = 1.1
+_OFFLOADED_WEIGHTS_A_SECOND = 1e9  # Assumed, not measured: to RAM, through Adam on the CPU, and back.
 
 
 @dataclass(frozen=True)
 class Needs:
     seconds: float
     memory: int  # Bytes on each device.
+    offload_ram: int
     disk: int  # Bytes in --out, at the peak.
     fits: bool
     ways_to_fit: tuple[str, ...]
@@ -44,22 +46,32 @@ def estimate(plan: TrainPlan) -> Needs:
                 f"This machine has {size_text(_ram())} of RAM. Try --lora-rank 16, or a smaller --model."
             )
 
+    offload_ram = shape.host_bytes(verdict.setup)
+    if offload_ram > _ram() and not plan.settings.gpu_memory:
+        fits = False
+        ways.append(
+            f"This machine has {size_text(_ram())} of RAM. Try --lora-rank 16 in the place of --offload."
+        )
+
     disk = _disk(plan, shape)
     # With --gpu-memory the run is for another machine, and a resumed run holds some of its disk already.
     is_new_here = not (plan.settings.gpu_memory or plan.settings.resume)
     if is_new_here and disk > (free := _free_disk(plan.settings.out)):
         fits = False
         ways.append(f"The disk has {size_text(free)} free. Try --keep-checkpoints 1, or another --out.")
-    return Needs(_seconds(plan), memory, disk, bool(fits), tuple(ways))
+    seconds = _seconds(plan, verdict.setup.checkpointing)
+    if offload_ram:
+        seconds += plan.steps * shape.trained(verdict.setup) / _OFFLOADED_WEIGHTS_A_SECOND
+    return Needs(seconds, memory, offload_ram, disk, bool(fits), tuple(ways))
 
 
-def _seconds(plan: TrainPlan) -> float:
+def _seconds(plan: TrainPlan, checkpointing: bool) -> float:
     model = empty_model(plan)
     forward = Flops.of(model.requires_grad_(False)).for_each_token(plan.inputs.seq_length) / 2
     training = Flops.of(model.requires_grad_(not plan.settings.lora_rank)).for_each_token(
         plan.inputs.seq_length
     )
-    if plan.checkpointing:
+    if checkpointing:
         training += forward
     held_out = sum(folder.manifest.splits["validation"].tokens for folder in plan.inputs.folders)
     evaluations = 1 + math.ceil(plan.steps / plan.steps_between(plan.eval_every))

@@ -20,7 +20,7 @@ from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
 from codetune.shards.reader import map_shard
 from codetune.shards.verify import check_totals, damaged_shards
-from codetune.train import checkpoints, dry_run
+from codetune.train import checkpoints, compat, dry_run
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
 from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.distributed import zero
@@ -29,7 +29,6 @@ from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.final import export
 from codetune.train.failures import explaining_failures
 from codetune.train.model.build import can_load_in_parts, check_quantization, freeze_all_but_text, load_model
-from codetune.train.model.experts import compute_experts_in
 from codetune.train.plan import TrainPlan
 from codetune.train.resolve import announce, resolve
 from codetune.train.result import TrainResult
@@ -64,6 +63,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             ignore_in_git(settings.out, runs.ENTRIES)
         if arguments.local_process_index == 0:
             _fetch_and_verify(inputs, on_progress)
+            if not start:
+                _require_bos(inputs)
         model = _build_model(plan, arguments, start)
         if is_first and start and other_ranks:
             zero.convert_to_universal(start[0])
@@ -100,6 +101,7 @@ def _dry_run(plan: TrainPlan) -> TrainResult:
         seconds=needs.seconds,
         memory_per_device=needs.memory,
         disk=needs.disk,
+        offload_ram=needs.offload_ram,
         fits=needs.fits,
         ways_to_fit=needs.ways_to_fit,
     )
@@ -132,11 +134,17 @@ def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
             more = f" {len(problems) - 1} more shards are wrong too." if len(problems) > 1 else ""
             raise CodetuneError(problems[0] + more)
         check_totals(folder.place, folder.manifest)
-        if _lacks_bos(folder):
-            log.warning(
-                f"In {folder.place}, the later pieces of long documents have no BOS, which ruins some models, such as "
-                "Gemma. `codetune preprocess --overwrite` now gives each piece one."
-            )
+
+
+def _require_bos(inputs: Inputs) -> None:
+    """The first releases gave no BOS to the later pieces of a long document. Gemma is ruined by such pieces."""
+    if not str(inputs.model.config.get("model_type")).startswith("gemma"):
+        return
+    for folder in filter(_lacks_bos, inputs.folders):
+        raise CodetuneError(
+            f"In {folder.place}, the later pieces of long documents have no BOS, which ruins Gemma. "
+            "Make the shards again with `codetune preprocess --overwrite`."
+        )
 
 
 def _lacks_bos(folder: Folder) -> bool:
@@ -167,7 +175,7 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
         if not start or start[1].identity["text_only"]:
             freeze_all_but_text(model)
         if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
-            compute_experts_in(model, hardware.dtype)
+            compat.compute_experts_in(model, hardware.dtype)
     else:
         from codetune.train.model.lora import with_adapters
 
@@ -187,7 +195,10 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
 def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> TrainResult:
     out, step = plan.settings.out, state.best_step or state.step
     evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}
-    evaluation, before = evaluations.get(step, {}), evaluations.get(0, {}).get("eval_loss")
+    evaluation = dict(evaluations.get(step, {}))
+    before = evaluations.get(0, {}).get("eval_loss")
+    if before is not None:
+        evaluation["eval_loss_before"] = before
     if is_first:
         # With --resume-from, the best or the last checkpoint may lie in the earlier run's folder.
         places = [runs.checkpoint_of(out, step)]
@@ -203,14 +214,14 @@ def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> T
         export(checkpoint, plan, state, evaluation)
     if not evaluations:
         log.info("The shards have no validation rows, so nothing was evaluated.")
-    if before is not None and evaluation.get("eval_loss", 0) > before:
-        log.warning("The validation loss is higher than before training. A lower --learning-rate may help.")
+    after = evaluation.get("eval_loss")
     return _result(
         plan,
         state.tokens,
         final=out / runs.FINAL,
         eval_loss_before=before,
-        eval_loss=evaluation.get("eval_loss"),
+        eval_loss=after,
+        helped=None if before is None or after is None else after <= before,
         eval_bits_per_byte=evaluation.get("eval_bits_per_byte"),
         best_step=state.best_step,
     )

@@ -22,11 +22,14 @@ log = logging.getLogger(__name__)
 _BATCH_SIZE = 2  # Where no GPU shows what fits.
 _ACCUMULATION = 8
 _LORA_RATE = 2e-4
-# These four follow from the runs on small repositories in docs/benchmarks.md.
-_STEPS_IN_AN_EPOCH = 100
-_FEWEST_STEPS = 40
+# These follow from the runs on small repositories in docs/benchmarks.md.
+_WANTED_STEPS = 100
+_FEWEST_ROWS = 40
 _MOST_EPOCHS = 3
-_MEASURED_RATE, _MEASURED_WIDTH = 1e-4, 576
+_MEASURED_RATE = 3e-5  # For one row in a step.
+_MEASURED_WIDTH = 576
+_HIGHEST_RATE = 5e-5
+_ASSUMED_WIDTH = 2048
 
 
 def resolve(
@@ -42,6 +45,12 @@ def resolve(
         global_batch = resumed.identity["global_batch"]
     if global_batch is None:
         global_batch, choices["global_batch"] = _choose_global_batch(settings, hardware, sum(draws))
+    if resumed and global_batch % hardware.devices and not settings.global_batch:
+        counts = ", ".join(str(count) for count in range(1, 65) if global_batch % count == 0)
+        raise UsageError(
+            f"The run has {counted(global_batch, 'row')} in a step, which {hardware.devices} devices cannot share. "
+            f"Resume it with one of these as --devices: {counts}."
+        )
     order = Order(rows, draws, global_batch, settings.seed)
 
     if settings.max_steps:
@@ -58,7 +67,7 @@ def resolve(
     if learning_rate is None and resumed:
         learning_rate = resumed.identity["learning_rate"]
     if learning_rate is None:
-        learning_rate, choices["learning_rate"] = _choose_learning_rate(settings, inputs)
+        learning_rate, choices["learning_rate"] = _choose_learning_rate(settings, inputs, global_batch)
 
     if resumed:
         choices = dict(resumed.choices)
@@ -88,38 +97,39 @@ def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int)
     usual = (settings.batch_size or _BATCH_SIZE) * hardware.devices * _ACCUMULATION
     smallest = (settings.batch_size or 1) * hardware.devices
     global_batch = usual
-    while global_batch > smallest and rows < _STEPS_IN_AN_EPOCH * global_batch:
+    if hardware.own_deepspeed is not None:  # It may state these very numbers.
+        smallest = usual
+    while global_batch > smallest and rows * (settings.epochs or 1) < _WANTED_STEPS * global_batch:
         global_batch //= 2
     if global_batch < usual:
         reason = f"the corpus has only {counted(rows, 'row')} and a model needs many steps"
     else:
-        reason = f"the corpus is large enough for {usual // hardware.devices} on each device"
+        reason = f"{usual // hardware.devices} on each device is usual"
     return global_batch, choice_line(f"A step has {counted(global_batch, 'row')}", reason, "--global-batch")
 
 
 def _choose_steps(order: Order) -> tuple[int, str]:
-    epochs = min(math.ceil(_FEWEST_STEPS / order.steps_per_epoch), _MOST_EPOCHS)
-    if epochs > 1:
-        reason = f"one would have only {counted(order.steps_per_epoch, 'step')}"
-    else:
-        reason = "that gives enough steps"
+    """The corpus alone decides, so that a model sees it as often on one card as on eight."""
+    rows = sum(order.draws)
+    epochs = min(math.ceil(_FEWEST_ROWS / rows), _MOST_EPOCHS)
+    reason = f"the corpus has only {counted(rows, 'row')}" if epochs > 1 else "the corpus has enough rows"
     line = choice_line(f"The run has {counted(epochs, 'epoch')}", reason, "--epochs")
     return epochs * order.steps_per_epoch, line
 
 
-def _choose_learning_rate(settings: TrainSettings, inputs: Inputs) -> tuple[float, str]:
-    """Under Adam, a matrix's best rate falls in proportion to its width (Yang et al., arXiv:2203.03466)."""
-    width = inputs.model.width
+def _choose_learning_rate(settings: TrainSettings, inputs: Inputs, global_batch: int) -> tuple[float, str]:
+    """Under Adam, the best rate falls in proportion to a model's width, and rises with the root of the batch.
+
+    See Yang et al., arXiv:2203.03466, and Malladi et al., arXiv:2205.10287. The second holds only for small batches.
+    """
     if settings.lora_rank:
         rate = _LORA_RATE
         reason = "LoRA's adapters start from nothing"
-    elif width:
-        exact = _MEASURED_RATE * min(_MEASURED_WIDTH / width, 1)
-        rate = float(f"{exact:.2g}")
-        reason = f"the model is {width:,} wide and wider models need lower rates"
     else:
-        rate = _MEASURED_RATE / 5
-        reason = "the model does not state its width and a low rate is safer"
+        width = inputs.model.width or _ASSUMED_WIDTH
+        exact = _MEASURED_RATE * _MEASURED_WIDTH / width * math.sqrt(min(global_batch, 16))
+        rate = float(f"{min(exact, _HIGHEST_RATE):.2g}")
+        reason = f"that suits a width of {width:,} and {counted(global_batch, 'row')} in a step"
     return rate, choice_line(f"The learning rate is {rate:g}", reason, "--learning-rate")
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +16,11 @@ from codetune.models import runs
 from codetune.models.runs import RunState
 from codetune.progress import OnProgress, Progress
 from codetune.shards.reader import SplitReader
-from codetune.train import checkpoints
-from codetune.train.compat import HookedTrainer
+from codetune.train import checkpoints, compat
 from codetune.train.data.batches import Loader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StopRequest
+from codetune.train.export.check import sample_batch
 from codetune.train.export.final import write_companions
 from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
 from codetune.train.model.flops import Flops
@@ -37,7 +37,7 @@ _DAY = 86_400
 _MOST_SKIPPED = 32  # In a row. By then the scale has fallen to nothing.
 
 
-class ShardTrainer(HookedTrainer):
+class ShardTrainer(compat.HookedTrainer):
     """To the Trainer the whole run is one epoch, of batches that start at whatever step it resumes."""
 
     model: Any
@@ -73,7 +73,7 @@ class ShardTrainer(HookedTrainer):
         self._warned_of_length = False
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._compiled:
+        with self._compiled, compat.without_autocast_cache():
             return super().train(*args, **kwargs)
 
     # Batches and loss
@@ -85,6 +85,7 @@ class ShardTrainer(HookedTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
     ) -> tuple[list[Any], Any]:
+        self.check_accumulation(num_batches)
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         counts = map(
             sum, zip(*((batch.trained, batch.size, self._flops(batch)) for batch in batches), strict=True)
@@ -95,13 +96,11 @@ class ShardTrainer(HookedTrainer):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
         """All but a batch's last pass only add to the gradient."""
         *firsts, last = self.objective.passes(inputs["batch"])
-        step, accelerator = super().training_step, self.accelerator
+        step = super().training_step
         loss: Any = 0.0
         if firsts:
-            ends_step, accelerator.sync_gradients = accelerator.sync_gradients, False
-            with nullcontext() if self.plan.hardware.uses_deepspeed else accelerator.no_sync(model):
+            with self.only_adding_to_gradient(model):
                 loss = sum(step(model, {"batch": part}, num_items_in_batch) for part in firsts)
-            accelerator.sync_gradients = ends_step
         return loss + step(model, {"batch": last}, num_items_in_batch)
 
     def compute_loss(
@@ -162,12 +161,13 @@ class ShardTrainer(HookedTrainer):
         if hardware.uses_deepspeed:
             zero.check_engine(self.model_wrapped, hardware.zero)
             if self.run.step:
-                zero.repair_after_loading(self.model_wrapped, self._decays)
+                compat.repair_after_loading(self.model_wrapped, self._decays)
+        if self.run.step:
+            self.follow_present_schedule()
         self.objective, self.plan = choose_objective(
             self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
         )
-        # DeepSpeed need not know: the Trainer tells it which batch ends a step.
-        self.args.gradient_accumulation_steps = self.plan.accumulation
+        self.change_accumulation(self.plan.accumulation)
         self.loader = replace(self.loader, batch_size=self.plan.batch_size)
         self._on_ready()
         self._new_token_rate.start()
@@ -217,6 +217,7 @@ class ShardTrainer(HookedTrainer):
     def save_checkpoint(self) -> None:
         started, settings = time.monotonic(), self.plan.settings
         folder = runs.checkpoint_of(settings.out, self.run.step)
+        self.run.sample_loss = self._sample_loss()
         if self.is_world_process_zero():
             write_companions(folder, self.plan, self.run)
         super().save_checkpoint()
@@ -225,6 +226,14 @@ class ShardTrainer(HookedTrainer):
             checkpoints.seal(folder, self.run)
             checkpoints.rotate(settings.out, settings.keep_checkpoints, self.run.best_step)
         self._totals.started += time.monotonic() - started
+
+    @torch.no_grad()
+    def _sample_loss(self) -> float:
+        """Return the live model's loss on a few tokens, which its export must reproduce."""
+        batch = sample_batch(self.plan.inputs)
+        self.model_wrapped.eval()
+        loss = sum(self.objective(self.model_wrapped, part) for part in self.objective.passes(batch))
+        return float(loss) / batch.trained
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self.is_world_process_zero():

@@ -30,7 +30,7 @@ def test_a_local_copy_is_equal_and_replaces_nothing_unasked(codetune, shards, pr
 
 @pytest.mark.parametrize("target", ["copied", "memory://copied"])
 def test_a_copy_resumes_and_has_no_manifest_until_it_is_whole(shards, own_shards, monkeypatch, target):
-    monkeypatch.setattr("codetune.shards.transfer.copying._BATCH_FILES", 1)
+    monkeypatch.setattr("codetune.shards.transfer.delivery._BATCH_FILES", 1)
     last = "validation/00000.arrow"
     flip(own_shards / last)
     with pytest.raises(CodetuneError, match=last):

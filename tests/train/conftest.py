@@ -31,9 +31,11 @@ class Run:
         for name in ("loss", "grad_norm", "learning_rate", "eval_loss"):
             assert self.series(name) == pytest.approx(other.series(name), rel=tolerance, abs=1e-12), name
         theirs = other.weights()
-        for name, weight in self.weights().items():
-            torch.testing.assert_close(weight, theirs.get(name, weight), atol=tolerance, rtol=0, msg=name)
-        assert theirs.keys() <= self.weights().keys()
+        ours = self.weights()
+        for weights in (ours, theirs):  # ZeRO-3 saves a tied head under both of its names.
+            if "model.embed_tokens.weight" in weights:
+                weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import numpy as np
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.preprocess.dedup.exact import NONE
-from codetune.preprocess.dedup.known import side_of, text_key
+from codetune.preprocess.dedup.known import standing_of, text_key
 from codetune.preprocess.dedup.minhash import NearSet, shingles_of, signatures_of
 from codetune.preprocess.document import Document
 
@@ -48,7 +48,7 @@ class HeldOut:
         others, lowest = self.near.find(signatures_of(shingles)), np.ascontiguousarray(self.runs["lowest"])
         return [
             other != NONE
-            or side_of(self.keys, text_key(str(one.content_hash))) is not None
+            or standing_of(self.keys, text_key(str(one.content_hash))) is not None
             or self._holds(own, lowest)
             for one, own, other in zip(documents, shingles, others, strict=True)
         ]

@@ -1,6 +1,8 @@
 """The names by which a document opts out, for `remove` and for --without alike."""
 
 import hashlib
+import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,70 +12,119 @@ import pyarrow.compute as pc
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
-from codetune.preprocess.sources.decoding import guess_encoding
 from codetune.preprocess.sources.walking import printable
+
+log = logging.getLogger(__name__)
 
 OPTED_OUT = "opted_out"
 
-_ADDRESS = r"^(?:\w+://[^/]+/|\w+@[^:]+:|(?:www\.)?\w+\.(?:com|org|co)/)|(?:\.git|/\*|/(?:-/)?tree/.*)?/?$"
+_HOST = r"(?:\w+://[^/]+/|\w+@[^:]+:|(?:www\.)?\w+\.(?:com|org|co)/)"
+# Each turns an address into `owner/name`, in Python's and in Arrow's regular expressions alike.
+_ADDRESS_STEPS = (
+    (rf"^({_HOST}[^/]+/[^/]+(?:/[^/]+)*?)(?:/-)?/(?:tree|blob)/.+", r"\1"),  # A page of a branch.
+    (rf"^{_HOST}", ""),
+    (r"(?:\.git|/\*)?/?$", ""),
+)
 _DEEPEST = 4  # Parts of a name that are matched alone: an owner, a repository, a checkout inside it.
 _MOST_HASHES = 1_500_000  # They go into the manifest, whose size has a limit.
+_NAMES = pa.schema({"repo": pa.string(), "path": pa.string(), "content_hash": pa.string()})
 
 
 def read_list(file: Path) -> list[str]:
     content = file.read_bytes()
-    lines = content.decode(guess_encoding(content), "replace").removeprefix("\ufeff").splitlines()
-    return [name for line in lines if (name := re.sub(r"(?:^|\s)#.*", "", line).strip().strip('"'))]
+    try:
+        lines = content.decode(json.detect_encoding(content)).splitlines()
+    except UnicodeError as error:
+        raise CodetuneError(
+            f"{file} is not Unicode, so its names could be misread. Save it as UTF-8."
+        ) from error
+    names = [re.sub(r"(?:^|\s)#.*", "", line).strip().strip('"') for line in lines]
+    return [name for name in names if name]
 
 
 def wanted_values(
     repos: Iterable[str], paths: Iterable[str], hashes: Iterable[str]
 ) -> dict[str, dict[str, str]]:
-    """For each kind of name, the values that match and the names that they were asked by."""
+    """Return, for each kind of name, the values that match and the names that they were asked by."""
     return {
-        "repo": {printable(re.sub(_ADDRESS, "", name.strip().lower())): name for name in repos},
+        "repo": {printable(_repository_of(name)): name for name in repos},
         "path": {printable(name): name for name in paths},
-        "hash": {printable(name.lower()): name for name in hashes},
+        "hash": {printable(name.lower()): name for name in hashes if len(name) == 64},
     }
 
 
-def names_of(ledger: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    repos = pc.replace_substring_regex(pc.utf8_lower(ledger["repo"]), _ADDRESS, "")
+def _repository_of(address: str) -> str:
+    name = address.strip().lower()
+    for pattern, replacement in _ADDRESS_STEPS:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def names_of(documents: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    """Yield each kind of name with every document's value of it."""
+    repos = pc.utf8_lower(documents["repo"])
+    for pattern, replacement in _ADDRESS_STEPS:
+        repos = pc.replace_substring_regex(repos, pattern, replacement)
     yield "repo", repos
     for parts in range(_DEEPEST):
         yield "repo", pc.replace_substring_regex(repos, f"^((?:[^/]*/){{{parts}}}[^/]*)/.*", r"\1")
-    yield "path", ledger["path"]
-    yield "path", pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/")
-    yield "hash", ledger["content_hash"]
+    yield "path", documents["path"]
+    yield "path", pc.binary_join_element_wise(documents["repo"], documents["path"], "/")
+    yield "hash", documents["content_hash"]
 
 
-def hashed_list(file: Path | None, inherited: Iterable[str]) -> list[str]:
-    """What a manifest keeps of --without, so that later folders honour it and none spells out who asked."""
-    names = read_list(file) if file else []
-    wanted = wanted_values(names, names, (name for name in names if len(name) == 64))
-    hashes = {*inherited, *(_hashed(kind, value) for kind, values in wanted.items() for value in values)}
+def hashed(wanted: dict[str, dict[str, str]]) -> set[str]:
+    """Return what a manifest keeps of opt-outs, so that later folders honour them and none spells out who asked."""
+    return {hash_of(kind, value) for kind, values in wanted.items() for value in values}
+
+
+def hash_of(kind: str, value: str) -> str:
+    return hashlib.sha256(f"{kind} {value}".encode()).hexdigest()[:16]
+
+
+def within_limit(hashes: set[str]) -> list[str]:
     if len(hashes) > _MOST_HASHES:
         raise CodetuneError(
-            f"{file} has too many names; the limit is {_MOST_HASHES // 3:,}. Name owners instead."
+            f"There are too many opt-outs; the limit is {_MOST_HASHES // 3:,} names. Name owners instead."
         )
     return sorted(hashes)
 
 
+def moved_paths(
+    files: tuple[str, ...], listed: list[str], hashes: set[str], earlier_sources: set[str]
+) -> set[str]:
+    """Return the hashes of source files that opted out under a path which counted from a folder further down.
+
+    That folder is an earlier source. A listed path that names no file here may have counted from any folder.
+    """
+    unmatched = set(listed) - set(files)
+    moved = set()
+    for file in files:
+        parts = file.split("/")
+        for depth in range(1, len(parts)):
+            inner = "/".join(parts[depth:])
+            was_in_a_source = parts[depth - 1] in earlier_sources and hash_of("path", inner) in hashes
+            if inner in unmatched or was_in_a_source:
+                log.info("%s is left out, because %s has opted out.", file, inner)
+                moved.add(hash_of("path", file))
+    return moved
+
+
 def drop_opted_out(documents: list[Document], hashes: frozenset[str]) -> None:
-    """As after `remove`, the ledger does not name them."""
-    # A list that was written for an older folder has paths that count from the source, not from the checkout.
-    named = [(one, path) for one in documents for path in {one.path, one.path_in_source or one.path}]
-    rows = [{"repo": one.repo, "path": path, "content_hash": one.content_hash} for one, path in named]
-    table = pa.Table.from_pylist(
-        rows, pa.schema(dict.fromkeys(("repo", "path", "content_hash"), pa.string()))
-    )
-    for kind, values in names_of(table):
-        values = values.to_pylist()
-        listed = {value for value in set(values) if value and _hashed(kind, value) in hashes}
-        for document in (one for (one, _), value in zip(named, values, strict=True) if value in listed):
-            document.dropped, document.location = OPTED_OUT, ""
-            document.repo = document.path = document.content_hash = document.guessed_encoding = None
-
-
-def _hashed(kind: str, value: str) -> str:
-    return hashlib.sha256(f"{kind} {value}".encode()).hexdigest()[:16]
+    """Drop them so that, as after `remove`, the ledger does not name them."""
+    owners = []
+    rows = []
+    for document in documents:
+        names = {(document.repo, document.path), *document.other_names}
+        if document.path_in_source:
+            names.add((document.repo, document.path_in_source))
+        for repo, path in names:
+            owners.append(document)
+            rows.append({"repo": repo, "path": path, "content_hash": document.content_hash})
+    for kind, column in names_of(pa.Table.from_pylist(rows, _NAMES)):
+        values = column.to_pylist()
+        listed = {value for value in set(values) if value and hash_of(kind, value) in hashes}
+        for document, value in zip(owners, values, strict=True):
+            if value in listed:
+                document.forget_origin()
+                document.dropped = OPTED_OUT

@@ -1,4 +1,4 @@
-"""Finds credentials by their shape. Only the secret's own characters are replaced, so the code still parses."""
+"""Finds credentials by their shape or name. Only the secret's own characters are replaced, so the code still parses."""
 
 import re
 
@@ -38,6 +38,21 @@ _STAND_IN = re.compile(
     rf"(?i)pass(?:word|wd)?|pwd?|secret|token|\*+|x+|\.+|%(?:\(\w+\))?s|\$[A-Z_]+|\d+[?#].*|{REDACTED}"
 )
 
+# A secret without a shape of its own is known by the name that it is given: `db_password = "…"`, `"apiKey": "…"`.
+_SECRET_NAME = (
+    r"(?i:pass(?:word|wd|phrase)|[_.-]p(?:ass|wd)|secret|token"
+    r"|(?:api|access|secret|private|auth|signing|encryption|license)[_-]?key)"
+)
+_ASSIGNED = r"""\\?["']?\]?(?:\??: ?\w{1,12})?[ \t]{0,40}(?::=|=>|=|:)[ \t]{0,40}"""
+_QUOTED = r"""[bru]?\\?["'`]([^\s"'`\\]{6,200})\\?["'`]"""
+_BARE = r"([A-Za-z0-9][\w+/=@!#-]{9,199})[ \t]*(?:\r?\n|$)"  # As in a shell script, or in YAML.
+_NAMED_FOR_RE2 = f"({_SECRET_NAME}){_ASSIGNED}(?:{_QUOTED}|{_BARE})"
+_NAMED = re.compile(_NAMED_FOR_RE2, re.ASCII)
+_PLACEHOLDER = re.compile(
+    r"(?i)your|example|dummy|fake|sample|placeholder|change.?me|test|invalid|xxx|redacted"
+    r"|\{.*\}|<.*>|^[$%]|%[s(]|://|^[./~^]|\.[a-z]{2,5}$"
+)
+
 # AWS's secret has no mark of its own, but it comes with an id that has.
 _AWS_ID = re.compile(_TOKENS[0])
 _AWS_SECRET = re.compile(
@@ -71,7 +86,8 @@ def redact_origins(documents: list[Document]) -> None:
 
 def redact(text: str) -> str:
     text = _AWS_SECRET.sub(REDACTED, text) if _AWS_ID.search(text) else text
-    return _TOKEN.sub(_without_token, _KEY.sub(_without_key, text))
+    text = _TOKEN.sub(_without_token, _KEY.sub(_without_key, text))
+    return _NAMED.sub(_without_named_secret, text)
 
 
 def _redacted(document: Document) -> str | Conversation:
@@ -80,14 +96,18 @@ def _redacted(document: Document) -> str | Conversation:
         return redact(document.text)
     secrets = {found[found.lastindex or 0] for found in _TOKEN.finditer(document.text)}
     secrets.update(_AWS_SECRET.findall(document.text) if _AWS_ID.search(document.text) else ())
-    return document.conversation.edited(
-        lambda text: REDACTED if len(text) > 30 and text in secrets else redact(text)
+    secrets = {secret for secret in secrets if len(secret) > 30}
+    secrets.update(
+        found[found.lastindex or 0] for found in _NAMED.finditer(document.text) if _looks_real(found)
     )
+    return document.conversation.edited(lambda text: REDACTED if text in secrets else redact(text))
 
 
 def _suspects(documents: list[Document], texts: list[str]) -> list[Document]:
     """One pass of RE2 over all of them spares nearly every document Python's slower `re`."""
-    found = pc.match_substring_regex(pa.array(texts, pa.large_string()), f"{_FOR_RE2}|{_KEY_OPENS}")
+    found = pc.match_substring_regex(
+        pa.array(texts, pa.large_string()), f"{_FOR_RE2}|{_KEY_OPENS}|{_NAMED_FOR_RE2}"
+    )
     return [documents[index] for index in pc.indices_nonzero(found).to_pylist()]
 
 
@@ -96,6 +116,30 @@ def _without_token(found: re.Match[str]) -> str:
     return (
         found[0] if _STAND_IN.fullmatch(found[0][start:end]) else found[0][:start] + REDACTED + found[0][end:]
     )
+
+
+def _without_named_secret(found: re.Match[str]) -> str:
+    return _without_token(found) if _looks_real(found) else found[0]
+
+
+def _looks_real(found: re.Match[str]) -> bool:
+    """Tell a secret from what else stands under such a name: a placeholder, a label, or another setting's name."""
+    name, quoted, bare = found.groups()
+    value = quoted or bare
+    if _PLACEHOLDER.search(value) or not value.isascii():
+        return False
+    digits = sum(map(str.isdigit, value))
+    letters = sum(map(str.isalpha, value))
+    is_password = name.lower().lstrip("_.-").startswith("p")
+    if is_password and quoted:
+        words = re.findall("[a-z]+", value.lower())
+        is_phrase = len(words) >= 3 and not re.search(r"(?i)pass|pwd|secret|\.", value)
+        has_sign = bool(re.search("[!@#$%^&*]", value))
+        return bool(letters) and (bool(digits) or has_sign or is_phrase)
+    # A key is random, so its letters and digits take turns, where a name has at most a number or two.
+    turns = len(re.findall(r"[0-9][A-Za-z]|[A-Za-z][0-9]|[a-z][A-Z](?=[A-Z]|[a-z][A-Z])", value))
+    shortest = 16 if name.lower() == "token" else 10
+    return len(value) >= shortest and turns >= 3
 
 
 def _without_key(found: re.Match[str]) -> str:

@@ -57,11 +57,13 @@ def curate(
     if settings.clean_responses:
         kept = passing(lambda document, _: clean_answers(document))
     kept = passing(lambda document, _: _assign_draws(document, splitting, held_out, known))
-    if settings.dedup == "near":
+    if settings.dedup == "near" or known:
         minhash.sign(kept)
-        if known:
-            known.drop_near_copies(kept)
-            kept = _staying(kept)
+    if known and settings.dedup == "near":
+        known.drop_near_copies(kept)
+        kept = _staying(kept)
+    elif known:
+        known.place_near_copies(kept)
     return passing(rewrite)
 
 
@@ -142,7 +144,7 @@ def _assign_draws(document: Document, settings: Splitting, held_out: bool, known
         digest, document.plain_text = hashlib.sha256(document.text.encode()).digest(), document.text
     document.key = int.from_bytes(digest[:8])
     name = None if held_out else _name(document, settings)
-    side = known.side(document, name) if known else None
+    side = known.must_be_held_out(document, name) if known else None
     if held_out and known and known.was_trained(document):
         return "trained_before"
     if held_out or side is not None:

@@ -1,11 +1,12 @@
-"""What the folders of --previous hold: each text, and each file's side of the split.
+"""What the folders of --previous hold: each text, and the split of each file.
 
-Texts and names are 63-bit hashes in sorted arrays. The last bit is set for validation, so where a name was on both
-sides, a search finds training first.
+Texts and names are 62-bit hashes in a sorted array, each with its standing in the last two bits. A search finds the
+lowest standing, so the split in which a file was really stored wins over the split of its copies.
 """
 
 import posixpath
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 import xxhash
@@ -13,58 +14,76 @@ import xxhash
 from codetune.arrays import Array
 from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearSet, are_near
-from codetune.preprocess.document import Document
+from codetune.preprocess.document import ALWAYS, NEVER, Document
 
-KNOWN, NEAR_KNOWN = "known", "near_known"
+KNOWN = "known"
+NEAR_KNOWN = "near_known"
 HELD_OUT = (
-    "held_out_before"  # Among the changes of such a document, so that the next folder knows its side too.
+    "held_out_before"  # Among the changes of such a document, so that the next folder knows its split too.
 )
+
+_STANDING_BITS = 0b11
+
+
+class Standing(IntEnum):
+    TRAINED = 0
+    HELD_OUT = 1
+    COPY_OF_HELD_OUT = 2
+    COPY_OF_TRAINED = 3
+
+    @property
+    def is_held_out(self) -> bool:
+        return self in (Standing.HELD_OUT, Standing.COPY_OF_HELD_OUT)
 
 
 def text_key(content_hash: str) -> int:
-    return int(content_hash[:16], 16) & ~1
+    return int(content_hash[:16], 16) & ~_STANDING_BITS
 
 
 def name_key(name: str) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode()) & ~1
+    return xxhash.xxh3_64_intdigest(name.encode()) & ~_STANDING_BITS
 
 
 def group_name(kind: str, repo: str | None, path: str | None) -> str:
-    """What --hold-out-by hashes."""
+    """Return what --hold-out-by hashes."""
     path = {"file": path, "folder": posixpath.dirname(path or ""), "repo": ""}[kind]
     return f"{repo or ''}\n{path}"
 
 
 def file_keys(repo: str | None, path: str | None, place: str | None) -> list[int]:
-    """`place` is a source file's SOURCE/LOCATION. It stays when its checkout has another name, and folders of
-    format 1 may count their paths from the source.
-    """
+    """`place` is a source file's SOURCE/LOCATION, which stays the same when its checkout is renamed."""
     names = [path and group_name("file", repo, path), place]
     return [name_key(name) for name in names if name]
 
 
-def side_of(keys: Array, key: int) -> bool | None:
-    """Whether it is validation. None if it is not there."""
-    place = int(keys.searchsorted(np.uint64(key)))
-    found = int(keys[place]) ^ key if place < len(keys) else 2
-    return bool(found) if found < 2 else None
+def standing_of(keys: Array, key: int) -> Standing | None:
+    position = int(keys.searchsorted(np.uint64(key)))
+    if position == len(keys) or int(keys[position]) & ~_STANDING_BITS != key:
+        return None
+    return Standing(int(keys[position]) & _STANDING_BITS)
 
 
 @dataclass(frozen=True)
 class Known:
     keys: Array
-    near: NearSet  # Of the stored documents. This and the rest are empty without --dedup near.
-    sides: Array  # Of each of those.
-    names: Array  # Their file keys, sorted, and whose each is.
+    near: NearSet  # Of the held-out documents, and after them perhaps of the trained ones.
+    is_held_out: Array  # For each of those.
+    names: Array  # With --dedup near: their file keys, sorted, and whose each is.
     owners: Array
 
+    def holds(self, content_hash: str) -> bool:
+        return standing_of(self.keys, text_key(content_hash)) is not None
+
     def drop_if_stored(self, document: Document) -> str | None:
-        side = side_of(self.keys, text_key(str(document.content_hash)))
-        return None if side is None else _dropped(document, KNOWN, side)
+        standing = standing_of(self.keys, text_key(str(document.content_hash)))
+        if standing is None:
+            return None
+        self._mark(document, standing.is_held_out)
+        return KNOWN
 
     def drop_near_copies(self, documents: list[Document]) -> None:
         """A file that is like its own earlier version stays."""
-        signatures = np.frombuffer(b"".join(one.signature or b"" for one in documents), SIGNATURE)
+        signatures = _signatures_of(documents)
         for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
             if other == NONE:
                 continue
@@ -72,32 +91,50 @@ class Known:
             spans = map(slice, self.names.searchsorted(keys), self.names.searchsorted(keys, "right"))
             versions = (self.near.sketches[self.owners[span]] for span in spans)
             if not any(are_near(signature["sketch"], sketches).any() for sketches in versions):
-                document.dropped = _dropped(document, NEAR_KNOWN, bool(self.sides[other]))
+                document.dropped = NEAR_KNOWN
+                self._mark(document, bool(self.is_held_out[other]))
+
+    def place_near_copies(self, documents: list[Document]) -> None:
+        """Put a document that no name identifies in the split of the earlier one that it was edited from."""
+        for document, other in zip(documents, self.near.find(_signatures_of(documents)), strict=True):
+            if other == NONE or self._standing(document) is not None:
+                continue
+            if self.is_held_out[other]:
+                document.validation_draw = ALWAYS
+            elif document.validation_draw != ALWAYS:
+                document.validation_draw = NEVER
 
     def was_trained(self, document: Document) -> bool:
-        return any(side_of(self.keys, key) is False for key in _keys_of(document))
+        standing = self._standing(document)
+        return standing is not None and not standing.is_held_out
 
-    def side(self, document: Document, group: str | None) -> bool | None:
-        """Whether it must be validation. None if chance may decide."""
-        if self.was_trained(document):
-            return False
-        for key in [*_keys_of(document), *([name_key(group)] if group else [])]:
-            if (side := side_of(self.keys, key)) is not None:
-                return side
+    def must_be_held_out(self, document: Document, group: str | None) -> bool | None:
+        """Return None if chance may decide."""
+        standing = self._standing(document)
+        if standing is None and group:
+            standing = standing_of(self.keys, name_key(group))
+        if standing is not None:
+            return standing.is_held_out
         # Ledgers hash a text with its secrets, so a trained copy that had another cannot be told.
         return False if "secret_redacted" in document.changes and not group else None
+
+    def _standing(self, document: Document) -> Standing | None:
+        standings = [standing_of(self.keys, key) for key in _keys_of(document)]
+        return min((standing for standing in standings if standing is not None), default=None)
+
+    def _mark(self, document: Document, is_copy_of_held_out: bool) -> None:
+        """Note a dropped document's split for the next folder. Its file's own split wins over its copy's."""
+        standing = self._standing(document)
+        if is_copy_of_held_out if standing is None else standing.is_held_out:
+            document.changes.append(HELD_OUT)
+
+
+def _signatures_of(documents: list[Document]) -> Array:
+    return np.frombuffer(b"".join(document.signature or b"" for document in documents), SIGNATURE)
 
 
 def _keys_of(document: Document) -> list[int]:
     if not document.path_in_source:
         return file_keys(document.repo, document.path, None)
-    own = file_keys(document.repo, document.path, f"{document.source}/{document.location}")
-    return [
-        *own,
-        name_key(str(document.path)),
-    ]  # An earlier source may have been the first folder of this path.
-
-
-def _dropped(document: Document, reason: str, is_held_out: bool) -> str:
-    document.changes += [HELD_OUT] * is_held_out
-    return reason
+    keys = file_keys(document.repo, document.path, f"{document.source}/{document.location}")
+    return [*keys, name_key(str(document.path))]  # An earlier source may have been this path's first folder.

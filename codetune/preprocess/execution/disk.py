@@ -1,12 +1,15 @@
 """Guesses the size of the job from the start of each source, to refuse one that cannot fit on the disk."""
 
+import hashlib
 import logging
 import shutil
 from pathlib import Path
 
 from codetune.errors import CodetuneError
+from codetune.preprocess.dedup.known import Known
 from codetune.preprocess.recipe import Packing, Recipe
 from codetune.preprocess.sources.unit import Source
+from codetune.shards.manifest import MANIFEST, WORK
 from codetune.shards.rows import token_type
 from codetune.units import size_text
 
@@ -17,10 +20,12 @@ _BYTES_PER_RECORD = 400  # In the scratch files and the ledger together.
 _BYTES_PER_ENTRY = 30  # Of the tokenizer, which is also among the scratch files.
 
 
-def disk_needed(sources: list[Source], recipe: Recipe, vocab_size: int, workers: int) -> int:
+def disk_needed(
+    sources: list[Source], recipe: Recipe, vocab_size: int, workers: int, new_share: float = 1.0
+) -> int:
     settings = recipe.splitting
     documents = sum(source.documents for source in sources)
-    tokens = sum(source.characters for source in sources) / _CHARACTERS_PER_TOKEN
+    tokens = sum(source.characters for source in sources) / _CHARACTERS_PER_TOKEN * new_share
     if not settings.validation_size:
         tokens *= min(settings.sample + settings.held_out_share, 1)
     share = min(
@@ -38,12 +43,28 @@ def disk_for(documents: float, tokens: float, settings: Packing, vocab_size: int
     return int(stored + 2 * vocab_size * _BYTES_PER_ENTRY)
 
 
+def unknown_share(sources: list[Source], known: Known, limit: int | None) -> float:
+    """Estimate the share of the sources' text that the previous folders lack, from a few units of each."""
+    unknown = 0.0
+    for source in sources:
+        texts = [document.text for unit in source.spread_units(limit) for document in unit.documents()]
+        new = [text for text in texts if not known.holds(hashlib.sha256(text.encode()).hexdigest())]
+        unknown += source.characters * sum(map(len, new)) / max(sum(map(len, texts)), 1)
+    return unknown / max(sum(source.characters for source in sources), 1)
+
+
+def room_in(out: Path) -> int:
+    """Return the free bytes, with those of unfinished work. A finished folder stays until it is replaced."""
+    reusable = out / WORK if (out / MANIFEST).exists() else out
+    written = sum(path.stat().st_size for path in reusable.rglob("*") if path.is_file())
+    return shutil.disk_usage(out).free + written
+
+
 def check_disk(needed: int, out: Path) -> None:
-    written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     free = shutil.disk_usage(out).free
-    if needed - written > free:
+    if needed > room_in(out):
         raise CodetuneError(
             f"This needs about {size_text(needed)} in {out}, which has {size_text(free)} free. "
             "Take a part with --max-tokens (500M needs about 1 GB), or choose another --out."
         )
-    log.info("This needs about %s of disk; %s is free.", size_text(needed), size_text(free))
+    log.info("This needs up to about %s of disk; %s is free.", size_text(needed), size_text(free))

@@ -70,13 +70,13 @@ def start_or_resume(work: Path, identity: Identity, overwrite: bool) -> Scratch:
             before = json.loads(note.read_bytes())
     if not (work / _folder_name(before)).is_dir():  # Then the note is damaged.
         before = None
-    if before == wanted and not (out / MANIFEST).exists():
+    if before == wanted:
         log.info("Carrying on with the unfinished work in %s.", out)
         scratch.discard_damaged()
         return scratch
     if before and before.get("codetune version") == wanted["codetune version"] and not overwrite:
         _refuse_change(out, "holds unfinished work with", before, wanted)
-    destination.clear(out)  # Also another version's work, whose scratch files may differ.
+    destination.discard_work(out)  # Also another version's work, whose scratch files may differ.
     write_text(note, json.dumps(wanted))
     return scratch
 

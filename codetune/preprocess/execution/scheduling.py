@@ -16,6 +16,7 @@ from codetune.encode.text import FastTokenizerDiffersError
 from codetune.errors import CodetuneError, NothingNewError
 from codetune.network import redact_url
 from codetune.preprocess.advice import FILTER_REASONS, Signs, warn_of_unread
+from codetune.preprocess.ambiguity import AmbiguousCorpusError, count_doubts, refuse_ambiguous
 from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
 from codetune.preprocess.execution.scratch import WorkerContext
@@ -32,6 +33,9 @@ _CURES = {
     "validation": "Hold out fewer, with --validation-size, --validation-fraction or --hold-out-by file",
     **dict.fromkeys(FILTER_REASONS, "If these are prose or data that you want, pass --filters none"),
     "too_large": "Raise --max-document-bytes, or if one line holds a whole table, save a record on each line",
+    "undecodable": "The files are not Unicode, so name their --encoding",
+    "lfs_pointer": "Fetch the files with `git lfs pull`",
+    "data_file": "To train on data or translations, name them with --include or --language",
     "not_sampled": "Raise --sample",
     "too_long": "Raise --seq-length to {length}, or pass --too-long truncate",
     "prompt_too_long": "Raise --seq-length to {length}",
@@ -50,6 +54,9 @@ def map_and_plan(
     if not distrusted.exists():
         try:
             return _in_order(context, sources, workers, on_progress)
+        except AmbiguousCorpusError:  # The cure may change the settings, which unfinished work would refuse.
+            destination.discard_work(context.out)
+            raise
         except FastTokenizerDiffersError:
             log.warning("The fast tokenizer disagreed with `tokenizers`. Starting again with the slower one.")
             shutil.rmtree(context.scratch.records(0).parent, ignore_errors=True)
@@ -62,6 +69,7 @@ def _in_order(
 ) -> CorpusPlan:
     settings = context.recipe.splitting
     planner = Planner(context.recipe, context.is_update)
+    doubts: Counter[str] = Counter()
     total, done, units_done = sum(source.size for source in sources), 0, 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
@@ -86,7 +94,10 @@ def _in_order(
     with closing(workers.in_order(tasks(), units_left)) as results:
         for (number, unit), _ in results:
             importlib.import_module("pandas")  # pyarrow is about to, and would swallow a Ctrl-C meanwhile.
-            planner.add(context.scratch.read_records(number), unit.held_out)
+            records = context.scratch.read_records(number)
+            planner.add(records, unit.held_out)
+            doubts.update(count_doubts(records))
+            refuse_ambiguous(doubts, context.consents)
             done, units_done = done + unit.size, units_done + 1
             expected = done if planner.is_full or not share_done() else int(done / share_done())
             on_progress(Progress("Tokenizing", done, expected, "bytes", f"{planner.read:,} documents"))
@@ -106,7 +117,7 @@ def _in_order(
             "document" if settings.hold_out_by == "text" else settings.hold_out_by,
         )
     if settings.validation_dataset and not (plan.fates == VALIDATION).any():
-        destination.clear(context.out)
+        destination.discard_work(context.out)
         raise CodetuneError(
             f"Every document of {redact_url(settings.validation_dataset)} was dropped. Check --validation-dataset."
         )
@@ -129,7 +140,7 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
         reasons.update(records["dropped"].drop_null().to_pylist())
         signs.count(records, np.zeros(len(records), bool))
         first = first or "".join(records["location"][:1].to_pylist())
-    destination.clear(context.out)
+    destination.discard_work(context.out)
     if not reasons:
         cause = (
             "The first document alone exceeds --max-tokens"

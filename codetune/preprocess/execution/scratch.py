@@ -9,6 +9,7 @@ import xxhash
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.files import written_whole
+from codetune.preprocess.ambiguity import Consents
 from codetune.preprocess.recipe import Recipe
 from codetune.shards.ledger import LEDGER
 
@@ -18,7 +19,6 @@ _CHECKSUM_BYTES = 8
 RECORDS = pa.schema(
     [
         *(field for field in LEDGER if field.name not in ("id", "duplicate_of", "split", "pieces")),
-        ("guessed_encoding", pa.string()),
         ("key", pa.uint64()),  # The first bytes of the curated text's SHA-256: equal for copies.
         ("signature", pa.binary()),  # MinHash's, with --dedup near.
         ("validation_draw", pa.float64()),  # Held out if it is low; see ALWAYS and NEVER.
@@ -98,6 +98,7 @@ class WorkerContext:
     fast: bool
     is_update: bool  # With --previous.
     without: Path | None  # The list of opt-outs, for messages.
+    consents: Consents
 
 
 def write_array(path: Path, values: Array) -> None:

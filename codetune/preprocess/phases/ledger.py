@@ -3,7 +3,7 @@
 import bisect
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,6 @@ from codetune.preprocess.execution.scratch import WorkerContext, read_checked
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.pack import PLACEMENT
 from codetune.preprocess.phases.plan import FATES, VALIDATION, CorpusPlan, Window
-from codetune.preprocess.sources.decoding import warn_of_guess
 from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.manifest import Savings
 from codetune.shards.tally import Tally
@@ -30,7 +29,12 @@ _DOCUMENTS_IN_A_FILE = 20_000
 _UNREADABLE = (
     *("bad_record", "no_text", "undecodable", "too_large", "untokenizable", "spy_mismatch", "spy_unchecked"),
     *("bad_conversation", "no_prompt", "no_answer", "rejected_by_template", "media", "undesirable"),
+    "lfs_pointer",
 )
+_CURES = {
+    "undecodable": "They are not Unicode, so name their --encoding",
+    "lfs_pointer": "They are Git LFS pointers, whose files `git lfs pull` fetches",
+}
 
 
 @dataclass(frozen=True)
@@ -49,36 +53,28 @@ class LedgerTotals:
     signs: advice.Signs
     savings: Counter[str]
     first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
-    first_guessed: dict[str, str]  # The same for each code page that was guessed.
 
 
 def write_parts(
     context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers
 ) -> tuple[list[str], Tally, Savings | None]:
     files, tally, savings, unreadable = [], Tally(), Counter[str](), dict[str, str]()
-    guessed, signs = dict[str, str](), advice.Signs()
+    signs = advice.Signs()
     tasks = ((part.number, partial(write_part, context, part)) for part in ledger_parts(plan, windows))
     for number, account in workers.in_order(tasks):
         files.append(ledger_path(number))
         tally.add(account.tally)
         signs.add(account.signs)
         savings.update(account.savings)
-        unreadable, guessed = account.first_unreadable | unreadable, account.first_guessed | guessed
+        unreadable = account.first_unreadable | unreadable
     for reason, place in unreadable.items():
-        log.warning(
-            "Dropped as %s: %d, first at %s. The ledger lists them all.", reason, tally.dropped[reason], place
-        )
-    for encoding, place in guessed.items():
-        warn_of_guess(place, encoding)
+        cure = _CURES.get(reason, "`codetune inspect --files` lists them all")
+        log.warning("Dropped as %s: %d, first at %s. %s.", reason, tally.dropped[reason], place, cure)
     if count := tally.changed["altered_by_template"]:
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
         )
-    if count := tally.changed["tools_not_listed"]:
-        log.warning(
-            "The template has no place for a list of tools, so %d conversations go without theirs.", count
-        )
-    advice.warn(signs, context.recipe, context.is_update, context.without)
+    advice.warn(signs, context.recipe, context.without)
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 
@@ -118,15 +114,12 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     measured = is_kept & (plain > 0)
     savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
 
-    def firsts(column: str, values: Iterable[str]) -> dict[str, str]:
-        return {
-            value: ledger["location"][pc.index(ledger[column], value).as_py()].as_py() for value in values
-        }
-
-    guessed = firsts("guessed_encoding", ledger["guessed_encoding"].drop_null().unique().to_pylist())
-    return LedgerTotals(
-        tally, signs, savings, firsts("dropped", filter(tally.dropped.get, _UNREADABLE)), guessed
-    )
+    first_unreadable = {
+        reason: ledger["location"][pc.index(ledger["dropped"], reason).as_py()].as_py()
+        for reason in _UNREADABLE
+        if tally.dropped[reason]
+    }
+    return LedgerTotals(tally, signs, savings, first_unreadable)
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:

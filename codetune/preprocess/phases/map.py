@@ -123,6 +123,8 @@ class Mapper:
 
     def _spells_control(self, document: Document) -> bool:
         """Text that was formatted for a model has markers at its ends, and code that mentions one seldom does."""
+        if document.path_in_source and document.is_code:
+            return False
         text = document.plain_text
         return bool(self._control.search(f"{text[:200]} {text[-200:]}"))
 

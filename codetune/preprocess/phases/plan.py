@@ -18,8 +18,8 @@ from codetune.preprocess.phases.validation import held_out_files
 from codetune.preprocess.recipe import Recipe
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
-FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled")
-TRAIN, VALIDATION, MAPPED_OUT, DUPLICATE, NEAR_DUPLICATE, NOT_SAMPLED = range(len(FATES))
+FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled", "copy_of_held_out")
+TRAIN, VALIDATION, MAPPED_OUT, DUPLICATE, NEAR_DUPLICATE, NOT_SAMPLED, COPY_OF_HELD_OUT = range(len(FATES))
 
 _ALWAYS_VALIDATE_FROM = 20
 _SMALLEST_BLOCK = 20_000
@@ -79,13 +79,24 @@ def _spans(tokens: Array, repos: Array | None, shard_size: int) -> Iterator[slic
         start = end
 
 
-def _pass_on_sides(draws: Array, duplicate_of: Array) -> None:
-    """The copy that stays takes the side of a dropped one whose side is fixed. Training wins."""
-    if not len(copies := np.flatnonzero(duplicate_of != NONE)):
-        return
-    held_out, trained = (duplicate_of[copies[draws[copies] == side]] for side in (ALWAYS, NEVER))
-    draws[held_out[draws[held_out] != NEVER]] = ALWAYS
-    draws[trained] = NEVER
+def _share_splits(draws: Array, originals: Array) -> Array:
+    """Give copies one draw, and return the documents that cannot have it.
+
+    An earlier folder may have fixed the split of some. Validation then wins, so a file that was trained on and is now
+    a copy of a held-out one can be in neither split.
+    """
+    copies = np.flatnonzero(originals != NONE)
+    firsts = originals[copies]
+    is_free = (draws != ALWAYS) & (draws != NEVER)
+    with_held_out_copy = firsts[draws[copies] == ALWAYS]
+    with_trained_copy = firsts[draws[copies] == NEVER]
+    draws[with_trained_copy[is_free[with_trained_copy]]] = NEVER
+    draws[with_held_out_copy[is_free[with_held_out_copy]]] = ALWAYS
+    draws[copies[is_free[copies]]] = draws[firsts[is_free[copies]]]
+
+    held_out_groups = np.union1d(with_held_out_copy, firsts[draws[firsts] == ALWAYS])
+    members = np.union1d(held_out_groups, copies[np.isin(firsts, held_out_groups)])
+    return np.asarray(members[draws[members] == NEVER])
 
 
 class Planner:
@@ -96,7 +107,8 @@ class Planner:
         self._dedup = recipe.curation.dedup
         self._is_update = is_update
         self._exact, self._near = KeyIndex(1, np.uint64), NearIndex()
-        self._copies = KeyIndex(1, np.uint64)  # Only with --dedup none.
+        self._copies = KeyIndex(1, np.uint64)  # This and the next only with --dedup none.
+        self._kept_copies: list[tuple[Array, Array]] = []  # Their ids, and those of their first copies.
         self._unit_starts = [0]
         self._waiting: list[dict[str, Array]] = []
         self._waiting_tokens = self._train_tokens = self._settled = self._unsampled = 0
@@ -141,7 +153,13 @@ class Planner:
         copies = np.flatnonzero(fates == DUPLICATE)
         copies = copies[fates[duplicate_of[copies]] == NEAR_DUPLICATE]
         duplicate_of[copies] = duplicate_of[duplicate_of[copies]]  # So that each names a document that stays.
-        _pass_on_sides(draws, duplicate_of)
+        originals = duplicate_of
+        if self._kept_copies:
+            originals = duplicate_of.copy()
+            for ids, firsts in self._kept_copies:
+                originals[ids[ids < len(fates)]] = firsts[ids < len(fates)]
+        in_neither = _share_splits(draws, originals)
+        fates[in_neither[fates[in_neither] == TRAIN]] = COPY_OF_HELD_OUT
         kept = fates == TRAIN
         fates[kept & (sampled == 0)] = NOT_SAMPLED
         if self._settings.validation_files and not self._is_update:
@@ -182,9 +200,13 @@ class Planner:
         """Copies that all stay may have different names, so each takes the draw of the first, and with it its split."""
         originals = self._copies.admit(block["key"][rows, None], rows + self._settled)
         is_copy = originals != NONE
-        if is_copy.any():
-            draws = np.concatenate([*self._columns["validation_draw"], block["validation_draw"]])
-            block["validation_draw"][rows[is_copy]] = draws[originals[is_copy]]
+        if not is_copy.any():
+            return
+        self._kept_copies.append((rows[is_copy] + self._settled, originals[is_copy]))
+        # The budget needs the draws now. Those that an earlier folder fixed are settled at the end.
+        draws = np.concatenate([*self._columns["validation_draw"], block["validation_draw"]])
+        is_free = ~np.isin(block["validation_draw"][rows], (ALWAYS, NEVER))
+        block["validation_draw"][rows[is_copy & is_free]] = draws[originals[is_copy & is_free]]
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
         """How many of the block's documents come before the one that would exceed --max-tokens."""

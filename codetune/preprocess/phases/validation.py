@@ -6,6 +6,7 @@ from codetune.arrays import Array
 from codetune.preprocess.recipe import Splitting
 
 _LARGEST_SHARE = 0.1  # Of the tokens.
+_FEWEST_FILES = 5
 _FEWEST_TOKENS = 100  # A shorter file, such as an __init__.py that only imports, says little of a model.
 
 
@@ -29,6 +30,9 @@ def held_out_files(
     chosen = _first_that_fit(long_files, group_tokens, wanted, most_tokens)
     if not chosen:
         chosen = _first_that_fit(code_files, group_tokens, wanted, most_tokens)
+    if not chosen and np.count_nonzero(code_files) >= _FEWEST_FILES:
+        # Every file exceeds the share. The smallest goes all the same, or nothing could tell if tuning helped.
+        chosen = [int(np.where(code_files > 0, group_tokens, np.inf).argmin())]
     return np.asarray(is_kept & np.isin(draws, group_draws[chosen]))
 
 

@@ -19,6 +19,7 @@ from codetune.preprocess.dedup.known import (
     KNOWN,
     NEAR_KNOWN,
     Known,
+    Standing,
     file_keys,
     group_name,
     name_key,
@@ -26,7 +27,9 @@ from codetune.preprocess.dedup.known import (
 )
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearSet, shingles_of, signatures_of
 from codetune.preprocess.execution.workers import Workers
+from codetune.preprocess.previous.inheriting import Previous
 from codetune.preprocess.recipe import Recipe
+from codetune.preprocess.sources.unit import Source
 from codetune.progress import OnProgress, Progress
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
@@ -47,7 +50,7 @@ _COLUMNS = [
     "duplicate_of",
     "split",
 ]
-_COPIES = ("duplicate", "near_duplicate")
+_DUPLICATES = ("duplicate", "near_duplicate")
 _SIGNED_AT_ONCE, _SORTED_AT_ONCE = 500, 1 << 16
 
 
@@ -57,34 +60,47 @@ class _Signed(NamedTuple):
 
 
 def index_previous(
-    folders: Folders, recipe: Recipe, sources: list[str], workers: Workers, on_progress: OnProgress
+    previous: list[Previous], recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> Known:
-    """`sources` are the names of this run's."""
+    folders = [(folder.place, folder.manifest) for folder in previous]
+    training = [source for source in sources if source.description.split == "train"]
+    source_names = [source.description.name for source in training]
+    drops_near_copies = recipe.curation.dedup == "near"
+    # Without paths, only its likeness shows that a document is a trained one after an edit.
+    signs_all = drops_near_copies or not all(source.sample.has_paths for source in training)
+
     # These grow in place, where a list of arrays would be held twice.
-    keys, sides, names, owners = array.array("Q"), array.array("B"), array.array("Q"), array.array("I")
+    keys = array.array("Q")
+    is_held_out = array.array("B")
+    names = array.array("Q")
+    owners = array.array("I")
     for place, manifest in folders:
-        for row, is_held_out in _sided_rows(place, manifest, on_progress):
-            own = file_keys(row.repo, row.path, _place_of(row, sources))
-            if recipe.curation.dedup == "near" and row.split:
-                names.extend(own)
-                owners.extend([len(sides)] * len(own))
-                sides.append(is_held_out)
+        for row, standing in _rows_with_standing(place, manifest, on_progress):
+            row_keys = file_keys(row.repo, row.path, _place_of(row, source_names))
+            if drops_near_copies and row.split:
+                names.extend(row_keys)
+                owners.extend([len(is_held_out)] * len(row_keys))
+            if row.split == "validation" or (signs_all and row.split):
+                is_held_out.append(standing.is_held_out)
             if recipe.splitting.hold_out_by in ("folder", "repo"):
-                own.append(name_key(group_name(recipe.splitting.hold_out_by, row.repo, row.path)))
-            if (
-                row.dropped not in _COPIES or row.duplicate_of is not None
-            ):  # Else `remove` took the stored copy.
-                own.append(text_key(row.content_hash))
-            keys.extend([key | is_held_out for key in own])
+                row_keys.append(name_key(group_name(recipe.splitting.hold_out_by, row.repo, row.path)))
+            has_lost_its_copy = row.dropped in _DUPLICATES and row.duplicate_of is None  # To `remove`.
+            if not has_lost_its_copy:
+                row_keys.append(text_key(row.content_hash))
+            keys.extend([key | standing for key in row_keys])
         del keys[_sort_distinct(np.frombuffer(keys, np.uint64)) :]
-    signed = _sign(folders if recipe.curation.dedup == "near" else [], False, workers, on_progress)
-    order = np.argsort(np.asarray(names), kind="stable")
+
+    signed = _sign(folders, workers, on_progress, only_held_out=not signs_all, with_runs=False)
+    # A search finds the first near copy, and one that is held out must win.
+    held_out_first = np.argsort(np.asarray(is_held_out) == 0, kind="stable")
+    new_numbers = np.argsort(held_out_first).astype(np.uint32)
+    by_name = np.argsort(np.asarray(names), kind="stable")
     return Known(
         np.frombuffer(keys, np.uint64),
-        NearSet.of(signed.signatures),
-        np.asarray(sides),
-        np.asarray(names)[order],
-        np.asarray(owners)[order],
+        NearSet.of(signed.signatures[held_out_first]),
+        np.asarray(is_held_out)[held_out_first],
+        np.asarray(names)[by_name],
+        new_numbers[np.asarray(owners)[by_name]],
     )
 
 
@@ -99,18 +115,19 @@ def _sort_distinct(keys: Array) -> int:
     return size
 
 
-def index_held_out(names: list[str], workers: Workers, on_progress: OnProgress) -> tuple[HeldOut, list[str]]:
-    """Also returns the folders' fingerprints."""
+def index_held_out(names: list[str], workers: Workers, on_progress: OnProgress) -> HeldOut:
     folders = [
         (one.place, one.manifest) for one in (StoredDocuments(name, "--decontaminate") for name in names)
     ]
     rows = (
-        row for folder in folders for row, _ in _sided_rows(*folder, on_progress) if row.split == "validation"
+        row
+        for folder in folders
+        for row, _ in _rows_with_standing(*folder, on_progress)
+        if row.split == "validation"
     )
     keys = np.sort(np.array([text_key(row.content_hash) for row in rows], np.uint64))
-    signed = _sign(folders, True, workers, on_progress)
-    held_out = HeldOut(keys, NearSet.of(signed.signatures), np.sort(signed.runs))
-    return held_out, sorted({manifest.fingerprint for _, manifest in folders})
+    signed = _sign(folders, workers, on_progress, only_held_out=True, with_runs=True)
+    return HeldOut(keys, NearSet.of(signed.signatures), np.sort(signed.runs))
 
 
 class _Row(NamedTuple):
@@ -124,17 +141,17 @@ class _Row(NamedTuple):
     split: str | None
 
 
-def _sided_rows(
+def _rows_with_standing(
     place: ShardFolder, manifest: Manifest, on_progress: OnProgress
-) -> Iterator[tuple[_Row, bool]]:
-    """The documents that are stored, here or under another name or earlier, each with whether it is validation."""
+) -> Iterator[tuple[_Row, Standing]]:
+    """Yield the documents that are stored: here, under another name, or in an earlier folder."""
     folder, held_out = local_files(place, manifest, manifest.ledger_files, on_progress), set[int]()
     for done, path in enumerate(manifest.ledger_files):
         on_progress(Progress(f"Reading {place.label}", done, len(manifest.ledger_files), "files"))
         check_file(folder, path, manifest.files[path])
         ledger = read_ledger(folder, path, _COLUMNS)
         ledger = ledger.filter(
-            pc.field("split").is_valid() | pc.field("dropped").isin([*_COPIES, KNOWN, NEAR_KNOWN])
+            pc.field("split").is_valid() | pc.field("dropped").isin([*_DUPLICATES, KNOWN, NEAR_KNOWN])
         )
         if not _is_sound(ledger):
             raise CodetuneError(
@@ -146,7 +163,12 @@ def _sided_rows(
         )
         earlier = set(marked.to_pylist())
         for number, row in enumerate(map(_Row, *(ledger[name].to_pylist() for name in _Row._fields))):
-            yield row, row.split == "validation" or row.duplicate_of in held_out or number in earlier
+            if row.split:
+                yield row, Standing.HELD_OUT if row.split == "validation" else Standing.TRAINED
+            elif row.duplicate_of in held_out or number in earlier:
+                yield row, Standing.COPY_OF_HELD_OUT
+            else:
+                yield row, Standing.COPY_OF_TRAINED
 
 
 def _is_sound(ledger: pa.Table) -> bool:
@@ -160,19 +182,23 @@ def _is_sound(ledger: pa.Table) -> bool:
 
 
 def _place_of(row: _Row, sources: list[str]) -> str | None:
-    """Of a source file. A lone source may have another name each time, such as its date."""
+    """Return a source file's `source/location`, under the current name of a lone source that was renamed."""
     if not row.path or not (row.path.endswith(row.location) or row.location.endswith(row.path)):
         return None
     is_renamed = len(sources) == 1 and row.source == row.repo
     return f"{sources[0] if is_renamed else row.source}/{row.location}"
 
 
-def _sign(folders: Folders, only_held_out: bool, workers: Workers, on_progress: OnProgress) -> _Signed:
+def _sign(
+    folders: Folders, workers: Workers, on_progress: OnProgress, *, only_held_out: bool, with_runs: bool
+) -> _Signed:
     """The stored documents, in the order of the ledgers."""
+    if only_held_out:
+        folders = [folder for folder in folders if folder[1].splits["validation"].documents]
     parts = [(place.name, path) for place, manifest in folders for path in manifest.ledger_files]
     signatures, runs = [np.empty(0, SIGNATURE)], [np.empty(0, RUN)]
     for done, signed in workers.in_order(
-        (n, partial(_sign_part, *part, only_held_out)) for n, part in enumerate(parts, 1)
+        (n, partial(_sign_part, *part, only_held_out, with_runs)) for n, part in enumerate(parts, 1)
     ):
         signatures += [one.signatures for one in signed]
         runs += [one.runs for one in signed]
@@ -180,7 +206,7 @@ def _sign(folders: Folders, only_held_out: bool, workers: Workers, on_progress: 
     return _Signed(np.concatenate(signatures), np.concatenate(runs))
 
 
-def _sign_part(name: str, path: str, only_held_out: bool) -> list[_Signed]:
+def _sign_part(name: str, path: str, only_held_out: bool, with_runs: bool) -> list[_Signed]:
     stored = StoredDocuments(name, None, [path])
     records = stored.records(
         pc.field("split") == "validation" if only_held_out else pc.field("split").is_valid()
@@ -189,5 +215,5 @@ def _sign_part(name: str, path: str, only_held_out: bool) -> list[_Signed]:
     while shingles := [
         shingles_of(stored.words(record)) for record in itertools.islice(records, _SIGNED_AT_ONCE)
     ]:
-        signed.append(_Signed(signatures_of(shingles), runs_of(shingles if only_held_out else [])))
+        signed.append(_Signed(signatures_of(shingles), runs_of(shingles if with_runs else [])))
     return signed

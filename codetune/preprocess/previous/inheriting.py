@@ -97,14 +97,15 @@ def _refuse_unlike(folder: Previous, newest: Previous) -> None:
 
 
 def _check_history(folder: Previous, folders: list[Previous], settings: PreprocessSettings) -> None:
-    if folder.manifest.settings.get("decontaminate") and not settings.decontaminate:
+    is_named = folder.manifest.decontaminated or settings.decontaminate
+    if folder.manifest.settings.get("decontaminate") and not is_named:
         raise UsageError(
-            f"{folder.place} was made with --decontaminate, and does not hold the benchmarks. Pass that option again."
+            f"{folder.place} was made with --decontaminate, and does not name the benchmarks. Pass that option again."
         )
-    if folder.manifest.parent and not settings.without:
-        log.warning(
-            f"{folder.place} was made by `codetune remove`. What it removed comes back if the source still has it, "
-            "unless --without lists it."
+    if folder.manifest.parent and not (folder.manifest.without or settings.without):
+        raise UsageError(
+            f"{folder.place} was made by `codetune remove`, and does not record what was removed. "
+            "List that in a file for --without, or it would come back."
         )
     passed = {name for one in folders for name in (one.manifest.fingerprint, one.manifest.parent)}
     if missing := [name for name in folder.manifest.previous if name not in passed]:

@@ -15,6 +15,7 @@ from codetune.arrays import Array, joined, offsets
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import written_whole
 from codetune.models.tokenizer import Tokenizer
+from codetune.preprocess.curation.opt_outs import within_limit
 from codetune.preprocess.phases.ledger import pieces_column
 from codetune.preprocess.phases.pack import PLACEMENT, Sequences, write_sequences
 from codetune.preprocess.phases.plan import Window
@@ -45,7 +46,7 @@ _INHERITED = (
     "sources",
     "savings",
     "previous",
-    "without",
+    "decontaminated",
     "choices",
 )
 
@@ -58,6 +59,7 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
         raise UsageError("--out is the folder itself, which a crash would then destroy. Name a new one.")
     require_whole(ShardFolder(str(folder)), on_progress, manifest)
     selection = select(folder, manifest, settings)
+    without = within_limit({*manifest.without, *selection.opt_outs})
     by_shard = _placements(folder, manifest)
     if all(
         np.isin(old["id"], selection.ids).all() for (split, _), old in by_shard.items() if split == "train"
@@ -77,18 +79,22 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
         if not (is_free or settings.overwrite):
             raise CodetuneError(f"{out} holds other shards. Pass --overwrite, or choose another --out.")
         note.touch()
-        destination.clear(out, but=note)
+        staged = work / "staged"
+        shutil.rmtree(staged, ignore_errors=True)
         try:
-            shards, moved = _write_shards(folder, manifest, by_shard, selection, out, on_progress)
-            tally = _write_ledger(folder, manifest, selection, moved, out)
+            shards, moved = _write_shards(folder, manifest, by_shard, selection, staged, on_progress)
+            tally = _write_ledger(folder, manifest, selection, moved, staged)
             for path in manifest.tokenizer_files:
-                _copy(folder, path, out / path)
+                _copy(folder, path, staged / path)
         except BaseException:
-            destination.clear(out)
+            destination.discard_work(out)
             raise
-        inherited = {field: getattr(manifest, field) for field in _INHERITED}
         files = [*manifest.ledger_files, *manifest.tokenizer_files]
-        new = finish_folder(out, shards, files, tally, parent=manifest.fingerprint, **inherited)
+        destination.install(out, staged, [*files, *(shard.path for shard in shards)])
+        inherited = {field: getattr(manifest, field) for field in _INHERITED}
+        new = finish_folder(
+            out, shards, files, tally, parent=manifest.fingerprint, without=without, **inherited
+        )
     return Removal(
         documents=len(selection.ids),
         stored=manifest.documents.kept - new.documents.kept,

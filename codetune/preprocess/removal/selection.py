@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
-from codetune.preprocess.curation.opt_outs import names_of, read_list, wanted_values
+from codetune.preprocess.curation.opt_outs import hash_of, hashed, names_of, read_list, wanted_values
 from codetune.preprocess.settings import RemoveSettings
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ["id", "repo", "path", "content_hash", "dropped", "duplicate_of"]
+_COLUMNS = ["id", "repo", "path", "also_in", "content_hash", "dropped", "duplicate_of"]
 
 
 @dataclass(frozen=True)
@@ -29,57 +29,81 @@ class Selection:
     ids: Array  # Of the ledger's rows that go.
     copies: dict[str, int]  # Stored copies by repository. They are among `ids` only with --with-copies.
     unmatched: list[str]
+    opt_outs: set[str]  # Hashes of the names that keep all this out of later folders.
 
 
 def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Selection:
     listed = read_list(settings.list) if settings.list else []
     wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
     known = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
-    named, matched, unnamed = [], set[str](), 0
+    patterns = [name for name in settings.path if re.search(r"[*?]|/$", name)]
+    opt_outs = hashed(wanted)
+    selected = []
+    matched: set[str] = set()
+    without_repo = 0
     for path in manifest.ledger_files:
         ledger = read_ledger(folder, path, _COLUMNS)
-        unnamed += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
-        hits = np.zeros(len(ledger), bool)
-        for kind, values in names_of(ledger):
+        without_repo += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
+        names = _under_every_name(ledger)
+        hits = np.zeros(len(names), bool)
+        for kind, values in names_of(names):
             found = pc.is_in(values, known[kind])
             matched.update(wanted[kind][value] for value in values.filter(found).unique().to_pylist())
             hits |= found.to_numpy()
-        named.append(ledger.filter(hits))
-    globs = [name for name in settings.path if name not in matched and re.search(r"[*?]|/$", name)]
-    if (
-        globs and matched
-    ):  # Such a command has always removed only its exact matches, and must not come to remove more.
-        log.warning(
-            "%s is no pattern beside names that match exactly. Remove it in a command of its own.", globs[0]
-        )
-    elif globs:
-        for path in manifest.ledger_files:
-            ledger = read_ledger(folder, path, _COLUMNS)
-            by_glob = {glob: _matching(ledger, glob) for glob in globs}
-            matched.update(glob for glob, hits in by_glob.items() if hits.any())
-            named.append(ledger.filter(np.any(list(by_glob.values()), axis=0)))
-    if unnamed and wanted["repo"]:
-        log.warning("%d stored documents name no repository, so they could not be checked.", unnamed)
-    unmatched = [
-        name for name in (*settings.repo, *settings.path, *settings.hash, *listed) if name not in matched
-    ]
+        for pattern in patterns:
+            found = _matching(names, pattern)
+            if found.any():
+                matched.add(pattern)
+            opt_outs |= _hashed_paths(names.filter(found))  # A pattern cannot be looked up by its hash.
+            hits |= found
+        selected.append(ledger.filter(pc.field("id").isin(names["id"].filter(hits).combine_chunks())))
+
+    if without_repo and wanted["repo"]:
+        log.warning("%d stored documents name no repository, so they could not be checked.", without_repo)
+    asked = (*settings.repo, *settings.path, *settings.hash, *listed)
+    unmatched = [name for name in asked if name not in matched]
     if not matched:
-        asked = unmatched[0] if len(unmatched) == 1 else f"any of the {len(unmatched):,} names"
+        which = unmatched[0] if len(unmatched) == 1 else f"any of the {len(unmatched):,} names"
         raise CodetuneError(
-            f"No document in {folder} matches {asked}. See the names in its documents/ ledger."
+            f"No document in {folder} matches {which}. See the names in its documents/ ledger."
         )
-    rows = pa.concat_tables(named)
-    copies = _stored_copies(folder, manifest, rows)
-    ids = pa.chunked_array(rows["id"].chunks + copies["id"].chunks * settings.with_copies, pa.int64())
-    by_repo = Counter(repo or "(no repository)" for repo in copies["repo"].to_pylist())
-    return Selection(ids.to_numpy(), dict(by_repo.most_common()), unmatched)
+
+    rows = pa.concat_tables(selected)
+    copies = _copies(folder, manifest, rows)
+    stored_copies = copies.filter(pc.field("dropped").is_null())
+    if settings.with_copies:
+        rows = pa.concat_tables([rows, copies])
+        opt_outs |= _hashed_paths(copies)
+        opt_outs |= {hash_of("hash", value) for value in rows["content_hash"].drop_null().to_pylist()}
+    by_repo = Counter(repo or "(no repository)" for repo in stored_copies["repo"].to_pylist())
+    return Selection(rows["id"].to_numpy(), dict(by_repo.most_common()), unmatched, opt_outs)
 
 
-def _stored_copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table:
-    """Those that dedup kept in the place of `rows`, and those that have the same content."""
+def _under_every_name(ledger: pa.Table) -> pa.Table:
+    """Return a row for each document, and one more for each other repository that has it."""
+    columns = ["id", "repo", "path", "content_hash"]
+    also_in = ledger["also_in"].combine_chunks()
+    owners = ledger.take(pc.list_parent_indices(also_in))
+    repos, paths = pc.list_flatten(also_in).flatten()
+    others = pa.table([owners["id"], repos, paths, owners["content_hash"]], columns)
+    return pa.concat_tables([ledger.select(columns), others])
+
+
+def _hashed_paths(rows: pa.Table) -> set[str]:
+    names = zip(rows["repo"].to_pylist(), rows["path"].to_pylist(), strict=True)
+    return {hash_of("path", f"{repo}/{path}" if repo else path) for repo, path in names if path}
+
+
+def _copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table:
+    """Return the other documents that have the content of `rows`, or that dedup found to be copies of them."""
     ids, firsts, hashes = (rows[name].drop_null().unique() for name in ("id", "duplicate_of", "content_hash"))
-    is_copy = pc.field("id").isin(firsts) | pc.field("content_hash").isin(hashes)
-    wanted = is_copy & pc.field("dropped").is_null() & ~pc.field("id").isin(ids)
+    originals = pa.concat_arrays([ids, firsts])
+    is_copy = (
+        pc.field("id").isin(firsts)
+        | pc.field("content_hash").isin(hashes)
+        | pc.field("duplicate_of").isin(originals)
+    )
+    wanted = is_copy & ~pc.field("id").isin(ids)
     return pa.concat_tables(
         read_ledger(folder, path, _COLUMNS).filter(wanted) for path in manifest.ledger_files
     )

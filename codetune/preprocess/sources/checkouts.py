@@ -20,19 +20,24 @@ def checkout_of(folder: Path) -> Path | None:
 
 
 def listed_by_git(folder: Path) -> list[str] | None:
-    """Return the paths under a folder that git tracks or would offer to. None if it ignores all of the folder.
+    """Return the paths under a folder that git tracks or would offer to.
 
-    A submodule or another nested checkout is one entry.
+    A submodule or another nested checkout is one entry. The result is None if git has no say in the folder, because it
+    ignores all of it or because the checkout's .git leads nowhere, as in a copied submodule.
     """
     listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    if listing.returncode:
-        complaint = os.fsdecode(listing.stderr).strip().partition("\n")[0]
-        raise CodetuneError(
-            f"git cannot list the files in {folder} ({complaint}). Mend the checkout, or copy its files out of it."
-        )
-    paths = [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
-    if not paths and _git(folder, "check-ignore", "--quiet", ".").returncode == 0:
+    if b"not a git repository" in listing.stderr:
         return None
+    if listing.returncode:
+        complaint = " ".join(os.fsdecode(listing.stderr).split())
+        raise CodetuneError(f"git cannot list the files in {folder}. It says: {complaint}")
+    is_root = (folder / ".git").exists()
+    if (
+        not is_root
+        and _git(folder.parent, "check-ignore", "--no-index", "--quiet", f"./{folder.name}").returncode == 0
+    ):
+        return None
+    paths = [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
     return paths
 
 
@@ -84,6 +89,7 @@ def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
         for name, value in os.environ.items()
         if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     }
+    environment["LC_ALL"] = "C"  # Its complaints are read.
     try:
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=False)
     except FileNotFoundError as error:

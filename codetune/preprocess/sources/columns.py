@@ -32,6 +32,11 @@ _DETAILS = {
     "licenses": "max_stars_repo_licenses licenses license licences licence detected_licenses",
     "language": "lang language programming_language",
 }
+# The Stack names up to three of the repositories that have a file.
+_OTHER_NAMES = {
+    "max_issues_repo_name": "max_issues_repo_path",
+    "max_forks_repo_name": "max_forks_repo_path",
+}
 _CHAT_DETAILS = {
     "system": "system system_prompt systeminstruction system_instruction instructions",
     "tools": "tools functions toolconfig",
@@ -87,6 +92,7 @@ class Columns:
         repo, path, licenses, language = map(values.get, _DETAILS)
         document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
         document.licenses = _licenses(licenses)
+        document.other_names = _other_names(values, document)
         if "text" not in values:
             try:
                 document.conversation = read_conversation(values)
@@ -108,6 +114,15 @@ class Columns:
         if len(document.text) > self.largest:  # At once, so that a unit never holds it.
             document.text, document.conversation, document.dropped = "", None, "too_large"
         return document
+
+
+def _other_names(values: Mapping[str, Any], document: Document) -> tuple[tuple[str, str | None], ...]:
+    names: list[tuple[str, str | None]] = []
+    for repo_role, path_role in _OTHER_NAMES.items():
+        repo, path = _text(values.get(repo_role)), _text(values.get(path_role))
+        if repo and (repo, path) not in [(document.repo, document.path), *names]:
+            names.append((repo, path))
+    return tuple(names)
 
 
 def _filled(pattern: str, record: Mapping[str, Any]) -> str:
@@ -144,6 +159,7 @@ def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) ->
         "messages" in roles or _key(roles.get("response", "")) == "completion"
     ):  # KTO's layouts. Elsewhere 0 is a class.
         details["kto"] = "kto_tag label"
+    details |= {name: name for names in _OTHER_NAMES.items() for name in names}
     if "messages" in roles:
         details |= {"rejected": _REJECTED, "response": f"{_CHOSEN} {_CONTENT['response']} completions"}
     taken = {*roles.values(), *_FIELD.findall(" ".join(roles.values()))}

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import io
+import json
 import posixpath
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ import pyarrow as pa
 
 from codetune.errors import CodetuneError, first_line
 from codetune.network import is_web_url
-from codetune.preprocess.sources.decoding import guess_encoding
+from codetune.preprocess.document import Document
 from codetune.preprocess.sources.fetching import RemoteFile, Version
 from codetune.preprocess.sources.unchanging import Stamp, UnchangingFile
 from codetune.units import size_text
@@ -36,6 +37,7 @@ COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # Code shrinks 5 to 10 times. Beyond the allowance, a file that grows more than this is refused.
 MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 256_000_000
 
+_LARGEST_LFS_POINTER = 200
 _BUFFER, _REMOTE_BUFFER = 1 << 19, 4 << 20
 
 
@@ -46,6 +48,9 @@ class DataFile:
     size: int
     encoding: str = "utf-8"
     version: Version | Stamp = ()  # As it was listed.
+    is_encoding_named: bool = (
+        False  # Then a record that is not in it is dropped, and does not refuse the file.
+    )
 
     @property
     def is_local(self) -> bool:
@@ -85,12 +90,32 @@ class DataFile:
                 yield text, stored
 
     def with_encoding(self, chosen: str | None) -> "DataFile":
+        self._refuse_lfs_pointer()
         if not self.is_text:
             return self
-        if chosen is None:
-            with self.text() as (text, _):
-                chosen = guess_encoding(text.read(_BUFFER * 2), is_whole=not text.peek(1))
-        return replace(self, encoding=codecs.lookup(chosen).name.removesuffix("-sig"))
+        if chosen:
+            return replace(
+                self, encoding=codecs.lookup(chosen).name.removesuffix("-sig"), is_encoding_named=True
+            )
+        with self.text() as (text, _):
+            return replace(self, encoding=json.detect_encoding(text.read(4)).removesuffix("-sig"))
+
+    def undecodable(self, location: str) -> Document:
+        """Return the dropped document for a record that is not in the file's encoding, or refuse the file."""
+        if not self.is_encoding_named:
+            raise CodetuneError(
+                f"{location} is not Unicode. Name the file's --encoding, such as cp1252 or gb18030. "
+                "If it is UTF-8 with a few damaged records, --encoding utf-8 drops those."
+            )
+        return Document(location, dropped="undecodable")
+
+    def _refuse_lfs_pointer(self) -> None:
+        if 0 < self.size <= _LARGEST_LFS_POINTER:
+            with self.errors_named(), self._from_the_start() as stream:
+                if is_lfs_pointer(stream.read(self.size)):
+                    raise CodetuneError(
+                        f"{self.name} is only a Git LFS pointer. Fetch it with `git lfs pull`."
+                    )
 
     def check_expansion(self, stored: int, expanded: int) -> None:
         if expanded > EXPANSION_ALLOWANCE + MAX_EXPANSION * stored:
@@ -145,6 +170,10 @@ def _downloaded(file: DataFile) -> Any:
         shutil.copyfileobj(stream, copy, _BUFFER)
     copy.flush()
     return copy
+
+
+def is_lfs_pointer(content: bytes) -> bool:
+    return content.startswith(b"version https://git-lfs.github.com/spec/")
 
 
 def format_of(name: str) -> str | None:

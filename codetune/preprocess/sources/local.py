@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +12,12 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.files import read_json, sha256_of
-from codetune.preprocess.languages import PROGRAMMING_LANGUAGES, known_languages, language_of_path
+from codetune.preprocess.languages import (
+    PROGRAMMING_LANGUAGES,
+    code_languages,
+    known_languages,
+    language_of_path,
+)
 from codetune.preprocess.sources.checkouts import origin_of
 from codetune.preprocess.sources.datafile import DataFile
 from codetune.preprocess.sources.formats import code_files, records
@@ -24,6 +30,8 @@ from codetune.preprocess.sources.unit import Source
 from codetune.preprocess.sources.walking import LocalFile, named_file, printable, walk, written_by_codetune
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
+
+log = logging.getLogger(__name__)
 
 _RECORDS = re.compile(rb'(?:\xef\xbb\xbf)?(?:\s*(?:\[\s*)?\{\s*"\w+":|\w+(?:\t\w+)+\r?\n)')
 
@@ -47,8 +55,10 @@ def open_local(
         raise CodetuneError(
             f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
         )
+    is_checkout = (path / ".git").exists() and not settings.data_dir
     data = [
-        DataFile(file.path, file.name, file.size, version=file.stamp) for file in _data_files(files, name)
+        DataFile(file.path, file.name, file.size, version=file.stamp)
+        for file in _data_files(files, name, is_checkout)
     ]
     has_splits, of_split = _is_saved_with_splits(path / (settings.data_dir or "")), None
     if not has_splits:
@@ -81,10 +91,11 @@ def open_local(
     )
 
 
-def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
+def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[LocalFile]:
     """The files of records, or none if this is a source tree, in which they are only counted."""
     data = [file for file in files if holds_records(file.name)]
-    code = [f for f in files if language_of_path(f.name) in PROGRAMMING_LANGUAGES or is_notebook(f.name)]
+    languages = code_languages() if is_checkout else PROGRAMMING_LANGUAGES
+    code = [f for f in files if language_of_path(f.name) in languages or is_notebook(f.name)]
     if not code:
         if not data:
             _refuse_misnamed_records(max(files, key=lambda file: file.size))
@@ -95,6 +106,9 @@ def _data_files(files: list[LocalFile], name: str) -> list[LocalFile]:
     )
     if sum(weights) > sum(file.size for file in code):
         largest = max(data, key=lambda file: file.size).name
+        if is_checkout:
+            log.info("%s is read as code. For its data, pass --include '*%s'.", name, Path(largest).suffix)
+            return []
         raise CodetuneError(
             f"{name} holds both data ({largest}) and source files ({code[0].name}). Choose with "
             f"--include '*{Path(largest).suffix}' or --include '*{Path(code[0].name).suffix}'."

@@ -15,7 +15,6 @@ from codetune.preprocess.document import Document
 from codetune.preprocess.languages import PYTHON, canonical, language_of_path
 from codetune.preprocess.sources.columns import WHOLE_RECORD
 from codetune.preprocess.sources.datafile import format_of
-from codetune.preprocess.sources.decoding import warn_of_guess
 from codetune.preprocess.sources.local import is_local, open_local
 from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unit import Sample, Source, Unit
@@ -69,9 +68,6 @@ def open_sources(
             size_text(source.size),
             source.sample.note,
         )
-        for encoding, file in {} if settings.encoding else {e: f for f, e in found.encodings.items()}.items():
-            if not encoding.startswith("utf"):
-                warn_of_guess(file, encoding)
     return [replace(source, kind=next(iter(kinds), "code")) for source in sources]
 
 
@@ -122,12 +118,13 @@ def _measured(source: Source, settings: SourceSettings) -> Source:
     if not (chunk and chunk.layout):
         return source
     documents, size = Unit(source.description.name, False, chunk).documents(), max(chunk.size, 1)
-    characters = sum(len(document.text) for document in documents)
+    lengths = sorted(len(document.text) for document in documents)
     paths = {(document.repo, document.path) for document in documents if document.path}
     sample = Sample(
         note=chunk.layout.note,
         documents_per_byte=len(documents) / size,
-        characters_per_byte=characters / size,
+        characters_per_byte=sum(lengths) / size,
+        long_document=lengths[len(lengths) * 95 // 100] if lengths else 0,
         python_share=_python_share(documents, settings),
         has_paths=2 * len(paths) > len(documents),
     )

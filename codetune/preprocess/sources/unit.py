@@ -1,5 +1,6 @@
 """A source as a sequence of units of work. Their bounds depend on the source alone, not on the workers."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,8 @@ from codetune.units import size_text
 UNIT_BYTES = 4 << 20  # Of text. Small enough to share work evenly and to lose little to a fault.
 UNIT_DOCUMENTS = 8192
 MAX_UNIT_BYTES = 400_000_000  # Parquet stores a repeated value once, so its sizes are no guarantee.
+_SAMPLED_UNITS = 3  # From each source, at least; at most twice as many.
+_SECONDS_TO_LOOK = 3
 
 
 class Layout(NamedTuple):
@@ -60,6 +63,7 @@ class Sample:
     documents_per_byte: float = 0.0
     characters_per_byte: float = 0.0
     python_share: float = 0.0  # Of the characters.
+    long_document: int = 0  # The characters that 95% of the documents stay within.
     has_paths: bool = False  # Whether most documents have a path that no other has.
 
 
@@ -95,6 +99,23 @@ class Source:
                     "Make a folder of each, and mix them with `codetune train --shards A --shards B`."
                 )
             yield Unit(self.description.name, self.description.split == "validation", chunk)
+
+    def spread_units(self, limit: int | None) -> list[Unit]:
+        """Return a few units at even steps through as much of the source as can be listed in a moment."""
+        units: list[Unit] = []
+        step = 1
+        read = 0.0
+        deadline = time.monotonic() + _SECONDS_TO_LOOK
+        for number, unit in enumerate(self.units()):
+            if number % step == 0:
+                units.append(unit)
+            if len(units) > 2 * _SAMPLED_UNITS:
+                units = units[::2]
+                step *= 2
+            read += unit.size * self.sample.documents_per_byte
+            if time.monotonic() > deadline or (limit and read >= limit):
+                break
+        return units
 
 
 def preloaded_chunk(documents: list[Document], size: int, layout: Layout | None) -> Chunk:

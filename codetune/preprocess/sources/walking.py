@@ -88,7 +88,7 @@ class _Visible:
     @classmethod
     def in_checkout(cls, folder: Path) -> Self:
         paths = listed_by_git(folder)
-        if paths is None:  # The user named it, so the rules that hide all of it do not apply.
+        if paths is None:  # If the user named an ignored folder, the rules that hide all of it do not apply.
             return cls()
         listed = set()
         for path in paths:

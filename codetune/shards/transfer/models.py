@@ -1,30 +1,31 @@
-"""Copies a run's final/ between any two places. config.json goes last, since nothing loads a model without it."""
+"""Copies a run's final/. config.json is its marker, since nothing loads a model without it."""
 
 import json
 import logging
 import posixpath
 import re
-import tempfile
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.files import written_whole
 from codetune.models.files import PROCESSOR_FILES, find_model
 from codetune.models.runs import FINAL, STATE, checkpoints_in
 from codetune.models.tokenizer import FILES
 from codetune.models.trained_on import DOCUMENTS
 from codetune.models.traits import TRAITS
 from codetune.network import is_web_url
-from codetune.progress import OnProgress, Progress
-from codetune.shards.folder import ShardFolder
-from codetune.shards.transfer.copying import require_two_places
-from codetune.shards.transfer.uploading import MODEL, Uploader
+from codetune.progress import OnProgress
+from codetune.shards import destination
+from codetune.shards.folder import Expected, ShardFolder
+from codetune.shards.transfer.delivery import Parcel, deliver, require_two_places
+from codetune.shards.transfer.uploading import MODEL
 
 log = logging.getLogger(__name__)
 
 _LONGEST_HEADER = 1 << 24
-_CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+_CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_GGUF = "model.gguf"
 _NAMED = (
     *FILES,
     *PROCESSOR_FILES,
@@ -36,7 +37,7 @@ _NAMED = (
     "adapter_config.json",
     "README.md",
     "Modelfile",
-    "model.gguf",
+    _GGUF,
 )
 _OF_A_MODEL = re.compile(
     rf"(?:adapter/)?(?:{'|'.join(map(re.escape, _NAMED))}|(?:adapter_)?model[\w-]*\.safetensors|\w+\.py)"
@@ -61,7 +62,9 @@ def find_run(place: ShardFolder) -> ShardFolder | None:
     return None
 
 
-def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: OnProgress) -> dict[str, int]:
+def copy(
+    place: ShardFolder, target: ShardFolder, overwrite: bool, public: bool, on_progress: OnProgress
+) -> dict[str, int]:
     if not (source := find_run(place)):
         raise CodetuneError(f"{place} holds no model. Name a finished run, or its final/.")
     require_two_places(source, target)
@@ -71,40 +74,43 @@ def copy(place: ShardFolder, target: ShardFolder, overwrite: bool, on_progress: 
         raise CodetuneError(f"{target} is a run or a checkpoint. Choose another place.")
     sizes = _files_to_copy(source)
     _require_whole(source, sizes)
-    uploader = None if target.folder else Uploader(target, MODEL)
-    if uploader:
-        uploader.prepare()
-    present, right = _of_a_model(_listing(target)), set()
-    for done, path in enumerate(present):
-        on_progress(Progress("Comparing", done, len(present), "files"))
-        if present[path] == sizes.get(path) and target.sha256(path) == source.sha256(path):
-            right.add(path)
-    # Someone's own scripts stay.
-    wrong = {path for path in present.keys() - right if path in sizes or not path.endswith(".py")}
-    if wrong and TRAITS not in present:
-        raise CodetuneError(
-            f"{target}/{min(wrong)} is in the way, and codetune did not write it. Remove it, or choose another place."
-        )
-    if wrong and not overwrite:
-        raise CodetuneError(
-            f"{target} holds another model ({min(wrong)} differs). Pass --overwrite, or choose another place."
-        )
-    if not wrong and right == sizes.keys():
-        return sizes
-    # The traits stay, and come first, so that a copy that was cut short is known as ours.
-    old = [*{_CONFIG} & present.keys(), *sorted(wrong - {_CONFIG, *sizes.keys() & {TRAITS}})]
-    new = [*sorted(sizes.keys() - right - {_CONFIG}, key=lambda path: (path != TRAITS, path)), _CONFIG]
-    if target.folder:
-        for path in old:
-            (target.folder / path).unlink()
-        _fetch(source, new, target.folder, on_progress)
-    elif uploader:
-        with tempfile.TemporaryDirectory() as staged:
-            if not source.folder:
-                _fetch(source, new, Path(staged), on_progress)
-            on_progress(Progress("Uploading", 0, len(new), "files"))
-            uploader.replace(source.folder or Path(staged), new, old)
+    # The traits come first, so that a copy that was cut short is known as codetune's.
+    order = sorted(sizes, key=lambda path: (path == _CONFIG, path != TRAITS, path))
+    listing: dict[str, Expected] = {path: (None, sizes[path]) for path in order}
+    deliver(_Model(source, listing, overwrite), target, public, on_progress)
     return sizes
+
+
+class _Model(Parcel):
+    kind = MODEL
+    marker = _CONFIG
+    made_by_users = frozenset({_GGUF})
+
+    def claim(self, folder: Path) -> AbstractContextManager[Path]:
+        return destination.working_in(folder)
+
+    def names_at(self, target: ShardFolder) -> set[str]:
+        """Someone's own scripts are no part of the model there."""
+        return {
+            path for path in _of_a_model(_listing(target)) if path in self.listing or not path.endswith(".py")
+        }
+
+    def outdated(self, target: ShardFolder, present: set[str], right: set[str], is_begun: bool) -> set[str]:
+        wrong = present - right
+        if _GGUF not in self.listing and not any(path.endswith(".safetensors") for path in wrong):
+            wrong.discard(_GGUF)  # It was made from these very weights.
+        if not wrong or is_begun:
+            return wrong
+        if TRAITS not in present:
+            raise CodetuneError(
+                f"{target}/{min(wrong)} is in the way, and codetune did not write it. "
+                "Remove it, or choose another place."
+            )
+        if not self.overwrite:
+            raise CodetuneError(
+                f"{target} holds another model ({min(wrong)} differs). Pass --overwrite, or choose another place."
+            )
+        return wrong
 
 
 def _files_to_copy(source: ShardFolder) -> dict[str, int]:
@@ -120,15 +126,26 @@ def _files_to_copy(source: ShardFolder) -> dict[str, int]:
 
 
 def _require_whole(source: ShardFolder, sizes: dict[str, int]) -> None:
+    for path, size in sizes.items():
+        if not _is_whole(source, path, size):
+            raise CodetuneError(f"{source}/{path} is cut short or damaged. Get it again.")
     if _INDEX in sizes:
         parts = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
     else:
         parts = ["model.safetensors"]
     if missing := {*parts, "tokenizer.json"} - sizes.keys():
         raise CodetuneError(f"{source}/{min(missing)} is missing. Get it again.")
-    for path in sizes:
-        if path.endswith(".safetensors") and _stated_size(source, path) != sizes[path]:
-            raise CodetuneError(f"{source}/{path} is cut short or damaged. Get it again.")
+
+
+def _is_whole(source: ShardFolder, path: str, size: int) -> bool:
+    if path.endswith(".safetensors"):
+        return _stated_size(source, path) == size
+    if path.endswith(".json"):
+        try:
+            json.loads(b"".join(source.blocks(path)))
+        except ValueError:
+            return False
+    return True
 
 
 def _stated_size(source: ShardFolder, path: str) -> int | None:
@@ -142,13 +159,6 @@ def _stated_size(source: ShardFolder, path: str) -> int | None:
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
-
-
-def _fetch(source: ShardFolder, paths: list[str], folder: Path, on_progress: OnProgress) -> None:
-    for done, path in enumerate(paths):
-        on_progress(Progress("Copying", done, len(paths), "files"))
-        with written_whole(folder / path) as temporary, temporary.open("wb") as file:
-            file.writelines(source.blocks(path))
 
 
 def _of_a_model(sizes: dict[str, int]) -> dict[str, int]:

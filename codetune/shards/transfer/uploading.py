@@ -37,16 +37,21 @@ MODEL = Kind(
 
 
 class Uploader:
-    def __init__(self, place: ShardFolder, kind: Kind = SHARDS) -> None:
+    def __init__(self, place: ShardFolder, kind: Kind) -> None:
         self._place, self._kind, self._hub = place, kind, re.fullmatch(kind.pattern, place.name)
         if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
             raise UsageError(f"{place} cannot be written. For the Hub, name {kind.form}.")
 
-    def prepare(self) -> None:
+    @property
+    def replaces_at_once(self) -> bool:
+        """Whether one commit can replace everything. A model has few files, but shards may exceed a commit."""
+        return bool(self._hub) and self._kind == MODEL
+
+    def prepare(self, public: bool) -> None:
         """On the Hub, makes a private repository if there is none."""
         if self._hub:
             with self._place.errors_named():
-                self._create_repository(self._hub["repo"])
+                self._create_repository(self._hub["repo"], public)
 
     def put(self, folder: Path, paths: list[str]) -> None:
         filesystem, root = self._place.remote
@@ -76,10 +81,7 @@ class Uploader:
             filesystem.invalidate_cache()
 
     def replace(self, folder: Path, paths: list[str], old: list[str]) -> None:
-        """Removes `old` and puts `paths`, each in order. The Hub does both in one commit."""
-        if not self._hub:
-            self.remove(old)
-            return self.put(folder, paths)
+        """Remove `old` and put `paths` in one commit to the Hub."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         removals = [CommitOperationDelete(self._in_repo(path)) for path in old if path not in paths]
@@ -99,7 +101,7 @@ class Uploader:
                 f"{self._place} is in a bucket that does not exist. Make it first."
             ) from error
 
-    def _create_repository(self, name: str) -> None:
+    def _create_repository(self, name: str, public: bool) -> None:
         from huggingface_hub import HfApi, errors
 
         limit_hub_waits()
@@ -110,8 +112,11 @@ class Uploader:
                 f"The Hub would not make {name} (status {error.response.status_code}). "
                 "Run `hf auth login` with a token that may write there."
             ) from error
-        if not HfApi().repo_info(name, repo_type=self._kind.repo_type).private:
-            log.warning("%s is a public repository, so anyone can read these %s.", name, self._kind.contents)
+        if not (public or HfApi().repo_info(name, repo_type=self._kind.repo_type).private):
+            raise CodetuneError(
+                f"{name} is a public repository, so anyone could read these {self._kind.contents} and the code in "
+                "them. Pass --public if they may, or name a private or a new repository."
+            )
 
     def _in_repo(self, path: str) -> str:
         assert self._hub

@@ -104,9 +104,16 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         any(folder.manifest.holds_spy for folder in folders)
         or (read_traits(model.folder) or ModelTraits()).spy
     )
-    if has_spy and any(folder.manifest.holds_plain_python for folder in folders):
+    plain = [folder for folder in folders if has_spy and folder.manifest.holds_plain_python]
+    for folder in plain:
+        if "spy" in folder.manifest.choices and not earlier:
+            raise CodetuneError(
+                f"{folder.place} holds Python without SPy, beside shards or a model with it, so Python would be "
+                "learned both ways. Make it again with `codetune preprocess --spy`, or --no-spy if you want that."
+            )
+    if plain:
         log.warning(
-            "Some Python is stored without SPy, beside shards or a model with it. Python would be learned both ways."
+            "Some Python was stored with --no-spy, beside shards or a model with SPy. Both will be learned."
         )
     return inputs
 

@@ -43,7 +43,9 @@ class Hardware:
         return f"{self.devices} {kind}{'s' * (self.devices > 1)}, {self.precision}{engine}"
 
 
-def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_zero: int | None) -> Hardware:
+def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: dict[str, Any]) -> Hardware:
+    """`resumed` is the identity of the run to resume, and empty for a new one."""
+    resumed_zero = resumed.get("zero")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if settings.gpu_memory:  # Cards that are not here.
         count = settings.devices or 1
@@ -53,7 +55,10 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed_z
         )
     if not launched_ranks and count and (settings.devices or 0) > count:
         raise UsageError(f"--devices is {settings.devices}, but this machine shows {count} GPUs. Lower it.")
-    devices, own = launched_ranks or settings.devices or count or 1, _read_deepspeed_file(settings)
+    devices = launched_ranks or settings.devices or count or 1
+    if resumed and not (launched_ranks or settings.devices):  # As many as can share the run's steps.
+        devices = max(number for number in range(1, devices + 1) if resumed["global_batch"] % number == 0)
+    own = _read_deepspeed_file(settings)
     if own is not None:
         zero = own.get("zero_optimization", {}).get("stage", 0)
     elif settings.zero is not None:

@@ -25,7 +25,7 @@ def launch(settings: TrainSettings, on_progress: OnProgress) -> TrainResult:
 
     from codetune.train.distributed.hardware import find_hardware
 
-    hardware = find_hardware(settings, ranks, earlier_identity(settings).get("zero"))
+    hardware = find_hardware(settings, ranks, earlier_identity(settings))
     if not hardware.gpu:  # accelerate imports DeepSpeed in any run, which would then warn of this on stdout.
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     is_plain = hardware.devices == 1 and not hardware.uses_deepspeed

@@ -11,8 +11,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.train import compat
 from codetune.train.arguments import extra_arguments
@@ -141,17 +139,3 @@ def convert_to_universal(checkpoint: Path) -> None:
             f"{checkpoint} could not be converted for another number of devices "
             f"({done.stderr.strip().splitlines()[-1:]}). Resume it on as many devices as it had."
         )
-
-
-def repair_after_loading(engine: Any, decays: list[float]) -> None:
-    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
-    for group in optimizer.param_groups:
-        group.setdefault("bias_correction", True)  # CPU Adam needs it, and torch's AdamW did not save it.
-    if not engine.load_universal_checkpoint():
-        return
-    # That leaves all groups with one shared Adam step and with the first group's weight decay.
-    for state in optimizer.state.values():
-        if torch.is_tensor(state.get("step")):
-            state["step"] = state["step"].clone()
-    for group, decay in zip(optimizer.param_groups, decays, strict=True):
-        group["weight_decay"] = decay

@@ -1,5 +1,6 @@
 """final/README.md: how to run the model, and what it was trained on."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,12 @@ def model_card(
         if key not in ("step", "shards", "model", "base", "config", "text_only")
     }
     start = "with the architecture of" if plan.settings.from_scratch else "from"
+    verdict = ""
+    if evaluation.get("eval_loss", 0) > evaluation.get("eval_loss_before", math.inf):
+        verdict = (
+            f"**Tuning did not help.** The validation loss rose from {evaluation['eval_loss_before']:.4f} to "
+            f"{evaluation['eval_loss']:.4f}, so prefer the base model.\n\n"
+        )
     return f"""---
 library_name: transformers
 {base}tags:
@@ -121,7 +128,7 @@ library_name: transformers
 
 # {code(plan.settings.run_name or name)}, trained with codetune
 
-Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
+{verdict}Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
 
 {usage}
 ## Data

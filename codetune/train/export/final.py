@@ -17,10 +17,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
-from codetune.files import PARTIAL, follow_umask, read_json, write_text
+from codetune.files import PARTIAL, follow_umask, read_json, set_aside, write_text
 from codetune.models.files import PROCESSOR_FILES, stops_in
 from codetune.models.fim_formats import fim_format
-from codetune.models.runs import FINAL, RunState
+from codetune.models.runs import EARLIER_FINAL, FINAL, RunState, read_state
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import names_of, read_trained_on, write_trained_on
 from codetune.models.traits import ModelTraits, read_traits, write_traits
@@ -28,6 +28,7 @@ from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
 from codetune.train.data.inputs import Inputs
 from codetune.train.export.card import model_card, usage_of
+from codetune.train.export.check import check_predictions
 from codetune.train.export.modelfile import modelfile, needs_gguf
 from codetune.train.export.older_keys import add_older_keys
 from codetune.train.plan import TrainPlan
@@ -40,15 +41,15 @@ _AFTER_A_MIDDLE = ("<|fim_pad|>", "<|file_sep|>")
 _PROBE = 'def f(x1):\n\n    if x1.y  == 2024:\n\t\treturn ("It\'S e\u0301", -10)\n'
 
 
-def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> Path:
+def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> None:
     """final/ appears whole or not at all."""
     final = plan.settings.out / FINAL
     folder = final.with_name(FINAL + PARTIAL)
     folder.mkdir()
+    unset_hf_deepspeed_config()  # Or loading a model would wait for the other ranks to share it.
     if plan.settings.lora_rank:
         from codetune.train.model.merging import save_merged
 
-        unset_hf_deepspeed_config()  # Or loading the base model would wait for the other ranks to share it.
         save_merged(checkpoint, folder, plan.settings, plan.inputs)
         _copy_adapter(checkpoint, folder / "adapter", plan, run)
     else:
@@ -66,22 +67,27 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     usage = usage_of(tokenizer, traits, gguf, has_idioms)
     write_text(folder / "README.md", model_card(plan, run, evaluation, _earlier_shards(plan), usage))
     follow_umask(folder)
+    if (saved := read_state(checkpoint)) and saved.sample_loss is not None:
+        check_predictions(folder, plan, saved.sample_loss)
     if final.exists():
         _keep_users_files(final, folder)
-        shutil.rmtree(final.rename(final.with_name(f"{FINAL}-old{PARTIAL}")))
-    return folder.rename(final)
+        final.rename(final.with_name(f"{FINAL}-old{PARTIAL}"))
+    folder.rename(final)
+    for name in (f"{FINAL}-old{PARTIAL}", EARLIER_FINAL):
+        shutil.rmtree(final.with_name(name), ignore_errors=True)
 
 
 def _keep_users_files(old: Path, new: Path) -> None:
-    """Such as a licence. A GGUF stays only with the weights that it was made from."""
+    """Such as a licence. A GGUF keeps its name only beside the weights that it was made from."""
     is_gguf_stale = any(old.glob("*.gguf")) and not all(
         (old / file.name).is_file() and filecmp.cmp(old / file.name, file, shallow=False)
         for file in new.glob("*.safetensors")
     )
+    if is_gguf_stale:
+        for path in list(old.glob("*.gguf")):
+            set_aside(path)
     for path in old.iterdir():
-        if path.suffix == ".gguf" and is_gguf_stale:
-            log.warning("%s was made from earlier weights, and is removed. Convert final/ again.", path)
-        elif not ((new / path.name).exists() or path.match("model*.safetensors*")):
+        if not ((new / path.name).exists() or path.match("model*.safetensors*")):
             if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, new / path.name, symlinks=True)
             else:

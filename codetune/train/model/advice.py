@@ -13,6 +13,7 @@ _RANK = 16
 
 
 class Verdict(NamedTuple):
+    setup: Setup  # The one that the run would take.
     memory: int
     fits: bool | None  # None without a GPU.
     ways: tuple[str, ...]
@@ -26,7 +27,7 @@ def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
     """With `has_failed` the run is known not to fit, so only what takes clearly less is advised."""
     shape, setup, memory = ModelShape.of(plan), Setup.of(plan), plan.hardware.memory
     if not memory:
-        return Verdict(shape.peak_bytes(setup), None, ())
+        return Verdict(setup, shape.peak_bytes(setup), None, ())
     length = plan.inputs.seq_length
     choices = [setup]
     if plan.fits_itself:
@@ -36,7 +37,7 @@ def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
             for size in reversed(plan.batch_sizes())
         ]
     if not has_failed and (best := next((one for one in choices if fits(shape, one, memory)), None)):
-        return Verdict(shape.peak_bytes(best), True, ())
+        return Verdict(best, shape.peak_bytes(best), True, ())
     needed = shape.peak_bytes(choices[-1])
     if has_failed:
         memory = min(memory, int(0.9 * needed / _USABLE + _CONTEXT_BYTES))
@@ -48,14 +49,17 @@ def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
         else f"--batch-size 1 --global-batch {global_batch} --gradient-checkpointing "
     )
     if small and fits(shape, least, memory):
-        return Verdict(needed, False, (f"{small.strip()}: the same result, up to a third slower.",))
-    found = ways(shape, least, memory, global_batch)
+        return Verdict(
+            choices[-1], needed, False, (f"{small.strip()}: the same result, up to a third slower.",)
+        )
+    is_batch_free = "global_batch" in plan.choices and not (small or plan.settings.resume)
+    found = ways(shape, least, memory, None if is_batch_free else global_batch)
     if "--global-batch" in small:
         found = ((flags.replace(f" --global-batch {global_batch}", ""), cost) for flags, cost in found)
-    return Verdict(needed, False, tuple(f"{small}{flags}: {cost}." for flags, cost in found))
+    return Verdict(choices[-1], needed, False, tuple(f"{small}{flags}: {cost}." for flags, cost in found))
 
 
-def ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int) -> Iterator[tuple[str, str]]:
+def ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int | None) -> Iterator[tuple[str, str]]:
     """Flags and their cost, for a `setup` of one row with checkpointing. Those that keep the result come first."""
     stages = [stage for stage in (2, 3) if stage >= setup.zero and not (setup.quantized and stage == 3)]
     offloaded = (
@@ -66,10 +70,14 @@ def ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int) -> Ite
             f"--zero {one.zero} --offload",
             f"all is trained as before, with {size_text(shape.host_bytes(one))} of RAM and a slower step",
         )
-    counts = [count for count in (2, 4, 8, 16, 32, 64) if count > setup.devices and not global_batch % count]
+    counts = [count for count in (2, 4, 8, 16, 32, 64) if count > setup.devices]
+    if global_batch:
+        counts = [count for count in counts if global_batch % count == 0]
     shared = (replace(setup, devices=count, zero=stage) for count in counts for stage in stages)
     if one := next((one for one in shared if fits(shape, one, memory)), None):
-        flags = f"--devices {one.devices} --zero {one.zero} --global-batch {global_batch}"
+        flags = f"--devices {one.devices} --zero {one.zero}"
+        if global_batch:
+            flags += f" --global-batch {global_batch}"
         yield flags, f"all is trained as before, on {one.devices} such cards"
     lora = replace(setup, lora_rank=setup.lora_rank or _RANK)
     if not setup.lora_rank and fits(shape, lora, memory):

@@ -1,6 +1,5 @@
 """LoRA through peft. The rows of new tokens are trained too, or the model could never learn them."""
 
-import functools
 import logging
 import warnings
 from pathlib import Path
@@ -12,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from codetune.errors import UsageError
+from codetune.models.peft_compat import trainable_token_layers
 from codetune.models.tokenizer import load_tokenizer
 from codetune.train import compat
 from codetune.train.data.inputs import Inputs
@@ -41,14 +41,14 @@ def with_adapters(
         adapted: Any = peft.get_peft_model(model, config)
     if inputs.model.base:
         _load_earlier(adapted, inputs.model.weights)
-    # peft would save the embeddings whole once they have grown. Only a head's bias is not among the trained rows.
+    # Only a head's bias is not among the trained rows.
     has_new_bias = bool(inputs.new_ids) and getattr(embedding_layers(adapted)[-1], "bias", None) is not None
-    adapted.save_pretrained = functools.partial(adapted.save_pretrained, save_embedding_layers=has_new_bias)
-    for layer in compat.trainable_token_layers(adapted):
+    compat.save_embeddings_whole(adapted, has_new_bias)
+    for layer in trainable_token_layers(adapted):
         compat.write_rows_in_place(layer)
     layers = [layer for layer in adapted.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
     for layer in layers:
-        layer.cast_input_dtype_enabled = False  # To fp32, which autocast would undo, keeping a second copy.
+        compat.keep_input_type(layer)
     if settings.lora_dropout:
         _add_dropout(adapted, layers, settings.lora_dropout)
     return adapted
@@ -118,7 +118,7 @@ def _add_dropout(adapted: Any, layers: list[Any], rate: float) -> None:
     """An adapter on stacked experts is added to their weights, so it has no input of its own to drop."""
     plain = [layer for layer in layers if not isinstance(layer, peft.tuners.lora.ParamWrapper)]
     for layer in plain:
-        layer.lora_dropout["default"] = torch.nn.Dropout(rate)
+        compat.set_dropout(layer, rate)
     if len(plain) == len(layers):
         adapted.peft_config["default"].lora_dropout = rate  # Otherwise peft would refuse to load the adapter.
     else:

@@ -103,17 +103,21 @@ class ModelShape:
         )
 
     def peak_bytes(self, setup: Setup) -> int:
-        return int(self.lasting_bytes(setup) + self.passing_bytes(setup))
+        return int(self.lasting_bytes(setup) + max(self.passing_bytes(setup), self.start_bytes(setup)))
 
     def trained(self, setup: Setup) -> int:
         return setup.lora_rank * self.edges if setup.lora_rank else self.parameters - self.frozen
 
     def host_bytes(self, setup: Setup) -> int:
-        """What offload keeps in RAM, over all ranks."""
-        return (
-            16 * self.trained(setup) * setup.offload_optimizer
-            + setup.width * self.parameters * setup.offload_weights
-        )
+        """Return what offload keeps in RAM, over all ranks."""
+        each_rank = 0
+        if setup.offload_optimizer:
+            share = self.trained(setup) // setup.devices
+            # Weights and gradients, each in fp32 and in the run's precision. Only Adam's moments are not pinned.
+            each_rank += 2 * _pinned(4 * share) + 2 * _pinned(setup.width * share) + 8 * share
+        if setup.offload_weights:
+            each_rank += _pinned(setup.width * self.parameters // setup.devices)
+        return each_rank * setup.devices
 
     def lasting_bytes(self, setup: Setup) -> float:
         """Weights, gradients and the optimiser's state."""
@@ -151,16 +155,30 @@ class ModelShape:
         loss += 0 if setup.lora_rank else head * (4 + width + 2 * autocast)
         loss += width * head * (setup.gpu and not autocast and self.vocabulary % 64 > 0)  # Padded.
         gathered = width * (head + 2 * self.linear / self.layers) * (setup.zero == 3)
-        return max(max(backward, kept + loss) + gathered + self.bucket_bytes(setup), self.step_bytes(setup))
+        return max(max(backward, kept + loss) + gathered + self.reducing_bytes(setup), self.step_bytes(setup))
 
-    def bucket_bytes(self, setup: Setup) -> float:
-        return min(_GPU_BUCKETS, 4 * self.trained(setup)) if setup.gpu and setup.zero else 0
+    def reducing_bytes(self, setup: Setup) -> float:
+        """Return DeepSpeed's buckets, and at stage 2 a batch's gradients beside the sum of the earlier ones."""
+        trained = self.trained(setup)
+        buckets = min(_GPU_BUCKETS, 4 * trained) if setup.gpu and setup.zero else 0
+        if setup.zero == 2 and not setup.offload_optimizer:
+            return buckets + setup.width * trained / setup.devices
+        return buckets
+
+    def start_bytes(self, setup: Setup) -> float:
+        """ZeRO 1 and 2 clone a rank's share of the weights on its device, even to offload them."""
+        return setup.width * self.trained(setup) / setup.devices if setup.zero in (1, 2) else 0
 
     def step_bytes(self, setup: Setup) -> float:
         """ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once."""
         return (
             4 * self.trained(setup) / setup.devices * (setup.zero in (1, 2) and not setup.offload_optimizer)
         )
+
+
+def _pinned(size: int) -> int:
+    """torch rounds a pinned buffer up to a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def _norm_bytes(setup: Setup, autocast: bool) -> int:

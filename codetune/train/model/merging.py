@@ -7,9 +7,10 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 
+from codetune.models.adapters import untie_for_merging
 from codetune.models.loading import load_pretrained
+from codetune.models.peft_compat import adapter_layers
 from codetune.models.quantization import dequantized
 from codetune.train.data.inputs import Inputs
 from codetune.train.model.build import is_quantized
@@ -45,7 +46,8 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
     grow_embeddings(model, inputs)
     with warnings.catch_warnings(action="ignore"):  # Of tied layers, which it handles.
         adapted = peft.PeftModel.from_pretrained(model, checkpoint, torch_device="cpu")
-        for layer in [layer for layer in adapted.modules() if isinstance(layer, BaseTunerLayer)]:
+        untie_for_merging(adapted)
+        for layer in adapter_layers(adapted):
             weights = list(layer.get_base_layer().parameters(recurse=False))
             for weight in weights:
                 weight.data = weight.data.float()

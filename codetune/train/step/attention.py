@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from codetune.arrays import offsets
+from codetune.models.loading import without_cudnn_attention
 from codetune.train import compat
 from codetune.train.data.batches import Batch
 from codetune.train.distributed.hardware import Hardware
@@ -34,8 +34,6 @@ FEATURES = {
     "position_bias": "a position bias",
 }
 
-# cuDNN, which sdpa prefers on Hopper and later, spends about a second on a plan for each new length.
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # torch 2.11 takes grouped heads without being told, and has no such argument.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
@@ -160,7 +158,7 @@ def _attend_per_piece(
         key, value, groups = repeat_kv(key, groups), repeat_kv(value, groups), 1
     layer: Any = SimpleNamespace(is_causal=True, num_key_value_groups=groups)
     pieces = (states.split(piece_lengths.values, dim=2) for states in (query, key, value))
-    with sdpa_kernel(_WITHOUT_CUDNN):
+    with without_cudnn_attention():
         for piece in zip(*pieces, strict=True):
             length, mask = piece[0].shape[2], None
             if window and length > window:

@@ -67,7 +67,7 @@ def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelSha
         trials.worst_pass(objective, plan.batch_size)
     except torch.OutOfMemoryError:
         return False
-    passing = _peak(device) - in_use + shape.bucket_bytes(setup)
+    passing = _peak(device) - in_use + shape.reducing_bytes(setup)
     return lasting + max(passing, shape.step_bytes(setup)) <= _USABLE * room
 
 

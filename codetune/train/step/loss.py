@@ -7,8 +7,7 @@ only time that ZeRO-3 has its weights whole.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from torch.nn import functional
 
 from codetune.arrays import Array
+from codetune.train.compat import replaced_forward
 from codetune.train.data.batches import IGNORED
 from codetune.train.model.memory import LOGITS_AT_ONCE
 from codetune.train.step.device import to_device
@@ -24,6 +24,7 @@ from codetune.train.step.device import to_device
 Forward = Callable[..., Any]
 
 
+_SAFE_IN_FP16 = 2.0**14
 _ALIGNMENT = 64  # Tensor cores are far slower on other widths, such as SPy's 49,226.
 
 
@@ -32,15 +33,6 @@ def linear_head(model: Any) -> Any:
     head = model.get_output_embeddings()
     head = getattr(head, "token_adapter", head)  # peft's stand-in, when LoRA trains new tokens' rows.
     return head if type(getattr(head, "base_layer", head)) is torch.nn.Linear else None
-
-
-@contextmanager
-def replaced_forward(module: torch.nn.Module, forward: Forward) -> Iterator[None]:
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
 
 
 def own_loss(forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
@@ -189,9 +181,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if for_hidden is not None:
                 for_hidden[chunk] = slope @ weight
             if for_weight is not None:
-                for_weight += (slope.T @ hidden[chunk])[:size]
+                _add_product(for_weight, slope, hidden[chunk])
             if for_rows is not None:
-                for_rows += slope.index_select(1, ids).T @ hidden[chunk]
+                _add_product(for_rows, slope.index_select(1, ids), hidden[chunk])
             if for_bias is not None:
                 for_bias += slope.sum(dim=0, dtype=torch.float32)[:size]
             del slope
@@ -207,6 +199,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
             None,
             None,
         )
+
+
+def _add_product(total: torch.Tensor, slope: torch.Tensor, hidden: torch.Tensor) -> None:
+    """Add the gradient of the head's weights, which is a sum over the chunk's tokens.
+
+    Loss scaling comes too late to keep that sum within fp16, so the states are divided by a power of two that does.
+    """
+    if hidden.dtype != torch.float16:
+        total += (slope.T @ hidden)[: len(total)]
+        return
+    largest_sum = hidden.abs().sum(dim=0, dtype=torch.float32).max()
+    divisor = (largest_sum / _SAFE_IN_FP16).log2().ceil().clamp(min=0).exp2()
+    total.addcmul_((slope.T @ (hidden / divisor))[: len(total)], divisor)
 
 
 def _chunk_rows(device: str, width: int, compiled_for: int | None) -> int:

@@ -20,7 +20,7 @@ from codetune.train.step import attention, compile
 from codetune.train.step.attention import Backend
 from codetune.train.step.device import of_all_ranks
 from codetune.train.step.fitting import fit
-from codetune.train.step.loss import FusedLoss, LogitTransform, linear_head, replaced_forward
+from codetune.train.step.loss import FusedLoss, LogitTransform, linear_head
 from codetune.train.step.objective import Objective
 from codetune.train.step.trials import Trials
 
@@ -158,7 +158,7 @@ def _choose_loss(trials: Trials, objective: Objective) -> Objective:
 def _logit_transform(trials: Trials, backend: Backend, head: Any) -> LogitTransform | None:
     """Measured, since each config names its scale and cap otherwise, and a cap leaves a young model's logits alone."""
     given = torch.tensor([[[2.0**-12, 2.0**40, *(sign * 3.0**n for n in range(9) for sign in (1, -1))]]])
-    with replaced_forward(head, lambda hidden: given.to(trials.device, copy=True)):
+    with compat.replaced_forward(head, lambda hidden: given.to(trials.device, copy=True)):
         found = trials.using(backend)(**backend.inputs(trials.batch, trials.device)[0]).logits.float().cpu()
     scale, largest = float(found[0, 0, 0] / given[0, 0, 0]), float(found[0, 0, 1])
     is_capped = largest < scale * 2.0**39

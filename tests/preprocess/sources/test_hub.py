@@ -86,6 +86,48 @@ def test_the_two_commands_of_the_readme(hub):
     assert Path("checkpoints/final/model.safetensors").exists()
 
 
+class PaddedParquet:
+    """A small parquet file that takes up `size` bytes, with zeros before its footer that are never held."""
+
+    def __init__(self, data, size):
+        footer = int.from_bytes(data[-8:-4], "little") + 8
+        self.start, self.end, self.size = data[:-footer], data[-footer:], size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, span):
+        first, last, _ = span.indices(self.size)
+        footer_start = self.size - len(self.end)
+        end = self.end[max(first - footer_start, 0) : max(last - footer_start, 0)]
+        return self.start[first:last].ljust(last - first - len(end), b"\0") + end
+
+
+def list_the_true_size(hub):
+    """The Stack's Python is 144 files, of about 28 GB in all."""
+    files = hub.repos[f"datasets/{STACK}"].files
+    for name in [name for name in files if "/python/" in name]:
+        del files[name]
+    for number in range(144):
+        texts = [tiny.program(2 * number + offset, 12) for offset in range(2)]
+        data = stack_file(texts, "Python", "py")
+        # The first is not padded, since the text in each byte is judged from it.
+        files[f"data/python/data-{number:05}-of-00144.parquet"] = (
+            PaddedParquet(data, 195_000_000) if number else data
+        )
+
+
+def test_the_stack_at_its_true_size_gets_spy_and_trains_under_deepspeed(hub):
+    list_the_true_size(hub)
+    # The budget only spares the test a disk that could hold all of it.
+    preprocess(hub, "--max-tokens", "500M").ok()
+    folder = tiny.Folder("shards")
+    assert folder.changed == {"spy": 288}
+    assert "spy" in folder.manifest["choices"]
+    run_process("train", "--shards", "shards/", "--zero", 2, "--max-steps", 2, env=hub.env).ok()
+    assert list(Path("checkpoints").glob("checkpoint-2/global_step2/*optim_states.pt"))
+
+
 def test_a_gated_dataset_names_its_terms_and_the_login(hub):
     preprocess(hub, HF_TOKEN="").refused(f"https://huggingface.co/datasets/{STACK}", "hf auth login")
     assert not hub.served

@@ -5,7 +5,6 @@ import torch
 from tokenizers import Tokenizer
 
 from codetune.spy.grammar import PLACEHOLDERS
-from tests import tiny
 from tests.train.conftest import FROZEN, load, summed_loss
 
 pytestmark = pytest.mark.slow
@@ -102,5 +101,4 @@ def test_the_rate_holds_under_zero_also_where_the_ranks_do_not_divide_the_rows(t
 
 
 def test_a_rate_for_new_tokens_needs_some(attempt_training, make_shards):
-    plain = make_shards([tiny.program(number) for number in range(5)], spy=False)
     attempt_training("--new-token-rate", 0.01, "--learning-rate", 0).refused("no effect", code=2)

@@ -11,6 +11,7 @@ from codetune.preprocess.sources.chat_layouts.parts import (
     function_tool,
     media,
 )
+from codetune.preprocess.sources.chat_layouts.sharegpt import read_calls
 
 _MEDIA = (
     "image",
@@ -39,6 +40,8 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
                 or [{"text": part.get("text") or part.get("value", "")}]
             )
             return [Thought("\n\n".join(one["text"] for one in texts))]
+        case {"type": "tool_call", "value": calls}:  # LlamaFactory's, with the call as JSON.
+            return read_calls(calls)
         case {"type": "function_call", "name": name}:
             return [Call(name, part.get("arguments"), part.get("call_id"))]
         case {"type": "custom_tool_call", "name": name, "input": text} | {

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import json
 import posixpath
 import re
 import tokenize
@@ -12,9 +13,8 @@ from pathlib import Path
 
 from codetune.errors import CodetuneError
 from codetune.preprocess.document import Document
-from codetune.preprocess.languages import PYTHON, language_of_path
-from codetune.preprocess.sources.datafile import format_of
-from codetune.preprocess.sources.decoding import guess_encoding
+from codetune.preprocess.languages import DATA_AND_TRANSLATIONS, PYTHON, among, language_of_path
+from codetune.preprocess.sources.datafile import format_of, is_lfs_pointer
 from codetune.preprocess.sources.formats import notebooks
 from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.sources.unchanging import UnchangingFile
@@ -49,7 +49,7 @@ def _read(file: LocalFile, settings: SourceSettings) -> Document:
     document.path_in_source = file.name if file.is_named else inner
     if _LOCK_FILE.fullmatch(posixpath.basename(file.name)):
         document.dropped = "lock_file"
-    elif format_of(file.name):
+    elif _is_data_not_asked_for(file, settings):
         document.dropped = "data_file"
     elif file.size > largest_file(file, settings):
         document.dropped = "too_large"
@@ -70,28 +70,37 @@ def _read(file: LocalFile, settings: SourceSettings) -> Document:
     return document
 
 
+def _is_data_not_asked_for(file: LocalFile, settings: SourceSettings) -> bool:
+    if among(settings.languages, None, file.name):
+        return False
+    if format_of(file.name):
+        return True
+    is_asked_for = file.is_named or bool(settings.include)
+    return language_of_path(file.name) in DATA_AND_TRANSLATIONS and not is_asked_for
+
+
 def _decode(data: bytes, document: Document, chosen: str | None) -> None:
-    """As Python reads a source file: by its coding line, and with any kind of line ending as a newline."""
-    if (
-        b"\0" in data
-        and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        and "16" not in str(chosen)
-    ):
-        document.dropped = "binary"
+    """Read a source file as Python does: by its coding line, and with any kind of line ending as a newline."""
+    if is_lfs_pointer(data):
+        document.dropped = "lfs_pointer"
         return
-    named = _declared(data, document) or chosen
-    encoding = named or ("utf-8" if data.isascii() else guess_encoding(data))
-    try:
-        encoding = codecs.lookup(encoding).name
-        text = data.decode(encoding).removeprefix("\ufeff")
-        text.encode()
-    except (UnicodeError, LookupError):
-        document.dropped = "undecodable"
+    # --encoding comes last, since most files of a checkout that needs it are Unicode all the same.
+    for name in filter(None, [_declared(data, document) or json.detect_encoding(data), chosen]):
+        with contextlib.suppress(UnicodeError, LookupError):
+            encoding = codecs.lookup(name).name.removesuffix("-sig")
+            text = data.decode(encoding).removeprefix("\ufeff")
+            text.encode()
+            break
+    else:
+        document.dropped = "binary" if b"\0" in data else "undecodable"
+        return
+    has_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if "\0" in text or (b"\0" in data and not has_bom and "16" not in str(chosen)):
+        document.dropped = "binary"
         return
     document.text = text
     if encoding != "utf-8" and not data.isascii():
         document.changes.append(f"read_as_{encoding}")
-        document.guessed_encoding = None if named or encoding.startswith("utf") else encoding
     if "\r" in text:
         document.change(text.replace("\r\n", "\n").replace("\r", "\n"), "line_endings")
 

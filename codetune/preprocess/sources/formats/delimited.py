@@ -38,7 +38,7 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
             rest: Iterator[str] = itertools.chain(start[header.line :], lines)
             is_bare = '"' not in start[header.line - 1] and not header.dialect["skipinitialspace"]
             if is_bare and header.dialect["delimiter"] == "\t" and ".tsv" in file.name.lower():
-                rest = _with_quotes_settled(rest, file)
+                rest = _with_quotes_settled(rest, file, len(header.names))
             yield from in_chunks(_documents(rest, file, header, columns), columns.layout, stored.tell)
 
 
@@ -67,6 +67,8 @@ def _find_header(
             if not is_padded and (found or header.filled > 3):
                 break
     if refusals and not found:
+        if _UNDECODED.search("".join(lines)):
+            file.undecodable(file.name)
         raise max(refusals, key=lambda refusal: refusal[0])[1]
     return max(found, key=lambda pair: pair[0].filled, default=None)
 
@@ -82,7 +84,7 @@ def _as_header(number: int, line: str, file: DataFile) -> _Header:
     return _Header(number, [name.strip() for name in next(csv.reader([line], **dialect), [])], dialect)
 
 
-def _with_quotes_settled(lines: Iterator[str], file: DataFile) -> Iterator[str]:
+def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
     """A TSV's quotes are CSV's if a library wrote it, and text if its cells were only joined with tabs."""
     for line in lines:
         if '"' not in line:
@@ -91,7 +93,7 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile) -> Iterator[str]:
         ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
         are_text = _quotes_are_text("".join(ahead), file)
         if not are_text:
-            yield from itertools.chain(ahead, lines)
+            yield from _refusing_joined_rows(itertools.chain(ahead, lines), file, width)
             return
         for own in itertools.chain(ahead, lines):
             if opened := next(
@@ -99,6 +101,23 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile) -> Iterator[str]:
             ):
                 raise _ambiguous(file, opened)
             yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', own)
+
+
+def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
+    """Refuse a quoted cell of several lines if each of them would also be a whole row by itself."""
+    record: list[str] = []
+    is_open = False
+    for line in lines:
+        record.append(line)
+        if line.count('"') % 2:
+            is_open = not is_open
+        if not is_open:
+            if len(record) > 1 and width > 1 and all(part.count("\t") == width - 1 for part in record):
+                raise _ambiguous(file, record[0][record[0].index('"') :])
+            record = []
+        elif line.count("\t") != width - 1:
+            record = ["", ""]  # It can only be one record, so its lines need not be kept.
+        yield line
 
 
 def _quotes_are_text(sample: str, file: DataFile) -> bool:
@@ -143,7 +162,7 @@ def _documents(lines: Iterator[str], file: DataFile, header: _Header, columns: C
         if len(cells) < width or len(_trimmed(cells)) > len(names) or cells == names:
             yield Document(location, dropped="bad_record")
         elif any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
-            yield Document(location, dropped="undecodable")
+            yield file.undecodable(location)
         else:
             yield columns.document(dict(zip(names, cells, strict=False)), location)
 

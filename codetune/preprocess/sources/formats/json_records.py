@@ -35,7 +35,7 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
         records = elements(text, file.name, longest)
         if first := list(itertools.islice(records, _RECORDS_FOR_COLUMNS)):
             columns = _columns(first, file, settings)
-            documents = _documents(itertools.chain(first, records), file.name, columns)
+            documents = _documents(itertools.chain(first, records), file, columns)
             yield from in_chunks(documents, columns.layout, stored.tell)
 
 
@@ -55,7 +55,7 @@ def _of_lines(
                     partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
                 )
             else:
-                yield Chunk(partial(_parse, block, file.name, columns, line), size, columns.layout)
+                yield Chunk(partial(_parse, block, file, columns, line), size, columns.layout)
         line, offset = line + block.count(b"\n"), offset + len(block) + skipped
         if skipped:
             yield preloaded_chunk([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)
@@ -132,16 +132,29 @@ def _read_range(
 ) -> Iterator[Document]:
     with file.errors_named(), io.BufferedReader(file.open()) as stream:
         stream.seek(offset)
-        return _parse(stream.read(size), file.name, columns, first_line)
+        return _parse(stream.read(size), file, columns, first_line)
 
 
-def _parse(block: bytes, name: str, columns: Columns, first_line: int) -> Iterator[Document]:
-    return _documents(_lines(block, first_line), name, columns)
+def _parse(block: bytes, file: DataFile, columns: Columns, first_line: int) -> Iterator[Document]:
+    return _documents(_lines(block, first_line), file, columns)
 
 
-def _documents(numbered: Numbered, name: str, columns: Columns) -> Iterator[Document]:
+def _documents(numbered: Numbered, file: DataFile, columns: Columns) -> Iterator[Document]:
     for number, text in numbered:
-        if text is None or (record := _record(text)) is None:
-            yield Document(f"{name}:{number}", dropped="bad_record" if text else "too_large")
+        location = f"{file.name}:{number}"
+        if text is None:
+            yield Document(location, dropped="too_large")
+        elif (record := _record(text)) is not None:
+            yield columns.document(record, location)
+        elif _is_utf8(text):
+            yield Document(location, dropped="bad_record")
         else:
-            yield columns.document(record, f"{name}:{number}")
+            yield file.undecodable(location)
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        return error.end == len(text)  # A record that was cut short may end in half a character.
+    return True

@@ -1,0 +1,103 @@
+"""Loads a model for inference in the best precision that the cards hold, so that it runs where it was trained."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.utils.logging import disable_progress_bar
+
+from codetune.errors import CodetuneError
+from codetune.models.files import ModelFiles, find_model
+from codetune.models.loading import (
+    auto_class,
+    cannot_load,
+    has_native_bf16,
+    is_too_coarse_in_bf16,
+    load_pretrained,
+    without_cudnn_attention,
+)
+from codetune.models.quantization import nf4, require_bitsandbytes
+
+log = logging.getLogger(__name__)
+
+_SHARE_FOR_WEIGHTS = 0.85  # Of a card's free memory. The rest is for the cache and the logits.
+
+
+@contextmanager
+def running(name: str) -> Iterator[None]:
+    """Surround every use of a model's weights."""
+    try:
+        with without_cudnn_attention():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise CodetuneError(
+            f"The GPU is out of memory for {name}. Try a smaller --batch-size or a shorter prompt, stop other "
+            "programs on the card, or set CUDA_VISIBLE_DEVICES to an empty value to use the CPU."
+        ) from error
+
+
+def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
+    """Half precision is taken if the model's logits on `sample` are sound in it."""
+    disable_progress_bar()
+    if not torch.cuda.is_available():
+        return load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+    halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
+    with running(files.id):
+        for dtype in halves:
+            model = _load_on_cards(files, dtype, trust_remote_code)
+            if _is_sound(model, dtype, sample):
+                return model
+            del model
+        return _load_on_cards(files, torch.float32, trust_remote_code)
+
+
+@torch.no_grad()
+def _is_sound(model: Any, dtype: torch.dtype, sample: list[int]) -> bool:
+    logits = model(torch.tensor([sample], device=model.device)).logits
+    if dtype == torch.bfloat16 and is_too_coarse_in_bf16(logits):
+        return False
+    return bool(logits.isfinite().all())
+
+
+def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """Take the first card if it is enough, else all of them, else 4 bits."""
+    torch.cuda.empty_cache()
+    rooms = [
+        _SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())
+    ]
+    size = _parameters(files, trust_remote_code) * dtype.itemsize
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    options["device_map"] = "auto" if size > rooms[0] and len(rooms) > 1 else {"": 0}
+    if size <= sum(rooms):
+        return load_pretrained(files, **options).eval()
+
+    log.warning("%s is too large for the GPU in %d bits, and runs in 4.", files.id, 8 * dtype.itemsize)
+    require_bitsandbytes()
+    # Rounding merged weights would round away much of what an adapter has learned.
+    if (files.folder / "adapter").is_dir():
+        with suppress(CodetuneError):  # Its base is out of reach.
+            files = find_model(str(files.folder / "adapter"))
+    if not files.quantization:
+        options["quantization_config"] = nf4(dtype)
+    model = load_pretrained(files.base or files, **options)
+    if files.base:
+        from codetune.models.adapters import with_adapter
+
+        model = with_adapter(model, files).get_base_model()
+    return model.eval()
+
+
+def _parameters(files: ModelFiles, trust_remote_code: bool) -> int:
+    base = files.base or files
+    try:
+        config = AutoConfig.from_pretrained(
+            base.id, revision=base.revision, trust_remote_code=trust_remote_code
+        )
+        with torch.device("meta"):
+            model = auto_class(base.config).from_config(config, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise cannot_load(files.id, error) from error
+    return sum(weight.numel() for weight in model.parameters())

@@ -1,0 +1,161 @@
+"""The one way in which shards and models are copied between any two places.
+
+A file that is already right is kept. The marker, without which nothing opens the folder, is removed first and written
+last, so that a half-replaced folder never looks whole.
+"""
+
+import hashlib
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from codetune.errors import CodetuneError, UsageError
+from codetune.files import set_aside, sha256_of
+from codetune.progress import OnProgress, Progress
+from codetune.shards import destination
+from codetune.shards.folder import Expected, ShardFolder
+from codetune.shards.transfer.uploading import Kind, Uploader
+
+# The Hub makes a commit of each batch, and limits commits.
+_BATCH_FILES = 50
+_BATCH_BYTES = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Parcel(ABC):
+    """The files to copy, and what may be replaced by them."""
+
+    kind: ClassVar[Kind]
+    marker: ClassVar[str]
+    made_by_users: ClassVar[frozenset[str]] = frozenset()  # These are set aside, and never deleted.
+
+    source: ShardFolder
+    listing: dict[str, Expected]  # In the order of writing, which ends with the marker.
+    overwrite: bool
+
+    @abstractmethod
+    def claim(self, folder: Path) -> AbstractContextManager[Path]:
+        """Lock a local target, and yield its work folder."""
+
+    @abstractmethod
+    def names_at(self, target: ShardFolder) -> set[str]:
+        """Return the paths at the target that belong to a folder of this kind."""
+
+    @abstractmethod
+    def outdated(self, target: ShardFolder, present: set[str], right: set[str], is_begun: bool) -> set[str]:
+        """Return the present paths that must go, or raise an error if they may not."""
+
+    def is_at(self, place: ShardFolder, path: str) -> bool:
+        if path not in self.listing or not (found := place.sha256(path)):
+            return False
+        return found == (self.listing[path][0] or self.source.sha256(path))
+
+
+def require_two_places(source: ShardFolder, target: ShardFolder) -> None:
+    if source.location == target.location:
+        raise UsageError(f"{source} is both the source and the target. Name another target.")
+
+
+def deliver(parcel: Parcel, target: ShardFolder, public: bool, on_progress: OnProgress) -> None:
+    if target.folder:
+        with parcel.claim(target.folder) as work:
+            _to_folder(parcel, target.folder, work, on_progress)
+    else:
+        uploader = Uploader(target, parcel.kind)
+        uploader.prepare(public)
+        _to_remote(parcel, target, uploader, on_progress)
+
+
+def _compare(
+    parcel: Parcel, target: ShardFolder, is_begun: bool, on_progress: OnProgress
+) -> tuple[list[str], list[str]]:
+    """Return the paths to write and the paths to remove, each in order."""
+    present = parcel.names_at(target)
+    right = set()
+    for done, path in enumerate(sorted(present)):
+        on_progress(Progress("Comparing", done, len(present), "files"))
+        if parcel.is_at(target, path):
+            right.add(path)
+    outdated = parcel.outdated(target, present, right, is_begun)
+    if not outdated and right == parcel.listing.keys():
+        return [], []
+    new = [path for path in parcel.listing if path not in right or path == parcel.marker]
+    old = [*present & {parcel.marker}, *sorted(outdated - {parcel.marker})]
+    return new, old
+
+
+def _to_folder(parcel: Parcel, folder: Path, work: Path, on_progress: OnProgress) -> None:
+    """Gather all new files in the work folder before any old one is touched."""
+    digest = hashlib.sha256(repr(parcel.listing).encode()).hexdigest()
+    staged = work / f"copy-{digest:.16}"
+    is_begun = staged.exists() and not (folder / parcel.marker).exists()
+    new, old = _compare(parcel, ShardFolder(str(folder)), is_begun, on_progress)
+    if not staged.exists():
+        if destination.has_unfinished_work(folder) and not parcel.overwrite:
+            raise CodetuneError(
+                f"{folder} holds unfinished work. Pass --overwrite, or choose another folder."
+            )
+        destination.empty_work_folder(folder)
+        staged.mkdir()
+    for done, path in enumerate(new):
+        on_progress(Progress("Copying", done, len(new), "files"))
+        if not parcel.is_at(ShardFolder(str(staged)), path):
+            parcel.source.fetch(path, parcel.listing[path], staged / path)
+
+    for path in old:
+        if path in parcel.made_by_users:
+            set_aside(folder / path)
+        else:
+            (folder / path).unlink()
+    for path in new:
+        (folder / path).parent.mkdir(exist_ok=True)
+        (staged / path).replace(folder / path)
+    for inner in {(folder / path).parent for path in old} - {folder}:
+        if not any(inner.iterdir()):
+            inner.rmdir()
+
+
+def _to_remote(parcel: Parcel, target: ShardFolder, uploader: Uploader, on_progress: OnProgress) -> None:
+    new, old = _compare(parcel, target, False, on_progress)
+    if not new:
+        return
+    if users := parcel.made_by_users.intersection(old):
+        raise CodetuneError(f"{target}/{min(users)} was made from the earlier model. Move it away first.")
+    if uploader.replaces_at_once:
+        with tempfile.TemporaryDirectory() as staged:
+            if not parcel.source.folder:
+                _fetch(parcel, new, Path(staged))
+            on_progress(Progress("Copying", 0, len(new), "files"))
+            uploader.replace(parcel.source.folder or Path(staged), new, old)
+        return
+
+    uploader.remove(old)
+    done = 0
+    for batch in [*_batches(new[:-1], parcel), [parcel.marker]]:
+        on_progress(Progress("Copying", done, len(new), "files"))
+        with tempfile.TemporaryDirectory() as staged:
+            _fetch(parcel, batch, Path(staged))
+            uploader.put(Path(staged), batch)
+            lost = [path for path in batch if target.sha256(path) != sha256_of(Path(staged, path))]
+        if lost:
+            uploader.remove(lost)
+            raise CodetuneError(f"{target}/{lost[0]} did not arrive whole. Run the same command again.")
+        done += len(batch)
+
+
+def _fetch(parcel: Parcel, paths: list[str], folder: Path) -> None:
+    for path in paths:
+        parcel.source.fetch(path, parcel.listing[path], folder / path)
+
+
+def _batches(paths: list[str], parcel: Parcel) -> Iterator[list[str]]:
+    start = size = 0
+    for end, path in enumerate(paths, 1):
+        size += parcel.listing[path][1] or 0
+        if size >= _BATCH_BYTES or end - start >= _BATCH_FILES or end == len(paths):
+            yield paths[start:end]
+            start, size = end, 0
