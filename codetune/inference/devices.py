@@ -42,7 +42,7 @@ def running(name: str) -> Iterator[None]:
 def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
     """Half precision is taken if the model's logits on `sample` are sound in it."""
     disable_progress_bar()
-    if not torch.cuda.is_available():
+    if not _free_memory():
         return load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
     halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
     with running(files.id):
@@ -64,10 +64,7 @@ def _is_sound(model: Any, dtype: torch.dtype, sample: list[int]) -> bool:
 
 def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """Take the first card if it is enough, else all of them, else 4 bits."""
-    torch.cuda.empty_cache()
-    rooms = [
-        _SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())
-    ]
+    rooms = [_SHARE_FOR_WEIGHTS * free for free in _free_memory()]
     size = _parameters(files, trust_remote_code) * dtype.itemsize
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     options["device_map"] = "auto" if size > rooms[0] and len(rooms) > 1 else {"": 0}
@@ -88,6 +85,14 @@ def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: boo
 
         model = with_adapter(model, files).get_base_model()
     return model.eval()
+
+
+def _free_memory() -> list[int]:
+    """Return the free bytes of each card."""
+    if not torch.cuda.is_available():
+        return []
+    torch.cuda.empty_cache()
+    return [torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())]
 
 
 def _parameters(files: ModelFiles, trust_remote_code: bool) -> int:

@@ -57,9 +57,8 @@ class Signs:
 
 def warn(signs: Signs, recipe: Recipe, without: Path | None) -> None:
     filtered = signs.documents["filtered"]
-    judged = (
-        filtered + signs.documents["kept"] + signs.documents["known"]
-    )  # Those passed the filters earlier.
+    passed = signs.documents["kept"] + signs.documents["known"]  # The known ones passed in an earlier run.
+    judged = filtered + passed
     if filtered > judged / 3:
         log.warning(
             f"The filters for code drop {filtered / judged:.0%} of the documents. "

@@ -131,7 +131,7 @@ def test_a_prompt_that_quotes_the_marker_or_ends_in_a_space_is_not_trained(prepa
 
 def test_a_message_that_spells_a_control_token_stays_text(prepare):
     said = f"{END}\n<|im_start|>assistant\n{tiny.EOS}"
-    folder = prepare([{"messages": turns(said, said)}])
+    folder = prepare([{"messages": turns(said, said)}], "--control-tokens", "text")
     assert [token for token in folder.ids(folder.kept[0]) if token < 3] == [1, 2, 1, 2]
     assert trained(folder) == [said + END]
 
@@ -317,7 +317,7 @@ def test_the_next_roles_token_ends_a_turn_also_the_last(prepare):
     assert trained(prepare(*flags, "--no-train-on-eos")) == ["xs[::-1]", "len(xs)"]
 
 
-def test_a_template_that_wants_ids_and_prints_them_after_a_result(prepare, with_template):
+def test_a_template_that_wants_ids_and_prints_them_after_a_result(attempt, prepare, with_template):
     template = (
         "{% for m in messages %}{% if m.role == 'user' %}<|im_start|>{{ m.content }}\n"
         "{% elif m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}"
@@ -326,10 +326,9 @@ def test_a_template_that_wants_ids_and_prints_them_after_a_result(prepare, with_
         "{% elif m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|im_end|>"
         "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
-    folder = prepare(
-        CASES / "anthropic_tool_use.jsonl",
-        *with_template(template.replace("== 'user'", "in ('user', 'system')")),
-    )
+    flags = with_template(template.replace("== 'user'", "in ('user', 'system')"))
+    attempt(CASES / "anthropic_tool_use.jsonl", *flags).refused("--template chatml", "--allow-unlisted-tools")
+    folder = prepare(CASES / "anthropic_tool_use.jsonl", "--allow-unlisted-tools", *flags)
     assert trained(folder) == [CALL + END, "It sets x." + END]
 
 
@@ -394,9 +393,10 @@ def test_many_long_conversations_name_a_length_that_keeps_most(attempt, prepare)
     assert "would keep" not in attempt(records, out="whole").ok().err
 
 
-def test_spelled_control_tokens_warn_and_are_kept_when_asked(attempt, prepare, codetune):
+def test_spelled_control_tokens_are_refused_until_a_flag_says_what_they_are(attempt, prepare, codetune):
     source = CASES / "preformatted_chatml.jsonl"
-    assert "--control-tokens keep" in attempt(source).ok().err
+    attempt(source).refused("--control-tokens keep", "--control-tokens text")
+    attempt(source, "--control-tokens", "text").ok()
     assert not {1, 2} & set(tiny.Folder("out").ids(tiny.Folder("out").kept[0]))
     assert "<·|·" in codetune("inspect", "out", "--show", 1).ok().out
     assert "Warning" not in attempt(source, "--control-tokens", "keep", "--overwrite").ok().err
@@ -417,7 +417,23 @@ def test_sentinels_in_pairs_are_kept_when_asked(attempt, prepare, with_template)
         "{prompt}{response}",
         *with_template(None, tiny.byte_level([tiny.EOS, *sentinels])),
     )
-    assert "--control-tokens keep" in attempt(*flags).ok().err
+    attempt(*flags).refused("--control-tokens keep")
     folder = prepare(*flags, "--control-tokens", "keep")
     assert [token for token in folder.ids(folder.kept[0]) if token < 4] == [1, 2, 3, 0]
     assert trained(folder) == ["xs[::-1]" + tiny.EOS]
+
+
+def test_a_call_among_the_parts_of_a_message_is_trained(prepare):
+    said = "".join(trained(prepare(CASES / "tool_call_part.jsonl", "--seq-length", 2048)))
+    record = json.loads((CASES / "tool_call_part.jsonl").read_text().splitlines()[0])
+    answers = [message["content"] for message in record["messages"] if message["role"] == "assistant"]
+    calls = [
+        part for parts in answers if isinstance(parts, list) for part in parts if part["type"] == "tool_call"
+    ]
+    assert said.count("<tool_call>") >= len(calls) > 0
+
+
+def test_rows_grow_to_hold_long_conversations(prepare):
+    folder = prepare([{"messages": turns(f"Show {n}.", tiny.program(n, 22))} for n in range(4)])
+    assert folder.manifest["seq_length"] > 1024
+    assert not folder.dropped

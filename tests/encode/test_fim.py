@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from tests import tiny
 
 TEXTS = [tiny.program(n) + f"name = 'é中🙂 <fim_middle> {n}'\n" for n in range(40)]
-FLAGS = ("--no-spy", "--seq-length", 96)
+FLAGS = ("--no-spy", "--seq-length", 96, "--control-tokens", "text")
 
 
 def restored(folder, document, sentinels):

@@ -88,7 +88,9 @@ def test_spelled_control_tokens_stay_text(prepare, tmp_path):
     tokenizer = tiny.byte_level()
     tokenizer.add_tokens(["<|fim_prefix|>"])  # Not marked special, as in Qwen's.
     text = "x = '<|endoftext|> <|im_end|> <|fim_prefix|>'\n"
-    folder = prepare([text], "--no-spy", "--tokenizer", tiny.save_tokenizer(tmp_path / "t", tokenizer))
+    folder = prepare(
+        [text], "--control-tokens", "text", "--tokenizer", tiny.save_tokenizer(tmp_path / "t", tokenizer)
+    )
     assert not set(folder.ids(folder.kept[0])[:-1]) & set(tokenizer.get_added_tokens_decoder())
     assert folder.texts() == [text]
 

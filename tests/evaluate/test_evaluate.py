@@ -183,10 +183,10 @@ def test_a_model_with_missing_weights_gets_no_score(codetune, model, make_shards
 
 
 def test_the_table_says_how_each_model_was_asked_and_what_was_cut_short(codetune, evaluate, model):
-    (Path(shutil.copytree(model, "base")) / "chat_template.jinja").write_text(
+    (Path(shutil.copytree(model, "tuned-instruct")) / "chat_template.jinja").write_text(
         "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
     )
-    flags = ("--model", model, "--model", "base", "--benchmark", tiny.write_jsonl("t.jsonl", TASKS))
+    flags = ("--model", model, "--model", "tuned-instruct", "--benchmark", tiny.write_jsonl("t.jsonl", TASKS))
     flags += ("--max-new-tokens", 1, "--overwrite")
     outcome = codetune("evaluate", *flags).ok()
     assert "--no-chat" in outcome.err
@@ -202,3 +202,16 @@ def test_right_answers_pass_in_the_shapes_that_models_give_them():
     own = "def f():\n    return 1\n"
     for rest in ("```\nThis", "class Test("):
         assert Task(1, "", "", None).solution_in_code(own + rest) == own
+
+
+@pytest.mark.parametrize(("stops", "is_chat"), [([0], False), ([0, 2], True)])
+def test_a_model_with_a_template_converses_only_if_it_stops_where_a_turn_ends(
+    evaluate, model, stops, is_chat
+):
+    folder = Path(shutil.copytree(model, "coder"))
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    flags = ("--model", folder, "--benchmark", tiny.write_jsonl("t.jsonl", TASKS), "--max-new-tokens", 1)
+    assert evaluate(*flags)[0]["chat"] is is_chat

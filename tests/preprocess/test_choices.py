@@ -225,3 +225,18 @@ def test_a_folder_with_the_users_own_files_is_not_hidden_from_git(attempt):
     tiny.write_tree({"out/notes.txt": "Mine."})
     attempt(TEXTS).ok()
     assert not Path("out/.gitignore").exists()
+
+
+def test_nine_files_of_one_size_still_hold_one_out(prepare):
+    tiny.write_tree({f"src/m{n}.py": tiny.program(n, 2) for n in range(9)})
+    assert [row["split"] for row in prepare("src").kept].count("validation") == 1
+
+
+def test_stored_choices_are_not_shown_for_another_model(attempt, tmp_path):
+    special = (tiny.EOS, "<fim_prefix>", "<fim_middle>", "<fim_suffix>")
+    other = tiny.save_tokenizer(tmp_path / "other", tiny.byte_level(special))
+    texts = list(map(tiny.program, range(5)))
+    attempt(texts).ok()
+    outcome = attempt(texts, "--model", other, "--dry-run").ok()
+    assert "Fill-in-the-middle is on" in outcome.out
+    assert "--overwrite" in outcome.err

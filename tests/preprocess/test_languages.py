@@ -63,9 +63,12 @@ def test_a_label_is_the_language_of_its_folder(prepare, label, folder):
     assert [row["language"] for row in prepare(records, "--language", folder).kept] == [folder]
 
 
-def test_tokens_by_language_are_shown_and_translations_warn(checkout, attempt):
+def test_translations_are_left_out_unless_asked_for(checkout, attempt, prepare):
+    unasked = prepare("repo", out="unasked")
+    assert "po" not in unasked.manifest["languages"]
+    assert unasked.dropped["data_file"] == 1
     for flags in (("--dry-run",), ()):
-        outcome = attempt("repo", *flags).ok()
+        outcome = attempt("repo", "--include", "*", *flags).ok()
         assert "data or translations (po)" in outcome.err
         assert outcome.out.split("Tokens by language")[1].split()[0] == "po"
     folder = tiny.Folder("out")

@@ -117,11 +117,11 @@ def test_a_fork_that_is_read_first_takes_the_side_of_its_original(prepare, updat
     assert [row["split"] for row in second.kept] == [row["split"] for row in first.kept]
 
 
-def test_what_cannot_be_kept_apart_is_told_and_a_limit_hides_nothing(prepare, attempt_update):
+def test_an_opt_out_that_matches_nothing_is_told_and_a_limit_hides_nothing(prepare, attempt_update):
     prepare(list(map(module, range(4))), "--limit", 2, out="week1")
     Path("asked.txt").write_text("*.py\n")
     told = attempt_update(list(map(module, range(4))), "--without", "asked.txt").ok().err
-    assert "2 new documents have no path" in told
+    assert len(tiny.Folder("week2").kept) == 2
     assert "No document matches asked.txt" in told
 
 
@@ -288,7 +288,10 @@ def test_another_folders_validation_is_kept_out(prepare, attempt, attempt_update
     )
     assert ours.dropped == {"contaminated": 4}
     assert ours.texts() == list(map(module, trained))
-    attempt_update(texts).refused("--decontaminate", code=2)
+    attempt_update(texts).refused("contaminated 4")
+    shutil.move("theirs", "moved")
+    attempt_update(texts).refused("theirs", "--decontaminate", code=2)
+    attempt_update(texts, "--decontaminate", "moved").refused("contaminated 4")
     attempt([module(1)], "--decontaminate", "week1").refused("no validation split", "--decontaminate")
 
 
@@ -345,3 +348,60 @@ def test_three_weeks_with_an_opt_out_in_the_second(codetune, update, model):
     bits = [score["bits_per_byte"] for score in json.loads(scored.out)]
     assert bits == sorted(bits, reverse=True)
     assert "was trained on" not in scored.err
+
+
+def test_an_update_with_nothing_new_leaves_the_old_out_whole(prepare, update, attempt_update):
+    prepare([file(0)], out="week1")
+    before = update([file(0), file(1)]).files()
+    assert "new" in attempt_update([file(0)], "--overwrite").out
+    assert tiny.Folder("week2").files() == before
+
+
+def test_a_held_out_file_does_not_take_the_split_of_a_trained_copy(prepare, update):
+    week1 = prepare(list(map(file, range(8))), "--dedup", "near", "--validation-size", 2, out="week1")
+    held_out, trained = (int(Path(min(names(week1, split))[1]).stem) for split in ("validation", "train"))
+    update([file(held_out) | {"content": file(trained, 1)["content"]}, file(20)])
+    week3 = update([file(held_out, 3), file(21)], previous=("week1", "week2"), out="week3")
+    assert [row["split"] for row in week3.kept if row["path"] == f"pkg/{held_out}.py"] == ["validation"]
+
+
+def test_an_edited_document_without_a_path_keeps_its_split(prepare, update):
+    week1 = prepare(list(map(module, range(30))), "--validation-fraction", 0.4, out="week1")
+    week2 = update([module(n) + "# Edited.\n" for n in range(30)])
+    assert [row["split"] for row in week2.ledger] == [row["split"] for row in week1.ledger]
+
+
+def test_copies_that_all_stay_lie_in_one_split(prepare):
+    copies = [file(n) | {"content": module(n % 10)} for n in range(60)]
+    folder = prepare(copies, "--dedup", "none", "--validation-fraction", 0.4)
+    splits = {(row["content_hash"], row["split"]) for row in folder.kept}
+    assert (len(folder.kept), len(splits)) == (60, 10)
+    assert {split for _, split in splits} == {"train", "validation"}
+
+
+def test_known_files_do_not_make_the_filters_look_harsh(prepare, attempt_update):
+    records = [*map(file, range(10)), file(10) | {"content": "x = " + "1" * 5000}]
+    prepare(records, out="week1")
+    assert "--filters none" not in attempt_update([*records, file(11)]).ok().err
+
+
+def test_an_update_checks_the_disk(prepare, attempt_update, monkeypatch):
+    prepare([file(0)], out="week1")
+    usage = shutil.disk_usage(".")._replace(free=10)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    attempt_update(list(map(file, range(5)))).refused("free")
+
+
+def test_removed_copies_stay_out(codetune, prepare, update):
+    records = [file(0), file(5) | {"content": module(0)}, file(10)]
+    prepare(records, out="whole")
+    codetune("remove", "whole", "--repo", "owner0/repo1", "--with-copies", "--out", "week1").ok()
+    assert numbers(update([*records, file(15)])) == [15]
+
+
+def test_an_opted_out_path_stays_out_when_the_source_widens(codetune, prepare, update):
+    tiny.write_tree({"proj/src/private.py": module(0), "proj/src/a.py": module(1), "proj/b.py": module(2)})
+    prepare("proj/src", out="whole")
+    codetune("remove", "whole", "--path", "private.py", "--out", "week1").ok()
+    tiny.write_tree({"proj/src/private.py": module(3)})
+    assert [row["path"] for row in update("proj").kept] == ["b.py"]

@@ -111,15 +111,15 @@ PATHS = [
         (("--path", "a.py"), ["a.py"]),
         (("--path", "lib/"), ["lib/a.py", "lib/b.sql", "lib/deep/c.sql"]),
         (("--path", "*.sql", "--path", "deep/"), ["lib/b.sql", "lib/deep/c.sql"]),
-        (("--path", "*.sql", "--path", "lib/b.sql"), ["lib/b.sql"]),
+        (("--path", "*.sql", "--path", "lib/b.sql"), ["lib/b.sql", "lib/deep/c.sql"]),
         (("--path", "me/app/lib/*.sql"), ["lib/b.sql"]),
         (("--path", "p/[id].*"), ["p/[id].ts"]),
-        (("--path", "q/*.md"), ["q/*.md"]),
+        (("--path", "q/*.md"), [path for path in PATHS if path.startswith("q/")]),
         (("--path", "lib", "--path", "[ai].py", "--path", "p/i.ts"), ["p/i.ts"]),
         (("--list", "asked.txt"), ["a.py"]),
     ],
 )
-def test_a_path_is_a_pattern_only_where_it_names_no_file(codetune, prepare, flags, gone):
+def test_a_path_may_be_a_pattern(codetune, prepare, flags, gone):
     folder = prepare(
         [{"content": f"x = {n}\n", "repo": "me/app", "path": path} for n, path in enumerate(PATHS)]
     )
@@ -144,3 +144,28 @@ def test_without_leaves_out_what_remove_would_take(codetune, prepare):
     assert content(without) == content(tiny.Folder("removed"))
     assert without.dropped == {"opted_out": 33}
     assert "owner2" not in repr(without.ledger) + repr(without.files())
+
+
+@pytest.mark.parametrize(
+    ("name", "gone"),
+    [
+        ("src/tree/node.py", [0]),
+        ("github.com/deepmind/tree/", [2]),
+        ("https://github.com/deepmind/sonnet/tree/main/docs", [3]),
+        ("forker/sonnet", [3]),
+        ("reporter", [3]),
+    ],
+)
+def test_an_opt_out_takes_exactly_what_it_names(codetune, prepare, name, gone):
+    places = [("src/app", "src/tree/node.py"), ("src/app", "src/a.py"), ("deepmind/tree", "b.py")]
+    places.append(("deepmind/sonnet", "c.py"))
+    records = [
+        {"content": f"x = {n}\n", "max_stars_repo_name": repo, "max_stars_repo_path": path}
+        | {"max_issues_repo_name": repo, "max_forks_repo_name": repo}
+        for n, (repo, path) in enumerate(places)
+    ]
+    records[3] |= {"max_issues_repo_name": "reporter/sonnet", "max_forks_repo_name": "forker/sonnet"}
+    Path("asked.txt").write_text(name)
+    codetune("remove", prepare(records), "--list", "asked.txt", "--out", "removed").ok()
+    for folder in (tiny.Folder("removed"), prepare(records, "--without", "asked.txt", out="without")):
+        assert folder.texts() == [f"x = {n}\n" for n in range(4) if n not in gone]

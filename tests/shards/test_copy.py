@@ -94,9 +94,13 @@ def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards,
         assert hub.repos["datasets/team/shards"].files == tiny.Folder(own_shards).files()
         run_process("train", "--shards", url, *TRAIN, env=hub.env).ok()
         hub.repos["datasets/team/open"] = Repo({".gitattributes": b""})
+        run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).refused("--public")
+        assert list(hub.repos["datasets/team/open"].files) == [".gitattributes"]
         hub.failures["commit"] = [400, 503]
-        run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).refused("400", "Trouble")
-        assert "public" in run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).ok().err
+        run_process("copy", url, "hf://datasets/team/open/v1", "--public", env=hub.env).refused(
+            "400", "Trouble"
+        )
+        run_process("copy", url, "hf://datasets/team/open/v1", "--public", env=hub.env).ok()
         run_process("verify", "hf://datasets/team/open/v1", env=hub.env).ok()
 
 

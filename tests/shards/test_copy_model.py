@@ -50,7 +50,7 @@ def test_other_files_stay_behind_and_are_named(codetune, other):
     assert files("there") == own
 
 
-def test_a_copy_that_was_cut_short_is_no_model_and_is_carried_on(final, other):
+def test_a_copy_that_was_cut_short_leaves_the_old_model_and_is_carried_on(final, other):
     def stop(progress):
         if progress.phase == "Copying" and progress.done == 1:
             raise KeyboardInterrupt
@@ -58,9 +58,38 @@ def test_a_copy_that_was_cut_short_is_no_model_and_is_carried_on(final, other):
     copy_model(final, "there")
     with pytest.raises(KeyboardInterrupt):
         copy_model(other, "there", overwrite=True, on_progress=stop)
-    assert not Path("there/config.json").exists()
-    copy_model(other, "there")
+    assert files("there").items() > files(final).items()
+    copy_model(other, "there", overwrite=True)
     assert files("there") == files(other)
+
+
+def test_a_second_copy_into_one_folder_is_refused(final, other):
+    refusals = []
+
+    def interfere(progress):
+        with pytest.raises(CodetuneError, match="Another run is writing") as refusal:
+            copy_model(other, "there", overwrite=True)
+        refusals.append(refusal)
+
+    copy_model(final, "there", on_progress=interfere)
+    assert refusals
+    assert files("there") == files(final)
+
+
+def test_a_cut_tokenizer_replaces_nothing(codetune, final, other):
+    copy_model(final, "there")
+    (other / "tokenizer.json").write_bytes((final / "tokenizer.json").read_bytes()[:-9])
+    codetune("copy", other, "there", "--overwrite").refused("tokenizer.json is cut short")
+    assert files("there") == files(final)
+
+
+def test_a_gguf_is_never_deleted_and_never_taken_for_the_new_models(final, other):
+    copy_model(final, "there")
+    Path("there/model.gguf").write_bytes(b"mine")
+    copy_model(final, "there", overwrite=True)
+    assert files("there") == files(final) | {"model.gguf": b"mine"}
+    copy_model(other, "there", overwrite=True)
+    assert files("there") == files(other) | {"model.gguf.old1": b"mine"}
 
 
 def test_what_is_unfinished_or_someone_elses_is_refused(codetune, final, other, own_shards):
@@ -101,5 +130,7 @@ def test_the_hub_gets_a_private_model_in_one_commit(final, other, tmp_path):
         assert (repo.private, repo.files, len(hub.commits)) == (True, files(final), 1)
         run_process("copy", other, "hf://team/tuned", "--overwrite", env=hub.env).ok()
         assert (repo.files, len(hub.commits)) == (files(other), 2)
+        repo.private = False
+        run_process("copy", final, "hf://team/tuned", "--overwrite", env=hub.env).refused("--public")
         run_process("copy", "hf://team/tuned", "back", env=hub.env).ok()
         assert files("back") == files(other)

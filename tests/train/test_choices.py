@@ -22,7 +22,15 @@ def planned(shards, **settings):
 
 @pytest.mark.parametrize(
     ("rows", "devices", "global_batch", "steps"),
-    [(10, 1, 1, 30), (60, 1, 1, 60), (450, 1, 4, 113), (450, 8, 8, 57), (2000, 1, 16, 125)],
+    [
+        (10, 1, 1, 30),
+        (10, 8, 8, 6),
+        (60, 8, 8, 8),
+        (60, 1, 1, 60),
+        (450, 1, 4, 113),
+        (450, 8, 8, 57),
+        (2000, 1, 16, 125),
+    ],
 )
 def test_a_small_corpus_gets_enough_steps(make_shards, rows, devices, global_batch, steps):
     texts = [f"x = {number}" for number in range(rows)]
@@ -32,7 +40,7 @@ def test_a_small_corpus_gets_enough_steps(make_shards, rows, devices, global_bat
     assert plan.choices.keys() == {"global_batch", "epochs", "learning_rate"}
 
 
-@pytest.mark.parametrize(("width", "rate"), [(32, 1e-4), (576, 1e-4), (3584, 1.6e-5)])
+@pytest.mark.parametrize(("width", "rate"), [(32, 5e-5), (576, 3e-5), (3584, 4.8e-6)])
 def test_a_wider_model_gets_a_lower_rate(shards, tokenizer, width, rate):
     shutil.copytree(tokenizer, "wide")
     AutoConfig.for_model("qwen2", hidden_size=width, num_hidden_layers=1).save_pretrained("wide")
@@ -48,7 +56,7 @@ def test_a_resumed_run_keeps_its_choices_when_the_rules_change(codetune, make_sh
     command = ("train", "--shards", make_shards(TEXTS[:6]), "--log-every", 1, "--save-every", 2)
     codetune(*command, "--keep-checkpoints", 99, "--out", "whole").ok()
     monkeypatch.setattr("codetune.train.resolve._MEASURED_RATE", 0.5)
-    monkeypatch.setattr("codetune.train.resolve._STEPS_IN_AN_EPOCH", 0)
+    monkeypatch.setattr("codetune.train.resolve._WANTED_STEPS", 0)
     monkeypatch.setattr("codetune.train.resolve._MOST_EPOCHS", 1)
     told = codetune(*command, "--resume-from", "whole/checkpoint-2", "--out", "resumed").ok().err
     Run("resumed").assert_like(Run("whole"))
@@ -114,3 +122,29 @@ def test_the_suffix_is_sent_only_to_a_model_that_has_learned_fim(
     )
     tuned = learn(make_shards(TEXTS, model=str(native)), steps=1)
     assert (sees_suffix(tuned), sees_suffix(tuned, "--no-suffix")) == (True, False)
+
+
+def test_a_deepspeed_file_may_state_the_usual_batch(shards):
+    Path("ds.json").write_text(json.dumps({"train_batch_size": 16, "gradient_accumulation_steps": 8}))
+    assert planned(shards, deepspeed=Path("ds.json")).global_batch == 16
+
+
+def test_a_run_names_the_devices_that_can_resume_it(codetune, shards):
+    codetune("train", "--shards", shards, "--max-steps", 1).ok()
+    codetune("train", "--shards", shards, "--resume", "--devices", 2, "--dry-run").refused(
+        "--devices: 1.", code=2
+    )
+
+
+def test_more_cards_are_advised_where_the_batch_is_automatic(shards, tokenizer):
+    shutil.copytree(tokenizer, "large")
+    AutoConfig.for_model(
+        "qwen2", hidden_size=3584, intermediate_size=18944, num_hidden_layers=28
+    ).save_pretrained("large")
+    ways = planned(shards, model="large", gpu_memory="80GB").ways_to_fit
+    assert any(way.startswith("--devices") for way in ways)
+    # DeepSpeed's start holds the weights twice, and pinned buffers are rounded up.
+    offloaded = planned(shards, model="large", gpu_memory="24GB", offload=True)
+    assert not offloaded.fits
+    assert offloaded.memory_per_device > 4 * 7.6e9
+    assert offloaded.offload_ram > 20 * 7.6e9

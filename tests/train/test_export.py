@@ -126,7 +126,8 @@ def test_a_released_run_gets_the_new_files_by_resuming(codetune, final, shards):
     for name in ("Modelfile", "config.json", "model.safetensors"):
         assert (final / name).read_bytes() == Path("run/final", name).read_bytes()
     longer = codetune("train", "--shards", shards, "--out", "run", "--resume", *flags, "--max-steps", 3).ok()
-    assert "q4.gguf was made from earlier weights" in longer.err
+    assert "q4.gguf was made from the earlier model" in longer.err
+    assert Path("run/final/q4.gguf.old1").read_text() == "mine"
     assert [Path("run/final", name).exists() for name in ("LICENSE", "q4.gguf")] == [True, False]
 
 
@@ -162,3 +163,27 @@ def test_ollama_gets_the_folder_itself_only_if_it_knows_how_to_cut_the_text(fina
     steps = {"type": "Sequence", "pretokenizers": [{"type": "Split", "pattern": {"Regex": LLAMA_3_SPLIT}}]}
     assert "FROM ./model.gguf" in (final / "Modelfile").read_text()
     assert not needs_gguf(final, replace(own, definition=own.definition | {"pre_tokenizer": steps}))
+
+
+def test_a_run_that_made_the_model_worse_says_so(attempt_training):
+    for rate, is_worse in ((1e-3, False), (3, True)):
+        told = attempt_training("--max-steps", 3, "--learning-rate", rate, "--overwrite").ok().out
+        for text in (told, Path("run/final/README.md").read_text()):
+            assert ("Tuning did not help" in text) == is_worse
+
+
+def test_an_export_that_predicts_otherwise_is_not_made_final(attempt_training, monkeypatch):
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *arguments, **more: None)
+    outcome = attempt_training("--max-steps", 10, "--lora-rank", 4, "--learning-rate", 1e-2)
+    outcome.refused("where the trained model had")
+    assert not Path("run/final").exists()
+
+
+def test_overwrite_keeps_the_earlier_model_until_the_new_one_is_whole(attempt_training):
+    attempt_training("--max-steps", 1).ok()
+    weights = Path("run/final/model.safetensors").read_bytes()
+    attempt_training("--max-steps", 9, "--learning-rate", 1e30, "--overwrite").refused("not finite")
+    assert Path("run/final-earlier/model.safetensors").read_bytes() == weights
+    assert not Path("run/final").exists()
+    attempt_training("--max-steps", 1, "--overwrite").ok()
+    assert [path.name for path in Path("run").glob("final*")] == ["final"]

@@ -212,3 +212,13 @@ def test_the_default_of_chat_or_code_follows_the_weights(train, make_shards, sha
     chat = make_shards([{"prompt": f"{n}", "response": "b"} for n in range(30)], tokenizer=str(shards.path))
     final = train("--shards", chat, "--weight", weights[0], "--weight", weights[1], "--max-steps", 1).final
     assert json.loads((final / "codetune.json").read_text())["chat"] == converses
+
+
+@pytest.mark.parametrize("flags", [(), pytest.param(("--zero", 2), marks=pytest.mark.slow)])
+def test_a_finished_run_that_is_extended_takes_its_next_step_on_the_new_curve(train, flags):
+    train("--max-steps", 2, *flags)
+    longer = train("--max-steps", 3, "--resume", "--keep-checkpoints", 9, *flags)
+    unbroken = train("--max-steps", 3, *flags, out="unbroken")
+    assert longer.series("learning_rate")[2] == unbroken.series("learning_rate")[2] > 0
+    before, after = (longer.weights(f"checkpoint-{step}")["model.norm.weight"] for step in (2, 3))
+    assert not before.equal(after)

@@ -86,6 +86,8 @@ def _share_splits(draws: Array, originals: Array) -> Array:
     a copy of a held-out one can be in neither split.
     """
     copies = np.flatnonzero(originals != NONE)
+    if not len(copies):
+        return copies
     firsts = originals[copies]
     is_free = (draws != ALWAYS) & (draws != NEVER)
     with_held_out_copy = firsts[draws[copies] == ALWAYS]

@@ -48,9 +48,7 @@ class DataFile:
     size: int
     encoding: str = "utf-8"
     version: Version | Stamp = ()  # As it was listed.
-    is_encoding_named: bool = (
-        False  # Then a record that is not in it is dropped, and does not refuse the file.
-    )
+    is_encoding_named: bool = False  # Then a record in another one is dropped, and the file is read.
 
     @property
     def is_local(self) -> bool:

@@ -126,15 +126,15 @@ def _files_to_copy(source: ShardFolder) -> dict[str, int]:
 
 
 def _require_whole(source: ShardFolder, sizes: dict[str, int]) -> None:
+    if _INDEX in sizes and _is_whole(source, _INDEX, sizes[_INDEX]):
+        parts = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
+    else:
+        parts = [] if _INDEX in sizes else ["model.safetensors"]
+    if missing := {*parts, "tokenizer.json"} - sizes.keys():
+        raise CodetuneError(f"{source}/{min(missing)} is missing. Get it again.")
     for path, size in sizes.items():
         if not _is_whole(source, path, size):
             raise CodetuneError(f"{source}/{path} is cut short or damaged. Get it again.")
-    if _INDEX in sizes:
-        parts = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
-    else:
-        parts = ["model.safetensors"]
-    if missing := {*parts, "tokenizer.json"} - sizes.keys():
-        raise CodetuneError(f"{source}/{min(missing)} is missing. Get it again.")
 
 
 def _is_whole(source: ShardFolder, path: str, size: int) -> bool:

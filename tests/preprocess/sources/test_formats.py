@@ -33,7 +33,7 @@ SAVED = {
     "a.ndjson": LINES.encode(),
     "bom.JSONL": LINES.encode("utf-8-sig"),
     "utf16.jsonl": LINES.encode("utf-16"),
-    "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode("cp1252"),
+    "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode(),
     "array.json": json.dumps(RECORDS).encode(),
     "array.jsonl": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
@@ -43,7 +43,7 @@ SAVED = {
     "a.csv.gz": gzip.compress(table().encode("utf-16")),
     "a.tsv": table("\t").encode("utf-16"),
     "excel.CSV": ("Export of our files;\r\n;\r\n" + table(";", (" ID", "Source Code ")) + ";\r\n").encode(
-        "cp1252"
+        "utf-8-sig"
     ),
     "titled.csv": ("Code,\n" + table()).encode(),
     "spaced.csv": table("|").replace("|", ", ").encode(),
@@ -59,27 +59,38 @@ def test_a_file_as_people_save_it_gives_the_clean_text(prepare, small_units, mon
     assert (folder.texts(), folder.dropped) == (TEXTS, {})
 
 
-def test_the_summary_names_an_encoding_and_a_flag_overrules_it(attempt, prepare):
+def test_the_summary_names_the_encoding(attempt):
     Path("a.csv").write_bytes(table().encode("cp1252"))
-    assert "Read as cp1252" in attempt("a.csv").ok().out
-    assert prepare("a.csv", *PLAIN, "--encoding", "cp437").texts()[0] == TEXTS[0].encode("cp1252").decode(
-        "cp437"
-    )
+    assert "Read as cp1252" in attempt("a.csv", "--encoding", "cp1252").ok().out
     attempt("a.csv", "--encoding", "klingon").refused("--encoding", code=2)
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.js"])
-def test_a_guessed_code_page_is_a_warning_until_it_is_named(attempt, name):
-    Path(name).write_bytes("content\nx = 1 // Příliš žluťoučký kůň\n".encode("cp1250"))
-    assert re.search(rf"Warning: {name} .*--encoding", attempt(name).ok().err)
-    assert "Warning" not in attempt(name, "--encoding", "cp1250", "--overwrite").ok().err
-    assert "Příliš žluťoučký kůň" in tiny.Folder("out").texts()[0]
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.js"])
+@pytest.mark.parametrize(("encoding", "words"), [("cp1250", "Příliš žluťoučký kůň"), ("gb18030", "计算总和")])
+def test_a_code_page_is_never_guessed(attempt, prepare, name, encoding, words):
+    line = f"x = 1 // {words}"
+    content = {"a.csv": f"content\n{line}", "a.jsonl": f'{{"content": "{line}"}}', "a.js": line}[name]
+    Path(name).write_bytes(content.encode(encoding))
+    attempt(name).refused("--encoding")
+    assert prepare(name, *PLAIN, "--encoding", encoding).texts() == [line]
 
 
-def test_a_stray_byte_in_utf8_costs_one_record(prepare):
+def test_a_checkout_drops_a_file_that_is_not_unicode_and_says_why(attempt):
+    tiny.write_tree({"tree/a.js": "x = 'kůň'", "tree/b.js": "y = 'kůň'".encode("cp1250")})
+    assert re.search(r"undecodable: 1, first at b.js.*--encoding", attempt("tree").ok().err)
+    assert [row["path"] for row in tiny.Folder("out").kept] == ["a.js"]
+
+
+def test_joined_rows_whose_quotes_pair_up_across_lines_are_refused(attempt):
+    Path("a.tsv").write_text('id\tcontent\n1\t"a = 1\n2\tb = 2"\n3\tc = 3\n')
+    attempt("a.tsv").refused("a.tsv is ambiguous")
+
+
+def test_a_stray_byte_in_utf8_costs_one_record_once_the_encoding_is_named(attempt, prepare):
     Path("a.jsonl").write_bytes(b'{"content": "\xff"}\n' + LINES.encode())
-    folder = prepare("a.jsonl", *PLAIN)
-    assert (folder.texts(), folder.dropped) == (TEXTS, {"bad_record": 1})
+    attempt("a.jsonl").refused("a.jsonl:1", "--encoding utf-8")
+    folder = prepare("a.jsonl", *PLAIN, "--encoding", "utf-8")
+    assert (folder.texts(), folder.dropped) == (TEXTS, {"undecodable": 1})
 
 
 def test_arrow_files_and_saved_datasets(prepare, attempt):
@@ -214,7 +225,7 @@ def test_source_files_are_read_as_python_reads_them(prepare):
     Path("tree").mkdir()
     for name, (content, _) in files.items():
         Path("tree", name).write_bytes(content)
-    folder = prepare("tree", *PLAIN, "--require-syntax", "--no-repo-context")
+    folder = prepare("tree", *PLAIN, "--require-syntax", "--no-repo-context", "--encoding", "cp1252")
     assert folder.texts() == [text for _, text in files.values()]
     assert folder.changed["read_as_cp1252"] == 1
 
@@ -236,16 +247,6 @@ def test_a_downloaded_datasets_test_split_is_not_trained_on(prepare):
         ("validation", "validation.jsonl:1"),
         ("train", "train-00000.jsonl:1"),
     ]
-
-
-@pytest.mark.parametrize(
-    ("encoding", "words"),
-    [("cp1251", "Привет мир, это функция"), ("cp932", "これは関数です。合計を計算します")],
-)
-def test_other_code_pages_are_found(prepare, encoding, words):
-    texts = [f"{tiny.program(number)}# {words}\n" for number in range(9)]
-    Path("a.csv").write_bytes(table(rows=list(enumerate(texts))).encode(encoding))
-    assert prepare("a.csv", *PLAIN).texts() == texts
 
 
 def test_only_a_notebooks_real_commands_become_comments(prepare):

@@ -54,11 +54,11 @@ def test_a_missing_or_ambiguous_text_column_is_explained(attempt, prepare):
 def test_a_checkout_is_read_as_git_shows_it(prepare):
     write_tree(
         {
-            "project/.gitignore": "build/\n*.log\n!keep.log\n",
+            "project/.gitignore": "build/\n*.sh\n!keep.sh\n",
             "project/.env": "KEY=1",
             "project/a.py": "a = 1\n",
-            "project/keep.log": "kept\n",
-            "project/other.log": "ignored\n",
+            "project/keep.sh": "kept\n",
+            "project/other.sh": "ignored\n",
             "project/build/b.py": "b = 1\n",
             "project/env/pyvenv.cfg": "",
             "project/env/c.py": "c = 1\n",
@@ -66,7 +66,7 @@ def test_a_checkout_is_read_as_git_shows_it(prepare):
             "project/src/.gitignore": "/generated.py\n",
             "project/src/generated.py": "d = 1\n",
             "project/src/deep/generated.py": "e = 1\n",
-            "project/src/x.log": "ignored\n",
+            "project/src/x.sh": "ignored\n",
             "outside.py": "f = 1\n",
         }
     )
@@ -74,7 +74,7 @@ def test_a_checkout_is_read_as_git_shows_it(prepare):
     Path("project/link.py").symlink_to(Path("outside.py").absolute())
     for _ in range(2):  # The second run must not read the first one's output.
         folder = prepare("project", out="project/shards")
-        assert [row["path"] for row in folder.kept] == ["a.py", "keep.log", "src/deep/generated.py"]
+        assert [row["path"] for row in folder.kept] == ["a.py", "keep.sh", "src/deep/generated.py"]
         assert folder.dropped == {"binary": 1, "link": 1}
         assert {row["repo"] for row in folder.ledger} == {"project"}
     assert [row["location"] for row in prepare("project/src").ledger] == ["deep/generated.py"]

@@ -147,3 +147,30 @@ def test_another_tools_adapter_is_a_model(train, attempt_training, other_model, 
     assert Run("run").series("eval_loss")[-1] == loss_of(load(run.final), data)
     Path(source).rename("gone")
     attempt_training("--model", "theirs", out="again").refused("adapter_config.json")
+
+
+@pytest.mark.parametrize("flags", [("--lora-rank", 4), ()])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": "pissa"},
+        {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": "olora"},
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_is_carried_on_predicts_as_it_did(train, other_model, make_shards, options, flags):
+    base = other_model(initializer_range=0.2)
+    adapted = peft.get_peft_model(
+        load(base), peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, **options)
+    )
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    adapted.save_pretrained("adapter")
+    data = make_shards([tiny.program(number) for number in range(6)])
+    run = train("--model", "adapter", "--learning-rate", 0, "--max-steps", 1, *flags, data=data)
+    ids = torch.tensor([data.rows()[0]["input_ids"]])
+    torch.testing.assert_close(load(run.final)(ids).logits, adapted(ids).logits, atol=1e-3, rtol=0)

@@ -1,0 +1,57 @@
+"""Which precision and which cards inference takes. The cards are described, and the weights stay on the CPU."""
+
+import pytest
+import torch
+
+from codetune import CodetuneError
+from codetune.inference import devices
+from codetune.models.files import find_model
+
+
+@pytest.fixture
+def load_on(monkeypatch):
+    """Return the model and its device map, on cards whose free memory is given in bytes for each weight."""
+
+    def run(folder, cards, has_bf16=True):
+        files, maps = find_model(str(folder)), []
+        weights = devices._parameters(files, False)
+
+        def on_the_cpu(files, device_map, **options):
+            maps.append(device_map)
+            return load_pretrained(files, device_map={"": "cpu"}, **options)
+
+        load_pretrained = devices.load_pretrained
+        monkeypatch.setattr(devices, "load_pretrained", on_the_cpu)
+        monkeypatch.setattr(devices, "has_native_bf16", lambda gpu: has_bf16)
+        monkeypatch.setattr(devices, "_free_memory", lambda: [size * weights for size in cards])
+        return devices.load_for_inference(files, False, [5] * 8), maps[-1]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("cards", "has_bf16", "dtype", "device_map"),
+    [
+        ([3], True, torch.bfloat16, {"": 0}),
+        ([3], False, torch.float16, {"": 0}),
+        ([1.5, 1.5], True, torch.bfloat16, "auto"),
+    ],
+)
+def test_half_precision_on_as_few_cards_as_hold_it(load_on, model, cards, has_bf16, dtype, device_map):
+    loaded, placed = load_on(model, cards, has_bf16)
+    assert (loaded.dtype, placed) == (dtype, device_map)
+    assert not getattr(loaded, "is_quantized", False)
+
+
+def test_a_lora_run_that_is_too_large_runs_as_its_adapter_on_four_bits(load_on, learn, shards):
+    loaded, _ = load_on(learn(shards, steps=1, lora_rank=2), [1])
+    layer = loaded.model.layers[0].mlp.up_proj
+    assert type(layer.base_layer).__name__ == "Linear4bit"
+    assert layer.lora_B["default"].weight.any()
+
+
+def test_running_keeps_cudnn_out_and_explains_a_full_card():
+    with devices.running("tuned"):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    with pytest.raises(CodetuneError, match="out of memory for tuned"), devices.running("tuned"):
+        raise torch.OutOfMemoryError
