@@ -31,6 +31,12 @@ TASK = {
     "test": "def check(f):\n    assert f()\n",
 }
 TASK["canonical_solution"] = "    return 'a passage that is long enough to be looked for'\n"
+# Whatever a model writes lies inside a string here, so a runner that works must pass it.
+SOLVED_TASK = TASK | {
+    "task_id": "T/1",
+    "prompt": "def f():\n    return 1\n    r'''",
+    "test": "'''\n" + TASK["test"],
+}
 
 
 def blocks(page, language):
@@ -66,8 +72,8 @@ def project(tokenizer):
     files = {
         "pairs.jsonl": PAIRS,
         "more.jsonl": records,
-        "mbpp.jsonl": [TASK],
-        "humaneval/test.jsonl": [TASK],
+        "mbpp.jsonl": [TASK, SOLVED_TASK],
+        "humaneval/test.jsonl": [TASK, SOLVED_TASK],
     }
     for name, content in files.items():
         tiny.write_jsonl(name, content)
@@ -129,10 +135,10 @@ def check_output(line, out):
         assert value("--suffix", "\n") in out
     elif command == "evaluate" and value("--benchmark") == "completion":
         assert re.search(r"left side, other files +\d+\.\d% [+-]\d", out)
+    elif command == "evaluate" and value("--benchmark"):
+        assert re.search(r"pass@1.*\n.* 50\.0% ", out)
     elif command == "evaluate":
-        assert re.search(
-            r"Bits per byte.*\n.* \d\.\d{4} " if not value("--benchmark") else r"pass@1.*\n.* 0\.0% ", out
-        )
+        assert re.search(r"Bits per byte.*\n.* \d\.\d{4} ", out)
     elif command == "remove":
         assert {row["repo"] for row in tiny.Folder(value("--out")).ledger} == {"a/b"}
     elif "decode" in words:

@@ -83,3 +83,13 @@ def test_a_model_gets_its_own_format(prepare, tmp_path, tokens, layout):
     ]
     assert [(one["a"] or "") + one["b"] + one["c"] for one in found if one] == texts
     assert not folder.manifest["tokenizer"]["added_tokens"]
+
+
+def test_mellum_gets_the_suffix_first_under_its_files_name(prepare, tmp_path, monkeypatch):
+    special = [tiny.EOS, "<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<filename>"]
+    mellum = tiny.save_tokenizer(tmp_path / "mellum", tiny.byte_level(special))
+    monkeypatch.setattr("codetune.models.tokenizer._SIZES_OF_MELLUM", range(300, 500))
+    tiny.write_tree({"repo/a.py": "total = 1\n"})
+    folder = prepare("repo", "--tokenizer", mellum, "--fim-rate", 1, "--workers", 1)
+    text = folder.tokenizer.decode(folder.rows()[0]["input_ids"], skip_special_tokens=False)
+    assert re.fullmatch(r"<filename>a.py\n<fim_suffix>.*<fim_prefix>.*<fim_middle>.*", text, re.DOTALL)

@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from codetune import CodetuneError
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.models.chat_template import RejectedError
+from codetune.models.compat import with_early_exits
 from codetune.models.tokenizer import load_tokenizer
 from codetune.preprocess.sources.chat_layouts.record import read_conversation
 from tests import tiny
@@ -188,3 +189,22 @@ def test_each_conversation_gets_the_right_mask_or_a_true_refusal(base, name):
             assert not HEADER.match(own) or (name == "diffusion_gemma" and tools), kind
             assert own == "Answer1" or own.endswith(tuple(tokenizer.control_tokens)), kind
         assert built.id_to_token(runs[-1][-1]) in (encoder.ending.token, encoder.call_ending, "<EOS>"), kind
+
+
+def test_gemma_4_renders_the_same_with_its_searches_cut_short():
+    template = (FOLDER / "gemma4.jinja").read_text()
+    shorter = with_early_exits(template)
+    assert shorter.count("break") == template.count("break") + 2
+    messages = [
+        user("Read it."),
+        answer("", 1),
+        result(1, "x = 1"),
+        answer("Done."),
+        user("More."),
+        answer("No."),
+    ]
+    messages[1]["tool_calls"][0]["function"]["arguments"] = {"path": "a.py"}
+    own, ours = (
+        render_jinja_template([messages], tools=TOOLS, chat_template=one)[0] for one in (template, shorter)
+    )
+    assert ours == own

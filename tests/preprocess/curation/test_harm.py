@@ -129,3 +129,33 @@ def test_a_benchmarks_tasks_are_found_whatever_the_white_space(prepare, attempt)
     attempt(texts, "--decontaminate", tiny.write_jsonl("b.jsonl", [{"a": request}])).refused(
         "b.jsonl", "prompt"
     )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'password = "{}"',
+        "DB_PASSWORD: str = '{}'",
+        '"apiKey": "{}",',
+        "export CLIENT_SECRET={}",
+        "api_key: {}",
+    ],
+)
+def test_a_literal_that_looks_real_under_a_secrets_name_is_redacted(prepare, line):
+    folder = prepare([line.format("q7Zp2mK9xW4vB8nT") + "\n"])
+    assert folder.texts() == [line.format("REDACTED") + "\n"]
+
+
+def test_names_and_placeholders_under_a_secrets_name_stay(prepare):
+    lines = [
+        'password = "password"',
+        'api_key = "your-api-key-123"',
+        'secret = "${VAULT_1}"',
+        "token = next_token2",
+    ]
+    lines += [
+        'password = os.environ["DB_PASSWORD"]',
+        'TOKEN = "left_parenthesis"',
+        'password: "Enter it here"',
+    ]
+    assert prepare(lines).texts() == lines

@@ -68,14 +68,18 @@ def test_final_tokenizes_as_it_was_trained(make_shards, attempt_training, with_b
     )
 
 
-def test_an_older_folder_without_those_warns(make_shards, attempt_training, with_bos, monkeypatch):
+def test_gemma_refuses_an_older_folder_without_those(
+    make_shards, attempt_training, with_bos, tmp_path, monkeypatch
+):
     monkeypatch.setattr(
         "codetune.preprocess.phases.map.pieces_with_bos", lambda ids, bos, _: [np.append(bos, ids)]
     )
     data = make_shards(TEXTS, spy=False, model=str(with_bos), seq_length=32)
     del data.manifest["settings"]["bos_in_each_piece"]
     (data.path / "manifest.json").write_text(json.dumps(data.manifest))
-    assert "have no BOS" in attempt_training(*FROZEN, data=data).ok().err
+    attempt_training(*FROZEN, data=data).ok()
+    gemma = tiny.save_model(tmp_path / "gemma", with_bos, "gemma", head_dim=8)
+    attempt_training("--model", gemma, *FROZEN, data=data, out="other").refused("have no BOS")
 
 
 def test_an_architecture_whose_tokenizer_class_overrules_the_file_warns(attempt_training, other_model):
@@ -93,11 +97,14 @@ def test_a_tokenizer_that_lost_a_rule_warns_and_the_shards_is_exported(attempt_t
     assert len(exported) == len(AutoTokenizer.from_pretrained(saved))
 
 
-def test_only_plain_python_beside_spy_warns(attempt_training, make_shards, shards):
-    for settings, warns in (({"language": "go"}, False), ({"fim_rate": 0.5, "language": "python"}, True)):
+def test_plain_python_beside_spy_is_refused_unless_it_was_asked_for(attempt_training, make_shards, shards):
+    def beside_spy(**settings):
         data = make_shards(TEXTS, tokenizer=str(shards.path), **settings)
-        notes = attempt_training("--shards", data, "--dry-run").ok().err
-        assert ("both ways" in notes) == warns
+        return attempt_training("--shards", data, "--dry-run")
+
+    beside_spy(language="go").ok()
+    beside_spy(language="python", spy=False).ok()
+    beside_spy(language="python", fim_rate=0.5).refused("--spy", "--no-spy")
 
 
 @pytest.mark.parametrize("has_file", [True, False])
