@@ -13,9 +13,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from codetune.evaluate.completion.asking import Completer
-from codetune.evaluate.completion.gaps import read_gaps
-from codetune.evaluate.completion.scoring import marks_of, paired_difference
+from codetune.evaluate.completion import Completer, marks_of, paired_difference, read_gaps
 from codetune.inference.generator import Generator
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model

@@ -13,7 +13,7 @@ from benchmarks import corpus
 from benchmarks.preprocessing import codetune
 from benchmarks.timing import OUT
 from codetune.preprocess.curation.secrets import redact
-from codetune.preprocess.sources.open import read_records
+from codetune.sources.open import read_records
 from tests import tiny
 
 

@@ -28,7 +28,7 @@ from codetune.train.data.batches import make_batch
 from codetune.train.data.inputs import open_inputs
 from codetune.train.data.order import Order
 from codetune.train.distributed.hardware import find_hardware
-from codetune.train.model.advice import fits, judge
+from codetune.train.model.advice import estimate_fit, fits
 from codetune.train.model.memory import ModelShape, Setup
 from codetune.train.resolve import resolve
 from codetune.train.trainer import ShardTrainer
@@ -161,7 +161,7 @@ def measure(folder, precision="auto", *only):
 
 def tensor_estimate(settings):
     inputs, hardware = open_inputs(settings), find_hardware(settings, None, {})
-    return judge(resolve(settings, inputs, hardware, None)).memory
+    return estimate_fit(resolve(settings, inputs, hardware, None)).memory
 
 
 def qlora(folder):

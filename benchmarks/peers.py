@@ -80,10 +80,10 @@ def _bare_steps(paths, model, steps):
     from codetune.encode.text import TextEncoder
     from codetune.models.files import find_model
     from codetune.preprocess.curation import filters, secrets
-    from codetune.preprocess.document import Document
     from codetune.preprocess.phases import bin_packing
     from codetune.preprocess.recipe import Curation, Encoding
     from codetune.preprocess.vocabulary import read_vocabulary, vocabulary_from
+    from codetune.sources.document import Document
     from codetune.spy import encode
 
     vocabulary = read_vocabulary(find_model(model), model)

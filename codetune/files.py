@@ -22,7 +22,7 @@ IGNORE_ALL = "# Written by codetune.\n*\n"
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """Yields a temporary path that takes `path`'s name only if the block succeeds.
+    """Yield a temporary path that takes `path`'s name only if the block succeeds.
 
     The bytes reach the disk first, so that a power cut cannot leave an empty file either.
     """
@@ -59,7 +59,7 @@ def follow_umask(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, lock: str) -> Iterator[None]:
-    """Keeps a second writer out of `folder`. `lock` is a path inside it."""
+    """Keep a second writer out of `folder`. `lock` is a path inside it."""
     import filelock  # Late, so that `--help` need not wait for asyncio.
 
     (folder / lock).parent.mkdir(parents=True, exist_ok=True)

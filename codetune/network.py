@@ -19,7 +19,8 @@ _NO_CREDENTIALS = re.compile(
 )
 _PAUSES = (1, 3, 10, 30)
 _PAUSE_WHEN_LIMITED = 100  # The Hub counts requests in windows of five minutes.
-_SECONDS_OF_SILENCE, _LONGEST_PAUSE = 300, 3600
+_SECONDS_OF_SILENCE = 300
+_LONGEST_PAUSE = 3600
 
 
 def is_url(name: str) -> bool:

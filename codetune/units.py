@@ -7,7 +7,7 @@ _MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 
 
 def parse_count(text: str) -> int:
-    """Reads 1500, 1,500, 1_500, 1.5k, 500M or 2B."""
+    """Read 1500, 1,500, 1_500, 1.5k, 500M or 2B."""
     plain = str(text).strip().upper().replace(",", "_")
     try:
         number = Decimal(plain[:-1]) * _MULTIPLES[plain[-1]] if plain[-1:] in _MULTIPLES else Decimal(plain)
@@ -19,7 +19,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_size(text: str) -> int:
-    """Reads 24GB, 24 GiB, 16000MB or 24, which counts as GB."""
+    """Read 24GB, 24 GiB, 16000MB or 24, which counts as GB."""
     if not (
         found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([MGT])(I?)B?)?", text.strip().upper())
     ) or not float(found[1]):

@@ -102,7 +102,7 @@ def prepare(attempt):
 @pytest.fixture
 def small_units(monkeypatch):
     """Cuts a small source into many units, as a large one would be."""
-    from codetune.preprocess import sources
+    from codetune import sources
 
     for name, module in list(sys.modules.items()):
         if name.startswith(sources.__name__) and hasattr(module, "UNIT_BYTES"):

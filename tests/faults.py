@@ -26,7 +26,7 @@ import codetune.preprocess.removal.pipeline
 import codetune.train.model.lora
 import codetune.train.pipeline  # noqa: F401
 from codetune import cli
-from codetune.preprocess.sources.formats import json_records
+from codetune.sources.formats import json_records
 from tests import tiny
 
 PREPARE = "preprocess --model model --workers 1 --seq-length 256 --shard-size 2000 --validation-size 3"

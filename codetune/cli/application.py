@@ -69,7 +69,8 @@ def main() -> None:
     words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
     if words and not words[0].startswith("-"):
         # No option of its own was given, and checking their defaults would double the time of `train --help`.
-        command.params, command.add_help_option = [], False
+        command.params = []
+        command.add_help_option = False
     try:
         command(words, "codetune")
     except Exception as error:

@@ -44,9 +44,11 @@ class GroupedCommand(TyperCommand):
             if record := parameter.get_help_record(ctx):
                 group = getattr(parameter, "rich_help_panel", None) or "General"
                 group = "Arguments" if parameter.param_type_name == "argument" else group
-                names, text = record[0].removesuffix(" <bool>"), record[1]
+                names = record[0].removesuffix(" <bool>")
+                text = record[1]
                 if parameter.default is False:  # Its --no- form serves only to overrule a config file.
-                    names, text = names.partition(" / ")[0], text.partition("  [default:")[0]
+                    names = names.partition(" / ")[0]
+                    text = text.partition("  [default:")[0]
                 groups.setdefault(group, []).append((names, text))
         for name, records in groups.items():
             with formatter.section(name):
@@ -54,7 +56,7 @@ class GroupedCommand(TyperCommand):
 
 
 def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turns `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
+    """Turn `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
     fields = list(dataclasses.fields(settings_type) if settings_type else ())
     # A command's inherited options come first in its class, but not in the order in which one reads them.
     fields.sort(
@@ -114,21 +116,23 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind: Any = value_type(field)
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
-    name, details = (
-        flag(field.name),
-        {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]},
-    )
+    name = flag(field.name)
+    details = {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
     if field.metadata.get("joined"):
-        kind, details = list[str] | None, details | {"metavar": "<str>"}
+        kind = list[str] | None
+        details = details | {"metavar": "<str>"}
     elif typing.get_origin(kind) is tuple:
-        kind, default = list[typing.get_args(kind)[0]] | None, default or None  # type: ignore[misc]
+        kind = list[typing.get_args(kind)[0]] | None  # type: ignore[misc]
+        default = default or None
         details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"
     elif typing.get_origin(kind) is Literal and len(choices := typing.get_args(kind)) > 4:
         details |= {"metavar": "<name>", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif kind is Count:
-        kind, details = int | None, details | {"parser": _count, "metavar": "<count>"}
+        kind = int | None
+        details = details | {"parser": _count, "metavar": "<count>"}
     elif kind is Interval:
-        kind, details = str | None, details | {"metavar": "<steps>"}
+        kind = str | None
+        details = details | {"metavar": "<steps>"}
     elif kind is bool:
         name += f"/--no-{name[2:]}"
     return _keyword(field.name, Annotated[kind, typer.Option(name, **details)], default)
@@ -162,7 +166,8 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
     for key, value in (file | tables.get(context.info_name or "", {})).items():
         name = key.replace("_", "-")
         if name not in known and name.removeprefix("no-") in known and isinstance(value, bool):
-            name, value = name.removeprefix("no-"), not value
+            name = name.removeprefix("no-")
+            value = not value
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             cure = f"Did you mean {close[0]}?" if close else "See --help for its options."

@@ -116,7 +116,8 @@ def _print_first_files(folder: str, manifest: "Manifest") -> None:
 def _file_line(document: dict[str, str | None]) -> str:
     from codetune.cli.terminal import harmless
 
-    location, path = document["location"] or "", document["path"]
+    location = document["location"] or ""
+    path = document["path"]
     if path and path.endswith(location):
         name = path
     elif path and not location.endswith(path):

@@ -12,7 +12,8 @@ _LANGUAGES = 6
 
 
 def contents(manifest: Manifest) -> list[tuple[str, object]]:
-    documents, splits = manifest.documents, manifest.splits
+    documents = manifest.documents
+    splits = manifest.splits
     return [
         ("Documents read", f"{documents.read:,}"),
         ("  kept", f"{documents.kept:,}"),
@@ -34,7 +35,8 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
 
 
 def by_language(tokens: dict[str, int]) -> list[tuple[str, object]]:
-    total, counts = max(sum(tokens.values()), 1), list(tokens.items())
+    total = max(sum(tokens.values()), 1)
+    counts = list(tokens.items())
     shown = counts[:_LANGUAGES] + [("others", sum(n for _, n in counts[_LANGUAGES:]))] * (
         len(counts) > _LANGUAGES
     )
@@ -85,7 +87,8 @@ def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
 
 def rewriting_note(manifest: Manifest) -> str | None:
     """What SPy and idioms saved, and what they cost."""
-    is_spy, idioms = manifest.holds_spy, manifest.settings.get("idioms")
+    is_spy = manifest.holds_spy
+    idioms = manifest.settings.get("idioms")
     if not manifest.savings or not (is_spy or idioms):
         return None
     means = "SPy with idioms" if is_spy and idioms else "SPy" if is_spy else "Idioms"

@@ -61,7 +61,8 @@ class _Say(logging.Handler):
 
 def show_log() -> None:
     log = logging.getLogger("codetune")
-    log.handlers, log.propagate = [_Say()], False
+    log.handlers = [_Say()]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 

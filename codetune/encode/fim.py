@@ -24,9 +24,11 @@ class FimOptions(NamedTuple):
 class Infiller:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder) -> None:
         self._encoder = inner_encoder(tokenizer, encoder)
-        self._format, self._ids = fim_format(tokenizer) or FORMATS[0], tokenizer.ids
+        self._format = fim_format(tokenizer) or FORMATS[0]
+        self._ids = tokenizer.ids
         self._prefix_encoder = encoder if self._format.opens_prefix else self._encoder
-        self._bos, self._end = encoder.bos, self._ids.get(self._format.end or "", encoder.eos)
+        self._bos = encoder.bos
+        self._end = self._ids.get(self._format.end or "", encoder.eos)
 
     @property
     def ends_with_eos(self) -> bool:
@@ -45,7 +47,8 @@ class Infiller:
         room = max(options.seq_length - len(self._bos) - 4, 1)
         if draw(options.seed, "fim", key.to_bytes(8)) >= options.rate:
             return None
-        examples, waiting = list[Array](), _divided(text, tokens / room)[::-1]
+        examples = list[Array]()
+        waiting = _divided(text, tokens / room)[::-1]
         while waiting:
             text = waiting.pop()
             example = self._example(text, f"{key} {len(examples)}".encode(), options, lead)
@@ -73,7 +76,8 @@ class Infiller:
             [self._ids[token]] if token else [] for token in (form.prefix, form.suffix, form.middle)
         )
         if not mid or (spm and not form.suffix_first):  # No token parts these two, so they are one text.
-            prefix, middle = prefix + middle, ""
+            prefix = prefix + middle
+            middle = ""
         before = self._prefix_encoder.encode([prefix], sampled=False)[0]
         after, between = self._encoder.encode([suffix, middle], sampled=False)
         if form.suffix_first:

@@ -34,7 +34,8 @@ def repo_format(tokenizer: Tokenizer) -> RepoFormat | None:
 class Headers:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, seq_length: int) -> None:
         self.format = repo_format(tokenizer) or FORMATS[0]
-        self.encoder, self._most = inner_encoder(tokenizer, encoder), seq_length // 8
+        self.encoder = inner_encoder(tokenizer, encoder)
+        self._most = seq_length // 8
         self._repo = tokenizer.ids.get(self.format.repo or "")
         self.separator = tokenizer.ids[self.format.file]
 

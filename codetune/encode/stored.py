@@ -13,14 +13,17 @@ from codetune.models.tokenizer import Tokenizer
 
 class StoredText:
     def __init__(self, tokenizer: Tokenizer, has_headers: bool) -> None:
-        self._built, self._ids, self._fim = tokenizer.build(), tokenizer.ids, fim_format(tokenizer)
+        self._built = tokenizer.build()
+        self._ids = tokenizer.ids
+        self._fim = fim_format(tokenizer)
         self._layout = repo_format(tokenizer) if has_headers else None
         self._letter = self._built.encode("a", add_special_tokens=False).ids
 
     def __call__(self, parts: list[Array], has_gaps: bool, has_path: bool) -> str:
         if not (has_gaps or self._layout):
             return str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=True))
-        texts, waiting = [], list[int]()
+        texts = []
+        waiting = list[int]()
         for ids in (part.tolist() for part in parts):
             if self._layout:
                 ids = ids[_place(ids, self._ids[self._layout.file]) + 1 :]
@@ -67,7 +70,8 @@ class StoredConversation:
     """Takes out the system prompt and the template's own text, to leave the words of `Conversation.text`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._built = tokenizer, tokenizer.build()
+        self._tokenizer = tokenizer
+        self._built = tokenizer.build()
         self._opening, self._after_user, self._after_answer, *_, self._ending = self._around(
             "user", "assistant", "user", "assistant"
         )

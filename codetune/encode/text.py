@@ -72,11 +72,11 @@ class TextEncoder:
         return encoded
 
     def alters(self, text: str) -> bool:
-        """Whether the ids lose or normalise a character of `text`. SmolLM2 has no token for 0x04, for one."""
+        """Tell whether the ids lose or normalise a character of `text`. SmolLM2 has no token for 0x04, for one."""
         return not all(map(self._survives, _unusual_characters(text)))
 
     def has_control(self, ids: Array) -> bool:
-        """Whether text became a control token all the same, as where a vocabulary has `</s>` as a plain piece."""
+        """Tell whether text became a control token all the same, as where a vocabulary has `</s>` as a plain piece."""
         return self._is_control is not None and bool(self._is_control[ids].any())
 
     def _reachable_control(self, size: int) -> Array | None:

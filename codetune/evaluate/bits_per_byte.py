@@ -16,13 +16,13 @@ from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import Names, names_of
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
-from codetune.preprocess.document import Document
-from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.phases.bin_packing import pieces_with_bos
 from codetune.preprocess.recipe import Curation, Packing, Splitting
-from codetune.preprocess.sources.open import open_sources
-from codetune.preprocess.sources.settings import SourceSettings
 from codetune.progress import OnProgress, Progress
+from codetune.sources.document import Document
+from codetune.sources.languages import PYTHON
+from codetune.sources.open import open_sources
+from codetune.sources.settings import SourceSettings
 from codetune.spy import encode
 from codetune.spy.syntax import is_python
 
@@ -47,7 +47,8 @@ def read_eval_data(name: str, limit: int | None, on_progress: OnProgress) -> Eva
 
 def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tuple[float, float]:
     """Bits per source byte, and tokens per source byte. As in training, a piece's first token is not predicted."""
-    pieces, nats = _pieces_for(generator, data), 0.0
+    pieces = _pieces_for(generator, data)
+    nats = 0.0
     for done, (ids, mask) in enumerate(pieces):
         on_progress(Progress(f"Scoring {generator.files.id}", done, len(pieces), "pieces"))
         tokens = torch.from_numpy(ids.astype(np.int64)).to(generator.model.device)
@@ -137,10 +138,8 @@ def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalDat
 
 def _of_folder(name: str, limit: int | None) -> EvalData:
     stored = StoredDocuments(name)
-    manifest, records = (
-        stored.manifest,
-        list(itertools.islice(stored.records(pc.field("split") == "validation"), limit)),
-    )
+    manifest = stored.manifest
+    records = list(itertools.islice(stored.records(pc.field("split") == "validation"), limit))
     pieces = [piece for record in records for piece in stored.pieces(record)]
     size = max(sum(record["source_bytes"] for record in records), 1)
     names = [names_of(record["content_hash"], record["repo"], record["path"]) for record in records]

@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-MEMORY_BYTES, OUTPUT_BYTES = 4 << 30, 1 << 20
+MEMORY_BYTES = 4 << 30
+OUTPUT_BYTES = 1 << 20
 
 # The mark is made only if the tests ran to their end, which a program that calls exit(0) does not achieve.
 _RUNNER = f"""

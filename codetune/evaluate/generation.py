@@ -23,7 +23,8 @@ from codetune.spy.window import NotPythonError, encode_window
 
 
 def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generation:
-    text, earlier = _read_prompt(settings), _read_messages(settings.messages) if settings.messages else []
+    text = _read_prompt(settings)
+    earlier = _read_messages(settings.messages) if settings.messages else []
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     set_seed(settings.seed)
     if settings.spy and not generator.knows_spy:
@@ -39,7 +40,8 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
     prompt = (
         _chat(prompter, settings.system, earlier, text) if is_chat else _code(prompter, text or "", settings)
     )
-    before, after = "" if is_chat else (text or "").removeprefix("\ufeff"), settings.suffix or ""
+    before = "" if is_chat else (text or "").removeprefix("\ufeff")
+    after = settings.suffix or ""
     unsent = [before]  # Until the first token, so that a refusal comes alone.
 
     def send(piece: str) -> None:

@@ -12,13 +12,11 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.evaluate import bits_per_byte
-from codetune.evaluate.completion.gaps import read_gaps
-from codetune.evaluate.completion.run import complete
-from codetune.evaluate.completion.scoring import paired_difference
+from codetune.evaluate.completion import complete, paired_difference, read_gaps
 from codetune.evaluate.execution import passes
 from codetune.evaluate.resolve import resolve
 from codetune.evaluate.settings import COMPLETION, EvaluateSettings, Scores
-from codetune.evaluate.solve import Answer, pass_at, solve
+from codetune.evaluate.solve import TaskAnswer, pass_at, solve
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import ignore_in_git, write_text
 from codetune.inference.generator import Generator
@@ -53,7 +51,8 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
 
     scores = []
     for number, name in enumerate(settings.model):
-        generator, figures = generators.pop(0), dict[str, Any]()  # One model in memory at a time.
+        generator = generators.pop(0)  # One model in memory at a time.
+        figures = dict[str, Any]()
         if data:
             _warn_if_trained_on(generator, data.names)
             figures["bits_per_byte"], figures["tokens_per_byte"] = bits_per_byte.measure(
@@ -75,7 +74,8 @@ def _completions(
     files = [_samples_file(settings, number) for number in range(len(generators))]
     for generator in generators:
         _warn_if_trained_on(generator, list({gap.names for gap in gaps}))
-    scores, first = [], None
+    scores = []
+    first = None
     for name, file in zip(settings.model, files, strict=True):
         marks, records, sees_suffix = complete(generators.pop(0), gaps, settings, on_progress)
         _write(file, records)
@@ -120,9 +120,10 @@ def _samples_file(settings: EvaluateSettings, number: int) -> Path:
 
 
 def _judge(
-    answers: list[Answer], file: Path, settings: EvaluateSettings, on_progress: OnProgress
+    answers: list[TaskAnswer], file: Path, settings: EvaluateSettings, on_progress: OnProgress
 ) -> dict[str, Any]:
-    records, count = [answer.record() for answer in answers], settings.samples
+    records = [answer.record() for answer in answers]
+    count = settings.samples
     figures = {
         "parses": statistics.fmean(is_python(answer.solution) for answer in answers),
         "cut_short": statistics.fmean(answer.is_cut_short for answer in answers),
@@ -139,8 +140,9 @@ def _judge(
     return figures
 
 
-def _run_all(answers: list[Answer], seconds: float, on_progress: OnProgress) -> list[bool]:
-    threads, passed = ThreadPoolExecutor(usable_cores()), []
+def _run_all(answers: list[TaskAnswer], seconds: float, on_progress: OnProgress) -> list[bool]:
+    threads = ThreadPoolExecutor(usable_cores())
+    passed = []
     try:
         for result in threads.map(
             lambda answer: passes(f"{answer.solution}\n{answer.task.tests}", seconds), answers

@@ -15,7 +15,7 @@ from codetune.spy.prefix_state import advance
 
 
 @dataclass(frozen=True)
-class Answer:
+class TaskAnswer:
     task: Task
     solution: str  # A whole program, with the prompt.
     tokens: int
@@ -30,7 +30,7 @@ class Answer:
 
 def solve(
     generator: Generator, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress
-) -> list[Answer]:
+) -> list[TaskAnswer]:
     """In the order of the tasks, `settings.samples` for each."""
     prompter = Prompter(generator)
     prompts = [
@@ -42,7 +42,7 @@ def solve(
     # Prompts of like length share a batch, which then needs little padding.
     order = sorted(range(len(tasks)), key=lambda index: len(prompts[index].request.ids))
     order = [index for index in order for _ in range(settings.samples)]
-    answers: list[list[Answer]] = [[] for _ in tasks]
+    answers: list[list[TaskAnswer]] = [[] for _ in tasks]
     set_seed(settings.seed)
     for start in range(0, len(order), settings.batch_size):
         on_progress(Progress(f"Asking {generator.files.id}", start, len(order), "answers"))
@@ -60,7 +60,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 def _answer_batch(
     generator: Generator, tasks: list[Task], prompts: list[Prompt], settings: EvaluateSettings
-) -> list[Answer]:
+) -> list[TaskAnswer]:
     def code(row: int, ids: list[int], has_ended: bool = False) -> str:
         return tasks[row].prompt + read_reply(generator, prompts[row], Reply(ids, has_ended))
 
@@ -83,6 +83,6 @@ def _answer_batch(
         else:
             solution = task.solution_in_code(python := code(row, reply.ids, reply.has_ended)) or python
         answers.append(
-            Answer(task, solution, len(reply.ids), not (reply.has_ended or is_done(row, reply.ids)))
+            TaskAnswer(task, solution, len(reply.ids), not (reply.has_ended or is_done(row, reply.ids)))
         )
     return answers

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from codetune.errors import CodetuneError
-from codetune.preprocess.sources.open import read_records
+from codetune.sources.open import read_records
 from codetune.spy.literals import lift, restore
 
 _ON_THE_HUB = {"humaneval": "openai/openai_humaneval", "mbpp": "google-research-datasets/mbpp"}

@@ -27,14 +27,16 @@ class Reader:
     def __init__(self, prompt: Prompt, stop: Sequence[str] = ()) -> None:
         self.raw = ""
         self.has_stopped = False  # At a stop text, or a fault.
-        self._prompt, self._healed, self._held = prompt, prompt.healed, ""
+        self._prompt = prompt
+        self._healed = prompt.healed
+        self._held = ""
         self._stops = [*(text.replace("\r\n", "\n") for text in stop if text), *prompt.hidden]
         self._spy = Continuation(prompt.window) if prompt.window else None
         self._has_strayed = False
 
     @property
     def contradicts(self) -> bool:
-        """Whether the model began otherwise than it had to."""
+        """Tell whether the model began otherwise than it had to."""
         return self._has_strayed or bool(self._spy and self._spy.contradicts)
 
     @property

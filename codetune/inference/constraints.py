@@ -29,7 +29,8 @@ class Constraint:
 class TokenFilter:
     def __init__(self, texts: list[str], stops: list[int]) -> None:
         """`texts` has the text of each id; it is empty for a control token, and for a row that no token has."""
-        self.texts, self._stops = texts, stops
+        self.texts = texts
+        self._stops = stops
         self._in_state = functools.lru_cache(1024)(self._allowed_in_state)
         self._by_text = sorted(range(len(texts)), key=texts.__getitem__)
 
@@ -56,7 +57,8 @@ class TokenFilter:
     def allowed(self, constraint: Constraint) -> torch.Tensor:
         if not constraint.starts:
             return self._in_state(constraint.state, constraint.banned)
-        fits, state = self._fitting(constraint.starts), constraint.state
+        fits = self._fitting(constraint.starts)
+        state = constraint.state
         rests = {token: self.texts[token][constraint.healed :] for token in fits}
         if state:
             sound = [token for token, rest in rests.items() if advance(state, rest, constraint.banned)]
@@ -72,7 +74,8 @@ class TokenFilter:
             (start[:end], start[:end]) for start in starts for end in range(1, min(len(start), _LONGEST))
         ]
         spans += [(start, f"{start}\U0010ffff") for start in starts]
-        order, key = self._by_text, self.texts.__getitem__
+        order = self._by_text
+        key = self.texts.__getitem__
         return [
             token
             for low, high in set(spans)
@@ -98,7 +101,9 @@ def _holds(text: str, placeholders: frozenset[str]) -> bool:
 
 class ConstrainedLogits(LogitsProcessor):
     def __init__(self, token_filter: TokenFilter, constraints: list[Constraint]) -> None:
-        self._token_filter, self._constraints, self._has_started = token_filter, constraints, False
+        self._token_filter = token_filter
+        self._constraints = constraints
+        self._has_started = False
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
         if self._has_started:

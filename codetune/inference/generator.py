@@ -42,7 +42,8 @@ class Ending(NamedTuple):
 
 class Generator:
     def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
-        self.files, self._trust_remote_code = files, trust_remote_code
+        self.files = files
+        self._trust_remote_code = trust_remote_code
         self.tokenizer = load_tokenizer(files.folder, files.id)
         if self.tokenizer.config.get("eos_token") not in self.tokenizer.ids:
             raise CodetuneError(
@@ -85,7 +86,8 @@ class Generator:
         """How many of `ids` stay as they are, whatever idiom the text that follows them completes."""
         kept = len(ids)
         for start in reversed(range(1, len(ids))):
-            first, rest = self.text_after(ids[start : start + 1]), self.text_after(ids[start:])
+            first = self.text_after(ids[start : start + 1])
+            rest = self.text_after(ids[start:])
             if not first or not rest.isascii() or len(rest) - len(first) > self._longest_start:
                 break
             if any(rest[cut:] in self._idiom_starts for cut in range(len(first))):
@@ -120,7 +122,8 @@ class Generator:
         is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
     ) -> list[Reply]:
         """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
-        longest, pad = max(len(request.ids) for request in requests), self.stops[0]
+        longest = max(len(request.ids) for request in requests)
+        pad = self.stops[0]
         room = (self.files.context or longest + sampling.max_new_tokens) - longest
         if room < 1:
             raise CodetuneError(
@@ -156,8 +159,9 @@ class Generator:
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
-        """Calls `on_text` after each token, with the text that it adds, until that returns True."""
-        sent, control = 0, set() if request.is_chat else set(self.encoder.control.values())
+        """Call `on_text` after each token, with the text that it adds, until that returns True."""
+        sent = 0
+        control = set() if request.is_chat else set(self.encoder.control.values())
 
         def is_done(row: int, ids: list[int]) -> bool:
             nonlocal sent

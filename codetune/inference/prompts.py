@@ -46,7 +46,8 @@ class Code:
 
 class Prompter:
     def __init__(self, generator: Generator) -> None:
-        self.generator, tokenizer = generator, generator.tokenizer
+        self.generator = generator
+        tokenizer = generator.tokenizer
         self._infiller = Infiller(tokenizer, generator.encoder) if fim_format(tokenizer) else None
         self._headers = Headers(tokenizer, generator.encoder, 1024) if repo_format(tokenizer) else None
         self._inner = inner_encoder(tokenizer, generator.encoder)
@@ -78,7 +79,8 @@ class Prompter:
             ) from error
         ends_in_space = len(ids) > 1 and generator.text_after(ids[-1:]) == " "
         kept = min(generator.before_open_idiom(ids), len(ids) - ends_in_space)
-        healed, hidden = generator.text_after(ids[kept:]), self._unknown_placeholders(str(messages))
+        healed = generator.text_after(ids[kept:])
+        hidden = self._unknown_placeholders(str(messages))
         constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
         return Prompt(Request(ids[:kept], constraint, is_chat=True), healed, hidden=hidden)
 
@@ -98,7 +100,8 @@ class Prompter:
         return replace(prompt, newline="\r\n" if is_crlf else "\n")
 
     def _code(self, code: Code, spy: bool) -> Prompt:
-        window, hidden = _window_of(code.prefix) if spy else None, self._unknown_placeholders(code.prefix)
+        window = _window_of(code.prefix) if spy else None
+        hidden = self._unknown_placeholders(code.prefix)
         fills = self._infiller is not None and code.suffix is not None and not window
         ids, lead = self._opening(code, fills, window is not None)
         if self._infiller and fills:
@@ -124,7 +127,8 @@ class Prompter:
 
     def _opening(self, code: Code, has_gap: bool, is_spy: bool) -> tuple[list[int], str]:
         """The ids before the file's own, and the text that opens the prefix of its gap."""
-        headers, ids = self._headers, list(self.generator.encoder.bos)
+        headers = self._headers
+        ids = list(self.generator.encoder.bos)
         if not (code.others or (code.path and headers)):
             return ids, ""
         if headers:
@@ -211,7 +215,7 @@ def end_of(text: str, size: int) -> str:
 
 
 def _may_merge(pair: str, rest: str) -> bool:
-    """Whether two tokens lie in the prompt's last word, signs or white space, which more text may cut differently."""
+    """Tell whether two tokens lie in the prompt's last word, signs or white space, which more text may cut differently."""
     is_word = pair.lstrip(" ").isalpha() and rest.isalpha()
     are_signs = re.fullmatch(r" ?[^\w\s]+", pair) and re.fullmatch(r"[^\w\s]+", rest)
     return pair.isspace() or (pair.isascii() and bool(is_word or are_signs))

@@ -14,7 +14,8 @@ from codetune.inference.generator import Ending, Generator, Request
 from codetune.inference.sampling import Sampling
 from codetune.network import redact_url
 
-_SECONDS_OF_SILENCE, _LONGEST_LINE = 300, 1 << 20
+_SECONDS_OF_SILENCE = 300
+_LONGEST_LINE = 1 << 20
 _PROBE = "def f(x):\n    return 12 + x"
 
 
@@ -31,7 +32,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 class RemoteBackend:
     def __init__(self, url: str, api_key: str | None, generator: Generator) -> None:
-        self._url, self._generator = url.rstrip("/").removesuffix("/v1"), generator
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._generator = generator
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
@@ -40,7 +42,7 @@ class RemoteBackend:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
 
     def check(self) -> None:
-        """Refuses a backend to which the ids would mean other text."""
+        """Refuse a backend to which the ids would mean other text."""
         generator = self._generator
         # A tuned model differs from its base in the last of these.
         added = [*self._code_ends, *generator.idioms.values(), *generator.stops]
@@ -63,7 +65,8 @@ class RemoteBackend:
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
         """Closing the connection stops the backend."""
-        tokens, reason = 0, None
+        tokens = 0
+        reason = None
         with self._request("/v1/completions", self._body(request, sampling)) as response:
             while line := response.readline(_LONGEST_LINE):
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
@@ -72,7 +75,8 @@ class RemoteBackend:
                 if "error" in event:
                     raise BackendError(f"The backend failed: {str(event['error'])[:300]}")
                 for choice in event["choices"]:
-                    tokens, reason = tokens + bool(choice["text"]), choice.get("finish_reason")
+                    tokens = tokens + bool(choice["text"])
+                    reason = choice.get("finish_reason")
                     if on_text(choice["text"]) and not reason:
                         return Ending(tokens, False)
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
@@ -81,7 +85,8 @@ class RemoteBackend:
         return Ending(tokens, reason == "stop")
 
     def _body(self, request: Request, sampling: Sampling) -> dict[str, Any]:
-        generator, starts = self._generator, request.constraint.starts
+        generator = self._generator
+        starts = request.constraint.starts
         stops = [generator.text_of([number]) for number in generator.stops]
         body = {
             "prompt": request.ids,

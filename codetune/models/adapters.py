@@ -19,10 +19,8 @@ _EMBEDDINGS = ("embed_tokens.", "lm_head.", "wte.", "embed_in.", "embed_out.")
 
 
 def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
-    own, rows = (
-        load_tokenizer(files.folder, files.id, ignore_code=True).size,
-        len(model.get_input_embeddings().weight),
-    )
+    own = load_tokenizer(files.folder, files.id, ignore_code=True).size
+    rows = len(model.get_input_embeddings().weight)
     trained = read_json(files.weights / "adapter_config.json").get("trainable_token_indices") or []
     if any(
         max(ids, default=0) >= own for ids in (trained.values() if isinstance(trained, dict) else [trained])

@@ -56,7 +56,7 @@ class ModelFiles:
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it stays so once it is loaded."""
+        """Tell whether it stays so once it is loaded."""
         return self.quantization == "bitsandbytes"
 
     @property

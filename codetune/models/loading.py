@@ -75,7 +75,8 @@ def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
             f"{files.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
             "Pass a whole causal language model as --model."
         )
-    model, dtype = loaded[0], options["dtype"]
+    model = loaded[0]
+    dtype = options["dtype"]
     if dtype != "auto":
         model = model.to(dtype) if files.quantization in UNPACKED else model  # It unpacks to bf16.
         compute_in(model, dtype)

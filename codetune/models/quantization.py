@@ -38,10 +38,8 @@ def dequantized(model: Any, keep: Callable[[torch.Tensor], torch.Tensor] = lambd
     for name, layer in list(model.named_modules()):
         if type(layer).__module__.startswith("bitsandbytes"):
             plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-            plain.weight, plain.bias = (
-                torch.nn.Parameter(keep(peft_compat.dequantized_weight(layer).to(dtype))),
-                layer.bias,
-            )
+            plain.weight = torch.nn.Parameter(keep(peft_compat.dequantized_weight(layer).to(dtype)))
+            plain.bias = layer.bias
             model.set_submodule(name, plain)
     config = model.config
     del config.quantization_config

@@ -66,7 +66,8 @@ class Tokenizer:
     def rules(self) -> Json:
         """All that decides the ids apart from added tokens, spelled the same whichever version saved it."""
         model = dict(self.definition["model"])
-        vocab, merges = model.pop("vocab"), model.pop("merges", [])
+        vocab = model.pop("vocab")
+        merges = model.pop("merges", [])
         model.pop("type", None)
         steps = {name: self.definition.get(name) for name in ("normalizer", "pre_tokenizer")}
         return {
@@ -77,7 +78,8 @@ class Tokenizer:
 
     @functools.cached_property
     def control_tokens(self) -> set[str]:
-        added, eos = self.definition["added_tokens"], self.config.get("eos_token")
+        added = self.definition["added_tokens"]
+        eos = self.config.get("eos_token")
         return {
             t["content"]
             for t in added
@@ -103,17 +105,18 @@ class Tokenizer:
         return hashlib.sha256(canonical).hexdigest()
 
     def extends(self, other: "Tokenizer") -> bool:
-        """Whether this is `other`, plus perhaps tokens added at the end."""
+        """Tell whether this is `other`, plus perhaps tokens added at the end."""
         return self.rules == other.rules and self.has_ids_of(other)
 
     def has_ids_of(self, other: "Tokenizer") -> bool:
-        """Whether each id of `other` means the same text here, though a text may be cut differently."""
+        """Tell whether each id of `other` means the same text here, though a text may be cut differently."""
         return {text: number for text, number in self.ids.items() if number < other.size} == other.ids
 
     def with_tokens(self, contents: list[str], *, special: bool) -> "Tokenizer":
-        """Makes each of `contents` an added token. One that the vocabulary has keeps its id."""
+        """Make each of `contents` an added token. One that the vocabulary has keeps its id."""
         added = list(self.definition["added_tokens"])
-        present, size = {token["content"] for token in added}, self.size
+        present = {token["content"] for token in added}
+        size = self.size
         for content in dict.fromkeys(contents):
             if content not in present:
                 number = self.ids.get(content, size)
@@ -200,7 +203,7 @@ class RemoteTokenizerError(CodetuneError):
 
 
 def load_tokenizer(folder: Path, name: str | None = None, *, ignore_code: bool = False) -> Tokenizer:
-    """Reads the tokenizer in `folder`. Errors call it `name`. No code that its settings name is ever run."""
+    """Read the tokenizer in `folder`. Errors call it `name`. No code that its settings name is ever run."""
     try:
         return _load(folder, name or str(folder), ignore_code)
     except CodetuneError:

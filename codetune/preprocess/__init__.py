@@ -49,7 +49,7 @@ def forecast(settings: PreprocessSettings, on_progress: OnProgress = ignore_prog
 def remove(
     folder: str | Path, settings: RemoveSettings, on_progress: OnProgress = ignore_progress
 ) -> Removal:
-    """Writes the shard folder again, at `settings.out`, without the documents that the settings name."""
+    """Write the shard folder again, at `settings.out`, without the documents that the settings name."""
     from codetune.preprocess.removal.pipeline import run
 
     return run(str(folder), settings, on_progress)

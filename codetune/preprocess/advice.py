@@ -12,10 +12,10 @@ import pyarrow as pa
 from codetune.arrays import Array
 from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
-from codetune.preprocess.languages import DATA_AND_TRANSLATIONS
 from codetune.preprocess.recipe import Recipe, Splitting
-from codetune.preprocess.sources.unit import Source
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
+from codetune.sources.languages import DATA_AND_TRANSLATIONS
+from codetune.sources.unit import Source
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _MOST_LISTED = 8
 
 
 @dataclass
-class Signs:
+class CorpusStats:
     """Counts over some records of the map phase. They add up."""
 
     documents: Counter[str] = field(default_factory=Counter)
@@ -33,7 +33,8 @@ class Signs:
     lengths: Counter[int] = field(default_factory=Counter)  # Conversations, by their whole length.
 
     def count(self, records: pa.Table, is_kept: Array) -> None:
-        kept, reasons = records.filter(is_kept), records["dropped"].drop_null().to_pylist()
+        kept = records.filter(is_kept)
+        reasons = records["dropped"].drop_null().to_pylist()
         self.documents.update(
             kept=len(kept),
             filtered=sum(reason in FILTER_REASONS for reason in reasons),
@@ -45,7 +46,7 @@ class Signs:
             self.languages[row["language"] or UNKNOWN_LANGUAGE] += row["tokens_sum"]
         self.lengths.update(filter(None, records["whole_tokens"].to_pylist()))
 
-    def add(self, other: "Signs") -> None:
+    def add(self, other: "CorpusStats") -> None:
         for name, counter in vars(self).items():
             counter.update(getattr(other, name))
 
@@ -55,35 +56,35 @@ class Signs:
         return -(-int(lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]) // 64) * 64
 
 
-def warn(signs: Signs, recipe: Recipe, without: Path | None) -> None:
-    filtered = signs.documents["filtered"]
-    passed = signs.documents["kept"] + signs.documents["known"]  # The known ones passed in an earlier run.
+def warn(stats: CorpusStats, recipe: Recipe, without: Path | None) -> None:
+    filtered = stats.documents["filtered"]
+    passed = stats.documents["kept"] + stats.documents["known"]  # The known ones passed in an earlier run.
     judged = filtered + passed
     if filtered > judged / 3:
         log.warning(
             f"The filters for code drop {filtered / judged:.0%} of the documents. "
             "If these are prose or data that you want, pass --filters none."
         )
-    if without and (unnamed := signs.documents["unnamed"]):
+    if without and (unnamed := stats.documents["unnamed"]):
         log.warning(
             f"{unnamed:,} kept documents name no repository, so --without could not check that of them."
         )
-    if without and not signs.documents["opted_out"]:
+    if without and not stats.documents["opted_out"]:
         log.warning(
             f"No document matches {without}. It takes repositories, owners, paths and hashes, but no patterns."
         )
-    too_long = sum(count for length, count in signs.lengths.items() if length > recipe.packing.seq_length)
-    if too_long > signs.lengths.total() / 20:
+    too_long = sum(count for length, count in stats.lengths.items() if length > recipe.packing.seq_length)
+    if too_long > stats.lengths.total() / 20:
         log.warning(
-            f"{too_long / signs.lengths.total():.0%} of the conversations are longer than a row of "
+            f"{too_long / stats.lengths.total():.0%} of the conversations are longer than a row of "
             f"{recipe.packing.seq_length:,} tokens. "
-            f"--seq-length {signs.length_for_most()} would keep 95% of them whole."
+            f"--seq-length {stats.length_for_most()} would keep 95% of them whole."
         )
-    data = Counter({name: count for name, count in signs.languages.items() if name in DATA_AND_TRANSLATIONS})
-    if not recipe.curation.language and not signs.lengths and data.total() > signs.languages.total() / 3:
+    data = Counter({name: count for name, count in stats.languages.items() if name in DATA_AND_TRANSLATIONS})
+    if not recipe.curation.language and not stats.lengths and data.total() > stats.languages.total() / 3:
         names = [name for name, _ in data.most_common(3)]
         log.warning(
-            f"{data.total() / signs.languages.total():.0%} of the tokens are data or translations "
+            f"{data.total() / stats.languages.total():.0%} of the tokens are data or translations "
             f"({', '.join(names)}). Choose your code with --language, or skip such files with --exclude."
         )
 

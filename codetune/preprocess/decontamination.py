@@ -10,10 +10,10 @@ from codetune.models.files import looks_like_hub_id
 from codetune.network import is_url, redact_url
 from codetune.preprocess.curation.contamination import passages_of
 from codetune.preprocess.previous.inheriting import Previous
-from codetune.preprocess.sources.datafile import format_of
-from codetune.preprocess.sources.open import read_records
 from codetune.shards.folder import ShardFolder
 from codetune.shards.manifest import hash_lines
+from codetune.sources.datafile import format_of
+from codetune.sources.open import read_records
 
 
 @dataclass

@@ -57,10 +57,14 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     if not any(len(sample.records) for sample in samples):
         raise CodetuneError("The source is empty, so there is nothing to train on. Check --dataset.")
 
-    plan, documents, tokens, languages = planner.finish(), Counter[str](), Counter[str](), Counter[str]()
-    signs, fates = advice.Signs(), iter(plan.fates.tolist())
-    signs.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
-    advice.warn(signs, recipe, settings.without)
+    plan = planner.finish()
+    documents = Counter[str]()
+    tokens = Counter[str]()
+    languages = Counter[str]()
+    stats = advice.CorpusStats()
+    fates = iter(plan.fates.tolist())
+    stats.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
+    advice.warn(stats, recipe, settings.without)
     refuse_ambiguous(count_doubts(pa.concat_tables(sample.records for sample in samples)), job.consents)
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
@@ -69,7 +73,8 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
             documents[fate] += sample.scale  # type: ignore[assignment]
             tokens[fate] += count * sample.scale
             languages[language or UNKNOWN_LANGUAGE] += count * sample.scale * (number <= VALIDATION)
-    read, train = documents.total(), max(tokens[str(FATES[TRAIN])], 1)
+    read = documents.total()
+    train = max(tokens[str(FATES[TRAIN])], 1)
     held_out = (amounts.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
     share = min(1, (amounts.limit or read) / read, ((amounts.max_tokens or train) + held_out) / train)
     splits = [str(FATES[split]) for split in (TRAIN, VALIDATION)]

@@ -16,17 +16,20 @@ from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
-from codetune.preprocess.document import Document
 from codetune.preprocess.phases.map import records_of
 from codetune.preprocess.phases.plan import TRAIN, Planner
 from codetune.preprocess.recipe import Recipe
-from codetune.preprocess.sources.unit import Source
+from codetune.sources.document import Document
+from codetune.sources.unit import Source
 from codetune.spy.grammar import PLACEHOLDERS
 
-_READ, _SAMPLE = 64_000_000, 8_000_000  # Characters: from the start of the sources, and taken from those.
+_READ = 64_000_000  # Characters: from the start of the sources, and taken from those.
+_SAMPLE = 8_000_000
 _FROM_ONE_DOCUMENT = 12_000
 _WIDESPREAD = 3  # An idiom occurs in this many repositories, so that it is nobody's own name or data.
-_CANDIDATES_FOR_EACH, _ROUNDS, _LONGEST = 4, 24, 80
+_CANDIDATES_FOR_EACH = 4
+_ROUNDS = 24
+_LONGEST = 80
 _PLACEHOLDER = re.compile("|".join(PLACEHOLDERS))
 _UNUSUAL = re.compile(r"[^\n\t -~]+")
 
@@ -119,12 +122,14 @@ def _candidates(
     stock: _Tokens, owners: Array, pieces: list[str], count: int, is_usable: Callable[[str], bool]
 ) -> list[str]:
     """Each round merges many of the commonest pairs at once, none of which overlaps another."""
-    ids, texts = stock.ids, list(pieces)
+    ids = stock.ids
+    texts = list(pieces)
     documents = np.repeat(np.arange(len(owners)), stock.lengths)
     for _ in range(4 * _ROUNDS):
         pairs = np.where(documents[:-1] == documents[1:], ids[:-1] << 20 | ids[1:], 0)
         merged: dict[int, int] = {}
-        lefts, rights = set[int](), set[int]()
+        lefts = set[int]()
+        rights = set[int]()
         for pair in _by_use(pairs, owners[documents[:-1]])[: count // 4].tolist():
             left, right = divmod(pair, 1 << 20)
             if left not in rights and right not in lefts and is_usable(texts[left] + texts[right]):
@@ -140,7 +145,8 @@ def _candidates(
         places = places[np.diff(places, prepend=-2) > 1]  # In a run of one token, only the first pair.
         ids = ids.copy()
         ids[places] = list(map(merged.__getitem__, pairs[places].tolist()))
-        ids, documents = np.delete(ids, places + 1), np.delete(documents, places + 1)
+        ids = np.delete(ids, places + 1)
+        documents = np.delete(documents, places + 1)
     return list(dict.fromkeys(texts[len(pieces) :]))
 
 

@@ -16,7 +16,6 @@ from codetune.preprocess.curation.opt_outs import hashed, moved_paths, read_list
 from codetune.preprocess.decontamination import Avoided, read_avoided
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.idioms import learn_idioms
-from codetune.preprocess.languages import canonical, known_languages
 from codetune.preprocess.previous.indexing import index_held_out, index_previous
 from codetune.preprocess.previous.inheriting import (
     Previous,
@@ -28,12 +27,13 @@ from codetune.preprocess.previous.inheriting import (
 from codetune.preprocess.recipe import Recipe
 from codetune.preprocess.resolve import ModelSkills, Resolved, resolve, settled_values
 from codetune.preprocess.settings import DEFAULT_MODEL, PreprocessSettings
-from codetune.preprocess.sources.open import open_sources
-from codetune.preprocess.sources.unit import UNIT_BYTES, Source
 from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, read_vocabulary, vocabulary_from
 from codetune.progress import OnProgress
 from codetune.shards.folder import ShardFolder
 from codetune.shards.manifest import Manifest, Model, hash_lines, read_manifest
+from codetune.sources.languages import canonical, known_languages
+from codetune.sources.open import open_sources
+from codetune.sources.unit import UNIT_BYTES, Source
 from codetune.spy.grammar import PLACEHOLDERS
 
 log = logging.getLogger(__name__)

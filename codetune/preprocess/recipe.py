@@ -7,8 +7,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from codetune.preprocess.languages import languages_in
-from codetune.preprocess.sources.settings import SourceSettings
+from codetune.sources.languages import languages_in
+from codetune.sources.settings import SourceSettings
 
 Group = TypeVar("Group")
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from codetune.errors import UsageError
 from codetune.options import ConflictError, choice_line, refuse_unused
-from codetune.preprocess.languages import PYTHON, canonical
 from codetune.preprocess.previous.inheriting import Previous, inherited_values, stored_value
 from codetune.preprocess.recipe import Packing, Recipe
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources.settings import CHAT_COLUMNS
-from codetune.preprocess.sources.unit import Source
 from codetune.shards.manifest import Manifest
+from codetune.sources.languages import PYTHON, canonical
+from codetune.sources.settings import CHAT_COLUMNS
+from codetune.sources.unit import Source
 from codetune.units import count_text
 
 FIM_RATE = 0.5

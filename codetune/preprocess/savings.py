@@ -11,13 +11,13 @@ from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
-from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.recipe import Curation, Encoding, Splitting
 from codetune.preprocess.results import Saving
-from codetune.preprocess.sources.open import open_sources
-from codetune.preprocess.sources.settings import SourceSettings
 from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, read_vocabulary, vocabulary_from
 from codetune.progress import OnProgress, Progress
+from codetune.sources.languages import PYTHON
+from codetune.sources.open import open_sources
+from codetune.sources.settings import SourceSettings
 from codetune.spy import encode
 from codetune.spy.syntax import is_python
 
@@ -74,7 +74,9 @@ def _encoders(vocabulary: Vocabulary, name: str, fast: bool = True) -> list[Text
 
 def _pairs(names: tuple[str, ...], limit: int | None, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
     sources = open_sources(SourceSettings(dataset=names), on_progress, checksums=False)
-    total, done, read = sum(source.size for source in sources), 0, 0
+    total = sum(source.size for source in sources)
+    done = 0
+    read = 0
     for unit in (unit for source in sources for unit in source.units()):
         documents = unit.documents()[: limit and limit - read]
         for document in curate(documents, Curation(spy=True), Splitting(), Exclusions(), unit.held_out):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from codetune.errors import UsageError
 from codetune.options import MOST_USED, Count, Options, option, refuse_together, required
 from codetune.preprocess.recipe import Recipe
-from codetune.preprocess.sources.settings import CHAT_COLUMNS
+from codetune.sources.settings import CHAT_COLUMNS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -44,7 +44,8 @@ class Vocabulary:
     @property
     def idioms(self) -> list[int]:
         """Their ids. They may also have come with --tokenizer."""
-        ours, added = self.stands_for.keys() - PLACEHOLDERS.keys(), self.tokenizer.definition["added_tokens"]
+        ours = self.stands_for.keys() - PLACEHOLDERS.keys()
+        added = self.tokenizer.definition["added_tokens"]
         return [token["id"] for token in added if token["content"] in ours and not token["special"]]
 
     @property

@@ -28,15 +28,19 @@ class Bar(NamedTuple):
 
 
 def shards_page(name: str, on_progress: OnProgress) -> str:
-    place, stats = ShardFolder(name), LedgerStats()
+    place = ShardFolder(name)
+    stats = LedgerStats()
     manifest = place.manifest()
     for done, path in enumerate(manifest.ledger_files):
         on_progress(Progress("Reading the ledger", done, len(manifest.ledger_files), "files"))
         folder = local_files(place, manifest, [path])
         check_file(folder, path, manifest.files[path])
         stats.count(read_ledger(folder, path, COLUMNS))
-    documents, splits, savings = manifest.documents, manifest.splits, manifest.savings
-    tokens, read = manifest.tokens, max(documents.read, 1)
+    documents = manifest.documents
+    splits = manifest.splits
+    savings = manifest.savings
+    tokens = manifest.tokens
+    read = max(documents.read, 1)
     facts = [
         ("Tokens", f"{tokens:,}"),
         ("Documents kept", f"{documents.kept:,} of {documents.read:,}"),

@@ -7,7 +7,7 @@ __all__ = ["ServeSettings", "serve"]
 
 
 def serve(settings: ServeSettings) -> None:
-    """Answers requests until it is interrupted."""
+    """Answer requests until it is interrupted."""
     try:
         from codetune.serve.pipeline import run  # Late, so that `--help` need not wait for torch.
     except ModuleNotFoundError as error:

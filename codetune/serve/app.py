@@ -94,7 +94,8 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
 
 
 async def _content(request: Request) -> bytearray:
-    content, stated = bytearray(), int(request.headers.get("content-length", 0))
+    content = bytearray()
+    stated = int(request.headers.get("content-length", 0))
     if stated <= LARGEST_BODY:
         async for part in request.stream():
             if len(content := content + part) > LARGEST_BODY:
@@ -138,9 +139,12 @@ def _data(content: Json) -> bytes:
 
 def _explained(error: Exception) -> tuple[int, Json]:
     """In OpenAI's shape."""
-    status, message, field = 400, str(error), None
+    status = 400
+    message = str(error)
+    field = None
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, pydantic.ValidationError):
         problem = error.errors()[0]
         field = str(problem["loc"][0]) if problem["loc"] else None
@@ -150,12 +154,14 @@ def _explained(error: Exception) -> tuple[int, Json]:
             else f"{field or 'The body'}: {problem['msg']}."
         )
     elif isinstance(error, BusyError):
-        status, message = 429, f"{MOST_WAITING} requests are waiting already. Try again in a moment."
+        status = 429
+        message = f"{MOST_WAITING} requests are waiting already. Try again in a moment."
     elif isinstance(error, BackendError):
         status = 400 if error.status == 400 else 502
         log.warning("%s", error)
     elif not isinstance(error, CodetuneError):
-        status, message = 500, f"{type(error).__name__}: {first_line(error)}."
+        status = 500
+        message = f"{type(error).__name__}: {first_line(error)}."
         log.error("A request failed. %s", message)
     kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
     return status, {

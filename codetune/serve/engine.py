@@ -20,7 +20,8 @@ from codetune.inference.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
-MOST_WAITING, AT_ONCE_WITH_A_BACKEND = 8, 16
+MOST_WAITING = 8
+AT_ONCE_WITH_A_BACKEND = 16
 _USUAL_CONTEXT = 4096  # For a model that states none.
 
 
@@ -29,7 +30,7 @@ class BusyError(Exception):
 
 
 @dataclass(frozen=True)
-class Task:
+class Question:
     content: Code | list[Message]
     sampling: Sampling
     stop: list[str]
@@ -43,20 +44,25 @@ class Done:
 
 class Engine:
     def __init__(self, generator: Generator, backend: Backend, suffix: bool | None = None) -> None:
-        self.generator, self._backend, self._prompter = generator, backend, Prompter(generator)
+        self.generator = generator
+        self._backend = backend
+        self._prompter = Prompter(generator)
         self._context = generator.files.context or _USUAL_CONTEXT
         at_once = 1 if backend is generator else AT_ONCE_WITH_A_BACKEND
-        self._threads, self._places = ThreadPoolExecutor(at_once), at_once + MOST_WAITING
+        self._threads = ThreadPoolExecutor(at_once)
+        self._places = at_once + MOST_WAITING
         self._takes_suffix = self._prompter.takes_suffix(suffix)
         self._has_told = False
 
-    async def run(self, task: Task, closed: Coroutine[Any, Any, None]) -> AsyncGenerator[str | Done]:
+    async def run(self, task: Question, closed: Coroutine[Any, Any, None]) -> AsyncGenerator[str | Done]:
         """The answer's pieces, and then all of it. It stops as soon as `closed` returns, or nobody reads on."""
         if not self._places:
             closed.close()
             raise BusyError
         self._places -= 1
-        loop, queue, is_dropped = asyncio.get_running_loop(), asyncio.Queue[str | None](), threading.Event()
+        loop = asyncio.get_running_loop()
+        queue = asyncio.Queue[str | None]()
+        is_dropped = threading.Event()
 
         def send(text: str) -> bool:
             if text:
@@ -79,7 +85,7 @@ class Engine:
             watch.cancel()
             self._places += 1
 
-    def _answer(self, task: Task, send: Callable[[str], bool]) -> Done:
+    def _answer(self, task: Question, send: Callable[[str], bool]) -> Done:
         prompt = self._prompt(task)
         room = self._context - len(prompt.request.ids)
         sampling = replace(task.sampling, max_new_tokens=min(task.sampling.max_new_tokens, max(room, 1)))
@@ -89,7 +95,7 @@ class Engine:
             answer(self._prompter, self._backend, prompt, sampling, task.stop, send), len(prompt.request.ids)
         )
 
-    def _prompt(self, task: Task) -> Prompt:
+    def _prompt(self, task: Question) -> Prompt:
         if not isinstance(task.content, Code):
             if self.generator.tokenizer.chat_template is None:
                 raise CodetuneError("This model has no chat template. Send code to /v1/completions.")

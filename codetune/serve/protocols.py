@@ -11,12 +11,13 @@ from pydantic import Field
 from codetune.inference.prompts import Code
 from codetune.inference.sampling import Sampling
 from codetune.inference.turns import Turn, messages_of
-from codetune.serve.engine import Done, Task
+from codetune.serve.engine import Done, Question
 from codetune.serve.templates import taken_apart
 
 Json = dict[str, Any]
 
-_CODE_TOKENS, _CHAT_TOKENS = 256, 2048
+_CODE_TOKENS = 256
+_CHAT_TOKENS = 2048
 _Stop = Annotated[str, Field(max_length=256)]
 
 
@@ -37,14 +38,14 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
     _id: str = pydantic.PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
     _created: int = pydantic.PrivateAttr(default_factory=lambda: int(time.time()))
 
-    def task(self) -> Task:
+    def task(self) -> Question:
         raise NotImplementedError
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         """All of it, or with `stream` a piece. The last piece has `done`."""
         raise NotImplementedError
 
-    def _task(self, content: Any, limit: int) -> Task:
+    def _task(self, content: Any, limit: int) -> Question:
         drawing: Json = {}
         if (temperature := self.temperature or 0) >= 1e-4:
             seed = random.getrandbits(32) if self.seed in (None, -1) else self.seed or 0
@@ -55,7 +56,7 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
             }
             drawing["top_p"] = 1.0 if self.top_p is None else max(self.top_p, 1e-9)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return Task(content, Sampling(max_new_tokens=limit, **drawing), stop)
+        return Question(content, Sampling(max_new_tokens=limit, **drawing), stop)
 
     def _openai_reply(self, kind: str, choice: Json, done: Done | None, name: str) -> Json:
         reason = done and ("length" if done.answer.is_cut_short else "stop")
@@ -67,7 +68,8 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         }
         reply["choices"] = [{"index": 0, **choice, "logprobs": None, "finish_reason": reason}]
         if done:
-            read, written = done.prompt_tokens, done.answer.tokens
+            read = done.prompt_tokens
+            written = done.answer.tokens
             reply["usage"] = {
                 "prompt_tokens": read,
                 "completion_tokens": written,
@@ -80,7 +82,7 @@ class Completion(Body):
     prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
     suffix: str | None = None
 
-    def task(self) -> Task:
+    def task(self) -> Question:
         prompt = "".join(self.prompt)
         code = taken_apart(prompt)
         if self.suffix or code == Code(prompt):
@@ -96,7 +98,7 @@ class Chat(Body):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[list[Any], Field(max_length=0)] | None = None
 
-    def task(self) -> Task:
+    def task(self) -> Question:
         return self._task(
             messages_of(self.messages), self.max_completion_tokens or self.max_tokens or _CHAT_TOKENS
         )
@@ -122,7 +124,7 @@ class Infill(Body):
     prompt: str = ""  # The end of the prefix.
     n_predict: int | None = None  # 0 only warms llama-server's cache.
 
-    def task(self) -> Task:
+    def task(self) -> Question:
         others = [(extra.filename, extra.text) for extra in self.input_extra]
         limit = self.n_predict if self.n_predict and self.n_predict > 0 else self.max_tokens or _CODE_TOKENS
         return self._task(Code(self.input_prefix + self.prompt, self.input_suffix, others), limit)

@@ -39,8 +39,10 @@ def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[
     """Of every `step`th training row."""
     folder = local_files(place, manifest, manifest.tokenizer_files)
     stored = checked_tokenizer(folder, manifest)
-    tokenizer, control = stored.build(), stored.control_pattern
-    reader, first = SplitReader(folder, manifest, "train"), 0
+    tokenizer = stored.build()
+    control = stored.control_pattern
+    reader = SplitReader(folder, manifest, "train")
+    first = 0
     for shard in manifest.splits["train"].shards:
         if numbers := range(first + -first % step, first + shard.rows, step):
             check_shard(local_files(place, manifest, [shard.path]), manifest, shard, fingerprint=False)
@@ -66,12 +68,15 @@ def _pieces(
 
 def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:
     """Each is decoded after the one before it, because SentencePiece drops the space that opens a text."""
-    texts, before, start = [], 0, 0
+    texts = []
+    before = 0
+    start = 0
     for end in range(1, len(ids) + 1):
         text = tokenizer.decode(ids[before:end], skip_special_tokens=False)
         if text.endswith("\ufffd") and end - start < _CONTEXT and end < len(ids):
             texts.append("")
         else:
             texts.append(text[len(tokenizer.decode(ids[before:start], skip_special_tokens=False)) :])
-            before, start = start, end
+            before = start
+            start = end
     return texts

@@ -100,7 +100,7 @@ class ShardFolder:
         return set(filter(LISTED_PATH.fullmatch, found))
 
     def blocks(self, path: str, size: int = _BLOCK) -> Iterator[bytes]:
-        """Raises FileNotFoundError if the file is not there."""
+        """Raise FileNotFoundError if the file is not there."""
         with self.errors_named(path), self._open(path) as file:
             while block := _read_fully(file, size):
                 yield block
@@ -164,7 +164,8 @@ def local_files(
         return place.folder
     # Two folders of one fingerprint may still differ in their bytes or their chat template.
     files = hashlib.sha256(repr(sorted(manifest.listing.items())).encode()).hexdigest()
-    folder, paths = _cache() / f"{manifest.fingerprint}-{files:.16}", list(paths)
+    folder = _cache() / f"{manifest.fingerprint}-{files:.16}"
+    paths = list(paths)
     folder.mkdir(parents=True, exist_ok=True)
     for done, path in enumerate(paths):
         on_progress(Progress("Fetching", done, len(paths), "files"))

@@ -36,7 +36,8 @@ LEDGER = pa.schema(
 )
 
 _NEVER_NULL = ("id", "source_bytes", "characters")
-_LARGEST, _MOST_ROWS = 1 << 30, 1_000_000
+_LARGEST = 1 << 30
+_MOST_ROWS = 1_000_000
 
 
 def ledger_path(number: int) -> str:

@@ -28,7 +28,8 @@ class SplitReader:
     """One split's rows, numbered across its shards."""
 
     def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
-        self._folder, self._manifest = folder, manifest
+        self._folder = folder
+        self._manifest = manifest
         self._shards = manifest.splits[split].shards
         self._starts = [0, *itertools.accumulate(shard.rows for shard in self._shards)]
         self._mapped = functools.lru_cache(MAPPED_SHARDS)(self._map)
@@ -45,7 +46,8 @@ class SplitReader:
     def row(self, shard: int, number: int) -> Row:
         starts, batches = self._mapped(shard)
         index = bisect.bisect_right(starts, number) - 1
-        batch, number = batches[index], number - starts[index]
+        batch = batches[index]
+        number = number - starts[index]
         start, end = batch.rows.row_ends[number : number + 2].tolist()
         pieces = batch.rows.piece_lengths[batch.rows.piece_ends[number] : batch.rows.piece_ends[number + 1]]
         return Row(batch.rows.tokens[start:end], pieces, batch.mask(start, end))
@@ -94,7 +96,8 @@ def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
     batch.validate(full=True)
     if any(column.null_count or column.values.null_count for column in batch.columns):
         raise ValueError("it has nulls")
-    (row_ends, tokens), (piece_ends, pieces) = _list_view(batch.column(0)), _list_view(batch.column(1))
+    (row_ends, tokens) = _list_view(batch.column(0))
+    (piece_ends, pieces) = _list_view(batch.column(1))
     if not pieces.all() or not np.array_equal(offsets(pieces)[piece_ends], row_ends):
         raise ValueError("a row's pieces do not add up to its length")
     if not all(0 < length <= seq_length for length in np.unique(np.diff(row_ends))):
@@ -109,7 +112,8 @@ def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
 
 
 def _list_view(column: pa.ListArray) -> tuple[Array, Array]:
-    offsets, values = _numbers(column.offsets), _numbers(column.values)
+    offsets = _numbers(column.offsets)
+    values = _numbers(column.values)
     if offsets[0] != 0 or offsets[-1] != len(values):
         raise ValueError("its offsets do not span its values")
     return offsets, values

@@ -47,7 +47,8 @@ class Tally:
 
     def contradicted(self, manifest: Manifest) -> str | None:
         """A field of `manifest` that the whole ledger shows to be wrong."""
-        settings, documents = manifest.settings, manifest.documents
+        settings = manifest.settings
+        documents = manifest.documents
         rows = sum(split.rows for split in manifest.splits.values())
         wrong = {
             "documents.dropped": Counter(documents.dropped) != self.dropped,

@@ -29,7 +29,8 @@ def problems_of(
 ) -> dict[str, str]:
     """Everything that can be checked. A remote folder is fetched a file at a time, and nothing is kept."""
     manifest = manifest or place.manifest()
-    shards, tallies = {shard.path: shard for shard in manifest.shards}, list[Tally]()
+    shards = {shard.path: shard for shard in manifest.shards}
+    tallies = list[Tally]()
 
     def check(folder: Path, path: str) -> None:
         if path in shards:
@@ -118,7 +119,8 @@ def _failures(check: Callable[[str], object], paths: list[str], on_progress: OnP
             return str(error)
         return None
 
-    problems, threads = {}, ThreadPoolExecutor(_THREADS)
+    problems = {}
+    threads = ThreadPoolExecutor(_THREADS)
     try:
         for done, (path, message) in enumerate(zip(paths, threads.map(problem, paths), strict=True), 1):
             if message:

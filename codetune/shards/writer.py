@@ -17,7 +17,9 @@ def shard_path(split: str, number: int) -> str:
 
 
 def write_shard(folder: Path, path: str, schema: pa.Schema, batches: Iterable[Rows]) -> Shard:
-    content, rows, tokens = ContentHash(), 0, 0
+    content = ContentHash()
+    rows = 0
+    tokens = 0
     with written_whole(folder / path) as temporary, pa.ipc.new_file(str(temporary), schema) as file:
         for batch in batches:
             file.write_batch(to_batch(batch))

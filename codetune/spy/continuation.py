@@ -33,12 +33,14 @@ class Continuation:
     def __init__(self, window: Window) -> None:
         self.fault: str | None = None  # Why it takes no more.
         self.contradicts = False  # The model did not go on as the user had begun.
-        self._window, self._blocks = window, list(window.blocks)
+        self._window = window
+        self._blocks = list(window.blocks)
         self._spy = window.line  # Of the statement that is being written.
         self._sent = ""  # And its Python.
         self._typed = window.typed.text  # What is left of it to pass over.
         self._margin = None if self._typed else self._indentation(window.typed.indent)
-        self._previous, self._left_definition = window.previous, False
+        self._previous = window.previous
+        self._left_definition = False
         self._is_inline = False  # In a block on its header's line.
         self._follows_semicolon = self._typed.rstrip().endswith(";")
         self._is_import = self._typed.startswith("from") and "(" in self._typed
@@ -55,9 +57,12 @@ class Continuation:
         literals = [*lifted.literals, lifted.unclosed[: is_broken.start()] if is_broken else lifted.unclosed]
         whole = lifted.skeleton + '"' * bool(lifted.unclosed)
         skeleton = whole[: VALID.match(whole).end()]  # type: ignore[union-attr]
-        out, start, used = [], 0, 0
+        out = []
+        start = 0
+        used = 0
         for found in BOUNDARY.finditer(skeleton):
-            statement, mark = skeleton[start : found.start()], found[0]
+            statement = skeleton[start : found.start()]
+            mark = found[0]
             is_opener = mark.endswith("_stmt>")
             if (
                 mark == "#"
@@ -92,7 +97,8 @@ class Continuation:
 
     def _write(self, statement: str, literals: list[str], mark: str | None) -> str:
         """`mark` is what ended the statement, if it is whole."""
-        python, text = self._python(statement, mark), ""
+        python = self._python(statement, mark)
+        text = ""
         if python and self._typed:
             text, typed = self._after_typed(python, literals, mark)
             self._typed = typed if mark else self._typed
@@ -106,7 +112,10 @@ class Continuation:
             return new
         if python:
             self._follows_semicolon &= not self._sent
-            self._sent, self._margin, self._previous, self._left_definition = "", None, python, False
+            self._sent = ""
+            self._margin = None
+            self._previous = python
+            self._left_definition = False
             self._is_inline = (self._is_inline and not python.endswith("#")) or (
                 mark == BLOCK_START and bool(self._typed)
             )
@@ -115,20 +124,23 @@ class Continuation:
             self._blocks.append(Block(self._blocks[-1].indent + self._window.step, python))
         elif mark == BLOCK_END and len(self._blocks) > 1:
             self._left_definition |= self._blocks.pop().header.startswith(DEFINITION)
-            new, self._is_inline = new + "\n" * self._is_inline, False
+            new = new + "\n" * self._is_inline
+            self._is_inline = False
         return new
 
     def _python(self, statement: str, mark: str | None) -> str:
         """One line's skeleton, as far as it is certain."""
         opener = _opener_of(statement)
-        body, is_def = statement[len(opener) :].replace("#\n", "#"), opener.endswith("<def_stmt>")
+        body = statement[len(opener) :].replace("#\n", "#")
+        is_def = opener.endswith("<def_stmt>")
         if (
             is_def and depth_change(body) < 0
         ):  # A comment among the parameters has brought back their brackets.
             body = body.replace(" ", "(", 1)
         has_comment = body.endswith("#") and depth_change(body) <= 0
         if has_comment and is_def and mark is None and depth_change(self._typed) > 0:
-            body, has_comment = body[:-1], False
+            body = body[:-1]
+            has_comment = False
         elif is_def and mark is None and re.match(r"\w+\[", body) and not has_comment:
             return ""
         elif has_comment and not _is_header(statement):
@@ -143,7 +155,8 @@ class Continuation:
 
     def _after_typed(self, python: str, literals: list[str], mark: str | None) -> tuple[str, str]:
         """What `python` adds to the user's text, and what is left of that text for the next statement."""
-        typed, place = self._typed, 0
+        typed = self._typed
+        place = 0
         optional = ";\\(,)" if self._is_import else ";\\"
         for index, character in enumerate(typed):
             if character.isspace():
@@ -155,9 +168,11 @@ class Continuation:
                 return "", typed
             elif character not in optional or (character == ";" and typed[index:].strip("; \t")):
                 if following < len(python) or not (character == ";" or mark == BLOCK_START):
-                    self.fault, self.contradicts = "the model did not go on from the prompt", True
+                    self.fault = "the model did not go on from the prompt"
+                    self.contradicts = True
                 return "", typed[index:].lstrip("; \t")
-        used, text = literal_count(python[:place]), ""
+        used = literal_count(python[:place])
+        text = ""
         if typed[-1] in '"#':
             text = literals[used - 1][len(self._window.typed.literals[-1]) :]
         return text + self._laid_out(python, place, literals[used:], typed), ""
@@ -166,7 +181,8 @@ class Continuation:
         """The blank lines and the indentation before a statement."""
         if self._is_inline:
             return " " if self._follows_semicolon else "; "
-        indent, is_outer = self._indentation(self._blocks[-1].indent), len(self._blocks) == 1
+        indent = self._indentation(self._blocks[-1].indent)
+        is_outer = len(self._blocks) == 1
         before = self._previous.rstrip(" #")
         leads_up = (
             not before or before.startswith("@") or (before.endswith(":") and not self._left_definition)
@@ -193,13 +209,16 @@ class Continuation:
         inner = (
             width_of(last) if earlier and last else width_of(rows[-1]) if rows else outer + self._window.step
         )
-        depth, column, strings = depth_change(typed), len(last), iter(literals)
+        depth = depth_change(typed)
+        column = len(last)
+        strings = iter(literals)
         has_own_lines = earlier and earlier[-1].rstrip(" #").endswith((",", *OPENERS))
         items = (
             depth - max(depth_change(last), 0) if has_own_lines and last.strip(" \t,").count(",") == 0 else -1
         )
         out = ["\n"] * typed.endswith("\\")
-        is_due, is_fresh = typed.endswith("#"), typed[-1:].isspace()  # A line break; no space.
+        is_due = typed.endswith("#")  # A line break; no space.
+        is_fresh = typed[-1:].isspace()
         for part in _PART.findall(python, place):
             if is_fresh or is_due:
                 if not (part := part.lstrip(" ")):
@@ -217,7 +236,9 @@ class Continuation:
             elif is_fresh and typed.endswith("\n") and not closes_items:
                 out.append(self._indentation(inner))
             depth += (part in OPENERS) - (part in CLOSERS)
-            items, is_due, is_fresh = -1 if closes_items else items, part == "#", False
+            items = -1 if closes_items else items
+            is_due = part == "#"
+            is_fresh = False
             out.append(next(strings) if part in '"#' else part)
             column += len(out[-1])
         return "".join(out)

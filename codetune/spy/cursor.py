@@ -106,7 +106,8 @@ def _up_to_cursor(line: str, in_match: bool) -> list[str]:
         ending += " import _"
     is_in_word = _OPERAND.fullmatch(tokens[-1]) and line[-1] != " "
     if first == "def" and len(tokens) == 2 + (tokens[0] == "async"):
-        line, is_in_word = line.rstrip(), True
+        line = line.rstrip()
+        is_in_word = True
     whole = f"{line}{' ' * (not is_in_word)}{CURSOR}{ending}{':' * (colon == len(tokens))}"
     encoded = encode_line(whole, is_soft)
     spy = encoded[: encoded.rindex(CURSOR)]

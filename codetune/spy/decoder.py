@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from codetune.spy import grammar
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, SIMPLE_STATEMENTS, depth_change
-from codetune.spy.layout import Line, lay_out
+from codetune.spy.layout import OutputLine, lay_out
 from codetune.spy.literals import Lifted, lift, literal_count, restore
 from codetune.spy.spacing import python_line
 from codetune.spy.syntax import MAX_CHARACTERS, SourceError, check_syntax, check_text, count_lines, error_at
@@ -60,7 +60,7 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
         return _decode(text[: text.index("\0")])[0] if "null" in error.reason else "", error
     lifted = lift(text)
     literals = [*lifted.literals, lifted.unclosed.rstrip("\r\n")]
-    lines: list[Line] = []
+    lines: list[OutputLine] = []
     fault: tuple[int, str] | None = None
     try:
         _read_statements(lifted, lines)
@@ -93,19 +93,20 @@ def _without_false_coding_line(python: str) -> str:
     return "\n\n" + python if "coding" in lines[0] else python.replace("\n", "\n\n", 1)
 
 
-def _read_statements(lifted: Lifted, lines: list[Line]) -> None:
+def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
     """Appends to `lines`, so that they hold what came before a fault, and as much of its statement as there is."""
     skeleton = lifted.skeleton if lifted.unclosed else lifted.skeleton.rstrip("\r\n")
     valid = VALID.match(skeleton).end()  # type: ignore[union-attr]
     parts = BOUNDARY.split(skeleton[:valid])
     depth = brackets = offset = start = 0
-    opener, body = "", list[str]()
+    opener = ""
+    body = list[str]()
     comment = ""  # A header's, which comes before its block starts.
 
     def end_statement(ending: str = "") -> None:
         nonlocal opener, comment
         if text := python_line(opener, "".join(body)) + ending:
-            lines.append(Line(depth, text, start))
+            lines.append(OutputLine(depth, text, start))
         opener = comment = ""
         body.clear()
 
@@ -149,7 +150,8 @@ def _read_statements(lifted: Lifted, lines: list[Line]) -> None:
             opener = "" if mark in (BLOCK_END, LINE_SEP) else mark
         if not comment:
             start = offset if opener else offset + len(mark)
-        brackets, offset = 0, offset + len(mark)
+        brackets = 0
+        offset = offset + len(mark)
 
     if valid < len(skeleton):
         name = _NAMES.get(skeleton[valid], repr(skeleton[valid : valid + 1]))

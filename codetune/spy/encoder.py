@@ -202,7 +202,8 @@ def header_colon(tokens: list[str]) -> int:
 
 
 def _header(tokens: list[str]) -> str:
-    first, rest = tokens[0], tokens[1:]
+    first = tokens[0]
+    rest = tokens[1:]
     if first == "async":
         return _SPELLING[first] + _header(rest)
     if first == "def":
@@ -210,7 +211,8 @@ def _header(tokens: list[str]) -> str:
     if first == "for":
         return _STATEMENT[first] + _expression(tokens).removeprefix(_SPELLING[first])
     if first == "except" and rest[:1] == ["*"]:
-        first, rest = "except*", rest[1:]
+        first = "except*"
+        rest = rest[1:]
     return _STATEMENT[first] + _expression(rest)
 
 
@@ -254,7 +256,8 @@ def _names_an_alias(tokens: list[str]) -> bool:
 
 def _import_from(tokens: list[str]) -> str:
     middle = tokens.index("import")
-    module, names = "".join(tokens[1:middle]), tokens[middle + 1 :]
+    module = "".join(tokens[1:middle])
+    names = tokens[middle + 1 :]
     if names[0] == "(" and "#" not in names:
         names = names[1 : -2 if names[-2] == "," else -1]
     start = _STATEMENT["from __future__ import"] if module == "__future__" else _STATEMENT["from"] + module
@@ -272,7 +275,8 @@ def _with_concat(found: re.Match[str]) -> str:
 
 
 def _spell_in_context(tokens: list[str]) -> Iterator[str]:
-    depth, previous = 0, ""
+    depth = 0
+    previous = ""
     targets: list[int] = []  # The depth of each `for` that still waits for its `in`.
     for token in tokens:
         spelled = _SPELLING.get(token, token)

@@ -14,7 +14,7 @@ _LAYOUT = re.compile("whitespace|lpar|rpar|semicolon|leading_lines|lines_after|h
 
 
 def same_program(one: str, other: str) -> bool | None:
-    """Whether trees, strings and comments agree. None if neither `ast` nor libcst can read `one`."""
+    """Tell whether trees, strings and comments agree. None if neither `ast` nor libcst can read `one`."""
     if lift(one).literals != lift(other).literals:
         return False
     for tree in (_by_ast, _by_libcst):  # libcst knows syntax that is newer than this interpreter.

@@ -57,19 +57,22 @@ def lift_fragment(text: str) -> Lifted:
 
 
 def _opens_with_prose(text: str, quotes: re.Match[str]) -> bool:
-    """Whether the first triple quotes directly follow a sentence, as none that open a string can."""
+    """Tell whether the first triple quotes directly follow a sentence, as none that open a string can."""
     return re.search(r"(?:\w{3}|\.)\Z", text[max(quotes.start() - 3, 0) : quotes.start()]) is not None
 
 
 def _lift_whole_lines(text: str) -> Lifted:
-    skeleton, literals = "", list[str]()
+    skeleton = ""
+    literals = list[str]()
     for _ in range(_MOST_BROKEN_STRINGS):
         lifted = lift(text)
-        skeleton, literals = skeleton + lifted.skeleton, literals + lifted.literals
+        skeleton = skeleton + lifted.skeleton
+        literals = literals + lifted.literals
         broken = re.search(r"(?<!\\)\n", lifted.unclosed)
         if not broken or lifted.unclosed.startswith(('"""', "'''")):
             break
-        skeleton, text = f"{skeleton}?", lifted.unclosed[broken.start() :]
+        skeleton = f"{skeleton}?"
+        text = lifted.unclosed[broken.start() :]
     return Lifted(skeleton, literals, lifted.unclosed)
 
 
@@ -94,13 +97,17 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
     """The last is the cursor's, even if it is blank. A bracket that is never closed ends with its indentation."""
     rows = skeleton.split("\n")
     if len(rows) > 1 and NO_PYTHON.search(f"{rows[0]} "):
-        literals, rows[0] = literals[literal_count(rows[0]) :], ""
+        literals = literals[literal_count(rows[0]) :]
+        rows[0] = ""
     unseen = _unseen_brackets(rows)
     totals = list(itertools.accumulate(map(depth_change, rows), initial=unseen))
     lowest = list(itertools.accumulate(reversed(totals), min))[::-1]
-    lines, start, used = [], 0, 0
+    lines = []
+    start = 0
+    used = 0
     while start < len(rows):
-        base, end = 0 if not start else totals[start], start + 1
+        base = 0 if not start else totals[start]
+        end = start + 1
         while end < len(rows) and (totals[end] > base or rows[end - 1].endswith("\\")):
             is_outside = rows[end].strip()[:1] not in ("", "#", *CLOSERS) and width_of(rows[end]) <= width_of(
                 rows[start]
@@ -111,12 +118,11 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
             ):
                 break
             end += 1
-        text, indent = "\n".join(rows[start:end]).lstrip(" \t\f"), width_of(rows[start])
+        text = "\n".join(rows[start:end]).lstrip(" \t\f")
+        indent = width_of(rows[start])
         if not start and unseen:
-            text, indent = (
-                "(" * unseen + text,
-                min((width_of(row) for row in rows[1:end] if row.strip()), default=indent),
-            )
+            text = "(" * unseen + text
+            indent = min((width_of(row) for row in rows[1:end] if row.strip()), default=indent)
         if text or end == len(rows):
             lines.append(
                 Line(

@@ -1,6 +1,9 @@
 """SPy's placeholders, after SimPy (Sun et al., "AI Coders Are Among Us", ISSTA 2024)."""
 
-BLOCK_START, BLOCK_END, LINE_SEP, CONCAT = "<block_start>", "<block_end>", "<line_sep>", "<concat>"
+BLOCK_START = "<block_start>"
+BLOCK_END = "<block_end>"
+LINE_SEP = "<line_sep>"
+CONCAT = "<concat>"
 CURSOR = "\U0010fffd"  # A name that marks where a text ends, while the rest of its line is made up.
 
 # Each placeholder with the Python text that it stands for, which is where its embedding starts.
@@ -93,7 +96,8 @@ SIMPLE_STATEMENTS = tuple(
 COMPOUND = frozenset(
     {"if", "elif", "else", "while", "for", "try", "except", "finally", "with", "def", "class"}
 )
-OPENERS, CLOSERS = frozenset("([{"), frozenset(")]}")
+OPENERS = frozenset("([{")
+CLOSERS = frozenset(")]}")
 
 # Tokens of a skeleton (see literals.py) that Python and SPy spell alike.
 STRING = r'[rbuftRBUFT]{0,2}"'

@@ -26,7 +26,7 @@ _BREAKS = [  # Where a long run inside brackets may break, best first.
 ]
 
 
-class Line(NamedTuple):
+class OutputLine(NamedTuple):
     """A statement, a header or a comment. `"` and `#` stand for its strings and comments."""
 
     depth: int
@@ -34,11 +34,13 @@ class Line(NamedTuple):
     offset: int  # Where it starts in the SPy.
 
 
-def lay_out(lines: list[Line], literals: list[str]) -> list[str]:
+def lay_out(lines: list[OutputLine], literals: list[str]) -> list[str]:
     """Each line's text in the file, with the blank lines before it and the line break after it."""
-    out, used = [], 0
+    out = []
+    used = 0
     for (depth, text, _), blank in zip(lines, _blank_lines(lines), strict=True):
-        indent, strings = INDENT * depth, text.count('"')
+        indent = INDENT * depth
+        strings = text.count('"')
         if "#" in text:  # Never broken elsewhere, so that each comment still speaks of all that it did.
             used += text.count("#")
             if "#" in text[:-1]:
@@ -50,7 +52,7 @@ def lay_out(lines: list[Line], literals: list[str]) -> list[str]:
     return out
 
 
-def _blank_lines(lines: list[Line]) -> list[str]:
+def _blank_lines(lines: list[OutputLine]) -> list[str]:
     blanks = [""] * len(lines)
     latest: dict[int, str] = {}  # The last statement at each depth.
     start = 0  # Of the decorators and comments that lead up to this line.
@@ -65,13 +67,15 @@ def _blank_lines(lines: list[Line]) -> list[str]:
                 blanks[start] = "\n" if depth else "\n\n"
             elif not depth and text.startswith(IMPORT) != before.startswith(IMPORT):
                 blanks[start] = "\n"
-        latest[depth], start = text, index + 1
+        latest[depth] = text
+        start = index + 1
     return blanks
 
 
 def _broken_at_comments(text: str, indent: str) -> str:
     first, *rest = text.split("#")
-    out, depth = [first], depth_change(first)
+    out = [first]
+    depth = depth_change(first)
     for index, part in enumerate(rest, 1):
         if index == len(rest) and not part:
             out.append("#")
@@ -111,10 +115,13 @@ def _break(text: str, indent: str, depth: int) -> Iterator[str]:
 
 def _widest_brackets(text: str) -> tuple[int, int]:
     """The inside of the widest outermost pair. The text may open with the closer of an earlier line."""
-    best, depth, start = (0, 0), 0, 0
+    best = (0, 0)
+    depth = 0
+    start = 0
     for found in _BRACKET.finditer(text, 1 if text[0] in CLOSERS else 0):
         if found[0] in OPENERS:
-            start, depth = start if depth else found.end(), depth + 1
+            start = start if depth else found.end()
+            depth = depth + 1
         elif not (depth := depth - 1) and found.start() - start > best[1] - best[0]:
             best = start, found.start()
     return best

@@ -37,7 +37,8 @@ class Lifted:
 def lift(text: str) -> Lifted:
     """One flat pattern is right unless a string is unclosed or an f-string nests its quotes. Both would show."""
     parts = _SPLIT_AT_LITERALS.split(text)
-    literals, code = parts[1::2], parts[:-1:2]
+    literals = parts[1::2]
+    code = parts[:-1:2]
     for before, literal in zip(code, literals, strict=True):
         if before[-1:] in _PREFIX_ENDS and "{" in literal and not _is_flat(before[-3:], literal):
             return _lift_one_by_one(text)
@@ -116,7 +117,9 @@ def _formatted_end(text: str, start: int, prefix: str) -> int:
         found = (_IN_FIELD if in_code else pattern).search(text, position) if position >= 0 else None
         if not found:
             return -1
-        mark, start, position = found[0], found.start(), found.end()
+        mark = found[0]
+        start = found.start()
+        position = found.end()
         if in_code:
             if mark in "\"'#":
                 prefix = _format_prefix(text, start)

@@ -62,7 +62,9 @@ def _prefix(word: str) -> str:
 
 
 def _in_string(state: State, part: str) -> State | None:
-    quote, marks, fields = state.inside, state.marks, state.fields
+    quote = state.inside
+    marks = state.marks
+    fields = state.fields
     if marks == "\\" and not (part in "{}" and fields >= 0):
         return state._replace(marks="\\" * (part == "\r"))
     if fields >= 0 and part in "{}":
@@ -85,7 +87,8 @@ def _in_string(state: State, part: str) -> State | None:
 
 
 def _in_code(state: State, part: str) -> State | None:
-    statement, last = state.statement, state.last
+    statement = state.statement
+    last = state.last
     if last == part * 2 and part in "\"'":
         return state._replace(inside=part * 3, last="")
     state = state._replace(last="", fields=-1)

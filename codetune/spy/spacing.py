@@ -64,28 +64,34 @@ def _expression(tokens: list[str]) -> str:
         if token not in _SPECIAL:
             # Two operands in a row are an error, which the space keeps from turning into one valid name.
             out.append((" " if after_operand else gap) + _CONSTANTS.get(token, token))
-            after_operand, gap = True, ""
+            after_operand = True
+            gap = ""
         elif token == ".":
             out.append(gap + token)
-            after_operand, gap = False, ""
+            after_operand = False
+            gap = ""
         elif token in OPENERS:
             out.append(gap + token)
             inside.append(token)
-            after_operand, gap = False, ""
+            after_operand = False
+            gap = ""
         elif token in CLOSERS:
             out.append(token)
             while len(inside) > 1 and inside.pop() not in OPENERS:
                 pass
-            after_operand, gap = True, ""
+            after_operand = True
+            gap = ""
         elif token == " " and inside[-1] == "for":
             out.append(" in")
             inside.pop()
-            after_operand, gap = False, " "
+            after_operand = False
+            gap = " "
         elif token in " ,":
             out.append(",")
             if inside[-1] == ":":
                 inside.pop()
-            after_operand, gap = False, " "
+            after_operand = False
+            gap = " "
         elif token == "=":
             gap = " " if inside[-1] in ("", ":") else ""
             out.append(gap + token)
@@ -97,17 +103,20 @@ def _expression(tokens: list[str]) -> str:
                 inside.pop()
             elif inside[-1] == "(":
                 inside.append(":")
-            after_operand, gap = False, "" if is_slice else " "
+            after_operand = False
+            gap = "" if is_slice else " "
         elif token in _SYMBOLS:
             out.append((" " if after_operand else gap) + token)
             after_operand, gap = False, " " if after_operand else ""
         elif token == "#":
             out.append("  #")
         elif token == CONCAT:
-            after_operand, gap = False, " "
+            after_operand = False
+            gap = " "
         else:
             out.append((" " if after_operand else gap) + _WORDS[token])
             if token in ("<for>", "<lambda>"):
                 inside.append(_WORDS[token])
-            after_operand, gap = False, " "
+            after_operand = False
+            gap = " "
     return "".join(out)

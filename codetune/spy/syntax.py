@@ -29,7 +29,9 @@ class SourceError(ValueError):
 
     def __init__(self, reason: str, line: int, column: int) -> None:
         super().__init__(reason, line, column)
-        self.reason, self.line, self.column = reason, line, column
+        self.reason = reason
+        self.line = line
+        self.column = column
 
     def __str__(self) -> str:
         return f"line {self.line}, column {self.column}: {self.reason}"
@@ -57,7 +59,7 @@ def check_text(text: str, limit: int = MAX_CHARACTERS) -> None:
 
 
 def check_syntax(text: str, limit: int = MAX_CHARACTERS) -> None:
-    """Raises a SourceError unless `text` parses."""
+    """Raise a SourceError unless `text` parses."""
     check_text(text, limit)
     # The third argument leaves function bodies out of the tree, which is not used. They are parsed all the same.
     errors = with_stack_for(
@@ -88,7 +90,7 @@ def is_python(text: str) -> bool:
 
 
 def with_stack_for(text: str, parse: Callable[[], T]) -> T:
-    """Runs a recursive native parser where `text` cannot overflow its stack. Unused stack costs no memory."""
+    """Run a recursive native parser where `text` cannot overflow its stack. Unused stack costs no memory."""
     links = len(text.encode().translate(None, _NOT_LINKS))
     if links <= _LINKS_ANY_STACK_HOLDS:
         return parse()

@@ -71,7 +71,8 @@ def encode_window(text: str) -> Window:
         is_docstring = (
             above and writer.blocks[-1].header.startswith(("def", "async")) and _is_docstring(above[-2:])
         )
-        known, starts = "", (*STATEMENT_FOLLOWS, *[BLOCK_END] * (not is_docstring)) if separator else ()
+        known = ""
+        starts = (*STATEMENT_FOLLOWS, *[BLOCK_END] * (not is_docstring)) if separator else ()
 
     spelled = _restored(known, typed)
     statement = "simple" if separator else "block" if before.endswith(BLOCK_START) else ""
@@ -138,7 +139,8 @@ def _step(lines: list[Line], has_tabs: bool) -> int:
 
 def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
     """A text that starts in the middle of a line does not show its indentation, but the next line does."""
-    first, following = lines[0], next((line for line in lines[1:] if line.text != "#"), None)
+    first = lines[0]
+    following = next((line for line in lines[1:] if line.text != "#"), None)
     if first.unseen and depth_change(first.text) > 0:  # Only its items were seen, which stand further in.
         return [first._replace(indent=max(first.indent - step, 0) // step * step), *lines[1:]]
     opening, _, inside = first.text.partition("\n")
@@ -159,7 +161,8 @@ class _Writer:
         self.out: list[str] = []
         self.literals: list[str] = []
         self.blocks = [Block(0)]
-        self._step, self._is_empty = step, False
+        self._step = step
+        self._is_empty = False
         self._comments: list[Line] = []
 
     @property
@@ -171,7 +174,8 @@ class _Writer:
             self._comments.append(line)
             return
         self._move_to(line.indent)
-        text, encoded = _BREAKS.sub(" ", line.text).strip(), ""
+        text = _BREAKS.sub(" ", line.text).strip()
+        encoded = ""
         if not (line.unseen or depth_change(text) or NO_PYTHON.search(f"{text} ")):
             try:
                 encoded = encode_line(text, self.in_match)

@@ -1,8 +1,7 @@
 """Stage two: from folders of shards to a model. Start reading at pipeline.py."""
 
 from codetune.progress import OnProgress, ignore_progress
-from codetune.train.result import TrainResult
-from codetune.train.settings import TrainSettings
+from codetune.train.settings import TrainResult, TrainSettings
 
 __all__ = ["TrainResult", "TrainSettings", "train"]
 

@@ -82,7 +82,8 @@ def reporters(names: tuple[str, ...]) -> list[str]:
 
 
 def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> TrainingArguments:
-    settings, hardware = plan.settings, plan.hardware
+    settings = plan.settings
+    hardware = plan.hardware
     if (
         plan.fits_itself
     ):  # The Trainer counts the run's batches at its start. Every later choice divides this count.

@@ -145,7 +145,8 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
 
 def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
     """Tell whether a local model has left its place. Where its config is unknown, its folder's name decides."""
-    old, new = Path(str(before.get("model"))), Path(now["model"])
+    old = Path(str(before.get("model")))
+    new = Path(now["model"])
     is_same = before["config"] == now["config"] if before["config"] else old.name == new.name
     return is_same and old.is_absolute() and new.is_absolute() and not (old / "config.json").exists()
 

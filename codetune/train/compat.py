@@ -31,7 +31,7 @@ def _required(owner: Any, name: str, library: str) -> Any:
 
 
 def mark_dynamic(tensor: torch.Tensor) -> torch.Tensor:
-    """Lets compiled code take any length of it, while all other sizes stay fixed."""
+    """Let compiled code take any length of it, while all other sizes stay fixed."""
     _required(torch._dynamo, "maybe_mark_dynamic", "torch")(tensor, 0)
     return tensor
 
@@ -222,7 +222,8 @@ def write_rows_in_place(layer: Any) -> None:
     on_device = functools.cache(lambda device: torch.tensor(ids, device=device))
 
     def parts() -> tuple[Any, Any, Any]:
-        weight, rows = layer.base_layer.weight, layer.trainable_tokens_delta["default"]
+        weight = layer.base_layer.weight
+        rows = layer.trainable_tokens_delta["default"]
         weight.data.index_copy_(0, on_device(weight.device), rows.detach().to(weight))
         return weight, on_device(weight.device), rows
 
@@ -277,7 +278,7 @@ def repair_after_loading(engine: Any, decays: list[float]) -> None:
 
 
 def skip_shared_memory_build() -> None:
-    """Saves a minute of compiling on CPUs."""
+    """Save a minute of compiling on CPUs."""
     import deepspeed
 
     _required(deepspeed.ops, "__compatible_ops__", "DeepSpeed")["deepspeed_shm_comm"] = False

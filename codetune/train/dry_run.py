@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from codetune.train.model.advice import judge
+from codetune.train.model.advice import estimate_fit
 from codetune.train.model.build import is_quantized
 from codetune.train.model.flops import Flops, expected_speed
 from codetune.train.model.memory import ModelShape, Setup, empty_model
@@ -36,8 +36,10 @@ class Needs:
 
 def estimate(plan: TrainPlan) -> Needs:
     shape = ModelShape.of(plan)
-    verdict = judge(plan)
-    memory, fits, ways = verdict.memory, verdict.fits, list(verdict.ways)
+    verdict = estimate_fit(plan)
+    memory = verdict.memory
+    fits = verdict.fits
+    ways = list(verdict.ways)
     if not plan.hardware.gpu:
         memory = int(_BYTES_OF_LIBRARIES + _FRAGMENTATION * memory)
         fits = memory * plan.hardware.devices <= _ram()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from codetune.errors import CodetuneError
-from codetune.train.model.advice import judge
+from codetune.train.model.advice import estimate_fit
 from codetune.train.plan import TrainPlan
 from codetune.units import size_text
 
@@ -41,7 +41,7 @@ def explaining_failures(plan: TrainPlan) -> Iterator[None]:
 
 
 def _cure(plan: TrainPlan) -> str:
-    if ways := judge(plan, has_failed=True).ways:
+    if ways := estimate_fit(plan, has_failed=True).ways:
         return "\n  ".join(["Each of these should fit:", *ways])
     return (
         "Try a lower --batch-size, --gradient-checkpointing, --zero 3 with --offload, "

@@ -31,8 +31,7 @@ from codetune.train.failures import explaining_failures
 from codetune.train.model.build import can_load_in_parts, check_quantization, freeze_all_but_text, load_model
 from codetune.train.plan import TrainPlan
 from codetune.train.resolve import announce, resolve
-from codetune.train.result import TrainResult
-from codetune.train.settings import TrainSettings
+from codetune.train.settings import TrainResult, TrainSettings
 from codetune.train.trainer import ShardTrainer
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         zero.start_deepspeed(deepspeed, hardware.gpu)
     arguments = training_arguments(plan, deepspeed)
     _check_ranks(arguments, hardware)
-    is_first, stop = arguments.process_index == 0, StopRequest()
+    is_first = arguments.process_index == 0
+    stop = StopRequest()
     with ExitStack() as stack, stop.listening(), explaining_failures(plan):
         if is_first:
             stack.enter_context(locked(settings.out, runs.LOCK))
@@ -148,7 +148,8 @@ def _require_bos(inputs: Inputs) -> None:
 
 
 def _lacks_bos(folder: Folder) -> bool:
-    manifest, bos = folder.manifest, folder.tokenizer.bos
+    manifest = folder.manifest
+    bos = folder.tokenizer.bos
     if manifest.kind != "code" or not bos or manifest.settings.get("bos_in_each_piece"):
         return False
     batches = map_shard(folder.path, manifest, manifest.splits["train"].shards[0])
@@ -159,7 +160,8 @@ def _lacks_bos(folder: Folder) -> bool:
 
 def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
     """Weights that are trained stay in fp32, in which small updates are not rounded away."""
-    settings, hardware = plan.settings, plan.hardware
+    settings = plan.settings
+    hardware = plan.hardware
     disable_progress_bar()
     if not hardware.gpu:
         keep_freed_memory()
@@ -193,7 +195,8 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
 
 
 def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> TrainResult:
-    out, step = plan.settings.out, state.best_step or state.step
+    out = plan.settings.out
+    step = state.best_step or state.step
     evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}
     evaluation = dict(evaluations.get(step, {}))
     before = evaluations.get(0, {}).get("eval_loss")

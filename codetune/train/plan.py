@@ -31,8 +31,9 @@ class TrainPlan:
 
     @property
     def fits_itself(self) -> bool:
-        """Whether the batch size is left to be found on the GPU."""
-        settings, hardware = self.settings, self.hardware
+        """Tell whether the batch size is left to be found on the GPU."""
+        settings = self.settings
+        hardware = self.hardware
         is_given = settings.batch_size or settings.gradient_accumulation or hardware.own_deepspeed
         return bool(hardware.memory and not is_given)
 

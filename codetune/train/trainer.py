@@ -56,7 +56,10 @@ class ShardTrainer(compat.HookedTrainer):
         super().__init__(model=model, args=args, callbacks=[_Hooks(self)])
         self.remove_callback(PrinterCallback)
         self.loss_is_scaled_for_ga = True
-        self.plan, self.run, self.stop, self.on_progress = plan, run, stop, on_progress
+        self.plan = plan
+        self.run = run
+        self.stop = stop
+        self.on_progress = on_progress
         self._on_ready = on_ready
         self.loader = Loader(
             plan.batch_size,
@@ -68,7 +71,9 @@ class ShardTrainer(compat.HookedTrainer):
         self._new_token_rate = NewTokenRate(model, plan)
         self._flops = Flops.of(model)
         self._step_counts: torch.Tensor  # Over all ranks: trained tokens, tokens and flops.
-        self._skipped, self._totals, self._compiled = 0, StepTotals(), ExitStack()
+        self._skipped = 0
+        self._totals = StepTotals()
+        self._compiled = ExitStack()
         self._decays: list[float] = []
         self._warned_of_length = False
 
@@ -115,11 +120,13 @@ class ShardTrainer(compat.HookedTrainer):
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Sums losses and tokens, where the Trainer would average batches and repeat rows to fill the ranks."""
-        started, sums = time.monotonic(), {}
+        started = time.monotonic()
+        sums = {}
         self.model_wrapped.eval()
         for folder, reader in zip(self.plan.inputs.folders, self._readers("validation"), strict=True):
             loss: Any = 0.0
-            trained, split = 0, folder.manifest.splits["validation"]
+            trained = 0
+            split = folder.manifest.splits["validation"]
             for number, batch in enumerate(self.loader.validation(reader), 1):
                 for part in self.objective.passes(batch):
                     loss += self.objective(self.model_wrapped, part).double()
@@ -142,7 +149,8 @@ class ShardTrainer(compat.HookedTrainer):
         return metrics
 
     def _after_evaluation(self, metrics: dict[str, float]) -> None:
-        loss, run = metrics["eval_loss"], self.run
+        loss = metrics["eval_loss"]
+        run = self.run
         self._require_finite(loss, "validation loss")
         self._record(metrics)
         log.info(
@@ -152,7 +160,9 @@ class ShardTrainer(compat.HookedTrainer):
             metrics["eval_bits_per_byte"],
         )
         if self.plan.settings.keep_best and run.step and (run.best_loss is None or loss < run.best_loss):
-            run.best_step, run.best_loss, self.control.should_save = run.step, loss, True
+            run.best_step = run.step
+            run.best_loss = loss
+            self.control.should_save = True
 
     # The course of the run
 
@@ -179,15 +189,19 @@ class ShardTrainer(compat.HookedTrainer):
         self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
 
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
-        """Checks the step before anything is saved. Fetching its figures is its one wait for the device."""
+        """Check the step before anything is saved. Fetching its figures is its one wait for the device."""
         self._new_token_rate.after_step()
-        plan, step, control, totals = self.plan, self.state.global_step, self.control, self._totals
+        plan = self.plan
+        step = self.state.global_step
+        control = self.control
+        totals = self._totals
         own = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
         ranks = of_all_ranks(self.args.device, *own, peak_memory(self.args.device))
         figures = torch.cat([ranks[:, :2].mean(dim=0), ranks[:, 2:].amax(dim=0), self._step_counts]).tolist()
         mean_loss, norm, stopping, memory, trained, tokens, flops = figures
 
-        self.run.step, self.state.epoch = step, step / plan.order.steps_per_epoch
+        self.run.step = step
+        self.state.epoch = step / plan.order.steps_per_epoch
         self.run.tokens += int(tokens)
         self._require_finite(mean_loss, "loss")
         self._check_gradient(norm)
@@ -215,7 +229,8 @@ class ShardTrainer(compat.HookedTrainer):
         return optimizer
 
     def save_checkpoint(self) -> None:
-        started, settings = time.monotonic(), self.plan.settings
+        started = time.monotonic()
+        settings = self.plan.settings
         folder = runs.checkpoint_of(settings.out, self.run.step)
         self.run.sample_loss = self._sample_loss()
         if self.is_world_process_zero():

@@ -15,7 +15,7 @@ from codetune.encode.chat.masking import ChatEncoder
 from codetune.models.chat_template import RejectedError
 from codetune.models.compat import with_early_exits
 from codetune.models.tokenizer import load_tokenizer
-from codetune.preprocess.sources.chat_layouts.record import read_conversation
+from codetune.sources.chat_layouts.record import read_conversation
 from tests import tiny
 
 pytestmark = pytest.mark.slow

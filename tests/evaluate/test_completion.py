@@ -8,9 +8,7 @@ import pytest
 
 from codetune import spy
 from codetune.encode.documents import StoredDocuments
-from codetune.evaluate.completion.asking import answer_in
-from codetune.evaluate.completion.gaps import read_gaps
-from codetune.evaluate.completion.scoring import marks_of, paired_difference
+from codetune.evaluate.completion import answer_in, marks_of, paired_difference, read_gaps
 from codetune.inference.generator import Generator, Reply
 from codetune.inference.prompts import Code, Prompter
 from codetune.progress import ignore_progress

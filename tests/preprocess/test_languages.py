@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from codetune.preprocess import PreprocessSettings
-from codetune.preprocess.languages import canonical, known_languages
+from codetune.sources.languages import canonical, known_languages
 from tests import tiny
 from tests.encode.conftest import CASES
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from codetune import spy
-from codetune.preprocess.imports import imports_of, in_order
+from codetune.sources.imports import imports_of, in_order
 from tests import tiny
 
 FILES = {

@@ -18,7 +18,9 @@ from codetune.models.chat_template import RejectedError, render
 from codetune.models.tokenizer import Tokenizer
 
 # From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
-_REAL, _SPELLED, _PLACE = 0x100000, 0x108000, "\U0010fffd"
+_REAL = 0x100000
+_SPELLED = 0x108000
+_PLACE = "\U0010fffd"
 _PRIVATE = re.compile("[\U00100000-\U0010ffff]")
 _EXCHANGE: list[Message] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACE}]
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
@@ -43,7 +45,9 @@ class _Ending(NamedTuple):
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, name: str, keep_control: bool = False) -> None:
         """`name` is what messages call the template. With `keep_control`, a message may hold control tokens."""
-        self._tokenizer, self._name, self._keep_control = tokenizer, name, keep_control
+        self._tokenizer = tokenizer
+        self._name = name
+        self._keep_control = keep_control
         bare = replace(tokenizer, definition={**tokenizer.definition, "post_processor": None})
         self._text = TextEncoder(bare, fast=False)
         controls = [t for t in tokenizer.definition["added_tokens"] if t["content"] in self._text.control]
@@ -89,8 +93,12 @@ class ChatEncoder:
         ids, offsets = self._encode(text)
         if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
             return "untokenizable"
-        whole_length, ids, (starts, stops) = len(ids), ids[:row], offsets[:row].T
-        mask, characters, source_bytes = np.zeros(len(ids), bool), int(stops[-1]), 0
+        whole_length = len(ids)
+        ids = ids[:row]
+        (starts, stops) = offsets[:row].T
+        mask = np.zeros(len(ids), bool)
+        characters = int(stops[-1])
+        source_bytes = 0
         for start, end, end_of_turn, _ in spans:
             last = np.searchsorted(starts, end_of_turn if train_on_eos else end)
             mask[np.searchsorted(stops, start, side="right") : last] = True
@@ -130,7 +138,8 @@ class ChatEncoder:
         has_results = any(message["role"] == "tool" for message in conversation.messages)
         if not (most_calls or has_results or conversation.tools):
             return conversation, False
-        form, missing = self._call_form, None
+        form = self._call_form
+        missing = None
         formed = form.apply(conversation) if form else conversation
         hides_tools = bool(conversation.tools) and not self._shown["list"]
         if most_calls and not form:

@@ -14,7 +14,7 @@ class Conversation(NamedTuple):
 
     @property
     def is_answered(self) -> bool:
-        """Whether it has an answer, and none that is blank."""
+        """Tell whether it has an answer, and none that is blank."""
         answers = [message for message in self.messages if message["role"] == "assistant"]
         return bool(answers) and all(m.get("content", "").strip() or m.get("tool_calls") for m in answers)
 

@@ -44,7 +44,10 @@ class Marked:
     """Where each message ends in `text`."""
 
     def __init__(self, conversation: Conversation, text: str, render: RenderOrAsk) -> None:
-        self._conversation, self._text, self._render, self._mark = conversation, text, render, "ZQX"
+        self._conversation = conversation
+        self._text = text
+        self._render = render
+        self._mark = "ZQX"
         while self._mark in text:
             self._mark += "Q"
         self._pattern = re.compile(rf"{self._mark}(\d+)X")
@@ -55,7 +58,8 @@ class Marked:
 
     def answers(self, endings: Endings) -> Iterator[Span]:
         """Those that are trained. One that comes before any other message answers nothing."""
-        last_answer, is_asked = None, False
+        last_answer = None
+        is_asked = False
         for index, message in enumerate(self._conversation.messages):
             is_asked |= message["role"] != "assistant"
             if message["role"] == "assistant":
@@ -64,8 +68,10 @@ class Marked:
                 last_answer = index
 
     def _spans(self, index: int, start: int, endings: Endings) -> Iterator[Span]:
-        (message, *following), text = self._conversation.messages[index : index + 2], self._text
-        own, bound = self.ends.get(index), self.ends.get(index + 1, len(text))
+        (message, *following) = self._conversation.messages[index : index + 2]
+        text = self._text
+        own = self.ends.get(index)
+        bound = self.ends.get(index + 1, len(text))
         if message.get("tool_calls") or own is None:
             if following and (following[0]["role"] == "assistant" or index + 1 not in self.ends):
                 yield self._up_to_first(endings.after_calls, index, start)
@@ -87,7 +93,9 @@ class Marked:
 
     def _up_to_first(self, stops: tuple[str, ...], index: int, start: int) -> Span:
         """No mark bounds this turn, so it ends with the first stop after its thought, its text and its calls."""
-        messages, text, place = self._conversation.messages, self._text, start
+        messages = self._conversation.messages
+        text = self._text
+        place = start
         others = (n for n in range(index + 1, len(messages)) if messages[n]["role"] != "assistant")
         bound = next((self.ends[n] for n in others if n in self.ends), len(text))
         said = [str(messages[index].get(key) or "").strip() for key in ("reasoning_content", "content")]
@@ -99,7 +107,7 @@ class Marked:
         return Span(start, end, end + len(stop))
 
     def shows(self, index: int, said: str) -> bool:
-        """Whether `said`, a part of that message, is in the text: as it is, or as JSON."""
+        """Tell whether `said`, a part of that message, is in the text: as it is, or as JSON."""
         near = self.ends.get(index) or self.ends.get(index + 1, len(self._text))
         forms = (said, json.dumps(said, ensure_ascii=False)[1:-1])
         if any(self._text.endswith(form, 0, near) for form in forms):
@@ -114,7 +122,9 @@ class Marked:
         return message | {"content": f"{content[:cut]}{self._mark}{index}X{content[cut:]}"}
 
     def _unmarked(self, marked: str) -> tuple[str, dict[int, int]]:
-        parts, ends, length = self._pattern.split(marked), dict[int, int](), 0
+        parts = self._pattern.split(marked)
+        ends = dict[int, int]()
+        length = 0
         for part, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
             length += len(part)
             ends.setdefault(
@@ -124,7 +134,8 @@ class Marked:
 
     def _start(self, index: int, last_answer: int | None) -> int:
         """A few messages show how the template asks for this answer. Where they do not, all before it do."""
-        messages, before = self._messages, index - 1
+        messages = self._messages
+        before = index - 1
         first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
         opening = messages[:1] if first and messages[0]["role"] == "system" else []
         few = [*opening, *([] if messages[first]["role"] == "user" else [_QUESTION]), *messages[first:index]]

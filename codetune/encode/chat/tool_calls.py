@@ -9,7 +9,8 @@ from codetune.encode.chat.messages import Conversation, Message
 
 Render = Callable[[Conversation], str]  # Empty if the template rejects it.
 
-ARGUMENT, RESULT = "zqargument", "zqresult"
+ARGUMENT = "zqargument"
+RESULT = "zqresult"
 
 
 class CallForm(NamedTuple):
@@ -22,7 +23,8 @@ class CallForm(NamedTuple):
 
     def apply(self, conversation: Conversation) -> Conversation:
         messages: list[Message] = []
-        ids, waiting = (f"call{number:05d}" for number in itertools.count(1)), list[tuple[Any, Message]]()
+        ids = (f"call{number:05d}" for number in itertools.count(1))
+        waiting = list[tuple[Any, Message]]()
         for message in conversation.messages:
             if calls := message.get("tool_calls"):
                 formed = [self._call(call) | ({"id": next(ids)} if self.has_ids else {}) for call in calls]

@@ -4,8 +4,8 @@ import functools
 import re
 from typing import Any
 
-from codetune.preprocess.document import Document
-from codetune.preprocess.languages import PYTHON, canonical
+from codetune.sources.document import Document
+from codetune.sources.languages import PYTHON, canonical
 from codetune.spy.equivalence import parse_by_libcst
 from codetune.spy.syntax import is_python
 
@@ -21,7 +21,7 @@ _BLOCK = "if 1:\n"
 
 
 def clean_answers(document: Document) -> str | None:
-    """Returns the reason to drop it, if an answer held nothing else."""
+    """Return the reason to drop it, if an answer held nothing else."""
     assert document.conversation
     messages = [
         message | {"content": clean(message["content"], document.language)}

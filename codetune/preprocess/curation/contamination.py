@@ -12,7 +12,7 @@ from codetune.errors import CodetuneError
 from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.dedup.known import standing_of, text_key
 from codetune.preprocess.dedup.minhash import NearSet, shingles_of, signatures_of
-from codetune.preprocess.document import Document
+from codetune.sources.document import Document
 
 SHORTEST = 40  # Characters, without white space. Anyone might write a shorter one, such as `return x + y`.
 
@@ -43,9 +43,10 @@ class HeldOut:
     runs: Array  # Sorted.
 
     def found_in(self, documents: list[Document]) -> list[bool]:
-        """Whether each is one of them, is a near copy of one, or holds one whole."""
+        """Tell whether each is one of them, is a near copy of one, or holds one whole."""
         shingles = [shingles_of(document.text) for document in documents]
-        others, lowest = self.near.find(signatures_of(shingles)), np.ascontiguousarray(self.runs["lowest"])
+        others = self.near.find(signatures_of(shingles))
+        lowest = np.ascontiguousarray(self.runs["lowest"])
         return [
             other != NONE
             or standing_of(self.keys, text_key(str(one.content_hash))) is not None
@@ -54,7 +55,8 @@ class HeldOut:
         ]
 
     def _holds(self, shingles: Array, lowest: Array) -> bool:
-        firsts, lasts = lowest.searchsorted(shingles), lowest.searchsorted(shingles, "right")
+        firsts = lowest.searchsorted(shingles)
+        lasts = lowest.searchsorted(shingles, "right")
         sums = np.append(np.uint64(0), shingles.cumsum())
         for place in np.flatnonzero(firsts < lasts):
             runs = self.runs[firsts[place] : lasts[place]]

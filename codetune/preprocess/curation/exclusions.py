@@ -10,10 +10,10 @@ import orjson
 
 from codetune.files import write_text, written_whole
 from codetune.preprocess.curation.contamination import Benchmarks, HeldOut
-from codetune.preprocess.dedup.known import Known
+from codetune.preprocess.dedup.known import PreviousIndex
 from codetune.preprocess.dedup.minhash import NearSet
 
-_INDEXES: dict[str, Any] = {"known": Known, "held_out": HeldOut}
+_INDEXES: dict[str, Any] = {"known": PreviousIndex, "held_out": HeldOut}
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Exclusions:
     passages: list[str] = field(default_factory=list)  # Of the benchmarks that --decontaminate names.
     held_out: HeldOut | None = None  # Of the folders that it names.
     opt_outs: frozenset[str] = frozenset()
-    known: Known | None = None
+    known: PreviousIndex | None = None
 
     @functools.cached_property
     def benchmarks(self) -> Benchmarks | None:

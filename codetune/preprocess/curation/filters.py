@@ -48,12 +48,15 @@ def _long_lines(text: str, settings: Curation) -> str | None:
     if text.isascii() and "\r" not in text:  # Most files, for which no list of lines need be made.
         breaks = np.flatnonzero(np.frombuffer(f"\n{text.removesuffix(chr(10))}\n".encode(), np.uint8) == 10)
         lines = len(breaks) - 1
-        longest, total = (breaks[1:] - breaks[:-1]).max() - 1, breaks[-1] - lines
+        longest = (breaks[1:] - breaks[:-1]).max() - 1
+        total = breaks[-1] - lines
     else:
         lengths = list(
             map(len, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n"))
         )
-        lines, longest, total = len(lengths), max(lengths), sum(lengths)
+        lines = len(lengths)
+        longest = max(lengths)
+        total = sum(lengths)
     if longest > settings.max_line_length:
         return "long_line"
     return "long_mean_line" if total > settings.max_mean_line_length * lines else None
@@ -77,7 +80,8 @@ def _is_comment(line: str) -> bool:
 
 
 def _few_letters(text: str, settings: Curation) -> str | None:
-    needed, data = settings.min_alphanumeric * len(text), text.encode()
+    needed = settings.min_alphanumeric * len(text)
+    data = text.encode()
     enough_in_ascii = len(data) - len(data.translate(None, _ALPHANUMERIC)) >= needed
     return None if enough_in_ascii or sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.errors import CodetuneError
-from codetune.preprocess.document import Document
-from codetune.preprocess.sources.walking import printable
+from codetune.sources.document import Document
+from codetune.sources.walking import printable
 
 log = logging.getLogger(__name__)
 

@@ -1,15 +1,15 @@
 """The last step of curation: Python becomes SPy."""
 
-from codetune.preprocess.document import Document
-from codetune.preprocess.languages import PYTHON
 from codetune.preprocess.recipe import Curation
+from codetune.sources.document import Document
+from codetune.sources.languages import PYTHON
 from codetune.spy import decode_leniently, encode
 from codetune.spy.equivalence import same_program
 from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
 
 
 def rewrite(document: Document, settings: Curation) -> str | None:
-    """Turns Python into SPy, or only checks it."""
+    """Turn Python into SPy, or only checks it."""
     if document.language != PYTHON:  # Text of no known language has failed to parse.
         return "syntax_error" if settings.require_syntax and document.language is None else None
     if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.encode.chat.messages import Conversation
-from codetune.preprocess.document import Document
+from codetune.sources.document import Document
 
 REDACTED = "REDACTED"
 
@@ -81,7 +81,8 @@ def redact_origins(documents: list[Document]) -> None:
     """A repository may be named by a URL with a token in it, and the ledger keeps that name."""
     for document in _suspects(documents, [f"{d.repo} {d.path} {d.location}" for d in documents]):
         document.repo = document.repo and redact(document.repo)
-        document.path, document.location = document.path and redact(document.path), redact(document.location)
+        document.path = document.path and redact(document.path)
+        document.location = redact(document.location)
 
 
 def redact(text: str) -> str:

@@ -13,11 +13,11 @@ from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.opt_outs import drop_opted_out
 from codetune.preprocess.curation.rewrite import rewrite
 from codetune.preprocess.dedup import minhash
-from codetune.preprocess.dedup.known import Known, group_name
-from codetune.preprocess.document import ALWAYS, NEVER, Document
-from codetune.preprocess.languages import PYTHON, among, canonical, language_of_path
+from codetune.preprocess.dedup.known import PreviousIndex, group_name
 from codetune.preprocess.recipe import Curation, Splitting
-from codetune.preprocess.sources.patterns import patterns
+from codetune.sources.document import ALWAYS, NEVER, Document
+from codetune.sources.languages import PYTHON, among, canonical, language_of_path
+from codetune.sources.patterns import patterns
 from codetune.spy.syntax import is_python
 
 _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
@@ -76,19 +76,19 @@ def _identify(document: Document, settings: Curation) -> str | None:
     if found := _METADATA_LINE.match(document.text):
         document.change(document.text[found.end() :], "metadata_line_removed")
         named = dict(re.findall(r"<(\w+)>([^<\n]+)", found[0]))
-        document.repo, document.path = (
-            document.repo or named.get("reponame"),
-            document.path or named.get("filename"),
-        )
+        document.repo = document.repo or named.get("reponame")
+        document.path = document.path or named.get("filename")
     data = document.text.encode()
     document.content_hash = hashlib.sha256(data).hexdigest()
-    document.source_bytes, document.characters = len(data), len(document.text)
+    document.source_bytes = len(data)
+    document.characters = len(document.text)
     document.plain_text = document.text
     return "too_large" if len(data) > settings.max_document_bytes else None
 
 
 def _screen(document: Document, settings: Curation) -> str | None:
-    wanted, label = settings.languages, document.language
+    wanted = settings.languages
+    label = document.language
     named = canonical(label or "") or language_of_path(document.path or "")
     matched = among(wanted, label, document.path)
     if wanted and not (named or matched):
@@ -137,11 +137,14 @@ def _may_be(language: str, text: str) -> bool:
     return (bool(language) and names in opening) or (canonical(language) == PYTHON and is_python(text))
 
 
-def _assign_draws(document: Document, settings: Splitting, held_out: bool, known: Known | None) -> str | None:
+def _assign_draws(
+    document: Document, settings: Splitting, held_out: bool, known: PreviousIndex | None
+) -> str | None:
     """From the curated text, so that files that differ only in a secret are copies and get the same draws."""
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:
-        digest, document.plain_text = hashlib.sha256(document.text.encode()).digest(), document.text
+        digest = hashlib.sha256(document.text.encode()).digest()
+        document.plain_text = document.text
     document.key = int.from_bytes(digest[:8])
     name = None if held_out else _name(document, settings)
     side = known.must_be_held_out(document, name) if known else None

@@ -27,7 +27,8 @@ class KeyIndex:
     def of_sorted(cls, keys: Array, ids: Array) -> Self:
         """Each has a row for each band."""
         index = cls(0, keys.dtype)
-        index._keys, index._ids = list(keys), list(ids)
+        index._keys = list(keys)
+        index._ids = list(ids)
         return index
 
     def find(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
@@ -40,7 +41,8 @@ class KeyIndex:
                 places = np.minimum(np.searchsorted(stored, wanted), len(stored) - 1)
                 hit = stored[places] == wanted
                 hit[hit] = confirm(ids[order[hit]], owners[places[hit]])
-                rows, found = order[hit], owners[places[hit]]
+                rows = order[hit]
+                found = owners[places[hit]]
                 first[rows] = np.where(first[rows] == NONE, found, np.minimum(first[rows], found))
         return first
 

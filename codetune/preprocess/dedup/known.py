@@ -14,7 +14,7 @@ import xxhash
 from codetune.arrays import Array
 from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearSet, are_near
-from codetune.preprocess.document import ALWAYS, NEVER, Document
+from codetune.sources.document import ALWAYS, NEVER, Document
 
 KNOWN = "known"
 NEAR_KNOWN = "near_known"
@@ -64,7 +64,7 @@ def standing_of(keys: Array, key: int) -> Standing | None:
 
 
 @dataclass(frozen=True)
-class Known:
+class PreviousIndex:
     keys: Array
     near: NearSet  # Of the held-out documents, and after them perhaps of the trained ones.
     is_held_out: Array  # For each of those.

@@ -9,9 +9,11 @@ import numpy as np
 from codetune.arrays import Array, offsets
 from codetune.encode.chat.messages import Conversation
 from codetune.preprocess.dedup.exact import KeyIndex
-from codetune.preprocess.document import Document
+from codetune.sources.document import Document
 
-BANDS, _ROWS, _SHINGLE = 25, 10, 5
+BANDS = 25
+_ROWS = 10
+_SHINGLE = 5
 THRESHOLD = 0.7
 
 # The keys find candidates. The sketch, two bits of each minimum, then tells how alike they really are.
@@ -72,9 +74,11 @@ def _word_hashes(data: bytes) -> Array:
     padded = b" " + data.translate(_ONLY_WORDS) + b" " * 8
     is_word = np.frombuffer(padded, np.uint8) != 32
     edges = np.flatnonzero(is_word[1:] != is_word[:-1]) + 1
-    starts, lengths = edges[::2], edges[1::2] - edges[::2]
+    starts = edges[::2]
+    lengths = edges[1::2] - edges[::2]
     windows: Array = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
-    beyond, mask = np.maximum(lengths - 8, 0), _FIRST_BYTES[np.minimum(lengths, 8)]
+    beyond = np.maximum(lengths - 8, 0)
+    mask = _FIRST_BYTES[np.minimum(lengths, 8)]
     return _combined(
         [*(windows[starts + at] & mask for at in (0, beyond // 2, beyond)), lengths.astype(np.uint64)]
     )

@@ -58,7 +58,8 @@ def _check_workers(client: Any, work: Path) -> None:
     if not client.nthreads():
         log.info("Waiting for the cluster's first worker.")
         client.wait_for_workers(1)
-    note, word = work / "cluster", os.urandom(8).hex()
+    note = work / "cluster"
+    word = os.urandom(8).hex()
     write_text(note, word)
     try:
         answers = client.run(_report, note)

@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.preprocess.dedup.known import Known
+from codetune.preprocess.dedup.known import PreviousIndex
 from codetune.preprocess.recipe import Packing, Recipe
-from codetune.preprocess.sources.unit import Source
 from codetune.shards.manifest import MANIFEST, WORK
 from codetune.shards.rows import token_type
+from codetune.sources.unit import Source
 from codetune.units import size_text
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def disk_for(documents: float, tokens: float, settings: Packing, vocab_size: int
     return int(stored + 2 * vocab_size * _BYTES_PER_ENTRY)
 
 
-def unknown_share(sources: list[Source], known: Known, limit: int | None) -> float:
+def unknown_share(sources: list[Source], known: PreviousIndex, limit: int | None) -> float:
     """Estimate the share of the sources' text that the previous folders lack, from a few units of each."""
     unknown = 0.0
     for source in sources:

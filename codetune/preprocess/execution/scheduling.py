@@ -15,7 +15,7 @@ import numpy as np
 from codetune.encode.text import FastTokenizerDiffersError
 from codetune.errors import CodetuneError, NothingNewError
 from codetune.network import redact_url
-from codetune.preprocess.advice import FILTER_REASONS, Signs, warn_of_unread
+from codetune.preprocess.advice import FILTER_REASONS, CorpusStats, warn_of_unread
 from codetune.preprocess.ambiguity import AmbiguousCorpusError, count_doubts, refuse_ambiguous
 from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
@@ -23,9 +23,9 @@ from codetune.preprocess.execution.scratch import WorkerContext
 from codetune.preprocess.execution.workers import Task, Workers
 from codetune.preprocess.phases.map import map_unit
 from codetune.preprocess.phases.plan import FATES, MAPPED_OUT, TRAIN, VALIDATION, CorpusPlan, Planner
-from codetune.preprocess.sources.unit import Source, Unit
 from codetune.progress import OnProgress, Progress
 from codetune.shards import destination
+from codetune.sources.unit import Source, Unit
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,9 @@ def _in_order(
     settings = context.recipe.splitting
     planner = Planner(context.recipe, context.is_update)
     doubts: Counter[str] = Counter()
-    total, done, units_done = sum(source.size for source in sources), 0, 0
+    total = sum(source.size for source in sources)
+    done = 0
+    units_done = 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
         for number, unit in enumerate(unit for source in sources for unit in source.units()):
@@ -98,7 +100,8 @@ def _in_order(
             planner.add(records, unit.held_out)
             doubts.update(count_doubts(records))
             refuse_ambiguous(doubts, context.consents)
-            done, units_done = done + unit.size, units_done + 1
+            done = done + unit.size
+            units_done = units_done + 1
             expected = done if planner.is_full or not share_done() else int(done / share_done())
             on_progress(Progress("Tokenizing", done, expected, "bytes", f"{planner.read:,} documents"))
             if planner.is_full:
@@ -134,11 +137,12 @@ def _last_read(context: WorkerContext, plan: CorpusPlan) -> tuple[str, str]:
 
 def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
-    first, signs = "", Signs()
+    first = ""
+    stats = CorpusStats()
     for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
         records = context.scratch.read_records(unit).slice(0, count)
         reasons.update(records["dropped"].drop_null().to_pylist())
-        signs.count(records, np.zeros(len(records), bool))
+        stats.count(records, np.zeros(len(records), bool))
         first = first or "".join(records["location"][:1].to_pylist())
     destination.discard_work(context.out)
     if not reasons:
@@ -152,5 +156,5 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     if context.is_update and not reasons.keys().isdisjoint((KNOWN, NEAR_KNOWN, OPTED_OUT, "validation")):
         raise NothingNewError(f"Nothing new to train on ({listed}), so no folder was written.")
     cure = _CURES.get(str(reasons.most_common()[0][0]), "Look at the first, {first}")
-    cure = cure.format(first=first, length=signs.lengths and signs.length_for_most())
+    cure = cure.format(first=first, length=stats.lengths and stats.length_for_most())
     raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")

@@ -19,7 +19,8 @@ from codetune.errors import CodetuneError
 Label = TypeVar("Label")
 Task = Callable[[], Any] | None  # None stands for work that an earlier run finished.
 
-_SECONDS_TO_DRAIN, _SECONDS_BETWEEN_COUNTS = 60, 30
+_SECONDS_TO_DRAIN = 60
+_SECONDS_BETWEEN_COUNTS = 30
 
 
 @dataclass(frozen=True)

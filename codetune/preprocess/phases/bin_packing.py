@@ -34,7 +34,9 @@ def pieces_with_bos(ids: Array, bos: Array, seq_length: int) -> list[Array]:
 
 def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
     """Where `concat` will cut documents, if `opening` more tokens go in at each such place."""
-    cuts, position, boundaries = [], seq_length, offsets(lengths)
+    cuts = []
+    position = seq_length
+    boundaries = offsets(lengths)
     while position < boundaries[-1]:
         is_inside = boundaries[np.searchsorted(boundaries, position)] != position
         cuts += [position] * int(is_inside)
@@ -65,7 +67,9 @@ def _best_fit(lengths: Array, seq_length: int) -> Array:
     for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         place = bisect.bisect_left(rooms, length)
         if place == len(rooms):
-            row, room, opened = opened, seq_length, opened + 1
+            row = opened
+            room = seq_length
+            opened = opened + 1
         else:
             room = rooms[place]
             row = rows_with_room[room].pop()

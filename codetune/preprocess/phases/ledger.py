@@ -18,7 +18,7 @@ from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.execution.scratch import WorkerContext, read_checked
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.pack import PLACEMENT
-from codetune.preprocess.phases.plan import FATES, VALIDATION, CorpusPlan, Window
+from codetune.preprocess.phases.plan import FATES, VALIDATION, CorpusPlan, ShardWindow
 from codetune.shards.ledger import PIECE, ledger_path, write_ledger
 from codetune.shards.manifest import Savings
 from codetune.shards.tally import Tally
@@ -50,21 +50,24 @@ class LedgerPart:
 @dataclass(frozen=True)
 class LedgerTotals:
     tally: Tally
-    signs: advice.Signs
+    stats: advice.CorpusStats
     savings: Counter[str]
     first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
 
 
 def write_parts(
-    context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers
+    context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow], workers: Workers
 ) -> tuple[list[str], Tally, Savings | None]:
-    files, tally, savings, unreadable = [], Tally(), Counter[str](), dict[str, str]()
-    signs = advice.Signs()
+    files = []
+    tally = Tally()
+    savings = Counter[str]()
+    unreadable = dict[str, str]()
+    stats = advice.CorpusStats()
     tasks = ((part.number, partial(write_part, context, part)) for part in ledger_parts(plan, windows))
     for number, account in workers.in_order(tasks):
         files.append(ledger_path(number))
         tally.add(account.tally)
-        signs.add(account.signs)
+        stats.add(account.stats)
         savings.update(account.savings)
         unreadable = account.first_unreadable | unreadable
     for reason, place in unreadable.items():
@@ -74,21 +77,23 @@ def write_parts(
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
         )
-    advice.warn(signs, context.recipe, context.without)
+    advice.warn(stats, context.recipe, context.without)
     return files, tally, Savings(**savings) if savings["plain_tokens"] else None
 
 
-def ledger_parts(plan: CorpusPlan, windows: list[Window]) -> Iterator[LedgerPart]:
+def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow]) -> Iterator[LedgerPart]:
     starts = plan.unit_starts
     unit = number = 0
     while unit < len(starts) - 1:
         last = min(int(np.searchsorted(starts, starts[unit] + _DOCUMENTS_IN_A_FILE)), len(starts) - 1)
-        start, end = int(starts[unit]), int(starts[last])
+        start = int(starts[unit])
+        end = int(starts[last])
         touched = [(w.split, w.number) for w in windows if w.ids[0] < end and w.ids[-1] >= start]
         yield LedgerPart(
             number, range(unit, last), start, plan.fates[start:end], plan.duplicate_of[start:end], touched
         )
-        unit, number = last, number + 1
+        unit = last
+        number = number + 1
 
 
 def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
@@ -96,7 +101,8 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     records = (
         pa.concat_tables(map(context.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
     )
-    fates, is_kept = pa.array(FATES).take(part.fates), part.fates <= VALIDATION
+    fates = pa.array(FATES).take(part.fates)
+    is_kept = part.fates <= VALIDATION
     columns = {name: records[name] for name in records.column_names} | {
         "id": ids,
         "dropped": pc.if_else(is_kept, None, pc.coalesce(fates, records["dropped"])),
@@ -107,10 +113,12 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     ledger = pa.table(columns)
     write_ledger(context.scratch.staged / ledger_path(part.number), ledger)
 
-    tally, signs = Tally(), advice.Signs()
+    tally = Tally()
+    stats = advice.CorpusStats()
     tally.count(ledger)
-    signs.count(records, is_kept)
-    plain, stored = records["plain_tokens"].to_numpy(), records["tokens"].to_numpy()
+    stats.count(records, is_kept)
+    plain = records["plain_tokens"].to_numpy()
+    stored = records["tokens"].to_numpy()
     measured = is_kept & (plain > 0)
     savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
 
@@ -119,7 +127,7 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
         for reason in _UNREADABLE
         if tally.dropped[reason]
     }
-    return LedgerTotals(tally, signs, savings, first_unreadable)
+    return LedgerTotals(tally, stats, savings, first_unreadable)
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:

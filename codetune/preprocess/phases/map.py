@@ -14,12 +14,12 @@ from codetune.models.chat_template import RejectedError
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
-from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import RECORDS, WorkerContext, write_array
 from codetune.preprocess.phases.bin_packing import pieces_with_bos
 from codetune.preprocess.phases.repositories import FileEncoder
 from codetune.preprocess.recipe import Recipe
-from codetune.preprocess.sources.unit import Unit
+from codetune.sources.document import Document
+from codetune.sources.unit import Unit
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
 
@@ -92,8 +92,10 @@ class Mapper:
 
     def _code(self, documents: list[Document]) -> list[Array]:
         """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
-        encoder, parts = self._files.encoder if self._files else self._encoder, list[Array]()
-        bos, eos = np.array(encoder.bos, encoder.dtype), np.array([encoder.eos], encoder.dtype)
+        encoder = self._files.encoder if self._files else self._encoder
+        parts = list[Array]()
+        bos = np.array(encoder.bos, encoder.dtype)
+        eos = np.array([encoder.eos], encoder.dtype)
         for document, ids in zip(documents, encoder.encode([d.text for d in documents]), strict=True):
             if not len(ids) or encoder.has_control(ids):
                 document.dropped = "untokenizable"
@@ -112,7 +114,8 @@ class Mapper:
                 continue
             if self._keeps_control:  # The text may bring its own.
                 ids = ids[len(bos) * np.array_equal(ids[: len(bos)], bos) : len(ids) - (ids[-1] == eos[0])]
-            length, row = len(bos) + len(ids) + 1, self._recipe.packing.seq_length
+            length = len(bos) + len(ids) + 1
+            row = self._recipe.packing.seq_length
             if len(bos) and length > row and self._recipe.packing.packing != "concat":
                 parts += (pieces := pieces_with_bos(np.append(ids, eos), bos, row))
                 document.lengths = tuple(map(len, pieces))
@@ -129,7 +132,8 @@ class Mapper:
         return bool(self._control.search(f"{text[:200]} {text[-200:]}"))
 
     def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
-        tokens, masks = [], []
+        tokens = []
+        masks = []
         settings = self._recipe.encoding
         seq_length = self._recipe.packing.seq_length
         for document in documents:
@@ -139,11 +143,13 @@ class Mapper:
                     document.conversation, document.location, seq_length, settings.train_on_eos
                 )
             except RejectedError as error:
-                document.location, example = f"{document.location} ({error})", "rejected_by_template"
+                document.location = f"{document.location} ({error})"
+                example = "rejected_by_template"
             if isinstance(example, str):
                 document.dropped = example
                 continue
-            document.whole_tokens, is_cut = example.whole_length, "truncated" in example.changes
+            document.whole_tokens = example.whole_length
+            is_cut = "truncated" in example.changes
             if is_cut and settings.too_long == "drop":
                 document.dropped = "too_long"
             elif not example.mask[1:].any():
@@ -152,12 +158,15 @@ class Mapper:
                 continue
             tokens.append(example.ids)
             masks.append(example.mask)
-            document.lengths, document.changes = (len(example.ids),), document.changes + example.changes
-            document.source_bytes, document.characters = example.source_bytes, example.characters
+            document.lengths = (len(example.ids),)
+            document.changes = document.changes + example.changes
+            document.source_bytes = example.source_bytes
+            document.characters = example.characters
         return tokens, masks
 
     def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:
-        sample, characters = [], 0
+        sample = []
+        characters = 0
         for document in sorted(documents, key=lambda document: document.key):
             if characters < _SAVINGS_SAMPLE:
                 sample.append(document)

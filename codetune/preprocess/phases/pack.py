@@ -13,7 +13,7 @@ from codetune.files import sha256_of
 from codetune.preprocess.execution.scratch import WorkerContext, read_checked, write_array, write_checked
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.bin_packing import concat_cuts, pack
-from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, Window
+from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, ShardWindow
 from codetune.preprocess.phases.repositories import Part, joined_files, read_files
 from codetune.progress import OnProgress, Progress
 from codetune.shards.manifest import Shard
@@ -32,9 +32,10 @@ class Sequences(NamedTuple):
     owners: Array
 
 
-def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[Window]) -> set[int]:
+def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow]) -> set[int]:
     """Forgets an earlier attempt's shards that are not whole. Returns the units whose tokens are needed but gone."""
-    scratch, needed = context.scratch, set[int]()
+    scratch = context.scratch
+    needed = set[int]()
     for window in windows:
         if not _is_packed(context, window):
             scratch.packed(window.split, window.number).unlink(missing_ok=True)
@@ -43,7 +44,7 @@ def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[Window
     return {unit for unit in needed if not all(part(unit).exists() for part in parts)}
 
 
-def _is_packed(context: WorkerContext, window: Window) -> bool:
+def _is_packed(context: WorkerContext, window: ShardWindow) -> bool:
     scratch = context.scratch
     if not all(part(window.split, window.number).exists() for part in (scratch.packed, scratch.placements)):
         return False
@@ -52,16 +53,23 @@ def _is_packed(context: WorkerContext, window: Window) -> bool:
     return bool(places) and sha256_of(places[0]) == shard.sha256
 
 
-def _shard_of(context: WorkerContext, window: Window) -> Shard:
+def _shard_of(context: WorkerContext, window: ShardWindow) -> Shard:
     return Shard.model_validate_json(bytes(read_checked(context.scratch.packed(window.split, window.number))))
 
 
 def pack_windows(
-    context: WorkerContext, plan: CorpusPlan, windows: list[Window], workers: Workers, on_progress: OnProgress
+    context: WorkerContext,
+    plan: CorpusPlan,
+    windows: list[ShardWindow],
+    workers: Workers,
+    on_progress: OnProgress,
 ) -> list[Shard]:
     """Validation comes first because its documents lie in all units. Then each unit can go once it is packed."""
-    scratch, shards, freed = context.scratch, [], 0
-    total, done = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64)), 0
+    scratch = context.scratch
+    shards = []
+    freed = 0
+    total = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64))
+    done = 0
     tasks = (
         (
             w,
@@ -82,8 +90,9 @@ def pack_windows(
     return shards
 
 
-def pack_window(context: WorkerContext, window: Window, unit_starts: Array) -> None:
-    settings, staged = context.recipe.packing, context.scratch.staged
+def pack_window(context: WorkerContext, window: ShardWindow, unit_starts: Array) -> None:
+    settings = context.recipe.packing
+    staged = context.scratch.staged
     if window.places is None:
         sequences = _gather(context, window.ids, unit_starts)
         shard, placements = write_sequences(
@@ -103,7 +112,7 @@ def units_of(ids: Array, unit_starts: Array) -> Array:
 
 
 def write_sequences(
-    folder: Path, window: Window, sequences: Sequences, seq_length: int, mode: str, bos: tuple[int, ...]
+    folder: Path, window: ShardWindow, sequences: Sequences, seq_length: int, mode: str, bos: tuple[int, ...]
 ) -> tuple[Shard, Array]:
     """Packs and writes the shard, and returns where each piece went."""
     if bos and mode == "concat":  # In the other modes, the map phase has given each piece its BOS.
@@ -113,10 +122,14 @@ def write_sequences(
         ) * len(bos)
         with_bos = np.insert(sequences.tokens, np.repeat(cuts, len(bos)), np.tile(bos, len(cuts)))
         sequences = sequences._replace(tokens=with_bos, lengths=sequences.lengths + added)
-    tokens, mask, pieces = sequences.tokens, sequences.mask, pack(sequences.lengths, seq_length, mode)
+    tokens = sequences.tokens
+    mask = sequences.mask
+    pieces = pack(sequences.lengths, seq_length, mode)
     order = np.argsort(pieces.rows, kind="stable")
-    lengths, sources = pieces.lengths[order], offsets(pieces.lengths)[order]
-    piece_ends, token_ends = offsets(np.bincount(pieces.rows)), offsets(lengths)
+    lengths = pieces.lengths[order]
+    sources = offsets(pieces.lengths)[order]
+    piece_ends = offsets(np.bincount(pieces.rows))
+    token_ends = offsets(lengths)
 
     def batches() -> Iterator[Rows]:
         step = max(BATCH_TOKENS // seq_length, 1)
@@ -141,15 +154,18 @@ def write_sequences(
 
 
 def write_shared_pieces(
-    folder: Path, window: Window, pieces: list[list[Part]], seq_length: int, mode: str
+    folder: Path, window: ShardWindow, pieces: list[list[Part]], seq_length: int, mode: str
 ) -> tuple[Shard, Array]:
     """For pieces of several documents. Returns where each of their parts went."""
-    parts, counts = [part for piece in pieces for part in piece], np.array(list(map(len, pieces)))
-    lengths, firsts = np.array([len(tokens) for _, tokens in parts]), offsets(counts)[:-1]
+    parts = [part for piece in pieces for part in piece]
+    counts = np.array(list(map(len, pieces)))
+    lengths = np.array([len(tokens) for _, tokens in parts])
+    firsts = offsets(counts)[:-1]
     tokens = np.concatenate([tokens for _, tokens in parts])
     sequences = Sequences(tokens, None, np.add.reduceat(lengths, firsts), np.arange(len(pieces)))
     shard, whole = write_sequences(folder, window, sequences, seq_length, mode, ())
-    placements, starts = np.repeat(whole, counts), offsets(lengths)[:-1]
+    placements = np.repeat(whole, counts)
+    starts = offsets(lengths)[:-1]
     placements["start"] += (starts - np.repeat(starts[firsts], counts)).astype(np.uint32)
     placements["id"], placements["length"] = [number for number, _ in parts], lengths
     return shard, placements
@@ -157,11 +173,15 @@ def write_shared_pieces(
 
 def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences:
     units = units_of(ids, unit_starts)
-    spans, lengths, owners = [], [], []
+    spans = []
+    lengths = []
+    owners = []
     for unit in np.unique(units).tolist():
         own = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
-        records, rows = context.scratch.read_records(unit), own - unit_starts[unit]
-        sizes, sequences = records["tokens"].to_numpy(), records["lengths"].take(rows)
+        records = context.scratch.read_records(unit)
+        rows = own - unit_starts[unit]
+        sizes = records["tokens"].to_numpy()
+        sequences = records["lengths"].take(rows)
         spans.append((unit, offsets(sizes)[rows], sizes[rows]))
         lengths.append(pc.list_flatten(sequences).to_numpy())
         owners.append(np.repeat(own, pc.list_value_length(sequences).to_numpy()))
@@ -173,7 +193,8 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
 
 
 def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
-    values, position = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype), 0
+    values = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype)
+    position = 0
     for path, starts, sizes in spans:
         part = joined(np.frombuffer(read_checked(path), dtype), starts, sizes)
         values[position : position + len(part)] = part

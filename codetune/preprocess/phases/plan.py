@@ -13,9 +13,9 @@ import pyarrow as pa
 from codetune.arrays import Array, offsets
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
-from codetune.preprocess.document import ALWAYS, NEVER
 from codetune.preprocess.phases.validation import held_out_files
 from codetune.preprocess.recipe import Recipe
+from codetune.sources.document import ALWAYS, NEVER
 
 # A document's fate. The first two are splits; MAPPED_OUT means that the map phase gave the reason.
 FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled", "copy_of_held_out")
@@ -26,7 +26,7 @@ _SMALLEST_BLOCK = 20_000
 
 
 @dataclass(frozen=True)
-class Window:
+class ShardWindow:
     """The documents of one shard."""
 
     split: str
@@ -46,7 +46,7 @@ class CorpusPlan:
     repo_keys: Array | None = None  # These two only with --repo-context.
     stored_bytes: Array | None = None
 
-    def windows(self, split: int, shard_size: int) -> Iterator[Window]:
+    def windows(self, split: int, shard_size: int) -> Iterator[ShardWindow]:
         ids = np.flatnonzero(self.fates == split)
         if self.repo_keys is not None:
             ids = ids[np.argsort(self.repo_keys[ids], kind="stable")]
@@ -55,7 +55,7 @@ class CorpusPlan:
         for number, span in enumerate(_spans(self.tokens[ids], repos, shard_size)):
             members = np.sort(ids[span])
             places = None if file_starts is None else self._places(members, file_starts)
-            yield Window(str(FATES[split]), number, members, places)
+            yield ShardWindow(str(FATES[split]), number, members, places)
 
     def _places(self, ids: Array, file_starts: Array) -> Array:
         """Return each file's unit, its offset in that unit's tokens, and its size."""
@@ -108,7 +108,8 @@ class Planner:
         self._settings = recipe.splitting
         self._dedup = recipe.curation.dedup
         self._is_update = is_update
-        self._exact, self._near = KeyIndex(1, np.uint64), NearIndex()
+        self._exact = KeyIndex(1, np.uint64)
+        self._near = NearIndex()
         self._copies = KeyIndex(1, np.uint64)  # This and the next only with --dedup none.
         self._kept_copies: list[tuple[Array, Array]] = []  # Their ids, and those of their first copies.
         self._unit_starts = [0]
@@ -127,7 +128,8 @@ class Planner:
         return self._train_tokens + self._waiting_tokens
 
     def add(self, records: pa.Table, held_out: bool) -> None:
-        limit, budget = self._settings.limit, self._settings.max_tokens
+        limit = self._settings.limit
+        budget = self._settings.max_tokens
         if not held_out:
             records = records.slice(0, limit - self.read) if limit else records
             self.read += len(records)
@@ -175,7 +177,8 @@ class Planner:
         if not self._waiting:
             return
         block = {name: np.concatenate([unit[name] for unit in self._waiting]) for name in self._waiting[0]}
-        self._waiting, self._waiting_tokens = [], 0
+        self._waiting = []
+        self._waiting_tokens = 0
         self._mark_duplicates(block)
         count = self._spend_budget(block)
         for name, column in self._columns.items():
@@ -199,7 +202,7 @@ class Planner:
             block["fates"][rows[first[rows] != NONE]] = NEAR_DUPLICATE
 
     def _give_copies_one_draw(self, block: dict[str, Array], rows: Array) -> None:
-        """Copies that all stay may have different names, so each takes the draw of the first, and with it its split."""
+        """Copy that all stay may have different names, so each takes the draw of the first, and with it its split."""
         originals = self._copies.admit(block["key"][rows, None], rows + self._settled)
         is_copy = originals != NONE
         if not is_copy.any():
@@ -212,11 +215,14 @@ class Planner:
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
         """How many of the block's documents come before the one that would exceed --max-tokens."""
-        size, budget, lowest = self._settings.validation_size, self._settings.max_tokens, self._lowest_draws
+        size = self._settings.validation_size
+        budget = self._settings.max_tokens
+        lowest = self._lowest_draws
         rows = np.flatnonzero(
             (block["fates"] == TRAIN) & (block["validation_draw"] >= self._settings.held_out_share)
         )
-        draws, costs = block["validation_draw"][rows], block["tokens"][rows] * block["sampled"][rows]
+        draws = block["validation_draw"][rows]
+        costs = block["tokens"][rows] * block["sampled"][rows]
         for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
             if size and len(lowest) < size and draw < NEVER:
                 heapq.heappush(lowest, (-draw, tokens))
@@ -244,10 +250,12 @@ class Planner:
         """A threshold on the draws, so that copies, whose draws are equal, are always on one side."""
         if self._lowest_draws:
             return np.asarray(draws <= -self._lowest_draws[0][0])
-        share, kept = self._settings.held_out_share, kept & (draws < NEVER)
+        share = self._settings.held_out_share
+        kept = kept & (draws < NEVER)
         has_many = kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM
         if share and has_many and not self._settings.validation_files:
-            lowest, highest = draws[kept].min(), draws[kept].max()
+            lowest = draws[kept].min()
+            highest = draws[kept].max()
             if share <= lowest < highest:
                 return np.asarray(draws <= lowest)
         return draws < share

@@ -18,9 +18,9 @@ from codetune.encode.repository import Headers
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.document import Document
 from codetune.preprocess.execution.scratch import Scratch
-from codetune.preprocess.imports import imports_of, in_order
+from codetune.sources.document import Document
+from codetune.sources.imports import imports_of, in_order
 
 Part = tuple[int, Array]  # A document's id, and its tokens in one piece.
 
@@ -44,25 +44,31 @@ class FileEncoder:
         self._headers = Headers(tokenizer, encoder, fim.seq_length)
         self.encoder = self._headers.encoder
         self._opening = functools.lru_cache(1024)(lambda repo: self._headers.opening(repo).tolist())
-        self._infiller, self._fim, self._bos = infiller, fim, len(encoder.bos)
+        self._infiller = infiller
+        self._fim = fim
+        self._bos = len(encoder.bos)
 
     def stored(self, document: Document, ids: Array) -> Array:
         """As bytes. Fills in what the plan needs."""
         repo = document.repo or (document.source if document.path else None)
         document.repo_key = xxhash.xxh3_64_intdigest(repo.encode()) if repo else document.key
-        header, gaps = self._headers.of_file(document.path)[0], []
+        header = self._headers.of_file(document.path)[0]
+        gaps = []
         if self._infiller:
             short, lead = self._headers.of_file(document.path, has_gap=True)
             # Half a row at most, so that a gap has other files before it.
             options = self._fim._replace(seq_length=self._fim.seq_length // 2, as_editors=True)
             if examples := self._infiller.examples(document.text, len(ids), document.key, options, lead):
                 examples = [one[self._bos : len(one) - self._infiller.ends_with_eos] for one in examples]
-                header, gaps, ids = short, list(map(len, examples)), np.concatenate(examples)
+                header = short
+                gaps = list(map(len, examples))
+                ids = np.concatenate(examples)
                 document.changes.append("fim")
         path = document.path or ""
         facts = (document.repo_key, path, imports_of(path, document.plain_text), self._opening(repo))
         data = orjson.dumps([*facts, header.tolist(), gaps]) + b"\n" + ids.tobytes()
-        document.lengths, document.stored_bytes = (len(ids) + len(header) * max(len(gaps), 1),), len(data) + 8
+        document.lengths = (len(ids) + len(header) * max(len(gaps), 1),)
+        document.stored_bytes = len(data) + 8
         return np.frombuffer(data + xxhash.xxh3_64_digest(data), np.uint8)
 
 
@@ -93,8 +99,10 @@ def joined_files(ids: Array, files: list[StoredFile], seq_length: int, eos: int)
 
 def _pieces(files: list[tuple[int, StoredFile]], seq_length: int, eos: int) -> Iterator[list[Part]]:
     """A piece that ends with a file or a gap ends with EOS. One that cuts a file does not."""
-    dtype, opening = files[0][1].tokens.dtype, files[0][1].opening
-    piece, used = list[Part](), len(opening)
+    dtype = files[0][1].tokens.dtype
+    opening = files[0][1].opening
+    piece = list[Part]()
+    used = len(opening)
     for number, file in files:
         header = np.array(file.header, dtype)
         for rest in np.split(file.tokens, np.cumsum(file.gaps)[:-1]) if file.gaps else [file.tokens]:
@@ -102,14 +110,17 @@ def _pieces(files: list[tuple[int, StoredFile]], seq_length: int, eos: int) -> I
                 room = seq_length - used - len(header)
                 if piece and room <= len(rest) and (file.gaps or room < _LEAST_START):
                     yield closed(piece, np.array(opening, dtype), eos)
-                    piece, used = [], len(opening)
+                    piece = []
+                    used = len(opening)
                     continue
                 count = len(rest) if len(rest) < room else min(room, len(rest) - 1)
                 piece.append((number, np.concatenate([header, rest[:count]])))
-                used, rest = used + len(header) + count, rest[count:]
+                used = used + len(header) + count
+                rest = rest[count:]
                 if len(rest):
                     yield closed(piece, np.array(opening, dtype), None)
-                    piece, used = [], len(opening)
+                    piece = []
+                    used = len(opening)
     if piece:
         yield closed(piece, np.array(opening, dtype), eos)
 

@@ -18,7 +18,7 @@ from codetune.preprocess.dedup.known import (
     HELD_OUT,
     KNOWN,
     NEAR_KNOWN,
-    Known,
+    PreviousIndex,
     Standing,
     file_keys,
     group_name,
@@ -29,12 +29,12 @@ from codetune.preprocess.dedup.minhash import SIGNATURE, NearSet, shingles_of, s
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.previous.inheriting import Previous
 from codetune.preprocess.recipe import Recipe
-from codetune.preprocess.sources.unit import Source
 from codetune.progress import OnProgress, Progress
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest
 from codetune.shards.verify import check_file
+from codetune.sources.unit import Source
 
 Folders = Sequence[tuple[ShardFolder, Manifest]]
 
@@ -51,7 +51,8 @@ _COLUMNS = [
     "split",
 ]
 _DUPLICATES = ("duplicate", "near_duplicate")
-_SIGNED_AT_ONCE, _SORTED_AT_ONCE = 500, 1 << 16
+_SIGNED_AT_ONCE = 500
+_SORTED_AT_ONCE = 1 << 16
 
 
 class _Signed(NamedTuple):
@@ -61,7 +62,7 @@ class _Signed(NamedTuple):
 
 def index_previous(
     previous: list[Previous], recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress
-) -> Known:
+) -> PreviousIndex:
     folders = [(folder.place, folder.manifest) for folder in previous]
     training = [source for source in sources if source.description.split == "train"]
     source_names = [source.description.name for source in training]
@@ -95,7 +96,7 @@ def index_previous(
     held_out_first = np.argsort(np.asarray(is_held_out) == 0, kind="stable")
     new_numbers = np.argsort(held_out_first).astype(np.uint32)
     by_name = np.argsort(np.asarray(names), kind="stable")
-    return Known(
+    return PreviousIndex(
         np.frombuffer(keys, np.uint64),
         NearSet.of(signed.signatures[held_out_first]),
         np.asarray(is_held_out)[held_out_first],
@@ -145,7 +146,8 @@ def _rows_with_standing(
     place: ShardFolder, manifest: Manifest, on_progress: OnProgress
 ) -> Iterator[tuple[_Row, Standing]]:
     """Yield the documents that are stored: here, under another name, or in an earlier folder."""
-    folder, held_out = local_files(place, manifest, manifest.ledger_files, on_progress), set[int]()
+    folder = local_files(place, manifest, manifest.ledger_files, on_progress)
+    held_out = set[int]()
     for done, path in enumerate(manifest.ledger_files):
         on_progress(Progress(f"Reading {place.label}", done, len(manifest.ledger_files), "files"))
         check_file(folder, path, manifest.files[path])
@@ -196,7 +198,8 @@ def _sign(
     if only_held_out:
         folders = [folder for folder in folders if folder[1].splits["validation"].documents]
     parts = [(place.name, path) for place, manifest in folders for path in manifest.ledger_files]
-    signatures, runs = [np.empty(0, SIGNATURE)], [np.empty(0, RUN)]
+    signatures = [np.empty(0, SIGNATURE)]
+    runs = [np.empty(0, RUN)]
     for done, signed in workers.in_order(
         (n, partial(_sign_part, *part, only_held_out, with_runs)) for n, part in enumerate(parts, 1)
     ):

@@ -13,11 +13,11 @@ from codetune.models.tokenizer import Tokenizer, load_tokenizer
 from codetune.options import as_typed, checked, flag
 from codetune.preprocess.recipe import Encoding, Recipe
 from codetune.preprocess.settings import PreprocessSettings
-from codetune.preprocess.sources.settings import CHAT_COLUMNS
 from codetune.preprocess.vocabulary import Vocabulary, find_tokenizer, vocabulary_from
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.manifest import Manifest, Model
 from codetune.shards.verify import checked_tokenizer
+from codetune.sources.settings import CHAT_COLUMNS
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,9 @@ def inherited_vocabulary(
     given: PreprocessSettings, encoding: Encoding, newest: Previous
 ) -> tuple[Model, Vocabulary]:
     """The folder's own. --model may name another that has the same tokenizer, such as the run that it trained."""
-    manifest, stored, model = newest.manifest, newest.tokenizer, newest.manifest.model
+    manifest = newest.manifest
+    stored = newest.tokenizer
+    model = newest.manifest.model
     if given.model and given.model != model.id:
         files = find_model(given.model)
         model = Model(id=files.id, revision=files.revision)

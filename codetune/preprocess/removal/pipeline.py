@@ -18,7 +18,7 @@ from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.curation.opt_outs import within_limit
 from codetune.preprocess.phases.ledger import pieces_column
 from codetune.preprocess.phases.pack import PLACEMENT, Sequences, write_sequences
-from codetune.preprocess.phases.plan import Window
+from codetune.preprocess.phases.plan import ShardWindow
 from codetune.preprocess.removal.selection import Selection, select
 from codetune.preprocess.removal.shared_pieces import rewrite_shared
 from codetune.preprocess.results import Removal
@@ -52,7 +52,8 @@ _INHERITED = (
 
 
 def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal:
-    place, out = ShardFolder(name), settings.out
+    place = ShardFolder(name)
+    out = settings.out
     manifest = place.manifest()
     folder = local_files(place, manifest, manifest.listing.keys() - {CARD}, on_progress)
     if out.resolve() == folder.resolve():
@@ -106,7 +107,7 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
 
 
 def _is_result(out: Path, folder: Path, manifest: Manifest, selection: Selection) -> bool:
-    """Whether this very removal made `out`, as when it was killed at its last moment."""
+    """Tell whether this very removal made `out`, as when it was killed at its last moment."""
 
     def ids(folder: Path, manifest: Manifest) -> Array:
         return np.concatenate([ledger["id"].to_numpy() for ledger in _ledgers(folder, manifest, ["id"])])
@@ -130,12 +131,13 @@ def _write_shards(
     """Also returns the new place of every piece that stays."""
     shards: list[Shard] = []
     tokenizer = checked_tokenizer(folder, manifest)
-    moved, done = [np.empty(0, PLACEMENT)], itertools.count(1)
+    moved = [np.empty(0, PLACEMENT)]
+    done = itertools.count(1)
     for split in SPLITS:
         first = len(shards)
         for number, shard in enumerate(manifest.splits[split].shards):
             old = by_shard.pop((split, number), np.empty(0, PLACEMENT))
-            window = Window(split, len(shards) - first, old["id"])
+            window = ShardWindow(split, len(shards) - first, old["id"])
             if written := _rewrite(
                 folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out, tokenizer
             ):
@@ -156,15 +158,17 @@ def _rewrite(
     shard: Shard,
     old: Array,
     stays: Array,
-    window: Window,
+    window: ShardWindow,
     out: Path,
     tokenizer: Tokenizer,
 ) -> tuple[Shard, Array] | None:
     batches = map_shard(folder, manifest, shard)
     row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
     starts = row_starts[np.minimum(old["row"], shard.rows)] + old["start"]
-    lengths, order = np.concatenate([batch.rows.piece_lengths for batch in batches]), np.argsort(starts)
-    spans, bounds = offsets(old["length"][order]), offsets(lengths)
+    lengths = np.concatenate([batch.rows.piece_lengths for batch in batches])
+    order = np.argsort(starts)
+    spans = offsets(old["length"][order])
+    bounds = offsets(lengths)
     are_pieces = (
         np.isin(bounds, spans).all()
         if manifest.shares_pieces
@@ -173,7 +177,8 @@ def _rewrite(
     if not (are_pieces and spans[-1] == bounds[-1] and np.array_equal(starts[order], spans[:-1])):
         raise CodetuneError(f"The ledger does not describe {folder / shard.path}. Get the folder again.")
     if stays.all():
-        path, old["shard"] = shard_path(window.split, window.number), window.number
+        path = shard_path(window.split, window.number)
+        old["shard"] = window.number
         _copy(folder, shard.path, out / path)
         return shard.model_copy(update={"path": path}), old
     if not stays.any():
@@ -183,7 +188,9 @@ def _rewrite(
     if manifest.shares_pieces:
         return rewrite_shared(manifest, tokenizer, tokens, lengths, starts, old, stays, window, out)
     bos = tuple(tokenizer.bos) if manifest.settings.get("bos_in_each_piece") else ()
-    starts, lengths, owners = starts[stays], old["length"][stays].astype(np.int64), old["id"][stays]
+    starts = starts[stays]
+    lengths = old["length"][stays].astype(np.int64)
+    owners = old["id"][stays]
     tokens = joined(tokens, starts, lengths)
     masks = [mask for batch in batches if (mask := batch.mask(0, len(batch.rows.tokens))) is not None]
     mask = joined(np.concatenate(masks), starts, lengths) if masks else None
@@ -217,10 +224,12 @@ def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array
 
 def _write_ledger(folder: Path, manifest: Manifest, selection: Selection, moved: Array, out: Path) -> Tally:
     """Documents keep their ids, so that `duplicate_of` stays true."""
-    tally, gone = Tally(), pa.array(selection.ids)
+    tally = Tally()
+    gone = pa.array(selection.ids)
     for path, ledger in zip(manifest.ledger_files, _ledgers(folder, manifest, None), strict=True):
         ledger = ledger.filter(pc.invert(pc.is_in(ledger["id"], gone)))
-        ids, first = ledger["id"].to_numpy(), ledger["duplicate_of"]
+        ids = ledger["id"].to_numpy()
+        first = ledger["duplicate_of"]
         own = moved[slice(*np.searchsorted(moved["id"], [ids.min(initial=2**62), ids.max(initial=0) + 1]))]
         changed = {
             "pieces": pieces_column(own, ids),

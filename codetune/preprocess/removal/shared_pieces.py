@@ -9,7 +9,7 @@ from codetune.encode.repository import repo_format
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.phases.pack import write_shared_pieces
-from codetune.preprocess.phases.plan import Window
+from codetune.preprocess.phases.plan import ShardWindow
 from codetune.preprocess.phases.repositories import closed
 from codetune.shards.manifest import Manifest, Shard
 
@@ -22,15 +22,18 @@ def rewrite_shared(
     starts: Array,
     old: Array,
     stays: Array,
-    window: Window,
+    window: ShardWindow,
     out: Path,
 ) -> tuple[Shard, Array]:
     """`starts` and `stays` are those of `old`, the parts in the ledger's order, which the result keeps."""
-    layout, eos = repo_format(tokenizer), tokenizer.ids[tokenizer.config["eos_token"]]
+    layout = repo_format(tokenizer)
+    eos = tokenizer.ids[tokenizer.config["eos_token"]]
     separators = np.flatnonzero(tokens == tokenizer.ids[layout.file]) if layout else starts[:0]
     if len(separators) != len(old):
         raise CodetuneError("The ledger does not describe the files in its shards. Get the folder again.")
-    order, bounds, pieces = np.argsort(starts), offsets(piece_lengths), []
+    order = np.argsort(starts)
+    bounds = offsets(piece_lengths)
+    pieces = []
     for own in np.split(np.arange(len(old)), np.searchsorted(starts[order], bounds[1:-1])):
         ends = starts[order[own]] + old["length"][order[own]]
         has_eos = tokens[ends[-1] - 1] == eos

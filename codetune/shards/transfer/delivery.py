@@ -158,4 +158,5 @@ def _batches(paths: list[str], parcel: Parcel) -> Iterator[list[str]]:
         size += parcel.listing[path][1] or 0
         if size >= _BATCH_BYTES or end - start >= _BATCH_FILES or end == len(paths):
             yield paths[start:end]
-            start, size = end, 0
+            start = end
+            size = 0

@@ -175,7 +175,8 @@ def _listing(place: ShardFolder) -> dict[str, int]:
                 if file.is_file()
             ]
         else:
-            (filesystem, root), found = place.remote, []
+            (filesystem, root) = place.remote
+            found = []
             with suppress(FileNotFoundError), place.errors_named():
                 entries = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=True)
                 found = [

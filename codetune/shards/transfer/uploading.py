@@ -38,13 +38,15 @@ MODEL = Kind(
 
 class Uploader:
     def __init__(self, place: ShardFolder, kind: Kind) -> None:
-        self._place, self._kind, self._hub = place, kind, re.fullmatch(kind.pattern, place.name)
+        self._place = place
+        self._kind = kind
+        self._hub = re.fullmatch(kind.pattern, place.name)
         if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
             raise UsageError(f"{place} cannot be written. For the Hub, name {kind.form}.")
 
     @property
     def replaces_at_once(self) -> bool:
-        """Whether one commit can replace everything. A model has few files, but shards may exceed a commit."""
+        """Tell whether one commit can replace everything. A model has few files, but shards may exceed a commit."""
         return bool(self._hub) and self._kind == MODEL
 
     def prepare(self, public: bool) -> None:

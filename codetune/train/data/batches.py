@@ -41,7 +41,8 @@ class Batch:
     def unpacked(self, most_tokens: int) -> list["Batch"]:
         """Each piece as a row of its own. Those of like length share a batch, of `most_tokens` with its padding."""
         groups: list[list[int]] = []
-        lengths, starts = self.piece_lengths, offsets(self.piece_lengths)
+        lengths = self.piece_lengths
+        starts = offsets(self.piece_lengths)
         for piece in np.argsort(-lengths, kind="stable").tolist():
             longest = lengths[groups[-1][0]] if groups else 0
             if not groups or (len(groups[-1]) + 1) * longest > most_tokens or 2 * lengths[piece] < longest:
@@ -58,8 +59,10 @@ class Batch:
         lengths = np.pad(self.row_lengths, (0, rows - len(self.row_lengths)))
         beyond = (np.arange(length) - lengths[:, None]).ravel()
         real = np.flatnonzero(beyond < 0)
-        tokens, labels = np.zeros(len(beyond), np.int64), np.full(len(beyond), IGNORED)
-        tokens[real], labels[real] = self.tokens, self.labels
+        tokens = np.zeros(len(beyond), np.int64)
+        labels = np.full(len(beyond), IGNORED)
+        tokens[real] = self.tokens
+        labels[real] = self.labels
         padding = np.flatnonzero((beyond >= 0) & (beyond % _LONGEST_PADDING == 0))
         starts = np.union1d(real[offsets(self.piece_lengths)[:-1]], padding)
         return Batch(
@@ -76,7 +79,8 @@ def make_batch(rows: Sequence[Row], cross_document_attention: bool) -> Batch:
     row_lengths = pieces = np.array([len(row.tokens) for row in rows])
     if not cross_document_attention:
         pieces = np.concatenate([row.piece_lengths for row in rows], dtype=np.int64)
-    labels, start = tokens.copy(), 0
+    labels = tokens.copy()
+    start = 0
     labels[pieces.cumsum() - pieces] = IGNORED
     for row in rows:
         if row.mask is not None:

@@ -49,11 +49,9 @@ class Inputs:
 
         A base model has hardly seen those, even if it ships the template, as Qwen's do. Then it does not stop there.
         """
-        own, stops, spelled = (
-            self.model_tokenizer,
-            {*self.model_tokenizer.stops, *self.model.stops},
-            set[str](),
-        )
+        own = self.model_tokenizer
+        stops = {*self.model_tokenizer.stops, *self.model.stops}
+        spelled = set[str]()
         for tokenizer in (
             folder.tokenizer for folder in self.folders if folder.manifest.kind == "conversations"
         ):

@@ -59,7 +59,8 @@ class Order:
     def steps(self, first: int, most: int) -> list[list[tuple[int, int]]]:
         """(folder, row) pairs for up to `most` steps, within one epoch. An epoch's last step may be short."""
         epoch, first = divmod(first, self.steps_per_epoch)
-        total, starts = sum(self.draws), offsets(np.array(self.draws))
+        total = sum(self.draws)
+        starts = offsets(np.array(self.draws))
         positions = np.arange(first * self.global_batch, min((first + most) * self.global_batch, total))
         slots = permute(positions, total, f"{self.seed} epoch {epoch}")
         folders = np.searchsorted(starts, slots, side="right") - 1

@@ -28,7 +28,8 @@ _PEAKS = {
     "T4": 65,
 }
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
+_NVIDIA = "0x10de"
+_DISPLAY_CONTROLLER = "0x03"
 
 
 class Card(NamedTuple):

@@ -98,7 +98,8 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, which must then zero it again for the next step."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold = -1
+        mmap_max = -4
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 

@@ -8,8 +8,7 @@ from codetune.progress import OnProgress, ignore_progress
 from codetune.train.checkpoints import earlier_identity
 from codetune.train.data.inputs import open_inputs
 from codetune.train.distributed.ranks import run_ranks
-from codetune.train.result import TrainResult
-from codetune.train.settings import TrainSettings
+from codetune.train.settings import TrainResult, TrainSettings
 
 _SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 

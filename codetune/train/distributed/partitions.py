@@ -59,7 +59,8 @@ def _own_part(parameter: Any, rows: slice, zero: int) -> tuple[torch.Tensor, sli
         own, offset = compat.fp32_fragment(parameter)
     height, width = compat.full_shape(parameter)
     first, last = (row * width for row in rows.indices(height)[:2])
-    start, end = max(first, offset), min(last, offset + len(own))
+    start = max(first, offset)
+    end = min(last, offset + len(own))
     if start >= end:
         return own.detach(), slice(0), slice(0)
     return own.detach(), slice(start - offset, end - offset), slice(start - first, end - first)

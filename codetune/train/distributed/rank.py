@@ -33,7 +33,8 @@ def _be_a_rank(connection: Connection) -> None:
     watcher = threading.Thread(target=end_with_parent, daemon=True)
     watcher.start()
     log = logging.getLogger("codetune")
-    log.handlers, log.propagate = [_SendLog(connection)], False
+    log.handlers = [_SendLog(connection)]
+    log.propagate = False
     log.setLevel(logging.INFO)
     try:
         connection.send(launch(settings, connection.send))

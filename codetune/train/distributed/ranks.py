@@ -13,8 +13,7 @@ from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.progress import OnProgress, Progress
 from codetune.train.distributed.signals import StoppedError, StopRequest
-from codetune.train.result import TrainResult
-from codetune.train.settings import TrainSettings
+from codetune.train.settings import TrainResult, TrainSettings
 
 
 def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> TrainResult:

@@ -23,7 +23,8 @@ _FROM_THE_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradie
 
 def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
     """No optimizer or scheduler: those would override the Trainer's, and decay the norms."""
-    hardware, settings = plan.hardware, plan.settings
+    hardware = plan.hardware
+    settings = plan.settings
     config: dict[str, Any] = {"zero_optimization": {"stage": hardware.zero}}
     if hardware.own_deepspeed is not None:
         config = _checked(copy.deepcopy(hardware.own_deepspeed), plan)
@@ -50,7 +51,8 @@ def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
 
 
 def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
-    file, precision = plan.settings.deepspeed, plan.hardware.precision
+    file = plan.settings.deepspeed
+    precision = plan.hardware.precision
     for key, flags in {
         "optimizer": "--learning-rate and --weight-decay",
         "scheduler": "--lr-scheduler",
@@ -125,9 +127,10 @@ def check_engine(wrapped: Any, stage: int) -> None:
 
 
 def convert_to_universal(checkpoint: Path) -> None:
-    """Adds a copy of the optimiser's state that any number of ranks can load."""
+    """Add a copy of the optimiser's state that any number of ranks can load."""
     tag = (checkpoint / "latest").read_text().strip()
-    target, pointer = checkpoint / f"{tag}_universal", checkpoint / "latest_universal"
+    target = checkpoint / f"{tag}_universal"
+    pointer = checkpoint / "latest_universal"
     if pointer.exists() and pointer.read_text() == target.name:
         return
     shutil.rmtree(target, ignore_errors=True)

@@ -94,7 +94,8 @@ def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool, has_id
 def model_card(
     plan: TrainPlan, run: RunState, evaluation: dict[str, Any], earlier: tuple[str, ...], usage: str
 ) -> str:
-    model, total = plan.inputs.model, sum(plan.tokens_per_epoch)
+    model = plan.inputs.model
+    total = sum(plan.tokens_per_epoch)
     base = f"base_model: {model.id}\n" if model.revision and not plan.settings.from_scratch else ""
     name = model.id if model.revision else Path(model.id).name
     data = [

@@ -61,7 +61,8 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     _copy_processor(folder, plan.inputs)
     add_older_keys(folder, tokenizer := _exported_tokenizer(plan.inputs))
     _check_tokenizer(folder, plan.inputs)
-    traits, gguf = _traits(plan, run), needs_gguf(folder, tokenizer)
+    traits = _traits(plan, run)
+    gguf = needs_gguf(folder, tokenizer)
     write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, gguf))
     has_idioms = any(own.manifest.settings.get("idioms") for own in plan.inputs.folders)
     usage = usage_of(tokenizer, traits, gguf, has_idioms)
@@ -213,7 +214,8 @@ def _check_tokenizer(folder: Path, inputs: Inputs) -> None:
     """For some architectures, such as qwen2, AutoTokenizer puts rules of its own in the place of the file's."""
     if read_json(folder / "config.json").get("auto_map"):
         return
-    ours, loaded = _exported_tokenizer(inputs), AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    ours = _exported_tokenizer(inputs)
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     expected = [*ours.bos, *ours.build().encode(_PROBE, add_special_tokens=False).ids]
     if loaded.encode(_PROBE)[: len(expected)] != expected:
         log.warning(

@@ -51,7 +51,8 @@ def modelfile(folder: Path, tokenizer: Tokenizer, traits: ModelTraits, from_gguf
 
 
 def _gap(form: FimFormat) -> str:
-    prefix, suffix = _literal(form.prefix) + "{{ .Prompt }}", _literal(form.suffix) + "{{ .Suffix }}"
+    prefix = _literal(form.prefix) + "{{ .Prompt }}"
+    suffix = _literal(form.suffix) + "{{ .Suffix }}"
     return (suffix + prefix if form.suffix_first else prefix + suffix) + _literal(form.middle or "")
 
 

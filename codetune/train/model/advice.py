@@ -8,7 +8,8 @@ from codetune.train.model.memory import ModelShape, Setup
 from codetune.train.plan import TrainPlan
 from codetune.units import size_text
 
-_CONTEXT_BYTES, _USABLE = 0.7e9, 0.92  # CUDA's own share of a card, and what fragments leave of the rest.
+_CONTEXT_BYTES = 0.7e9  # CUDA's own share of a card, and what fragments leave of the rest.
+_USABLE = 0.92
 _RANK = 16
 
 
@@ -23,9 +24,11 @@ def fits(shape: ModelShape, setup: Setup, memory: int) -> bool:
     return shape.peak_bytes(setup) <= _USABLE * (memory - _CONTEXT_BYTES)
 
 
-def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
+def estimate_fit(plan: TrainPlan, has_failed: bool = False) -> Verdict:
     """With `has_failed` the run is known not to fit, so only what takes clearly less is advised."""
-    shape, setup, memory = ModelShape.of(plan), Setup.of(plan), plan.hardware.memory
+    shape = ModelShape.of(plan)
+    setup = Setup.of(plan)
+    memory = plan.hardware.memory
     if not memory:
         return Verdict(setup, shape.peak_bytes(setup), None, ())
     length = plan.inputs.seq_length
@@ -41,7 +44,8 @@ def judge(plan: TrainPlan, has_failed: bool = False) -> Verdict:
     needed = shape.peak_bytes(choices[-1])
     if has_failed:
         memory = min(memory, int(0.9 * needed / _USABLE + _CONTEXT_BYTES))
-    least, global_batch = replace(setup, tokens=length, checkpointing=True), plan.order.global_batch
+    least = replace(setup, tokens=length, checkpointing=True)
+    global_batch = plan.order.global_batch
     # Flags that were given would keep the run from fitting itself.
     small = (
         ""

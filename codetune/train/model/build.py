@@ -41,7 +41,8 @@ def load_model(
         model: PreTrainedModel = load_pretrained(inputs.model, merge=not settings.lora_rank, **options)
         grow_embeddings(model, inputs)
         return model
-    config, tokenizer = load_config(settings, inputs), inputs.tokenizer
+    config = load_config(settings, inputs)
+    tokenizer = inputs.tokenizer
     text = config.get_text_config()
     text.vocab_size = max(text.vocab_size, tokenizer.size)
     for name in ("bos_token", "eos_token", "pad_token"):  # The config's ids are another tokenizer's.
@@ -57,7 +58,7 @@ def is_quantized(settings: TrainSettings, inputs: Inputs) -> bool:
 
 
 def check_quantization(settings: TrainSettings, inputs: Inputs, zero: int) -> None:
-    """Refuses at the start what could not be trained or exported."""
+    """Refuse at the start what could not be trained or exported."""
     model = inputs.model
     if not settings.from_scratch and model.quantization not in (None, "bitsandbytes", *UNPACKED):
         raise CodetuneError(

@@ -31,10 +31,12 @@ class Flops:
     @classmethod
     def of(cls, model: Any) -> "Flops":
         config = model.config.get_text_config()
-        heads, layers = getattr(config, "num_attention_heads", 0), getattr(config, "num_hidden_layers", 0)
+        heads = getattr(config, "num_attention_heads", 0)
+        layers = getattr(config, "num_hidden_layers", 0)
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         outside = {id(weight) for layer in ends for weight in layer.parameters()}
-        per_token, decoder = 0.0, (text_modules(model) or [model])[0]
+        per_token = 0.0
+        decoder = (text_modules(model) or [model])[0]
         for weight in decoder.parameters():
             shape = compat.full_shape(weight)
             if len(shape) > 1 and id(weight) not in outside:

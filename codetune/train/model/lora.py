@@ -32,8 +32,11 @@ def with_adapters(
     else:
         config = (_continued_config if inputs.model.base else _config)(model, settings, inputs)
     base = inputs.model.base or inputs.model
-    model.name_or_path, config.base_model_name_or_path, config.revision = base.id, base.id, base.revision
-    config.inference_mode, config.lora_dropout = False, 0.0
+    model.name_or_path = base.id
+    config.base_model_name_or_path = base.id
+    config.revision = base.revision
+    config.inference_mode = False
+    config.lora_dropout = 0.0
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
     torch.manual_seed(settings.seed)  # Each way of loading draws another count of numbers before this.

@@ -32,7 +32,8 @@ class Setup:
 
     @classmethod
     def of(cls, plan: TrainPlan) -> "Setup":
-        settings, hardware = plan.settings, plan.hardware
+        settings = plan.settings
+        hardware = plan.hardware
         zero = (hardware.own_deepspeed or {}).get("zero_optimization", {})
         optimizer, weights = (
             hardware.gpu and (settings.offload or zero.get(name, {}).get("device") in ("cpu", "nvme"))
@@ -86,10 +87,12 @@ class ModelShape:
 
     @classmethod
     def of_model(cls, model: Any) -> "ModelShape":
-        text, head = model.config.get_text_config(), model.get_output_embeddings().weight
+        text = model.config.get_text_config()
+        head = model.get_output_embeddings().weight
         own = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
         inner = [w.shape for w in own - {head, model.get_input_embeddings().weight} if w.dim() > 1]
-        plain, stacks = sum(sum(s) for s in inner if len(s) == 2), [s for s in inner if len(s) == 3]
+        plain = sum(sum(s) for s in inner if len(s) == 2)
+        stacks = [s for s in inner if len(s) == 3]
         return cls(
             parameters=sum(weight.numel() for weight in model.parameters()),
             frozen=sum(weight.numel() for weight in model.parameters() if weight not in own),
@@ -121,7 +124,9 @@ class ModelShape:
 
     def lasting_bytes(self, setup: Setup) -> float:
         """Weights, gradients and the optimiser's state."""
-        trained, width, share = self.trained(setup), setup.width, 1 / setup.devices
+        trained = self.trained(setup)
+        width = setup.width
+        share = 1 / setup.devices
         weights = (width if setup.zero or setup.lora_rank else 4.0) * self.parameters
         weights -= setup.quantized * (width - _NF4_BYTES) * self.linear
         if not setup.zero:  # What is trained is in fp32, and DDP keeps the gradients once more.
@@ -135,7 +140,9 @@ class ModelShape:
 
     def passing_bytes(self, setup: Setup) -> float:
         """The most that a forward and backward pass, or the optimiser's step, adds."""
-        width, head, is_half = setup.width, self.vocabulary * self.hidden, setup.width == 2
+        width = setup.width
+        head = self.vocabulary * self.hidden
+        is_half = setup.width == 2
         autocast = is_half and not setup.zero and not setup.lora_rank  # Over fp32 weights.
         # For each token, a layer keeps about its matrices' inputs and outputs, and its norms' in fp32.
         layer = setup.tokens * (

@@ -62,8 +62,11 @@ class NewTokenRate:
     """Is made while the weights are still the base model's, so that a resumed run gets the same rate."""
 
     def __init__(self, model: Any, plan: TrainPlan) -> None:
-        new, usual = plan.inputs.new_ids, plan.learning_rate
-        self._model, self._is_lora, self._zero = model, bool(plan.settings.lora_rank), plan.hardware.zero
+        new = plan.inputs.new_ids
+        usual = plan.learning_rate
+        self._model = model
+        self._is_lora = bool(plan.settings.lora_rank)
+        self._zero = plan.hardware.zero
         # peft keeps the rows that it trains in a matrix of their own.
         self._rows = slice(None) if self._is_lora else slice(new.start, new.stop)
         count = len(compat.trainable_token_ids(model) if self._is_lora else new)
@@ -91,7 +94,8 @@ class NewTokenRate:
 
 
 def _rate(model: Any, plan: TrainPlan) -> float:
-    settings, sizes = plan.settings, []
+    settings = plan.settings
+    sizes = []
     if settings.new_token_rate is not None:
         return settings.new_token_rate
     for layer in embedding_layers(model):

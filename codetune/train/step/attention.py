@@ -43,7 +43,7 @@ class PiecesLostError(Exception):
 
 
 @dataclass(frozen=True)
-class Backend:
+class AttentionBackend:
     name: str  # In transformers' AttentionInterface.
     piece_inputs: Callable[[Batch, torch.device], Inputs] | None = None  # None for the model's own.
     kernel: Callable[..., tuple[torch.Tensor, None]] | None = None  # None if transformers has it.
@@ -88,7 +88,9 @@ def _needs_ampere(model: Any, hardware: Hardware) -> str | None:
     return "it needs half precision" if hardware.precision == "fp32" else None
 
 
-def _flash_package(version: int, is_installed: Callable[[], bool], features: tuple[str, ...]) -> Backend:
+def _flash_package(
+    version: int, is_installed: Callable[[], bool], features: tuple[str, ...]
+) -> AttentionBackend:
     name = f"flash_attention_{version}"
 
     def why_unavailable(model: Any, hardware: Hardware) -> str | None:
@@ -98,7 +100,7 @@ def _flash_package(version: int, is_installed: Callable[[], bool], features: tup
             return "it is not installed"
         return None if compat.takes_flash_package(model, name) else "the model does not take it"
 
-    return Backend(name, _varlen_inputs, None, features, why_unavailable)
+    return AttentionBackend(name, _varlen_inputs, None, features, why_unavailable)
 
 
 def _attend_varlen(
@@ -153,14 +155,19 @@ def _attend_per_piece(
     """transformers' own sdpa, once for each piece."""
     if piece_lengths is None or attention_mask is not None:
         raise PiecesLostError
-    window, outputs, groups = kwargs.get("sliding_window"), [], query.shape[1] // key.shape[1]
+    window = kwargs.get("sliding_window")
+    outputs = []
+    groups = query.shape[1] // key.shape[1]
     if query.is_cuda:  # Without flash attention, as on a T4, only the quadratic kernel takes grouped heads.
-        key, value, groups = repeat_kv(key, groups), repeat_kv(value, groups), 1
+        key = repeat_kv(key, groups)
+        value = repeat_kv(value, groups)
+        groups = 1
     layer: Any = SimpleNamespace(is_causal=True, num_key_value_groups=groups)
     pieces = (states.split(piece_lengths.values, dim=2) for states in (query, key, value))
     with without_cudnn_attention():
         for piece in zip(*pieces, strict=True):
-            length, mask = piece[0].shape[2], None
+            length = piece[0].shape[2]
+            mask = None
             if window and length > window:
                 mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
             outputs.append(sdpa_attention_forward(layer, piece[0], piece[1], piece[2], mask, **kwargs)[0])
@@ -186,8 +193,8 @@ def _take_survey(
     return value.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3]), None
 
 
-SURVEY = Backend("survey", lambda batch, device: {"survey": Survey()}, _take_survey)
-PER_PIECE = Backend(
+SURVEY = AttentionBackend("survey", lambda batch, device: {"survey": Survey()}, _take_survey)
+PER_PIECE = AttentionBackend(
     "per_piece",
     lambda batch, device: {"piece_lengths": _PieceLengths(batch.piece_lengths.tolist())},
     _attend_per_piece,
@@ -196,7 +203,7 @@ PER_PIECE = Backend(
 )
 BACKENDS = [
     _flash_package(3, is_flash_attn_3_available, ("softcap",)),
-    Backend("varlen", _varlen_inputs, _attend_varlen, (), _needs_ampere),
+    AttentionBackend("varlen", _varlen_inputs, _attend_varlen, (), _needs_ampere),
     _flash_package(2, is_flash_attn_2_available, ("dropout", "softcap")),
     PER_PIECE,
 ]

@@ -37,7 +37,8 @@ def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
 
 
 def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
-    settings, hardware = plan.settings, plan.hardware
+    settings = plan.settings
+    hardware = plan.hardware
     if settings.compile is not None:
         return None if settings.compile else "--no-compile"
     if not hardware.card:

@@ -19,7 +19,7 @@ _USABLE = 0.92  # The rest is for fragments, and for the first compiled pass.
 
 
 def fit(trials: Trials, objective: Objective) -> TrainPlan:
-    """Raises torch's OutOfMemoryError if not even one row fits."""
+    """Raise torch's OutOfMemoryError if not even one row fits."""
     plan = trials.plan
     sizes = plan.batch_sizes()
     if has_router_loss(trials.model):  # That loss is of each batch as a whole, so its size must not vary.
@@ -56,7 +56,8 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
 
 
 def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelShape) -> bool:
-    setup, device = Setup.of(plan), trials.device
+    setup = Setup.of(plan)
+    device = trials.device
     room, in_use = _room_and_use(device)
     # The gradients and the optimiser's state come only with the first step.
     lasting = max(in_use, shape.lasting_bytes(setup))

@@ -37,7 +37,8 @@ def linear_head(model: Any) -> Any:
 
 def own_loss(forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
     """The model's, from all the logits."""
-    trained, ids = int(np.count_nonzero(labels != IGNORED)), inputs["input_ids"]
+    trained = int(np.count_nonzero(labels != IGNORED))
+    ids = inputs["input_ids"]
     loss: torch.Tensor = forward(**inputs, labels=to_device(labels, ids.device) if trained else ids).loss
     return loss.float() * trained
 
@@ -69,16 +70,22 @@ class FusedLoss:
         following = np.roll(
             labels.ravel(), -1
         )  # Each row opens with an ignored label, so none crosses a row's end.
-        places, device = np.flatnonzero(following != IGNORED), inputs["input_ids"].device
-        targets, trained = to_device(following[places], device), to_device(places, device)
+        places = np.flatnonzero(following != IGNORED)
+        device = inputs["input_ids"].device
+        targets = to_device(following[places], device)
+        trained = to_device(places, device)
         losses: list[torch.Tensor] = []
 
         def loss_of(hidden: torch.Tensor) -> Any:
             head = self.head
             if hasattr(head, "weight_ids_and_rows"):  # LoRA trains only these rows.
-                (weight, ids, rows), bias = head.weight_ids_and_rows(), head.base_layer.bias
+                (weight, ids, rows) = head.weight_ids_and_rows()
+                bias = head.base_layer.bias
             else:
-                weight, ids, rows, bias = head.weight, None, None, head.bias
+                weight = head.weight
+                ids = None
+                rows = None
+                bias = head.bias
             hidden = hidden.flatten(0, -2).index_select(0, trained)
             return _LinearCrossEntropy.apply(
                 hidden, weight, bias, rows, ids, targets, torch.is_grad_enabled(), self
@@ -122,7 +129,8 @@ def _fusible_cross_entropy(
     """The same without indexing, so that it fuses and no fp32 copy of the logits is ever stored."""
     columns = torch.arange(logits.shape[1], device=logits.device)
     scores, derivative = transform(logits)
-    scores, is_target = scores.float().masked_fill(columns >= size, -torch.inf), columns == targets[:, None]
+    scores = scores.float().masked_fill(columns >= size, -torch.inf)
+    is_target = columns == targets[:, None]
     total = scores.logsumexp(dim=1, keepdim=True)
     losses = total[:, 0] - torch.where(is_target, scores, 0).sum(dim=1)
     loss = torch.where(targets == IGNORED, 0, losses).sum()
@@ -150,7 +158,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         training: bool,
         fused: FusedLoss,
     ) -> torch.Tensor:
-        device, size = hidden.device.type, len(weight)
+        device = hidden.device.type
+        size = len(weight)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         gradients = context.gradients = [
             torch.zeros_like(tensor, dtype=torch.float32)
@@ -160,12 +169,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ]
         for_hidden, for_weight, for_bias, for_rows = gradients
         width = size + -size % _ALIGNMENT if fused.compiled_for or device == "cuda" else size
-        hidden, weight = hidden.to(dtype), _padded(weight, width, dtype)
+        hidden = hidden.to(dtype)
+        weight = _padded(weight, width, dtype)
         bias = None if bias is None else _padded(bias, width, dtype)
         kernel = _compiled_cross_entropy() if fused.compiled_for else _cross_entropy
-        loss, step = hidden.new_zeros((), dtype=torch.float32), _chunk_rows(device, width, fused.compiled_for)
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        step = _chunk_rows(device, width, fused.compiled_for)
         for start in range(0, len(targets), step):
-            chunk, count = slice(start, start + step), min(step, len(targets) - start)
+            chunk = slice(start, start + step)
+            count = min(step, len(targets) - start)
             logits = hidden.new_empty(step if fused.compiled_for else count, width)
             logits[count:].zero_()
             torch.mm(hidden[chunk], weight.T, out=logits[:count])
@@ -191,7 +203,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, None
+        gradients = context.gradients
+        context.gradients = None
         return (
             *(None if gradient is None else gradient.mul_(scale) for gradient in gradients),
             None,

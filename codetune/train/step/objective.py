@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from codetune.train.data.batches import Batch, make_batch
-from codetune.train.step.attention import Backend
+from codetune.train.step.attention import AttentionBackend
 from codetune.train.step.device import of_all_ranks
 from codetune.train.step.loss import Forward, FusedLoss, own_loss
 
 
 @dataclass(frozen=True)
 class Objective:
-    attention: Backend
+    attention: AttentionBackend
     fused_loss: FusedLoss | None  # None where the model's own loss is needed.
     device: torch.device
     shape: tuple[int, int] | None = (

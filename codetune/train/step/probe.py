@@ -17,7 +17,7 @@ from codetune.models.loading import is_too_coarse_in_bf16
 from codetune.train import compat
 from codetune.train.plan import TrainPlan
 from codetune.train.step import attention, compile
-from codetune.train.step.attention import Backend
+from codetune.train.step.attention import AttentionBackend
 from codetune.train.step.device import of_all_ranks
 from codetune.train.step.fitting import fit
 from codetune.train.step.loss import FusedLoss, LogitTransform, linear_head
@@ -57,7 +57,8 @@ def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool
 
 
 def _choose_attention(trials: Trials) -> Objective:
-    model, plan = trials.model, trials.plan
+    model = trials.model
+    plan = trials.plan
     if not torch.isfinite(trials.logits).all():
         raise CodetuneError(
             "The model gives non-finite logits before any training. Check --model and --precision."
@@ -70,7 +71,7 @@ def _choose_attention(trials: Trials) -> Objective:
     missing = {backend: backend.why_unavailable(model, plan.hardware) for backend in attention.BACKENDS}
     survey = _survey(trials)
 
-    def check(backend: Backend) -> str | None:
+    def check(backend: AttentionBackend) -> str | None:
         if reason := missing[backend]:
             return reason
         if survey is None:
@@ -81,7 +82,8 @@ def _choose_attention(trials: Trials) -> Objective:
             return "its sliding window is not sdpa's"
         return trials.leak(backend) or trials.difference(Objective(backend, None, trials.device))
 
-    chosen, passed_over = trials.own, defaultdict(list)
+    chosen = trials.own
+    passed_over = defaultdict(list)
     for backend in attention.BACKENDS:
         if not (reason := _objection(trials, lambda: check(backend))):  # noqa: B023 - it is called at once.
             chosen = backend
@@ -103,7 +105,8 @@ def _choose_attention(trials: Trials) -> Objective:
 @torch.no_grad()
 def _survey(trials: Trials) -> attention.Survey | None:
     """None if the mask says more than a back end is told, as where only the mask knows the sliding window."""
-    model, config = trials.model, trials.model.config.get_text_config()
+    model = trials.model
+    config = trials.model.config.get_text_config()
     if not compat.needs_no_dense_mask(model):
         return None
     inputs = attention.SURVEY.inputs(trials.batch, trials.device)[0]
@@ -133,7 +136,9 @@ def _must_unpack(trials: Trials) -> bool:
 
 
 def _choose_loss(trials: Trials, objective: Objective) -> Objective:
-    model, head, fused = trials.model, linear_head(trials.model), objective
+    model = trials.model
+    head = linear_head(trials.model)
+    fused = objective
 
     def check() -> str | None:
         nonlocal fused
@@ -155,12 +160,13 @@ def _choose_loss(trials: Trials, objective: Objective) -> Objective:
 
 
 @torch.no_grad()
-def _logit_transform(trials: Trials, backend: Backend, head: Any) -> LogitTransform | None:
+def _logit_transform(trials: Trials, backend: AttentionBackend, head: Any) -> LogitTransform | None:
     """Measured, since each config names its scale and cap otherwise, and a cap leaves a young model's logits alone."""
     given = torch.tensor([[[2.0**-12, 2.0**40, *(sign * 3.0**n for n in range(9) for sign in (1, -1))]]])
     with compat.replaced_forward(head, lambda hidden: given.to(trials.device, copy=True)):
         found = trials.using(backend)(**backend.inputs(trials.batch, trials.device)[0]).logits.float().cpu()
-    scale, largest = float(found[0, 0, 0] / given[0, 0, 0]), float(found[0, 0, 1])
+    scale = float(found[0, 0, 0] / given[0, 0, 0])
+    largest = float(found[0, 0, 1])
     is_capped = largest < scale * 2.0**39
     transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, largest if is_capped else None)
     return (
@@ -169,7 +175,8 @@ def _logit_transform(trials: Trials, backend: Backend, head: Any) -> LogitTransf
 
 
 def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) -> Objective:
-    model, plan = trials.model, trials.plan
+    model = trials.model
+    plan = trials.plan
     reason = compile.why_not_compile(model, plan)
     if reason := reason or (
         "its batches have no one shape" if objective.unpack_to and not plan.settings.compile else None
@@ -179,7 +186,8 @@ def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) ->
     if not compile.layers_of(model):
         raise CodetuneError("--compile finds no layers that it knows in this model. Leave it out.")
     log.info("Compiling the layers, which may take a minute or two. --no-compile skips this.")
-    shape, fused = None if objective.unpack_to else compile.fixed_shape(model, plan), objective.fused_loss
+    shape = None if objective.unpack_to else compile.fixed_shape(model, plan)
+    fused = objective.fused_loss
     tokens = plan.batch_size * plan.inputs.seq_length
     compiled = replace(objective, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens))
     with ExitStack() as attempt:

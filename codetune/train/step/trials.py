@@ -11,7 +11,7 @@ from codetune.shards.reader import Row, SplitReader
 from codetune.train import compat
 from codetune.train.data.batches import Batch, make_batch
 from codetune.train.plan import TrainPlan
-from codetune.train.step.attention import PER_PIECE, Backend
+from codetune.train.step.attention import PER_PIECE, AttentionBackend
 from codetune.train.step.compile import layers_of
 from codetune.train.step.loss import Forward
 from codetune.train.step.objective import Objective
@@ -29,8 +29,10 @@ class Trials:
     """Every rank makes the same calls, as ZeRO-3 requires."""
 
     def __init__(self, wrapped: Any, model: Any, plan: TrainPlan, device: torch.device) -> None:
-        self.model, self.plan, self.device = model, plan, device
-        self.own = Backend(compat.attention_of(model))
+        self.model = model
+        self.plan = plan
+        self.device = device
+        self.own = AttentionBackend(compat.attention_of(model))
         # DDP would wait for a backward pass that reaches every weight. DeepSpeed is needed, to fetch the weights.
         self._runner = wrapped if plan.hardware.uses_deepspeed else model
         self._is_exact = plan.hardware.precision == "fp32"
@@ -43,15 +45,13 @@ class Trials:
         self.logits = self._second_logits(self.own, self._first, apart=False)
         self._yardstick = _distance(self.logits, self._second_logits(self.own, self._other, apart=False))
         # Real text, on which half precision is steadier. On a GPU, pieces are longer than a kernel's tile.
-        length, folder = (
-            min(plan.inputs.seq_length // 2, 136 if plan.hardware.gpu else 8),
-            plan.inputs.folders[0],
-        )
+        length = min(plan.inputs.seq_length // 2, 136 if plan.hardware.gpu else 8)
+        folder = plan.inputs.folders[0]
         tokens = np.resize(SplitReader(folder.path, folder.manifest, "train").row(0, 0).tokens, 2 * length)
         self.batch = make_batch([Row(tokens, np.array([length] * 2), None)], False)
         self._references: dict[bool, _Outcome] = {}
 
-    def using(self, backend: Backend, training: bool = False) -> Forward:
+    def using(self, backend: AttentionBackend, training: bool = False) -> Forward:
         self.model.set_attn_implementation(backend.name)
         self._runner.train(training)
         runner: Forward = self._runner
@@ -59,11 +59,12 @@ class Trials:
 
     def join_pieces(self) -> None:
         """For a run that does not keep them apart."""
-        self.batch, self._references = replace(self.batch, piece_lengths=self.batch.row_lengths), {}
+        self.batch = replace(self.batch, piece_lengths=self.batch.row_lengths)
+        self._references = {}
 
     # Attention
 
-    def leak(self, backend: Backend) -> str | None:
+    def leak(self, backend: AttentionBackend) -> str | None:
         packed = [self._second_logits(backend, start, apart=True) for start in (self._first, self._other)]
         if not _distance(*packed) <= self._yardstick * (1e-3 if self._is_exact else 3e-2):
             return "pieces can see each other"
@@ -74,11 +75,12 @@ class Trials:
         return None if is_same or backend is self.own else "its logits are not the model's own"
 
     @torch.no_grad()
-    def keeps_to_window(self, backend: Backend) -> bool:
+    def keeps_to_window(self, backend: AttentionBackend) -> bool:
         """A model's window is longer than the probe's pieces, so the kernel is tried alone, with a short one."""
         assert backend.piece_inputs and PER_PIECE.piece_inputs
         module: Any = torch.nn.Module()
-        module.config, module.is_causal = self.model.config.get_text_config(), True
+        module.config = self.model.config.get_text_config()
+        module.is_causal = True
         states = torch.randn(
             3, 1, 2, len(self.batch.tokens), 64, dtype=self.plan.hardware.dtype, device=self.device
         )
@@ -92,13 +94,13 @@ class Trials:
         )
         return _is_near(found, expected, 0.05)
 
-    def _second_logits(self, backend: Backend, start: Any, apart: bool) -> torch.Tensor:
+    def _second_logits(self, backend: AttentionBackend, start: Any, apart: bool) -> torch.Tensor:
         """Of two rows, since some back ends keep pieces apart only in a batch of one."""
         row = Row(np.concatenate([start, self._second]), np.array([self._length] * 2), None)
         return self._logits(backend, make_batch([row] * 2, not apart)).reshape(2, 2, self._length, -1)[:, 1]
 
     @torch.no_grad()
-    def _logits(self, backend: Backend, batch: Batch) -> torch.Tensor:
+    def _logits(self, backend: AttentionBackend, batch: Batch) -> torch.Tensor:
         logits: torch.Tensor = self.using(backend)(**backend.inputs(batch, self.device)[0]).logits
         return logits.float()
 
@@ -116,10 +118,8 @@ class Trials:
         if not self._is_same_loss(found.loss, expected.loss):
             return "its loss is not the model's own"
         # Half precision moves a gradient by a few percent, and a wrong kernel by about its whole size.
-        pairs, tolerance = (
-            zip(found.gradients, expected.gradients, strict=True),
-            1e-2 if self._is_exact else 0.3,
-        )
+        pairs = zip(found.gradients, expected.gradients, strict=True)
+        tolerance = 1e-2 if self._is_exact else 0.3
         return (
             None
             if all(_is_near(*pair, tolerance) for pair in pairs)
@@ -157,7 +157,8 @@ class Trials:
 
     def _backward(self, objective: Objective, batch: Batch, training: bool) -> _Outcome:
         """The gradients of a middle layer and of the head. Those of a first layer are too noisy in half precision."""
-        layers, runner = layers_of(self.model), self.using(objective.attention, training)
+        layers = layers_of(self.model)
+        runner = self.using(objective.attention, training)
         if objective.shape and self.plan.checkpointing:
             for layer in layers:  # It recomputes only in training, and a filled batch may not fit otherwise.
                 layer.training = True

@@ -25,7 +25,7 @@ TEXTS = [tiny.program(number % 2900) for number in range(3000)]
 SMALL_UNITS = """
 import signal
 from codetune.cli import main
-from codetune.preprocess.sources.formats import json_records
+from codetune.sources.formats import json_records
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 json_records.UNIT_BYTES = 30_000
 main()

@@ -1,1 +1,0 @@
-"""A reader for each file format. records.py names them."""

@@ -1,0 +1,139 @@
+"""A record's columns as one conversation: whole, as a pair, or as the better answer of a preference."""
+
+import contextlib
+import re
+from typing import Any
+
+import orjson
+
+from codetune.encode.chat.messages import Conversation, Message
+from codetune.errors import first_line
+from codetune.sources.chat_layouts.parts import UnreadableError, as_list, media, parsed
+from codetune.sources.chat_layouts.sharegpt import is_true
+from codetune.sources.chat_layouts.turns import read_tools, read_turns, text_of
+
+_MEDIA_FILE = re.compile(
+    r"^(?:data:|https?://|[A-Za-z0-9+/=]{60,}$)|\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|wav|flac|ogg|avi|mov|webm)\b|^\[.+\]$",
+    re.I,
+)
+_TURN_KEYS = {"role", "from", "call_id", "summary"}
+_ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']: ?["'](?:user|assistant|system|human|gpt)["']""")
+
+
+def read_conversation(values: dict[str, Any]) -> Conversation:
+    """From a record's values by role. Raises UnreadableError."""
+    for role in ("images", "videos", "audios"):  # A plain name, as of a container's image, is none.
+        if (value := values.get(role)) and (not isinstance(value, str) or _MEDIA_FILE.search(value)):
+            raise media(role)
+    if str(values.get("label")).strip().lower() == "false" or not is_true(values.get("kto")):
+        raise UnreadableError("its label is false", "undesirable")
+    try:
+        values = _with_turns_parsed(values)
+        request = values.get("prompt")
+        if isinstance(request, dict) and "messages" in request:  # OpenAI's preferences.
+            values = values | {"prompt": request["messages"], "tools": request.get("tools")}
+        messages = _with_answer(values)
+        if (system := text_of(values.get("system"))) and messages and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        conversation = Conversation(messages, read_tools(values.get("tools")) or None)
+        orjson.dumps(tuple(conversation))  # Refuses what is not JSON, or is nested over 255 deep.
+    except KeyError as error:
+        raise UnreadableError(f"the key {error} is missing") from error
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise UnreadableError(f"a value has the wrong shape: {first_line(error):.80}") from error
+    if not conversation.is_answered:
+        raise UnreadableError("", "no_answer")
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise UnreadableError("", "no_prompt")
+    return conversation
+
+
+def _with_answer(values: dict[str, Any]) -> list[Message]:
+    """As in TRL, answers in a prompt or before `chosen` are only read."""
+    chosen = values.get("chosen")
+    answer = values.get("response") if chosen in (None, "", []) else chosen
+    asked = read_turns(values["messages"], "messages") if "messages" in values else _request(values)
+    if "messages" in values and chosen in (None, "", []):
+        is_answered = bool(asked) and asked[-1]["role"] == "assistant"
+        if is_answered and values.get("rejected") is not None:  # ms-swift's chosen answer is the last turn.
+            return [*_only_read(asked[:-1]), asked[-1]]
+        if is_answered or (answer is None and "chosen" not in values):
+            return asked
+    if isinstance(answer, list) and all(
+        isinstance(one, dict) and "score" in one for one in answer
+    ):  # Gemini's.
+        answer = chosen = max(answer, key=lambda one: one["score"])["completion"]
+    is_turns = isinstance(answer, list) and all(
+        isinstance(turn, dict) and turn.keys() & _TURN_KEYS for turn in answer
+    )
+    if isinstance(answer, dict) and answer.keys() & _TURN_KEYS:
+        answer = [answer]
+        is_turns = True
+    turns = (
+        read_turns(answer, "the answer") if is_turns else [{"role": "assistant", "content": text_of(answer)}]
+    )
+    if chosen is not None:
+        questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        opener = next((turn["role"] for turn in turns if turn["role"] != "system"), None)
+        if opener == "user":  # It repeats the conversation from its start.
+            opening = [turn for turn in asked[:1] if turn["role"] == "system" != turns[0]["role"]]
+            asked = opening + turns[: questions[-1] + 1]
+            turns = turns[questions[-1] + 1 :]
+        elif asked and asked[-1]["role"] == "assistant":
+            asked.pop()
+    if "chosen" in values or chosen is not None or isinstance(values.get("prompt"), list):
+        return _only_read(asked) + turns
+    return (
+        asked + turns
+        if any(turn.get("content") or turn.get("tool_calls") for turn in turns)
+        else _only_read(asked)
+    )
+
+
+def _only_read(turns: list[Message]) -> list[Message]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+
+
+def _request(values: dict[str, Any]) -> list[Message]:
+    if isinstance(prompt := values.get("prompt"), list):
+        return read_turns(prompt, "the prompt")
+    extras = [text for name in ("input", "context") if (text := text_of(values.get(name))).strip()]
+    history = [turn for pair in as_list(values.get("history"), "history") for turn in _exchange(pair)]
+    return [*history, {"role": "user", "content": "\n\n".join(filter(None, [text_of(prompt), *extras]))}]
+
+
+def _exchange(pair: Any) -> list[Message]:
+    if isinstance(pair, dict):
+        return read_turns([pair], "history")
+    return [
+        {"role": role, "content": text_of(text)}
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _with_turns_parsed(values: dict[str, Any]) -> dict[str, Any]:
+    """A table's cells hold turns as text. But a prompt or an answer alone may just quote some."""
+    found = {
+        role: _turns_or_text(values[role]) for role in ("prompt", "response", "chosen") if role in values
+    }
+    if isinstance(chosen := found.get("chosen"), str) and chosen.startswith("\n\nHuman:"):  # As hh-rlhf.
+        _, *parts = re.split(r"\n\n(Human|Assistant): ?", chosen)
+        found["chosen"] = [
+            {"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    is_turns = [
+        not isinstance(value, str)
+        for role, value in found.items()
+        if role != "prompt" or "chosen" not in found
+    ]
+    return values | found if all(is_turns) else values
+
+
+def _turns_or_text(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("[{", "{")) and _ROLE_IN_TEXT.search(value):
+        with contextlib.suppress(UnreadableError):
+            turns = parsed(value, "turns")
+            listed = turns if isinstance(turns, list) else [turns]
+            if all(isinstance(turn, dict) and turn.keys() & {"role", "from", "messages"} for turn in listed):
+                return turns
+    return value

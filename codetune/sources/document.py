@@ -1,0 +1,69 @@
+"""The one record that flows from a source through curation to the tokenizer."""
+
+from dataclasses import dataclass, field
+
+from codetune.encode.chat.messages import Conversation
+from codetune.sources.languages import code_languages
+
+ALWAYS = -1.0  # The validation draws of documents whose side is not left to chance.
+NEVER = 2.0
+
+
+@dataclass(slots=True)
+class Document:
+    location: str  # The file, and the line or row in it.
+    text: str = ""
+    conversation: Conversation | None = None  # If there is one, `text` is made from it.
+    source: str = ""
+    repo: str | None = None
+    path: str | None = None
+    path_in_source: str | None = None  # Which patterns go by, where `path` counts from an enclosing checkout.
+    other_names: tuple[
+        tuple[str, str | None], ...
+    ] = ()  # Other repositories that have it, each with its path.
+    licenses: list[str] | None = None
+    language: str | None = None
+    dropped: str | None = None  # The reason. A source sets it on a record that it could not read.
+    changes: list[str] = field(default_factory=list)  # Each step that altered the text.
+
+    # The map phase fills in the rest. scratch.RECORDS says what each is for.
+    content_hash: str | None = None
+    source_bytes: int = 0
+    characters: int = 0
+    key: int = 0
+    signature: bytes | None = None
+    validation_draw: float = 0.0
+    sampled: bool = False
+    plain_text: str = ""  # Before SPy.
+    plain_tokens: int = 0
+    whole_tokens: int = 0
+    spells_control: bool = False
+    repo_key: int = 0
+    stored_bytes: int = 0
+    lengths: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def is_code(self) -> bool:
+        return self.language in code_languages()
+
+    @property
+    def also_in(self) -> list[dict[str, str | None]] | None:
+        """Its other names, as the ledger has them."""
+        return [{"repo": repo, "path": path} for repo, path in self.other_names] or None
+
+    def forget_origin(self) -> None:
+        self.location = ""
+        self.repo = self.path = self.content_hash = None
+        self.other_names = ()
+
+    def change(self, content: str | Conversation, step: str) -> None:
+        if isinstance(content, Conversation):
+            self.conversation = content
+            content = content.text()
+        if content != self.text:
+            self.text = content
+            self.changes.append(step)

@@ -1,0 +1,178 @@
+"""CSV and TSV. Every cell is a string, exactly as written: `007` and `null` are code too."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from codetune.errors import CodetuneError
+from codetune.sources.columns import Columns, find_columns
+from codetune.sources.datafile import DataFile
+from codetune.sources.document import Document
+from codetune.sources.settings import SourceSettings
+from codetune.sources.unit import Chunk, in_chunks
+
+LONGEST_CELL = 64_000_000
+
+_LINES_ABOVE_THE_HEADER = 20
+_LINES_FOR_QUOTES = 2000
+_BARE_CELL = re.compile(r"[^\t\r\n]+")
+_CELL = re.compile(
+    r'("(?:[^"]++|"")*+(?:"(?![^\t\r\n])|(?<=\n)\Z))|([^\t\r\n]+)'
+)  # The sample may end in one.
+_NEEDS_QUOTES = re.compile(r'[\t\r\n",]')  # Excel quotes for a comma too.
+_DOCSTRING = re.compile(r'"""[^\t\r\n]*"""')
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    with file.text() as (text, stored):
+        stream = io.TextIOWrapper(text, "utf-8", "surrogateescape", newline="")
+        lines = iter(lambda: stream.readline(LONGEST_CELL + 1), "")
+        start = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
+        if found := _find_header(start, file, settings):
+            header, columns = found
+            rest: Iterator[str] = itertools.chain(start[header.line :], lines)
+            is_bare = '"' not in start[header.line - 1] and not header.dialect["skipinitialspace"]
+            if is_bare and header.dialect["delimiter"] == "\t" and ".tsv" in file.name.lower():
+                rest = _with_quotes_settled(rest, file, len(header.names))
+            yield from in_chunks(_documents(rest, file, header, columns), columns.layout, stored.tell)
+
+
+class _HeaderLine(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
+
+
+def _find_header(
+    lines: list[str], file: DataFile, settings: SourceSettings
+) -> tuple[_HeaderLine, Columns] | None:
+    """The first line that names our columns. A title may stand above it, padded to the width of the table."""
+    found = []
+    refusals = []
+    for header in (_as_header(number, line[:100_000], file) for number, line in enumerate(lines, 1)):
+        if header.filled:
+            try:
+                found.append((header, find_columns(header.names, file.name, settings)))
+            except CodetuneError as error:
+                refusals.append((header.filled > 1, error))
+            is_padded = header.filled == 1 < len(header.names)
+            if not is_padded and (found or header.filled > 3):
+                break
+    if refusals and not found:
+        if _UNDECODED.search("".join(lines)):
+            file.undecodable(file.name)
+        raise max(refusals, key=lambda refusal: refusal[0])[1]
+    return max(found, key=lambda pair: pair[0].filled, default=None)
+
+
+def _as_header(number: int, line: str, file: DataFile) -> _HeaderLine:
+    try:
+        unquoted = re.sub(r"""["'\r\n]""", "", line[:2000])
+        delimiter = csv.Sniffer().sniff(unquoted, ",;\t|").delimiter
+    except csv.Error:  # One column.
+        delimiter = "\t" if ".tsv" in file.name.lower() else ","
+    is_spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+    return _HeaderLine(number, [name.strip() for name in next(csv.reader([line], **dialect), [])], dialect)
+
+
+def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
+    """A TSV's quotes are CSV's if a library wrote it, and text if its cells were only joined with tabs."""
+    for line in lines:
+        if '"' not in line:
+            yield line
+            continue
+        ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
+        are_text = _quotes_are_text("".join(ahead), file)
+        if not are_text:
+            yield from _refusing_joined_rows(itertools.chain(ahead, lines), file, width)
+            return
+        for own in itertools.chain(ahead, lines):
+            if opened := next(
+                (cell for cell in own.split("\t") if cell[:1] == '"' and cell.count('"') % 2), None
+            ):
+                raise _ambiguous(file, opened)
+            yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', own)
+
+
+def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
+    """Refuse a quoted cell of several lines if each of them would also be a whole row by itself."""
+    record: list[str] = []
+    is_open = False
+    for line in lines:
+        record.append(line)
+        if line.count('"') % 2:
+            is_open = not is_open
+        if not is_open:
+            if len(record) > 1 and width > 1 and all(part.count("\t") == width - 1 for part in record):
+                raise _ambiguous(file, record[0][record[0].index('"') :])
+            record = []
+        elif line.count("\t") != width - 1:
+            record = ["", ""]  # It can only be one record, so its lines need not be kept.
+        yield line
+
+
+def _quotes_are_text(sample: str, file: DataFile) -> bool:
+    """A library leaves no quote in a bare cell, and quotes all cells or only for what is in one."""
+    cells = _CELL.findall(sample)
+    has_bare = any('"' in bare for _, bare in cells)
+    quoted = [cell for cell, _ in cells if len(cell) > 2]
+    docstrings = [cell for cell in quoted if _DOCSTRING.fullmatch(cell)]
+    is_needed = any(_NEEDS_QUOTES.search(cell[1:-1]) for cell in quoted if not _DOCSTRING.fullmatch(cell))
+    if has_bare and not is_needed:
+        return True
+    if not quoted or not any(bare for _, bare in cells) or (is_needed and not (has_bare and docstrings)):
+        return False
+    raise _ambiguous(file, (docstrings or quoted)[0])
+
+
+def _ambiguous(file: DataFile, cell: str) -> CodetuneError:
+    return CodetuneError(
+        f"{file.name} is ambiguous: the quotes of a cell such as {cell.strip():.40} may be part of its text. "
+        "If they are, save it as JSON Lines. If a library or a spreadsheet added them, end its name with .csv."
+    )
+
+
+def _documents(
+    lines: Iterator[str], file: DataFile, header: _HeaderLine, columns: Columns
+) -> Iterator[Document]:
+    above = header.line
+    names = header.names
+    rows = csv.reader(lines, strict=True, **header.dialect)
+    width = len(_trimmed(names))
+    while True:
+        first = above + rows.line_num + 1
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            # In a cell of several lines nobody can tell where the next record starts.
+            if above + rows.line_num > first or "expected after" not in str(error):
+                raise CodetuneError(
+                    f"{file.name} is broken in the record at line {first} ({error}). Check the quotes there."
+                ) from error
+            cells = ["?"] * (len(names) + 1)
+        if cells is None:
+            return
+        if not any(map(str.strip, cells)):
+            continue
+        location = f"{file.name}:{first}"
+        if len(cells) < width or len(_trimmed(cells)) > len(names) or cells == names:
+            yield Document(location, dropped="bad_record")
+        elif any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
+            yield file.undecodable(location)
+        else:
+            yield columns.document(dict(zip(names, cells, strict=False)), location)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells that a spreadsheet adds on the right."""
+    return list(itertools.dropwhile(lambda cell: not cell, reversed(cells)))[::-1]

@@ -1,0 +1,67 @@
+"""Cuts a JSON array, or objects that each span lines, into records without holding the file or parsing them."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from codetune.errors import CodetuneError
+
+_BLOCK = 1 << 20
+_MARK = re.compile(rb'["\[\]{},]')
+_STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
+
+
+def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tuple[int, bytes | None]]:
+    """Each record's line and text, or None for the text of one that is longer than `longest`."""
+    outside = int(stream.peek(1).lstrip().startswith(b"["))  # The depth between two records.
+    depth = 0
+    line = 1
+    start = 0
+    position = 0
+    buffer = b""
+    in_string = False
+    is_cut = False
+    is_closed = False
+
+    def take(end: int) -> Iterator[tuple[int, bytes | None]]:
+        nonlocal line, start, is_cut
+        text = buffer[start:end]
+        if is_cut or text.strip():
+            yield line + text.count(b"\n", 0, len(text) - len(text.lstrip())), None if is_cut else text
+        line = line + text.count(b"\n")
+        start = position
+        is_cut = False
+
+    while block := stream.read(_BLOCK):
+        if position - start > longest:
+            line = line + buffer.count(b"\n", start, position)
+            start = position
+            is_cut = True
+        buffer = buffer[start:] + block
+        position = position - start
+        start = 0
+        while position < len(buffer):
+            if in_string:  # A line break ends it too, so that a stray quote spoils no more than its line.
+                position = _STRING_BODY.match(buffer, position).end()  # type: ignore[union-attr]
+                if buffer[position : position + 1] in (b"", b"\\"):
+                    break
+                position = position + 1
+                in_string = False
+            found = _MARK.search(buffer, position)
+            mark, position = (found[0], found.end()) if found else (b"", len(buffer))
+            if mark and is_closed:
+                raise CodetuneError(
+                    f"{name} goes on after its array ends at line {line}. Save one array, or an object on each line."
+                )
+            in_string = mark == b'"'
+            depth += (mark in (b"[", b"{")) - (mark in (b"]", b"}"))
+            if (mark, depth) in ((b",", outside), (b"[", outside)) or (outside and mark and not depth):
+                is_closed = bool(outside and not depth)
+                yield from take(position - 1)
+            elif mark == b"}" and not depth:
+                yield from take(position)
+    if depth or in_string:
+        line += buffer.count(b"\n", start, len(buffer) - len(buffer[start:].lstrip()))
+        raise CodetuneError(
+            f"{name} ends inside the record at line {line}. Mend its brackets, or get it again."
+        )

@@ -1,0 +1,165 @@
+"""JSON Lines and JSON arrays. Each record is parsed alone, so a bad one costs nothing else."""
+
+import codecs
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import orjson
+
+from codetune.errors import CodetuneError
+from codetune.sources.columns import Columns, find_columns
+from codetune.sources.datafile import DataFile
+from codetune.sources.document import Document
+from codetune.sources.formats.json_array import elements
+from codetune.sources.settings import SourceSettings
+from codetune.sources.unit import UNIT_BYTES, Chunk, in_chunks, preloaded_chunk
+
+Numbered = Iterable[tuple[int, bytes | None]]  # Each record's line and text; None for one that is too large.
+
+_RECORDS_FOR_COLUMNS = 200
+_SPANS_LINES = re.compile(rb'\s*(?:\[\s*[\[\]{"n]|\{\s*[\r\n])')
+_LONE_CR = re.compile(rb"\r\{")
+
+
+def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
+    longest = 6 * settings.max_document_bytes + UNIT_BYTES  # JSON spells a byte in up to six.
+    with file.text() as (text, stored):
+        if not _SPANS_LINES.match(text.peek(1)):
+            yield from _of_lines(text, stored, file, longest, settings)
+            return
+        records = elements(text, file.name, longest)
+        if first := list(itertools.islice(records, _RECORDS_FOR_COLUMNS)):
+            columns = _columns(first, file, settings)
+            documents = _documents(itertools.chain(first, records), file, columns)
+            yield from in_chunks(documents, columns.layout, stored.tell)
+
+
+def _of_lines(
+    text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceSettings
+) -> Iterator[Chunk]:
+    columns = None
+    line = 1
+    reported = 0
+    ends_by_cr = _LONE_CR.search(text.peek(1))
+    is_plain = file.is_plain and not ends_by_cr
+    offset = text.tell() if is_plain else 0
+    for block, skipped in _blocks(_AnyNewline(text) if ends_by_cr else text, longest):
+        size = stored.tell() - reported
+        reported = stored.tell()
+        if block and not block.isspace():
+            columns = columns or _columns(_lines(block, 1), file, settings)
+            if is_plain:
+                yield Chunk(
+                    partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
+                )
+            else:
+                yield Chunk(partial(_parse, block, file, columns, line), size, columns.layout)
+        line = line + block.count(b"\n")
+        offset = offset + len(block) + skipped
+        if skipped:
+            yield preloaded_chunk([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)
+            line += 1
+
+
+class _AnyNewline:
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._text = io.TextIOWrapper(stream, "latin-1")
+
+    def read(self, size: int) -> bytes:
+        return self._text.read(size).encode("latin-1")
+
+    def readline(self, size: int) -> bytes:
+        return self._text.readline(size).encode("latin-1")
+
+
+def _blocks(stream: io.BufferedReader | _AnyNewline, longest_line: int) -> Iterator[tuple[bytes, int]]:
+    """Run of whole lines, each with the size of an overlong line after it that was passed over unread, or 0."""
+    while block := stream.read(UNIT_BYTES):
+        rest = stream.readline(longest_line)
+        skipped = 0
+        if len(rest) == longest_line and not rest.endswith(b"\n"):
+            whole = block.rfind(b"\n") + 1
+            block, skipped = block[:whole], len(block) - whole + len(rest)
+            while not rest.endswith(b"\n") and (rest := stream.readline(UNIT_BYTES)):
+                skipped += len(rest)
+            rest = b""
+        yield block + rest, skipped
+
+
+def _lines(block: bytes, first: int) -> Numbered:
+    lines = block.splitlines() if b"\r" in block else block.split(b"\n")
+    return ((number, line) for number, line in enumerate(lines, first) if line and not line.isspace())
+
+
+def _record(text: bytes) -> dict[str, Any] | None:
+    try:
+        record = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:  # Python's own json writes NaN, and files that were joined have a BOM inside.
+            record = orjson.loads(orjson.dumps(json.loads(text.removeprefix(codecs.BOM_UTF8).decode())))
+        except (ValueError, TypeError, RecursionError):
+            return None
+    return record if isinstance(record, dict) else None
+
+
+def _columns(numbered: Numbered, file: DataFile, settings: SourceSettings) -> Columns:
+    parsed = filter(None, (_record(text) for _, text in numbered if text))
+    records = list(itertools.islice(parsed, _RECORDS_FOR_COLUMNS))
+    if len(records) == 1 and _is_whole_table(records[0]):
+        raise CodetuneError(
+            f"{file.name} holds a whole table in one object. Save a record on each line, "
+            "in pandas with to_json(orient='records', lines=True)."
+        )
+    if names := dict.fromkeys(name for record in records for name in record):
+        lists = {name for record in records for name, value in record.items() if isinstance(value, list)}
+        return find_columns(map(str, names), file.name, settings, lists)
+    raise CodetuneError(
+        f"{file.name} does not start with JSON objects, one on each line or in an array. "
+        "Check how it was saved, and its --encoding."
+    )
+
+
+def _is_whole_table(record: dict[str, Any]) -> bool:
+    """By column, which is pandas' default, by index, or with the rows under `data`."""
+    inner = [value for value in record.values() if isinstance(value, dict)]
+    if inner and len(inner) == len(record):
+        return any(all(key.isdigit() for key in keys) for keys in (record, inner[0]))
+    return "data" in record and not record.keys().isdisjoint(("columns", "schema"))
+
+
+def _read_range(
+    file: DataFile, offset: int, size: int, columns: Columns, first_line: int
+) -> Iterator[Document]:
+    with file.errors_named(), io.BufferedReader(file.open()) as stream:
+        stream.seek(offset)
+        return _parse(stream.read(size), file, columns, first_line)
+
+
+def _parse(block: bytes, file: DataFile, columns: Columns, first_line: int) -> Iterator[Document]:
+    return _documents(_lines(block, first_line), file, columns)
+
+
+def _documents(numbered: Numbered, file: DataFile, columns: Columns) -> Iterator[Document]:
+    for number, text in numbered:
+        location = f"{file.name}:{number}"
+        if text is None:
+            yield Document(location, dropped="too_large")
+        elif (record := _record(text)) is not None:
+            yield columns.document(record, location)
+        elif _is_utf8(text):
+            yield Document(location, dropped="bad_record")
+        else:
+            yield file.undecodable(location)
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        return error.end == len(text)  # A record that was cut short may end in half a character.
+    return True

@@ -1,0 +1,59 @@
+"""A Jupyter notebook as one source file: its code cells, with IPython's own commands made comments."""
+
+import json
+import re
+
+from codetune.sources.document import Document
+from codetune.sources.languages import PYTHON, canonical
+from codetune.spy.grammar import depth_change
+from codetune.spy.literals import lift
+from codetune.spy.syntax import is_python
+
+LARGEST = 64_000_000  # Bytes. Outputs make a notebook far larger than its code.
+
+_COMMAND = re.compile(r"([ \t]*)((?:[\w, ]+=\s*)?[%!].*|\??[\w.]+\?+\s*|(?:pip|conda) install .*)", re.DOTALL)
+_RUNS_PYTHON = ("%%time", "%%capture", "%%prun")
+
+
+def is_notebook(name: str) -> bool:
+    return name.strip().lower().endswith(".ipynb")
+
+
+def read_notebook(document: Document) -> None:
+    """Replace the document's JSON by its code."""
+    try:
+        notebook = json.loads(document.text)
+        about = notebook.get("metadata", {})
+        language = about.get("kernelspec", {}).get("language") or about.get("language_info", {}).get("name")
+        document.language = canonical(language or PYTHON)
+        cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+        cells = [_plain(cell) if document.language == PYTHON else cell for cell in cells if cell.strip()]
+        document.change("\n".join(cell.strip("\n") + "\n" for cell in cells), "notebook_code_cells")
+        document.text.encode()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        document.text = ""
+        document.dropped = "bad_record"
+
+
+def _plain(cell: str) -> str:
+    if is_python(cell):
+        return cell
+    if cell.lstrip().startswith("%%") and not cell.lstrip().startswith(_RUNS_PYTHON):
+        return "".join(f"# {line}" for line in cell.splitlines(keepends=True))
+    lines: list[str] = []
+    start = 0  # The Python since the last command, and whether that ended in a backslash.
+    goes_on = False
+    for line in cell.splitlines(keepends=True):
+        found = _COMMAND.fullmatch(line)
+        if goes_on or (found and _is_between_statements("".join(lines[start:]))):
+            indent = found[1] if found and not goes_on else ""
+            line = f"{indent}{'pass  ' * bool(indent)}# {line[len(indent) :]}"
+            start = len(lines) + 1
+            goes_on = line.rstrip().endswith("\\")
+        lines.append(line)
+    return "".join(lines)
+
+
+def _is_between_statements(python: str) -> bool:
+    lifted = lift(python)
+    return not lifted.unclosed and depth_change(lifted.skeleton) <= 0 and not lifted.skeleton.endswith("\\\n")

@@ -1,0 +1,235 @@
+"""Datasets on the Hub. `datasets` says which files make up a split; they are then read in ranges, at one commit."""
+
+import itertools
+import logging
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from huggingface_hub import HfApi, HfFileSystem, RepoFile, RepoFolder, errors
+
+from codetune.errors import CodetuneError, first_line
+from codetune.network import limit_hub_waits, with_retries
+from codetune.shards import manifest
+from codetune.sources import formats
+from codetune.sources.datafile import DataFile, format_of
+from codetune.sources.document import Document
+from codetune.sources.languages import (
+    PROGRAMMING_LANGUAGES,
+    PYTHON,
+    canonical,
+    folder_name,
+    known_languages,
+)
+from codetune.sources.patterns import path_filter
+from codetune.sources.settings import SourceSettings
+from codetune.sources.splits import choose_split, files_of_split, holds_records
+from codetune.sources.unit import Chunk, Source
+
+log = logging.getLogger(__name__)
+
+# Datasets also name folders for a format or a stage of their work.
+_ALSO_PLAIN_WORDS = {
+    "json",
+    "csv",
+    "xml",
+    "text",
+    "markdown",
+    "svg",
+    "clean",
+    "formatted",
+    "mask",
+    "diff",
+    "numpy",
+    "pickle",
+}
+
+
+def open_hub(name: str, split: str, settings: SourceSettings) -> Source:
+    page = f"https://huggingface.co/datasets/{name}"
+    try:
+        return with_retries(partial(_open, name, split, page, settings), only_if_limited=True)
+    except errors.GatedRepoError as error:
+        raise CodetuneError(
+            f"{name} is gated. Accept its terms at {page}, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise CodetuneError(f"{name} has no revision {settings.revision}. Check --revision.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise CodetuneError(
+            f"{name} is neither a file or folder here nor a dataset on the Hub. "
+            "Check the name; a private dataset needs `hf auth login`."
+        ) from error
+    except CodetuneError:
+        raise
+    except Exception as error:  # The client's network errors share no narrower class.
+        raise CodetuneError(
+            f"{name} is not a file or folder here, and the Hub did not serve it ({first_line(error)}). "
+            "Check the name and the network."
+        ) from error
+
+
+def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
+    limit_hub_waits()
+    api = HfApi()
+    api.auth_check(name, repo_type="dataset")
+    info = api.dataset_info(name, revision=settings.revision, expand=["sha", "gated", "cardData"])
+    commit = str(info.sha)
+    folders = [] if settings.data_dir or settings.subset else _language_folders(api, name, commit, settings)
+    configs = (info.card_data and not settings.data_dir and info.card_data.get("configs")) or ()
+    wanted = path_filter(settings)
+    groups = []
+    for folder in folders if folders else [settings.data_dir]:
+        part = {"name": settings.subset, "data_dir": folder}
+        # Given a folder, `datasets` ignores the card's splits. So a language's own subset is taken in its place.
+        for config in configs:
+            if folder and folder_name(str(config.get("config_name"))) == folder_name(
+                posixpath.basename(folder)
+            ):
+                part = {"name": config["config_name"]}
+        found = [
+            file for file in _files(name, commit, part, folder, split, settings.split) if wanted(file.name)
+        ]
+        groups.append([file.with_encoding(settings.encoding or "utf-8") for file in found])
+    if not (files := [file for group in groups for file in group]):
+        raise CodetuneError(f"No file of {name} is left to read. Check --include and --exclude.")
+    if unknown := [file.name for file in files if not format_of(file.name)]:
+        raise CodetuneError(
+            f"{name} holds {unknown[0]}, a format that codetune does not read. Skip it with --exclude."
+        )
+    licenses = info.card_data.get("license") if info.card_data else None
+    description = manifest.SourceInfo.model_validate(
+        {
+            "name": name,
+            "split": split,
+            "revision": commit,
+            "data_dir": ", ".join(folders) or settings.data_dir,
+            "license": ", ".join(licenses) if isinstance(licenses, list) else licenses,
+            "encodings": formats.encodings(files),
+            "terms": page if info.gated else None,
+        }
+    )
+    size = sum(file.size for file in files)
+    return Source(
+        description,
+        size,
+        partial(_by_language, folders, groups, settings)
+        if folders and settings.languages
+        else partial(formats.chunks, files, settings),
+        has_splits=True,
+        is_on_the_hub=True,
+        has_text=formats.has_text(files),
+    )
+
+
+def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettings) -> list[str]:
+    """In a dataset with one folder for each language, at its top or under data/, the folders to read."""
+
+    def folders(path: str | None) -> dict[str, str]:
+        entries = api.list_repo_tree(name, path, revision=commit, repo_type="dataset")
+        return {folder_name(e.path.rpartition("/")[2]): e.path for e in entries if isinstance(e, RepoFolder)}
+
+    found = folders(None)
+    if "data" in found:
+        found = folders(found["data"]) or found
+    # A folder's own name wins over what it is short for: data/jsx is JavaScript too, but it is not data/javascript.
+    found = {canonical(key): path for key, path in found.items()} | found
+    offered = sorted({canonical(key) for key in found} & known_languages().keys() - _ALSO_PLAIN_WORDS)
+    if len(offered) < 2:
+        return []
+    chosen = [
+        found.get(language) or found.get(canonical(language)) or ""
+        for language in settings.languages or [PYTHON]
+    ]
+    if not all(chosen):
+        missing = (settings.languages or [PYTHON])[chosen.index("")]
+        listed = [key for key in offered if key in PROGRAMMING_LANGUAGES]
+        raise CodetuneError(
+            f"{name} has no folder for {missing}. Pass --data-dir, "
+            f"or a --language such as: {', '.join(listed or offered)}."
+        )
+    if not settings.language:
+        log.info("%s has a folder for each language. Taking %s; --language picks others.", name, chosen[0])
+    return list(dict.fromkeys(chosen))
+
+
+def _by_language(
+    folders: list[str], groups: list[list[DataFile]], settings: SourceSettings
+) -> Iterator[Chunk]:
+    """The languages take turns, so that --max-tokens gets some of each."""
+    streams = [formats.chunks(files, settings) for files in groups]
+    for turn in itertools.zip_longest(*streams):
+        for folder, chunk in zip(folders, turn, strict=True):
+            if chunk:
+                yield replace(chunk, read=partial(_labelled, chunk.read, posixpath.basename(folder)))
+
+
+def _labelled(read: Callable[[], Iterable[Document]], language: str) -> Iterator[Document]:
+    """The folder says what language its files are in, whatever their extensions."""
+    for document in read():
+        document.language = language
+        yield document
+
+
+def _files(
+    name: str, commit: str, part: dict[str, str | None], folder: str | None, role: str, asked: str
+) -> list[DataFile]:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, revision=commit, **part)
+    except (ValueError, FileNotFoundError, RuntimeError) as error:
+        if "scripts are no longer supported" in str(error):
+            return _files_beside_script(name, commit, folder, None if folder else part["name"], role, asked)
+        reason = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".")
+        raise CodetuneError(
+            f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir."
+        ) from error
+    splits = {str(split): urls for split, urls in builder.config.data_files.items()}
+    everything = [url for urls in splits.values() for url in urls]
+    urls = splits.get(choose_split(name, splits, role, asked), everything)
+    filesystem: Any = HfFileSystem()
+    files = [
+        DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"]) for url in urls
+    ]
+    # Of several formats in one folder, `datasets` keeps the commonest and says nothing.
+    formats = set(map(format_of, everything))
+    beside = (
+        path for folder in sorted(set(map(posixpath.dirname, urls))) for path in filesystem.ls(folder, False)
+    )
+    if others := [path for path in beside if holds_records(path) and format_of(path) not in formats]:
+        example = filesystem.resolve_path(others[0]).path_in_repo
+        log.warning("%s also has files of another format, such as %s. They are not read.", name, example)
+    return files
+
+
+def _files_beside_script(
+    name: str, commit: str, folder: str | None, subset: str | None, role: str, asked: str
+) -> list[DataFile]:
+    """A loading script is never run. Such datasets keep their records under data/, or in a subset's folder."""
+    entries = HfApi().list_repo_tree(name, folder, revision=commit, repo_type="dataset", recursive=True)
+    sizes = {
+        entry.path: entry.size
+        for entry in entries
+        if isinstance(entry, RepoFile) and holds_records(entry.path)
+    }
+    places = [""] if folder else [f"data/{subset}/", f"{subset}/"] if subset else ["data/", ""]
+    paths = next(
+        filter(None, (sorted(path for path in sizes if path.startswith(place)) for place in places)), None
+    )
+    if not paths:
+        cure = (
+            "Leave out --subset, and choose with --language or --data-dir"
+            if subset
+            else "Download its data, and pass that"
+        )
+        raise CodetuneError(
+            f"{name} needs its loading script, which codetune does not run, to find those records. {cure}."
+        )
+    log.info("%s has a loading script, which is not run. Its data files are read as they are.", name)
+    files = [DataFile(f"hf://datasets/{name}@{commit}/{path}", path, sizes[path]) for path in paths]
+    if (of_split := files_of_split(name, files, role, asked)) is None:
+        choose_split(name, ["train"], role, asked)  # Refuses any other.
+    return of_split or files

@@ -1,0 +1,224 @@
+"""Sources on this machine: a file, a glob or a folder."""
+
+import glob
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+from codetune.errors import CodetuneError
+from codetune.files import read_json, sha256_of
+from codetune.progress import OnProgress, Progress
+from codetune.shards import manifest
+from codetune.sources import formats
+from codetune.sources.checkouts import origin_of
+from codetune.sources.datafile import DataFile
+from codetune.sources.formats import code_files
+from codetune.sources.formats.notebooks import is_notebook
+from codetune.sources.languages import (
+    PROGRAMMING_LANGUAGES,
+    code_languages,
+    known_languages,
+    language_of_path,
+)
+from codetune.sources.patterns import path_filter
+from codetune.sources.settings import SourceSettings
+from codetune.sources.splits import choose_split, files_of_split, holds_records
+from codetune.sources.streams import stamp_of
+from codetune.sources.unit import Source
+from codetune.sources.walking import LocalFile, named_file, printable, walk, written_by_codetune
+
+log = logging.getLogger(__name__)
+
+_RECORDS = re.compile(rb'(?:\xef\xbb\xbf)?(?:\s*(?:\[\s*)?\{\s*"\w+":|\w+(?:\t\w+)+\r?\n)')
+
+
+def is_local(name: str) -> bool:
+    return Path(name).expanduser().exists() or (glob.has_magic(name) and "://" not in name)
+
+
+def open_local(
+    name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
+) -> Source:
+    """Without `on_checksums` to report to, none are taken."""
+    path = Path(name).expanduser()
+    if kind := written_by_codetune(path):
+        flag = "--shards" if kind == "a shard folder" else "--model"
+        raise CodetuneError(f"{name} is already {kind}, not a source. Pass it to `codetune train {flag}`.")
+    if not (files := _list(path, split, settings, out and out.resolve())):
+        raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")
+    wanted = path_filter(settings)
+    if not (files := [file for file in files if wanted(file.name)]):
+        raise CodetuneError(
+            f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
+        )
+    is_checkout = (path / ".git").exists() and not settings.data_dir
+    data = [
+        DataFile(file.path, file.name, file.size, version=file.stamp)
+        for file in _data_files(files, name, is_checkout)
+    ]
+    has_splits = _is_saved_with_splits(path / (settings.data_dir or ""))
+    of_split = None
+    if not has_splits:
+        of_split = files_of_split(name, data, split, settings.split)
+    decoded = [file.with_encoding(settings.encoding) for file in of_split or data]
+    if names := {file.name for file in decoded}:
+        files = [file for file in files if file.name in names]
+    description = manifest.SourceInfo.model_validate(
+        {
+            "name": printable(Path(os.path.abspath(path)).name),  # noqa: PTH100 - a link keeps its own name.
+            "split": split,
+            "content_hash": on_checksums and _content_hash(files, bool(data), settings, on_checksums),
+            "encodings": formats.encodings(decoded),
+            **(origin_of(path) if path.is_dir() and not data else {}),
+        }
+    )
+    chunks = (
+        partial(formats.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
+    )
+    size = sum(file.size for file in files)
+    return Source(
+        description,
+        size,
+        chunks,
+        has_splits=has_splits or bool(of_split),
+        has_text=formats.has_text(decoded) or not data,
+        holds_records=bool(data),
+        is_folder=path.is_dir(),
+        code_files=() if data else tuple(file.name for file in files),
+    )
+
+
+def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[LocalFile]:
+    """The files of records, or none if this is a source tree, in which they are only counted."""
+    data = [file for file in files if holds_records(file.name)]
+    languages = code_languages() if is_checkout else PROGRAMMING_LANGUAGES
+    code = [f for f in files if language_of_path(f.name) in languages or is_notebook(f.name)]
+    if not code:
+        if not data:
+            _refuse_misnamed_records(max(files, key=lambda file: file.size))
+        return data
+    # Any project may have a large lock file or table, so those count for less.
+    weights = (
+        file.size / (10 if file.name.lower().endswith((".json", ".csv", ".tsv")) else 1) for file in data
+    )
+    if sum(weights) > sum(file.size for file in code):
+        largest = max(data, key=lambda file: file.size).name
+        if is_checkout:
+            log.info("%s is read as code. For its data, pass --include '*%s'.", name, Path(largest).suffix)
+            return []
+        raise CodetuneError(
+            f"{name} holds both data ({largest}) and source files ({code[0].name}). Choose with "
+            f"--include '*{Path(largest).suffix}' or --include '*{Path(code[0].name).suffix}'."
+        )
+    return []
+
+
+def _refuse_misnamed_records(file: LocalFile) -> None:
+    """Under a name such as pairs.txt or pairs.jsonl.bak they would become one document."""
+    is_unnamed = language_of_path(file.name) not in known_languages().keys() - {"text"}
+    if is_unnamed and os.access(file.path, os.R_OK):
+        with Path(file.path).open("rb") as stream:
+            if _RECORDS.match(stream.read(256)):
+                raise CodetuneError(
+                    f"{file.name} seems to hold records, but its name does not say so. End it with .jsonl or .tsv."
+                )
+
+
+def _is_saved_with_splits(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file()
+
+
+def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[LocalFile]:
+    """What `save_to_disk` wrote, in its order."""
+    if _is_saved_with_splits(folder):
+        splits = read_json(folder / "dataset_dict.json")["splits"]
+        split = choose_split(str(folder), splits, role, asked)
+        chosen = [name for name in splits if split in (name, "all")]
+        return [file for name in chosen for file in _saved_dataset(folder / name, root, role, asked)]
+    paths = [
+        folder / Path(entry["filename"]).name for entry in read_json(folder / "state.json")["_data_files"]
+    ]
+    return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), stamp_of(p.stat())) for p in paths]
+
+
+def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> list[LocalFile]:
+    if path.is_dir():
+        folder = path / (settings.data_dir or "")
+        if not folder.is_dir():
+            raise CodetuneError(f"{path} has no folder {settings.data_dir}. Check --data-dir.")
+        if folder.resolve() == out:
+            raise CodetuneError(
+                f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}."
+            )
+        if _is_saved_with_splits(folder) or all(
+            (folder / n).exists() for n in ("state.json", "dataset_info.json")
+        ):
+            return _saved_dataset(folder, folder, role, settings.split)
+        return list(walk(folder, out))
+    if path.is_file():
+        return [named_file(path, printable(path.name))]
+    if path.exists():
+        raise CodetuneError(
+            f"{path} is a pipe or a device, and a source is read more than once. Save it to a file."
+        )
+    root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    files: dict[str, LocalFile] = {}
+
+    @cache
+    def is_output(folder: Path) -> bool:
+        """Tell whether codetune wrote this folder, or one between it and the glob's root."""
+        if folder in (root, folder.parent):
+            return False
+        return bool(written_by_codetune(folder)) or is_output(folder.parent)
+
+    for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - skips hidden files.
+        if is_output(match if match.is_dir() else match.parent):
+            continue
+        name = printable(match.relative_to(root).as_posix())
+        if match.is_file():
+            files.setdefault(name, named_file(match, name))
+        elif match.is_dir() and "**" not in path.parts:
+            for file in walk(match, out):
+                inner = f"{name}/{file.name}"
+                files[inner] = file._replace(name=inner, name_in_repo=file.name_in_repo + len(name) + 1)
+    return list(files.values())
+
+
+def _content_hash(
+    files: list[LocalFile], are_data: bool, settings: SourceSettings, on_progress: OnProgress
+) -> str:
+    """Read every byte that can matter, so that an edit is noticed even if size and time stay the same."""
+
+    def is_read(file: LocalFile) -> bool:
+        return are_data or file.size <= code_files.largest_file(file, settings)
+
+    def describe(batch: list[LocalFile]) -> list[str]:
+        try:
+            return [
+                f"{sha256_of(Path(file.path)) if is_read(file) else file.size} {file.name}" for file in batch
+            ]
+        except OSError as error:
+            raise CodetuneError(
+                f"{error.filename} cannot be read ({error.strerror}). Skip it with --exclude."
+            ) from error
+
+    def lines() -> Iterator[str]:
+        step = 1 if are_data else 512
+        done = 0
+        total = sum(file.size for file in files)
+        batches = [files[start : start + step] for start in range(0, len(files), step)]
+        threads = ThreadPoolExecutor(8 if are_data else 1)  # Small files would fight over the interpreter.
+        try:
+            for batch, described in zip(batches, threads.map(describe, batches), strict=True):
+                yield from described
+                done += sum(file.size for file in batch)
+                on_progress(Progress("Checksums", done, total, "bytes"))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    return manifest.hash_lines(lines())

@@ -1,0 +1,53 @@
+"""Which split of a dataset is read, so that one meant for testing is not trained on."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Collection
+
+from codetune.errors import CodetuneError
+from codetune.sources.datafile import DataFile, format_of
+
+log = logging.getLogger(__name__)
+
+_SPELLINGS = {"train": "train training", "validation": "validation valid val dev", "test": "test eval"}
+_FROM_DATASETS = re.compile(r"(?:dataset_(?:infos?|dict)|state)\.json|cache-[0-9a-f]{16}\w*\.arrow")
+
+
+def holds_records(name: str) -> bool:
+    """Not the notes and caches that the `datasets` library leaves beside the data."""
+    return format_of(name) is not None and not _FROM_DATASETS.fullmatch(posixpath.basename(name))
+
+
+def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> str:
+    """`role` is what the source is for. --split is for training, so validation takes a held-out split first."""
+    if role == "validation" and (own := [split for split in ("validation", "test") if split in offered]):
+        log.info("Taking the %s split of %s as held-out data.", own[0], name)
+        return own[0]
+    if asked not in (*offered, "all"):
+        raise CodetuneError(
+            f"{name} has no split {asked!r}. Pass --split with one of: {', '.join(offered)}, all."
+        )
+    return asked
+
+
+def files_of_split(name: str, files: list[DataFile], role: str, asked: str) -> list[DataFile] | None:
+    """By their names: train.jsonl, test-00000.parquet, dev/a.csv. None if those show no splits."""
+    splits: dict[str, list[DataFile]] = {}
+    for file in files:
+        words = set(re.findall("[a-z]+", file.name.lower()))
+        split = next((split for split, own in _SPELLINGS.items() if words & set(own.split())), "train")
+        splits.setdefault(split, []).append(file)
+    if len(splits) < 2:
+        return None
+    if (split := choose_split(name, splits, role, asked)) == "all":
+        return files
+    if role == "train":
+        other = next(own[0].name for key, own in splits.items() if key != split)
+        log.warning(
+            "Only the %s split of %s is read, not files such as %s. --split all reads them too.",
+            split,
+            name,
+            other,
+        )
+    return splits[split]

@@ -1,0 +1,138 @@
+"""Reads a local or a remote file, and fails if it is no longer the one that was listed."""
+
+import io
+import os
+from typing import Any
+
+from codetune.errors import CodetuneError
+from codetune.network import explained, filesystem_of, is_web_url, with_retries
+
+Stamp = tuple[int, int]
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns
+
+
+class UnchangingFile(io.FileIO):
+    """Each read is checked after it, so nothing of a changed file reaches the unfinished work."""
+
+    def __init__(self, path: str, stamp: tuple[Any, ...]) -> None:
+        super().__init__(path)
+        self._stamp = stamp
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self._check()
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any, /) -> Any:
+        count = super().readinto(buffer)
+        self._check()
+        return count
+
+    def _check(self) -> None:
+        if stamp_of(os.fstat(self.fileno())) != self._stamp:
+            raise CodetuneError(
+                f"{self.name} changed while it was being read. Once it is at rest, run again with --overwrite."
+            )
+
+
+Version = tuple[tuple[str, str], ...]
+
+_VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "Content-MD5", "Digest", "md5Hash", "mtime")
+
+
+def version_of(info: dict[str, Any]) -> Version:
+    """What a store says of a file that changes with its content."""
+    return tuple((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name) is not None)
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, url: str, name: str, size: int, version: Version) -> None:
+        """`size` is 0 if the server does not say. `version` is empty if the URL names a commit."""
+        self._url = url
+        self._name = name
+        self._size = size
+        self._version = version
+        self._position = 0
+        self._file: Any = None
+        self._held = b""
+        self._held_from = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return not is_web_url(self._url)
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def prefetch(self, start: int, end: int) -> None:
+        """Read within this range will take no request."""
+        self.seek(start)
+        self._held = self.read(end - start) or b""
+        self._held_from = start
+
+    def readinto(self, buffer: Any) -> int:
+        if 0 <= (start := self._position - self._held_from) <= len(self._held) - len(buffer):
+            buffer[:] = memoryview(self._held)[start : start + len(buffer)]
+            self._position += len(buffer)
+            return len(buffer)
+        try:
+            data = with_retries(lambda: self._read(len(buffer)))
+        except CodetuneError:
+            raise
+        except Exception as error:
+            failure = explained(self._name, error)
+        else:
+            buffer[: len(data)] = data
+            self._position += len(data)
+            return len(data)
+        raise failure  # Apart from its cause, which holds the token and which Dask would send over the network.
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()
+
+    def _read(self, count: int) -> bytes:
+        try:
+            self._file = self._file or self._open()
+            if self.seekable():
+                self._file.seek(self._position)
+            data: bytes = self._file.read(count)
+            if count and not data and self._position < self._size:
+                raise ConnectionError("The reply was cut short.")
+        except Exception:
+            self._file = None
+            filesystem, _ = filesystem_of(self._url)
+            filesystem.invalidate_cache()  # The Hub's remembers a refusal, even after a login.
+            raise
+        return data
+
+    def _open(self) -> Any:
+        filesystem, path = filesystem_of(self._url)
+        if self._version:
+            filesystem.invalidate_cache(path)
+            now = dict(version_of(filesystem.info(path)))
+            if any(now.get(name, value) != value for name, value in self._version):
+                raise CodetuneError(
+                    f"{self._name} changed while it was being read. Start again with --overwrite, or download it."
+                )
+        if self.seekable():
+            # Without a size, s3fs asks for the ETag too, and makes each read depend on it.
+            return filesystem.open(path, "rb", cache_type="none", size=None if self._version else self._size)
+        file = filesystem.open(path, "rb", block_size=0, size=self._size or 1)
+        skipped = 0
+        while skipped < self._position and (data := file.read(min(self._position - skipped, 1 << 20))):
+            skipped += len(data)
+        return file

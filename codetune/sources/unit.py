@@ -1,0 +1,140 @@
+"""A source as a sequence of units of work. Their bounds depend on the source alone, not on the workers."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from codetune.errors import CodetuneError
+from codetune.shards import manifest
+from codetune.sources.document import Document
+from codetune.units import size_text
+
+UNIT_BYTES = 4 << 20  # Of text. Small enough to share work evenly and to lose little to a fault.
+UNIT_DOCUMENTS = 8192
+MAX_UNIT_BYTES = 400_000_000  # Parquet stores a repeated value once, so its sizes are no guarantee.
+_SAMPLED_UNITS = 3  # From each source, at least; at most twice as many.
+_SECONDS_TO_LOOK = 3
+
+
+class Layout(NamedTuple):
+    kind: str  # "code" or "conversations".
+    note: str = ""  # Which columns are read, for the user to check.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A part of a file or folder. `read` is pickled and called in a worker."""
+
+    read: Callable[[], Iterable[Document]]
+    size: int  # As stored, for progress.
+    layout: Layout | None  # None if it could not be read.
+
+
+@dataclass(frozen=True)
+class Unit:
+    source: str
+    held_out: bool
+    chunk: Chunk
+
+    @property
+    def size(self) -> int:
+        return self.chunk.size
+
+    def documents(self) -> list[Document]:
+        documents = []
+        size = 0
+        for document in self.chunk.read():
+            document.source = self.source
+            documents.append(document)
+            if (size := size + len(document.text)) > MAX_UNIT_BYTES:
+                raise CodetuneError(
+                    f"The row group at {document.location} expands to over {size_text(MAX_UNIT_BYTES)}. "
+                    "If it is sound, save it with smaller row groups."
+                )
+        return documents
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a source's first unit shows of it."""
+
+    note: str = ""
+    documents_per_byte: float = 0.0
+    characters_per_byte: float = 0.0
+    python_share: float = 0.0  # Of the characters.
+    long_document: int = 0  # The characters that 95% of the documents stay within.
+    has_paths: bool = False  # Whether most documents have a path that no other has.
+
+
+@dataclass(frozen=True)
+class Source:
+    description: manifest.SourceInfo
+    size: int
+    chunks: Callable[[], Iterator[Chunk]]
+    has_splits: bool
+    has_text: bool  # Files that have an encoding.
+    holds_records: bool = True
+    is_folder: bool = False  # On this machine.
+    is_on_the_hub: bool = False
+    code_files: tuple[str, ...] = ()  # Their names in the order of reading, if each file is a document.
+    kind: str = "code"  # This and the sample are taken from its first unit.
+    sample: Sample = Sample()
+
+    @property
+    def documents(self) -> float:
+        """Estimate how many documents the source holds."""
+        return self.size * self.sample.documents_per_byte
+
+    @property
+    def characters(self) -> float:
+        """Estimate the length of all its text."""
+        return self.size * self.sample.characters_per_byte
+
+    def units(self) -> Iterator[Unit]:
+        for chunk in self.chunks():
+            if chunk.layout and chunk.layout.kind != self.kind:
+                raise CodetuneError(
+                    f"{self.description.name} has {chunk.layout.kind} where the rest is {self.kind}. "
+                    "Make a folder of each, and mix them with `codetune train --shards A --shards B`."
+                )
+            yield Unit(self.description.name, self.description.split == "validation", chunk)
+
+    def spread_units(self, limit: int | None) -> list[Unit]:
+        """Return a few units at even steps through as much of the source as can be listed in a moment."""
+        units: list[Unit] = []
+        step = 1
+        read = 0.0
+        deadline = time.monotonic() + _SECONDS_TO_LOOK
+        for number, unit in enumerate(self.units()):
+            if number % step == 0:
+                units.append(unit)
+            if len(units) > 2 * _SAMPLED_UNITS:
+                units = units[::2]
+                step *= 2
+            read += unit.size * self.sample.documents_per_byte
+            if time.monotonic() > deadline or (limit and read >= limit):
+                break
+        return units
+
+
+def preloaded_chunk(documents: list[Document], size: int, layout: Layout | None) -> Chunk:
+    """For a file that can only be read from its start: one reader hands the documents to the workers."""
+    return Chunk(partial(list, documents), size, layout)
+
+
+def in_chunks(documents: Iterator[Document], layout: Layout, position: Callable[[], int]) -> Iterator[Chunk]:
+    """`position` gives the stored bytes that have been read so far."""
+    batch: list[Document] = []
+    size = reported = 0
+    for document in documents:
+        batch.append(document)
+        size += len(document.text)
+        if size >= UNIT_BYTES or len(batch) >= UNIT_DOCUMENTS:
+            yield preloaded_chunk(batch, position() - reported, layout)
+            batch = []
+            size = 0
+            reported = position()
+    if batch:
+        yield preloaded_chunk(batch, position() - reported, layout)

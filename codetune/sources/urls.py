@@ -1,0 +1,80 @@
+"""A file, folder or glob behind a URL: https://, s3://, hf:// or whatever else fsspec reaches."""
+
+import glob
+import posixpath
+import re
+from functools import partial
+from urllib.parse import unquote, urlsplit
+
+from codetune.errors import CodetuneError
+from codetune.network import explained, filesystem_of, is_web_url, redact_url
+from codetune.shards import manifest
+from codetune.sources import formats
+from codetune.sources.datafile import DataFile
+from codetune.sources.patterns import path_filter
+from codetune.sources.settings import SourceSettings
+from codetune.sources.splits import files_of_split, holds_records
+from codetune.sources.streams import version_of
+from codetune.sources.unit import Source
+
+_HUB_DATASET = "hf://datasets/"
+_HIDDEN = re.compile(r"(?:^|/)\.")
+
+
+def open_url(url: str, split: str, settings: SourceSettings) -> Source:
+    try:
+        files, commit = _list(url)
+    except CodetuneError:
+        raise
+    except Exception as error:  # Each client has errors of its own.
+        raise explained(redact_url(url), error) from error
+    wanted = path_filter(settings)
+    files = [f for f in files if holds_records(f.name) and wanted(f.name) and not _HIDDEN.search(f.name)]
+    if not files:
+        raise CodetuneError(
+            f"{redact_url(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
+        )
+    of_split = files_of_split(redact_url(url), files, split, settings.split)
+    files = [file.with_encoding(settings.encoding) for file in of_split or files]
+    description = manifest.SourceInfo.model_validate(
+        {
+            "name": redact_url(url),
+            "split": split,
+            "revision": commit or manifest.hash_lines(f"{file.name} {file.version}" for file in files),
+            "encodings": formats.encodings(files),
+        }
+    )
+    size = sum(file.size for file in files)
+    return Source(
+        description, size, partial(formats.chunks, files, settings), bool(of_split), formats.has_text(files)
+    )
+
+
+def _list(url: str) -> tuple[list[DataFile], str | None]:
+    """The files, and on the Hub the commit at which they are read."""
+    filesystem, path = filesystem_of(url)
+    filesystem.invalidate_cache()
+    if is_web_url(url):
+        info = filesystem.info(path)
+        name = unquote(posixpath.basename(urlsplit(url).path))
+        return [DataFile(url, name, info["size"] or 0, version=version_of(info))], None
+    commit = None
+    if url.startswith(_HUB_DATASET):
+        from huggingface_hub import HfApi
+
+        place = filesystem.resolve_path(path)
+        commit = HfApi().dataset_info(place.repo_id, revision=place.revision, expand=["sha"]).sha
+        path = f"datasets/{place.repo_id}@{commit}/{place.path_in_repo}"
+    found = filesystem.glob(path, detail=True) if glob.has_magic(path) else filesystem.find(path, detail=True)
+    infos = {name: info for name, info in sorted(found.items()) if info["type"] == "file"}
+    root = posixpath.commonpath([posixpath.dirname(name) for name in infos] or [""])
+    files = [
+        DataFile(
+            filesystem.unstrip_protocol(name),
+            posixpath.relpath(name, root or "."),
+            info["size"],
+            version=() if commit else version_of(info),
+        )
+        for name, info in infos.items()
+    ]
+    return files, commit
