@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from benchmarks import corpus
 from benchmarks.preprocessing import codetune
 from benchmarks.timing import OUT
-from codetune.preprocess.curation.secrets import redact
+from codetune.redaction import redact
 from codetune.sources.open import read_records
 from tests import tiny
 

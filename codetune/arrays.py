@@ -9,9 +9,15 @@ Array = NDArray[Any]
 
 
 def offsets(lengths: Array) -> Array:
-    """Offsets for `lengths`: 0, then each running total."""
+    """Return 0, and then each running total of `lengths`."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def joined(values: Array, starts: Array, lengths: Array) -> Array:
-    return np.concatenate([values[s : s + n] for s, n in zip(starts.tolist(), lengths.tolist(), strict=True)])
+    """Return the slices of `values` with these starts and lengths, end to end."""
+    return np.concatenate(
+        [
+            values[start : start + length]
+            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
+        ]
+    )

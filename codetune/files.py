@@ -51,7 +51,7 @@ def set_aside(path: Path) -> None:
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors writes for the owner alone. A new folder's mode shows the umask."""
+    """Give the weights the usual permissions, which the folder's mode shows. safetensors writes for the owner alone."""
     for path in folder.rglob("*.safetensors"):
         with suppress(OSError):  # Some file systems have no modes.
             path.chmod(folder.stat().st_mode & 0o666)
@@ -83,7 +83,7 @@ def ignore_in_git(folder: Path, our_names: re.Pattern[str]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file of settings; empty if there is none."""
+    """Return a file of settings, which is empty if there is none."""
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 

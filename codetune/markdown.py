@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 
 
 def code(value: object) -> str:
-    """`value` as a code span that no name or template can break out of, also in a table."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)).replace("|", "\\|")
+    """Return a value as a code span that no name or template can break out of, even in a table."""
+    text = "".join(
+        character if character.isprintable() else repr(character)[1:-1] for character in str(value)
+    ).replace("|", "\\|")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from time import sleep
 from typing import Any, TypeVar
 
+import tenacity
+
 from codetune.errors import CodetuneError
 
 log = logging.getLogger(__name__)
@@ -33,13 +35,13 @@ def is_web_url(name: str) -> bool:
 
 
 def redact_url(name: str) -> str:
-    """A URL without the parts that may hold a credential."""
+    """Return a URL without the parts that may hold a credential."""
     name = _CREDENTIAL.sub("", name) if is_url(name) else name
     return _AFTER_THE_PATH.sub("", name) if is_web_url(name) else name
 
 
 def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
-    """fsspec's file system for a URL, and the path in it."""
+    """Return fsspec's file system for a URL, and the path in it."""
     import fsspec
 
     if is_web_url(url):
@@ -64,10 +66,11 @@ def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
 
 
 def limit_hub_waits() -> None:
-    """Most calls of the Hub's client would wait for a silent server for ever."""
+    """Give the Hub's client a timeout, since most of its calls would wait for a silent server for ever."""
     from huggingface_hub import get_session
 
-    if _fill_in_timeouts not in (hooks := get_session().event_hooks["request"]):
+    hooks = get_session().event_hooks["request"]
+    if _fill_in_timeouts not in hooks:
         hooks.append(_fill_in_timeouts)
 
 
@@ -77,34 +80,48 @@ def _fill_in_timeouts(request: Any) -> None:
 
 
 def with_retries(call: Callable[[], T], only_if_limited: bool = False) -> T:
-    for pause in _PAUSES:
-        try:
-            return call()
-        except Exception as error:  # Each client has errors of its own.
-            if (
-                isinstance(error, CodetuneError)
-                or _is_lasting(error)
-                or (only_if_limited and _status(error) != 429)
-            ):
-                raise
-            sleep(_pause_asked_for(error) if _status(error) == 429 else pause)
-    return call()
+    """Repeat a call after errors that may pass, or with `only_if_limited` only where the server limits requests."""
+
+    def may_pass(error: BaseException) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, CodetuneError) or _is_lasting(error):
+            return False
+        return _status(error) == 429 or not only_if_limited
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
+        wait=_pause,
+        before_sleep=_announce_pause,
+        sleep=sleep,
+        reraise=True,
+    )
+    return retrying(call)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    if error and _status(error) == 429:
+        return _pause_asked_for(error)
+    return _PAUSES[min(state.attempt_number, len(_PAUSES)) - 1]
+
+
+def _announce_pause(state: tenacity.RetryCallState) -> None:
+    error = state.outcome and state.outcome.exception()
+    if error and _status(error) == 429:
+        log.info("The server limits requests. Waiting %d s.", state.upcoming_sleep)
 
 
 def _pause_asked_for(error: BaseException) -> int:
-    """By Retry-After, or by the Hub's RateLimit header, which gives the seconds to its next window as `t`."""
+    """Return the seconds in Retry-After, or in the Hub's RateLimit header, where `t` is the time to its next window."""
     holders = (holder for link in _causes(error) for holder in (getattr(link, "response", None), link))
     headers: Any = next(filter(None, (getattr(holder, "headers", None) for holder in holders)), {})
-    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", headers.get("RateLimit", "")
-    )
-    seconds = min(int(asked[1]) + 1, _LONGEST_PAUSE) if asked else _PAUSE_WHEN_LIMITED
-    log.info("The server limits requests. Waiting %d s.", seconds)
-    return seconds
+    retry_after = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = retry_after or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
+    return min(int(asked[1]) + 1, _LONGEST_PAUSE) if asked else _PAUSE_WHEN_LIMITED
 
 
 def explained(name: str, error: Exception) -> CodetuneError:
-    """Quotes no client, whose text may hold a token."""
+    """Return a client's error with its cure. The client's own text is not quoted, since it may hold a token."""
     *_, cause = _causes(error)
     status = _status(error)
     if any(type(link).__name__ == "GatedRepoError" for link in _causes(error)):
@@ -124,7 +141,10 @@ def explained(name: str, error: Exception) -> CodetuneError:
 
 
 def _is_lasting(error: BaseException) -> bool:
-    """fsspec calls any failure of a web server FileNotFoundError, so the cause decides."""
+    """Tell whether trying again is useless.
+
+    fsspec calls any failure of a web server a missing file, so causes decide.
+    """
     if _lacks_credentials(error):
         return True
     if status := _status(error):
@@ -140,7 +160,7 @@ def _lacks_credentials(error: BaseException) -> bool:
 def _status(error: BaseException) -> int | None:
     for link in _causes(error):
         response = getattr(link, "response", None)
-        if isinstance(response, dict):  # botocore's.
+        if isinstance(response, dict):  # As botocore gives it.
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
             status = getattr(response, "status_code", getattr(link, "status", None))

@@ -20,11 +20,13 @@ def parse_count(text: str) -> int:
 
 def parse_size(text: str) -> int:
     """Read 24GB, 24 GiB, 16000MB or 24, which counts as GB."""
-    if not (
-        found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([MGT])(I?)B?)?", text.strip().upper())
-    ) or not float(found[1]):
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([MGT])(I?)B?)?", text.strip().upper())
+    if not found or not float(found[1]):
         raise ValueError(f"{text!r} is not a size such as 24GB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** (" KMGT".index(found[2] or "G")))
+    number, prefix, is_binary = found.groups()
+    base = 1024 if is_binary else 1000
+    power = {"M": 2, "G": 3, "T": 4}[prefix or "G"]
+    return int(float(number) * base**power)
 
 
 def count_text(count: float) -> str:
@@ -45,7 +47,7 @@ def size_text(size: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def duration_text(seconds: float) -> str:

@@ -11,9 +11,9 @@ import pytest
 
 from codetune import spy
 from codetune.network import redact_url
-from codetune.preprocess.curation.secrets import redact
 from codetune.preprocess.execution import scheduling
 from codetune.preprocess.phases import ledger
+from codetune.redaction import redact
 from tests import tiny
 from tests.conftest import run_process
 

@@ -83,6 +83,7 @@ def main() -> None:
 
 
 def _explain(error: Exception) -> str:
+    """Return the line that a user sees for an error, with a cure where one is known."""
     if isinstance(error, CodetuneError):
         return str(error)
     if isinstance(error, ConnectionError):
@@ -91,6 +92,7 @@ def _explain(error: Exception) -> str:
         place = f" at {re.sub(_TEMPORARY, '', str(error.filename))}" if error.filename else ""
         return f"{os.strerror(error.errno)}{place}. Mend that, then run the same command again."
     for path in [*sys.argv[1:], str(Path.cwd())]:
-        if (shown := os.fsencode(path).decode(errors="backslashreplace")) != path:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        if shown != path:
             return f"{shown} is not UTF-8, which the libraries that read and write it need. Rename it."
     return f"{type(error).__name__}: {first_line(error)}. Run again with --debug to see where it arose."

@@ -17,13 +17,17 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
     if json:
         print(dumps(list(map(dataclasses.asdict, scores)), indent=2, default=str))
         return
-    rows = [row for own in scores for row in (_completion_rows(own) if own.gaps else [_cells(own)])]
+    rows = []
+    for of_model in scores:
+        rows += _completion_rows(of_model) if of_model.gaps else [_cells(of_model)]
     print_table(list(rows[0]), [list(row.values()) for row in rows])
     if scores[0].samples:
         say(f"The answers are in {settings.out}.")
 
 
 def _completion_rows(scores: Scores) -> list[dict[str, str]]:
+    """Return a model's two rows of the table: with the other files as context, and without."""
+
     def cell(name: str) -> str:
         gain = (scores.differences or {}).get(name)
         change = " {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in gain)) if gain else ""

@@ -56,24 +56,27 @@ class GroupedCommand(TyperCommand):
 
 
 def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turn `run(settings, **own_flags)`, or `run(**own_flags)`, into a typer command."""
+    """Turn `run(settings, **other_flags)`, or `run(**other_flags)`, into a typer command."""
     fields = list(dataclasses.fields(settings_type) if settings_type else ())
     # A command's inherited options come first in its class, but not in the order in which one reads them.
-    fields.sort(
-        key=lambda field: _GROUPS.index(group if (group := field.metadata["group"]) in _GROUPS else "others")
-    )
+    fields.sort(key=_position_in_help)
 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
-        own = list(inspect.signature(run).parameters.values())[bool(settings_type) :]
+        other_flags = list(inspect.signature(run).parameters.values())
+        if settings_type:
+            del other_flags[0]
 
         def command(context: typer.Context, config: Path | None, debug: bool, **values: Any) -> None:
             from codetune.cli.terminal import show_log
 
             show_log()
-            own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
+            other_values = {parameter.name: values.pop(parameter.name) for parameter in other_flags}
             sources: Any = {name: context.get_parameter_source(name) for name in values}
             given = {name: value for name, value in values.items() if sources[name].name != "DEFAULT"}
-            run(*([_settings(settings_type, given, context)] if settings_type else []), **own_values)
+            if settings_type:
+                run(_settings(settings_type, given, context), **other_values)
+            else:
+                run(**other_values)
 
         config = typer.Option(
             help="A TOML file with any of these options. Flags win.",
@@ -85,7 +88,7 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
         parameters = [
             _keyword("context", typer.Context, inspect.Parameter.empty),
             *map(_parameter, fields),
-            *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
+            *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in other_flags),
             _keyword("config", Annotated[Path | None, config], None),
             _keyword("debug", Debug, False),
         ]
@@ -97,8 +100,13 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
     return decorate
 
 
+def _position_in_help(field: dataclasses.Field[Any]) -> int:
+    group = field.metadata["group"]
+    return _GROUPS.index(group if group in _GROUPS else "others")
+
+
 def _settings(settings_type: Any, given: dict[str, Any], context: Any) -> Any:
-    """A flag also wins over a value in the file that excludes it, as --max-steps does `epochs`."""
+    """Build the settings. A flag also wins over a value in the file that excludes it, as --max-steps does `epochs`."""
     try:
         return settings_type(**given)
     except ConflictError as conflict:
@@ -114,6 +122,7 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """Return the parameter from which typer makes a field's flag."""
     kind: Any = value_type(field)
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     name = flag(field.name)
@@ -125,7 +134,8 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         kind = list[typing.get_args(kind)[0]] | None  # type: ignore[misc]
         default = default or None
         details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"
-    elif typing.get_origin(kind) is Literal and len(choices := typing.get_args(kind)) > 4:
+    elif typing.get_origin(kind) is Literal and len(typing.get_args(kind)) > 4:
+        choices = typing.get_args(kind)
         details |= {"metavar": "<name>", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif kind is Count:
         kind = int | None
@@ -146,7 +156,7 @@ def _count(text: str) -> int:
 
 
 def _read_config(context: typer.Context, path: Path | None) -> None:
-    """The file's values become the defaults. It may hold a table for each command, or one command's keys."""
+    """Make a file's values the defaults. It may hold a table for each command, or one command's keys."""
     if path is None:
         return
     try:
@@ -158,9 +168,9 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
     commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
     tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}
     known = {
-        p.opts[0].removeprefix("--").lower(): p
-        for p in context.command.params
-        if p.name not in ("config", "debug")
+        parameter.opts[0].removeprefix("--").lower(): parameter
+        for parameter in context.command.params
+        if parameter.name not in ("config", "debug")
     }
     defaults = {}
     for key, value in (file | tables.get(context.info_name or "", {})).items():

@@ -77,7 +77,8 @@ def remove_command(settings: RemoveSettings, folder: Folder, json: Json = False)
     with progress_bar() as show:
         removal = remove(folder, settings, show)
     copies = ", ".join(f"{count:,} in {repo}" for repo, count in list(removal.copies.items())[:10])
-    copies += ", and more" * (len(removal.copies) > 10)
+    if len(removal.copies) > 10:
+        copies += ", and more"
     if removal.unmatched:
         log.warning(
             f"No document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}."

@@ -58,13 +58,14 @@ def command(
         say(f"Wrote {html}.")
     if is_run(folder):
         run = read_run(folder)
-        print(dumps(vars(run), indent=2)) if json else print_facts(run.facts())
+        if json:
+            print(dumps(vars(run), indent=2))
+        else:
+            print_facts(run.facts())
     elif files:
         _print_files(folder, json)
     elif show and json:
-        examples = read_examples(folder, show)
-        spans = [[{"text": text, "trained": is_trained} for text, is_trained in e.spans()] for e in examples]
-        print(dumps([{"row": e.row, "spans": own} for e, own in zip(examples, spans, strict=True)], indent=2))
+        print(dumps([_as_json(example) for example in read_examples(folder, show)], indent=2))
     elif show:
         _print_examples(
             read_examples(folder, show),
@@ -81,6 +82,11 @@ def command(
         if manifest.choices:
             print("", *map(harmless, manifest.choices.values()), sep="\n")
         _print_first_files(folder, manifest)
+
+
+def _as_json(example: "Example") -> dict[str, object]:
+    spans = [{"text": text, "trained": is_trained} for text, is_trained in example.spans()]
+    return {"row": example.row, "spans": spans}
 
 
 def _print_files(folder: str, as_json: bool) -> None:
@@ -136,9 +142,10 @@ def _print_examples(examples: "list[Example]", color: bool) -> None:
         print("A control token that is stored as plain text is shown in its parts, with · between them.")
     for number, example in enumerate(examples, 1):
         spelled = set(example.spelled)
-        example = replace(
-            example, tokens=["·" * (n in spelled) + text for n, text in enumerate(example.tokens)]
-        )
+        tokens = [f"·{text}" if index in spelled else text for index, text in enumerate(example.tokens)]
+        example = replace(example, tokens=tokens)
         counts = f"{len(example.tokens):,} tokens, {sum(example.trained):,} trained"
         print(f"\n--- Example {number}, in row {example.row}: {counts} ---")
-        print("".join(start * trained + harmless(text) + end * trained for text, trained in example.spans()))
+        for text, is_trained in example.spans():
+            print(start + harmless(text) + end if is_trained else harmless(text), end="")
+        print()

@@ -75,8 +75,14 @@ def stats(
     print_table(
         ["Tokenizer", "Documents", "Python tokens", "SPy tokens", "Saved"],
         [
-            [s.tokenizer, f"{s.documents:,}", f"{s.python_tokens:,}", f"{s.spy_tokens:,}", f"{s.saved:.1%}"]
-            for s in savings
+            [
+                result.tokenizer,
+                f"{result.documents:,}",
+                f"{result.python_tokens:,}",
+                f"{result.spy_tokens:,}",
+                f"{result.saved:.1%}",
+            ]
+            for result in savings
         ],
     )
 

@@ -37,9 +37,9 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
 def by_language(tokens: dict[str, int]) -> list[tuple[str, object]]:
     total = max(sum(tokens.values()), 1)
     counts = list(tokens.items())
-    shown = counts[:_LANGUAGES] + [("others", sum(n for _, n in counts[_LANGUAGES:]))] * (
-        len(counts) > _LANGUAGES
-    )
+    shown = counts[:_LANGUAGES]
+    if len(counts) > _LANGUAGES:
+        shown.append(("others", sum(count for _, count in counts[_LANGUAGES:])))
     shares = ", ".join(f"{name} {count / total:.1%}" for name, count in shown)
     return [("Tokens by language", shares)] if tokens.keys() - {UNKNOWN_LANGUAGE} else []
 
@@ -73,7 +73,7 @@ def _source(source: SourceInfo) -> str:
 
 
 def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
-    """What codetune chose by itself, and the user may want to overrule."""
+    """Yield the template and the encodings that were used, which the user may want to overrule."""
     if template := manifest.settings.get("template"):
         name = str(template).rpartition(" (")[0]
         yield "Template", {"chatml": "ChatML", "tokenizer": "the tokenizer's own"}.get(name, name)
@@ -86,12 +86,15 @@ def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
 
 
 def rewriting_note(manifest: Manifest) -> str | None:
-    """What SPy and idioms saved, and what they cost."""
+    """Return a note on what SPy and idioms saved, and what they cost."""
     is_spy = manifest.holds_spy
     idioms = manifest.settings.get("idioms")
     if not manifest.savings or not (is_spy or idioms):
         return None
-    means = "SPy with idioms" if is_spy and idioms else "SPy" if is_spy else "Idioms"
+    if is_spy:
+        means = "SPy with idioms" if idioms else "SPy"
+    else:
+        means = "Idioms"
     notes = [f"{means} saved {manifest.savings.share:.1%} of the tokens in a sample."]
     if is_spy:
         notes.append(

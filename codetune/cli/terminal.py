@@ -23,6 +23,7 @@ _stderr = rich.console.Console(stderr=True, highlight=False, markup=False, emoji
 
 
 def harmless(text: str) -> str:
+    """Escape the characters that would act on a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -38,7 +39,7 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
-    """The first column is set to the left, and the figures to the right."""
+    """Print a table with its first column set to the left, and its figures to the right."""
     lines = [[harmless(cell).replace("\n", "\\n") for cell in line] for line in (header, *rows)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     for name, *figures in lines:
@@ -46,7 +47,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def print_piece(text: str) -> None:
-    """Exactly as it is for a pipe or a file; for a terminal, without characters that would act on it."""
+    """Print text exactly as it is into a pipe or a file, and harmlessly to a terminal."""
     print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 

@@ -1,1 +1,1 @@
-"""From a document or a prompt to token ids, the same way for training and for inference."""
+"""Turns a document or a prompt into token ids, the same way for training and for inference."""

@@ -1,4 +1,4 @@
-"""The documents of a shard folder, read back from their tokens."""
+"""Reads the documents of a shard folder back from their tokens."""
 
 import functools
 from collections.abc import Iterator
@@ -34,11 +34,12 @@ class StoredDocuments:
     ) -> None:
         """`held_out_for` is the flag that named the folder for its validation split, which it must then have."""
         self.place = ShardFolder(name)
-        self.manifest = manifest = self.place.manifest()
+        manifest = self.place.manifest()
+        self.manifest = manifest
         if held_out_for and not manifest.splits["validation"].shards:
             raise CodetuneError(
-                f"{self.place} has no validation split. Make it again with `codetune preprocess --validation-size 1 "
-                f"--overwrite` and train on that, or pass another {held_out_for}."
+                f"{self.place} has no validation split. Make it again with `codetune preprocess "
+                f"--validation-size 1 --overwrite` and train on that, or pass another {held_out_for}."
             )
         self._ledger_files = ledger_files or manifest.ledger_files
         self._folder = local_files(self.place, manifest, [*manifest.tokenizer_files, *self._ledger_files])
@@ -48,7 +49,7 @@ class StoredDocuments:
         self._checked: set[str] = set()
 
     def records(self, wanted: Any) -> Iterator[Record]:
-        """`wanted` is an Arrow expression."""
+        """Yield the ledger's rows that match an Arrow expression."""
         for path in self._ledger_files:
             check_file(self._folder, path, self.manifest.files[path])
             yield from read_ledger(self._folder, path).filter(wanted).to_pylist()
@@ -76,12 +77,12 @@ class StoredDocuments:
         return pieces
 
     def text(self, record: Record) -> str:
-        """As it was tokenized, so perhaps SPy."""
+        """Return a document's text as it was tokenized, which may be SPy."""
         parts = [ids for ids, _ in self.pieces(record)]
         return self._text(parts, "fim" in record["changes"], bool(record["path"]))
 
     def words(self, record: Record) -> str:
-        """A text with the words of the document as it was curated: without SPy, a template or a system prompt."""
+        """Return a text with the document's words as it was curated: without SPy, a template or a system prompt."""
         if self.manifest.kind == "conversations":
             return self._conversation([ids for ids, _ in self.pieces(record)])
         text = self.text(record)

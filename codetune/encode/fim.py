@@ -40,14 +40,14 @@ class Infiller:
     def examples(
         self, text: str, tokens: int, key: int, options: FimOptions, lead: str = ""
     ) -> list[Array] | None:
-        """A long document becomes several, so that each lies whole in a row. None if it stays as it is.
+        """Return a document's examples with gaps, or None if it is not chosen and stays as it is.
 
-        `lead` opens each prefix.
+        A long document becomes several, so that each lies whole in a row. `lead` opens each prefix.
         """
         room = max(options.seq_length - len(self._bos) - 4, 1)
         if draw(options.seed, "fim", key.to_bytes(8)) >= options.rate:
             return None
-        examples = list[Array]()
+        examples: list[Array] = []
         waiting = _divided(text, tokens / room)[::-1]
         while waiting:
             text = waiting.pop()
@@ -63,34 +63,37 @@ class Infiller:
     def _example(self, text: str, key: bytes, options: FimOptions, lead: str) -> Array:
         start, end = sorted(int(draw(options.seed, f"cut {n}", key) * (len(text) + 1)) for n in (1, 2))
         if options.as_editors:
-            start, end = editors_gap(text, *(draw(options.seed, f"gap {n}", key) for n in range(3))) or (
-                start,
-                end,
-            )
+            draws = [draw(options.seed, f"gap {n}", key) for n in range(3)]
+            start, end = editors_gap(text, *draws) or (start, end)
         spm = draw(options.seed, "order", key) < options.spm_rate
         return self._laid_out(lead + text[:start], text[start:end], text[end:], spm)
 
     def _laid_out(self, prefix: str, middle: str, suffix: str, spm: bool) -> Array:
+        """Return an example's ids in the model's own order. `spm` asks for the suffix before the prefix."""
         form = self._format
-        pre, suf, mid = (
+        prefix_mark, suffix_mark, middle_mark = (
             [self._ids[token]] if token else [] for token in (form.prefix, form.suffix, form.middle)
         )
-        if not mid or (spm and not form.suffix_first):  # No token parts these two, so they are one text.
+        if not middle_mark or (
+            spm and not form.suffix_first
+        ):  # No token parts these two, so they are one text.
             prefix = prefix + middle
             middle = ""
-        before = self._prefix_encoder.encode([prefix], sampled=False)[0]
-        after, between = self._encoder.encode([suffix, middle], sampled=False)
+        prefix_ids = self._prefix_encoder.encode([prefix], sampled=False)[0]
+        suffix_ids, middle_ids = self._encoder.encode([suffix, middle], sampled=False)
         if form.suffix_first:
-            parts = [suf, after, pre, before, mid, between]
+            parts = [suffix_mark, suffix_ids, prefix_mark, prefix_ids, middle_mark, middle_ids]
+        elif spm:
+            parts = [prefix_mark, suffix_mark, suffix_ids, middle_mark, prefix_ids]
         else:
-            parts = [pre, suf, after, mid, before] if spm else [pre, before, suf, after, mid, between]
+            parts = [prefix_mark, prefix_ids, suffix_mark, suffix_ids, middle_mark, middle_ids]
         return np.concatenate(
             [np.asarray(part, self._encoder.dtype) for part in (self._bos, *parts, [self._end])]
         )
 
 
 def _divided(text: str, rows: float) -> list[str]:
-    """Parts of about a row each, which end with a line where one ends nearby."""
+    """Cut a text that would fill `rows` rows into parts of about a row, each ending with a line if one ends nearby."""
     if rows <= 1:
         return [text]
     step = max(int(len(text) / (int(rows * 1.1) + 1)), 1)

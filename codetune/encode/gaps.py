@@ -11,23 +11,24 @@ _MOST_LINES = 4
 
 
 def lines_of(text: str) -> list[re.Match[str]]:
-    """Those that are not blank. The group is the indentation."""
+    """Return the lines that are not blank, each with its indentation as the first group."""
     return list(_LINE.finditer(text))
 
 
 def rest_of_line(lines: list[re.Match[str]], index: int, share: float) -> Span | None:
+    """Return the span from one of a line's later words to its end. `share` picks the word."""
     line = lines[index]
     starts = [found.start() for found in _WORD_START.finditer(line.string, line.end(1) + 1, line.end())]
     return (starts[int(share * len(starts))], line.end()) if starts else None
 
 
 def some_lines(lines: list[re.Match[str]], index: int, share: float) -> Span | None:
-    """From the cursor's place, after the indentation. With a share of 0, one line."""
+    """Return the span of one to four lines, without the first indentation. A `share` of 0 gives one line."""
     return lines[index].end(1), lines[min(index + int(share * _MOST_LINES), len(lines) - 1)].end()
 
 
 def block(lines: list[re.Match[str]], index: int, share: float) -> Span | None:
-    """The first that opens at `index` or after it."""
+    """Return the span of the first indented block that opens at `index` or after it."""
     first = next(
         (n for n in range(max(index, 1), len(lines)) if len(lines[n][1]) > len(lines[n - 1][1])), None
     )
@@ -45,7 +46,7 @@ KINDS: dict[str, Callable[[list[re.Match[str]], int, float], Span | None]] = {
 
 
 def editors_gap(text: str, kind: float, place: float, share: float) -> Span | None:
-    """The three are draws. None, a quarter of the time, leaves the gap to be cut at random."""
+    """Return a gap that three draws between 0 and 1 choose. A quarter of the time it is None, to be cut at random."""
     cutters = [*KINDS.values(), None]
     cutter = cutters[int(kind * len(cutters))]
     lines = lines_of(text) if cutter else []

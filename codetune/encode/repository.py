@@ -12,7 +12,7 @@ from codetune.models.tokenizer import Tokenizer
 class RepoFormat(NamedTuple):
     repo: str | None  # None where the repository is not named.
     file: str
-    after_name: str  # Of the repository.
+    after_name: str  # What follows the repository's name.
     path_in_prefix: bool  # With a gap, the path follows the prefix's sentinel.
 
 
@@ -40,22 +40,22 @@ class Headers:
         self.separator = tokenizer.ids[self.format.file]
 
     def opening(self, repo: str | None) -> Array:
+        """Return the ids that open a piece: the BOS and the repository's name."""
         name = []
         if repo and self._repo is not None:
             name = [self._repo, *self._ids(_one_line(repo) + self.format.after_name)]
         return np.array([*self.encoder.bos, *name], self.encoder.dtype)
 
     def of_file(self, path: str | None, has_gap: bool = False) -> tuple[Array, str]:
-        """The ids before a file's own, and the text that opens the prefix of its gap."""
+        """Return the ids that come before a file's text, and the text that opens the prefix of its gap."""
         ids = self._ids(f"{_one_line(path)}\n") if path else []
         if has_gap and self.format.path_in_prefix:
-            return np.array([self.separator], self.encoder.dtype), f"{_one_line(path)}\n"[
-                -self._most * 2 :
-            ] if path else ""
+            lead = f"{_one_line(path)}\n"[-self._most * 2 :] if path else ""
+            return np.array([self.separator], self.encoder.dtype), lead
         return np.array([self.separator, *ids], self.encoder.dtype), ""
 
     def _ids(self, name: str) -> list[int]:
-        """A long name keeps its end."""
+        """Return a name's ids. A long name keeps its end."""
         ids = self.encoder.reference.encode(name, add_special_tokens=False).ids[-self._most :]
         return [number for number in ids if number not in (self._repo, self.separator, self.encoder.eos)]
 

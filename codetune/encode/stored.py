@@ -1,4 +1,4 @@
-"""From a document's stored tokens back to its text, without headers and with its gaps filled."""
+"""Turns a document's stored tokens back into its text, without headers and with its gaps filled."""
 
 from contextlib import suppress
 
@@ -23,46 +23,45 @@ class StoredText:
         if not (has_gaps or self._layout):
             return str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=True))
         texts = []
-        waiting = list[int]()
-        for ids in (part.tolist() for part in parts):
+        plain_ids: list[int] = []  # A cut may fall inside a character, so these are decoded together.
+        for part in parts:
+            ids = part.tolist()
             if self._layout:
-                ids = ids[_place(ids, self._ids[self._layout.file]) + 1 :]
-            is_named = has_path and self._layout is not None
+                ids = _after_first(self._ids[self._layout.file], ids)
             if has_gaps:
                 text = self._filled(ids)
-                texts.append(
-                    text.partition("\n")[2]
-                    if is_named and self._layout and self._layout.path_in_prefix
-                    else text
-                )
-            else:  # A cut may fall inside a character, so these are decoded together.
-                waiting += ids[
-                    is_named
-                    and next((n for n in range(len(ids)) if "\n" in self._text(ids[: n + 1])), -1) + 1 :
-                ]
-        return "".join(texts) + self._text(waiting)
+                if has_path and self._layout and self._layout.path_in_prefix:
+                    text = text.partition("\n")[2]
+                texts.append(text)
+            else:
+                plain_ids += self._without_path_line(ids) if has_path else ids
+        return "".join(texts) + self._text(plain_ids)
+
+    def _without_path_line(self, ids: list[int]) -> list[int]:
+        for length in range(1, len(ids) + 1):
+            if "\n" in self._text(ids[:length]):
+                return ids[length:]
+        return ids
 
     def _filled(self, ids: list[int]) -> str:
+        """Return the text of an example with a gap, with its middle back in place."""
         assert self._fim
-        names = {
-            self._ids[token]: name
-            for name, token in zip("psm", self._fim[:3], strict=True)
-            if isinstance(token, str)
-        }
-        runs: dict[str, list[int]] = {name: [] for name in " psm"}
-        name = " "
+        marks = {"prefix": self._fim.prefix, "suffix": self._fim.suffix, "middle": self._fim.middle}
+        part_after = {self._ids[mark]: name for name, mark in marks.items() if mark}
+        parts: dict[str, list[int]] = {name: [] for name in ("header", *marks)}
+        current = "header"
         for token in ids:
-            if token in names:
-                name = names[token]
+            if token in part_after:
+                current = part_after[token]
             else:
-                runs[name].append(token)
-        prefix = self._text(runs["p"])
-        return (
-            prefix.removeprefix(" " * self._fim.opens_prefix) + self._text(runs["m"]) + self._text(runs["s"])
-        )
+                parts[current].append(token)
+        prefix = self._text(parts["prefix"])
+        if self._fim.opens_prefix:
+            prefix = prefix.removeprefix(" ")
+        return prefix + self._text(parts["middle"]) + self._text(parts["suffix"])
 
     def _text(self, ids: list[int]) -> str:
-        """After other text, because SentencePiece drops the space that opens one."""
+        """Decode ids after a letter, because SentencePiece drops the space that opens a text."""
         return str(self._built.decode(self._letter + ids, skip_special_tokens=True))[1:]
 
 
@@ -91,6 +90,7 @@ class StoredConversation:
         return f"{text} assistant"
 
     def _around(self, *roles: str) -> list[str]:
+        """Return the template's own text before, between and after messages of these roles."""
         messages = [{"role": role, "content": "\uf8f0"} for role in roles]
         with suppress(RejectedError):
             texts = render(self._tokenizer, messages).split("\uf8f0")
@@ -99,5 +99,5 @@ class StoredConversation:
         return [""] * (len(roles) + 1)
 
 
-def _place(ids: list[int], token: int) -> int:
-    return ids.index(token) if token in ids else -1
+def _after_first(token: int, ids: list[int]) -> list[int]:
+    return ids[ids.index(token) + 1 :] if token in ids else ids

@@ -1,4 +1,4 @@
-"""Texts to flat token ids.
+"""Turns texts into token ids.
 
 `tokenizers` defines the ids, and `fastokens` computes them many times faster. The fast one is trusted only as
 far as it is checked: on a probe, on each unusual character that turns up, and on a sample of every batch.
@@ -55,7 +55,7 @@ class TextEncoder:
         return self._fast is not None
 
     def encode(self, texts: list[str], *, sampled: bool = True) -> list[Array]:
-        """Each text's ids, with no BOS or EOS. Without `sampled`, they are parts of a batch that was checked."""
+        """Return each text's ids, with no BOS or EOS. Pass `sampled=False` for parts of a batch that was checked."""
         if self._fast is None or not texts:
             return self._by_reference(texts)
         try:
@@ -80,6 +80,7 @@ class TextEncoder:
         return self._is_control is not None and bool(self._is_control[ids].any())
 
     def _reachable_control(self, size: int) -> Array | None:
+        """Return a mask of the control tokens that plain text can turn into, or None if there are none."""
         reachable = [n for text, n in self.control.items() if n in self._by_reference([f"a{text} {text}"])[0]]
         return np.isin(np.arange(size), reachable) if reachable else None
 
@@ -107,6 +108,7 @@ class TextEncoder:
         return bool(self.reference.decode(self._by_reference([text])[0].tolist(), False) == text)
 
     def _checked_fast(self, definition: Json) -> Any:
+        """Return the fast tokenizer if it agrees with the reference on a probe, and else None."""
         probes = [_PROBE, "x".join(token["content"] for token in definition["added_tokens"][-500:])]
         try:
             import fastokens
@@ -118,13 +120,14 @@ class TextEncoder:
 
 
 def inner_encoder(tokenizer: Tokenizer, encoder: TextEncoder) -> TextEncoder:
-    """For text after a control token, which must not get the space with which SentencePiece opens a text."""
+    """Return an encoder for text after a control token, without the space with which SentencePiece opens a text."""
     inner = tokenizer.without_stray_spaces(opening="never")
     is_same = inner.definition["pre_tokenizer"] == tokenizer.definition.get("pre_tokenizer")
     return encoder if is_same else TextEncoder(inner, fast=encoder.is_fast)
 
 
 def _unusual_characters(text: str) -> set[str]:
+    """Return the characters of a text that are neither printable ASCII nor a newline."""
     data = text.encode()
     values = np.frombuffer(data, np.uint8)
     if np.count_nonzero(values - 32 >= 95) == np.count_nonzero(values == 10):  # Most texts, told quickly.
@@ -133,6 +136,7 @@ def _unusual_characters(text: str) -> set[str]:
 
 
 def _with_one_split(definition: Json) -> Json:
+    """Replace SmolLM2's and StarCoder's two pre-tokenizers with one equal pattern, which is faster."""
     match (definition.get("pre_tokenizer") or {}).get("pretokenizers"):
         case [
             {"type": "Digits", "individual_digits": True},

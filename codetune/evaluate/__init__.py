@@ -10,14 +10,14 @@ __all__ = ["EvaluateSettings", "GenerateSettings", "Generation", "Scores", "eval
 
 
 def generate(settings: GenerateSettings, on_text: Callable[[str], object] = lambda text: None) -> Generation:
-    """Continues or answers the prompt, in Python whatever the model writes. `on_text` gets the text as it comes."""
+    """Continue or answer the prompt, in Python whatever the model writes. `on_text` gets the text as it comes."""
     from codetune.evaluate.generation import run
 
     return run(settings, on_text)
 
 
 def evaluate(settings: EvaluateSettings, on_progress: OnProgress = ignore_progress) -> list[Scores]:
-    """The scores of each model, in order."""
+    """Return the scores of each model, in order."""
     from codetune.evaluate.pipeline import run
 
     return run(settings, on_progress)

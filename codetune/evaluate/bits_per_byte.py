@@ -46,7 +46,7 @@ def read_eval_data(name: str, limit: int | None, on_progress: OnProgress) -> Eva
 
 
 def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tuple[float, float]:
-    """Bits per source byte, and tokens per source byte. As in training, a piece's first token is not predicted."""
+    """Return the bits and the tokens per source byte. As in training, a piece's first token is not predicted."""
     pieces = _pieces_for(generator, data)
     nats = 0.0
     for done, (ids, mask) in enumerate(pieces):
@@ -61,8 +61,8 @@ def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tu
 
 
 def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
-    """Texts are cut to the shortest context, so that all models see as much."""
-    if data.texts and data.tokenizer and not all(_cuts_alike(one, data.tokenizer) for one in generators):
+    """Return the data in a form that every model can read, cut to the shortest context so that all see as much."""
+    if data.texts and data.tokenizer and not all(_cuts_alike(model, data.tokenizer) for model in generators):
         data = replace(data, tokenizer=None)  # Then all models get the files whole, without their gaps.
     if not data.tokenizer:
         shortest = min(generator.files.context or data.seq_length for generator in generators)
@@ -91,6 +91,7 @@ def _check_fit(generator: Generator, data: EvalData) -> None:
 
 
 def _cuts_alike(generator: Generator, stored: Tokenizer) -> bool:
+    """Tell whether a model would cut a text into the same tokens as the stored tokenizer did."""
     return generator.tokenizer.extends(stored) and max(generator.idioms.values(), default=0) < stored.size
 
 
@@ -108,7 +109,7 @@ def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
 
 
 def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> list[Document]:
-    """The documents that `preprocess` would keep, so that every model is judged on the same."""
+    """Return the documents that `preprocess` would keep, so that every model is judged on the same."""
     settings = SourceSettings(dataset=(name,))
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
     if sources[0].kind != "code":
@@ -132,8 +133,10 @@ def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> l
 def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
     documents = source_documents(name, limit, on_progress)
     texts = [(document.plain_text, document.language == PYTHON) for document in documents]
-    names = [names_of(one.content_hash, one.repo, one.path) for one in documents]
-    return EvalData(name, sum(one.source_bytes for one in documents), Packing.seq_length, texts, [], names)
+    names = [names_of(document.content_hash, document.repo, document.path) for document in documents]
+    return EvalData(
+        name, sum(document.source_bytes for document in documents), Packing.seq_length, texts, [], names
+    )
 
 
 def _of_folder(name: str, limit: int | None) -> EvalData:
@@ -146,13 +149,11 @@ def _of_folder(name: str, limit: int | None) -> EvalData:
     data = EvalData(str(stored.place), size, manifest.seq_length, [], pieces, names)
     if manifest.kind != "code":
         return replace(data, tokenizer=stored.tokenizer)
-    texts = [
-        (
-            text := stored.text(record),
-            not manifest.holds_spy and record["language"] == PYTHON and is_python(text),
-        )
-        for record in records
-    ]
+    texts = []
+    for record in records:
+        text = stored.text(record)
+        is_plain_python = not manifest.holds_spy and record["language"] == PYTHON and is_python(text)
+        texts.append((text, is_plain_python))
     keeps_gaps = manifest.settings.get("fim_rate") and not manifest.shares_pieces
     return replace(
         data, texts=texts, is_spy=manifest.holds_spy, tokenizer=stored.tokenizer if keeps_gaps else None

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
+from rapidfuzz.distance import Levenshtein
 from transformers import set_seed
 
 from codetune.encode.documents import StoredDocuments, is_folder
@@ -37,7 +38,7 @@ from codetune.spy.literals import lift
 
 GAPS = 300
 
-_LONGEST = 160
+_LONGEST = 160  # The characters of a gap.
 _SHORTEST = 4
 _TRIES = 50
 _NEIGHBOURS = 3
@@ -74,29 +75,41 @@ def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) 
         if records and "groundtruth" in records[0]:
             return [_of_record(record, name) for record in records[:count]]
     files = _of_folder(name) if is_stored else _of_source(name, on_progress)
-    if not (gaps := list(itertools.islice(_cut(files, count or GAPS, random.Random(seed)), count or GAPS))):
+    count = count or GAPS
+    gaps = list(itertools.islice(_cut(files, count, random.Random(seed)), count))
+    if not gaps:
         raise CodetuneError(f"{name} has no line of code to leave out. Pass another --dataset.")
     return gaps
 
 
 def bracket_depth(text: str, is_python: bool) -> int:
-    """In other languages, braces are blocks."""
+    """Return how many brackets a text leaves open.
+
+    In other languages than Python, braces are blocks and do not count.
+    """
     if is_python:
         lifted = lift(text)
-        return depth_change(lifted.skeleton) + bool(lifted.unclosed)
+        depth = depth_change(lifted.skeleton)
+        return depth + 1 if lifted.unclosed else depth
     bare = re.sub(r"""(["'])(?:\\.|[^\\\n])*?\1""", "", text)
     return sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
 
 
 def _of_source(name: str, on_progress: OnProgress) -> list[_File]:
     return [
-        _File(one.repo, one.path, one.language, one.content_hash, functools.partial(str, one.plain_text))
-        for one in source_documents(name, None, on_progress)
+        _File(
+            document.repo,
+            document.path,
+            document.language,
+            document.content_hash,
+            functools.partial(str, document.plain_text),
+        )
+        for document in source_documents(name, None, on_progress)
     ]
 
 
 def _of_folder(name: str) -> list[_File]:
-    """Its held-out files, and as their context the other files of their repositories."""
+    """Return a folder's held-out files, and as their context the other files of their repositories."""
     stored = StoredDocuments(name)
     if stored.manifest.kind != "code":
         raise CodetuneError(
@@ -115,19 +128,19 @@ def _of_folder(name: str) -> list[_File]:
         records += stored.records((pc.field("split") == "train") & pc.field("repo").isin(repos))
     return [
         _File(
-            r["repo"],
-            r["path"],
-            r["language"],
-            r["content_hash"],
-            functools.cache(functools.partial(text, r)),
-            r["split"] != "train",
+            row["repo"],
+            row["path"],
+            row["language"],
+            row["content_hash"],
+            functools.cache(functools.partial(text, row)),
+            row["split"] != "train",
         )
-        for r in records
+        for row in records
     ]
 
 
 def _cut(files: list[_File], count: int, chance: random.Random) -> Iterator[Gap]:
-    """The kinds take turns. No two gaps end at one place, since their answers would go together."""
+    """Yield gaps of each kind in turn. No two end at one place, since their answers would go together."""
     targets = [file for file in files if file.is_target]
     repos = defaultdict(list)
     seen = set()
@@ -136,13 +149,16 @@ def _cut(files: list[_File], count: int, chance: random.Random) -> Iterator[Gap]
     kinds = itertools.cycle(KINDS)
     for kind in itertools.islice(kinds, 3 * count):
         for _ in range(_TRIES):
-            file = targets[number := chance.randrange(len(targets))]
+            number = chance.randrange(len(targets))
+            file = targets[number]
             text = file.text()
             is_python = file.language == PYTHON
             lines = lines_of(text)
-            span = lines and KINDS[kind](
-                lines, chance.randrange(len(lines)), chance.random() * (kind != "line")
-            )
+            if not lines:
+                continue
+            line = chance.randrange(len(lines))
+            share = chance.random()
+            span = KINDS[kind](lines, line, 0.0 if kind == "line" else share)
             if span and (number, span[1]) not in seen and _is_code(text, *span, is_python):
                 seen.add((number, span[1]))
                 parts = text[: span[0]], text[span[0] : span[1]], text[span[1] :]
@@ -160,30 +176,33 @@ def _cut(files: list[_File], count: int, chance: random.Random) -> Iterator[Gap]
 
 
 def _is_code(text: str, start: int, end: int, is_python: bool) -> bool:
-    """Whole statements after the first line, without comments, so that layout cannot decide where an answer ends."""
-    first = text.rfind("\n", 0, start) + 1
-    whole = text[first:end]
-    before = text[:first].rstrip()
-    if (
-        not before
-        or not _SHORTEST <= end - start <= _LONGEST
-        or any(_PROSE.match(line.strip()) for line in whole.split("\n"))
-    ):
+    """Tell whether a span can be a gap: whole statements after the first line, without comments.
+
+    Layout then cannot decide where an answer ends.
+    """
+    line_start = text.rfind("\n", 0, start) + 1
+    lines = text[line_start:end]
+    before = text[:line_start].rstrip()
+    if not before or not _SHORTEST <= end - start <= _LONGEST or _has_comment(lines, is_python):
         return False
-    if (is_python and "#" in lift(whole).skeleton) or (
-        not is_python and re.search(r"(?:^|\s)(?://|/\*|#)", whole)
-    ):
+    if line_start == start and before.endswith('"""'):  # There a SPy model is held to the docstring's block.
         return False
-    if first == start and before.endswith('"""'):  # There a SPy model is held to the docstring's block.
+    is_in_brackets = bracket_depth(before, True) != 0 if is_python else before.endswith(("(", "[", ","))
+    if is_in_brackets or before.endswith("\\"):
         return False
-    is_inside = before.endswith("\\") or (
-        bracket_depth(before, True) if is_python else before.endswith(tuple("([,"))
-    )
-    return not (is_inside or bracket_depth(whole, is_python) or whole.endswith((",", "\\")))
+    return not (bracket_depth(lines, is_python) or lines.endswith((",", "\\")))
+
+
+def _has_comment(code: str, is_python: bool) -> bool:
+    if any(_PROSE.match(line.strip()) for line in code.split("\n")):
+        return True
+    if is_python:
+        return "#" in lift(code).skeleton
+    return re.search(r"(?:^|\s)(?://|/\*|#)", code) is not None
 
 
 def _related(file: _File, others: list[_File], prefix: str) -> list[tuple[str, str]]:
-    """What the text before the gap imports, and then its folder's files."""
+    """Return the files to show as context: those that the text before the gap imports, then its folder's."""
     others = [other for other in others if other.path and other is not file]
     if not file.path:
         return []
@@ -197,15 +216,19 @@ def _related(file: _File, others: list[_File], prefix: str) -> list[tuple[str, s
 
 
 def _of_record(record: dict[str, Any], name: str) -> Gap:
+    """Read a gap from a record in CrossCodeEval's layout."""
     try:
         about = record.get("metadata") or {}
         chunks = record.get("crossfile_context") or {}
-        context = [
-            (str(one["filename"]), str(one["retrieved_chunk"])) for one in (chunks.get("list") or [])[::-1]
-        ]
-        context = context or [("context", text) for text in [chunks.get("text")] if text]
-        parts = (record["prompt"] + "", record["groundtruth"] + "", (record.get("right_context") or "") + "")
-        repo, path = ((about.get(key) or "") + "" or None for key in ("repository", "file"))
+        retrieved = reversed(chunks.get("list") or [])
+        context = [(str(chunk["filename"]), str(chunk["retrieved_chunk"])) for chunk in retrieved]
+        if not context and chunks.get("text"):
+            context = [("context", chunks["text"])]
+        parts = (record["prompt"], record["groundtruth"], record.get("right_context") or "")
+        repo = about.get("repository") or None
+        path = about.get("file") or None
+        if not all(isinstance(text, str) for text in (*parts, repo or "", path or "")):
+            raise TypeError("a field that should be text is not")
     except (KeyError, TypeError, AttributeError) as error:
         raise CodetuneError(
             f"A record of {name} is not in CrossCodeEval's layout ({error!r}). Check the file."
@@ -221,7 +244,8 @@ def _of_record(record: dict[str, Any], name: str) -> Gap:
     )
 
 
-_PREFIX = 1200  # Characters.
+# The characters that a model is shown before the gap, after it, and of other files.
+_PREFIX = 1200
 _SUFFIX = 400
 _CONTEXT = 1200
 
@@ -264,7 +288,7 @@ class Completer:
         return self._prompter.code(code, self._room, spy=gap.is_python)
 
     def _read(self, gap: Gap, prompt: Prompt, ids: list[int]) -> tuple[str, bool]:
-        """The answer, and whether more tokens could not change it."""
+        """Return the answer, and whether more tokens could not change it."""
         ids = ids[: next((n for n, token in enumerate(ids) if token in self._control), len(ids))]
         prefix = end_of(gap.prefix, _PREFIX)
         text = prefix + read_reply(self._generator, prompt, Reply(ids, has_ended=False))
@@ -272,12 +296,12 @@ class Completer:
 
 
 def answer_in(text: str, cursor: int, kind: str, is_python: bool = True) -> tuple[str, bool]:
-    """It ends with its statement, or with its block, whether or not the model stopped there."""
-    start = (
-        cursor
-        if text[text.rfind("\n", 0, cursor) + 1 : cursor].strip()
-        else len(text) - len(text[cursor:].lstrip())
-    )
+    """Return the answer that starts at `cursor`, and whether it is finished.
+
+    It ends with its statement, or with its block, whether or not the model stopped there.
+    """
+    has_code_before = text[text.rfind("\n", 0, cursor) + 1 : cursor].strip()
+    start = cursor if has_code_before else len(text) - len(text[cursor:].lstrip())
     first = text.rfind("\n", 0, start) + 1
     lines = text[first:].split("\n")
     end = first
@@ -307,40 +331,26 @@ def marks_of(answers: list[str], truths: list[str], suffix: str = "") -> Marks:
     ]
     return {
         f"exact_match{suffix}": [float(answer == truth) for answer, truth in pairs],
-        f"edit_similarity{suffix}": [1 - _distance(*pair) / max(*map(len, pair), 1) for pair in pairs],
+        f"edit_similarity{suffix}": [Levenshtein.normalized_similarity(*pair) for pair in pairs],
     }
 
 
-def paired_difference(own: list[float], first: list[float]) -> tuple[float, float, float]:
-    """The mean, and its 95% interval by the normal approximation, as if the gaps were independent."""
-    differences = [one - other for one, other in zip(own, first, strict=True)]
+def paired_difference(marks: list[float], first: list[float]) -> tuple[float, float, float]:
+    """Return the mean difference from the first model's marks, and its 95% interval, as if gaps were independent."""
+    differences = [mark - other for mark, other in zip(marks, first, strict=True)]
     mean = statistics.fmean(differences)
-    margin = 1.96 * statistics.stdev(differences) / math.sqrt(len(own)) if len(own) > 1 else 1.0
+    margin = 1.96 * statistics.stdev(differences) / math.sqrt(len(marks)) if len(marks) > 1 else 1.0
     return mean, mean - margin, mean + margin
-
-
-def _distance(one: str, other: str) -> int:
-    """Levenshtein's."""
-    row = list(range(len(other) + 1))
-    for number, character in enumerate(one, 1):
-        diagonal = row[0]
-        row[0] = number
-        for column, wanted in enumerate(other, 1):
-            diagonal, row[column] = (
-                row[column],
-                min(row[column] + 1, row[column - 1] + 1, diagonal + (character != wanted)),
-            )
-    return row[-1]
 
 
 def complete(
     generator: Generator, gaps: list[Gap], settings: EvaluateSettings, on_progress: OnProgress
 ) -> tuple[Marks, list[dict[str, Any]], bool]:
-    """The marks, a record of each gap, and whether the model saw the suffix."""
+    """Return the marks, a record of each gap, and whether the model saw the suffix."""
     completer = Completer(generator, settings, settings.suffix)
     set_seed(settings.seed)
     asked = [*gaps, *(replace(gap, context=[]) for gap in gaps if gap.context)]
-    answers = list[str]()
+    answers: list[str] = []
     for answer in completer.answers(asked, settings.batch_size):
         answers.append(answer)
         on_progress(Progress(f"Completing with {generator.files.id}", len(answers), len(asked), "gaps"))
@@ -349,8 +359,8 @@ def complete(
     alone = [next(later) if gap.context else answer for gap, answer in zip(gaps, answers, strict=False)]
     records = [
         {"path": gap.path, "line": gap.prefix.count("\n") + 1, "kind": gap.kind, "truth": gap.middle}
-        | {"completion": answer, "completion_alone": own}
-        for gap, answer, own in zip(gaps, answers, alone, strict=False)
+        | {"completion": answer, "completion_alone": answer_alone}
+        for gap, answer, answer_alone in zip(gaps, answers, alone, strict=False)
     ]
     return (
         marks_of(answers[: len(gaps)], truths) | marks_of(alone, truths, "_alone"),

@@ -34,9 +34,12 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
             generator.traits, spy=settings.spy, chat=generator.traits.chat and not settings.spy
         )
     prompter = Prompter(generator)
-    is_chat = settings.suffix is None and (
-        bool(earlier) or generator.traits.chat if settings.chat is None else settings.chat
-    )
+    if settings.suffix is not None:
+        is_chat = False
+    elif settings.chat is not None:
+        is_chat = settings.chat
+    else:
+        is_chat = bool(earlier) or generator.traits.chat
     prompt = (
         _chat(prompter, settings.system, earlier, text) if is_chat else _code(prompter, text or "", settings)
     )
@@ -51,19 +54,21 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
     send(after)
     if is_chat:
         read = generator.text_of(prompt.request.ids) + prompt.healed
+    elif prompt.sees_suffix:
+        read = ""
     else:
-        read = "" if prompt.sees_suffix else prompt.window.spy if prompt.window else before
+        read = prompt.window.spy if prompt.window else before
     limit = f"stopped after {result.tokens:,} tokens, by --max-new-tokens or the context"
     problem = limit if result.is_cut_short else result.fault
     return Generation(before + result.text + after, read + result.raw, result.tokens, problem)
 
 
 def _chat(prompter: Prompter, system: str | None, earlier: list[Message], text: str | None) -> Prompt:
-    first, last = (
-        [] if own is None else [{"role": role, "content": own}]
-        for role, own in (("system", system), ("user", text))
-    )
-    messages = [*first, *earlier, *last]
+    messages = list(earlier)
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
+    if text is not None:
+        messages.append({"role": "user", "content": text})
     if messages[-1]["role"] == "assistant":
         raise UsageError("The conversation ends with an answer. Add a request to it, or pass --prompt.")
     return prompter.chat(messages)

@@ -52,7 +52,7 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     scores = []
     for number, name in enumerate(settings.model):
         generator = generators.pop(0)  # One model in memory at a time.
-        figures = dict[str, Any]()
+        figures: dict[str, Any] = {}
         if data:
             _warn_if_trained_on(generator, data.names)
             figures["bits_per_byte"], figures["tokens_per_byte"] = bits_per_byte.measure(
@@ -96,9 +96,10 @@ def _warn_if_trained_on(generator: Generator, documents: list[Names]) -> None:
 
 
 def _choose_form(generators: list[Generator], chat: bool | None) -> None:
-    """Some base models come with a chat template, and would be taken for models that converse."""
-    for generator in generators if chat is not None else ():
-        generator.traits = replace(generator.traits, chat=bool(chat))
+    """Settle whether each model is asked in a conversation, and warn if they differ."""
+    if chat is not None:
+        for generator in generators:
+            generator.traits = replace(generator.traits, chat=chat)
     conversing = [generator for generator in generators if generator.traits.chat]
     for generator in conversing:
         generator.chat  # noqa: B018 - one without a template is refused now, not after hours.
@@ -122,6 +123,7 @@ def _samples_file(settings: EvaluateSettings, number: int) -> Path:
 def _judge(
     answers: list[TaskAnswer], file: Path, settings: EvaluateSettings, on_progress: OnProgress
 ) -> dict[str, Any]:
+    """Write the answers, run them if that is allowed, and return their figures."""
     records = [answer.record() for answer in answers]
     count = settings.samples
     figures = {
@@ -135,8 +137,10 @@ def _judge(
         passed = _run_all(answers, settings.timeout, on_progress)
         by_task = [sum(passed[start : start + count]) for start in range(0, len(passed), count)]
         ks = sorted(k for k in {1, 10, 100, count} if k <= count)
-        figures["pass_at"] = {k: statistics.fmean(pass_at(k, count, own) for own in by_task) for k in ks}
-        _write(file, [record | {"passed": own} for record, own in zip(records, passed, strict=True)])
+        figures["pass_at"] = {
+            k: statistics.fmean(pass_at(k, count, result) for result in by_task) for k in ks
+        }
+        _write(file, [record | {"passed": result} for record, result in zip(records, passed, strict=True)])
     return figures
 
 

@@ -95,6 +95,5 @@ class Scores:
     edit_similarity_alone: float | None = None
     gaps: int | None = None
     sees_suffix: bool | None = None
-    differences: dict[str, tuple[float, float, float]] | None = (
-        None  # From the first model, with the 95% interval.
-    )
+    # From the first model's figures, each with its 95% interval.
+    differences: dict[str, tuple[float, float, float]] | None = None

@@ -22,7 +22,7 @@ class TaskAnswer:
     is_cut_short: bool
 
     def record(self) -> dict[str, object]:
-        """human-eval appends `completion` to the prompt, and EvalPlus takes `solution` as it is."""
+        """Return the line for a file of samples. human-eval reads its `completion`, and EvalPlus its `solution`."""
         is_appended = self.solution.startswith(self.task.prompt)  # Not if it was a conversation's answer.
         completion = self.solution.removeprefix(self.task.prompt) if is_appended else f"\n{self.solution}"
         return {"task_id": self.task.id, "completion": completion, "solution": self.solution}
@@ -31,7 +31,7 @@ class TaskAnswer:
 def solve(
     generator: Generator, tasks: list[Task], settings: EvaluateSettings, on_progress: OnProgress
 ) -> list[TaskAnswer]:
-    """In the order of the tasks, `settings.samples` for each."""
+    """Return `settings.samples` answers for each task, in the order of the tasks."""
     prompter = Prompter(generator)
     prompts = [
         prompter.chat([{"role": "user", "content": task.request}])
@@ -50,11 +50,11 @@ def solve(
         written = _answer_batch(generator, [tasks[n] for n in batch], [prompts[n] for n in batch], settings)
         for index, answer in zip(batch, written, strict=True):
             answers[index].append(answer)
-    return [answer for own in answers for answer in own]
+    return [answer for of_task in answers for answer in of_task]
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that one of k answers passes, without bias (Chen et al., arXiv:2107.03374)."""
+    """Return the chance that one of k answers passes, without bias (Chen et al., arXiv:2107.03374)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
@@ -81,7 +81,8 @@ def _answer_batch(
         if generator.traits.chat:
             solution = task.solution_in_answer(read_reply(generator, prompts[row], reply))
         else:
-            solution = task.solution_in_code(python := code(row, reply.ids, reply.has_ended)) or python
+            python = code(row, reply.ids, reply.has_ended)
+            solution = task.solution_in_code(python) or python
         answers.append(
             TaskAnswer(task, solution, len(reply.ids), not (reply.has_ended or is_done(row, reply.ids)))
         )

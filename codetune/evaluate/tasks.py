@@ -23,23 +23,24 @@ class Task:
 
     @property
     def request(self) -> str:
-        """For a model that converses."""
+        """Return the task as it is put to a model that converses."""
         return f"Complete this Python code. Reply with all of it, in one code block.\n\n```python\n{self.prompt}```"
 
     def solution_in_answer(self, answer: str) -> str:
+        """Return the program in a conversation's answer, after the prompt, whose imports it may need."""
         found = _FENCED.search(answer)
         code = found[1] if found else answer
         return "".join([*_FUTURE.findall(code), self.prompt, "\n", _FUTURE.sub("", code)])
 
     def solution_in_code(self, python: str) -> str | None:
-        """`python` is the prompt and what followed. None unless the model has gone on past its answer."""
+        """Cut a prompt and its continuation where the answer ends. Return None if the model has not gone past that."""
         lifted = lift(python)
         after = (
             rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])"
             if self.function
             else r'^def .*?\n(?=(?:assert|print|if|class)\b|["`])'
         )
-        found = re.search(after, lifted.skeleton + '"' * bool(lifted.unclosed), re.MULTILINE | re.DOTALL)
+        found = re.search(after, lifted.skeleton_with_open_string, re.MULTILINE | re.DOTALL)
         return restore(lifted.skeleton[: found.end()], lifted.literals).rstrip() + "\n" if found else None
 
 
@@ -63,5 +64,5 @@ def _task(record: dict[str, Any]) -> Task:
     tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *record["test_list"]]
     # The first test tells the model what to call its function.
     asked = f"{record.get('text') or record['prompt']}\n{record['test_list'][0]}".replace('"""', "'''")
-    prefix = "r" * ("\\" in asked)
+    prefix = "r" if "\\" in asked else ""
     return Task(record["task_id"], f'{prefix}"""\n{asked}\n"""\n', "\n".join(tests) + "\n", None)

@@ -1,4 +1,4 @@
-"""From a model's text to the user's, piece by piece. Nothing that was given out is ever taken back."""
+"""Turns a model's text into the user's, piece by piece. Nothing that was given out is ever taken back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,30 +44,36 @@ class Reader:
         return self._spy.fault if self._spy else None
 
     def feed(self, text: str, *, is_last: bool = False, has_ended: bool = False) -> str:
+        """Take the model's next text, and return what can be shown of it. What may be half a stop text is held back."""
         if self.has_stopped:
             return ""
         if not (text.startswith(self._healed) or self._healed.startswith(text)):
-            self.has_stopped = self._has_strayed = True
+            self.has_stopped = True
+            self._has_strayed = True
             return ""
-        text, self._healed = text[len(self._healed) :], self._healed[len(text) :]
+        repeated = min(len(text), len(self._healed))
+        text = text[repeated:]
+        self._healed = self._healed[repeated:]
         self._has_strayed = has_ended and bool(self._healed)
         self.raw += text
         text = self._held + (self._spy.feed(text, has_ended) if self._spy else text)
-        places = [place for stop in self._stops if (place := text.find(stop)) >= 0]
-        self.has_stopped = bool(places or self.fault)
-        end = min(
-            places, default=len(text) if is_last or self.has_stopped else self._before_half_a_stop(text)
-        )
+        stop_positions = [text.index(stop) for stop in self._stops if stop in text]
+        self.has_stopped = bool(stop_positions or self.fault)
+        if stop_positions:
+            end = min(stop_positions)
+        else:
+            end = len(text) if is_last or self.has_stopped else self._before_half_a_stop(text)
         self._held = text[end:]
         return text[:end].replace("\n", self._prompt.newline)
 
     def _before_half_a_stop(self, text: str) -> int:
+        """Return where the end of a text begins to look like a stop text, or else its length."""
         end = len(text)
         for stop in self._stops:
-            place = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-            while place >= 0 and not stop.startswith(text[place:]):
-                place = text.find(stop[0], place + 1)
-            end = min(end, place) if place >= 0 else end
+            position = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+            while position >= 0 and not stop.startswith(text[position:]):
+                position = text.find(stop[0], position + 1)
+            end = min(end, position) if position >= 0 else end
         return end
 
 
@@ -79,7 +85,7 @@ def answer(
     stop: Sequence[str],
     on_text: Callable[[str], object],
 ) -> Answer:
-    """`on_text` is called after each token, perhaps with no text. If it returns True, the answer ends there."""
+    """Generate an answer. `on_text` is called after each token, perhaps with no text, and ends it by returning True."""
     pieces: list[str] = []
 
     def attempt(request: Request, given: str) -> tuple[Reader, Ending]:
@@ -100,5 +106,5 @@ def answer(
 
 
 def read_reply(generator: Generator, prompt: Prompt, reply: Reply) -> str:
-    """All at once, for a batch."""
+    """Return the text of a whole reply, as a batch gives it."""
     return Reader(prompt).feed(generator.text_after(reply.ids), is_last=True, has_ended=reply.has_ended)

@@ -21,9 +21,8 @@ class Constraint:
     starts: tuple[str, ...] = ()  # If any, the text must go on with one of these.
     state: State | None = None  # While it writes SPy.
     healed: int = 0  # The first characters of `starts` repeat the prompt's last. `state` is that after them.
-    banned: frozenset[str] = (
-        frozenset()
-    )  # Placeholders that would be shown: with a state, in strings and comments.
+    # Placeholders that the user would see. With a state, they are banned only in strings and comments.
+    banned: frozenset[str] = frozenset()
 
 
 class TokenFilter:
@@ -35,6 +34,7 @@ class TokenFilter:
         self._by_text = sorted(range(len(texts)), key=texts.__getitem__)
 
     def after(self, constraint: Constraint, token: int) -> Constraint:
+        """Return what the constraint asks of the tokens after this one."""
         text = self.texts[token]
         starts = tuple(start[len(text) :] for start in constraint.starts if start.startswith(text))
         is_met = any(map(text.startswith, constraint.starts))
@@ -50,11 +50,13 @@ class TokenFilter:
 
     @functools.cached_property
     def _shapes(self) -> tuple[list[str], Array]:
+        """Return the distinct shapes of the tokens, and each token's index among them."""
         numbers: dict[str, int] = {}
         of_token = np.array([numbers.setdefault(shape(text), len(numbers)) for text in self.texts])
         return list(numbers), of_token
 
     def allowed(self, constraint: Constraint) -> torch.Tensor:
+        """Return a mask of the tokens that may come next."""
         if not constraint.starts:
             return self._in_state(constraint.state, constraint.banned)
         fits = self._fitting(constraint.starts)
@@ -69,7 +71,7 @@ class TokenFilter:
         return allowed
 
     def _fitting(self, starts: tuple[str, ...]) -> list[int]:
-        """The tokens that are the start of one of these texts, or start with one."""
+        """Return the tokens that are the start of one of these texts, or start with one."""
         spans = [
             (start[:end], start[:end]) for start in starts for end in range(1, min(len(start), _LONGEST))
         ]
@@ -96,7 +98,7 @@ class TokenFilter:
 
 
 def _holds(text: str, placeholders: frozenset[str]) -> bool:
-    return "<" in text and any(one in text for one in placeholders)
+    return "<" in text and any(placeholder in text for placeholder in placeholders)
 
 
 class ConstrainedLogits(LogitsProcessor):

@@ -1,5 +1,6 @@
 """Loads a model for inference in the best precision that the cards hold, so that it runs where it was trained."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -42,7 +43,7 @@ def running(name: str) -> Iterator[None]:
 def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
     """Half precision is taken if the model's logits on `sample` are sound in it."""
     disable_progress_bar()
-    if not _free_memory():
+    if not _card_count():
         return load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
     halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
     with running(files.id):
@@ -64,10 +65,15 @@ def _is_sound(model: Any, dtype: torch.dtype, sample: list[int]) -> bool:
 
 def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """Take the first card if it is enough, else all of them, else 4 bits."""
-    rooms = [_SHARE_FOR_WEIGHTS * free for free in _free_memory()]
+    gc.collect()  # A model that was scored before this one may still hold the card.
     size = _parameters(files, trust_remote_code) * dtype.itemsize
+    rooms = [_SHARE_FOR_WEIGHTS * _free_memory(0)]
+    if (
+        size > rooms[0]
+    ):  # Asking a card opens a context on it, so the others are left alone until they are needed.
+        rooms += [_SHARE_FOR_WEIGHTS * _free_memory(card) for card in range(1, _card_count())]
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
-    options["device_map"] = "auto" if size > rooms[0] and len(rooms) > 1 else {"": 0}
+    options["device_map"] = "auto" if len(rooms) > 1 else {"": 0}
     if size <= sum(rooms):
         return load_pretrained(files, **options).eval()
 
@@ -87,12 +93,13 @@ def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: boo
     return model.eval()
 
 
-def _free_memory() -> list[int]:
-    """Return the free bytes of each card."""
-    if not torch.cuda.is_available():
-        return []
+def _card_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _free_memory(card: int) -> int:
     torch.cuda.empty_cache()
-    return [torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())]
+    return torch.cuda.mem_get_info(card)[0]
 
 
 def _parameters(files: ModelFiles, trust_remote_code: bool) -> int:

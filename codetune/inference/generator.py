@@ -57,7 +57,10 @@ class Generator:
         self._letter: list[int] = self.encoder.encode(["a"])[0].tolist()
 
     def _seems_tuned_for_chat(self) -> bool:
-        """A base model may ship a template, as Qwen's do. Only a tuned one stops where the template ends a turn."""
+        """Guess whether the model converses.
+
+        A base model may ship a template, as Qwen's do, but only a tuned one stops where the template ends a turn.
+        """
         template = self.tokenizer.chat_template
         if template is None:
             return False
@@ -71,19 +74,19 @@ class Generator:
 
     @functools.cached_property
     def model(self) -> Any:
-        """Loaded on first use, so that a wrong prompt is told at once."""
+        """Load the weights on first use, so that a wrong prompt is told at once."""
         return load_for_inference(self.files, self._trust_remote_code, self._letter * 8)
 
     @functools.cached_property
     def idioms(self) -> dict[str, int]:
-        """The ordinary tokens that were added to the tokenizer, apart from SPy's."""
+        """Return the ordinary tokens that were added to the tokenizer, apart from SPy's."""
         added = {token["content"]: token["id"] for token in self.tokenizer.definition["added_tokens"]}
         return {
             text: added[text] for text in added.keys() - self.encoder.control.keys() - PLACEHOLDERS.keys()
         }
 
     def before_open_idiom(self, ids: list[int]) -> int:
-        """How many of `ids` stay as they are, whatever idiom the text that follows them completes."""
+        """Return how many of `ids` stay as they are, whatever idiom the text that follows them completes."""
         kept = len(ids)
         for start in reversed(range(1, len(ids))):
             first = self.text_after(ids[start : start + 1])
@@ -106,7 +109,7 @@ class Generator:
         return str(self.encoder.reference.decode(ids, skip_special_tokens=False))
 
     def text_after(self, ids: list[int]) -> str:
-        """Without control tokens, and after other text, because SentencePiece drops the space that opens one."""
+        """Decode without control tokens, after a letter, because SentencePiece drops the space that opens a text."""
         return str(self.encoder.reference.decode(self._letter + ids, skip_special_tokens=True))[1:]
 
     @functools.cached_property
@@ -121,7 +124,7 @@ class Generator:
         sampling: Sampling,
         is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
     ) -> list[Reply]:
-        """One batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
+        """Generate one batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
         longest = max(len(request.ids) for request in requests)
         pad = self.stops[0]
         room = (self.files.context or longest + sampling.max_new_tokens) - longest
@@ -139,19 +142,20 @@ class Generator:
             **({"do_sample": True, **drawing} if sampling.temperature else {"do_sample": False}),
         )
         ids = [[pad] * (longest - len(request.ids)) + request.ids for request in requests]
-        seen = [[0] * (longest - len(request.ids)) + [1] * len(request.ids) for request in requests]
+        attention_mask = [[0] * (longest - len(request.ids)) + [1] * len(request.ids) for request in requests]
 
         def finished(so_far: torch.Tensor, scores: Any) -> torch.Tensor:
             rows = enumerate(so_far[:, longest:].tolist())
             return torch.tensor(
-                [own[-1] in self.stops or is_done(row, own) for row, own in rows], device=so_far.device
+                [new_ids[-1] in self.stops or is_done(row, new_ids) for row, new_ids in rows],
+                device=so_far.device,
             )
 
         constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
         with running(self.files.id):
             written = self.model.generate(
                 torch.tensor(ids, device=self.model.device),
-                attention_mask=torch.tensor(seen, device=self.model.device),
+                attention_mask=torch.tensor(attention_mask, device=self.model.device),
                 generation_config=config,
                 stopping_criteria=StoppingCriteriaList([finished]),
                 logits_processor=LogitsProcessorList([constrained]),
@@ -166,13 +170,17 @@ class Generator:
         def is_done(row: int, ids: list[int]) -> bool:
             nonlocal sent
             text = self.text_after(ids).rstrip("\ufffd")  # A character may take several tokens.
-            return ids[-1] in control or on_text(text[sent : (sent := max(len(text), sent))])
+            if ids[-1] in control:
+                return True
+            new_text = text[sent:]
+            sent += len(new_text)
+            return on_text(new_text)
 
         reply = self.generate([request], sampling, is_done)[0]
         return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control)
 
     def warm_up(self) -> None:
-        """So that the first request need not wait for the weights."""
+        """Generate one token, so that the first request need not wait for the weights."""
         self.generate(
             [Request(self._letter, Constraint(state=State() if self.traits.spy else None))],
             Sampling(max_new_tokens=1),
@@ -184,7 +192,7 @@ class Generator:
 
     @functools.cached_property
     def stops(self) -> list[int]:
-        """A model without settings for generation names its own in its config."""
+        """Return the ids that end an answer. A model without settings for generation names its own in its config."""
         ids = [*self.tokenizer.stops, *(self.files.stops or stops_in(self.files.config))]
         return [number for number in dict.fromkeys(ids) if number < self.tokenizer.size]
 

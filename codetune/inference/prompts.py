@@ -1,4 +1,4 @@
-"""From code or a conversation to the request that a model expects."""
+"""Turns code or a conversation into the request that a model expects."""
 
 import logging
 import re
@@ -68,7 +68,10 @@ class Prompter:
         return asked is not False
 
     def chat(self, messages: list[Message]) -> Prompt:
-        """Training joined a template's last space, or an idiom's start, to the answer. So that is taken back."""
+        """Return the prompt for a conversation.
+
+        In training, a template's last space or an idiom's start was joined to the answer, so that is taken back.
+        """
         generator = self.generator
         try:
             ids = generator.chat.prompt(messages)
@@ -78,19 +81,20 @@ class Prompter:
                 "Check the order of the roles, or leave out the system message."
             ) from error
         ends_in_space = len(ids) > 1 and generator.text_after(ids[-1:]) == " "
-        kept = min(generator.before_open_idiom(ids), len(ids) - ends_in_space)
+        kept = min(generator.before_open_idiom(ids), len(ids) - 1 if ends_in_space else len(ids))
         healed = generator.text_after(ids[kept:])
         hidden = self._unknown_placeholders(str(messages))
         constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
         return Prompt(Request(ids[:kept], constraint, is_chat=True), healed, hidden=hidden)
 
     def code(self, code: Code, room: int | None = None, *, spy: bool = True) -> Prompt:
-        """To fit in `room` tokens, it loses what is furthest from the cursor. SPy has no use for the suffix."""
+        """Return the prompt for some code. To fit in `room` tokens, it loses what is furthest from the cursor."""
         texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
         share = min(room * _CHARACTERS_PER_TOKEN / max(sum(map(len, texts)), 1), 1) if room else 1
         while True:
             prompt = self._code(_shortened(code, share), spy and self.generator.traits.spy)
-            if not room or len(ids := prompt.request.ids) <= room:
+            ids = prompt.request.ids
+            if not room or len(ids) <= room:
                 break
             if share * sum(map(len, texts)) < 16:
                 prompt = replace(prompt, request=replace(prompt.request, ids=ids[-room:]))
@@ -111,22 +115,25 @@ class Prompter:
             return Prompt(Request(ids, Constraint(banned=hidden)), hidden=hidden, sees_suffix=True)
 
         encoder = self.generator.encoder if ids == self.generator.encoder.bos else self._inner
-        own = encoder.encode([window.spy if window else code.prefix])[0].tolist()
-        kept = self._before_healing(own)
+        file_ids = encoder.encode([window.spy if window else code.prefix])[0].tolist()
+        kept = self._before_healing(file_ids)
         healed = (
-            self.generator.text_after(own[kept:])
+            self.generator.text_after(file_ids[kept:])
             if kept or encoder is self._inner
-            else self.generator.text_of(own)
+            else self.generator.text_of(file_ids)
         )
-        starts = tuple(filter(None, (healed + text for text in (window and window.starts) or [""])))
+        if window and window.starts:
+            starts = tuple(healed + text for text in window.starts)
+        else:
+            starts = (healed,) if healed else ()
         state = window.state if window else None
         constraint = Constraint(starts, state, len(healed), frozenset() if window and not state else hidden)
         if window:  # A string may hold one that looks like a word, such as <lambda>.
             hidden = frozenset(name for name in hidden if "_" in name)
-        return Prompt(Request([*ids, *own[:kept]] or [encoder.eos], constraint), healed, window, hidden)
+        return Prompt(Request([*ids, *file_ids[:kept]] or [encoder.eos], constraint), healed, window, hidden)
 
     def _opening(self, code: Code, has_gap: bool, is_spy: bool) -> tuple[list[int], str]:
-        """The ids before the file's own, and the text that opens the prefix of its gap."""
+        """Return the ids that come before the file's text, and the text that opens the prefix of its gap."""
         headers = self._headers
         ids = list(self.generator.encoder.bos)
         if not (code.others or (code.path and headers)):
@@ -136,7 +143,10 @@ class Prompter:
         for path, text in code.others:
             window = _window_of(text) if is_spy else None
             ids += headers.of_file(path)[0].tolist() if headers else self._ids(f"# {path}\n")
-            ids += self._ids((window.spy if window else text) + "\n" * (not headers and not window))
+            if window:
+                ids += self._ids(window.spy)
+            else:
+                ids += self._ids(text if headers else f"{text}\n")
         if not headers:
             return ids + self._ids(f"# {code.path}\n" if code.path else ""), ""
         header, lead = headers.of_file(code.path, has_gap)
@@ -146,10 +156,10 @@ class Prompter:
         return list(self._inner.encode([text])[0].tolist())
 
     def _before_healing(self, ids: list[int]) -> int:
-        """How many stay. The last word or token is taken back, and the model writes its text again as it goes on.
+        """Return how many ids stay. The last word or token is taken back, and the model writes its text again.
 
-        A text that ends in a newline or half a word is tokenized as no text in training was: there the newline
-        and the next line's indentation are one token, and a lone newline means that the file ends.
+        A text that ends in a newline or half a word is tokenized as no text in training was: there the newline and the
+        next line's indentation are one token, and a lone newline means that the file ends.
         """
         text_of = self.generator.text_of
         if not text_of(ids[-1:]).isascii():  # A token may hold half of another character.
@@ -162,22 +172,30 @@ class Prompter:
         return kept
 
     def unhealed(self, prompt: Prompt) -> tuple[Request, str]:
-        """For a backend that cannot be told how to start: the prompt with that start in it, and its text."""
-        text = prompt.healed + "".join(
-            prompt.window.starts[:1] if prompt.window and _must_choose(prompt.window) else ()
-        )
+        """Return the request with its required start in it, and that start's text, for a backend that ignores
+        constraints.
+        """
+        text = prompt.healed
+        if prompt.window and prompt.window.starts and _must_choose(prompt.window):
+            text += prompt.window.starts[0]
         return replace(
             prompt.request, ids=prompt.request.ids + self._ids(text), constraint=Constraint()
         ), text
 
     def _unknown_placeholders(self, text: str) -> frozenset[str]:
+        """Return the placeholders of SPy that the user's text does not hold, and that an answer must therefore not
+        show.
+        """
         if not self.generator.knows_spy:
             return frozenset()
         return frozenset(PLACEHOLDERS.keys() - re.findall(r"<\w+>", text))
 
 
 def _must_choose(window: Window) -> bool:
-    """After white space inside a line, the starts only rule out a name."""
+    """Tell whether a window's starts are real alternatives.
+
+    After white space inside a line they only rule out a name.
+    """
     return "<" not in window.starts
 
 
@@ -189,7 +207,7 @@ def _window_of(text: str) -> Window | None:
 
 
 def _shortened(code: Code, share: float) -> Code:
-    """With newlines for line breaks, as in training. The prefix gives way last."""
+    """Return a share of the code, with newlines for line breaks as in training. The prefix gives way last."""
 
     def start_of(text: str) -> str:
         return _cleaned(text if share == 1 else text[: text.rfind("\n", 0, int(len(text) * share**2)) + 1])
@@ -208,14 +226,15 @@ def _cleaned(text: str) -> str:
 
 
 def end_of(text: str, size: int) -> str:
-    """From the start of a line, where one is near."""
+    """Return about the last `size` characters of a text, from the start of a line if one is near."""
     if len(text) <= size:
         return text
-    return text[text.find("\n", len(text) - size, len(text) - size // 2) + 1 or -max(size, 1) :]
+    line_break = text.find("\n", len(text) - size, len(text) - size // 2)
+    return text[line_break + 1 :] if line_break >= 0 else text[-max(size, 1) :]
 
 
 def _may_merge(pair: str, rest: str) -> bool:
-    """Tell whether two tokens lie in the prompt's last word, signs or white space, which more text may cut differently."""
+    """Tell whether two tokens lie in the prompt's last word, signs or spaces, which more text may cut otherwise."""
     is_word = pair.lstrip(" ").isalpha() and rest.isalpha()
     are_signs = re.fullmatch(r" ?[^\w\s]+", pair) and re.fullmatch(r"[^\w\s]+", rest)
     return pair.isspace() or (pair.isascii() and bool(is_word or are_signs))

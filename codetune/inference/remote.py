@@ -1,13 +1,13 @@
-"""llama-server or vLLM as the backend. Both take token ids at /v1/completions, and ignore each other's fields."""
+"""Generates with llama-server or vLLM. Both take token ids at /v1/completions, and ignore each other's fields."""
 
-import http.client
 import json
 import re
-import urllib.error
-import urllib.request
+import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import httpx2
 
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.inference.generator import Ending, Generator, Request
@@ -15,7 +15,6 @@ from codetune.inference.sampling import Sampling
 from codetune.network import redact_url
 
 _SECONDS_OF_SILENCE = 300
-_LONGEST_LINE = 1 << 20
 _PROBE = "def f(x):\n    return 12 + x"
 
 
@@ -25,32 +24,33 @@ class BackendError(CodetuneError):
         self.status = status  # The backend's own, if it answered.
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any) -> None:
-        """The key and the user's code go to the place that was named, and nowhere else."""
-
-
 class RemoteBackend:
     def __init__(self, url: str, api_key: str | None, generator: Generator) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._generator = generator
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        # The key and the user's code go to the named server alone, through no proxy and no redirect.
+        self._client = httpx2.Client(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=_SECONDS_OF_SILENCE,
+            verify=ssl.create_default_context(),
+            trust_env=False,
+            follow_redirects=False,
+            limits=httpx2.Limits(max_keepalive_connections=0),
         )
         control = generator.encoder.control
         self._code_ends = [number for text, number in control.items() if re.search("fim|file|repo", text)]
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
 
     def check(self) -> None:
         """Refuse a backend to which the ids would mean other text."""
         generator = self._generator
         # A tuned model differs from its base in the last of these.
         added = [*self._code_ends, *generator.idioms.values(), *generator.stops]
-        added += [generator.tokenizer.size - 1] * generator.knows_spy
+        if generator.knows_spy:
+            added.append(generator.tokenizer.size - 1)
         ids = [*generator.encoder.encode([_PROBE])[0].tolist(), max(added)]
         try:
             with self._request("/detokenize", {"tokens": ids}) as response:
-                found = json.loads(response.read(_LONGEST_LINE))
+                found = json.loads(response.read())
                 text = found.get("content", found.get("prompt"))
         except BackendError as error:
             if error.status in (404, 405):  # Then it cannot be checked.
@@ -64,18 +64,22 @@ class RemoteBackend:
             )
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
-        """Closing the connection stops the backend."""
+        """Call `on_text` with each piece of the answer until it returns True.
+
+        Closing the connection stops the backend.
+        """
         tokens = 0
         reason = None
         with self._request("/v1/completions", self._body(request, sampling)) as response:
-            while line := response.readline(_LONGEST_LINE):
-                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            for message in httpx2.EventSource(response):
+                if message.data == "[DONE]":
                     continue
-                event = json.loads(line[5:])
+                event = json.loads(message.data)
                 if "error" in event:
                     raise BackendError(f"The backend failed: {str(event['error'])[:300]}")
                 for choice in event["choices"]:
-                    tokens = tokens + bool(choice["text"])
+                    if choice["text"]:
+                        tokens += 1
                     reason = choice.get("finish_reason")
                     if on_text(choice["text"]) and not reason:
                         return Ending(tokens, False)
@@ -112,28 +116,28 @@ class RemoteBackend:
         return body
 
     @contextmanager
-    def _request(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
-        request = urllib.request.Request(self._url + path, json.dumps(body).encode(), self._headers)
+    def _request(self, path: str, body: dict[str, Any]) -> Iterator[httpx2.Response]:
+        """Yield a successful response, and turn every failure while it is read into a BackendError."""
         name = redact_url(self._url)
         try:
-            with self._opener.open(request, timeout=_SECONDS_OF_SILENCE) as response:
+            with self._client.stream("POST", self._url + path, json=body) as response:
+                if not response.is_success:
+                    reason = response.reason_phrase
+                    with suppress(ValueError, LookupError, TypeError):
+                        reason = json.loads(response.read())["error"]["message"]
+                    status = response.status_code
+                    raise BackendError(f"{name} answered with status {status}: {str(reason)[:300]}", status)
                 yield response
-        except urllib.error.HTTPError as error:
-            reason = error.reason
-            with error, suppress(ValueError, LookupError, TypeError):
-                reason = json.loads(error.read(_LONGEST_LINE))["error"]["message"]
-            raise BackendError(
-                f"{name} answered with status {error.code}: {str(reason)[:300]}", error.code
-            ) from error
-        except (OSError, http.client.HTTPException) as error:
-            raise BackendError(
-                f"{name} could not be reached ({first_line(error)}). Check --backend."
-            ) from error
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (httpx2.SSEError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise BackendError(
                 f"{name} does not answer as llama-server and vLLM do. Check --backend."
+            ) from error
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise BackendError(
+                f"{name} could not be reached ({first_line(error)}). Check --backend."
             ) from error
 
 
 def _literal(text: str) -> str:
+    """Return a text as a string of llama.cpp's grammars."""
     return '"' + "".join(f"\\U{ord(character):08X}" for character in text) + '"'

@@ -19,16 +19,19 @@ _EMBEDDINGS = ("embed_tokens.", "lm_head.", "wte.", "embed_in.", "embed_out.")
 
 
 def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
-    own = load_tokenizer(files.folder, files.id, ignore_code=True).size
+    """Return the model with its adapter on it, and with a row for each of the adapter's tokens."""
+    tokens = load_tokenizer(files.folder, files.id, ignore_code=True).size
     rows = len(model.get_input_embeddings().weight)
     trained = read_json(files.weights / "adapter_config.json").get("trainable_token_indices") or []
     if any(
-        max(ids, default=0) >= own for ids in (trained.values() if isinstance(trained, dict) else [trained])
+        max(ids, default=0) >= tokens
+        for ids in (trained.values() if isinstance(trained, dict) else [trained])
     ):
         raise CodetuneError(
             f"{files.id} trains tokens that its base lacks. Put its own tokenizer's files beside it."
         )
-    if (wanted := _saved_rows(files.weights) or max(own, rows)) != rows:
+    wanted = _saved_rows(files.weights) or max(tokens, rows)
+    if wanted != rows:
         model.resize_token_embeddings(wanted, mean_resizing=False)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -42,7 +45,7 @@ def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
 
 
 def with_rows_of_adapter(model: Any, files: ModelFiles) -> Any:
-    """The base, with only the embeddings that the adapter has trained."""
+    """Return the base, with only the embeddings that the adapter has trained."""
     config: Any = peft.PeftConfig.from_pretrained(str(files.weights))
     # PiSSA and its like take their first adapter out of the base's weights, each time that they are loaded.
     config.init_lora_weights = True
@@ -66,7 +69,7 @@ def untie_for_merging(adapted: Any) -> None:
 
 
 def _saved_rows(folder: Path) -> int | None:
-    """Other tools save the embeddings whole, perhaps padded."""
+    """Return the rows of the embeddings if another tool saved them whole, perhaps padded."""
     if not (folder / _WEIGHTS).exists():
         return None
     with safe_open(folder / _WEIGHTS, "pt") as file:

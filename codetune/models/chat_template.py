@@ -20,7 +20,7 @@ class RejectedError(Exception):
 def render(
     tokenizer: Tokenizer, messages: list[Json], tools: list[Any] | None = None, *, asking: bool = False
 ) -> str:
-    """As `apply_chat_template`, in its sandbox. With `asking`, up to where the next answer starts."""
+    """Render as `apply_chat_template` does, in its sandbox. With `asking`, go on to where the next answer starts."""
     tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
     try:
         return compat.render_jinja(

@@ -35,10 +35,9 @@ class ModelFiles:
     id: str  # A Hub id, or the absolute path of a folder.
     revision: str | None
     folder: Path
-    stands_for: dict[str, str] = field(default_factory=dict)  # Of a shard folder's added tokens.
-    base: "ModelFiles | None" = (
-        None  # Of an adapter. `folder` is then the base's if the adapter has no tokenizer.
-    )
+    stands_for: dict[str, str] = field(default_factory=dict)  # The texts of a shard folder's added tokens.
+    # An adapter's base. `folder` is then the base's too, if the adapter has no tokenizer.
+    base: "ModelFiles | None" = None
     adapter: Path | None = None
 
     @property
@@ -56,17 +55,17 @@ class ModelFiles:
 
     @property
     def is_quantized(self) -> bool:
-        """Tell whether it stays so once it is loaded."""
+        """Tell whether the weights stay quantised once they are loaded."""
         return self.quantization == "bitsandbytes"
 
     @property
     def context(self) -> int | None:
-        """The most positions that the model was made for, if it says."""
+        """Return the most positions that the model was made for, if it says."""
         return self._size("max_position_embeddings", "n_positions", "max_seq_len")
 
     @property
     def width(self) -> int | None:
-        """The size of its hidden states, if it says."""
+        """Return the size of its hidden states, if it says."""
         return self._size("hidden_size", "n_embd", "d_model", "n_embed")
 
     def _size(self, *names: str) -> int | None:
@@ -75,13 +74,15 @@ class ModelFiles:
 
     @property
     def stops(self) -> list[int]:
-        """The ids at which its own settings end a generation."""
+        """Return the ids at which its own settings end a generation."""
         return stops_in(read_json((self.base or self).folder / "generation_config.json"))
 
 
 def stops_in(config: dict[str, Any]) -> list[int]:
-    own = config.get("eos_token_id")
-    return own if isinstance(own, list) else [] if own is None else [own]
+    ids = config.get("eos_token_id")
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def looks_like_hub_id(name: str) -> bool:
@@ -95,9 +96,12 @@ def is_shard_folder(name: str) -> bool:
 
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:
-    """`name` is a model folder, a LoRA adapter, a run's --out folder or a Hub id."""
+    """Return the files of a model folder, a LoRA adapter, a run's --out folder or a Hub id."""
     files = _find(name, revision)
-    if (files.folder / "config.json").exists() or not (adapter := read_json(files.folder / _ADAPTER)):
+    if (files.folder / "config.json").exists():
+        return files
+    adapter = read_json(files.folder / _ADAPTER)
+    if not adapter:
         return files
     if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
         raise CodetuneError(
@@ -107,13 +111,13 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
         base = _find(str(adapter["base_model_name_or_path"]), adapter.get("revision"))
     except CodetuneError as error:
         raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
-    own = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
+    weights = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
     found = (
-        place
-        for place in tokenizer_folders(own)
-        if any((place / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
+        folder
+        for folder in tokenizer_folders(weights)
+        if any((folder / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
     )
-    return replace(files, folder=next(found, base.folder), base=base, adapter=own)
+    return replace(files, folder=next(found, base.folder), base=base, adapter=weights)
 
 
 def _find(name: str, revision: str | None) -> ModelFiles:
@@ -122,7 +126,8 @@ def _find(name: str, revision: str | None) -> ModelFiles:
             f"{redact_url(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, "
             "a model folder or a run. Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."
         )
-    if (folder := Path(name).expanduser()).is_dir():
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         if (folder / "final").is_dir():
             folder /= "final"
         elif saved := sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path)):

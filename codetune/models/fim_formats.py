@@ -35,4 +35,4 @@ MELLUM = FORMATS[0]._replace(suffix_first=True)
 def fim_format(tokenizer: Tokenizer) -> FimFormat | None:
     if tokenizer.is_mellums:
         return MELLUM
-    return next((one for one in FORMATS if all(token in tokenizer.ids for token in one.tokens)), None)
+    return next((form for form in FORMATS if all(token in tokenizer.ids for token in form.tokens)), None)

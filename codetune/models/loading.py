@@ -16,14 +16,15 @@ from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.models.files import ModelFiles
 from codetune.models.quantization import compute_in, dequantized, require_bitsandbytes
 
-UNPACKED: dict[str | None, Any] = {
-    "mxfp4": Mxfp4Config,
-    "fp8": FineGrainedFP8Config,
-}  # As gpt-oss; as Ministral 3.
+# Formats that are unpacked as they load: gpt-oss has the first, and Ministral 3 the second.
+UNPACKED: dict[str | None, Any] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def auto_class(config: dict[str, Any]) -> Any:
-    """Some models that wrap a text model, such as mistral3, count only as models for pictures and text."""
+    """Return the class that loads a model.
+
+    Some that wrap a text model, such as mistral3, are no causal models to it.
+    """
     kind = config.get("model_type")
     is_wrapper = (
         kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -32,7 +33,7 @@ def auto_class(config: dict[str, Any]) -> Any:
 
 
 def load_pretrained(files: ModelFiles, merge: bool = True, **options: Any) -> Any:
-    """Without `merge`, an adapter gives only its base, with the adapter's rows in the embeddings."""
+    """Load a model. Without `merge`, an adapter gives only its base, with the adapter's rows in the embeddings."""
     if not files.base:
         return _load_whole(files, **options)
     from codetune.models.adapters import untie_for_merging, with_adapter, with_rows_of_adapter
@@ -59,9 +60,8 @@ def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
     if files.is_quantized:
         require_bitsandbytes()
     try:
-        loaded: Any = auto_class(
-            config
-        ).from_pretrained(
+        model_class = auto_class(config)
+        model, report = model_class.from_pretrained(
             files.id,
             revision=files.revision,
             output_loading_info=True,
@@ -70,12 +70,11 @@ def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
         )
     except (OSError, ValueError) as error:
         raise cannot_load(files.id, error) from error
-    if missing := sorted(loaded[1]["missing_keys"]):
+    if missing := sorted(report["missing_keys"]):
         raise CodetuneError(
             f"{files.id} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
             "Pass a whole causal language model as --model."
         )
-    model = loaded[0]
     dtype = options["dtype"]
     if dtype != "auto":
         model = model.to(dtype) if files.quantization in UNPACKED else model  # It unpacks to bf16.
@@ -92,12 +91,12 @@ def cannot_load(name: str, error: Exception) -> CodetuneError:
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """cuDNN, which sdpa prefers on Hopper and later, spends about a second on a plan for each new length."""
+    """Keep sdpa from cuDNN, which it prefers on Hopper and later, and which takes a second to plan each new length."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def has_native_bf16(gpu: bool) -> bool:
-    """Without it a CPU takes 4 to 20 times as long in bf16 as in fp32."""
+    """Tell whether the device computes in bf16. Without that, a CPU takes 4 to 20 times as long as in fp32."""
     if gpu:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
@@ -105,5 +104,5 @@ def has_native_bf16(gpu: bool) -> bool:
 
 
 def is_too_coarse_in_bf16(logits: torch.Tensor) -> bool:
-    """From 256 up, bf16 moves in steps of two nats or more. pythia-70m's logits are near 1,000."""
+    """Tell whether logits are so large that bf16 moves in steps of two nats or more. pythia-70m's are near 1,000."""
     return float(logits.float().abs().mean()) >= 256

@@ -26,14 +26,14 @@ def nf4(dtype: torch.dtype) -> Any:
 
 
 def compute_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """A model that was saved quantised names a type of its own."""
+    """Make quantised layers compute in `dtype`, since a model that was saved quantised names a type of its own."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "compute_dtype")]
     for layer in layers:
         peft_compat.set_compute_type(layer, dtype)
 
 
 def dequantized(model: Any, keep: Callable[[torch.Tensor], torch.Tensor] = lambda weight: weight) -> Any:
-    """A layer at a time. `keep` may move each matrix out of memory."""
+    """Return a plain model, unpacked a layer at a time. `keep` may move each matrix out of memory."""
     dtype = model.get_input_embeddings().weight.dtype
     for name, layer in list(model.named_modules()):
         if type(layer).__module__.startswith("bitsandbytes"):

@@ -34,7 +34,9 @@ class RunState:
     files: dict[str, int] = field(default_factory=dict)  # With sizes, so that a partial copy is noticed.
     choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
     folders: list[str] = field(default_factory=list)  # Where the shards were.
-    sample_loss: float | None = None  # On a few tokens, to check the export against.
+    # The losses of a few tokens at step 0 and now, against which the export is checked.
+    first_losses: list[float] = field(default_factory=list)
+    sample_losses: list[float] = field(default_factory=list)
 
 
 def checkpoint_of(out: Path, step: int) -> Path:
@@ -51,15 +53,12 @@ def checkpoints_in(out: Path) -> dict[int, Path]:
 
 
 def read_state(checkpoint: Path) -> RunState | None:
-    """None unless the checkpoint is whole."""
+    """Return a checkpoint's state, or None unless the checkpoint is whole."""
     try:
         state = RunState(**json.loads((checkpoint / STATE).read_bytes()))
         state.identity = upgraded_identity(state.identity)
-        return (
-            state
-            if all((checkpoint / name).stat().st_size == size for name, size in state.files.items())
-            else None
-        )
+        is_whole = all((checkpoint / name).stat().st_size == size for name, size in state.files.items())
+        return state if is_whole else None
     except (OSError, ValueError, TypeError):
         return None
 
@@ -71,7 +70,7 @@ def latest_state(out: Path) -> RunState | None:
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
-    """The whole lines; a killed run may have left half of one."""
+    """Return the whole lines of metrics.jsonl. A killed run may have left half of one."""
     lines = (out / METRICS).read_bytes().split(b"\n")[:-1] if (out / METRICS).exists() else []
     try:
         return [

@@ -64,7 +64,7 @@ class Tokenizer:
 
     @functools.cached_property
     def rules(self) -> Json:
-        """All that decides the ids apart from added tokens, spelled the same whichever version saved it."""
+        """Return all that decides the ids apart from added tokens, spelled the same whichever version saved it."""
         model = dict(self.definition["model"])
         vocab = model.pop("vocab")
         merges = model.pop("merges", [])
@@ -81,9 +81,9 @@ class Tokenizer:
         added = self.definition["added_tokens"]
         eos = self.config.get("eos_token")
         return {
-            t["content"]
-            for t in added
-            if t["special"] or t["content"] == eos or _CONTROL.fullmatch(t["content"])
+            token["content"]
+            for token in added
+            if token["special"] or token["content"] == eos or _CONTROL.fullmatch(token["content"])
         }
 
     @functools.cached_property
@@ -93,9 +93,9 @@ class Tokenizer:
 
     @functools.cached_property
     def bos(self) -> list[int]:
-        """The ids that open every text. DeepSeek's tokenizers ask for theirs only in the settings."""
-        if own := _opening_ids(self.definition.get("post_processor")):
-            return own
+        """Return the ids that open every text. DeepSeek's tokenizers ask for theirs only in the settings."""
+        if opening := _opening_ids(self.definition.get("post_processor")):
+            return opening
         is_asked = self.config.get("add_bos_token") and self.config.get("bos_token") in self.ids
         return [self.ids[self.config["bos_token"]]] if is_asked else []
 
@@ -125,7 +125,7 @@ class Tokenizer:
         return replace(self, definition={**self.definition, "added_tokens": added})
 
     def with_later_tokens_of(self, other: "Tokenizer") -> "Tokenizer":
-        """`other` has the same ids, and perhaps more."""
+        """Return this tokenizer with the further tokens of another that has the same ids."""
         known = {token["content"]: token for token in other.definition["added_tokens"]}
         later = sorted((number, text) for text, number in other.ids.items() if number >= self.size)
         added = [
@@ -140,13 +140,13 @@ class Tokenizer:
 
     @property
     def is_mellums(self) -> bool:
-        """Mellum has StarCoder's control tokens in another layout, so only its larger vocabulary tells it apart."""
+        """Tell whether this is Mellum's tokenizer, which only its size tells from StarCoder's."""
         has_tokens = "<filename>" in self.ids and "<fim_suffix>" in self.ids
         return has_tokens and len(self.definition["model"]["vocab"]) in _SIZES_OF_MELLUM
 
     @property
     def stops(self) -> list[int]:
-        """The ids that end an answer, a text, a turn of tool calls, a repository's file, and CodeLlama's middle."""
+        """Return the ids that end an answer, a text, a turn of calls, a repository's file, and CodeLlama's middle."""
         names = [*map(self.config.get, ("eot_token", "eos_token", "eoc_token", "eof_token")), "▁<EOT>"]
         return [self.ids[name] for name in names if name in self.ids]
 
@@ -159,7 +159,7 @@ class Tokenizer:
             ) from error
 
     def save(self, folder: Path) -> list[str]:
-        """Writes files that AutoTokenizer takes as they are, and returns their names."""
+        """Write files that AutoTokenizer takes as they are, and return their names."""
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         texts = [orjson.dumps(_adding_bos(self)).decode(), json.dumps(config | self.config, indent=2) + "\n"]
         if self.chat_template is not None:
@@ -170,6 +170,7 @@ class Tokenizer:
 
 
 def _opening_ids(processor: Json | None) -> list[int]:
+    """Return the ids that a post-processor puts before every text."""
     match processor:
         case {"type": "Sequence", "processors": steps}:
             return [number for step in reversed(steps) for number in _opening_ids(step)]
@@ -182,19 +183,18 @@ def _opening_ids(processor: Json | None) -> list[int]:
 
 
 def _adding_bos(tokenizer: Tokenizer) -> Json:
-    """transformers 5 and other runtimes heed only tokenizer.json, so a BOS that the settings ask for goes there."""
-    own = tokenizer.definition.get("post_processor")
-    if not tokenizer.bos or _opening_ids(own):
+    """Return the definition with the BOS that only the settings ask for, since runtimes heed only tokenizer.json."""
+    processor = tokenizer.definition.get("post_processor")
+    if not tokenizer.bos or _opening_ids(processor):
         return tokenizer.definition
     name = tokenizer.config["bos_token"]
-    bos, first, second = (
-        {"SpecialToken": {"id": name, "type_id": 0}},
-        *({"Sequence": {"id": part, "type_id": 0}} for part in "AB"),
-    )
+    bos = {"SpecialToken": {"id": name, "type_id": 0}}
+    first = {"Sequence": {"id": "A", "type_id": 0}}
+    second = {"Sequence": {"id": "B", "type_id": 0}}
     template: Json = {"type": "TemplateProcessing", "single": [bos, first], "pair": [bos, first, bos, second]}
     template["special_tokens"] = {name: {"id": name, "ids": tokenizer.bos, "tokens": [name]}}
     return tokenizer.definition | {
-        "post_processor": {"type": "Sequence", "processors": [*filter(None, [own]), template]}
+        "post_processor": {"type": "Sequence", "processors": [*filter(None, [processor]), template]}
     }
 
 
@@ -245,16 +245,13 @@ def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
         eos = read_json(folder / "config.json").get("eos_token_id")
         if named := [token["content"] for token in definition["added_tokens"] if token["id"] == eos]:
             settings["eos_token"] = named[0]
-    _ = (
-        tokenizer.size,
-        tokenizer.sha256,
-        tokenizer.stops,
-        tokenizer.bos,
-    )  # Malformed files fail here, where the error gets their name.
+    # Computing these makes a malformed file fail here, where the error gets its name.
+    _ = (tokenizer.size, tokenizer.sha256, tokenizer.stops, tokenizer.bos)
     return tokenizer
 
 
 def _converted(folder: Path, config: Json) -> Json:
+    """Return the definition of a tokenizer that has only older files."""
     from transformers import AutoTokenizer  # Imports torch, so only tokenizers with older files pay for it.
 
     if (tekken := folder / "tekken.json").exists():  # Mistral's own format.
@@ -276,7 +273,7 @@ def _chat_template(folder: Path, config: Json) -> str | None:
 
 
 def _without_stray_spaces(definition: Json, opening: str = "first") -> Json:
-    """SentencePiece-style rules put a space after every added token. This keeps only the one that opens a text."""
+    """Keep only the space that opens a text, where SentencePiece's rules put one after every added token too."""
 
     def first_only(step: Json | None) -> Json | None:
         if step and step["type"] == "Sequence":
@@ -297,6 +294,7 @@ def _metaspace(prepend_scheme: str, split: bool) -> Json:
 
 
 def _without_defaults(value: Any) -> Any:
+    """Return a part of a definition without its empty and default values, which versions spell differently."""
     if isinstance(value, list):
         return [_without_defaults(item) for item in value]
     if not isinstance(value, dict):

@@ -36,9 +36,8 @@ class ModelTraits:
     chat: bool = False
     shards: tuple[str, ...] = ()  # Fingerprints, also of earlier runs.
     language: str | None = None  # Of most of its training tokens.
-    fim_training: int | None = (
-        None  # If codetune added its FIM tokens: the tokens of gaps that it has trained on.
-    )
+    # If codetune added its FIM tokens, the tokens of gaps that it has trained on.
+    fim_training: int | None = None
 
     @property
     def lacks_fim_training(self) -> bool:
@@ -52,7 +51,7 @@ class ModelTraits:
 
 
 def read_traits(folder: Path) -> ModelTraits | None:
-    """None for a model that codetune did not train."""
+    """Return a model's traits, or None if codetune did not train it."""
     try:
         values = read_json(folder / TRAITS)
     except (ValueError, TypeError) as error:

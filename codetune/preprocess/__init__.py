@@ -29,10 +29,10 @@ __all__ = [
 
 
 def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Manifest:
-    """Writes the folder `settings.out` and returns its manifest.
+    """Write the folder `settings.out`, and return its manifest.
 
-    Raises NothingNewError if `settings.previous` leaves nothing to train on.
-    Workers are new processes, so a script must call this under `if __name__ == "__main__":`.
+    Raises NothingNewError if `settings.previous` leaves nothing to train on. Workers are new processes, so a script
+    must call this under `if __name__ == "__main__":`.
     """
     from codetune.preprocess.pipeline import run  # Late, so that `--help` need not wait for pyarrow.
 
@@ -40,7 +40,7 @@ def preprocess(settings: PreprocessSettings, on_progress: OnProgress = ignore_pr
 
 
 def forecast(settings: PreprocessSettings, on_progress: OnProgress = ignore_progress) -> Forecast:
-    """What `preprocess` would do, judged from a sample. Writes nothing."""
+    """Return what `preprocess` would do, judged from a sample. Nothing is written."""
     from codetune.preprocess.dry_run import run
 
     return run(settings, on_progress)
@@ -62,8 +62,9 @@ def measure_savings(
     limit: int | None = None,
     on_progress: OnProgress = ignore_progress,
 ) -> list[Saving]:
-    """What SPy saves with each tokenizer, on the Python that `preprocess` would keep, duplicates included."""
+    """Return what SPy saves with each tokenizer, on the Python that `preprocess` would keep, duplicates included."""
     from codetune.preprocess.savings import run
 
-    named = [(names,) if isinstance(names, str) else tuple(names) for names in (sources, tokenizers)]
-    return run(named[0], named[1], limit, on_progress)
+    source_names = (sources,) if isinstance(sources, str) else tuple(sources)
+    tokenizer_names = (tokenizers,) if isinstance(tokenizers, str) else tuple(tokenizers)
+    return run(source_names, tokenizer_names, limit, on_progress)

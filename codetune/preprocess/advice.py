@@ -1,6 +1,7 @@
 """Warnings about a corpus that was read without fault, but is probably not what was meant."""
 
 import logging
+import math
 import posixpath
 from collections import Counter
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ _MOST_LISTED = 8
 
 @dataclass
 class CorpusStats:
-    """Counts over some records of the map phase. They add up."""
+    """Counts over some records of the map phase. Those of several parts can be added up."""
 
     documents: Counter[str] = field(default_factory=Counter)
     languages: Counter[str] = field(default_factory=Counter)  # Kept tokens.
@@ -51,9 +52,10 @@ class CorpusStats:
             counter.update(getattr(other, name))
 
     def length_for_most(self) -> int:
-        """The shortest row, in steps of 64, that holds 95% of the conversations."""
+        """Return the shortest row, in steps of 64, that holds 95% of the conversations."""
         lengths, counts = np.array(sorted(self.lengths.items())).T
-        return -(-int(lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]) // 64) * 64
+        needed = lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]
+        return math.ceil(int(needed) / 64) * 64
 
 
 def warn(stats: CorpusStats, recipe: Recipe, without: Path | None) -> None:
@@ -71,7 +73,7 @@ def warn(stats: CorpusStats, recipe: Recipe, without: Path | None) -> None:
         )
     if without and not stats.documents["opted_out"]:
         log.warning(
-            f"No document matches {without}. It takes repositories, owners, paths and hashes, but no patterns."
+            f"No document matches {without}. It takes repositories, owners, paths, folders and hashes."
         )
     too_long = sum(count for length, count in stats.lengths.items() if length > recipe.packing.seq_length)
     if too_long > stats.lengths.total() / 20:

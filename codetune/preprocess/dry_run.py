@@ -69,10 +69,12 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
         for reason, count, language in zip(*columns, strict=True):
-            fate = FATES[number := next(fates)] or reason
+            number = next(fates)
+            fate = FATES[number] or reason
             documents[fate] += sample.scale  # type: ignore[assignment]
             tokens[fate] += count * sample.scale
-            languages[language or UNKNOWN_LANGUAGE] += count * sample.scale * (number <= VALIDATION)
+            if number <= VALIDATION:
+                languages[language or UNKNOWN_LANGUAGE] += count * sample.scale
     read = documents.total()
     train = max(tokens[str(FATES[TRAIN])], 1)
     held_out = (amounts.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)

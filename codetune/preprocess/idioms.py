@@ -23,8 +23,8 @@ from codetune.sources.document import Document
 from codetune.sources.unit import Source
 from codetune.spy.grammar import PLACEHOLDERS
 
-_READ = 64_000_000  # Characters: from the start of the sources, and taken from those.
-_SAMPLE = 8_000_000
+_READ = 64_000_000  # The characters that are read from the start of the sources.
+_SAMPLE = 8_000_000  # Those of them from which idioms are learned.
 _FROM_ONE_DOCUMENT = 12_000
 _WIDESPREAD = 3  # An idiom occurs in this many repositories, so that it is nobody's own name or data.
 _CANDIDATES_FOR_EACH = 4
@@ -44,7 +44,7 @@ class _Tokens:
 def learn_idioms(
     sources: list[Source], tokenizer: Tokenizer, exclusions: Exclusions, recipe: Recipe
 ) -> dict[str, str]:
-    """Each idiom with the Python text that it stands for. There may be fewer than were asked for."""
+    """Return each idiom with the Python text that it stands for. There may be fewer than were asked for."""
     documents = _sample(sources, exclusions, recipe)
     texts = [_UNUSUAL.sub("", document.text[:_FROM_ONE_DOCUMENT]) for document in documents]
     tokenizer = tokenizer.without_stray_spaces(opening="never")
@@ -80,7 +80,7 @@ def learn_idioms(
 
 
 def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> list[Document]:
-    """Plans the start of each source as the run will, and takes training documents in a seeded order.
+    """Plan the start of each source as the run will, and return training documents in a seeded order.
 
     More documents can only lower the threshold for validation, so none of these will be held out.
     """
@@ -108,12 +108,13 @@ def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> li
 
 
 def _pieces(encoder: TextEncoder, size: int) -> list[str]:
+    """Return the text of every token."""
     before = encoder.encode(["a"])[0].tolist()
     return [text[1:] for text in encoder.reference.decode_batch([[*before, n] for n in range(size)], False)]
 
 
 def _owners(documents: list[Document]) -> Array:
-    """A number for each document's repository, or for each document if there are too few of those."""
+    """Return a number for each document's repository, or for each document if there are too few of those."""
     repos = np.unique([document.repo or "" for document in documents], return_inverse=True)[1]
     return repos if repos.max(initial=0) + 1 >= _WIDESPREAD else np.arange(len(documents))
 
@@ -121,15 +122,15 @@ def _owners(documents: list[Document]) -> Array:
 def _candidates(
     stock: _Tokens, owners: Array, pieces: list[str], count: int, is_usable: Callable[[str], bool]
 ) -> list[str]:
-    """Each round merges many of the commonest pairs at once, none of which overlaps another."""
+    """Propose idioms as BPE would. Each round merges many of the commonest pairs, none of which overlaps another."""
     ids = stock.ids
     texts = list(pieces)
     documents = np.repeat(np.arange(len(owners)), stock.lengths)
     for _ in range(4 * _ROUNDS):
         pairs = np.where(documents[:-1] == documents[1:], ids[:-1] << 20 | ids[1:], 0)
         merged: dict[int, int] = {}
-        lefts = set[int]()
-        rights = set[int]()
+        lefts: set[int] = set()
+        rights: set[int] = set()
         for pair in _by_use(pairs, owners[documents[:-1]])[: count // 4].tolist():
             left, right = divmod(pair, 1 << 20)
             if left not in rights and right not in lefts and is_usable(texts[left] + texts[right]):
@@ -141,17 +142,19 @@ def _candidates(
                     break
         if not merged or len(texts) - len(pieces) >= count:
             break
-        places = np.flatnonzero(np.isin(pairs, list(merged)))
-        places = places[np.diff(places, prepend=-2) > 1]  # In a run of one token, only the first pair.
+        positions = np.flatnonzero(np.isin(pairs, list(merged)))
+        positions = positions[
+            np.diff(positions, prepend=-2) > 1
+        ]  # In a run of one token, only the first pair.
         ids = ids.copy()
-        ids[places] = list(map(merged.__getitem__, pairs[places].tolist()))
-        ids = np.delete(ids, places + 1)
-        documents = np.delete(documents, places + 1)
+        ids[positions] = list(map(merged.__getitem__, pairs[positions].tolist()))
+        ids = np.delete(ids, positions + 1)
+        documents = np.delete(documents, positions + 1)
     return list(dict.fromkeys(texts[len(pieces) :]))
 
 
 def _by_use(pairs: Array, owners: Array) -> Array:
-    """The widespread pairs, most used first. Use within one owner counts for less and less."""
+    """Return the widespread pairs, most used first. Use within one owner counts for less and less."""
     keys, counts = np.unique(pairs << 20 | owners, return_counts=True)
     distinct, firsts, spread = np.unique(keys >> 20, return_index=True, return_counts=True)
     use = np.add.reduceat(np.sqrt(counts), firsts) if len(firsts) else counts
@@ -160,9 +163,9 @@ def _by_use(pairs: Array, owners: Array) -> Array:
 
 
 def _scores(tokens: _Tokens, stock: _Tokens, first: int, count: int) -> Array:
-    """For each idiom, its matches between the stock tokens, less those that cut one."""
+    """Score each idiom by its matches that respect the stock tokens' bounds, less those that cut a token."""
     is_boundary = np.zeros(max(stock.ends[-1], tokens.ends[-1]) + 1, bool)
     is_boundary[0] = is_boundary[stock.ends] = True
-    places = np.flatnonzero(tokens.ids >= first)
-    fits = is_boundary[tokens.ends[places]] & is_boundary[np.append(0, tokens.ends)[places]]
-    return np.bincount(tokens.ids[places] - first, np.where(fits, 1, -1), count)
+    positions = np.flatnonzero(tokens.ids >= first)
+    fits = is_boundary[tokens.ends[positions]] & is_boundary[np.append(0, tokens.ends)[positions]]
+    return np.bincount(tokens.ids[positions] - first, np.where(fits, 1, -1), count)

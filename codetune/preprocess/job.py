@@ -12,7 +12,14 @@ from codetune.models.fim_formats import fim_format
 from codetune.models.traits import read_traits
 from codetune.preprocess.ambiguity import Consents
 from codetune.preprocess.curation.exclusions import Exclusions
-from codetune.preprocess.curation.opt_outs import hashed, moved_paths, read_list, wanted_values, within_limit
+from codetune.preprocess.curation.opt_outs import (
+    hashed,
+    hashed_folders,
+    moved_paths,
+    read_list,
+    wanted_values,
+    within_limit,
+)
 from codetune.preprocess.decontamination import Avoided, read_avoided
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.idioms import learn_idioms
@@ -53,24 +60,26 @@ class Job:
     consents: Consents
 
     def identity(self) -> dict[str, Any]:
-        """The manifest's fields that are known before any work. Files that options name count by their content."""
+        """Return the manifest's fields that are known before any work.
+
+        Files that options name count by their content.
+        """
         template = self.vocabulary.template
         fingerprints = {ShardFolder(name).manifest().fingerprint for name in self.avoided.folders}
         avoided = {"passages": self.exclusions.passages, "folders": sorted(fingerprints)}
+        summaries = [
+            f"{len(lines)} {what} ({hash_lines(lines):.12})" for what, lines in avoided.items() if lines
+        ]
         by_content = {
             "eos_token": self.vocabulary.tokenizer.config["eos_token"],
             "bos_in_each_piece": self.sources[0].kind == "code" and bool(self.vocabulary.tokenizer.bos),
             "idioms": len(self.vocabulary.idioms),
             "template": template and f"{template.name} ({hash_lines([template.jinja]):.12})",
-            "decontaminate": ", ".join(
-                f"{len(lines)} {what} ({hash_lines(lines):.12})" for what, lines in avoided.items() if lines
-            )
-            or None,
+            "decontaminate": ", ".join(summaries) or None,
         }
-        for folder in self.previous[-1:]:  # Its tokenizer holds what they made.
-            by_content |= {
-                name: folder.manifest.settings.get(name, []) for name in ("template", "template_arg")
-            }
+        if self.previous:  # Its tokenizer holds the template that these settings made.
+            stored = self.previous[-1].manifest.settings
+            by_content |= {name: stored.get(name, []) for name in ("template", "template_arg")}
         return {
             "kind": self.sources[0].kind,
             "model": self.model,
@@ -178,7 +187,9 @@ def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple
     if model.context and seq_length > model.context:
         log.warning(
             "--seq-length %d exceeds the %d positions of %s, so only another model can train on this folder.",
-            *(seq_length, model.context, model_name),
+            seq_length,
+            model.context,
+            model_name,
         )
     vocabulary = vocabulary_from(vocabulary, resolved.recipe.encoding, tokenizer_name, sources[0].kind)
     return resolved, Model(id=model.id, revision=model.revision), vocabulary
@@ -213,7 +224,13 @@ def _is_rerun(existing: Manifest, model: ModelFiles, settings: PreprocessSetting
 def _opt_outs(without: Path | None, sources: list[Source], previous: list[Previous]) -> frozenset[str]:
     """Return the hashes of the listed names and of those that the previous folders keep."""
     listed = read_list(without) if without else []
+    if patterns := [name for name in listed if "*" in name.removesuffix("/*")]:
+        raise UsageError(
+            f"{without} lists the pattern {patterns[0]}, and takes only names. Pass that as --exclude."
+        )
     hashes = hashed(wanted_values(listed, listed, listed))
+    if any(source.code_files for source in sources):  # Among records, `name/` is an owner.
+        hashes |= hashed_folders(listed)
     earlier_sources: set[str] = set()
     for folder in previous:
         hashes.update(folder.manifest.without)

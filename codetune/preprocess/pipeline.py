@@ -64,7 +64,8 @@ def _make_folder(
     context = _write_context(job, out, start_or_resume(work, identity, overwrite))
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
-    windows = [w for split in (VALIDATION, TRAIN) for w in plan.windows(split, job.recipe.packing.shard_size)]
+    shard_size = job.recipe.packing.shard_size
+    windows = [*plan.windows(VALIDATION, shard_size), *plan.windows(TRAIN, shard_size)]
     if lost := units_to_redo(context, plan, windows):
         for unit in lost:
             context.scratch.records(unit).unlink()

@@ -50,9 +50,8 @@ class Splitting:
     validation_dataset: str | None = None
     validation_fraction: float = 0.005
     validation_size: int | None = None
-    validation_files: int = (
-        0  # It has no flag. If the fraction gives fewer files of code, these are held out.
-    )
+    # It has no flag. If the fraction gives fewer files of code, this many are held out.
+    validation_files: int = 0
     hold_out_by: str = "text"
     seed: int = 0
 

@@ -73,6 +73,7 @@ def _encoders(vocabulary: Vocabulary, name: str, fast: bool = True) -> list[Text
 
 
 def _pairs(names: tuple[str, ...], limit: int | None, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
+    """Yield each Python document of the sources, as it is and as SPy."""
     sources = open_sources(SourceSettings(dataset=names), on_progress, checksums=False)
     total = sum(source.size for source in sources)
     done = 0
@@ -82,6 +83,8 @@ def _pairs(names: tuple[str, ...], limit: int | None, on_progress: OnProgress) -
         for document in curate(documents, Curation(spy=True), Splitting(), Exclusions(), unit.held_out):
             if document.language == PYTHON:
                 yield document.plain_text, document.text
-        if (read := read + len(documents)) == limit:
+        read += len(documents)
+        if read == limit:
             return
-        on_progress(Progress("Counting", done := done + unit.size, total, "bytes"))
+        done += unit.size
+        on_progress(Progress("Counting", done, total, "bytes"))

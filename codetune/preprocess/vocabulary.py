@@ -43,7 +43,7 @@ class Vocabulary:
 
     @property
     def idioms(self) -> list[int]:
-        """Their ids. They may also have come with --tokenizer."""
+        """Return the ids of the idioms, which may also have come with --tokenizer."""
         ours = self.stands_for.keys() - PLACEHOLDERS.keys()
         added = self.tokenizer.definition["added_tokens"]
         return [token["id"] for token in added if token["content"] in ours and not token["special"]]
@@ -69,6 +69,7 @@ def read_vocabulary(files: ModelFiles, name: str) -> Vocabulary:
 
 
 def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind: str) -> Vocabulary:
+    """Add the tokens and the template that the settings need, and check that the result gives code back unchanged."""
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
@@ -89,7 +90,7 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
 
 
 def _with_template(vocabulary: Vocabulary, settings: Encoding) -> Vocabulary:
-    """The tokenizer carries the template, and names the tokens that end an answer and a turn of calls."""
+    """Give the tokenizer its template, and the names of the tokens that end an answer and a turn of calls."""
     encoder = TextEncoder(vocabulary.tokenizer, fast=False)
     bos = "".join(str(encoder.reference.id_to_token(number)) for number in encoder.bos)
     template = choose_template(settings.template, vocabulary.tokenizer.chat_template, bos)
@@ -131,8 +132,10 @@ def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
         built.token_to_id(token["content"]) != token["id"] for token in tokenizer.definition["added_tokens"]
     ):
         raise CodetuneError(f"The tokenizer of {name} has gaps in its ids. Pass another with --tokenizer.")
-    probes = [(_PYTHON_PROBE, "Pass another with --tokenizer"), (_SPY_PROBE, "Pass --no-spy")]
-    for probe, cure in probes[: 1 + spy]:
+    cures = {_PYTHON_PROBE: "Pass another with --tokenizer"}
+    if spy:
+        cures[_SPY_PROBE] = "Pass --no-spy"
+    for probe, cure in cures.items():
         back = built.decode(built.encode(probe, add_special_tokens=False).ids, skip_special_tokens=False)
         if back != probe:
             raise CodetuneError(
@@ -141,7 +144,7 @@ def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
 
 
 def find_tokenizer(name: str) -> ModelFiles:
-    """`name` is a shard folder, its URL, or whatever `find_model` takes."""
+    """Return the files of a shard folder's tokenizer, or of whatever `find_model` takes."""
     folder = Path(name).expanduser()
     if not is_url(name) and folder.name == "tokenizer" and (folder.parent / MANIFEST).exists():
         name = str(folder.parent)

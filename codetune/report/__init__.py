@@ -11,7 +11,7 @@ __all__ = ["Run", "read_run", "write_report"]
 
 
 def write_report(folder: str | Path, file: str | Path, on_progress: OnProgress = ignore_progress) -> None:
-    """`folder` is a shard folder, its URL, or the --out of a run, finished or not."""
+    """Write the page for a shard folder, its URL, or the --out of a run, finished or not."""
     # Late, so that `--help` need not wait for matplotlib.
     from codetune.report.pages import run_page, shards_page
 

@@ -1,6 +1,7 @@
 """Gathers what each page shows, and fills page.html with it. Jinja escapes every value."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -54,13 +55,14 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     bars = {
         f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in stats.tokens_by.items()
     }
-    means = ["SPy"] * manifest.holds_spy + ["idioms"] * bool(manifest.settings.get("idioms"))
+    used = {"SPy": manifest.holds_spy, "idioms": manifest.settings.get("idioms")}
+    means = [name for name, is_used in used.items() if is_used]
     if savings and savings.plain_tokens and means:
         bars[f"{' and '.join(means)} saved {savings.share:.1%} of the tokens in a sample"] = [
             Bar("as Python", savings.plain_tokens, 1, "changed"),
             Bar("as stored", savings.stored_tokens, 1 - savings.share),
         ]
-    sampled = examples(place, manifest, max(-(-splits["train"].rows // _SAMPLE_ROWS), 1))
+    sampled = examples(place, manifest, max(math.ceil(splits["train"].rows / _SAMPLE_ROWS), 1))
     return _fill(
         title=place.label,
         subtitle=f"Packed {manifest.kind} for {manifest.model.id}, in rows of {manifest.seq_length:,} tokens",
@@ -95,6 +97,7 @@ def run_page(run: Run) -> str:
 
 
 def _largest(counts: Mapping[str, int], total: int) -> list[Bar]:
+    """Return a bar for each of the largest counts, and one for all the others."""
     largest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:_BARS]
     bars = [Bar(name, count, count / max(total, 1)) for name, count in largest]
     rest = total - sum(count for _, count in largest)

@@ -46,7 +46,7 @@ def lengths(counts: Array, edges: Array, seq_length: int) -> Markup:
 
 
 def curves(unit: str, series: dict[str, list[tuple[int, float]]], from_zero: bool = False) -> Markup:
-    """A long series is drawn as the means of its stretches."""
+    """Plot series against steps. A long series is drawn as the means of its stretches."""
     with _axes("step", unit) as axes:
         for (name, points), colour in zip(series.items(), _COLOURS, strict=False):
             if points:

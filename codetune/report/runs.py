@@ -41,10 +41,11 @@ def is_run(folder: str | Path) -> bool:
 
 
 def read_run(folder: str | Path) -> Run:
-    """`folder` is the --out of a run, finished or not."""
+    """Read the --out of a run, finished or not."""
     from codetune.models.runs import FINAL, latest_state, read_metrics
 
-    if not is_run(folder := Path(folder)):
+    folder = Path(folder)
+    if not is_run(folder):
         raise CodetuneError(f"{folder} has no metrics.jsonl. Pass the --out of a training run.")
     state = latest_state(folder)
     is_finished = (folder / FINAL).is_dir() and (state is None or state.step == state.steps)

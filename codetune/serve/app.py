@@ -26,6 +26,7 @@ LARGEST_BODY = 1_000_000
 
 
 def make_app(engine: Engine, api_key: str | None) -> FastAPI:
+    """Return the web application, with a route for each protocol."""
     folder = Path(engine.generator.files.id)
     name = folder.parent.name if folder.name == "final" else folder.name
 
@@ -45,7 +46,7 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
             body = kind.model_validate_json(await _content(request))
             if isinstance(body, Infill) and body.n_predict == 0:
                 return JSONResponse(body.reply("", Done(Answer("", "", 0, True, None), 0), name))
-            events = engine.run(body.task(), _until_closed(request))
+            events = engine.run(body.question(), _until_closed(request))
             if body.stream:  # A failure before the first text still gets its status.
                 return StreamingResponse(
                     _sent(await anext(events), events, body, name), media_type="text/event-stream"
@@ -94,11 +95,13 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
 
 
 async def _content(request: Request) -> bytearray:
+    """Return a request's body, and refuse one that is too large without reading all of it."""
     content = bytearray()
     stated = int(request.headers.get("content-length", 0))
     if stated <= LARGEST_BODY:
         async for part in request.stream():
-            if len(content := content + part) > LARGEST_BODY:
+            content += part
+            if len(content) > LARGEST_BODY:
                 break
     if max(stated, len(content)) > LARGEST_BODY:
         raise HTTPException(413, f"The body has over {LARGEST_BODY:,} bytes. Send less of the file.")
@@ -113,7 +116,9 @@ async def _until_closed(request: Request) -> None:
 async def _sent(
     first: str | Done, events: AsyncGenerator[str | Done], body: Body, name: str
 ) -> AsyncGenerator[bytes]:
-    def of(event: str | Done) -> bytes:
+    """Yield an answer as server-sent events."""
+
+    def encoded(event: str | Done) -> bytes:
         if isinstance(event, str):
             return _data(body.reply(event, None, name))
         last = body.reply("", event, name)
@@ -124,9 +129,9 @@ async def _sent(
 
     async with aclosing(events):
         try:
-            yield of(first)
+            yield encoded(first)
             async for event in events:
-                yield of(event)
+                yield encoded(event)
         except Exception as error:
             yield _data(_explained(error)[1])
     if not isinstance(body, Infill):
@@ -138,7 +143,7 @@ def _data(content: Json) -> bytes:
 
 
 def _explained(error: Exception) -> tuple[int, Json]:
-    """In OpenAI's shape."""
+    """Return an error's status, and its body in OpenAI's shape."""
     status = 400
     message = str(error)
     field = None

@@ -54,8 +54,8 @@ class Engine:
         self._takes_suffix = self._prompter.takes_suffix(suffix)
         self._has_told = False
 
-    async def run(self, task: Question, closed: Coroutine[Any, Any, None]) -> AsyncGenerator[str | Done]:
-        """The answer's pieces, and then all of it. It stops as soon as `closed` returns, or nobody reads on."""
+    async def run(self, question: Question, closed: Coroutine[Any, Any, None]) -> AsyncGenerator[str | Done]:
+        """Yield the answer's pieces, and then all of it. It stops as soon as `closed` returns, or nobody reads on."""
         if not self._places:
             closed.close()
             raise BusyError
@@ -70,7 +70,7 @@ class Engine:
                     loop.call_soon_threadsafe(queue.put_nowait, text)
             return is_dropped.is_set()
 
-        work = loop.run_in_executor(self._threads, self._answer, task, send)
+        work = loop.run_in_executor(self._threads, self._answer, question, send)
         watch = asyncio.create_task(closed)
         for future in (work, watch):
             future.add_done_callback(lambda _: queue.put_nowait(None))
@@ -85,31 +85,35 @@ class Engine:
             watch.cancel()
             self._places += 1
 
-    def _answer(self, task: Question, send: Callable[[str], bool]) -> Done:
-        prompt = self._prompt(task)
+    def _answer(self, question: Question, send: Callable[[str], bool]) -> Done:
+        prompt = self._prompt(question)
         room = self._context - len(prompt.request.ids)
-        sampling = replace(task.sampling, max_new_tokens=min(task.sampling.max_new_tokens, max(room, 1)))
+        sampling = replace(
+            question.sampling, max_new_tokens=min(question.sampling.max_new_tokens, max(room, 1))
+        )
         if self._backend is self.generator:
             set_seed(sampling.seed)
         return Done(
-            answer(self._prompter, self._backend, prompt, sampling, task.stop, send), len(prompt.request.ids)
+            answer(self._prompter, self._backend, prompt, sampling, question.stop, send),
+            len(prompt.request.ids),
         )
 
-    def _prompt(self, task: Question) -> Prompt:
-        if not isinstance(task.content, Code):
+    def _prompt(self, question: Question) -> Prompt:
+        if not isinstance(question.content, Code):
             if self.generator.tokenizer.chat_template is None:
                 raise CodetuneError("This model has no chat template. Send code to /v1/completions.")
-            prompt = self._prompter.chat(task.content)
-            if (count := len(prompt.request.ids)) >= self._context:
+            prompt = self._prompter.chat(question.content)
+            count = len(prompt.request.ids)
+            if count >= self._context:
                 raise CodetuneError(
                     f"The messages have {count:,} tokens, and the model has {self._context:,} positions. Send fewer."
                 )
             return prompt
-        code = task.content if self._takes_suffix else replace(task.content, suffix=None)
+        code = question.content if self._takes_suffix else replace(question.content, suffix=None)
         prompt = self._prompter.code(
-            code, self._context - min(task.sampling.max_new_tokens, self._context // 2)
+            code, self._context - min(question.sampling.max_new_tokens, self._context // 2)
         )
-        if task.content.suffix and not prompt.sees_suffix and not self._has_told:
+        if question.content.suffix and not prompt.sees_suffix and not self._has_told:
             self._has_told = True
             log.warning("This model does not fill in the middle, so it sees only the text before the cursor.")
         return prompt

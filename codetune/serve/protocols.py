@@ -38,16 +38,17 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
     _id: str = pydantic.PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
     _created: int = pydantic.PrivateAttr(default_factory=lambda: int(time.time()))
 
-    def task(self) -> Question:
+    def question(self) -> Question:
         raise NotImplementedError
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
-        """All of it, or with `stream` a piece. The last piece has `done`."""
+        """Return the whole reply, or with `stream` one piece of it. Only the last piece has `done`."""
         raise NotImplementedError
 
-    def _task(self, content: Any, limit: int) -> Question:
+    def _question(self, content: Any, limit: int) -> Question:
         drawing: Json = {}
-        if (temperature := self.temperature or 0) >= 1e-4:
+        temperature = self.temperature or 0
+        if temperature >= 1e-4:
             seed = random.getrandbits(32) if self.seed in (None, -1) else self.seed or 0
             drawing = {
                 "temperature": temperature,
@@ -82,12 +83,12 @@ class Completion(Body):
     prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
     suffix: str | None = None
 
-    def task(self) -> Question:
+    def question(self) -> Question:
         prompt = "".join(self.prompt)
         code = taken_apart(prompt)
         if self.suffix or code == Code(prompt):
             code = Code(prompt, self.suffix)
-        return self._task(code, self.max_tokens or _CODE_TOKENS)
+        return self._question(code, self.max_tokens or _CODE_TOKENS)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         return self._openai_reply("text_completion", {"text": text}, done, name)
@@ -98,8 +99,8 @@ class Chat(Body):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[list[Any], Field(max_length=0)] | None = None
 
-    def task(self) -> Question:
-        return self._task(
+    def question(self) -> Question:
+        return self._question(
             messages_of(self.messages), self.max_completion_tokens or self.max_tokens or _CHAT_TOKENS
         )
 
@@ -124,10 +125,10 @@ class Infill(Body):
     prompt: str = ""  # The end of the prefix.
     n_predict: int | None = None  # 0 only warms llama-server's cache.
 
-    def task(self) -> Question:
+    def question(self) -> Question:
         others = [(extra.filename, extra.text) for extra in self.input_extra]
         limit = self.n_predict if self.n_predict and self.n_predict > 0 else self.max_tokens or _CODE_TOKENS
-        return self._task(Code(self.input_prefix + self.prompt, self.input_suffix, others), limit)
+        return self._question(Code(self.input_prefix + self.prompt, self.input_suffix, others), limit)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         reply: Json = {"index": 0, "content": text, "stop": done is not None}

@@ -34,14 +34,14 @@ if not TYPE_CHECKING:
 
 
 def inspect_folder(folder: str | Path) -> Manifest:
-    """The folder's manifest. No other file is read."""
+    """Return the folder's manifest. No other file is read."""
     from codetune.shards.folder import ShardFolder
 
     return ShardFolder(str(folder)).manifest()
 
 
 def read_examples(folder: str | Path, count: int) -> list[Example]:
-    """The first training examples, decoded, with the part that is trained."""
+    """Return the first training examples, decoded, with the part that is trained."""
     from codetune.shards.examples import first_examples
     from codetune.shards.folder import ShardFolder
 
@@ -49,7 +49,7 @@ def read_examples(folder: str | Path, count: int) -> list[Example]:
 
 
 def verify_folder(folder: str | Path, on_progress: OnProgress = ignore_progress) -> dict[str, str]:
-    """A message for each file that is damaged, missing or stray, by its path. Empty if the folder is whole."""
+    """Return a message for each file that is damaged, missing or stray, by its path. A whole folder has none."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.verify import problems_of
 
@@ -64,7 +64,7 @@ def copy_folder(
     public: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> Manifest:
-    """Copies and checks every file. Called again, it carries on."""
+    """Copy a shard folder, and check every file. Called again, it carries on."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.transfer.shards import copy
 
@@ -79,7 +79,7 @@ def copy_model(
     public: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> dict[str, int]:
-    """Copies a run's final/, and returns the size of each file. Called again, it carries on."""
+    """Copy a run's final/, and return the size of each file. Called again, it carries on."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.transfer.models import copy
 

@@ -16,23 +16,24 @@ them on the page above, and honour its opt-outs.
 
 
 def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
-    """`licenses` counts the kept documents under each licence."""
+    """Return the card's Markdown. `licenses` counts the kept documents under each licence."""
     documents = manifest.documents
     splits = [(name, split) for name, split in manifest.splits.items() if split.shards]
     files = "".join(f"\n  - split: {name}\n    path: {name}/*.arrow" for name, _ in splits)
-    counts = [(name, f"{s.documents:,}", f"{s.rows:,}", f"{s.tokens:,}", len(s.shards)) for name, s in splits]
+    counts = [
+        (name, f"{part.documents:,}", f"{part.rows:,}", f"{part.tokens:,}", len(part.shards))
+        for name, part in splits
+    ]
     fates = [("read", f"{documents.read:,}"), ("kept", f"{documents.kept:,}")]
-    fates += [(f"dropped: {code(reason)}", f"{n:,}") for reason, n in documents.dropped.items()]
-    fates += [(f"kept, changed: {code(change)}", f"{n:,}") for change, n in documents.changed.items()]
+    fates += [(f"dropped: {code(reason)}", f"{count:,}") for reason, count in documents.dropped.items()]
+    fates += [(f"kept, changed: {code(change)}", f"{count:,}") for change, count in documents.changed.items()]
     by_license = sorted(licenses.items(), key=lambda item: (-item[1], item[0]))
     settings = [
         (code(name), code(value)) for name, value in manifest.settings.items() if value not in (None, [])
     ]
     parent = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
     if manifest.previous:
-        parent += (
-            f" It holds only what these folders lack: {', '.join(f'`{one}`' for one in manifest.previous)}."
-        )
+        parent += f" It holds only what these folders lack: {', '.join(f'`{earlier}`' for earlier in manifest.previous)}."
     return f"""---
 tags:
 - codetune
@@ -68,7 +69,7 @@ rows = datasets.load_dataset("arrow", data_files="THIS_FOLDER/train/*.arrow", sp
 {_GATED if any(source.terms for source in manifest.sources) else ""}
 Tokens can be turned back into the text, so each document's licence applies to this folder.
 
-{table(["Licence of the document", "Kept"], [(code(name), f"{n:,}") for name, n in by_license])}
+{table(["Licence of the document", "Kept"], [(code(name), f"{count:,}") for name, count in by_license])}
 
 ## Documents
 

@@ -36,7 +36,7 @@ def first_examples(place: ShardFolder, count: int) -> list[Example]:
 
 
 def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[Example]:
-    """Of every `step`th training row."""
+    """Yield the pieces of every `step`th training row."""
     folder = local_files(place, manifest, manifest.tokenizer_files)
     stored = checked_tokenizer(folder, manifest)
     tokenizer = stored.build()
@@ -67,7 +67,7 @@ def _pieces(
 
 
 def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:
-    """Each is decoded after the one before it, because SentencePiece drops the space that opens a text."""
+    """Return each token's text. It is decoded after the one before, because SentencePiece drops an opening space."""
     texts = []
     before = 0
     start = 0

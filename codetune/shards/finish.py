@@ -22,7 +22,7 @@ from codetune.shards.tally import Tally
 def finish_folder(
     folder: Path, shards: list[Shard], files: list[str], tally: Tally, **fields: Any
 ) -> Manifest:
-    """`fields` are those of the manifest that cannot be told from the files."""
+    """Write the card and then the manifest. `fields` are those of the manifest that cannot be told from the files."""
     splits = {name: _split(name, shards, tally) for name in SPLITS}
     kept = sum(split.documents for split in splits.values())
     manifest = Manifest(
@@ -46,14 +46,14 @@ def finish_folder(
 
 
 def _split(name: str, shards: list[Shard], tally: Tally) -> Split:
-    own = [shard for shard in shards if shard.path.startswith(f"{name}/")]
+    members = [shard for shard in shards if shard.path.startswith(f"{name}/")]
     return Split(
         documents=tally.amounts[name, "documents"],
-        rows=sum(shard.rows for shard in own),
-        tokens=sum(shard.tokens for shard in own),
+        rows=sum(shard.rows for shard in members),
+        tokens=sum(shard.tokens for shard in members),
         characters=tally.amounts[name, "characters"],
         source_bytes=tally.amounts[name, "source_bytes"],
-        shards=own,
+        shards=members,
     )
 
 

@@ -49,23 +49,23 @@ class ShardFolder:
 
     @property
     def folder(self) -> Path | None:
-        """None if it is remote."""
+        """Return the local path, or None if it is remote."""
         name = self.name.removeprefix("file://")
         return None if is_url(name) else Path(name).expanduser()
 
     @property
     def location(self) -> str:
-        """A name that holds no credential, and works from any working folder."""
+        """Return a name that holds no credential, and works from any working folder."""
         return str(self.folder.resolve()) if self.folder else str(self)
 
     @property
     def label(self) -> str:
-        """The last part of its name."""
+        """Return the last part of its name."""
         return self.folder.resolve().name if self.folder else str(self).rpartition("/")[2]
 
     @functools.cached_property
     def remote(self) -> tuple[Any, str]:
-        """Its file system, and its path there."""
+        """Return its file system, and its path there."""
         filesystem, path = filesystem_of(self.name, skip_instance_cache=True)
         return filesystem, path.rstrip("/")
 
@@ -83,7 +83,7 @@ class ShardFolder:
         return parse_manifest(content, f"{self}/{MANIFEST}")
 
     def names(self) -> set[str]:
-        """The paths that are there and have a name of the format's. Empty where nothing can be listed."""
+        """Return the paths there that a shard folder may have. There are none where nothing can be listed."""
         if self.folder:
             found = [
                 file.relative_to(self.folder).as_posix()
@@ -100,13 +100,13 @@ class ShardFolder:
         return set(filter(LISTED_PATH.fullmatch, found))
 
     def blocks(self, path: str, size: int = _BLOCK) -> Iterator[bytes]:
-        """Raise FileNotFoundError if the file is not there."""
+        """Yield a file's bytes, or raise FileNotFoundError if it is not there."""
         with self.errors_named(path), self._open(path) as file:
             while block := _read_fully(file, size):
                 yield block
 
     def sha256(self, path: str) -> str | None:
-        """None if the file is not there."""
+        """Return a file's checksum, or None if it is not there."""
         digest = hashlib.sha256()
         try:
             for block in self.blocks(path):
@@ -116,7 +116,7 @@ class ShardFolder:
         return digest.hexdigest()
 
     def fetch(self, path: str, expected: Expected, target: Path) -> None:
-        """The target appears only if the bytes are those that are expected."""
+        """Copy a file to `target`, which appears only if the bytes are those that are expected."""
         sha256, size = expected
         digest = hashlib.sha256()
         try:
@@ -159,7 +159,7 @@ class ShardFolder:
 def local_files(
     place: ShardFolder, manifest: Manifest, paths: Iterable[str], on_progress: OnProgress = ignore_progress
 ) -> Path:
-    """A folder that has `paths`: the place itself, or its copy in the cache, which any number of runs may share."""
+    """Return a local folder that has `paths`: the folder itself, or its copy in a cache that runs may share."""
     if place.folder:
         return place.folder
     # Two folders of one fingerprint may still differ in their bytes or their chat template.

@@ -75,7 +75,7 @@ def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa
 
 
 def tokens_of(ledger: pa.Table) -> Array:
-    """For each row, how many tokens are stored."""
+    """Return how many tokens are stored for each row."""
     pieces = ledger["pieces"].combine_chunks()
     lengths = pc.struct_field(pc.list_flatten(pieces), "length").fill_null(0).to_numpy()
     return np.bincount(pc.list_parent_indices(pieces).to_numpy(), lengths, len(ledger)).astype(np.int64)

@@ -124,9 +124,8 @@ class Manifest(_Record, frozen=True):
     languages: dict[str, Number] = {}  # Stored tokens. Empty if it is not known.
     decontaminated: dict[str, Sha256] = {}  # Each benchmark or folder that was kept out, with its digest.
     previous: list[Sha256] = []  # The fingerprints of the folders whose documents it leaves out.
-    without: list[
-        Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-    ] = []  # Hashes of the names that opted out.
+    # Hashes of the names that opted out.
+    without: list[Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]] = []
 
     @property
     def shards(self) -> list[Shard]:
@@ -134,7 +133,7 @@ class Manifest(_Record, frozen=True):
 
     @functools.cached_property
     def listing(self) -> dict[str, tuple[str, int | None]]:
-        """Every file but the manifest, with its SHA-256 and, for a shard, its size."""
+        """Return every file but the manifest, with its SHA-256 and, for a shard, its size."""
         shards = {shard.path: (shard.sha256, shard.bytes) for shard in self.shards}
         return {**{path: (sha256, None) for path, sha256 in self.files.items()}, **shards}
 
@@ -216,7 +215,10 @@ def hash_lines(lines: Iterable[str]) -> str:
 
 
 def inside(folder: Path, path: str) -> Path:
-    """A listed file, refused if a link leads out of the folder or it is a device or a pipe."""
+    """Return a listed file's real path.
+
+    It is refused if a link leads out of the folder, or it is a device or a pipe.
+    """
     file = (folder / path).resolve()
     if not file.is_relative_to(folder.resolve()):
         raise CodetuneError(
@@ -235,6 +237,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _what_else(folder: Path) -> str:
+    """Say what a folder without a manifest seems to be, and what to do."""
     signs = {
         folder / WORK: "is unfinished. Run the command that was writing it again, to carry on.",
         folder / "metrics.jsonl": "is a training run, not a shard folder. A run goes to --model.",
@@ -248,27 +251,25 @@ def _what_else(folder: Path) -> str:
     return f"{state}. Pass a folder that `codetune preprocess` finished."
 
 
-def parse_manifest(content: bytes, place: str) -> Manifest:
+def parse_manifest(content: bytes, name: str) -> Manifest:
     try:
         manifest = Manifest.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
     except pydantic.ValidationError as error:
-        _refuse_manifest(error.errors()[0], place)
+        _refuse_manifest(error.errors()[0], name)
     if manifest.format_version < FORMAT_VERSION:
         return manifest.model_copy(update=upgraded_fields(manifest.settings))
     return manifest
 
 
-def _refuse_manifest(problem: Any, place: str) -> NoReturn:
+def _refuse_manifest(problem: Any, name: str) -> NoReturn:
     version = problem["input"]
     if problem["loc"] == ("format_version",) and isinstance(version, int) and version > FORMAT_VERSION:
         raise CodetuneError(
-            f"{place} has format version {version}, and this codetune reads up to {FORMAT_VERSION}. Upgrade codetune."
+            f"{name} has format version {version}, and this codetune reads up to {FORMAT_VERSION}. Upgrade codetune."
         )
     field = ".".join(map(str, problem["loc"]))[:200]
     reason = problem["msg"].removeprefix("Value error, ")[:200]
-    raise CodetuneError(
-        f"{place} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again."
-    )
+    raise CodetuneError(f"{name} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again.")
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

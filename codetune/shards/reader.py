@@ -72,7 +72,7 @@ class MappedBatch:
 
 
 def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatch]:
-    """Maps a shard and checks its layout against the manifest. The ids are left for `verify` to read."""
+    """Map a shard, and check its layout against the manifest. The ids are left for `verify` to read."""
     expected = schema(token_type(manifest.tokenizer.vocab_size), manifest.kind == "conversations")
     try:
         with pa.memory_map(str(inside(folder, shard.path))) as file:
@@ -80,9 +80,13 @@ def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatc
             if not reader.schema.equals(expected):
                 raise ValueError("its columns are not those of this folder")
             batches = [
-                _view(reader.get_batch(i), manifest.seq_length) for i in range(reader.num_record_batches)
+                _view(reader.get_batch(index), manifest.seq_length)
+                for index in range(reader.num_record_batches)
             ]
-        counted = sum(len(b.rows.row_ends) - 1 for b in batches), sum(len(b.rows.tokens) for b in batches)
+        counted = (
+            sum(len(batch.rows.row_ends) - 1 for batch in batches),
+            sum(len(batch.rows.tokens) for batch in batches),
+        )
         if counted != (shard.rows, shard.tokens):
             raise ValueError("its rows or tokens are not as many as the manifest says")
     except (ValueError, OSError, pa.ArrowException) as error:
@@ -96,8 +100,8 @@ def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
     batch.validate(full=True)
     if any(column.null_count or column.values.null_count for column in batch.columns):
         raise ValueError("it has nulls")
-    (row_ends, tokens) = _list_view(batch.column(0))
-    (piece_ends, pieces) = _list_view(batch.column(1))
+    row_ends, tokens = _list_view(batch.column(0))
+    piece_ends, pieces = _list_view(batch.column(1))
     if not pieces.all() or not np.array_equal(offsets(pieces)[piece_ends], row_ends):
         raise ValueError("a row's pieces do not add up to its length")
     if not all(0 < length <= seq_length for length in np.unique(np.diff(row_ends))):

@@ -46,7 +46,7 @@ class Tally:
             counter.update(getattr(other, name))
 
     def contradicted(self, manifest: Manifest) -> str | None:
-        """A field of `manifest` that the whole ledger shows to be wrong."""
+        """Return a field of `manifest` that the whole ledger shows to be wrong, if there is one."""
         settings = manifest.settings
         documents = manifest.documents
         rows = sum(split.rows for split in manifest.splits.values())

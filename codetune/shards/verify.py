@@ -27,10 +27,10 @@ _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy
 def problems_of(
     place: ShardFolder, on_progress: OnProgress, manifest: Manifest | None = None
 ) -> dict[str, str]:
-    """Everything that can be checked. A remote folder is fetched a file at a time, and nothing is kept."""
+    """Return a message for each file that is wrong. A remote folder is fetched a file at a time, and none is kept."""
     manifest = manifest or place.manifest()
     shards = {shard.path: shard for shard in manifest.shards}
-    tallies = list[Tally]()
+    tallies: list[Tally] = []
 
     def check(folder: Path, path: str) -> None:
         if path in shards:
@@ -60,7 +60,8 @@ def problems_of(
         problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
     if len(tallies) == len(manifest.ledger_files) and (edit := _contradiction(str(place), manifest, tallies)):
         problems[MANIFEST] = edit
-    if "checksum" in (card := problems.pop(CARD, "")):
+    card = problems.pop(CARD, "")
+    if "checksum" in card:
         log.warning("%s/%s has been edited, so trust the manifest over it.", place, CARD)
     elif card:  # Last, since it matters least.
         problems[CARD] = card
@@ -68,7 +69,7 @@ def problems_of(
 
 
 def check_totals(place: ShardFolder, manifest: Manifest) -> None:
-    """Training reads the manifest's settings and sizes, but can do without the ledger that confirms them."""
+    """Check the manifest's counts against the ledger. Training can do without the ledger, so a lost one only warns."""
     tallies = []
     try:
         folder = local_files(place, manifest, manifest.ledger_files)
@@ -97,14 +98,14 @@ def _contradiction(place: str, manifest: Manifest, tallies: list[Tally]) -> str 
 
 
 def require_whole(place: ShardFolder, on_progress: OnProgress, manifest: Manifest) -> None:
-    """But for the card, which nothing needs."""
+    """Raise an error for the first fault in any file but the card, which nothing needs."""
     for path, problem in problems_of(place, on_progress, manifest).items():
         if path != CARD:
             raise CodetuneError(problem)
 
 
 def damaged_shards(folder: Path, manifest: Manifest, on_progress: OnProgress) -> dict[str, str]:
-    """What training needs to know, at the speed of the disk: a message for each shard that is wrong."""
+    """Return a message for each shard that is wrong. This is all that training needs, at the speed of the disk."""
     shards = {shard.path: shard for shard in manifest.shards}
     return _failures(
         lambda path: check_shard(folder, manifest, shards[path], fingerprint=False), list(shards), on_progress
@@ -112,6 +113,8 @@ def damaged_shards(folder: Path, manifest: Manifest, on_progress: OnProgress) ->
 
 
 def _failures(check: Callable[[str], object], paths: list[str], on_progress: OnProgress) -> dict[str, str]:
+    """Run a check on each path in threads, and return the messages of those that fail."""
+
     def problem(path: str) -> str | None:
         try:
             check(path)
@@ -142,7 +145,7 @@ def check_file(folder: Path, path: str, sha256: str, size: int | None = None) ->
 
 
 def checked_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
-    """The folder's tokenizer, once it is known to be the one that the shards were made with."""
+    """Return the folder's tokenizer, once it is known to be the one that the shards were made with."""
     for name in (*FILES, "special_tokens_map.json", "config.json", "chat_template.json"):
         path = f"tokenizer/{name}"
         if path in manifest.files:
@@ -164,7 +167,7 @@ def checked_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
 
 
 def check_shard(folder: Path, manifest: Manifest, shard: Shard, *, fingerprint: bool) -> None:
-    """With `fingerprint` the tokens are hashed too, in a second pass."""
+    """Check a shard's checksum, layout and ids. With `fingerprint`, its tokens are hashed too."""
     check_file(folder, shard.path, shard.sha256, shard.bytes)
     content = ContentHash()
     for batch in map_shard(folder, manifest, shard):

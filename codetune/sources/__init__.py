@@ -1,1 +1,1 @@
-"""Where documents come from: this machine, the Hub or a URL."""
+"""Reads documents from this machine, the Hub or a URL. Start reading at open.py."""

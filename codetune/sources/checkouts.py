@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,7 @@ def listed_by_git(folder: Path) -> list[str] | None:
     """Return the paths under a folder that git tracks or would offer to.
 
     A submodule or another nested checkout is one entry. The result is None if git has no say in the folder, because it
-    ignores all of it or because the checkout's .git leads nowhere, as in a copied submodule.
+    ignores every file there or because the checkout's .git leads nowhere, as in a copied submodule.
     """
     listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if b"not a git repository" in listing.stderr:
@@ -31,21 +32,45 @@ def listed_by_git(folder: Path) -> list[str] | None:
     if listing.returncode:
         complaint = " ".join(os.fsdecode(listing.stderr).split())
         raise CodetuneError(f"git cannot list the files in {folder}. It says: {complaint}")
-    is_root = (folder / ".git").exists()
-    if (
-        not is_root
-        and _git(folder.parent, "check-ignore", "--no-index", "--quiet", f"./{folder.name}").returncode == 0
-    ):
-        return None
-    paths = [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
-    return paths
+    paths = _paths_in(listing)
+    if not _is_ignored(folder):
+        return paths
+    # The user named a folder that git ignores. If most of it is tracked all the same, git's list holds.
+    unhidden = _listed_as_its_own_checkout(folder)
+    if 2 * len(paths) > len(unhidden):
+        return paths
+    return sorted({*paths, *unhidden}) or None
+
+
+def _is_ignored(folder: Path) -> bool:
+    if (folder / ".git").exists():
+        return False
+    return _git(folder.parent, "check-ignore", "--no-index", "--quiet", f"./{folder.name}").returncode == 0
+
+
+def _listed_as_its_own_checkout(folder: Path) -> list[str]:
+    """Return what git would list if the rule that hides this very folder were gone, and all others stayed."""
+    checkout = checkout_of(folder) or folder
+    rules = [above / ".gitignore" for above in reversed(folder.parents) if above.is_relative_to(checkout)]
+    options = [f"--exclude-from={file}" for file in rules if file.is_file()]
+    places = [f"--git-dir={_answer(folder, 'rev-parse', '--absolute-git-dir')}", f"--work-tree={folder}"]
+    with tempfile.TemporaryDirectory() as temporary:
+        empty_index = {"GIT_INDEX_FILE": str(Path(temporary, "index"))}
+        listing = _git(
+            folder, *places, "ls-files", "-z", "--others", "--exclude-standard", *options, **empty_index
+        )
+    return _paths_in(listing)
+
+
+def _paths_in(listing: subprocess.CompletedProcess[bytes]) -> list[str]:
+    return [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
 
 
 def origin_of(folder: Path) -> dict[str, str | None]:
     """Return a folder's repository, commit and licence, as far as they are known."""
     folder = folder.resolve()
     checkout = checkout_of(folder)
-    if checkout is None or listed_by_git(folder) is None:
+    if checkout is None or (_is_ignored(folder) and not _answer(folder, "ls-files")):
         return {"license": _license_in(folder)}
     commit = _answer(folder, "rev-parse", "--verify", "--quiet", "HEAD")
     if commit and _answer(folder, "status", "--porcelain", "."):
@@ -80,7 +105,7 @@ def _answer(folder: Path, *arguments: str) -> str:
     return _git(folder, *arguments).stdout.decode(errors="replace").strip()
 
 
-def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+def _git(folder: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
     # The checkout's own settings could name a program to run as its monitor.
     command = ["git", "-c", "core.fsmonitor=false", "--no-optional-locks", *arguments]
     # Inside a git hook, these would point git at the hook's repository.
@@ -91,7 +116,9 @@ def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
     }
     environment["LC_ALL"] = "C"  # Its complaints are read.
     try:
-        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=False)
+        return subprocess.run(
+            command, cwd=folder, env=environment | variables, capture_output=True, check=False
+        )
     except FileNotFoundError as error:
         raise CodetuneError(
             f"{folder} is in a git checkout, and only git knows which of its files are private. Install git."

@@ -10,7 +10,7 @@ import orjson
 
 from codetune.errors import CodetuneError
 from codetune.options import changed
-from codetune.preprocess.curation.secrets import redact
+from codetune.redaction import redact
 from codetune.sources.chat_layouts.parts import UnreadableError
 from codetune.sources.chat_layouts.record import read_conversation
 from codetune.sources.document import Document
@@ -56,7 +56,9 @@ _PAIR_DETAILS = {"input": "input", "context": "context", "history": "history"}
 @dataclass(frozen=True)
 class Columns:
     roles: dict[str, str]  # The column of each role.
-    largest: int | None  # Of a document's characters. None takes whole records, and the roles mean nothing.
+    largest: (
+        int | None
+    )  # The most characters of a document. None takes whole records, and the roles mean nothing.
     unused: list[str]
     patterns: dict[str, list[str]] = field(default_factory=dict)  # The columns in a role's '{a} {b}'.
 
@@ -67,16 +69,18 @@ class Columns:
         used = ", ".join(
             name if name == role else f"{name} (the {role})" for role, name in self.roles.items()
         )
-        used += ". Of each preference, only the chosen answer is trained" * bool(
-            {"chosen", "rejected"} & self.roles.keys()
-        )
+        if self.roles.keys() & {"chosen", "rejected"}:
+            used += ". Of each preference, only the chosen answer is trained"
         unused = f" Not used: {_listed(self.unused)}." if any(map(str.strip, self.unused)) else ""
         return Layout("conversations", f" Columns: {used}.{unused}")
 
     @property
     def names(self) -> list[str]:
+        """Return the columns that must be read."""
         return list(
-            dict.fromkeys(one for name in self.roles.values() for one in self.patterns.get(name, [name]))
+            dict.fromkeys(
+                column for name in self.roles.values() for column in self.patterns.get(name, [name])
+            )
         )
 
     def document(self, record: Mapping[str, Any], location: str) -> Document:
@@ -91,14 +95,16 @@ class Columns:
         document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
         document.licenses = _licenses(licenses)
         document.other_names = _other_names(values, document)
+        content = values.get("text")
         if "text" not in values:
             try:
                 document.conversation = read_conversation(values)
                 document.text = document.conversation.text()
             except UnreadableError as error:
                 document.dropped = error.reason
-                document.location = location + f" ({error})" * bool(str(error))
-        elif isinstance(content := values["text"], bytes):
+                if str(error):
+                    document.location = f"{location} ({error})"
+        elif isinstance(content, bytes):
             try:
                 document.text = content.decode()
             except UnicodeDecodeError:
@@ -125,6 +131,8 @@ def _other_names(values: Mapping[str, Any], document: Document) -> tuple[tuple[s
 
 
 def _filled(pattern: str, record: Mapping[str, Any]) -> str:
+    """Return a pattern such as '{a} {b}' with the record's values in it."""
+
     def value(found: re.Match[str]) -> str:
         return "" if record.get(found[1]) is None else str(record[found[1]])
 
@@ -134,7 +142,7 @@ def _filled(pattern: str, record: Mapping[str, Any]) -> str:
 def find_columns(
     names: Iterable[str], file: str, settings: SourceSettings, lists: Collection[str] = ()
 ) -> Columns:
-    """`lists` names the columns that are known to hold lists."""
+    """Decide what each column of a file is for. `lists` names those that are known to hold lists."""
     header = _Header(list(names), file, tuple(lists))
     if settings.text_column == WHOLE_RECORD:
         return Columns({str(number): name for number, name in enumerate(header.names)}, None, [])
@@ -145,19 +153,26 @@ def find_columns(
         header.refuse(f"has two columns called {twice[0]}", "Rename one")
     patterns = {name: _FIELD.findall(name) for name in roles.values() if name not in header.names}
     used = {*roles.values(), *(name for fields in patterns.values() for name in fields)}
-    return Columns(roles, settings.max_document_bytes, [n for n in header.names if n not in used], patterns)
+    return Columns(
+        roles,
+        settings.max_document_bytes,
+        [column for column in header.names if column not in used],
+        patterns,
+    )
 
 
 @functools.lru_cache(64)
 def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> dict[str, str]:
+    """Add the columns that describe a document, such as its path, to the roles that are known."""
     roles = dict(known)
     header = _Header(list(names), "")
-    details = (
-        _DETAILS | ({} if "text" in roles else _CHAT_DETAILS) | (_PAIR_DETAILS if "prompt" in roles else {})
-    )
-    if (
-        "messages" in roles or _key(roles.get("response", "")) == "completion"
-    ):  # KTO's layouts. Elsewhere 0 is a class.
+    details = dict(_DETAILS)
+    if "text" not in roles:
+        details |= _CHAT_DETAILS
+    if "prompt" in roles:
+        details |= _PAIR_DETAILS
+    # Only in KTO's layouts does a label of 0 mean undesirable. Elsewhere it is a class.
+    if "messages" in roles or _key(roles.get("response", "")) == "completion":
         details["kto"] = "kto_tag label"
     details |= {name: name for names in _OTHER_NAMES.items() for name in names}
     if "messages" in roles:
@@ -199,53 +214,63 @@ class _Header:
 
 
 def _content_roles(header: _Header, settings: SourceSettings) -> dict[str, str]:
+    """Return the columns of the text, the conversation or the pair. Refuse a file that could be read in two ways."""
     if settings.text_column:
         return {"text": header.named(settings.text_column)}
-    chosen = header.find(_CHOSEN)[:1] if header.find(_REJECTED) else []
+    preferences = header.find(f"{_CHOSEN} {_REJECTED}")
+    chosen = header.find(_CHOSEN) if header.find(_REJECTED) else []
     if settings.messages_column:
-        messages = [header.named(settings.messages_column)]
-        is_context = messages[0] not in header.find(f"{_CHOSEN} {_REJECTED}")
-        return {"messages": messages[0]} | ({"chosen": chosen[0]} if chosen and is_context else {})
-    texts, messages, prompts, responses = map(header.find, _CONTENT.values())
-    transcripts = [name for name in header.find(_TRANSCRIPTS) if name in header.lists]
-    texts = [name for name in texts if name not in transcripts]
-    if not (texts or responses):
-        messages = messages or transcripts[: not prompts]  # As HumanEval.
-        responses = header.find("canonical_solution")
-    elif header.find("test_list") and header.find("code") and not responses:  # As MBPP.
-        texts = []
-        prompts = prompts or header.find("text")
-        responses = header.find("code")
-    prompts = [
-        name for name in prompts if _key(name) != "input"
-    ] or prompts  # Beside another, it is joined to it.
-    if header.find("instruction"):  # Alpaca's text repeats its other columns.
-        texts = [name for name in texts if _key(name) != "text" or not responses]
+        roles = {"messages": header.named(settings.messages_column)}
+        if chosen and roles["messages"] not in preferences:
+            roles["chosen"] = chosen[0]
+        return roles
+
+    texts, messages, prompts, responses = _candidates(header)
     if chosen and not settings.response_column and (messages or prompts or not texts):
-        asked = [header.named_or_pattern(settings.prompt_column)] if settings.prompt_column else []
-        context = (
-            {"messages": messages[0]}
-            if messages and not asked
-            else dict(zip(["prompt"], asked or prompts, strict=False))
-        )
-        return context | {"chosen": chosen[0]}
+        if settings.prompt_column:
+            return {"prompt": header.named_or_pattern(settings.prompt_column), "chosen": chosen[0]}
+        if messages:
+            return {"messages": messages[0], "chosen": chosen[0]}
+        return {"prompt": prompts[0], "chosen": chosen[0]} if prompts else {"chosen": chosen[0]}
+
     if not changed(settings, *CHAT_COLUMNS):
         layouts = {"--text-column": texts, "--messages-column": messages}
         layouts["--prompt-column and --response-column"] = responses and prompts
-        if len(flags := [flag for flag, found in layouts.items() if found]) > 1:
+        flags = [flag for flag, found in layouts.items() if found]
+        if len(flags) > 1:
             header.refuse("can be read in more than one way", f"Choose with {', or '.join(flags)}")
         if messages:
             return {"messages": header.only(messages, "conversations", "--messages-column")}
         if not (prompts and responses):
             return {"text": _text_column(header, texts, is_request=bool(prompts or header.find("role")))}
-    prompts = [header.named_or_pattern(settings.prompt_column)] if settings.prompt_column else prompts
-    responses = [header.named_or_pattern(settings.response_column)] if settings.response_column else responses
+
+    if settings.prompt_column:
+        prompts = [header.named_or_pattern(settings.prompt_column)]
+    if settings.response_column:
+        responses = [header.named_or_pattern(settings.response_column)]
     prompt = header.only([name for name in prompts if [name] != responses], "prompts", "--prompt-column")
     response = header.only(responses, "answers", "--response-column")
-    return {
-        "prompt": prompt,
-        "chosen" if response in header.find(f"{_CHOSEN} {_REJECTED}") else "response": response,
-    }
+    return {"prompt": prompt, "chosen" if response in preferences else "response": response}
+
+
+def _candidates(header: _Header) -> tuple[list[str], list[str], list[str], list[str]]:
+    """Return the columns that could hold a text, a conversation, a prompt and a response."""
+    texts, messages, prompts, responses = map(header.find, _CONTENT.values())
+    transcripts = [name for name in header.find(_TRANSCRIPTS) if name in header.lists]
+    texts = [name for name in texts if name not in transcripts]
+    if not (texts or responses):
+        if not (messages or prompts):
+            messages = transcripts[:1]
+        responses = header.find("canonical_solution")  # As in HumanEval.
+    elif header.find("test_list") and header.find("code") and not responses:  # As in MBPP.
+        texts = []
+        prompts = prompts or header.find("text")
+        responses = header.find("code")
+    # Beside another prompt, `input` is joined to that one.
+    prompts = [name for name in prompts if _key(name) != "input"] or prompts
+    if header.find("instruction") and responses:  # Alpaca's `text` repeats its other columns.
+        texts = [name for name in texts if _key(name) != "text"]
+    return texts, messages, prompts, responses
 
 
 def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
@@ -270,7 +295,7 @@ def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    """In a file without a header, these are data."""
+    """Return column names for a message. They are redacted, since in a file without a header they are data."""
     return ", ".join(redact(name)[:60] for name in names[:40]) or "none"
 
 
@@ -283,7 +308,7 @@ def _text(value: object) -> str | None:
 
 
 def _licenses(value: object) -> list[str] | None:
-    """A list that went through a CSV file is a text such as ['MIT', 'Apache-2.0']."""
+    """Return a record's licences. A list that went through a CSV file is a text such as ['MIT', 'Apache-2.0']."""
     if isinstance(value, str) and value.startswith("["):
         value = re.findall(r"""["']([^"']+)["']""", value)
     return list(filter(None, map(_text, value if isinstance(value, list) else [value]))) or None

@@ -48,7 +48,7 @@ class DataFile:
     name: str  # Within its source; the ledger and messages use this, which holds no credential.
     size: int
     encoding: str = "utf-8"
-    version: Version | Stamp = ()  # As it was listed.
+    version: Version | Stamp = ()  # What its store said of it when it was listed.
     is_encoding_named: bool = False  # Then a record in another one is dropped, and the file is read.
 
     @property
@@ -76,7 +76,7 @@ class DataFile:
 
     @contextmanager
     def text(self) -> Iterator[tuple[io.BufferedReader, Any]]:
-        """The text in UTF-8 without a BOM, and the stored file, whose position is the progress."""
+        """Yield the text in UTF-8 without a BOM, and the stored file, whose position is the progress."""
         # Arrow decompresses 64 kB at a time, and each read of a remote file is a request.
         ahead = 1 if self.is_local else _REMOTE_BUFFER
         with self.errors_named(), io.BufferedReader(self._from_the_start(), ahead) as stored:
@@ -89,6 +89,7 @@ class DataFile:
                 yield text, stored
 
     def with_encoding(self, chosen: str | None) -> "DataFile":
+        """Return the file with the encoding that the user named, or else the Unicode one that its first bytes show."""
         self._refuse_lfs_pointer()
         if not self.is_text:
             return self
@@ -148,6 +149,8 @@ class DataFile:
 
 
 class _Bounded(io.RawIOBase):
+    """A decompressed stream that refuses to grow without bounds."""
+
     def __init__(self, expanding: Any, stored: Any, file: DataFile) -> None:
         self._expanding = expanding
         self._stored = stored
@@ -166,7 +169,7 @@ class _Bounded(io.RawIOBase):
 
 @functools.lru_cache(1)
 def _downloaded(file: DataFile) -> Any:
-    """A temporary file, which goes when the next is fetched."""
+    """Return a temporary copy of a file, which is deleted when the next one is fetched."""
     copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
     with file._from_the_start() as stream:
         shutil.copyfileobj(stream, copy, _BUFFER)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from codetune.encode.chat.messages import Conversation
 from codetune.sources.languages import code_languages
 
-ALWAYS = -1.0  # The validation draws of documents whose side is not left to chance.
+ALWAYS = -1.0  # The validation draws of documents whose split is not left to chance.
 NEVER = 2.0
 
 
@@ -17,10 +17,9 @@ class Document:
     source: str = ""
     repo: str | None = None
     path: str | None = None
-    path_in_source: str | None = None  # Which patterns go by, where `path` counts from an enclosing checkout.
-    other_names: tuple[
-        tuple[str, str | None], ...
-    ] = ()  # Other repositories that have it, each with its path.
+    # The path that patterns go by, since `path` counts from an enclosing checkout.
+    path_in_source: str | None = None
+    other_names: tuple[tuple[str, str | None], ...] = ()  # Other repositories that have it, with its paths.
     licenses: list[str] | None = None
     language: str | None = None
     dropped: str | None = None  # The reason. A source sets it on a record that it could not read.
@@ -52,15 +51,18 @@ class Document:
 
     @property
     def also_in(self) -> list[dict[str, str | None]] | None:
-        """Its other names, as the ledger has them."""
+        """Return its other names, as the ledger has them."""
         return [{"repo": repo, "path": path} for repo, path in self.other_names] or None
 
     def forget_origin(self) -> None:
         self.location = ""
-        self.repo = self.path = self.content_hash = None
+        self.repo = None
+        self.path = None
+        self.content_hash = None
         self.other_names = ()
 
     def change(self, content: str | Conversation, step: str) -> None:
+        """Replace the content, and note the step if that altered it."""
         if isinstance(content, Conversation):
             self.conversation = content
             content = content.text()

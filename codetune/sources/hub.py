@@ -81,7 +81,8 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
     configs = (info.card_data and not settings.data_dir and info.card_data.get("configs")) or ()
     wanted = path_filter(settings)
     groups = []
-    for folder in folders if folders else [settings.data_dir]:
+    parts: list[str | None] = [*folders] if folders else [settings.data_dir]
+    for folder in parts:
         part = {"name": settings.subset, "data_dir": folder}
         # Given a folder, `datasets` ignores the card's splits. So a language's own subset is taken in its place.
         for config in configs:
@@ -93,7 +94,8 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
             file for file in _files(name, commit, part, folder, split, settings.split) if wanted(file.name)
         ]
         groups.append([file.with_encoding(settings.encoding or "utf-8") for file in found])
-    if not (files := [file for group in groups for file in group]):
+    files = [file for group in groups for file in group]
+    if not files:
         raise CodetuneError(f"No file of {name} is left to read. Check --include and --exclude.")
     if unknown := [file.name for file in files if not format_of(file.name)]:
         raise CodetuneError(
@@ -112,12 +114,14 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
         }
     )
     size = sum(file.size for file in files)
+    if folders and settings.languages:
+        chunks = partial(_by_language, folders, groups, settings)
+    else:
+        chunks = partial(formats.chunks, files, settings)
     return Source(
         description,
         size,
-        partial(_by_language, folders, groups, settings)
-        if folders and settings.languages
-        else partial(formats.chunks, files, settings),
+        chunks,
         has_splits=True,
         is_on_the_hub=True,
         has_text=formats.has_text(files),
@@ -125,11 +129,15 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
 
 
 def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettings) -> list[str]:
-    """In a dataset with one folder for each language, at its top or under data/, the folders to read."""
+    """Return the folders to read of a dataset that has one for each language, at its top or under data/."""
 
     def folders(path: str | None) -> dict[str, str]:
         entries = api.list_repo_tree(name, path, revision=commit, repo_type="dataset")
-        return {folder_name(e.path.rpartition("/")[2]): e.path for e in entries if isinstance(e, RepoFolder)}
+        return {
+            folder_name(entry.path.rpartition("/")[2]): entry.path
+            for entry in entries
+            if isinstance(entry, RepoFolder)
+        }
 
     found = folders(None)
     if "data" in found:
@@ -158,7 +166,7 @@ def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettin
 def _by_language(
     folders: list[str], groups: list[list[DataFile]], settings: SourceSettings
 ) -> Iterator[Chunk]:
-    """The languages take turns, so that --max-tokens gets some of each."""
+    """Yield the languages' chunks in turns, so that --max-tokens gets some of each."""
     streams = [formats.chunks(files, settings) for files in groups]
     for turn in itertools.zip_longest(*streams):
         for folder, chunk in zip(folders, turn, strict=True):
@@ -176,6 +184,7 @@ def _labelled(read: Callable[[], Iterable[Document]], language: str) -> Iterator
 def _files(
     name: str, commit: str, part: dict[str, str | None], folder: str | None, role: str, asked: str
 ) -> list[DataFile]:
+    """Return the files that `datasets` would load for a split."""
     import datasets
 
     try:
@@ -195,11 +204,11 @@ def _files(
         DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"]) for url in urls
     ]
     # Of several formats in one folder, `datasets` keeps the commonest and says nothing.
-    formats = set(map(format_of, everything))
+    formats_read = set(map(format_of, everything))
     beside = (
         path for folder in sorted(set(map(posixpath.dirname, urls))) for path in filesystem.ls(folder, False)
     )
-    if others := [path for path in beside if holds_records(path) and format_of(path) not in formats]:
+    if others := [path for path in beside if holds_records(path) and format_of(path) not in formats_read]:
         example = filesystem.resolve_path(others[0]).path_in_repo
         log.warning("%s also has files of another format, such as %s. They are not read.", name, example)
     return files
@@ -208,17 +217,20 @@ def _files(
 def _files_beside_script(
     name: str, commit: str, folder: str | None, subset: str | None, role: str, asked: str
 ) -> list[DataFile]:
-    """A loading script is never run. Such datasets keep their records under data/, or in a subset's folder."""
+    """Return a scripted dataset's records, which lie under data/ or in a subset's folder. Its script is never run."""
     entries = HfApi().list_repo_tree(name, folder, revision=commit, repo_type="dataset", recursive=True)
     sizes = {
         entry.path: entry.size
         for entry in entries
         if isinstance(entry, RepoFile) and holds_records(entry.path)
     }
-    places = [""] if folder else [f"data/{subset}/", f"{subset}/"] if subset else ["data/", ""]
-    paths = next(
-        filter(None, (sorted(path for path in sizes if path.startswith(place)) for place in places)), None
-    )
+    if folder:
+        prefixes = [""]
+    else:
+        prefixes = [f"data/{subset}/", f"{subset}/"] if subset else ["data/", ""]
+    paths: list[str] = []
+    for prefix in prefixes:
+        paths = paths or sorted(path for path in sizes if path.startswith(prefix))
     if not paths:
         cure = (
             "Leave out --subset, and choose with --language or --data-dir"
@@ -230,6 +242,7 @@ def _files_beside_script(
         )
     log.info("%s has a loading script, which is not run. Its data files are read as they are.", name)
     files = [DataFile(f"hf://datasets/{name}@{commit}/{path}", path, sizes[path]) for path in paths]
-    if (of_split := files_of_split(name, files, role, asked)) is None:
+    of_split = files_of_split(name, files, role, asked)
+    if of_split is None:
         choose_split(name, ["train"], role, asked)  # Refuses any other.
     return of_split or files

@@ -1,4 +1,4 @@
-"""Which files of a repository import which, for Python, JavaScript and TypeScript."""
+"""Finds which files of a repository import which, for Python, JavaScript and TypeScript."""
 
 import posixpath
 import re
@@ -11,7 +11,10 @@ _SCRIPTS = (".ts", ".tsx", ".js", ".jsx", ".mjs", ".cjs", ".mts", ".cts")
 
 
 def imports_of(path: str, text: str) -> list[str]:
-    """Paths without extension. Those that open with / count from the root, and the rest from any folder of packages."""
+    """Return the paths that a file may import, without extensions.
+
+    Those that open with / count from the root, and the rest from any folder of packages.
+    """
     folder = posixpath.dirname(f"/{path}")
     found = []
     if path.endswith(_SCRIPTS):
@@ -34,7 +37,7 @@ def imports_of(path: str, text: str) -> list[str]:
 
 
 def resolve(paths: list[str], imports: list[list[str]]) -> list[list[int]]:
-    """For each file, the files that it imports."""
+    """Return, for each file, the numbers of the files that it imports."""
     packages = {posixpath.dirname(path) for path in paths if path.endswith("__init__.py")}
     known: dict[str, int] = {}
     for number, path in enumerate(paths):
@@ -48,25 +51,36 @@ def resolve(paths: list[str], imports: list[list[str]]) -> list[list[int]]:
                 if "/".join(parts[:depth]) not in packages or not depth:
                     known.setdefault("/".join(parts[depth:]), number)
     return [
-        [other for other in dict.fromkeys(map(known.get, own)) if other is not None and other != number]
-        for number, own in enumerate(imports)
+        [other for other in dict.fromkeys(map(known.get, wanted)) if other is not None and other != number]
+        for number, wanted in enumerate(imports)
     ]
 
 
 def in_order(paths: list[str], imports: list[list[str]]) -> Iterator[int]:
-    """By folder, but each file after those that it imports. In a cycle, the file that was met first goes last."""
+    """Yield the files' numbers by folder, but each after those that it imports.
+
+    In a cycle, the file that was met first goes last.
+    """
     needs = resolve(paths, imports)
-    seen = set[int]()
-    stack = [(-1, iter(sorted(range(len(paths)), key=lambda number: posixpath.split(paths[number]))))]
+    by_folder = sorted(range(len(paths)), key=lambda number: posixpath.split(paths[number]))
+    seen: set[int] = set()
+    stack: list[tuple[int | None, Iterator[int]]] = [
+        (None, iter(by_folder))
+    ]  # A file, and what it still needs.
     while stack:
-        if (number := next((one for one in stack[-1][1] if one not in seen), None)) is not None:
-            seen.add(number)
-            stack.append((number, iter(needs[number])))
-        elif (done := stack.pop()[0]) >= 0:
-            yield done
+        file, remaining = stack[-1]
+        needed = next((number for number in remaining if number not in seen), None)
+        if needed is not None:
+            seen.add(needed)
+            stack.append((needed, iter(needs[needed])))
+        else:
+            stack.pop()
+            if file is not None:
+                yield file
 
 
 def _module(path: str) -> str:
+    """Return the path by which a file is imported."""
     stem, extension = posixpath.splitext(path)
     stem = stem if extension in (*_SCRIPTS, ".py", ".pyi") else path
     return posixpath.dirname(stem) if posixpath.basename(stem) in ("__init__", "index") else stem

@@ -68,7 +68,7 @@ _NOT_CODE = frozenset([*DATA_AND_TRANSLATIONS, *_PROSE.split(), *_CONFIGURATION.
 
 
 def folder_name(name: str) -> str:
-    """`F#` is f-sharp, `Objective-C++` objective-cpp, and `Graphviz (DOT)` graphviz-dot."""
+    """Spell a language as The Stack's folders do: `F#` as f-sharp, and `Graphviz (DOT)` as graphviz-dot."""
     return (
         re.sub("[()']", "", name.strip().lower()).replace(" ", "-").replace("#", "-sharp").replace("++", "pp")
     )
@@ -87,7 +87,7 @@ def canonical(name: str) -> str:
 
 @functools.cache
 def known_languages() -> dict[str, tuple[str, ...]]:
-    """Each with the endings of its files' names."""
+    """Return each language with the endings of its files' names."""
     lines = Path(__file__).with_name("languages.txt").read_text().splitlines()
     rows = (line.split() for line in lines if not line.startswith("#"))
     return {name: tuple(f".{extension}" for extension in extensions) for name, *extensions in rows}
@@ -104,13 +104,13 @@ def code_languages() -> frozenset[str]:
 
 
 def language_of_path(path: str) -> str | None:
-    """An extension that is not listed names its own language, so that its file is never taken for Python."""
+    """Return a file's language. An unknown extension is its own language, so that it is never taken for Python."""
     extension = posixpath.splitext(path.strip())[1][1:].lower()
     return _BY_EXTENSION.get(extension, extension) or None
 
 
 def among(wanted: tuple[str, ...], label: str | None, path: str | None) -> str | None:
-    """Which of the wanted languages a document is in. An extension may belong to several, as `.m` does."""
+    """Return which of the wanted languages a document is in. An extension may belong to several, as `.m` does."""
     name = "." + posixpath.basename(path or "").strip().lower()  # So that `Makefile` has an ending too.
     for language in wanted:
         endings = known_languages().get(language, ())

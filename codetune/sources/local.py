@@ -44,15 +44,17 @@ def is_local(name: str) -> bool:
 def open_local(
     name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
-    """Without `on_checksums` to report to, none are taken."""
+    """Open a file, a glob or a folder. Checksums are taken only if there is an `on_checksums` to report to."""
     path = Path(name).expanduser()
     if kind := written_by_codetune(path):
         flag = "--shards" if kind == "a shard folder" else "--model"
         raise CodetuneError(f"{name} is already {kind}, not a source. Pass it to `codetune train {flag}`.")
-    if not (files := _list(path, split, settings, out and out.resolve())):
+    files = _list(path, split, settings, out and out.resolve())
+    if not files:
         raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")
     wanted = path_filter(settings)
-    if not (files := [file for file in files if wanted(file.name)]):
+    files = [file for file in files if wanted(file.name)]
+    if not files:
         raise CodetuneError(
             f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
         )
@@ -94,10 +96,10 @@ def open_local(
 
 
 def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[LocalFile]:
-    """The files of records, or none if this is a source tree, in which they are only counted."""
+    """Return the files of records, or none if this is a source tree, in which they are only counted."""
     data = [file for file in files if holds_records(file.name)]
     languages = code_languages() if is_checkout else PROGRAMMING_LANGUAGES
-    code = [f for f in files if language_of_path(f.name) in languages or is_notebook(f.name)]
+    code = [file for file in files if language_of_path(file.name) in languages or is_notebook(file.name)]
     if not code:
         if not data:
             _refuse_misnamed_records(max(files, key=lambda file: file.size))
@@ -119,7 +121,7 @@ def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[Lo
 
 
 def _refuse_misnamed_records(file: LocalFile) -> None:
-    """Under a name such as pairs.txt or pairs.jsonl.bak they would become one document."""
+    """Refuse records under a name such as pairs.txt or pairs.jsonl.bak, where they would become one document."""
     is_unnamed = language_of_path(file.name) not in known_languages().keys() - {"text"}
     if is_unnamed and os.access(file.path, os.R_OK):
         with Path(file.path).open("rb") as stream:
@@ -134,7 +136,7 @@ def _is_saved_with_splits(folder: Path) -> bool:
 
 
 def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[LocalFile]:
-    """What `save_to_disk` wrote, in its order."""
+    """Return the files that `save_to_disk` wrote, in its order."""
     if _is_saved_with_splits(folder):
         splits = read_json(folder / "dataset_dict.json")["splits"]
         split = choose_split(str(folder), splits, role, asked)
@@ -143,10 +145,14 @@ def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[Loca
     paths = [
         folder / Path(entry["filename"]).name for entry in read_json(folder / "state.json")["_data_files"]
     ]
-    return [LocalFile(str(p.absolute()), p.relative_to(root).as_posix(), stamp_of(p.stat())) for p in paths]
+    return [
+        LocalFile(str(path.absolute()), path.relative_to(root).as_posix(), stamp_of(path.stat()))
+        for path in paths
+    ]
 
 
 def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> list[LocalFile]:
+    """Return the files of a folder, a file or a glob."""
     if path.is_dir():
         folder = path / (settings.data_dir or "")
         if not folder.is_dir():
@@ -156,7 +162,7 @@ def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> 
                 f"--out is the source folder, {path}. Choose another, such as {path / 'shards'}."
             )
         if _is_saved_with_splits(folder) or all(
-            (folder / n).exists() for n in ("state.json", "dataset_info.json")
+            (folder / marker).exists() for marker in ("state.json", "dataset_info.json")
         ):
             return _saved_dataset(folder, folder, role, settings.split)
         return list(walk(folder, out))

@@ -37,9 +37,9 @@ def open_sources(
     role: str = "train",
     out: Path | None = None,
 ) -> list[Source]:
-    """The validation source comes first, so that its documents are the copies that stay.
+    """Open every source. That for validation comes first, so that its documents are the copies that stay.
 
-    `role` is --dataset's. `out` is passed over where it lies in a source.
+    `role` is the split that --dataset is for. `out` is passed over where it lies in a source.
     """
     names = [name for entry in settings.dataset for name in _separated(entry)]
     if not names:
@@ -49,8 +49,8 @@ def open_sources(
     sources = []
     on_checksums = on_progress if checksums else None
     for name, split in named:
-        own = settings if name in names else _apart(name, settings)
-        sources.append(_measured(_open(name, split, own, on_checksums, out), own))
+        its_settings = settings if name in names else _apart(name, settings)
+        sources.append(_measured(_open(name, split, its_settings, on_checksums, out), its_settings))
     kinds = {source.kind: source for source in sources if source.documents}
     if len(kinds) > 1:
         raise CodetuneError(
@@ -73,7 +73,7 @@ def open_sources(
 
 
 def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
-    """Every record of a small source, such as a benchmark. None may be unreadable."""
+    """Return every record of a small source, such as a benchmark. An unreadable one is an error."""
     settings = SourceSettings(dataset=(name,), text_column=WHOLE_RECORD, split=split)
     source = _open(name, "train", settings, None, None)
     records = []
@@ -87,6 +87,7 @@ def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
 
 
 def _separated(entry: str) -> list[str]:
+    """Split a value of --dataset at its commas, unless they are part of a path or a URL."""
     if entry and Path(entry).expanduser().exists():
         return [entry]
     parts = re.split(r",(?=\s*\w+://)" if is_url(entry) else ",", entry)
@@ -94,7 +95,7 @@ def _separated(entry: str) -> list[str]:
 
 
 def _apart(name: str, settings: SourceSettings) -> SourceSettings:
-    """For a validation source of its own, to which the options that choose a part of --dataset do not apply."""
+    """Return the settings for a validation source, without the options that choose a part of --dataset."""
     settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
     return replace(settings, include=(), exclude=()) if format_of(redact_url(name)) else settings
 
@@ -116,6 +117,7 @@ def _open(
 
 
 def _measured(source: Source, settings: SourceSettings) -> Source:
+    """Return the source with what its first unit shows of it."""
     chunk = next((chunk for chunk in source.chunks() if chunk.layout), None)
     if not (chunk and chunk.layout):
         return source

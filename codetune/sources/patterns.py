@@ -20,7 +20,7 @@ def patterns(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
 
 
 def path_filter(settings: SourceSettings) -> Callable[[str], bool]:
-    """Tell whether --include and --exclude let a path through."""
+    """Return a function that tells whether --include and --exclude let a path through."""
     include = patterns(settings.include)
     exclude = patterns(settings.exclude)
     return lambda path: (

@@ -1,4 +1,4 @@
-"""Which split of a dataset is read, so that one meant for testing is not trained on."""
+"""Chooses which split of a dataset is read, so that one meant for testing is not trained on."""
 
 import logging
 import posixpath
@@ -15,15 +15,16 @@ _FROM_DATASETS = re.compile(r"(?:dataset_(?:infos?|dict)|state)\.json|cache-[0-9
 
 
 def holds_records(name: str) -> bool:
-    """Not the notes and caches that the `datasets` library leaves beside the data."""
+    """Tell whether a file has records, and is none of the notes and caches that `datasets` leaves beside them."""
     return format_of(name) is not None and not _FROM_DATASETS.fullmatch(posixpath.basename(name))
 
 
 def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> str:
-    """`role` is what the source is for. --split is for training, so validation takes a held-out split first."""
-    if role == "validation" and (own := [split for split in ("validation", "test") if split in offered]):
-        log.info("Taking the %s split of %s as held-out data.", own[0], name)
-        return own[0]
+    """Return the split to read. --split is for training, so a source for validation gives a held-out split first."""
+    held_out = [split for split in ("validation", "test") if split in offered]
+    if role == "validation" and held_out:
+        log.info("Taking the %s split of %s as held-out data.", held_out[0], name)
+        return held_out[0]
     if asked not in (*offered, "all"):
         raise CodetuneError(
             f"{name} has no split {asked!r}. Pass --split with one of: {', '.join(offered)}, all."
@@ -32,18 +33,19 @@ def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> 
 
 
 def files_of_split(name: str, files: list[DataFile], role: str, asked: str) -> list[DataFile] | None:
-    """By their names: train.jsonl, test-00000.parquet, dev/a.csv. None if those show no splits."""
+    """Return a split's files by their names, such as train.jsonl or dev/a.csv. None means that they show no splits."""
     splits: dict[str, list[DataFile]] = {}
     for file in files:
         words = set(re.findall("[a-z]+", file.name.lower()))
-        split = next((split for split, own in _SPELLINGS.items() if words & set(own.split())), "train")
+        split = next((split for split, names in _SPELLINGS.items() if words & set(names.split())), "train")
         splits.setdefault(split, []).append(file)
     if len(splits) < 2:
         return None
-    if (split := choose_split(name, splits, role, asked)) == "all":
+    split = choose_split(name, splits, role, asked)
+    if split == "all":
         return files
     if role == "train":
-        other = next(own[0].name for key, own in splits.items() if key != split)
+        other = next(its_files[0].name for key, its_files in splits.items() if key != split)
         log.warning(
             "Only the %s split of %s is read, not files such as %s. --split all reads them too.",
             split,

@@ -15,7 +15,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 class UnchangingFile(io.FileIO):
-    """Each read is checked after it, so nothing of a changed file reaches the unfinished work."""
+    """A local file that is checked after each read, so that nothing of a changed file reaches the work."""
 
     def __init__(self, path: str, stamp: tuple[Any, ...]) -> None:
         super().__init__(path)
@@ -47,11 +47,13 @@ _VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "Content-MD5", "Dige
 
 
 def version_of(info: dict[str, Any]) -> Version:
-    """What a store says of a file that changes with its content."""
+    """Return what a store says of a file that changes with its content."""
     return tuple((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name) is not None)
 
 
 class RemoteFile(io.RawIOBase):
+    """A remote file that resumes after a dropped connection."""
+
     def __init__(self, url: str, name: str, size: int, version: Version) -> None:
         """`size` is 0 if the server does not say. `version` is empty if the URL names a commit."""
         self._url = url
@@ -73,17 +75,19 @@ class RemoteFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def prefetch(self, start: int, end: int) -> None:
-        """Read within this range will take no request."""
+        """Fetch a range at once, so that reads within it take no request."""
         self.seek(start)
         self._held = self.read(end - start) or b""
         self._held_from = start
 
     def readinto(self, buffer: Any) -> int:
-        if 0 <= (start := self._position - self._held_from) <= len(self._held) - len(buffer):
+        start = self._position - self._held_from
+        if 0 <= start <= len(self._held) - len(buffer):
             buffer[:] = memoryview(self._held)[start : start + len(buffer)]
             self._position += len(buffer)
             return len(buffer)

@@ -11,7 +11,7 @@ from codetune.shards import manifest
 from codetune.sources.document import Document
 from codetune.units import size_text
 
-UNIT_BYTES = 4 << 20  # Of text. Small enough to share work evenly and to lose little to a fault.
+UNIT_BYTES = 4 << 20  # A unit's text is small enough to share work evenly and to lose little to a fault.
 UNIT_DOCUMENTS = 8192
 MAX_UNIT_BYTES = 400_000_000  # Parquet stores a repeated value once, so its sizes are no guarantee.
 _SAMPLED_UNITS = 3  # From each source, at least; at most twice as many.
@@ -48,7 +48,8 @@ class Unit:
         for document in self.chunk.read():
             document.source = self.source
             documents.append(document)
-            if (size := size + len(document.text)) > MAX_UNIT_BYTES:
+            size += len(document.text)
+            if size > MAX_UNIT_BYTES:
                 raise CodetuneError(
                     f"The row group at {document.location} expands to over {size_text(MAX_UNIT_BYTES)}. "
                     "If it is sound, save it with smaller row groups."
@@ -63,7 +64,7 @@ class Sample:
     note: str = ""
     documents_per_byte: float = 0.0
     characters_per_byte: float = 0.0
-    python_share: float = 0.0  # Of the characters.
+    python_share: float = 0.0  # The share of the characters that are Python.
     long_document: int = 0  # The characters that 95% of the documents stay within.
     has_paths: bool = False  # Whether most documents have a path that no other has.
 
@@ -74,7 +75,7 @@ class Source:
     size: int
     chunks: Callable[[], Iterator[Chunk]]
     has_splits: bool
-    has_text: bool  # Files that have an encoding.
+    has_text: bool  # Whether any of its files has an encoding.
     holds_records: bool = True
     is_folder: bool = False  # On this machine.
     is_on_the_hub: bool = False
@@ -120,14 +121,15 @@ class Source:
 
 
 def preloaded_chunk(documents: list[Document], size: int, layout: Layout | None) -> Chunk:
-    """For a file that can only be read from its start: one reader hands the documents to the workers."""
+    """Return a chunk that carries its documents, for a file that can only be read from its start."""
     return Chunk(partial(list, documents), size, layout)
 
 
 def in_chunks(documents: Iterator[Document], layout: Layout, position: Callable[[], int]) -> Iterator[Chunk]:
-    """`position` gives the stored bytes that have been read so far."""
+    """Group documents into chunks. `position` gives the stored bytes that have been read so far."""
     batch: list[Document] = []
-    size = reported = 0
+    size = 0
+    reported = 0
     for document in documents:
         batch.append(document)
         size += len(document.text)

@@ -29,7 +29,11 @@ def open_url(url: str, split: str, settings: SourceSettings) -> Source:
     except Exception as error:  # Each client has errors of its own.
         raise explained(redact_url(url), error) from error
     wanted = path_filter(settings)
-    files = [f for f in files if holds_records(f.name) and wanted(f.name) and not _HIDDEN.search(f.name)]
+    files = [
+        entry
+        for entry in files
+        if holds_records(entry.name) and wanted(entry.name) and not _HIDDEN.search(entry.name)
+    ]
     if not files:
         raise CodetuneError(
             f"{redact_url(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
@@ -51,7 +55,7 @@ def open_url(url: str, split: str, settings: SourceSettings) -> Source:
 
 
 def _list(url: str) -> tuple[list[DataFile], str | None]:
-    """The files, and on the Hub the commit at which they are read."""
+    """Return the files, and on the Hub the commit at which they are read."""
     filesystem, path = filesystem_of(url)
     filesystem.invalidate_cache()
     if is_web_url(url):
@@ -62,9 +66,9 @@ def _list(url: str) -> tuple[list[DataFile], str | None]:
     if url.startswith(_HUB_DATASET):
         from huggingface_hub import HfApi
 
-        place = filesystem.resolve_path(path)
-        commit = HfApi().dataset_info(place.repo_id, revision=place.revision, expand=["sha"]).sha
-        path = f"datasets/{place.repo_id}@{commit}/{place.path_in_repo}"
+        resolved = filesystem.resolve_path(path)
+        commit = HfApi().dataset_info(resolved.repo_id, revision=resolved.revision, expand=["sha"]).sha
+        path = f"datasets/{resolved.repo_id}@{commit}/{resolved.path_in_repo}"
     found = filesystem.glob(path, detail=True) if glob.has_magic(path) else filesystem.find(path, detail=True)
     infos = {name: info for name, info in sorted(found.items()) if info["type"] == "file"}
     root = posixpath.commonpath([posixpath.dirname(name) for name in infos] or [""])

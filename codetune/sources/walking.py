@@ -32,7 +32,9 @@ class LocalFile(NamedTuple):
 
 
 def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
-    """Skip what git ignores, hidden entries, virtual environments, codetune's own folders, and links to folders."""
+    """Yield a folder's files, without what git ignores, hidden entries, virtual environments and codetune's own
+    folders.
+    """
     root = root.resolve()
     checkout = checkout_of(root)
     visible = _Visible.in_checkout(root) if checkout else _Visible()
@@ -57,7 +59,7 @@ def written_by_codetune(folder: Path) -> str | None:
 
 
 def named_file(path: Path, name: str) -> LocalFile:
-    """One that the user named, itself or by a glob."""
+    """Return a file that the user named, itself or by a glob."""
     file = LocalFile(str(path.absolute()), name, stamp_of(path.stat()), is_named=True)
     folder = path.parent.resolve()
     if not (checkout := checkout_of(folder)):
@@ -72,7 +74,7 @@ def _between(checkout: Path, folder: Path) -> str:
 
 
 def printable(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which Arrow cannot store."""
+    """Escape the bytes of a file's name that are not UTF-8, which Arrow cannot store."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 

@@ -13,6 +13,7 @@ from codetune.spy.grammar import (
     BLOCK_START,
     CLOSERS,
     CURSOR,
+    DEPTH_CHANGES,
     LINE_SEP,
     OPENERS,
     SIMPLE_STATEMENTS,
@@ -31,13 +32,13 @@ _PART = re.compile(r'(?<=,) |[()\[\]{}"#,]|[^()\[\]{}"#,]+')
 
 class Continuation:
     def __init__(self, window: Window) -> None:
-        self.fault: str | None = None  # Why it takes no more.
+        self.fault: str | None = None  # Why no more SPy is accepted, once that is so.
         self.contradicts = False  # The model did not go on as the user had begun.
         self._window = window
         self._blocks = list(window.blocks)
-        self._spy = window.line  # Of the statement that is being written.
-        self._sent = ""  # And its Python.
-        self._typed = window.typed.text  # What is left of it to pass over.
+        self._spy = window.line  # The SPy of the statement that is being written.
+        self._sent = ""  # The Python of that statement that has been given out.
+        self._typed = window.typed.text  # What the user typed that the model has not yet caught up with.
         self._margin = None if self._typed else self._indentation(window.typed.indent)
         self._previous = window.previous
         self._left_definition = False
@@ -46,96 +47,104 @@ class Continuation:
         self._is_import = self._typed.startswith("from") and "(" in self._typed
 
     def feed(self, spy: str, has_ended: bool = False) -> str:
-        """The Python that `spy` makes certain."""
+        """Take the model's next piece of SPy, and return the Python that it makes certain."""
         if self.fault:
             return ""
-        text = self._spy + spy
-        lifted = lift(text)
-        is_broken = not lifted.unclosed.startswith(('"""', "'''")) and re.search(
-            r"(?<!\\)\n", lifted.unclosed
-        )
-        literals = [*lifted.literals, lifted.unclosed[: is_broken.start()] if is_broken else lifted.unclosed]
-        whole = lifted.skeleton + '"' * bool(lifted.unclosed)
+        lifted = lift(self._spy + spy)
+        break_in_string = lifted.break_in_string()
+        literals = [*lifted.literals, lifted.unclosed[:break_in_string]]
+        whole = lifted.skeleton_with_open_string
         skeleton = whole[: VALID.match(whole).end()]  # type: ignore[union-attr]
         out = []
         start = 0
-        used = 0
-        for found in BOUNDARY.finditer(skeleton):
-            statement = skeleton[start : found.start()]
-            mark = found[0]
+        used_literals = 0
+        for boundary in BOUNDARY.finditer(skeleton):
+            statement = skeleton[start : boundary.start()]
+            mark = boundary[0]
             is_opener = mark.endswith("_stmt>")
-            if (
-                mark == "#"
-                or (mark[0] == "#" and not self._ends_at_comment(statement))
-                or (is_opener and not statement)
-            ):
+            if mark.startswith("#"):
+                if mark == "#" or not self._ends_at_comment(statement):
+                    continue
+                statement += "#"
+            elif is_opener and not statement:
                 continue
-            statement += "#" * (mark[0] == "#")
-            own = literals[used : (used := used + literal_count(statement))]
-            out.append(self._write(statement, own, mark))
-            start = found.start() if is_opener else found.end()
+            end = used_literals + literal_count(statement)
+            out.append(self._write(statement, literals[used_literals:end], mark))
+            used_literals = end
+            start = boundary.start() if is_opener else boundary.end()
             if self.fault:
                 return "".join(out)
+
         rest = skeleton[start:]
         is_whole = has_ended and not lifted.unclosed and depth_change(rest) <= 0 and not _is_header(rest)
-        out.append(self._write(rest, literals[used:], LINE_SEP if is_whole else None))
-        self._spy = restore(whole[start:], literals[used:])
-        if is_broken or not (skeleton == whole or _HALF_A_PLACEHOLDER.match(whole, len(skeleton))):
+        out.append(self._write(rest, literals[used_literals:], LINE_SEP if is_whole else None))
+        self._spy = restore(whole[start:], literals[used_literals:])
+        is_valid = skeleton == whole or _HALF_A_PLACEHOLDER.match(whole, len(skeleton))
+        if break_in_string is not None or not is_valid:
             self.fault = self.fault or "the model wrote broken SPy"
         elif has_ended and not is_whole:
             self.fault = self.fault or "the model stopped inside a statement"
         return "".join(out)
 
     def _ends_at_comment(self, statement: str) -> bool:
+        """Tell whether a comment after this text ends the statement, or only stands inside its brackets."""
         if self._has_open_import() and ")" not in statement:
             return not (statement.endswith(" ") or "#" in statement or "(" in statement)
         return depth_change(statement) <= 0 and not _is_header(statement)
 
     def _has_open_import(self) -> bool:
-        """SPy leaves out its brackets, unless they hold a comment."""
+        """Tell whether the user has opened an import's bracket, which SPy leaves out unless it holds a comment."""
         return self._is_import and depth_change(self._typed) > 0
 
     def _write(self, statement: str, literals: list[str], mark: str | None) -> str:
-        """`mark` is what ended the statement, if it is whole."""
+        """Return the statement's Python that has not been given out yet. `mark` is what ended it, if it is whole."""
         python = self._python(statement, mark)
         text = ""
         if python and self._typed:
-            text, typed = self._after_typed(python, literals, mark)
-            self._typed = typed if mark else self._typed
+            text, still_typed = self._after_typed(python, literals, mark)
+            if mark:
+                self._typed = still_typed
         elif python:
-            text = self._lead(python + " " * bool(_opener_of(statement))) + self._laid_out(
-                python, 0, literals, ""
-            )
+            lead = self._lead(f"{python} " if _opener_of(statement) else python)
+            text = lead + self._laid_out(python, 0, literals, "")
         new = text[len(self._sent) :] if text.startswith(self._sent) else ""
         self._sent += new
         if not mark or self.fault:
             return new
+        return new + self._end_statement(python, mark)
+
+    def _end_statement(self, python: str, mark: str) -> str:
+        """Move on to the next statement, and return the line break that this one needs, if any."""
+        line_break = ""
         if python:
-            self._follows_semicolon &= not self._sent
+            if self._sent:
+                self._follows_semicolon = False
             self._sent = ""
             self._margin = None
             self._previous = python
             self._left_definition = False
-            self._is_inline = (self._is_inline and not python.endswith("#")) or (
-                mark == BLOCK_START and bool(self._typed)
-            )
-            new += "\n" * (not self._typed and not self._is_inline)
+            stays_inline = self._is_inline and not python.endswith("#")
+            starts_inline = mark == BLOCK_START and bool(self._typed)
+            self._is_inline = stays_inline or starts_inline
+            if not (self._typed or self._is_inline):
+                line_break = "\n"
         if mark == BLOCK_START and python:
             self._blocks.append(Block(self._blocks[-1].indent + self._window.step, python))
         elif mark == BLOCK_END and len(self._blocks) > 1:
-            self._left_definition |= self._blocks.pop().header.startswith(DEFINITION)
-            new = new + "\n" * self._is_inline
+            if self._blocks.pop().header.startswith(DEFINITION):
+                self._left_definition = True
+            if self._is_inline:
+                line_break = "\n"
             self._is_inline = False
-        return new
+        return line_break
 
     def _python(self, statement: str, mark: str | None) -> str:
-        """One line's skeleton, as far as it is certain."""
+        """Return the skeleton of a statement's Python, as far as no later SPy can change it."""
         opener = _opener_of(statement)
         body = statement[len(opener) :].replace("#\n", "#")
         is_def = opener.endswith("<def_stmt>")
-        if (
-            is_def and depth_change(body) < 0
-        ):  # A comment among the parameters has brought back their brackets.
+        # A comment among the parameters has brought back their brackets.
+        if is_def and depth_change(body) < 0:
             body = body.replace(" ", "(", 1)
         has_comment = body.endswith("#") and depth_change(body) <= 0
         if has_comment and is_def and mark is None and depth_change(self._typed) > 0:
@@ -148,22 +157,28 @@ class Continuation:
         if mark is None and not has_comment:
             python = python_line(opener, _UNDECIDED.sub("", body) + CURSOR)
             return python[: python.rindex(CURSOR)].rstrip(" ")
-        python = python_line(opener, body[: len(body) - has_comment])
-        python += ")" * (self._has_open_import() and ")" not in body)
-        python += ":" * bool(python and (mark == BLOCK_START or (has_comment and _is_header(statement))))
-        return f"{python}{'  ' * bool(python)}#" if has_comment else python
+        python = python_line(opener, body[:-1] if has_comment else body)
+        if self._has_open_import() and ")" not in body:
+            python += ")"
+        if python and (mark == BLOCK_START or (has_comment and _is_header(statement))):
+            python += ":"
+        if has_comment:
+            python += "  #" if python else "#"
+        return python
 
     def _after_typed(self, python: str, literals: list[str], mark: str | None) -> tuple[str, str]:
-        """What `python` adds to the user's text, and what is left of that text for the next statement."""
+        """Return what `python` adds to the user's text, and what is left of that text for the next statement."""
         typed = self._typed
-        place = 0
+        position = 0
         optional = ";\\(,)" if self._is_import else ";\\"
         for index, character in enumerate(typed):
             if character.isspace():
                 continue
-            following = place + python.startswith(" ", place) + python.startswith("  ", place)
+            following = position
+            while following < position + 2 and python.startswith(" ", following):
+                following += 1
             if python.startswith(character, following):
-                place = following + 1
+                position = following + 1
             elif following >= len(python) and not mark:
                 return "", typed
             elif character not in optional or (character == ";" and typed[index:].strip("; \t")):
@@ -171,14 +186,14 @@ class Continuation:
                     self.fault = "the model did not go on from the prompt"
                     self.contradicts = True
                 return "", typed[index:].lstrip("; \t")
-        used = literal_count(python[:place])
+        used = literal_count(python[:position])
         text = ""
         if typed[-1] in '"#':
             text = literals[used - 1][len(self._window.typed.literals[-1]) :]
-        return text + self._laid_out(python, place, literals[used:], typed), ""
+        return text + self._laid_out(python, position, literals[used:], typed), ""
 
     def _lead(self, python: str) -> str:
-        """The blank lines and the indentation before a statement."""
+        """Return the blank lines and the indentation before a statement."""
         if self._is_inline:
             return " " if self._follows_semicolon else "; "
         indent = self._indentation(self._blocks[-1].indent)
@@ -189,7 +204,7 @@ class Continuation:
         )
         blanks = 0
         if self._left_definition or (python.startswith((*DEFINITION, "@")) and not leads_up):
-            blanks = 1 + is_outer
+            blanks = 2 if is_outer else 1
         elif is_outer and before and python.startswith(IMPORT) != before.startswith(IMPORT):
             blanks = 1
         if self._margin is None:
@@ -197,49 +212,52 @@ class Continuation:
         blanks = max(blanks - self._window.blanks, 0)
         if not self._margin:
             return "\n" * blanks + indent
-        return (
-            indent[len(self._margin) :] if indent.startswith(self._margin) else "\n" * max(blanks, 1) + indent
-        )
+        if indent.startswith(self._margin):
+            return indent[len(self._margin) :]
+        return "\n" * max(blanks, 1) + indent
 
-    def _laid_out(self, python: str, place: int, literals: list[str], typed: str) -> str:
-        """Inside brackets, a line breaks after a comment, when it is full, and after each item if the user's do."""
-        outer = self._blocks[-1].indent
-        *earlier, last = f"{' ' * outer}{typed}".split("\n")
-        rows = [row for row in [*earlier[1:], last] if row.strip()] if earlier else []
-        inner = (
-            width_of(last) if earlier and last else width_of(rows[-1]) if rows else outer + self._window.step
-        )
+    def _laid_out(self, python: str, start: int, literals: list[str], typed: str) -> str:
+        """Return `python` from `start` on, with its literals and with line breaks inside its brackets.
+
+        A line breaks after a comment, when it is full, and after each item if the user's own items have a line each.
+        """
+        outer_indent = self._blocks[-1].indent
+        *earlier_rows, last_row = f"{' ' * outer_indent}{typed}".split("\n")
+        inner_indent = _indent_inside_brackets(earlier_rows, last_row, outer_indent + self._window.step)
         depth = depth_change(typed)
-        column = len(last)
-        strings = iter(literals)
-        has_own_lines = earlier and earlier[-1].rstrip(" #").endswith((",", *OPENERS))
-        items = (
-            depth - max(depth_change(last), 0) if has_own_lines and last.strip(" \t,").count(",") == 0 else -1
-        )
-        out = ["\n"] * typed.endswith("\\")
-        is_due = typed.endswith("#")  # A line break; no space.
-        is_fresh = typed[-1:].isspace()
-        for part in _PART.findall(python, place):
-            if is_fresh or is_due:
-                if not (part := part.lstrip(" ")):
+        item_depth = _depth_of_items(earlier_rows, last_row, depth)
+        column = len(last_row)
+        unused_literals = iter(literals)
+        out = ["\n"] if typed.endswith("\\") else []
+        needs_break = typed.endswith("#")
+        follows_space = typed[-1:].isspace()
+        for part in _PART.findall(python, start):
+            if follows_space or needs_break:
+                part = part.lstrip(" ")
+                if not part:
                     continue
-            elif part == " " and depth > 0 and (depth == items or column > WIDTH - 16):
-                is_due = True
+            elif part == " " and depth > 0 and (depth == item_depth or column > WIDTH - 16):
+                needs_break = True
                 continue
-            closes_items = part in CLOSERS and depth == items
-            if (is_due and part != "#") or (closes_items and (out[-1:] or [typed[-1:]]) == [","]):
-                margin = self._indentation(max(inner - self._window.step * closes_items, 0))
+            closes_items = part in CLOSERS and depth == item_depth
+            previous = out[-1] if out else typed[-1:]
+            if (needs_break and part != "#") or (closes_items and previous == ","):
+                width = inner_indent - self._window.step if closes_items else inner_indent
+                margin = self._indentation(max(width, 0))
                 out.append(f"\n{margin}")
                 column = len(margin)
-            elif is_due:
-                out.append("  " if out and not out[-1].startswith("#") else f"\n{self._indentation(inner)}")
-            elif is_fresh and typed.endswith("\n") and not closes_items:
-                out.append(self._indentation(inner))
-            depth += (part in OPENERS) - (part in CLOSERS)
-            items = -1 if closes_items else items
-            is_due = part == "#"
-            is_fresh = False
-            out.append(next(strings) if part in '"#' else part)
+            elif needs_break:  # A comment stays beside the item before it.
+                out.append(
+                    "  " if out and not previous.startswith("#") else f"\n{self._indentation(inner_indent)}"
+                )
+            elif follows_space and typed.endswith("\n") and not closes_items:
+                out.append(self._indentation(inner_indent))
+            depth += DEPTH_CHANGES.get(part, 0)
+            if closes_items:
+                item_depth = None
+            needs_break = part == "#"
+            follows_space = False
+            out.append(next(unused_literals) if part in '"#' else part)
             column += len(out[-1])
         return "".join(out)
 
@@ -248,7 +266,24 @@ class Continuation:
 
 
 def _opener_of(statement: str) -> str:
-    return found[0] if (found := _OPENER.match(statement)) else ""
+    opener = _OPENER.match(statement)
+    return opener[0] if opener else ""
+
+
+def _indent_inside_brackets(earlier_rows: list[str], last_row: str, default: int) -> int:
+    """Return the indentation of the user's own continuation lines, if there are any."""
+    if earlier_rows and last_row:
+        return width_of(last_row)
+    filled_rows = [row for row in earlier_rows[1:] if row.strip()]
+    return width_of(filled_rows[-1]) if filled_rows else default
+
+
+def _depth_of_items(earlier_rows: list[str], last_row: str, depth: int) -> int | None:
+    """Return the depth of the bracket in which the user writes one item to a line, if there is one."""
+    follows_item = earlier_rows and earlier_rows[-1].rstrip(" #").endswith((",", *OPENERS))
+    if follows_item and "," not in last_row.strip(" \t,"):
+        return depth - max(depth_change(last_row), 0)
+    return None
 
 
 def _is_header(statement: str) -> bool:

@@ -23,9 +23,8 @@ _NO_NAME_FOLLOWS = tuple("< ([{)]}.,:=+-/%&|^@#")
 _OPERAND = re.compile(rf"{grammar.NAME}|{grammar.NUMBER}")
 _HALF_A_WORD = re.compile(r"(?<![\w.])[A-Za-z]{1,8}\Z")
 _WHOLE_TOKENS = [*keyword.kwlist, *(text for text in grammar.WORDS.values() if not text.isalpha())]
-_BARE_KEYWORD = re.compile(
-    rf"(?:{'|'.join(keyword.kwlist)})\Z"
-)  # One that has no placeholder where it stands.
+# A keyword that has no placeholder where it stands.
+_BARE_KEYWORD = re.compile(rf"(?:{'|'.join(keyword.kwlist)})\Z")
 _OPENINGS = (
     "async def",
     "async for",
@@ -39,9 +38,9 @@ _OPENINGS = (
 
 
 def spellings(line: str, in_match: bool) -> list[str]:
-    """For the skeleton of a logical line up to the cursor: the model's text must start with one of these.
+    """Return the ways in which SPy may spell the skeleton of a logical line up to the cursor.
 
-    Empty if no statement starts that way.
+    The model's text must start with one of them. There are none if no statement starts that way.
     """
     found = []
     for text in _readings(line):
@@ -53,21 +52,24 @@ def spellings(line: str, in_match: bool) -> list[str]:
 
 
 def _readings(line: str) -> list[str]:
-    """A space at the end of one says that its last token is whole."""
+    """Return the line with each token that its last word may still become.
+
+    A reading ends with a space if its last token is whole.
+    """
     tokens = TOKEN.findall(line)
     readings = [f"{opening} " for opening in _OPENINGS if f"{opening} ".startswith(line)]
     if line[-1] in ' "#':
         return [line, *readings]
     word = _HALF_A_WORD.search(line[-9:])
-    half = word[0] if word else ".." if line.endswith("..") else tokens[-1]
+    if word:
+        half = word[0]
+    else:
+        half = ".." if line.endswith("..") else tokens[-1]
     before = line[: -len(half)]
     previous = "".join(TOKEN.findall(before[-200:])[-1:])
     follows_operand = _is_operand(previous) or previous in CLOSERS
-    if (
-        previous in ("def", "class")
-        or (half == "." and follows_operand)
-        or not (word or not half[0].isalnum())
-    ):
+    cannot_be_keyword = not word and half[0].isalnum()
+    if previous in ("def", "class") or (half == "." and follows_operand) or cannot_be_keyword:
         return [line, *readings]
     if word and previous in ('"', "#") and re.fullmatch(grammar.STRING, f'{half}"'):
         readings.append(f'{line}"{CURSOR}')
@@ -76,10 +78,12 @@ def _readings(line: str) -> list[str]:
 
 
 def _up_to_cursor(line: str, in_match: bool) -> list[str]:
+    """Return the spellings of one reading. The line is completed with made-up text, encoded, and cut at the cursor."""
     if line.endswith(f'"{CURSOR}'):  # A string's prefix, which needs <concat> before it.
         return [text[:-1] for text in _up_to_cursor(line[:-1], in_match)]
     tokens = TOKEN.findall(line)
-    first = tokens[tokens[0] == "async" and len(tokens) > 1]
+    is_async = tokens[0] == "async" and len(tokens) > 1
+    first = tokens[1] if is_async else tokens[0]
     is_closed = not depth_change(line)
     is_soft = first in ("match", "case") and (
         line == f"{first} "
@@ -91,7 +95,8 @@ def _up_to_cursor(line: str, in_match: bool) -> list[str]:
         return [encode_line(line, is_soft and colon < len(tokens) - 2).rpartition("#")[0] + "#"]
     if colon == len(tokens) - 1:
         header = encode_line(line.rstrip(), False).removesuffix(BLOCK_START)
-        return [header + BLOCK_START, f"{header}#", *[f"{header}:="] * line.endswith(" :")]
+        marks = [BLOCK_START, "#", ":="] if line.endswith(" :") else [BLOCK_START, "#"]
+        return [header + mark for mark in marks]
     if first == "def" and is_closed and tokens[-1] == ")" and "->" not in tokens and colon == len(tokens):
         header = encode_line(f"{line}:", False).removesuffix(BLOCK_START)
         return [header + mark for mark in (BLOCK_START, "<arrow>", "#")]
@@ -105,18 +110,24 @@ def _up_to_cursor(line: str, in_match: bool) -> list[str]:
     if first == "from" and line != first and "import" not in tokens:
         ending += " import _"
     is_in_word = _OPERAND.fullmatch(tokens[-1]) and line[-1] != " "
-    if first == "def" and len(tokens) == 2 + (tokens[0] == "async"):
+    tokens_up_to_name = 3 if is_async else 2
+    if first == "def" and len(tokens) == tokens_up_to_name:
         line = line.rstrip()
         is_in_word = True
-    whole = f"{line}{' ' * (not is_in_word)}{CURSOR}{ending}{':' * (colon == len(tokens))}"
+    if colon == len(tokens):
+        ending += ":"
+    space = "" if is_in_word else " "
+    whole = f"{line}{space}{CURSOR}{ending}"
     encoded = encode_line(whole, is_soft)
     spy = encoded[: encoded.rindex(CURSOR)]
-    if line[-1] == " " and _is_operand(tokens[-1]) and len(tokens) > is_soft and not spy.endswith(">"):
+    is_lone_keyword = is_soft and len(tokens) == 1
+    if line[-1] == " " and _is_operand(tokens[-1]) and not is_lone_keyword and not spy.endswith(">"):
         return [spy + mark for mark in _NO_NAME_FOLLOWS]  # Without its space, a name would run into the next.
     return [spy]
 
 
 def _closers(tokens: list[str]) -> str:
+    """Return the brackets that would close all that the tokens leave open."""
     brackets: list[str] = []
     for token in tokens:
         if token in OPENERS:

@@ -35,11 +35,11 @@ class Decoded:
 
 
 class _FaultError(Exception):
-    """Holds an offset in the skeleton, and a reason."""
+    """The text stops being SPy. The arguments are the offset in the skeleton, and the reason."""
 
 
 def decode(text: str) -> str:
-    """The Python program that an SPy text stands for. Raises a ValueError, with a position, if there is none."""
+    """Return the Python program that an SPy text stands for. Raises a ValueError, with a position, if there is none."""
     python, error = _decode(text)
     if error:
         raise error
@@ -47,7 +47,7 @@ def decode(text: str) -> str:
 
 
 def decode_leniently(text: str) -> Decoded:
-    """For a model's output: the Python up to and including the first statement that is cut short or wrong."""
+    """Decode a model's output up to and including the first statement that is cut short or wrong."""
     python, error = _decode(text)
     return Decoded(python, str(error) if error else None)
 
@@ -57,7 +57,10 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
     try:
         check_text(text, _ROOM * MAX_CHARACTERS)
     except SourceError as error:
-        return _decode(text[: text.index("\0")])[0] if "null" in error.reason else "", error
+        if "null" not in error.reason:
+            return "", error
+        python, _ = _decode(text[: text.index("\0")])
+        return python, error
     lifted = lift(text)
     literals = [*lifted.literals, lifted.unclosed.rstrip("\r\n")]
     lines: list[OutputLine] = []
@@ -94,20 +97,24 @@ def _without_false_coding_line(python: str) -> str:
 
 
 def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
-    """Appends to `lines`, so that they hold what came before a fault, and as much of its statement as there is."""
+    """Append each statement to `lines`, which after a fault hold all that came before it."""
     skeleton = lifted.skeleton if lifted.unclosed else lifted.skeleton.rstrip("\r\n")
     valid = VALID.match(skeleton).end()  # type: ignore[union-attr]
     parts = BOUNDARY.split(skeleton[:valid])
-    depth = brackets = offset = start = 0
+    depth = 0
+    brackets = 0
+    offset = 0
+    start = 0
     opener = ""
-    body = list[str]()
-    comment = ""  # A header's, which comes before its block starts.
+    body: list[str] = []
+    comment = ""  # A header's comment, which comes before its block starts.
 
     def end_statement(ending: str = "") -> None:
         nonlocal opener, comment
         if text := python_line(opener, "".join(body)) + ending:
             lines.append(OutputLine(depth, text, start))
-        opener = comment = ""
+        opener = ""
+        comment = ""
         body.clear()
 
     def fail(reason: str) -> _FaultError:
@@ -141,17 +148,20 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
             raise fail("a bracket is still open")
         elif mark == BLOCK_START:
             end_statement(":" + comment)
-            if (depth := depth + 1) > MAX_DEPTH:
+            depth += 1
+            if depth > MAX_DEPTH:
                 raise fail(f"more than {MAX_DEPTH} blocks are open")
         else:
             end_statement()
-            if mark == BLOCK_END and (depth := depth - 1) < 0:
+            if mark == BLOCK_END:
+                depth -= 1
+            if depth < 0:
                 raise fail(f"{mark} ends no block")
             opener = "" if mark in (BLOCK_END, LINE_SEP) else mark
         if not comment:
             start = offset if opener else offset + len(mark)
         brackets = 0
-        offset = offset + len(mark)
+        offset += len(mark)
 
     if valid < len(skeleton):
         name = _NAMES.get(skeleton[valid], repr(skeleton[valid : valid + 1]))
@@ -165,6 +175,7 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
 
 
 def _piece_at_line(pieces: list[str], literals: list[str], line: int) -> int:
+    """Return the index of the statement that holds a line of the Python text."""
     breaks = iter(map(count_lines, literals))
-    counts = (p.count("\n") + sum(itertools.islice(breaks, literal_count(p))) for p in pieces)
+    counts = (piece.count("\n") + sum(itertools.islice(breaks, literal_count(piece))) for piece in pieces)
     return min(bisect.bisect_left(list(itertools.accumulate(counts)), line), len(pieces) - 1)

@@ -10,7 +10,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from codetune.spy import grammar
-from codetune.spy.grammar import BLOCK_END, BLOCK_START, CLOSERS, COMPOUND, CONCAT, LINE_SEP, OPENERS
+from codetune.spy.grammar import (
+    BLOCK_END,
+    BLOCK_START,
+    CLOSERS,
+    COMPOUND,
+    CONCAT,
+    DEPTH_CHANGES,
+    LINE_SEP,
+    OPENERS,
+)
 from codetune.spy.literals import lift, restore
 from codetune.spy.syntax import check_syntax, error_at
 
@@ -50,7 +59,7 @@ class LazyImportError(Exception):
 
 
 def encode(text: str) -> str:
-    """The SPy form of a Python program. Raises a ValueError, with a position, if it does not parse."""
+    """Return the SPy form of a Python program. Raises a ValueError, with a position, if it does not parse."""
     text = text.removeprefix("\ufeff")
     check_syntax(text)
     lifted = lift(text)
@@ -66,11 +75,12 @@ def encode(text: str) -> str:
 
 
 def finish(skeleton: str, literals: list[str]) -> str:
+    """Turn an encoded skeleton into SPy, by dropping spare separators and putting the literals back."""
     return restore(_SPARE_SEPARATOR.sub("", skeleton).replace("#", "#\n"), literals)
 
 
 def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
-    """The SPy skeleton, and how many blocks are still open at its end."""
+    """Return the SPy skeleton, and how many blocks are still open at its end."""
     out: list[str] = []
     headers: list[int] = []  # The indentation of each header whose block is open.
     in_match = [False]
@@ -96,7 +106,10 @@ def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
             place_comments(indent)
         if headers and indent <= headers[-1]:
             close_blocks(indent)
-        encoded = (_encode_short_line if len(line) <= _SHORT_LINE else encode_line)(line, in_match[-1])
+        if len(line) <= _SHORT_LINE:
+            encoded = _encode_short_line(line, in_match[-1])
+        else:
+            encoded = encode_line(line, in_match[-1])
         out.append(encoded)
         if encoded.endswith(BLOCK_START):
             headers.append(indent)
@@ -106,14 +119,16 @@ def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
 
 
 def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
-    """Each logical line that is not blank, as its indentation and its text."""
+    """Yield each logical line that is not blank, as its indentation and its text."""
     skeleton = skeleton.replace("\r\n", "\n").replace("\r", "\n")
     brackets = skeleton.encode().translate(_ONE_KIND_OF_BRACKET, _NOT_BRACKETS).replace(b"()", b"")
     only_spaces = "\t" not in skeleton and "\f" not in skeleton
-    depth = indent = 0
+    depth = 0
+    indent = 0
     parts: list[str] = []
     for line, marks in zip(skeleton.split("\n"), brackets.split(b"\n"), strict=True):
-        if not (code := line.lstrip()) and not parts:
+        code = line.lstrip()
+        if not code and not parts:
             continue
         if not parts or (not indent and parts == ["\\"]):  # After a lone backslash at the margin, count on.
             parts.clear()
@@ -135,11 +150,17 @@ def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
 
 
 def encode_line(line: str, in_match: bool) -> str:
-    return (not in_match and _encode_runs(line)) or _encode_tokens(line, in_match)
+    """Encode the skeleton of one logical line. In a match statement, `case` is a keyword."""
+    if in_match:
+        return _encode_tokens(line, in_match)
+    return _encode_runs(line) or _encode_tokens(line, in_match)
 
 
 def _encode_runs(line: str) -> str | None:
-    """The short way, which serves four lines in five. None where the place of a token decides its spelling."""
+    """Encode a line the quick way, which serves four lines in five.
+
+    The result is None where a token's spelling depends on its place.
+    """
     runs = _RUN_OR_TOKEN.findall(line)
     if not _NEED_ALL_TOKENS.isdisjoint(runs) or line.startswith(("type", "match", "case")):
         return None
@@ -191,13 +212,17 @@ def _bracket_integers(tokens: list[str]) -> list[str]:
 
 
 def header_colon(tokens: list[str]) -> int:
-    depth = lambdas = 0
+    """Return the index of the colon that ends a header, or the number of tokens if there is none."""
+    depth = 0
+    open_lambdas = 0
     for index, token in enumerate(tokens):
-        depth += (token in OPENERS) - (token in CLOSERS)
-        if depth == 0:
-            lambdas += (token == "lambda") - (token == ":")
-            if lambdas < 0:
+        depth += DEPTH_CHANGES.get(token, 0)
+        if depth == 0 and token == "lambda":
+            open_lambdas += 1
+        elif depth == 0 and token == ":":
+            if not open_lambdas:
                 return index
+            open_lambdas -= 1
     return len(tokens)
 
 
@@ -217,6 +242,7 @@ def _header(tokens: list[str]) -> str:
 
 
 def _signature(tokens: list[str]) -> str:
+    """Encode what follows `def`. The brackets of the parameters stay only if they hold a comment."""
     start = grammar.after_bracket(tokens, 1) if tokens[1] == "[" else 1
     end = grammar.after_bracket(tokens, start)
     parameters = tokens[start + 1 : end - 1]
@@ -259,7 +285,7 @@ def _import_from(tokens: list[str]) -> str:
     module = "".join(tokens[1:middle])
     names = tokens[middle + 1 :]
     if names[0] == "(" and "#" not in names:
-        names = names[1 : -2 if names[-2] == "," else -1]
+        names = names[1:-2] if names[-2] == "," else names[1:-1]
     start = _STATEMENT["from __future__ import"] if module == "__future__" else _STATEMENT["from"] + module
     return f"{start} {_expression(names)}"
 
@@ -275,6 +301,7 @@ def _with_concat(found: re.Match[str]) -> str:
 
 
 def _spell_in_context(tokens: list[str]) -> Iterator[str]:
+    """Yield each token's spelling, where stars, commas and `in` depend on what stands around them."""
     depth = 0
     previous = ""
     targets: list[int] = []  # The depth of each `for` that still waits for its `in`.

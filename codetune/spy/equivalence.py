@@ -1,4 +1,4 @@
-"""Whether two texts are the same program, by their syntax trees under `ast` or libcst."""
+"""Compares two programs by their syntax trees, under `ast` or libcst."""
 
 import ast
 import dataclasses
@@ -9,16 +9,16 @@ from codetune.spy.encoder import logical_lines
 from codetune.spy.literals import lift
 from codetune.spy.syntax import parse_by_cpython
 
-_LONGEST_LINE = 2000  # Of a skeleton. libcst recurses along a chain of operators, and a long one crashes it.
+_LONGEST_LINE = 2000  # libcst recurses along a chain of operators, and a long one crashes it.
 _LAYOUT = re.compile("whitespace|lpar|rpar|semicolon|leading_lines|lines_after|header|footer|indent|newline")
 
 
-def same_program(one: str, other: str) -> bool | None:
-    """Tell whether trees, strings and comments agree. None if neither `ast` nor libcst can read `one`."""
-    if lift(one).literals != lift(other).literals:
+def same_program(original: str, other: str) -> bool | None:
+    """Tell whether trees, strings and comments agree. None if neither `ast` nor libcst can read `original`."""
+    if lift(original).literals != lift(other).literals:
         return False
     for tree in (_by_ast, _by_libcst):  # libcst knows syntax that is newer than this interpreter.
-        if (expected := tree(one)) is not None:
+        if (expected := tree(original)) is not None:
             return bool(tree(other) == expected)
     return None
 
@@ -31,7 +31,7 @@ def _by_ast(text: str) -> str | None:
 
 
 def parse_by_libcst(text: str) -> Any:
-    """The module, or None if libcst rejects it or might crash on it."""
+    """Return the module, or None if libcst rejects it or might crash on it."""
     import libcst
 
     if any(len(line) > _LONGEST_LINE for _, line in logical_lines(lift(text).skeleton)):
@@ -43,6 +43,7 @@ def parse_by_libcst(text: str) -> Any:
 
 
 def _by_libcst(text: str) -> Any:
+    """Return the program's tree as nested lists, without what only concerns its layout."""
     import libcst
 
     def statements(nodes: Any) -> list[Any]:

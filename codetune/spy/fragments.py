@@ -44,16 +44,19 @@ class Line(NamedTuple):
 
 
 def lift_fragment(text: str) -> Lifted:
-    """Without lines whose string never closes, nor the end of a docstring in which the text starts."""
+    """Lift a fragment, without lines whose string never closes or the end of a docstring in which it starts."""
     lifted = _lift_whole_lines(text)
     quotes = re.search("\"\"\"|'''", text)
-    if quotes and (
-        prose := len(NO_PYTHON.findall(lifted.skeleton.partition("\n")[2])) + _opens_with_prose(text, quotes)
-    ):
-        other = _lift_whole_lines(text[quotes.end() :].partition("\n")[2])
-        if "\n" in text[quotes.end() :] and len(NO_PYTHON.findall(other.skeleton)) < prose:
-            return other
-    return lifted
+    if not quotes or "\n" not in text[quotes.end() :]:
+        return lifted
+    # The first triple quotes may close a docstring. The reading that leaves less prose outside strings wins.
+    prose = len(NO_PYTHON.findall(lifted.skeleton.partition("\n")[2]))
+    if _opens_with_prose(text, quotes):
+        prose += 1
+    if not prose:
+        return lifted
+    after_docstring = _lift_whole_lines(text[quotes.end() :].partition("\n")[2])
+    return after_docstring if len(NO_PYTHON.findall(after_docstring.skeleton)) < prose else lifted
 
 
 def _opens_with_prose(text: str, quotes: re.Match[str]) -> bool:
@@ -62,86 +65,108 @@ def _opens_with_prose(text: str, quotes: re.Match[str]) -> bool:
 
 
 def _lift_whole_lines(text: str) -> Lifted:
+    """Lift a text, and put `?` for a string that its line does not close, which marks the line as no Python."""
     skeleton = ""
-    literals = list[str]()
+    literals: list[str] = []
     for _ in range(_MOST_BROKEN_STRINGS):
         lifted = lift(text)
-        skeleton = skeleton + lifted.skeleton
-        literals = literals + lifted.literals
-        broken = re.search(r"(?<!\\)\n", lifted.unclosed)
-        if not broken or lifted.unclosed.startswith(('"""', "'''")):
+        skeleton += lifted.skeleton
+        literals += lifted.literals
+        line_break = lifted.break_in_string()
+        if line_break is None:
             break
-        skeleton = f"{skeleton}?"
-        text = lifted.unclosed[broken.start() :]
+        skeleton += "?"
+        text = lifted.unclosed[line_break:]
     return Lifted(skeleton, literals, lifted.unclosed)
 
 
 def language_of(skeleton: str) -> str:
-    """python, other or prose, by what most lines show. The first may be the end of a comment, so it shows less."""
+    """Return "python", "other" or "prose", by what most lines show.
+
+    The first line counts for less, since it may be the end of a comment.
+    """
     first, *later = (line[-300:] for line in skeleton.split("\n"))
     if later and later[0].strip() == "#":
         first = ""
     lines = [line for line in (first, *later) if line.strip(" \t#")]
-    ours = sum(map(bool, map(_ONLY_PYTHON.match, lines)))
-    if ours > len(lines) / 8:
+    python = sum(1 for line in lines if _ONLY_PYTHON.match(line))
+    if python > len(lines) / 8:
         return "python"
-    if (others := sum(map(bool, map(_OTHER_LANGUAGE.search, lines)))) > max(ours, len(lines) / 8):
+    others = sum(1 for line in lines if _OTHER_LANGUAGE.search(line))
+    if others > max(python, len(lines) / 8):
         return "other"
-    if not ours and others + sum(map(bool, map(_SETTINGS_OR_SCRIPT.search, lines[1:]))) > len(lines) / 16:
-        return "other"
-    prose = sum(map(bool, map(NO_PYTHON.search, lines[len(lines) > 1 :])))
-    return "prose" if prose + others > max(ours, (len(lines) - 1) / 2) else "python"
+    if not python:
+        scripts = sum(1 for line in lines[1:] if _SETTINGS_OR_SCRIPT.search(line))
+        if others + scripts > len(lines) / 16:
+            return "other"
+    prose = sum(1 for line in lines[1:] or lines if NO_PYTHON.search(line))
+    return "prose" if prose + others > max(python, (len(lines) - 1) / 2) else "python"
 
 
 def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
-    """The last is the cursor's, even if it is blank. A bracket that is never closed ends with its indentation."""
+    """Join a fragment's rows into logical lines. The last is the cursor's, even if it is blank."""
     rows = skeleton.split("\n")
     if len(rows) > 1 and NO_PYTHON.search(f"{rows[0]} "):
         literals = literals[literal_count(rows[0]) :]
         rows[0] = ""
     unseen = _unseen_brackets(rows)
-    totals = list(itertools.accumulate(map(depth_change, rows), initial=unseen))
-    lowest = list(itertools.accumulate(reversed(totals), min))[::-1]
-    lines = []
-    start = 0
-    used = 0
-    while start < len(rows):
-        base = 0 if not start else totals[start]
-        end = start + 1
-        while end < len(rows) and (totals[end] > base or rows[end - 1].endswith("\\")):
-            is_outside = rows[end].strip()[:1] not in ("", "#", *CLOSERS) and width_of(rows[end]) <= width_of(
+    depths = list(itertools.accumulate(map(depth_change, rows), initial=unseen))  # Before each row.
+    lowest_later = list(itertools.accumulate(reversed(depths), min))[::-1]
+
+    def end_of_line(start: int) -> int:
+        """A bracket that is never closed ends at a sure statement, or where the indentation does."""
+        base = depths[start] if start else 0
+        is_inside_unseen = start == 0 and unseen > 0
+        for end in range(start + 1, len(rows)):
+            if depths[end] <= base:
+                if rows[end - 1].endswith("\\"):
+                    continue
+                return end
+            row = rows[end]
+            if _STATEMENT.match(f"{row} " if end < len(rows) - 1 else row):
+                return end
+            is_outdented = row.strip()[:1] not in ("", "#", *CLOSERS) and width_of(row) <= width_of(
                 rows[start]
             )
-            if totals[end] > base and (
-                _STATEMENT.match(f"{rows[end]} " if end < len(rows) - 1 else rows[end])
-                or (is_outside and lowest[end] > base and not (unseen and not start))
-            ):
-                break
-            end += 1
+            if is_outdented and lowest_later[end] > base and not is_inside_unseen:
+                return end
+        return len(rows)
+
+    lines = []
+    start = 0
+    used_literals = 0
+    while start < len(rows):
+        end = end_of_line(start)
         text = "\n".join(rows[start:end]).lstrip(" \t\f")
         indent = width_of(rows[start])
-        if not start and unseen:
-            text = "(" * unseen + text
+        added_brackets = unseen if start == 0 else 0
+        if added_brackets:
+            text = "(" * added_brackets + text
             indent = min((width_of(row) for row in rows[1:end] if row.strip()), default=indent)
         if text or end == len(rows):
-            lines.append(
-                Line(
-                    indent, text, literals[used : (used := used + literal_count(text))], unseen * (not start)
-                )
-            )
+            count = literal_count(text)
+            lines.append(Line(indent, text, literals[used_literals : used_literals + count], added_brackets))
+            used_literals += count
         start = end
     return lines
 
 
 def _unseen_brackets(rows: list[str]) -> int:
-    """Those that close before any sure statement, and one more if the text never leaves a list of items."""
+    """Count the brackets that opened before the fragment did.
+
+    They are those that close before any sure statement, and one more if the text never leaves a list of items.
+    """
     leading = [rows[0], *itertools.takewhile(lambda row: not _STATEMENT.match(f"{row} "), rows[1:])]
     totals = list(itertools.accumulate(map(depth_change, leading)))
     lowest = min(0, *totals)
     outer = [row.rstrip(" #") for row, total in zip(leading[:-1], totals, strict=False) if total == lowest]
     outer = list(filter(None, outer))
-    return -lowest + (len(leading) == len(rows) and bool(outer) and outer[-1].endswith(","))
+    is_all_items = len(leading) == len(rows) and bool(outer) and outer[-1].endswith(",")
+    return 1 - lowest if is_all_items else -lowest
 
 
 def width_of(row: str) -> int:
-    return len(row[: len(row) - len(row.lstrip(" \t\f"))].rpartition("\f")[2].expandtabs())
+    """Return a row's indentation in columns, as Python counts it."""
+    code = row.lstrip(" \t\f")
+    margin = row[: len(row) - len(code)]
+    return len(margin.rpartition("\f")[2].expandtabs())

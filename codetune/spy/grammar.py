@@ -98,6 +98,7 @@ COMPOUND = frozenset(
 )
 OPENERS = frozenset("([{")
 CLOSERS = frozenset(")]}")
+DEPTH_CHANGES = dict.fromkeys(OPENERS, 1) | dict.fromkeys(CLOSERS, -1)
 
 # Tokens of a skeleton (see literals.py) that Python and SPy spell alike.
 STRING = r'[rbuftRBUFT]{0,2}"'
@@ -109,14 +110,15 @@ NUMBER = (
 
 
 def after_bracket(tokens: list[str], start: int) -> int:
-    """The index after the closer of the bracket that opens at `start`."""
+    """Return the index after the closer of the bracket that opens at `start`."""
     depth = 0
     for index in range(start, len(tokens)):
-        depth += (tokens[index] in OPENERS) - (tokens[index] in CLOSERS)
+        depth += DEPTH_CHANGES.get(tokens[index], 0)
         if depth == 0:
             return index + 1
     return len(tokens)
 
 
 def depth_change(skeleton: str) -> int:
+    """Return how many more brackets a text opens than it closes."""
     return sum(map(skeleton.count, OPENERS)) - sum(map(skeleton.count, CLOSERS))

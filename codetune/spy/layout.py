@@ -1,4 +1,4 @@
-"""Lines of Python to a file: indentation, blank lines, and line breaks inside brackets."""
+"""Lays lines of Python out as a file, with indentation, blank lines, and line breaks inside brackets."""
 
 import re
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class OutputLine(NamedTuple):
 
 
 def lay_out(lines: list[OutputLine], literals: list[str]) -> list[str]:
-    """Each line's text in the file, with the blank lines before it and the line break after it."""
+    """Return each line's text in the file, with the blank lines before it and the line break after it."""
     out = []
     used = 0
     for (depth, text, _), blank in zip(lines, _blank_lines(lines), strict=True):
@@ -53,6 +53,7 @@ def lay_out(lines: list[OutputLine], literals: list[str]) -> list[str]:
 
 
 def _blank_lines(lines: list[OutputLine]) -> list[str]:
+    """Return the blank lines to put before each line: around definitions, and after the imports."""
     blanks = [""] * len(lines)
     latest: dict[int, str] = {}  # The last statement at each depth.
     start = 0  # Of the decorators and comments that lead up to this line.
@@ -73,6 +74,7 @@ def _blank_lines(lines: list[OutputLine]) -> list[str]:
 
 
 def _broken_at_comments(text: str, indent: str) -> str:
+    """Break a statement after each comment inside its brackets."""
     first, *rest = text.split("#")
     out = [first]
     depth = depth_change(first)
@@ -81,13 +83,15 @@ def _broken_at_comments(text: str, indent: str) -> str:
             out.append("#")
             break
         part = part.lstrip()
-        level = min(depth - (part[:1] in CLOSERS), _DEEPEST_BREAK)
+        level = depth - 1 if part[:1] in CLOSERS else depth
+        level = min(level, _DEEPEST_BREAK)
         out.append(f"#\n{indent}{INDENT * level}{part}")
         depth += depth_change(part)
     return "".join(out)
 
 
 def _wrapped(text: str, indent: str, strings: list[str]) -> str:
+    """Break a statement that is too wide, with its strings counted at their real width."""
     if text.startswith("from ") and "," in text and "(" not in text:
         text = text.replace(" import ", " import (", 1) + ")"
     if not _BRACKET.search(text):
@@ -101,7 +105,7 @@ def _wrapped(text: str, indent: str, strings: list[str]) -> str:
 
 
 def _break(text: str, indent: str, depth: int) -> Iterator[str]:
-    """Opens the widest pair of brackets, and gives its items a line each if they do not fit on one."""
+    """Open the widest pair of brackets, and give its items a line each if they do not fit on one."""
     fits = len(indent) + len(text) <= WIDTH or depth >= _DEEPEST_BREAK
     start, end = (0, 0) if fits else _widest_brackets(text)
     if end - start < 8:
@@ -114,24 +118,29 @@ def _break(text: str, indent: str, depth: int) -> Iterator[str]:
 
 
 def _widest_brackets(text: str) -> tuple[int, int]:
-    """The inside of the widest outermost pair. The text may open with the closer of an earlier line."""
+    """Return the inside of the widest outermost pair. The text may open with the closer of an earlier line."""
     best = (0, 0)
     depth = 0
     start = 0
     for found in _BRACKET.finditer(text, 1 if text[0] in CLOSERS else 0):
         if found[0] in OPENERS:
-            start = start if depth else found.end()
-            depth = depth + 1
-        elif not (depth := depth - 1) and found.start() - start > best[1] - best[0]:
-            best = start, found.start()
+            if not depth:
+                start = found.end()
+            depth += 1
+        else:
+            depth -= 1
+            if not depth and found.start() - start > best[1] - best[0]:
+                best = start, found.start()
     return best
 
 
 def _items(text: str, width: int, breaks: list[re.Pattern[str]]) -> Iterator[str]:
+    """Yield the parts of a text that fit the width, cut by the first of `breaks` that is enough."""
     if len(text) <= width or not breaks:
         yield text
         return
-    depth = start = 0
+    depth = 0
+    start = 0
     parts = []
     for found in breaks[0].finditer(text):
         if found[0] != " ":

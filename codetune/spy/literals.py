@@ -33,9 +33,23 @@ class Lifted:
     literals: list[str]
     unclosed: str  # From the quote of a string that never closes to the end of the text; usually empty.
 
+    @property
+    def skeleton_with_open_string(self) -> str:
+        return self.skeleton + '"' if self.unclosed else self.skeleton
+
+    def break_in_string(self) -> int | None:
+        """Return where a line ends inside the unclosed string, if that is one which may not span lines."""
+        line_break = re.search(r"(?<!\\)\n", self.unclosed)
+        if line_break and not self.unclosed.startswith(('"""', "'''")):
+            return line_break.start()
+        return None
+
 
 def lift(text: str) -> Lifted:
-    """One flat pattern is right unless a string is unclosed or an f-string nests its quotes. Both would show."""
+    """Split a text into its skeleton and its literals.
+
+    One quick pattern is right unless a string is unclosed or an f-string nests its quotes, and both can be detected.
+    """
     parts = _SPLIT_AT_LITERALS.split(text)
     literals = parts[1::2]
     code = parts[:-1:2]
@@ -50,6 +64,7 @@ def lift(text: str) -> Lifted:
 
 
 def _is_flat(before: str, literal: str) -> bool:
+    """Tell whether the quick pattern found the true end of a literal that may be an f-string."""
     text = before + literal
     prefix = _format_prefix(text, len(before))
     return (
@@ -79,9 +94,11 @@ def _lift_one_by_one(text: str) -> Lifted:
 
 
 def restore(skeleton: str, literals: list[str]) -> str:
+    """Put the literals back into a skeleton."""
     code = _STAND_IN.split(skeleton)
     parts = [""] * (2 * len(code) - 1)
-    parts[::2], parts[1::2] = code, literals[: len(code) - 1]
+    parts[::2] = code
+    parts[1::2] = literals[: len(code) - 1]
     return "".join(parts)
 
 
@@ -100,7 +117,7 @@ def _format_prefix(text: str, start: int) -> str:
 
 
 def _formatted_end(text: str, start: int, prefix: str) -> int:
-    """Where the f-string or t-string at `start` ends, or -1."""
+    """Return where the f-string or t-string at `start` ends, or -1."""
     # One entry for each construct that is open: a quote for a string's text, "{" for a field, ":" for its
     # format, "(" for any bracket inside a field. Each holds the pattern that scans its string's text.
     stack: list[tuple[str, re.Pattern[str]]] = []

@@ -35,22 +35,38 @@ class State(NamedTuple):
 
 
 def shape(text: str) -> str:
-    """Texts of one shape move every state alike. A vocabulary has far fewer shapes than tokens."""
+    """Return a text with its words made alike, since texts of one shape change every state alike.
+
+    A vocabulary has far fewer shapes than tokens.
+    """
     parts = _PART.findall(text)
     return "".join("a" if _is_word(part) and _prefix(part) == "a" else part for part in parts)
 
 
 def advance(state: State, text: str, banned: Container[str] = ()) -> State | None:
-    """The state after `text`, or None if SPy cannot go on that way. Strings and comments may not hold `banned`."""
-    following: State | None = state
+    """Return the state after `text`, or None if SPy cannot go on that way.
+
+    Strings and comments may not hold any of `banned`.
+    """
     for part in _PART.findall(text):
-        if following is None or part == "\0" or (following.inside and part in banned):
+        if part == "\0" or (state.inside and part in banned):
             return None
-        if following.inside == "#":
-            following = following._replace(inside="") if part == "\n" else None if part == "\r" else following
+        if state.inside == "#":
+            following = _in_comment(state, part)
+        elif state.inside:
+            following = _in_string(state, part)
         else:
-            following = (_in_string if following.inside else _in_code)(following, part)
-    return following
+            following = _in_code(state, part)
+        if following is None:
+            return None
+        state = following
+    return state
+
+
+def _in_comment(state: State, part: str) -> State | None:
+    if part == "\r":
+        return None
+    return state._replace(inside="") if part == "\n" else state
 
 
 def _is_word(part: str) -> bool:
@@ -58,6 +74,7 @@ def _is_word(part: str) -> bool:
 
 
 def _prefix(word: str) -> str:
+    """Return a word if it can be the prefix of a string, and else a stand-in for any word."""
     return word.lower() if word.lower() in _FORMAT_PREFIXES or word in ("r", "R") else "a"
 
 
@@ -66,13 +83,13 @@ def _in_string(state: State, part: str) -> State | None:
     marks = state.marks
     fields = state.fields
     if marks == "\\" and not (part in "{}" and fields >= 0):
-        return state._replace(marks="\\" * (part == "\r"))
+        return state._replace(marks="\\" if part == "\r" else "")
     if fields >= 0 and part in "{}":
         if part == "{" and marks == "{":
             return state._replace(marks="", fields=0)
-        return state._replace(
-            marks="{" * (part == "{" and not fields), fields=max(fields + 2 * (part == "{") - 1, 0)
-        )
+        if part == "{":
+            return state._replace(marks="" if fields else "{", fields=fields + 1)
+        return state._replace(marks="", fields=max(fields - 1, 0))
     if fields > 0:
         return state._replace(marks="")
     if part == quote[0]:
@@ -83,7 +100,7 @@ def _in_string(state: State, part: str) -> State | None:
         return state._replace(marks=marks + part)
     if part in "\r\n" and len(quote) == 1:
         return None
-    return state._replace(marks="\\" * (part == "\\"))
+    return state._replace(marks="\\" if part == "\\" else "")
 
 
 def _in_code(state: State, part: str) -> State | None:
@@ -103,19 +120,17 @@ def _in_code(state: State, part: str) -> State | None:
     if statement == "async":
         return None
     if part in " ,":
-        is_due = (
+        may_follow = (
             statement in ("header", "simple") and last not in ("(", "[", "{", " ") and last + part != ",,"
         )
-        return state._replace(last=part) if is_due else None
+        return state._replace(last=part) if may_follow else None
     state = state._replace(statement="header" if statement == "header" else "simple")
     if part in "([{":
         return state._replace(brackets=state.brackets + part, last=part)
     if part in _OPENER_OF:
-        return (
-            state._replace(brackets=state.brackets[:-1])
-            if state.brackets.endswith(_OPENER_OF[part])
-            else None
-        )
+        if not state.brackets.endswith(_OPENER_OF[part]):
+            return None
+        return state._replace(brackets=state.brackets[:-1])
     if part in "\"'":
         return state._replace(inside=part, marks="start", fields=0 if last in _FORMAT_PREFIXES else -1)
     if _is_word(part):
@@ -126,22 +141,18 @@ def _in_code(state: State, part: str) -> State | None:
 
 
 def _at_boundary(state: State, mark: str) -> State | None:
+    """Return the state after a mark that opens or ends a statement or a block."""
     if state.statement == "async":
-        return (
-            state._replace(statement="header")
-            if mark in ("<def_stmt>", "<for_stmt>", "<with_stmt>")
-            else None
-        )
+        can_be_async = mark in ("<def_stmt>", "<for_stmt>", "<with_stmt>")
+        return state._replace(statement="header") if can_be_async else None
     if (state.statement == "header") != (mark == BLOCK_START):
         return None
     if mark == BLOCK_START:
         return state._replace(blocks=state.blocks + 1, statement="block")
     if mark == BLOCK_END:
-        return (
-            state._replace(blocks=state.blocks - 1, statement="")
-            if state.blocks and state.statement != "block"
-            else None
-        )
+        if not state.blocks or state.statement == "block":
+            return None
+        return state._replace(blocks=state.blocks - 1, statement="")
     if mark == LINE_SEP:
         return state._replace(statement="") if state.statement == "simple" else None
     last = "" if mark in _COMMA_MAY_FOLLOW else " "

@@ -1,4 +1,4 @@
-"""One SPy statement to one line of Python, spaced by convention. Strings and comments are still lifted out."""
+"""Turns one SPy statement into one line of Python, spaced by convention. Its literals are still lifted out."""
 
 import functools
 import re
@@ -16,8 +16,10 @@ _SHORT = 200
 
 
 def python_line(opener: str, body: str) -> str:
-    """`opener` is the statement's `_stmt` placeholder, if it has one. Nothing is checked here."""
-    return (_recent_line if len(body) <= _SHORT else _line)(opener, body)
+    """Return a statement's Python without checking it. `opener` is its `_stmt` placeholder, if it has one."""
+    if len(body) <= _SHORT:
+        return _recent_line(opener, body)
+    return _line(opener, body)
 
 
 def _line(opener: str, body: str) -> str:
@@ -46,15 +48,16 @@ _recent_line = functools.lru_cache(4096)(_line)
 
 
 def _with_brackets(tokens: list[str]) -> list[str]:
-    """A signature's parameters run from the space after its name to its arrow."""
+    """Put a signature's parameters in brackets. They run from the space after its name to its arrow."""
     if not tokens or tokens[1:2] == ["("]:
         return tokens
     end = tokens.index("<arrow>") if "<arrow>" in tokens else len(tokens)
-    first = 1 + (tokens[1:2] in ([" "], [","]))
+    first = 2 if tokens[1:2] in ([" "], [","]) else 1
     return [tokens[0], "(", *tokens[first:end], ")", *tokens[end:]]
 
 
 def _expression(tokens: list[str]) -> str:
+    """Join tokens with the spaces that PEP 8 would put between them."""
     out: list[str] = []
     # What is open: a bracket, "for" until its `in`, "lambda" until its colon, ":" after a parameter's colon.
     inside = [""]
@@ -107,7 +110,8 @@ def _expression(tokens: list[str]) -> str:
             gap = "" if is_slice else " "
         elif token in _SYMBOLS:
             out.append((" " if after_operand else gap) + token)
-            after_operand, gap = False, " " if after_operand else ""
+            gap = " " if after_operand else ""
+            after_operand = False
         elif token == "#":
             out.append("  #")
         elif token == CONCAT:

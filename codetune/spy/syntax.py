@@ -17,6 +17,7 @@ MAX_CHARACTERS = 4_000_000
 # The parser recurses once for each link of a chain such as a+b+c or a.b().c, and each link needs a symbol.
 _NOT_LINKS = bytes(set(range(256)) - set(b"+-*/%@&|^<>.([:"))
 _STACK_PER_LINK = 2048
+_STACK_BLOCK = 16 << 20
 _LINKS_ANY_STACK_HOLDS = 4_000
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 # The fast parser rejects `raise;` and some statements that open with a name `match`. There, CPython judges.
@@ -38,7 +39,7 @@ class SourceError(ValueError):
 
 
 def count_lines(text: str) -> int:
-    """Line breaks, as Python counts them."""
+    """Count the line breaks, as Python does."""
     return len(_LINE_BREAK.findall(text))
 
 
@@ -48,6 +49,7 @@ def error_at(text: str, offset: int, reason: str) -> SourceError:
 
 
 def check_text(text: str, limit: int = MAX_CHARACTERS) -> None:
+    """Raise a SourceError for a text that no parser should be given."""
     if len(text) > limit:
         raise error_at(text, limit, f"the text is longer than {limit:,} characters")
     if "\0" in text:
@@ -96,7 +98,8 @@ def with_stack_for(text: str, parse: Callable[[], T]) -> T:
         return parse()
     with ThreadPoolExecutor(1) as thread:
         with _stack_size_lock:
-            usual = threading.stack_size(((links * _STACK_PER_LINK >> 24) + 1) << 24)
+            blocks = links * _STACK_PER_LINK // _STACK_BLOCK + 1
+            usual = threading.stack_size(blocks * _STACK_BLOCK)
             try:
                 result = thread.submit(parse)
             finally:

@@ -29,7 +29,7 @@ class NotPythonError(ValueError):
 
 
 class Block(NamedTuple):
-    indent: int  # Of its statements.
+    indent: int  # The indentation of its statements.
     header: str = ""  # Empty if it is not in the text.
 
 
@@ -48,13 +48,13 @@ class Window:
 
 
 def encode_window(text: str) -> Window:
-    """`text` has only newlines for line breaks."""
+    """Encode the text before a cursor, whose line breaks must be plain newlines."""
     lifted = lift_fragment(text)
-    skeleton = lifted.skeleton + '"' * bool(lifted.unclosed)
+    skeleton = lifted.skeleton_with_open_string
     if (language := language_of(skeleton)) != "python" or _OTHER_COMMENT.search(text):
         raise NotPythonError(language == "prose")
     lines = logical_lines(skeleton, [*lifted.literals, lifted.unclosed])
-    has_tabs = skeleton.count("\n\t") + skeleton.startswith("\t") > skeleton.count("\n ")
+    has_tabs = f"\n{skeleton}".count("\n\t") > skeleton.count("\n ")
     step = _step(lines, has_tabs)
     *above, typed = _with_first_placed(lines, step)
 
@@ -63,7 +63,7 @@ def encode_window(text: str) -> Window:
         writer.add(line)
     writer.reach(typed)
     before = "".join(writer.out)
-    separator = LINE_SEP * before.endswith(LINE_SEP)
+    separator = LINE_SEP if before.endswith(LINE_SEP) else ""
     before = before.removesuffix(separator)
     if typed.text:
         known, starts = _up_to_cursor(typed, separator, writer.in_match)
@@ -72,10 +72,18 @@ def encode_window(text: str) -> Window:
             above and writer.blocks[-1].header.startswith(("def", "async")) and _is_docstring(above[-2:])
         )
         known = ""
-        starts = (*STATEMENT_FOLLOWS, *[BLOCK_END] * (not is_docstring)) if separator else ()
+        if not separator:
+            starts = ()
+        elif is_docstring:  # A function does not end with it.
+            starts = STATEMENT_FOLLOWS
+        else:
+            starts = (*STATEMENT_FOLLOWS, BLOCK_END)
 
     spelled = _restored(known, typed)
-    statement = "simple" if separator else "block" if before.endswith(BLOCK_START) else ""
+    if separator:
+        statement = "simple"
+    else:
+        statement = "block" if before.endswith(BLOCK_START) else ""
     ending = re.search(r"\n[ \t\n]*\Z", skeleton[-200:])
     return Window(
         spy=finish(before, writer.literals) + spelled.replace("(" * typed.unseen, "", 1),
@@ -92,13 +100,12 @@ def encode_window(text: str) -> Window:
 
 
 def _up_to_cursor(typed: Line, separator: str, in_match: bool) -> tuple[str, tuple[str, ...]]:
-    """What is sure of the line's SPy, and the ways in which it may go on."""
+    """Return what is sure of the line's SPy, and the ways in which it may go on."""
     line = _BREAKS.sub(" ", typed.text)
-    if (
-        not line.strip()
-        or NO_PYTHON.search(line)
-        or not (found := ["#"] if line == "#" else spellings(line, in_match))
-    ):
+    if not line.strip() or NO_PYTHON.search(line):
+        raise NotPythonError(is_prose=False)
+    found = ["#"] if line == "#" else spellings(line, in_match)
+    if not found:
         raise NotPythonError(is_prose=False)
     found = [text if text.startswith(STATEMENT_FOLLOWS) else separator + text for text in found]
     known = re.sub(r"<[a-z_]*\Z", "", os.path.commonprefix(found))  # noqa: RUF071 - these are no paths.
@@ -120,25 +127,32 @@ def _is_docstring(lines: list[Line]) -> bool:
 
 
 def _step(lines: list[Line], has_tabs: bool) -> int:
-    """The first line may have lost some of its indentation, and the cursor's may not have all yet."""
+    """Return the columns by which the user indents a block.
+
+    The first line may have lost some of its indentation, and the cursor's may not have all of it yet.
+    """
     code = [line for line in lines if line.text != "#"]
     steps = [
-        (n, b.indent - a.indent) for n, (a, b) in enumerate(itertools.pairwise(code)) if _is_header(a.text)
+        (index, body.indent - header.indent)
+        for index, (header, body) in enumerate(itertools.pairwise(code))
+        if _is_header(header.text)
     ]
-    sure = Counter(step for n, step in steps if step > 0 and n and code[n + 1].text)
-    if sure or has_tabs:
-        return sure.most_common(1)[0][0] if sure else 8
-    indents = [line.indent for line in code[1:] if line.text and line.indent] or [
-        code[-1].indent if code else 0
-    ]
+    sure_steps = Counter(step for index, step in steps if step > 0 and index > 0 and code[index + 1].text)
+    if sure_steps:
+        return sure_steps.most_common(1)[0][0]
+    if has_tabs:
+        return 8
+    indents = [line.indent for line in code[1:] if line.text and line.indent]
+    if not indents:
+        indents = [code[-1].indent if code else 0]
     if steps and all(indent % 4 for indent in indents) and 2 <= steps[-1][1] <= 3:
         return steps[-1][1]
-    bodies = [code[n + 1].indent for n, _ in steps if code[n + 1].text]
+    bodies = [code[index + 1].indent for index, _ in steps if code[index + 1].text]
     return 2 if any(indent % 4 == 2 for indent in [*indents[:-1], *bodies]) else 4
 
 
 def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
-    """A text that starts in the middle of a line does not show its indentation, but the next line does."""
+    """Infer the first line's indentation from the next, since a text may start in the middle of a line."""
     first = lines[0]
     following = next((line for line in lines[1:] if line.text != "#"), None)
     if first.unseen and depth_change(first.text) > 0:  # Only its items were seen, which stand further in.
@@ -148,21 +162,19 @@ def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
         return [first._replace(indent=max(first.indent, width_of(inside) - step)), *lines[1:]]
     if first.text == "#" or not following:
         return lines
-    return [
-        first._replace(indent=max(first.indent, following.indent - step * _is_header(first.text))),
-        *lines[1:],
-    ]
+    indent = following.indent - step if _is_header(first.text) else following.indent
+    return [first._replace(indent=max(first.indent, indent)), *lines[1:]]
 
 
 class _Writer:
-    """As `encode_lines`, but it makes up the blocks whose headers it has not seen."""
+    """Encodes lines as `encode_lines` does, but makes up the blocks whose headers it has not seen."""
 
     def __init__(self, step: int) -> None:
         self.out: list[str] = []
         self.literals: list[str] = []
         self.blocks = [Block(0)]
         self._step = step
-        self._is_empty = False
+        self._is_empty = False  # Whether the innermost block has no statement yet.
         self._comments: list[Line] = []
 
     @property
@@ -189,22 +201,29 @@ class _Writer:
             self.literals += line.literals
 
     def reach(self, typed: Line) -> None:
-        """Without code on its line, the cursor may not have all its indentation yet. Then the model decides."""
+        """Open or close blocks up to the cursor's line.
+
+        Without code on that line, the cursor may not have all its indentation yet. Then the model decides.
+        """
         if typed.text not in ("", "#"):
             self._move_to(typed.indent)
         elif self._is_empty:
             self._move_to(max(typed.indent, self.blocks[-1].indent))
         else:
-            own = [line.indent for line in self._comments[-1:]] + [typed.indent] * bool(typed.text)
             is_first = not self.out and len(self.blocks) == 1
-            level = max([*own, typed.indent]) if own or is_first else self.blocks[-1].indent
-            level = typed.indent if typed.text else level
+            if typed.text:
+                level = typed.indent
+            elif self._comments:
+                level = max(self._comments[-1].indent, typed.indent)
+            else:
+                level = typed.indent if is_first else self.blocks[-1].indent
             inside = next(
                 block.indent for block in self.blocks if block.indent >= level or block is self.blocks[-1]
             )
             self._move_to(level if is_first else inside)
 
     def _move_to(self, indent: int) -> None:
+        """Write the waiting comments, and close or make up blocks until the innermost has this indentation."""
         for comment in self._comments:
             self._close(max(comment.indent, indent))
             self.out.append("#")
@@ -214,9 +233,8 @@ class _Writer:
         top = self.blocks[-1]
         if indent > top.indent and not self._is_empty:
             first = top.indent + self._step
-            self.blocks += map(
-                Block, [*range(first, indent, self._step)[: _DEEPEST - len(self.blocks)], indent]
-            )
+            between = range(first, indent, self._step)[: _DEEPEST - len(self.blocks)]
+            self.blocks += map(Block, [*between, indent])
         else:
             self.blocks[-1] = top._replace(indent=indent)
         self._is_empty = False
@@ -224,5 +242,6 @@ class _Writer:
     def _close(self, indent: int) -> None:
         while len(self.blocks) > 1 and indent <= self.blocks[-2].indent:
             self.blocks.pop()
-            self.out += [BLOCK_END] * bool(self.out)
+            if self.out:
+                self.out.append(BLOCK_END)
             self._is_empty = False

@@ -1,4 +1,4 @@
-"""The words of a SPy text's Python, for near dedup. Several times as fast as decoding it."""
+"""Finds the words of a SPy text's Python, for near dedup, several times as fast as decoding would."""
 
 import re
 
@@ -15,7 +15,10 @@ _BEFORE_IMPORT = re.compile(r"<import_from_stmt>(?:[^ <]|<ellipsis>)*+ ")
 
 
 def words_of(spy: str) -> str:
-    """In their order, with any signs between them. A short text is decoded, since its signs may be all it has."""
+    """Return the words in their order, with any signs between them.
+
+    A short text is really decoded, since signs may be all that it has.
+    """
     if len(spy) < _SHORT:
         return decode_leniently(spy).python
     lifted = lift(spy)

@@ -7,7 +7,7 @@ __all__ = ["TrainResult", "TrainSettings", "train"]
 
 
 def train(settings: TrainSettings, on_progress: OnProgress = ignore_progress) -> TrainResult:
-    """Trains, and writes checkpoints, metrics.jsonl and final/ under `settings.out`."""
+    """Train a model, and write checkpoints, metrics.jsonl and final/ under `settings.out`."""
     from codetune.train.distributed.launch import launch  # Late, so that `--help` need not wait for torch.
 
     return launch(settings, on_progress)

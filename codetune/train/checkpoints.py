@@ -34,6 +34,7 @@ _CHECKSUMS = "codetune_checksums.json"
 
 
 def seal(checkpoint: Path, state: RunState) -> None:
+    """Write the checksums and then the state, by which a checkpoint is known to be whole."""
     follow_umask(checkpoint)
     files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file()]
     for path in files:
@@ -46,7 +47,7 @@ def seal(checkpoint: Path, state: RunState) -> None:
 
 
 def intact_state(checkpoint: Path, model_only: bool = False) -> RunState | None:
-    """None unless every file has its checksum. A checkpoint that lists no checksums goes by its sizes."""
+    """Return a checkpoint's state if every file has its checksum. One that lists no checksums goes by its sizes."""
     state = read_state(checkpoint)
     if state is None or _CHECKSUMS not in state.files:
         return state
@@ -67,9 +68,9 @@ def _checksums(checkpoint: Path, names: list[str], state: dict[str, Any]) -> dic
                 digest.update(block)
         return digest.hexdigest()
 
-    own = xxhash.xxh3_64_hexdigest(json.dumps(state | {"files": None}).encode())
+    of_state = xxhash.xxh3_64_hexdigest(json.dumps(state | {"files": None}).encode())
     with ThreadPoolExecutor(8) as threads:
-        return dict(zip(names, threads.map(of_file, names), strict=True)) | {STATE: own}
+        return dict(zip(names, threads.map(of_file, names), strict=True)) | {STATE: of_state}
 
 
 def rotate(out: Path, keep: int, best_step: int | None) -> None:
@@ -79,7 +80,7 @@ def rotate(out: Path, keep: int, best_step: int | None) -> None:
 
 
 def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
-    """The checkpoint to resume from, if any. Changes nothing."""
+    """Return the checkpoint to resume from, if there is one. Nothing is changed."""
     if settings.resume_from:
         if state := intact_state(settings.resume_from):
             return settings.resume_from, state
@@ -106,7 +107,7 @@ def _has_lost_best(checkpoint: Path, state: RunState) -> bool:
 
 
 def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
-    """That of the run to resume; empty if there is none."""
+    """Return the identity of the run to resume, which is empty if there is none."""
     state = None
     if settings.resume_from:
         state = read_state(settings.resume_from)
@@ -116,6 +117,7 @@ def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
 
 
 def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
+    """Refuse to resume a checkpoint that was trained with other shards, weights or settings."""
     earlier = dict(before.identity)
     if not earlier.get("revision") and not now.identity["revision"]:
         earlier["base"] = earlier.get("base") or now.identity["base"]  # None is unknown.
@@ -152,7 +154,7 @@ def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState] | None) -> list[Path]:
-    """What this run will remove from --out. Refuses if that would lose work that nobody gave up."""
+    """Return what this run will remove from --out, and refuse if that would lose work that nobody gave up."""
     out = settings.out
     continues_here = start is not None and start[0].resolve().parent == out.resolve()
     after = start[1].step if start and continues_here else -1
@@ -190,7 +192,7 @@ def prepare_folder(out: Path, stale: list[Path], start: tuple[Path, RunState] | 
 
 
 def _looks_whole(path: Path) -> bool:
-    """A checkpoint of ours lacks its state only until it is sealed; one with no such note is another tool's."""
+    """Tell whether a checkpoint may be someone's finished work: a sealed one of ours, or another tool's."""
     is_foreign = (path / "trainer_state.json").exists() and not (path / "codetune.json").exists()
     return is_foreign or (path / STATE).exists()
 

@@ -31,7 +31,7 @@ def _required(owner: Any, name: str, library: str) -> Any:
 
 
 def mark_dynamic(tensor: torch.Tensor) -> torch.Tensor:
-    """Let compiled code take any length of it, while all other sizes stay fixed."""
+    """Let compiled code take any length of this tensor, while all other sizes stay fixed."""
     _required(torch._dynamo, "maybe_mark_dynamic", "torch")(tensor, 0)
     return tensor
 
@@ -79,7 +79,7 @@ class HookedTrainer(Trainer):
         super().__init__(**arguments)
 
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
-        """Gets the figures while they are still on the device, and sets `self.control` for what follows."""
+        """Take a step's figures while they are still on the device, and set `self.control` for what follows."""
         raise NotImplementedError
 
     def change_accumulation(self, batches: int) -> None:
@@ -124,17 +124,21 @@ class HookedTrainer(Trainer):
         self.save_checkpoint()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The Trainer would pass over weights that are saved under other names, such as Mixtral's experts."""
-        own: Any = self.model
-        if hasattr(own, "peft_config"):
+        """Load through `from_pretrained`, since the Trainer would skip weights saved under other names, such as
+        experts.
+        """
+        current: Any = self.model
+        if hasattr(current, "peft_config"):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
-            saved = type(own).from_pretrained(resume_from_checkpoint, dtype=own.dtype, use_kernels=False)
-            own.load_state_dict(saved.state_dict())
+            saved = type(current).from_pretrained(
+                resume_from_checkpoint, dtype=current.dtype, use_kernels=False
+            )
+            current.load_state_dict(saved.state_dict())
 
 
 def use_one_gpu(arguments: Any) -> None:
-    """With several GPUs in sight, the Trainer would wrap a lone process's model in DataParallel."""
+    """Keep the Trainer from wrapping a lone process's model in DataParallel when several GPUs are in sight."""
     if _required(arguments, "_n_gpu", "transformers") > 1:
         arguments._n_gpu = 1
 
@@ -144,13 +148,13 @@ def attention_of(model: Any) -> str:
 
 
 def needs_no_dense_mask(model: Any) -> bool:
-    """Models that take flash attention are those whose masks say no more than "causal" and "sliding window"."""
+    """Tell whether a model's mask says no more than "causal" and "sliding window", as those with flash attention do."""
     names = ("_supports_flash_attn", "_supports_attention_backend")
     return all(_required(model, name, "transformers") for name in names)
 
 
 def takes_flash_package(model: Any, name: str) -> bool:
-    """If not, transformers would fetch a kernel from the Hub in its place."""
+    """Tell whether a model takes this package. If not, transformers would fetch a kernel from the Hub in its place."""
     return name in (_required(model, "_compatible_flash_implementations", "transformers") or [name])
 
 
@@ -203,7 +207,7 @@ def trainable_token_ids(model: Any) -> list[int]:
 
 
 def trainable_token_rows(model: Any) -> list[Any]:
-    """The matrices in which peft keeps the rows that it trains. Tied layers share one."""
+    """Return the matrices in which peft keeps the rows that it trains. Tied layers share one."""
     layers = trainable_token_layers(model)
     if not layers:
         _required(None, "TrainableTokensLayer in the model", "peft")
@@ -213,9 +217,9 @@ def trainable_token_rows(model: Any) -> list[Any]:
 
 
 def write_rows_in_place(layer: Any) -> None:
-    """peft copies the whole matrix to put the trained rows in, and their ids from a list, which waits for the device.
+    """Make peft write the trained rows into the frozen matrix, whose own rows there are never read.
 
-    The frozen matrix's own rows there are never read, so they are overwritten instead.
+    It would otherwise copy the whole matrix, and the rows' ids from a list, which waits for the device.
     """
     _required(layer, "get_merged_weights", "peft")
     ids = _required(layer, "token_indices", "peft")["default"]
@@ -246,7 +250,7 @@ class _WithRows(torch.autograd.Function):
 
 
 def full_shape(parameter: Any) -> torch.Size:
-    """ZeRO-3 leaves a parameter empty between its uses."""
+    """Return a parameter's real shape, since ZeRO-3 leaves it empty between its uses."""
     return torch.Size(
         _required(parameter, "ds_shape", "DeepSpeed") if is_partitioned(parameter) else parameter.shape
     )
@@ -257,13 +261,14 @@ def is_partitioned(parameter: Any) -> bool:
 
 
 def fp32_fragment(parameter: Any) -> tuple[torch.Tensor, int]:
-    """Under ZeRO 1 and 2: this rank's stretch of the parameter's flat fp32 weights, and where it starts."""
+    """Return this rank's stretch of a parameter's flat fp32 weights under ZeRO 1 and 2, and where it starts."""
     if mapping := _required(parameter, "_hp_mapping", "DeepSpeed"):
         return mapping.get_hp_fragment(), mapping.lp_fragment_address.start
     return torch.empty(0), 0
 
 
 def repair_after_loading(engine: Any, decays: list[float]) -> None:
+    """Mend the optimiser's state, which DeepSpeed's checkpoints do not bring back whole."""
     optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
     for group in optimizer.param_groups:
         group.setdefault("bias_correction", True)  # CPU Adam needs it, and torch's AdamW did not save it.
@@ -278,7 +283,7 @@ def repair_after_loading(engine: Any, decays: list[float]) -> None:
 
 
 def skip_shared_memory_build() -> None:
-    """Save a minute of compiling on CPUs."""
+    """Keep DeepSpeed from spending a minute on compiling an operator for CPUs that is not needed."""
     import deepspeed
 
     _required(deepspeed.ops, "__compatible_ops__", "DeepSpeed")["deepspeed_shm_comm"] = False

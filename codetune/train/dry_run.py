@@ -1,15 +1,14 @@
 """--dry-run: the time, memory and disk that a run will take, from the model's shape. No weight is loaded."""
 
 import math
-import os
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from codetune.train.distributed.hardware import ram_bytes
 from codetune.train.model.advice import estimate_fit
 from codetune.train.model.build import is_quantized
 from codetune.train.model.flops import Flops, expected_speed
@@ -42,17 +41,17 @@ def estimate(plan: TrainPlan) -> Needs:
     ways = list(verdict.ways)
     if not plan.hardware.gpu:
         memory = int(_BYTES_OF_LIBRARIES + _FRAGMENTATION * memory)
-        fits = memory * plan.hardware.devices <= _ram()
+        fits = memory * plan.hardware.devices <= ram_bytes()
         if not fits:
             ways.append(
-                f"This machine has {size_text(_ram())} of RAM. Try --lora-rank 16, or a smaller --model."
+                f"This machine has {size_text(ram_bytes())} of RAM. Try --lora-rank 16, or a smaller --model."
             )
 
     offload_ram = shape.host_bytes(verdict.setup)
-    if offload_ram > _ram() and not plan.settings.gpu_memory:
+    if offload_ram > ram_bytes() and not plan.settings.gpu_memory:
         fits = False
         ways.append(
-            f"This machine has {size_text(_ram())} of RAM. Try --lora-rank 16 in the place of --offload."
+            f"This machine has {size_text(ram_bytes())} of RAM. Try --lora-rank 16 in the place of --offload."
         )
 
     disk = _disk(plan, shape)
@@ -113,11 +112,3 @@ def _disk(plan: TrainPlan, shape: ModelShape) -> int:
 def _free_disk(out: Path) -> int:
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     return shutil.disk_usage(existing).free
-
-
-def _ram() -> int:
-    """Return the machine's memory, or its container's limit if that is lower."""
-    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return ram

@@ -43,7 +43,7 @@ class StepTotals:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, so far: of the tensors on a GPU, or of the whole process on a CPU."""
+    """Return the most bytes held so far: by tensors on a GPU, or by the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
@@ -54,7 +54,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def evaluation_metrics(sums: dict[str, tuple[float, ...]], by_folder: bool) -> dict[str, float]:
-    """From each folder's summed loss, trained tokens and source bytes."""
+    """Return the figures of an evaluation, from each folder's summed loss, trained tokens and source bytes."""
     parts: dict[str, tuple[float, ...]] = {}
     if sums:
         parts[""] = tuple(map(math.fsum, zip(*sums.values(), strict=True)))

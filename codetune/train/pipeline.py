@@ -71,7 +71,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         _wait_for_all()
 
         def clear_the_way() -> None:
-            """Nothing is removed until every rank has good shards and a model that has passed the probe."""
+            """Remove the earlier run, once every rank has good shards and a model that has passed the probe."""
             _wait_for_all()
             if is_first:
                 checkpoints.prepare_folder(settings.out, stale, start)
@@ -137,7 +137,7 @@ def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
 
 
 def _require_bos(inputs: Inputs) -> None:
-    """The first releases gave no BOS to the later pieces of a long document. Gemma is ruined by such pieces."""
+    """Refuse to train Gemma on a folder whose later pieces have no BOS, as the first releases made them."""
     if not str(inputs.model.config.get("model_type")).startswith("gemma"):
         return
     for folder in filter(_lacks_bos, inputs.folders):
@@ -159,7 +159,10 @@ def _lacks_bos(folder: Folder) -> bool:
 
 
 def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
-    """Weights that are trained stay in fp32, in which small updates are not rounded away."""
+    """Load the model for this run.
+
+    Weights that are trained stay in fp32, in which small updates are not rounded away.
+    """
     settings = plan.settings
     hardware = plan.hardware
     disable_progress_bar()
@@ -184,17 +187,17 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
         model = load_model(settings, plan.inputs, hardware.dtype, device)
         unset_hf_deepspeed_config()  # peft would gather the embeddings in a way that needs CUDA.
         model = with_adapters(model, settings, plan.inputs, start[0] if start else None)
-        for weight in (
-            () if is_whole else model.parameters()
-        ):  # DeepSpeed casts no model that was loaded in parts.
-            if weight.requires_grad:
-                weight.data = weight.data.to(hardware.dtype)
+        if not is_whole:  # DeepSpeed casts no model that was loaded in parts.
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.to(hardware.dtype)
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model
 
 
 def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> TrainResult:
+    """Export the last or the best checkpoint, and return the run's result."""
     out = plan.settings.out
     step = state.best_step or state.step
     evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}

@@ -56,18 +56,18 @@ class TrainPlan:
 
     @property
     def tokens(self) -> int:
-        """Exact for whole epochs without weights; otherwise the expected number."""
+        """Return the run's tokens: exactly for whole epochs without weights, and otherwise the expected number."""
         return round(sum(self.tokens_per_epoch) * self.order.rows_before(self.steps) / sum(self.order.draws))
 
     @property
     def eval_every(self) -> Interval:
-        """By default rare enough to take a tenth of the time at most, a row costing a third of a trained one."""
+        """Return the interval of evaluations, by default so that they take a tenth of the time at most."""
         rows = sum(folder.manifest.splits["validation"].rows for folder in self.inputs.folders)
         return self.settings.eval_every or 500 * max(math.ceil(3 * rows / self.order.global_batch / 500), 1)
 
     @property
     def warmup_steps(self) -> int:
-        """A share is rounded down, because a warm-up's first step has a rate of 0 and a short run may have no other."""
+        """Return the steps of warm-up. A share is rounded down, because the first of them has a rate of 0."""
         amount = self.settings.warmup_amount
         return int(amount * (self.steps if amount < 1 else 1))
 
@@ -78,7 +78,7 @@ class TrainPlan:
         return step == self.steps or step % self.steps_between(every) == 0
 
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for a checkpoint to be this run's, under the name of the option to check."""
+        """Return what must stay the same for a checkpoint to be this run's, under the name of the option to check."""
         names = ["cross_document_attention", "from_scratch", "lora_rank", "lora_alpha", "lora_dropout"]
         names += ["new_token_rate", "lr_scheduler", "weight_decay", "seed", "keep_best"]
         return {
@@ -103,7 +103,7 @@ class TrainPlan:
 
 
 def _sampled_weights_hash(model: Path) -> str:
-    """A hash of samples of the weights, which names a local model wherever it lies."""
+    """Return a hash of samples of the weights, which names a local model wherever it lies."""
     digest = hashlib.sha256()
     for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
         with path.open("rb") as file:

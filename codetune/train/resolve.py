@@ -93,7 +93,7 @@ def _given_global_batch(settings: TrainSettings, hardware: Hardware) -> int | No
 
 
 def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int) -> tuple[int, str]:
-    """A small corpus gets smaller steps, which cost no more time than a few large ones."""
+    """Choose the rows in a step. A small corpus gets small steps, which cost no more time than a few large ones."""
     usual = (settings.batch_size or _BATCH_SIZE) * hardware.devices * _ACCUMULATION
     smallest = (settings.batch_size or 1) * hardware.devices
     global_batch = usual
@@ -109,7 +109,7 @@ def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int)
 
 
 def _choose_steps(order: Order) -> tuple[int, str]:
-    """The corpus alone decides, so that a model sees it as often on one card as on eight."""
+    """Choose the run's length by the corpus alone, so that a model sees it as often on one card as on eight."""
     rows = sum(order.draws)
     epochs = min(math.ceil(_FEWEST_ROWS / rows), _MOST_EPOCHS)
     reason = f"the corpus has only {counted(rows, 'row')}" if epochs > 1 else "the corpus has enough rows"

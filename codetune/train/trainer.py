@@ -20,7 +20,7 @@ from codetune.train import checkpoints, compat
 from codetune.train.data.batches import Loader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StopRequest
-from codetune.train.export.check import sample_batch
+from codetune.train.export.check import sample_batch, token_losses
 from codetune.train.export.final import write_companions
 from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
 from codetune.train.model.flops import Flops
@@ -84,7 +84,7 @@ class ShardTrainer(compat.HookedTrainer):
     # Batches and loss
 
     def get_train_dataloader(self) -> Any:
-        """A generator, so that it takes the batch size that the probe has left."""
+        """Yield the batches. As a generator, it takes the batch size that the probe has left."""
         yield from self.loader.training(self._readers("train"), self.plan.order, self.run.step)
 
     def get_batch_samples(
@@ -99,7 +99,7 @@ class ShardTrainer(compat.HookedTrainer):
         return [{"batch": batch} for batch in batches], self._step_counts[0].clamp(min=1).float()
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
-        """All but a batch's last pass only add to the gradient."""
+        """Run a batch's passes. All but the last only add to the gradient."""
         *firsts, last = self.objective.passes(inputs["batch"])
         step = super().training_step
         loss: Any = 0.0
@@ -119,7 +119,7 @@ class ShardTrainer(compat.HookedTrainer):
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """Sums losses and tokens, where the Trainer would average batches and repeat rows to fill the ranks."""
+        """Sum losses and tokens, where the Trainer would average batches and repeat rows to fill the ranks."""
         started = time.monotonic()
         sums = {}
         self.model_wrapped.eval()
@@ -184,6 +184,7 @@ class ShardTrainer(compat.HookedTrainer):
         if hardware.gpu:
             torch.cuda.reset_peak_memory_stats(self.args.device)
         if self.run.step == 0:
+            self.run.first_losses = self._sample_losses()
             self.evaluate()
         self._totals = StepTotals()
         self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
@@ -195,8 +196,8 @@ class ShardTrainer(compat.HookedTrainer):
         step = self.state.global_step
         control = self.control
         totals = self._totals
-        own = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
-        ranks = of_all_ranks(self.args.device, *own, peak_memory(self.args.device))
+        of_rank = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
+        ranks = of_all_ranks(self.args.device, *of_rank, peak_memory(self.args.device))
         figures = torch.cat([ranks[:, :2].mean(dim=0), ranks[:, 2:].amax(dim=0), self._step_counts]).tolist()
         mean_loss, norm, stopping, memory, trained, tokens, flops = figures
 
@@ -219,7 +220,7 @@ class ShardTrainer(compat.HookedTrainer):
             self._totals = StepTotals()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """The Trainer's own summary would count an epoch that is not ours."""
+        """Ignore the Trainer's own summary, which would count an epoch that is not ours."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -232,7 +233,7 @@ class ShardTrainer(compat.HookedTrainer):
         started = time.monotonic()
         settings = self.plan.settings
         folder = runs.checkpoint_of(settings.out, self.run.step)
-        self.run.sample_loss = self._sample_loss()
+        self.run.sample_losses = self._sample_losses()
         if self.is_world_process_zero():
             write_companions(folder, self.plan, self.run)
         super().save_checkpoint()
@@ -243,12 +244,13 @@ class ShardTrainer(compat.HookedTrainer):
         self._totals.started += time.monotonic() - started
 
     @torch.no_grad()
-    def _sample_loss(self) -> float:
-        """Return the live model's loss on a few tokens, which its export must reproduce."""
-        batch = sample_batch(self.plan.inputs)
-        self.model_wrapped.eval()
-        loss = sum(self.objective(self.model_wrapped, part) for part in self.objective.passes(batch))
-        return float(loss) / batch.trained
+    def _sample_losses(self) -> list[float]:
+        """Return the live model's losses on a few tokens, which its export must reproduce."""
+        inputs, _ = self.objective.attention.inputs(sample_batch(self.plan.inputs), self.args.device)
+        model = self.model_wrapped if self.plan.hardware.uses_deepspeed else self.model
+        model.eval()
+        with torch.compiler.set_stance("force_eager"):
+            return token_losses(model(**inputs).logits, inputs["input_ids"])
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self.is_world_process_zero():
@@ -256,7 +258,10 @@ class ShardTrainer(compat.HookedTrainer):
         super().log(dict(metrics))
 
     def _check_gradient(self, norm: float) -> None:
-        """In fp16 an overflow only skips its step and halves the loss's scale, unless that never helps."""
+        """Stop at a gradient that is not finite.
+
+        In fp16 that only skips a step, unless lowering the scale never helps.
+        """
         self._skipped = 0 if 0 <= norm < math.inf else self._skipped + 1
         if self.plan.hardware.precision != "fp16" or self._skipped >= min(_MOST_SKIPPED, self.plan.steps):
             self._require_finite(norm, "gradient")

@@ -28,7 +28,9 @@ FORMS = [
 def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, form):
     folder = make_shards(RECORDS, **HELD_OUT, **form)
     stored = StoredDocuments(str(folder))
-    for record in stored.records(pc.field("split").is_valid()):
+    records = list(stored.records(pc.field("split").is_valid()))
+    assert len(records) == len(folder.kept) > 0
+    for record in records:
         text = FILES[record["repo"], record["path"]]
         assert stored.text(record) == (spy.encode(text) if folder.manifest["settings"]["spy"] else text)
     held_out = {(row["repo"], row["path"]) for row in folder.kept if row["split"] == "validation"}
@@ -151,7 +153,9 @@ def test_sentencepiece_gains_and_loses_no_space(make_shards, tmp_path, form):
     )
     folder = make_shards(RECORDS[:12], **HELD_OUT, **form, tokenizer=str(own))
     stored = StoredDocuments(str(folder))
-    for record in stored.records(pc.field("split").is_valid()):
+    records = list(stored.records(pc.field("split").is_valid()))
+    assert len(records) == len(folder.kept) > 0
+    for record in records:
         assert stored.text(record) == FILES[record["repo"], record["path"]]
     assert not any("|> " in folder.tokenizer.decode(row["input_ids"], False) for row in folder.rows())
 

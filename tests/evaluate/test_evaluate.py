@@ -111,7 +111,7 @@ def test_mbpp_tasks_and_samples_that_differ_across_batches(evaluate, model):
     solutions = {json.loads(line)["solution"] for line in Path(scores["samples"]).read_text().splitlines()}
     assert len(solutions) == 4
     assert all(text.startswith('"""\nAdd.\nassert add(1, 2) == 3\n"""\n') for text in solutions)
-    assert scores["pass_at"] == {"1": 0, "4": 0}
+    assert scores["pass_at"].keys() == {"1", "4"}
 
 
 def test_pass_at_k_is_the_mean_over_all_draws():

@@ -23,7 +23,8 @@ def load_on(monkeypatch):
         load_pretrained = devices.load_pretrained
         monkeypatch.setattr(devices, "load_pretrained", on_the_cpu)
         monkeypatch.setattr(devices, "has_native_bf16", lambda gpu: has_bf16)
-        monkeypatch.setattr(devices, "_free_memory", lambda: [size * weights for size in cards])
+        monkeypatch.setattr(devices, "_card_count", lambda: len(cards))
+        monkeypatch.setattr(devices, "_free_memory", lambda card: cards[card] * weights)
         return devices.load_for_inference(files, False, [5] * 8), maps[-1]
 
     return run

@@ -120,6 +120,8 @@ def test_a_fork_that_is_read_first_takes_the_side_of_its_original(prepare, updat
 def test_an_opt_out_that_matches_nothing_is_told_and_a_limit_hides_nothing(prepare, attempt_update):
     prepare(list(map(module, range(4))), "--limit", 2, out="week1")
     Path("asked.txt").write_text("*.py\n")
+    attempt_update([module(3)], "--without", "asked.txt").refused("--exclude", code=2)
+    Path("asked.txt").write_text("nobody\n")
     told = attempt_update(list(map(module, range(4))), "--without", "asked.txt").ok().err
     assert len(tiny.Folder("week2").kept) == 2
     assert "No document matches asked.txt" in told
@@ -405,3 +407,33 @@ def test_an_opted_out_path_stays_out_when_the_source_widens(codetune, prepare, u
     codetune("remove", "whole", "--path", "private.py", "--out", "week1").ok()
     tiny.write_tree({"proj/src/private.py": module(3)})
     assert [row["path"] for row in update("proj").kept] == ["b.py"]
+
+
+def test_an_opted_out_folder_keeps_out_files_that_come_later(codetune, prepare, update):
+    tiny.write_tree({"src/private/a.py": module(0), "src/b.py": module(1), "src/c.py": module(2)})
+    Path("asked.txt").write_text("private/\n")
+    assert [row["path"] for row in prepare("src", "--without", "asked.txt").kept] == ["b.py", "c.py"]
+    codetune("remove", prepare("src", out="whole"), "--path", "private/", "--out", "week1").ok()
+    tiny.write_tree({"src/private/new.py": module(3), "src/d.py": module(4)})
+    assert [row["path"] for row in update("src").kept] == ["d.py"]
+
+
+def test_an_opted_out_repository_stays_out_when_its_parent_becomes_the_source(codetune, prepare, update):
+    tiny.write_tree({"all/alpha/a.py": module(0), "all/beta/b.py": module(1)})
+    codetune("remove", prepare("all/alpha,all/beta", out="whole"), "--repo", "alpha", "--out", "week1").ok()
+    tiny.write_tree({"all/beta/c.py": module(2)})
+    assert [row["path"] for row in update("all").kept] == ["beta/c.py"]
+
+
+def test_a_trained_file_that_becomes_a_copy_of_a_held_out_one_is_in_neither_split(prepare, update):
+    week1 = prepare(list(map(file, range(8))), "--dedup", "none", "--validation-size", 2, out="week1")
+    held_out, trained = (int(Path(min(names(week1, split))[1]).stem) for split in ("validation", "train"))
+    week2 = update([file(number) | {"content": module(99)} for number in (trained, held_out)] + [file(20)])
+    assert [row["split"] for row in week2.ledger[:2]] == [None, "validation"]
+
+
+def test_a_short_edited_document_without_a_path_stays_held_out(prepare, update):
+    texts = [tiny.program(number, 1) for number in range(60)]
+    week1 = prepare(texts, "--validation-fraction", 0.3, out="week1")
+    week2 = update([text.replace("Add up", "Sum") for text in texts])
+    assert [row["split"] for row in week2.ledger] == [row["split"] for row in week1.ledger]

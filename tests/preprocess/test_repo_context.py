@@ -43,7 +43,7 @@ def parts(folder, split="train"):
 
 def check_whole(folder, expected):
     """Each file's tokens are stored once, under its own header, where the ledger says."""
-    assert parts(folder).keys() == expected.keys()
+    assert parts(folder).keys() == expected.keys() == {(row["repo"], row["path"]) for row in folder.kept}
     for row in folder.kept:
         texts = [folder.tokenizer.decode(ids, False) for ids in folder.pieces(row)]
         bodies = [text.removesuffix(tiny.EOS).split(f"<|file_sep|>{row['path']}\n")[1] for text in texts]

@@ -68,6 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         self.send_response(server.status)
+        self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         if server.status != 200 or self.path == "/detokenize":
             self.wfile.write(

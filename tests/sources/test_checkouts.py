@@ -57,3 +57,20 @@ def test_a_checkout_is_code_whatever_data_lies_in_it(prepare):
     tiny.write_jsonl("repo/fixtures.jsonl", map(tiny.program, range(50)))
     folder = prepare("repo")
     assert (paths(folder), folder.dropped) == (["app.py"], {"data_file": 1})
+
+
+def test_other_rules_still_hold_in_an_ignored_folder(prepare):
+    tiny.git("repo", "init", "--quiet")
+    tiny.write_tree(
+        {".gitignore": "lib/\nlocal.py\n", "lib/a.py": "a = 1\n", "lib/local.py": "b = 1\n"}, "repo"
+    )
+    assert paths(prepare("repo/lib")) == ["lib/a.py"]
+    tiny.git("repo", "add", "--force", "lib/a.py")
+    assert paths(prepare("repo/lib")) == ["lib/a.py"]
+
+
+def test_data_under_a_name_of_code_or_prose_is_left_out_beside_code(prepare):
+    words = "".join(f"word{number}\n" for number in range(5000))
+    tiny.write_tree({"a.py": "a = 1\n", "words.txt": words, "fr.ts": "<?xml?>\n<!DOCTYPE TS>\n"}, "repo")
+    assert paths(prepare("repo")) == ["a.py"]
+    assert paths(prepare("repo", "--include", "*.txt")) == ["words.txt"]

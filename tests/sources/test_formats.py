@@ -81,8 +81,11 @@ def test_a_checkout_drops_a_file_that_is_not_unicode_and_says_why(attempt):
     assert [row["path"] for row in tiny.Folder("out").kept] == ["a.js"]
 
 
-def test_joined_rows_whose_quotes_pair_up_across_lines_are_refused(attempt):
-    Path("a.tsv").write_text('id\tcontent\n1\t"a = 1\n2\tb = 2"\n3\tc = 3\n')
+@pytest.mark.parametrize(
+    "rows", ['1\t"a = 1\n2\tb = 2"\n3\tc = 3\n', '1\t"a, b"\n2\t"use strict"\n3\tc = 3\n']
+)
+def test_joined_rows_whose_quotes_could_be_a_librarys_are_refused(attempt, rows):
+    Path("a.tsv").write_text(f"id\tcontent\n{rows}")
     attempt("a.tsv").refused("a.tsv is ambiguous")
 
 

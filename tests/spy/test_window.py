@@ -70,7 +70,9 @@ def test_odd_prompts_raise_nothing_but_value_errors():
 
 
 def test_the_lexer_allows_all_that_the_encoder_writes():
-    for text in filter(programs.meaning, map(programs.program, range(400))):
+    texts = list(filter(programs.meaning, map(programs.program, range(400))))
+    assert len(texts) > 100
+    for text in texts:
         state = advance(State(), encode(text))
         assert state is not None, text
         assert state.may_end, text

@@ -172,18 +172,25 @@ def test_a_run_that_made_the_model_worse_says_so(attempt_training):
             assert ("Tuning did not help" in text) == is_worse
 
 
-def test_an_export_that_predicts_otherwise_is_not_made_final(attempt_training, monkeypatch):
+@pytest.mark.parametrize("flags", [(), ("--precision", "bf16"), ("--quantize", "4bit")])
+def test_an_export_that_lost_its_tuning_is_not_made_final(attempt_training, monkeypatch, flags):
     monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *arguments, **more: None)
-    outcome = attempt_training("--max-steps", 10, "--lora-rank", 4, "--learning-rate", 1e-2)
-    outcome.refused("where the trained model had")
+    monkeypatch.setattr(
+        "peft.tuners.trainable_tokens.TrainableTokensLayer.merge", lambda *arguments, **more: None
+    )
+    outcome = attempt_training("--max-steps", 10, "--lora-rank", 4, "--learning-rate", 1e-2, *flags)
+    outcome.refused("differ from the trained model's", "checkpoint-10")
     assert not Path("run/final").exists()
 
 
 def test_overwrite_keeps_the_earlier_model_until_the_new_one_is_whole(attempt_training):
-    attempt_training("--max-steps", 1).ok()
+    attempt_training("--max-steps", 1, "--lora-rank", 2).ok()
+    tiny.write_tree({"LICENSE": "mine", "model.gguf": "mine"}, "run/final")
     weights = Path("run/final/model.safetensors").read_bytes()
     attempt_training("--max-steps", 9, "--learning-rate", 1e30, "--overwrite").refused("not finite")
     assert Path("run/final-earlier/model.safetensors").read_bytes() == weights
     assert not Path("run/final").exists()
     attempt_training("--max-steps", 1, "--overwrite").ok()
     assert [path.name for path in Path("run").glob("final*")] == ["final"]
+    assert [Path("run/final", name).read_text() for name in ("LICENSE", "model.gguf.old1")] == ["mine"] * 2
+    assert not Path("run/final/adapter").exists()

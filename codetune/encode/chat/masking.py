@@ -1,4 +1,8 @@
-"""A conversation to token ids, and the mask of those that are trained."""
+"""Turns a conversation into token ids, with the mask of those that are trained.
+
+A message may spell a control token, which must stay text. So while the template renders, such spellings are hidden as
+private characters, and the template's own control tokens get other private characters that the tokenizer knows.
+"""
 
 import functools
 import re
@@ -29,7 +33,7 @@ _SAID = ("content", "reasoning_content", "reasoning", "thinking")
 class MaskedTokens(NamedTuple):
     ids: Array
     mask: Array
-    source_bytes: int  # Of its trained answers.
+    source_bytes: int  # The size of its trained answers.
     characters: int
     changes: list[str]
     whole_length: int  # In tokens, before any cut.
@@ -44,15 +48,22 @@ class _Ending(NamedTuple):
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, name: str, keep_control: bool = False) -> None:
-        """`name` is what messages call the template. With `keep_control`, a message may hold control tokens."""
+        """`name` stands for the template in errors. With `keep_control`, a message may hold control tokens."""
         self._tokenizer = tokenizer
         self._name = name
         self._keep_control = keep_control
         bare = replace(tokenizer, definition={**tokenizer.definition, "post_processor": None})
         self._text = TextEncoder(bare, fast=False)
-        controls = [t for t in tokenizer.definition["added_tokens"] if t["content"] in self._text.control]
+        controls = [
+            control
+            for control in tokenizer.definition["added_tokens"]
+            if control["content"] in self._text.control
+        ]
         self._real, self._spelled = (
-            {t["content"]: chr(base + index) * len(t["content"]) for index, t in enumerate(controls)}
+            {
+                control["content"]: chr(base + index) * len(control["content"])
+                for index, control in enumerate(controls)
+            }
             for base in (_REAL, _SPELLED)
         )
         self._unspelled = {stand_in: text for text, stand_in in self._spelled.items()}
@@ -60,42 +71,52 @@ class ChatEncoder:
         self._either = re.compile("|".join([self._control.pattern, *self._unspelled]))
         flags = ("lstrip", "rstrip", "normalized", "single_word")
         built = self._text.reference
-        built.add_tokens([AddedToken(self._real[t["content"]], **{f: t[f] for f in flags}) for t in controls])
-        self._own_ids = np.arange(built.get_vocab_size() + len(controls))
+        built.add_tokens(
+            [
+                AddedToken(self._real[control["content"]], **{flag: control[flag] for flag in flags})
+                for control in controls
+            ]
+        )
+        # For each id of the tokenizer with stand-ins, the model's id.
+        self._model_ids = np.arange(built.get_vocab_size() + len(controls))
         for token in controls:
-            self._own_ids[built.token_to_id(self._real[token["content"]])] = token["id"]
+            self._model_ids[built.token_to_id(self._real[token["content"]])] = token["id"]
         self.ending = self._find_ending()
 
     def prompt(self, messages: list[Message]) -> list[int]:
-        """The ids after which a model writes its answer."""
+        """Return the ids after which a model writes its answer."""
         text = render(self._tokenizer, *self._protected(Conversation(messages)), asking=True)
-        return list(self._own_ids[self._encode(text)[0]].tolist())
+        return list(self._model_ids[self._encode(text)[0]].tolist())
 
     def example(
-        self, conversation: Conversation, place: str, row: int, train_on_eos: bool
+        self, conversation: Conversation, location: str, row: int, train_on_eos: bool
     ) -> MaskedTokens | str:
-        """Cut to `row` tokens. A string is the reason to drop it. Raises RejectedError. `place` is for messages."""
-        if _PRIVATE.search(written := conversation.text()):
+        """Return a conversation's tokens, cut to `row` of them, or else the reason to drop it.
+
+        Raises RejectedError if the template does. `location` names the conversation in errors.
+        """
+        written = conversation.text()
+        if _PRIVATE.search(written):
             return "untokenizable"
         said = self._protected(conversation)
-        conversation, hides_tools = self._with_tools(said, place)
+        conversation, hides_tools = self._with_tools(said, location)
         text = render(self._tokenizer, *conversation)
         try:
             marked = Marked(conversation, text, self._rendered)
             spans = list(marked.answers(self._endings))
         except UnmarkableError:
             raise CodetuneError(
-                f"The {self._name} renders the rest of {place} differently for each answer, "
+                f"The {self._name} renders the rest of {location} differently for each answer, "
                 "so the answers cannot be told from it. Pass another with --template, such as chatml."
             ) from None
         if train_on_eos:
-            text = self._closed(text, spans, conversation, place)
+            text = self._closed(text, spans, conversation, location)
         ids, offsets = self._encode(text)
         if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
             return "untokenizable"
         whole_length = len(ids)
         ids = ids[:row]
-        (starts, stops) = offsets[:row].T
+        starts, stops = offsets[:row].T
         mask = np.zeros(len(ids), bool)
         characters = int(stops[-1])
         source_bytes = 0
@@ -103,34 +124,43 @@ class ChatEncoder:
             last = np.searchsorted(starts, end_of_turn if train_on_eos else end)
             mask[np.searchsorted(stops, start, side="right") : last] = True
             source_bytes += len(self._as_written(text[start : min(end, characters)]).encode())
-        parts = ((n, str(m.get(key) or "").strip()) for n, m in enumerate(said.messages) for key in _SAID)
+        parts = (
+            (index, str(message.get(key) or "").strip())
+            for index, message in enumerate(said.messages)
+            for key in _SAID
+        )
         changes = {
             "truncated": whole_length > row,
             "tools_not_listed": hides_tools,
-            "altered_by_template": not all(marked.shows(n, part) for n, part in parts if part),
+            "altered_by_template": not all(marked.shows(index, part) for index, part in parts if part),
             "altered_by_tokenizer": self._text.alters(written.replace("\x1e", "")),
         }
-        made = [name for name, applies in changes.items() if applies]
+        applied = [name for name, applies in changes.items() if applies]
         return MaskedTokens(
-            self._own_ids[ids].astype(self._text.dtype), mask, source_bytes, characters, made, whole_length
+            self._model_ids[ids].astype(self._text.dtype),
+            mask,
+            source_bytes,
+            characters,
+            applied,
+            whole_length,
         )
 
-    def _closed(self, text: str, spans: list[Span], conversation: Conversation, place: str) -> str:
-        """With a token after each answer, at which the model will learn to stop."""
+    def _closed(self, text: str, spans: list[Span], conversation: Conversation, location: str) -> str:
+        """Return the text with a token after each answer, at which the model will learn to stop."""
         if spans and spans[-1].is_open and self.ending.opens_next_turn and not text[spans[-1].end :].strip():
             text += self.call_ending if conversation.messages[-1].get("tool_calls") else self.ending.text
             spans[-1] = spans[-1]._replace(end_of_turn=len(text), is_open=False)
         if any(span.is_open for span in spans):
             raise CodetuneError(
-                f"The {self._name} puts no control token after an answer of {place}, so the model "
+                f"The {self._name} puts no control token after an answer of {location}, so the model "
                 "would not stop there. Pass a --template for this tokenizer, or --no-train-on-eos."
             )
         return text
 
     # Tools
 
-    def _with_tools(self, conversation: Conversation, place: str) -> tuple[Conversation, bool]:
-        """In the template's form, and whether it has no place for the list of tools, as DeepSeek's have none.
+    def _with_tools(self, conversation: Conversation, location: str) -> tuple[Conversation, bool]:
+        """Return the conversation in the template's form, and whether its list of tools is lost, as in DeepSeek's.
 
         Many templates pass over tools in silence, and an answer would be trained without its grounds.
         """
@@ -150,7 +180,7 @@ class ChatEncoder:
             missing = "the list of tools"
         if missing:
             raise CodetuneError(
-                f"The {self._name} leaves out {missing}, which {place} has. Pass --template chatml."
+                f"The {self._name} leaves out {missing}, which {location} has. Pass --template chatml."
             )
         if most_calls > 1 and not self._shown["several calls"]:
             raise RejectedError("the template takes only one tool call in a turn")
@@ -162,21 +192,24 @@ class ChatEncoder:
 
     @functools.cached_property
     def _shown(self) -> dict[str, bool]:
-        one, two = ((self._call_form or CallForm()).apply(example_with_calls(count)) for count in (1, 2))
+        """Find, by rendering examples, which parts of a conversation with tools the template shows."""
+        one_call, two_calls = (
+            (self._call_form or CallForm()).apply(example_with_calls(count)) for count in (1, 2)
+        )
         if not self._call_form:
-            one.messages[1] = _EXCHANGE[1]
-        asked = one._replace(messages=one.messages[:1])
+            one_call.messages[1] = _EXCHANGE[1]
+        asked = one_call._replace(messages=one_call.messages[:1])
         return {
             "list": self._rendered(asked) != self._rendered(asked._replace(tools=None)),
-            "results": RESULT in self._rendered(one),
-            "several calls": self._rendered(two).count(ARGUMENT) >= 2,
+            "results": RESULT in self._rendered(one_call),
+            "several calls": self._rendered(two_calls).count(ARGUMENT) >= 2,
         }
 
     # The end of a turn
 
     @functools.cached_property
     def call_ending(self) -> str:
-        """The token that ends a turn of tool calls. Empty if there is none."""
+        """Return the token that ends a turn of tool calls. Empty if there is none."""
         if not self._call_form:
             return ""
         answered = self._call_form.apply(example_with_calls())
@@ -191,11 +224,12 @@ class ChatEncoder:
 
     @functools.cached_property
     def _endings(self) -> Endings:
-        own = re.escape(self.ending.text) or "(?!)"
+        usual_ending = re.escape(self.ending.text) or "(?!)"
         stops = {self.ending.token or "", self.ending.inner_token, self.call_ending} - {""}
-        return Endings(re.compile(rf"{own}|\s*(?:{self._control.pattern})"), tuple(stops))
+        return Endings(re.compile(rf"{usual_ending}|\s*(?:{self._control.pattern})"), tuple(stops))
 
     def _find_ending(self) -> _Ending:
+        """Find what the template puts after an answer, by rendering a short exchange."""
         try:
             text = render(self._tokenizer, _EXCHANGE)
         except RejectedError as error:
@@ -224,13 +258,14 @@ class ChatEncoder:
     # Text
 
     def _rendered(self, conversation: Conversation, asking: bool = False) -> str:
-        """Empty if it is rejected."""
+        """Return the conversation's text, which is empty if the template rejects it."""
         try:
             return render(self._tokenizer, *conversation, asking=asking)
         except RejectedError:
             return ""
 
     def _protected(self, conversation: Conversation) -> Conversation:
+        """Hide the control tokens that the messages spell, so that they stay text."""
         if self._keep_control:
             return conversation
         return conversation.edited(
@@ -241,7 +276,10 @@ class ChatEncoder:
         return self._either.sub(lambda found: self._unspelled.get(found[0], found[0]), text)
 
     def _encode(self, text: str) -> tuple[Array, Array]:
-        """Stand-ins are as long as their tokens, so the offsets are those of `text`."""
+        """Return the ids and their offsets.
+
+        Stand-ins are as long as their tokens, so the offsets are those of `text`.
+        """
         text = self._either.sub(lambda found: self._real.get(found[0]) or self._unspelled[found[0]], text)
         encoding = self._text.reference.encode(text, add_special_tokens=False)
         return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)

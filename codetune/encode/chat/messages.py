@@ -16,10 +16,12 @@ class Conversation(NamedTuple):
     def is_answered(self) -> bool:
         """Tell whether it has an answer, and none that is blank."""
         answers = [message for message in self.messages if message["role"] == "assistant"]
-        return bool(answers) and all(m.get("content", "").strip() or m.get("tool_calls") for m in answers)
+        return bool(answers) and all(
+            turn.get("content", "").strip() or turn.get("tool_calls") for turn in answers
+        )
 
     def edited(self, edit: Callable[[str], str]) -> "Conversation":
-        """With `edit` applied to every string, however deep in a tool call."""
+        """Return a copy with `edit` applied to every string, however deep in a tool call."""
 
         def walk(value: Any) -> Any:
             if isinstance(value, dict):
@@ -31,6 +33,6 @@ class Conversation(NamedTuple):
         return Conversation(walk(self.messages), walk(self.tools))
 
     def text(self) -> str:
-        """All of it as one text, in which to look for copies, secrets and benchmarks."""
-        parts = [self.tools or "", *(value for m in self.messages for _, value in sorted(m.items()))]
+        """Return all of it as one text, in which to look for copies, secrets and benchmarks."""
+        parts = [self.tools or "", *(value for turn in self.messages for _, value in sorted(turn.items()))]
         return "\n\x1e".join(part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts)

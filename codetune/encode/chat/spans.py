@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from codetune.encode.chat.messages import Conversation, Message
 
-RenderOrAsk = Callable[
-    [Conversation, bool], str
-]  # Empty if the template rejects it. True asks for the next answer.
+# Returns an empty text if the template rejects the conversation. True asks for the next answer.
+RenderOrAsk = Callable[[Conversation, bool], str]
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]"
 _ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
@@ -41,7 +40,7 @@ class Span(NamedTuple):
 
 
 class Marked:
-    """Where each message ends in `text`."""
+    """Knows where each message of a conversation ends in its rendered text."""
 
     def __init__(self, conversation: Conversation, text: str, render: RenderOrAsk) -> None:
         self._conversation = conversation
@@ -57,51 +56,62 @@ class Marked:
             raise UnmarkableError
 
     def answers(self, endings: Endings) -> Iterator[Span]:
-        """Those that are trained. One that comes before any other message answers nothing."""
+        """Yield the spans that are trained. An answer that comes before any other message answers nothing."""
         last_answer = None
         is_asked = False
         for index, message in enumerate(self._conversation.messages):
-            is_asked |= message["role"] != "assistant"
-            if message["role"] == "assistant":
+            if message["role"] != "assistant":
+                is_asked = True
+            else:
                 if is_asked and message.get("weight") != 0:
                     yield from self._spans(index, self._start(index, last_answer), endings)
                 last_answer = index
 
     def _spans(self, index: int, start: int, endings: Endings) -> Iterator[Span]:
-        (message, *following) = self._conversation.messages[index : index + 2]
+        """Yield the spans of the answer at `index`, which begins at `start`."""
+        message, *following = self._conversation.messages[index : index + 2]
         text = self._text
-        own = self.ends.get(index)
-        bound = self.ends.get(index + 1, len(text))
-        if message.get("tool_calls") or own is None:
+        mark = self.ends.get(index)
+        next_mark = self.ends.get(index + 1, len(text))
+        if message.get("tool_calls") or mark is None:
             if following and (following[0]["role"] == "assistant" or index + 1 not in self.ends):
                 yield self._up_to_first(endings.after_calls, index, start)
             else:
-                yield _up_to_last(endings.after_calls, text, start, bound)
-            if own and own > bound and text.endswith(said := message["content"].strip(), 0, own):
-                # Gemma 4 puts a call's text after its results.
-                stop = next((stop for stop in endings.after_calls if text.startswith(stop, own)), "")
-                yield Span(own - len(said), own, own + len(stop))
+                yield _up_to_last(endings.after_calls, text, start, next_mark)
+            if mark and mark > next_mark:  # Gemma 4 puts a call's text after its results.
+                content = message["content"].strip()
+                if text.endswith(content, 0, mark):
+                    stop = next((stop for stop in endings.after_calls if text.startswith(stop, mark)), "")
+                    yield Span(mark - len(content), mark, mark + len(stop))
             return
-        end = self._after_blanks(index, text, own)
-        found = endings.after_text.match(text, end) or endings.after_text.match(text, end := own)
+        end = self._after_blanks(index, text, mark)
+        ending = endings.after_text.match(text, end)
+        if not ending:
+            end = mark
+            ending = endings.after_text.match(text, end)
         if start > end:
             raise UnmarkableError
-        goes_on = any(
-            one["role"] == "assistant" for one in following
-        )  # Some templates join two answers in a row.
-        yield Span(start, end, found.end() if found else end, not found and not goes_on)
+        # Some templates join two answers in a row.
+        goes_on = any(later["role"] == "assistant" for later in following)
+        yield Span(start, end, ending.end() if ending else end, is_open=not ending and not goes_on)
 
     def _up_to_first(self, stops: tuple[str, ...], index: int, start: int) -> Span:
         """No mark bounds this turn, so it ends with the first stop after its thought, its text and its calls."""
         messages = self._conversation.messages
         text = self._text
-        place = start
-        others = (n for n in range(index + 1, len(messages)) if messages[n]["role"] != "assistant")
-        bound = next((self.ends[n] for n in others if n in self.ends), len(text))
+        position = start
+        others = (
+            later for later in range(index + 1, len(messages)) if messages[later]["role"] != "assistant"
+        )
+        bound = next((self.ends[later] for later in others if later in self.ends), len(text))
         said = [str(messages[index].get(key) or "").strip() for key in ("reasoning_content", "content")]
         for part in [*said, *(call["function"]["name"] for call in messages[index].get("tool_calls", ()))]:
-            place = max(place, (found := text.find(part, place, bound)) + len(part) * (found >= 0))
-        if not (ends := [(end, stop) for stop in stops if (end := text.find(stop, place, bound)) >= 0]):
+            found = text.find(part, position, bound)
+            if found >= 0:
+                position = found + len(part)
+        candidates = [(text.find(stop, position, bound), stop) for stop in stops]
+        ends = [(end, stop) for end, stop in candidates if end >= 0]
+        if not ends:
             raise UnmarkableError
         end, stop = min(ends)
         return Span(start, end, end + len(stop))
@@ -115,6 +125,7 @@ class Marked:
         return any(self._text.rfind(form, 0, near) >= 0 or form in self._text for form in forms)
 
     def _marked(self, index: int, message: Message) -> Message:
+        """Return a message with a mark at the end of its content that holds its index."""
         content = message.get("content") or ""
         if not content.strip() and message["role"] != "tool":
             return message
@@ -122,8 +133,9 @@ class Marked:
         return message | {"content": f"{content[:cut]}{self._mark}{index}X{content[cut:]}"}
 
     def _unmarked(self, marked: str) -> tuple[str, dict[int, int]]:
+        """Return a rendered text without its marks, and where in it each marked message ends."""
         parts = self._pattern.split(marked)
-        ends = dict[int, int]()
+        ends: dict[int, int] = {}
         length = 0
         for part, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
             length += len(part)
@@ -133,7 +145,10 @@ class Marked:
         return "".join(parts[::2]), ends
 
     def _start(self, index: int, last_answer: int | None) -> int:
-        """A few messages show how the template asks for this answer. Where they do not, all before it do."""
+        """Return where the answer at `index` begins, which is after what the template writes to ask for it.
+
+        A few messages usually show that. Where they do not, all messages before the answer are rendered.
+        """
         messages = self._messages
         before = index - 1
         first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
@@ -155,7 +170,7 @@ class Marked:
         raise UnmarkableError
 
     def _after_blanks(self, index: int, text: str, end: int) -> int:
-        """Past the white space that closes a message, which a template may keep, trim or escape."""
+        """Return the position past a message's closing white space, which a template may keep, trim or escape."""
         content = self._conversation.messages[index].get("content") or ""
         blanks = content[len(content.rstrip()) :]
         kept = (form for form in (blanks, json.dumps(blanks)[1:-1]) if text.startswith(form, end))
@@ -167,11 +182,12 @@ def _tail(content: str) -> str:
     return found[0] if found else ""
 
 
-def shared_start(one: str, other: str) -> str:
-    return one[: _shared_length(one, other, 0)]
+def shared_start(text: str, other: str) -> str:
+    return text[: _shared_length(text, other, 0)]
 
 
 def _shared_length(asking: str, text: str, start: int) -> int:
+    """Return how much of `asking` stands in `text` at `start`, in whole words and tags."""
     if text.startswith(asking, start):
         return len(asking)
     return next(
@@ -180,6 +196,7 @@ def _shared_length(asking: str, text: str, start: int) -> int:
 
 
 def _up_to_last(stops: tuple[str, ...], text: str, start: int, bound: int) -> Span:
+    """Return the span that ends with the last stop before `bound`."""
     end, stop = max(((text.rfind(stop, start, bound), stop) for stop in stops), default=(-1, ""))
     if end >= 0:
         return Span(start, end, end + len(stop))

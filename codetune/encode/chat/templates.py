@@ -39,11 +39,14 @@ class Template(NamedTuple):
     jinja: str
 
 
-def choose_template(asked: str | None, own: str | None, bos: str) -> Template:
-    """`bos` is the text of the tokens that the tokenizer puts before any text. Our templates open with it."""
+def choose_template(asked: str | None, of_tokenizer: str | None, bos: str) -> Template:
+    """Return the template that --template asks for, or else the tokenizer's, or else ChatML.
+
+    `bos` is the text of the tokens that the tokenizer puts before any text. Our templates open with it.
+    """
     opening = f"{{{{- {_literal(bos)} }}}}" if bos else ""
-    if asked is None and own:
-        return Template("tokenizer", own)
+    if asked is None and of_tokenizer:
+        return Template("tokenizer", of_tokenizer)
     if asked is None or asked.lower() == "chatml":
         return Template("chatml", opening + _CHATML)
     if re.search(r"\{\w+\}", asked):
@@ -80,6 +83,7 @@ def with_arguments(template: Template, pairs: tuple[str, ...]) -> Template:
 
 
 def _from_format(text: str) -> str:
+    """Turn a format string with {prompt} and {response} into Jinja."""
     parts = re.split(r"\{(\w+)\}", text)
     if parts[1::2] != ["prompt", "response"]:
         raise CodetuneError(

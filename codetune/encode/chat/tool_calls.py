@@ -14,17 +14,17 @@ RESULT = "zqresult"
 
 
 class CallForm(NamedTuple):
-    has_ids: bool = (
-        False  # Each call and result needs an id of nine characters, and a result its tool's name.
-    )
+    # Whether each call and result needs an id of nine characters, and a result its tool's name.
+    has_ids: bool = False
     has_string_arguments: bool = False
     no_content: tuple[Any, ...] = ()  # What stands for a call's missing text: no key, "" or None.
     takes_text: bool = True  # If not, text beside a call would hide the call.
 
     def apply(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with its calls and their results in this form."""
         messages: list[Message] = []
         ids = (f"call{number:05d}" for number in itertools.count(1))
-        waiting = list[tuple[Any, Message]]()
+        waiting: list[tuple[Any, Message]] = []
         for message in conversation.messages:
             if calls := message.get("tool_calls"):
                 formed = [self._call(call) | ({"id": next(ids)} if self.has_ids else {}) for call in calls]
@@ -34,7 +34,7 @@ class CallForm(NamedTuple):
                     message["content"] = self.no_content[0]
             elif message["role"] == "tool" and self.has_ids and waiting:
                 answered = next(
-                    (n for n, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0
+                    (index for index, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0
                 )
                 call = waiting.pop(answered)[1]
                 message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
@@ -49,10 +49,11 @@ class CallForm(NamedTuple):
 
 
 def example_with_calls(count: int = 1, text: str | None = None) -> Conversation:
-    """A question, calls and their results."""
+    """Return a conversation of a question, calls and their results, with which to try a template."""
     names = [f"zqtool{number}" for number in range(count)]
     calls = [
-        {"type": "function", "function": {"name": n, "arguments": {"path": ARGUMENT + n}}} for n in names
+        {"type": "function", "function": {"name": name, "arguments": {"path": ARGUMENT + name}}}
+        for name in names
     ]
     parameters = {
         "type": "object",
@@ -60,8 +61,8 @@ def example_with_calls(count: int = 1, text: str | None = None) -> Conversation:
         "required": ["path"],
     }
     tools = [
-        {"type": "function", "function": {"name": n, "description": "A", "parameters": parameters}}
-        for n in names
+        {"type": "function", "function": {"name": name, "description": "A", "parameters": parameters}}
+        for name in names
     ]
     turn = {"role": "assistant", "tool_calls": calls} | ({"content": text} if text else {})
     results = [{"role": "tool", "content": RESULT} for _ in names]
@@ -69,7 +70,7 @@ def example_with_calls(count: int = 1, text: str | None = None) -> Conversation:
 
 
 def find_call_form(render: Render) -> CallForm | None:
-    """None if the template shows no calls."""
+    """Return the first form that the template renders rightly, or None if it shows no calls."""
     for has_ids, as_string, no_content in itertools.product(
         (False, True), (False, True), ((), ("",), (None,))
     ):

@@ -21,7 +21,7 @@ _BLOCK = "if 1:\n"
 
 
 def clean_answers(document: Document) -> str | None:
-    """Return the reason to drop it, if an answer held nothing else."""
+    """Clean a conversation's answers, and return the reason to drop it if one held nothing else."""
     assert document.conversation
     messages = [
         message | {"content": clean(message["content"], document.language)}
@@ -34,7 +34,7 @@ def clean_answers(document: Document) -> str | None:
 
 
 def clean(answer: str, language: str | None = None) -> str:
-    """`language` is that of code which no fence names, if the source says."""
+    """Return an answer with its Python cleaned. `language` is that of code which no fence names, if it is known."""
     usual = language or PYTHON
     if usual == PYTHON and is_python(answer):
         return _cleaned(answer, is_labelled=False)
@@ -51,7 +51,10 @@ def clean(answer: str, language: str | None = None) -> str:
 
 
 def _cleaned(code: str, is_labelled: bool) -> str:
-    """A heading and a word parse as Python too, so text that no fence calls Python must show that it is."""
+    """Clean a piece of code.
+
+    A heading and a word parse too, so code that no fence calls Python must show that it is.
+    """
     if not _WORTH_PARSING.search(code) or not (is_labelled or _SURELY_CODE.search(code)):
         return code
     wrapper = _BLOCK if _INDENTED.match(code) else ""  # A function's body, or a block inside a list.
@@ -81,9 +84,8 @@ def _cleaner() -> Any:
                 if not body and isinstance(node, libcst.SimpleStatementLine):
                     return libcst.RemoveFromParent()
                 if len(body) < len(node.body):
-                    body[-1:] = [
-                        last.with_changes(semicolon=libcst.MaybeSentinel.DEFAULT) for last in body[-1:]
-                    ]
+                    if body:
+                        body[-1] = body[-1].with_changes(semicolon=libcst.MaybeSentinel.DEFAULT)
                     return node.with_changes(body=body)
             return node
 

@@ -38,29 +38,30 @@ class Benchmarks:
 class HeldOut:
     """The validation documents of other folders. They are compared by their words, which SPy keeps."""
 
-    keys: Array  # Of their texts, sorted.
+    keys: Array  # The sorted keys of their texts.
     near: NearSet
     runs: Array  # Sorted.
 
     def found_in(self, documents: list[Document]) -> list[bool]:
-        """Tell whether each is one of them, is a near copy of one, or holds one whole."""
+        """Tell for each document whether it is held out, is a near copy of such a one, or holds one whole."""
         shingles = [shingles_of(document.text) for document in documents]
         others = self.near.find(signatures_of(shingles))
         lowest = np.ascontiguousarray(self.runs["lowest"])
         return [
             other != NONE
-            or standing_of(self.keys, text_key(str(one.content_hash))) is not None
-            or self._holds(own, lowest)
-            for one, own, other in zip(documents, shingles, others, strict=True)
+            or standing_of(self.keys, text_key(str(document.content_hash))) is not None
+            or self._holds(its_shingles, lowest)
+            for document, its_shingles, other in zip(documents, shingles, others, strict=True)
         ]
 
     def _holds(self, shingles: Array, lowest: Array) -> bool:
+        """Tell whether the shingles contain a whole held-out run, which is found by its lowest and checked by its sum."""
         firsts = lowest.searchsorted(shingles)
         lasts = lowest.searchsorted(shingles, "right")
         sums = np.append(np.uint64(0), shingles.cumsum())
-        for place in np.flatnonzero(firsts < lasts):
-            runs = self.runs[firsts[place] : lasts[place]]
-            starts = place - runs["before"]
+        for position in np.flatnonzero(firsts < lasts):
+            runs = self.runs[firsts[position] : lasts[position]]
+            starts = position - runs["before"]
             ends = starts + runs["length"]
             totals = sums.take(ends, mode="clip") - sums.take(starts, mode="clip")
             if (totals == runs["sum"]).any():
@@ -69,14 +70,15 @@ class HeldOut:
 
 
 def runs_of(shingles: list[Array]) -> Array:
+    """Summarise each document's shingles as a RUN, unless it has too few to be told from chance."""
     runs = [
-        (own.min(), own.argmin(), len(own), own.sum()) for own in shingles if len(own) >= _FEWEST_SHINGLES
+        (run.min(), run.argmin(), len(run), run.sum()) for run in shingles if len(run) >= _FEWEST_SHINGLES
     ]
     return np.array(runs, RUN)
 
 
 def passages_of(records: Iterable[dict[str, Any]], name: str) -> set[str]:
-    """Each prompt and solution, and each docstring of a prompt, which a copy keeps when it renames the function."""
+    """Return each prompt and solution, and each prompt's docstring, which a copy keeps when it renames the function."""
     texts = []
     for record in records:
         fields = {key.strip().lower(): value for key, value in record.items() if isinstance(value, str)}

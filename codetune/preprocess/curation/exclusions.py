@@ -18,8 +18,8 @@ _INDEXES: dict[str, Any] = {"known": PreviousIndex, "held_out": HeldOut}
 
 @dataclass(frozen=True)
 class Exclusions:
-    passages: list[str] = field(default_factory=list)  # Of the benchmarks that --decontaminate names.
-    held_out: HeldOut | None = None  # Of the folders that it names.
+    passages: list[str] = field(default_factory=list)  # From the benchmarks that --decontaminate names.
+    held_out: HeldOut | None = None  # From the shard folders that it names.
     opt_outs: frozenset[str] = frozenset()
     known: PreviousIndex | None = None
 

@@ -27,7 +27,7 @@ def low_quality(text: str, settings: Curation, is_code: bool) -> str | None:
 
 
 def comment_share(python: str, settings: Curation) -> str | None:
-    """Of the characters, in comments and in strings that have their lines to themselves, as docstrings do."""
+    """Judge Python by the share of its characters in comments, and in strings on lines of their own."""
     if (settings.min_comment_share, settings.max_comment_share) == (0, 1):
         return None
     lifted = lift(python)
@@ -39,14 +39,15 @@ def comment_share(python: str, settings: Curation) -> str | None:
 
 
 def is_allowed(licenses: list[str] | None, allowed: tuple[str, ...]) -> bool:
-    """A repository's licences may each cover other files, so all of them must be allowed."""
+    """Tell whether all of a document's licences are allowed, since each may cover other files of its repository."""
     names = {name.strip().lower() for entry in allowed for name in entry.split(",")}
     return bool(licenses) and all(name.strip().lower() in names for name in licenses or ())
 
 
 def _long_lines(text: str, settings: Curation) -> str | None:
     if text.isascii() and "\r" not in text:  # Most files, for which no list of lines need be made.
-        breaks = np.flatnonzero(np.frombuffer(f"\n{text.removesuffix(chr(10))}\n".encode(), np.uint8) == 10)
+        between_breaks = "\n" + text.removesuffix("\n") + "\n"
+        breaks = np.flatnonzero(np.frombuffer(between_breaks.encode(), np.uint8) == ord("\n"))
         lines = len(breaks) - 1
         longest = (breaks[1:] - breaks[:-1]).max() - 1
         total = breaks[-1] - lines
@@ -74,9 +75,11 @@ def _without_long_comments(text: str, settings: Curation) -> str:
 
 
 def _is_comment(line: str) -> bool:
-    """A line inside a docstring has no mark, so there it must read as sentences."""
+    """Tell whether a line is a comment. One inside a docstring has no mark, so it must read as sentences."""
     words = line.split()
-    return bool(_COMMENT_MARK.match(line)) or 2 * sum(map(str.isalpha, words)) > len(words) >= len(line) / 12
+    has_short_words = len(words) >= len(line) / 12
+    is_mostly_letters = sum(map(str.isalpha, words)) > len(words) / 2
+    return bool(_COMMENT_MARK.match(line)) or (has_short_words and is_mostly_letters)
 
 
 def _few_letters(text: str, settings: Curation) -> str | None:
@@ -87,7 +90,7 @@ def _few_letters(text: str, settings: Curation) -> str | None:
 
 
 def _generated(text: str, settings: Curation) -> str | None:
-    """By what its first five lines say."""
+    """Drop a file whose first five lines say that a tool wrote it."""
     head = _HEAD.match(text)[0].lower()  # type: ignore[index]
     says_so = "generated" in head and any(map(_GENERATED.search, head.splitlines()))
     return "generated" if says_so and not settings.keep_generated else None

@@ -1,8 +1,10 @@
 """The names by which a document opts out, for `remove` and for --without alike."""
 
+import functools
 import hashlib
 import json
 import logging
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,6 +28,7 @@ _ADDRESS_STEPS = (
     (r"(?:\.git|/\*)?/?$", ""),
 )
 _DEEPEST = 4  # Parts of a name that are matched alone: an owner, a repository, a checkout inside it.
+_DEEPEST_FOLDER = 8  # Parts of a folder's name.
 _MOST_HASHES = 1_500_000  # They go into the manifest, whose size has a limit.
 _NAMES = pa.schema({"repo": pa.string(), "path": pa.string(), "content_hash": pa.string()})
 
@@ -78,6 +81,12 @@ def hashed(wanted: dict[str, dict[str, str]]) -> set[str]:
     return {hash_of(kind, value) for kind, values in wanted.items() for value in values}
 
 
+def hashed_folders(names: Iterable[str]) -> set[str]:
+    """Return the hashes of those names that end with a slash, and one more that says that there are such."""
+    folders = {hash_of("folder", name.strip("/")) for name in names if name.endswith("/")}
+    return folders | {hash_of("folder", "")} if folders else set()
+
+
 def hash_of(kind: str, value: str) -> str:
     return hashlib.sha256(f"{kind} {value}".encode()).hexdigest()[:16]
 
@@ -104,7 +113,12 @@ def moved_paths(
         for depth in range(1, len(parts)):
             inner = "/".join(parts[depth:])
             was_in_a_source = parts[depth - 1] in earlier_sources and hash_of("path", inner) in hashes
-            if inner in unmatched or was_in_a_source:
+            is_repository = (
+                parts[depth - 1] in earlier_sources and hash_of("repo", parts[depth - 1].lower()) in hashes
+            )
+            if is_repository:
+                moved.add(hash_of("path", file))
+            elif inner in unmatched or was_in_a_source:
                 log.info("%s is left out, because %s has opted out.", file, inner)
                 moved.add(hash_of("path", file))
     return moved
@@ -121,6 +135,12 @@ def drop_opted_out(documents: list[Document], hashes: frozenset[str]) -> None:
         for repo, path in names:
             owners.append(document)
             rows.append({"repo": repo, "path": path, "content_hash": document.content_hash})
+    if hash_of("folder", "") in hashes:
+        is_listed = functools.cache(lambda folder: _is_in_listed_folder(folder, hashes))
+        for document, row in zip(owners, rows, strict=True):
+            if is_listed(posixpath.dirname(f"{row['repo'] or ''}/{row['path'] or ''}")):
+                document.forget_origin()
+                document.dropped = OPTED_OUT
     for kind, column in names_of(pa.Table.from_pylist(rows, _NAMES)):
         values = column.to_pylist()
         listed = {value for value in set(values) if value and hash_of(kind, value) in hashes}
@@ -128,3 +148,14 @@ def drop_opted_out(documents: list[Document], hashes: frozenset[str]) -> None:
             if value in listed:
                 document.forget_origin()
                 document.dropped = OPTED_OUT
+
+
+def _is_in_listed_folder(folder: str, hashes: frozenset[str]) -> bool:
+    """Tell whether any run of a path's folders has opted out, since a source may start higher or lower each time."""
+    parts = [part for part in folder.split("/") if part]
+    runs = (
+        parts[start : start + length]
+        for start in range(len(parts))
+        for length in range(1, _DEEPEST_FOLDER + 1)
+    )
+    return any(hash_of("folder", "/".join(run)) in hashes for run in runs)

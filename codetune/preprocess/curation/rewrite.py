@@ -9,7 +9,7 @@ from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
 
 
 def rewrite(document: Document, settings: Curation) -> str | None:
-    """Turn Python into SPy, or only checks it."""
+    """Turn Python into SPy, or only check its syntax, and return the reason to drop the document, if any."""
     if document.language != PYTHON:  # Text of no known language has failed to parse.
         return "syntax_error" if settings.require_syntax and document.language is None else None
     if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):
@@ -29,4 +29,6 @@ def rewrite(document: Document, settings: Curation) -> str | None:
 def _round_trip_fault(python: str, spy: str) -> str | None:
     decoded = decode_leniently(spy)
     is_same = decoded.is_complete and same_program(python, decoded.python)
-    return {True: None, False: "spy_mismatch", None: "spy_unchecked"}[is_same]
+    if is_same is None:
+        return "spy_unchecked"
+    return None if is_same else "spy_mismatch"

@@ -30,7 +30,7 @@ def curate(
     exclusions: Exclusions,
     held_out: bool,
 ) -> list[Document]:
-    """Marks each of `documents` that is dropped, and returns the others."""
+    """Run every step in order. Each document that is dropped is marked, and the others are returned."""
 
     def passing(step: Callable[[Document, Curation], str | None]) -> list[Document]:
         for document in kept:
@@ -62,7 +62,7 @@ def curate(
     if known and settings.dedup == "near":
         known.drop_near_copies(kept)
         kept = _staying(kept)
-    elif known:
+    if known:
         known.place_near_copies(kept)
     return passing(rewrite)
 
@@ -72,7 +72,7 @@ def _staying(documents: list[Document]) -> list[Document]:
 
 
 def _identify(document: Document, settings: Curation) -> str | None:
-    """Removes the line of metadata with which starcoderdata opens half of its files, and hashes the rest."""
+    """Remove the line of metadata with which starcoderdata opens half of its files, and hash the rest."""
     if found := _METADATA_LINE.match(document.text):
         document.change(document.text[found.end() :], "metadata_line_removed")
         named = dict(re.findall(r"<(\w+)>([^<\n]+)", found[0]))
@@ -87,12 +87,16 @@ def _identify(document: Document, settings: Curation) -> str | None:
 
 
 def _screen(document: Document, settings: Curation) -> str | None:
+    """Settle a document's language, and apply the filters that need nothing but the document."""
     wanted = settings.languages
     label = document.language
     named = canonical(label or "") or language_of_path(document.path or "")
     matched = among(wanted, label, document.path)
     if wanted and not (named or matched):
-        assumed = wanted[0] if len(wanted) == 1 else PYTHON if is_python(document.text) else ""
+        if len(wanted) == 1:
+            assumed = wanted[0]
+        else:
+            assumed = PYTHON if is_python(document.text) else ""
         if document.path_in_source and not _may_be(assumed, document.text):  # A checkout has its LICENSE.
             assumed = ""
         matched = among(wanted, assumed, None)
@@ -108,17 +112,17 @@ def _screen(document: Document, settings: Curation) -> str | None:
         return "license"
     if document.conversation:
         return None
-    if settings.filters == "default" and (
-        reason := filters.low_quality(document.text, settings, document.is_code)
-    ):
-        return reason
+    if settings.filters == "default":
+        reason = filters.low_quality(document.text, settings, document.is_code)
+        if reason:
+            return reason
     if document.language is None and is_python(document.text):
         document.language = PYTHON
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
 def _name(document: Document, settings: Splitting) -> str | None:
-    """What --hold-out-by hashes in the place of the text."""
+    """Return what --hold-out-by hashes in the place of the text."""
     kind = settings.hold_out_by
     if kind == "text" or (kind == "file" and not document.path):
         return None
@@ -131,7 +135,7 @@ def _name(document: Document, settings: Splitting) -> str | None:
 
 
 def _may_be(language: str, text: str) -> bool:
-    """For a file whose name has no extension."""
+    """Tell whether a file without an extension is in a language, by its shebang or its syntax."""
     opening = text.partition("\n")[0] if text.startswith("#!") else ""
     names = {"javascript": "node", "shell": "sh"}.get(canonical(language), language)
     return (bool(language) and names in opening) or (canonical(language) == PYTHON and is_python(text))
@@ -140,18 +144,21 @@ def _may_be(language: str, text: str) -> bool:
 def _assign_draws(
     document: Document, settings: Splitting, held_out: bool, known: PreviousIndex | None
 ) -> str | None:
-    """From the curated text, so that files that differ only in a secret are copies and get the same draws."""
+    """Draw for the split and the sample.
+
+    The draws come from the curated text, so that files that differ only in a secret are copies and share them.
+    """
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:
         digest = hashlib.sha256(document.text.encode()).digest()
         document.plain_text = document.text
     document.key = int.from_bytes(digest[:8])
     name = None if held_out else _name(document, settings)
-    side = known.must_be_held_out(document, name) if known else None
+    must_be_held_out = known.must_be_held_out(document, name) if known else None
     if held_out and known and known.was_trained(document):
         return "trained_before"
-    if held_out or side is not None:
-        document.validation_draw = ALWAYS if held_out or side else NEVER
+    if held_out or must_be_held_out is not None:
+        document.validation_draw = ALWAYS if held_out or must_be_held_out else NEVER
     else:
         document.validation_draw = draw(settings.seed, "validation", name.encode() if name else digest)
     document.sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample

@@ -25,51 +25,52 @@ class KeyIndex:
 
     @classmethod
     def of_sorted(cls, keys: Array, ids: Array) -> Self:
-        """Each has a row for each band."""
+        """Return an index over arrays that have a sorted row for each band."""
         index = cls(0, keys.dtype)
         index._keys = list(keys)
         index._ids = list(ids)
         return index
 
     def find(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
-        """For each row of `keys`, the earliest stored copy, or NONE."""
+        """Return, for each row of `keys`, the id of the earliest stored copy, or NONE."""
         first = np.full(len(keys), NONE, np.int64)
         for band, (stored, owners) in enumerate(zip(self._keys, self._ids, strict=True)):
             if len(stored):
                 order = np.argsort(keys[:, band])  # Searching in order keeps to the processor's cache.
                 wanted = keys[order, band]
-                places = np.minimum(np.searchsorted(stored, wanted), len(stored) - 1)
-                hit = stored[places] == wanted
-                hit[hit] = confirm(ids[order[hit]], owners[places[hit]])
+                positions = np.minimum(np.searchsorted(stored, wanted), len(stored) - 1)
+                hit = stored[positions] == wanted
+                hit[hit] = confirm(ids[order[hit]], owners[positions[hit]])
                 rows = order[hit]
-                found = owners[places[hit]]
+                found = owners[positions[hit]]
                 first[rows] = np.where(first[rows] == NONE, found, np.minimum(first[rows], found))
         return first
 
     def admit(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
-        """Takes documents in order and stores those that are new. Returns the first copy of each, or NONE."""
+        """Take documents in order and store those that are new. Return the first copy of each, or NONE."""
         first = self.find(keys, ids, confirm)
         seen: dict[tuple[int, int], int] = {}
         for row in self._colliding_rows(keys, np.flatnonzero(first == NONE)).tolist():
-            own = list(enumerate(keys[row].tolist()))
-            earlier = np.array(sorted({seen[key] for key in own if key in seen}), np.int64)
-            if len(earlier) and len(copies := earlier[confirm(ids[row : row + 1], earlier)]):
+            band_keys = list(enumerate(keys[row].tolist()))
+            earlier = np.array(sorted({seen[key] for key in band_keys if key in seen}), np.int64)
+            copies = earlier[confirm(ids[row : row + 1], earlier)] if len(earlier) else earlier
+            if len(copies):
                 first[row] = copies[0]
             else:
-                seen.update({key: int(ids[row]) for key in own if key not in seen})
+                seen.update({key: int(ids[row]) for key in band_keys if key not in seen})
         self.store(keys[first == NONE], ids[first == NONE])
         return first
 
     def store(self, keys: Array, ids: Array) -> None:
         for band in range(len(self._keys)):
             order = np.argsort(keys[:, band], kind="stable")
-            places = np.searchsorted(self._keys[band], keys[order, band], side="right")
-            self._keys[band] = np.insert(self._keys[band], places, keys[order, band])
-            self._ids[band] = np.insert(self._ids[band], places, ids[order])
+            positions = np.searchsorted(self._keys[band], keys[order, band], side="right")
+            self._keys[band] = np.insert(self._keys[band], positions, keys[order, band])
+            self._ids[band] = np.insert(self._ids[band], positions, ids[order])
 
     @staticmethod
     def _colliding_rows(keys: Array, rows: Array) -> Array:
-        """Those of `rows` that share a key with another of them: the few that must be settled one by one."""
+        """Return those of `rows` that share a key with another of them: the few that must be settled one by one."""
         collides = np.zeros(len(rows), bool)
         for band in keys[rows].T:
             order = np.argsort(band)

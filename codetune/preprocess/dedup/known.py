@@ -82,7 +82,7 @@ class PreviousIndex:
         return KNOWN
 
     def drop_near_copies(self, documents: list[Document]) -> None:
-        """A file that is like its own earlier version stays."""
+        """Drop the near copies of stored documents. A file that is like its own earlier version stays."""
         signatures = _signatures_of(documents)
         for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
             if other == NONE:
@@ -96,7 +96,10 @@ class PreviousIndex:
 
     def place_near_copies(self, documents: list[Document]) -> None:
         """Put a document that no name identifies in the split of the earlier one that it was edited from."""
-        for document, other in zip(documents, self.near.find(_signatures_of(documents)), strict=True):
+        signatures = _signatures_of(documents)
+        for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
+            if other == NONE and not document.path:
+                other = self.near.most_alike(signature)
             if other == NONE or self._standing(document) is not None:
                 continue
             if self.is_held_out[other]:

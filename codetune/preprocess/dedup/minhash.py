@@ -8,13 +8,15 @@ import numpy as np
 
 from codetune.arrays import Array, offsets
 from codetune.encode.chat.messages import Conversation
-from codetune.preprocess.dedup.exact import KeyIndex
+from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.sources.document import Document
 
 BANDS = 25
 _ROWS = 10
 _SHINGLE = 5
 THRESHOLD = 0.7
+_LOOSE_THRESHOLD = 0.4  # One changed word takes a short text this far from its earlier version.
+_MOST_COMPARED = 20_000
 
 # The keys find candidates. The sketch, two bits of each minimum, then tells how alike they really are.
 SIGNATURE = np.dtype([("keys", "<u4", BANDS), ("sketch", "<u8", 8)])
@@ -26,6 +28,7 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 def sign(documents: list[Document]) -> None:
+    """Give each document its MinHash signature."""
     signatures = signatures_of([shingles_of(_own_text(document)) for document in documents])
     for document, signature in zip(documents, signatures, strict=True):
         document.signature = signature.tobytes()
@@ -47,21 +50,29 @@ def signatures_of(shingles: list[Array]) -> Array:
     return signatures
 
 
-def are_near(one: Array, other: Array) -> Array:
-    """Compares sketches. A quarter of the pairs of bits agree by chance."""
-    difference = one ^ other
+def are_near(sketches: Array, others: Array) -> Array:
+    """Tell which pairs of sketches are alike."""
+    return np.asarray(_similarity(sketches, others) >= THRESHOLD)
+
+
+def _similarity(sketches: Array, others: Array) -> Array:
+    """Estimate Jaccard similarities. A quarter of the pairs of bits agree by chance, which is allowed for."""
+    difference = sketches ^ others
     differing = np.bitwise_count((difference | difference >> 1) & np.uint64(0x5555555555555555)).sum(axis=-1)
-    return np.asarray(1 - differing / 256 / 0.75 >= THRESHOLD)
+    return np.asarray(1 - differing / 256 / 0.75)
 
 
 def _own_text(document: Document) -> str:
-    """Conversations that differ may share a long system prompt and a list of tools."""
+    """Return the text to compare, without the system prompt and tools that unlike conversations may share."""
     if document.conversation is None:
         return document.text
-    return Conversation([m for m in document.conversation.messages if m["role"] != "system"]).text()
+    return Conversation(
+        [message for message in document.conversation.messages if message["role"] != "system"]
+    ).text()
 
 
 def shingles_of(text: str) -> Array:
+    """Return a hash of each run of five words."""
     data = text.encode()
     hashes = _word_hashes(data)
     if len(hashes) < _SHINGLE:  # Too few to judge by, so the signs count too.
@@ -70,7 +81,7 @@ def shingles_of(text: str) -> Array:
 
 
 def _word_hashes(data: bytes) -> Array:
-    """Of each word's length and its first, middle and last eight bytes: all of it, unless it has over 24."""
+    """Hash each word by its length and its first, middle and last eight bytes, which is all of it up to 24."""
     padded = b" " + data.translate(_ONLY_WORDS) + b" " * 8
     is_word = np.frombuffer(padded, np.uint8) != 32
     edges = np.flatnonzero(is_word[1:] != is_word[:-1]) + 1
@@ -85,6 +96,7 @@ def _word_hashes(data: bytes) -> Array:
 
 
 def _combined(parts: list[Array]) -> Array:
+    """Mix several arrays of hashes into one."""
     total: Array = np.zeros_like(parts[0])
     for part in parts:
         total = (total ^ (total >> 29) ^ part) * _MIX
@@ -100,12 +112,11 @@ class NearIndex:
 
     def admit(self, signatures: Array, ids: Array) -> Array:
         size = max(int(ids.max(initial=0)) + 1, len(self._sketches))
-        self._sketches.resize(
-            (size, self._sketches.shape[1]), refcheck=False
-        )  # In place, so never held twice.
+        # It grows in place, so that it is never held twice.
+        self._sketches.resize((size, self._sketches.shape[1]), refcheck=False)
         self._sketches[ids] = signatures["sketch"]
         return self._index.admit(
-            signatures["keys"], ids, lambda one, other: are_near(self._sketches[one], self._sketches[other])
+            signatures["keys"], ids, lambda new, stored: are_near(self._sketches[new], self._sketches[stored])
         )
 
 
@@ -119,15 +130,26 @@ class NearSet(NamedTuple):
     @classmethod
     def of(cls, signatures: Array) -> Self:
         keys, ids = (np.empty((BANDS, len(signatures)), np.uint32) for _ in range(2))
-        for band, own in enumerate(signatures["keys"].T):
-            ids[band] = np.argsort(own, kind="stable")
-            keys[band] = own[ids[band]]
+        for band, band_keys in enumerate(signatures["keys"].T):
+            ids[band] = np.argsort(band_keys, kind="stable")
+            keys[band] = band_keys[ids[band]]
         return cls(keys, ids, signatures["sketch"])
 
     def find(self, signatures: Array) -> Array:
-        """For each, the number of a near copy here, or NONE."""
+        """Return, for each signature, the number of a near copy in this set, or NONE."""
         return KeyIndex.of_sorted(self.keys, self.ids).find(
             signatures["keys"],
             np.arange(len(signatures)),
-            lambda one, other: are_near(signatures["sketch"][one], self.sketches[other]),
+            lambda new, stored: are_near(signatures["sketch"][new], self.sketches[stored]),
         )
+
+    def most_alike(self, signature: Array) -> int:
+        """Return the number of the closest document, even if it is too unlike for `find`, or else NONE.
+
+        That takes a comparison with each one, so a large set gives NONE.
+        """
+        if not 0 < len(self.sketches) <= _MOST_COMPARED:
+            return NONE
+        similarities = _similarity(signature["sketch"], self.sketches)
+        closest = int(similarities.argmax())
+        return closest if similarities[closest] >= _LOOSE_THRESHOLD else NONE

@@ -35,8 +35,10 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
 
     @functools.lru_cache(1)
     def threads(second: int) -> int:
+        """Count the running threads. The argument is only the cache's key, so the scheduler is asked once a second."""
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        if not (count := sum(worker["nthreads"] for worker in workers if worker["status"] == "running")):
+        count = sum(worker["nthreads"] for worker in workers if worker["status"] == "running")
+        if not count:
             log.warning(
                 "The cluster has no workers, or all have paused for lack of memory. "
                 "Waiting for one; Ctrl-C keeps the finished work."
@@ -55,6 +57,7 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
 
 
 def _check_workers(client: Any, work: Path) -> None:
+    """Refuse a worker that has another codetune, or that does not see the output folder."""
     if not client.nthreads():
         log.info("Waiting for the cluster's first worker.")
         client.wait_for_workers(1)

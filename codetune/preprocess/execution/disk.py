@@ -35,7 +35,7 @@ def disk_needed(
 
 
 def disk_for(documents: float, tokens: float, settings: Packing, vocab_size: int, workers: int) -> int:
-    """Scratch files go as they are packed, so only the shards being written exist twice."""
+    """Return the bytes on disk at the peak. Scratch files go as they are packed, so few tokens exist twice."""
     at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
     if settings.repo_context:  # Any window may need any unit, so all stay to the end.
         at_peak = 2 * tokens

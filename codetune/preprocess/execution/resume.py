@@ -27,7 +27,7 @@ Identity = dict[str, Any]  # The manifest's fields that are known before any wor
 
 
 def finished_already(out: Path, identity: Identity) -> Manifest | None:
-    """The manifest, if this very run is complete. Refuses a folder that another run made."""
+    """Return the manifest if this very run is complete, and refuse a folder that another run made."""
     if not (out / MANIFEST).exists():
         return None
     try:
@@ -56,9 +56,9 @@ def finished_already(out: Path, identity: Identity) -> Manifest | None:
 
 
 def start_or_resume(work: Path, identity: Identity, overwrite: bool) -> Scratch:
-    """Unfinished work of this very run is kept, also with `overwrite`, so that the same command carries on.
+    """Return the run's scratch folder, with its unfinished work if it has any, even with `overwrite`.
 
-    The scratch folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
+    The folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
     """
     wanted = _plain(identity) | {"codetune version": [__version__, *RECORDS.names]}
     note = work / "run.json"
@@ -86,6 +86,7 @@ def _folder_name(identity: Identity | None) -> str:
 
 
 def _plain(identity: dict[str, Any]) -> dict[str, Any]:
+    """Return an identity as plain JSON, without the details that may change between two runs of one command."""
     plain: dict[str, Any] = json.loads(json.dumps(identity, default=lambda record: record.model_dump()))
     for source in plain["sources"]:
         if source["content_hash"]:  # The content decides, so a new commit of the same files changes nothing.
@@ -98,6 +99,7 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_change(out: Path, state: str, before: Identity, now: Identity) -> None:
+    """Raise an error that names the first difference between two identities, if there is one."""
     others = [
         name
         for name in now

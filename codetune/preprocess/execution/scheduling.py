@@ -50,6 +50,7 @@ _CURES = {
 def map_and_plan(
     context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> CorpusPlan:
+    """Map every unit and return the plan. If the fast tokenizer proves wrong, all is done again without it."""
     distrusted = context.scratch.folder / "reference-tokenizer-only"
     if not distrusted.exists():
         try:
@@ -88,7 +89,7 @@ def _in_order(
         return min(max(part / whole if whole else 0 for part, whole in amounts), 1)
 
     def units_left() -> float:
-        """Bounds the look-ahead, so that a small budget fetches little more than it needs."""
+        """Estimate the units that are still needed, so that a small budget fetches little more than that."""
         if not settings.limit and not settings.max_tokens:
             return float("inf")
         return units_done * (1 / share_done() - 1) if share_done() else units_done + 1
@@ -100,8 +101,8 @@ def _in_order(
             planner.add(records, unit.held_out)
             doubts.update(count_doubts(records))
             refuse_ambiguous(doubts, context.consents)
-            done = done + unit.size
-            units_done = units_done + 1
+            done += unit.size
+            units_done += 1
             expected = done if planner.is_full or not share_done() else int(done / share_done())
             on_progress(Progress("Tokenizing", done, expected, "bytes", f"{planner.read:,} documents"))
             if planner.is_full:
@@ -136,6 +137,7 @@ def _last_read(context: WorkerContext, plan: CorpusPlan) -> tuple[str, str]:
 
 
 def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
+    """Raise an error that says why no document is left to train on."""
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
     first = ""
     stats = CorpusStats()

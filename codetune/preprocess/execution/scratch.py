@@ -49,7 +49,7 @@ class Scratch:
 
     @property
     def staged(self) -> Path:
-        """Where workers write shards and ledger. Only the holder of the lock moves them into the folder."""
+        """Return where workers write shards and the ledger. Only the holder of the lock moves them into the folder."""
         return self.folder / "staged"
 
     def records(self, unit: int) -> Path:
@@ -77,7 +77,7 @@ class Scratch:
         return pa.ipc.open_file(pa.py_buffer(read_checked(self.records(unit)))).read_all()
 
     def discard_damaged(self) -> None:
-        """What is missing is then made again."""
+        """Delete the files that fail their checksum, so that they are made again."""
         for path in [*self.folder.glob("units/*"), *self.folder.glob("packed/*")]:
             if _payload(path) is None:
                 path.unlink(missing_ok=True)
@@ -91,7 +91,7 @@ class WorkerContext:
     out: Path
     scratch: Scratch
     vocab_size: int
-    bos: tuple[int, ...]  # That each piece of code opens with.
+    bos: tuple[int, ...]  # The ids that open each piece of code.
     eos: int
     template_name: str | None  # For conversations.
     first_idiom: int | None
@@ -112,12 +112,14 @@ def write_checked(path: Path, data: bytes | memoryview) -> None:
 
 
 def read_checked(path: Path) -> memoryview:
-    if (data := _payload(path)) is None:
+    data = _payload(path)
+    if data is None:
         raise CodetuneError(f"{path} was damaged or deleted. Run the same command again to redo that part.")
     return data
 
 
 def _payload(path: Path) -> memoryview | None:
+    """Return a file's content without its checksum, or None if it is missing or damaged."""
     try:
         data = memoryview(path.read_bytes())
     except FileNotFoundError:

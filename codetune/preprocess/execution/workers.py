@@ -31,7 +31,7 @@ class Workers:
     def in_order(
         self, tasks: Iterable[tuple[Label, Task]], wanted: Callable[[], float] = lambda: float("inf")
     ) -> Generator[tuple[Label, Any], None, None]:
-        """Each task's label and result, in order. At most two for each worker, or `wanted()`, run ahead."""
+        """Yield each task's label and result, in order. At most two for each worker, or `wanted()`, run ahead."""
         running: deque[tuple[Label, Future[Any] | None]] = deque()
 
         def oldest() -> tuple[Label, Any]:
@@ -58,7 +58,7 @@ class Workers:
 
 @contextmanager
 def local_workers(count: int, imports: tuple[str, ...]) -> Iterator[Workers]:
-    """The workers start at once, and load the modules that `imports` names."""
+    """Yield a pool whose workers start at once, and import the modules that `imports` names."""
     if count == 1:
         _use_one_thread()
         yield Workers(None, lambda: 1)

@@ -11,7 +11,7 @@ from codetune.arrays import Array, offsets
 
 @dataclass(frozen=True)
 class Pieces:
-    """In the order of the tokens, which they cover without gap. Within a row, pieces keep that order."""
+    """The pieces in the order of the tokens, which they cover without a gap. Within a row they keep that order."""
 
     lengths: Array
     rows: Array
@@ -27,25 +27,27 @@ def pack(lengths: Array, seq_length: int, mode: str) -> Pieces:
 
 
 def pieces_with_bos(ids: Array, bos: Array, seq_length: int) -> list[Array]:
-    """A long document's tokens, cut as `pack` would cut them, each piece behind a BOS. Gemma is ruined without."""
+    """Cut a long document as `pack` would, and put a BOS before each piece, without which Gemma is ruined."""
     lengths = _cut(np.array([len(ids)]), seq_length - len(bos))
     return [np.concatenate([bos, piece]) for piece in np.split(ids, offsets(lengths)[1:-1])]
 
 
 def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
-    """Where `concat` will cut documents, if `opening` more tokens go in at each such place."""
+    """Return where `concat` will cut documents, if `opening` more tokens go in at each cut."""
     cuts = []
     position = seq_length
     boundaries = offsets(lengths)
     while position < boundaries[-1]:
         is_inside = boundaries[np.searchsorted(boundaries, position)] != position
-        cuts += [position] * int(is_inside)
-        position += seq_length - opening * int(is_inside)
+        if is_inside:
+            cuts.append(position)
+            position -= opening
+        position += seq_length
     return np.array(cuts, np.int64)
 
 
 def _cut(lengths: Array, seq_length: int) -> Array:
-    """Full rows, then a remainder."""
+    """Return the lengths of the pieces: for each sequence, full rows and then a remainder."""
     counts = -(-lengths // seq_length)
     last = np.cumsum(counts) - 1
     pieces = np.full(counts.sum(), seq_length)
@@ -58,23 +60,23 @@ def _cut(lengths: Array, seq_length: int) -> Array:
 
 
 def _best_fit(lengths: Array, seq_length: int) -> Array:
-    """Best-fit decreasing: each piece, longest first, goes to the fullest row that has room for it."""
+    """Return each piece's row. Longest first, each goes to the fullest row that has room for it."""
     rows = np.empty(len(lengths), np.int64)
     rows_with_room: defaultdict[int, list[int]] = defaultdict(list)
     rooms: list[int] = []  # The keys of rows_with_room, in order.
     opened = 0
     order = np.argsort(-lengths, kind="stable")
     for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        place = bisect.bisect_left(rooms, length)
-        if place == len(rooms):
+        position = bisect.bisect_left(rooms, length)
+        if position == len(rooms):
             row = opened
             room = seq_length
-            opened = opened + 1
+            opened += 1
         else:
-            room = rooms[place]
+            room = rooms[position]
             row = rows_with_room[room].pop()
             if not rows_with_room[room]:
-                del rooms[place]
+                del rooms[position]
         rows[piece] = row
         if left := room - length:
             if not rows_with_room[left]:

@@ -61,18 +61,18 @@ def write_parts(
     files = []
     tally = Tally()
     savings = Counter[str]()
-    unreadable = dict[str, str]()
+    unreadable: dict[str, str] = {}
     stats = advice.CorpusStats()
     tasks = ((part.number, partial(write_part, context, part)) for part in ledger_parts(plan, windows))
-    for number, account in workers.in_order(tasks):
+    for number, totals in workers.in_order(tasks):
         files.append(ledger_path(number))
-        tally.add(account.tally)
-        stats.add(account.stats)
-        savings.update(account.savings)
-        unreadable = account.first_unreadable | unreadable
-    for reason, place in unreadable.items():
+        tally.add(totals.tally)
+        stats.add(totals.stats)
+        savings.update(totals.savings)
+        unreadable = totals.first_unreadable | unreadable
+    for reason, location in unreadable.items():
         cure = _CURES.get(reason, "`codetune inspect --files` lists them all")
-        log.warning("Dropped as %s: %d, first at %s. %s.", reason, tally.dropped[reason], place, cure)
+        log.warning("Dropped as %s: %d, first at %s. %s.", reason, tally.dropped[reason], location, cure)
     if count := tally.changed["altered_by_template"]:
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
@@ -82,18 +82,24 @@ def write_parts(
 
 
 def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow]) -> Iterator[LedgerPart]:
+    """Yield runs of whole units, each of which becomes one file of the ledger."""
     starts = plan.unit_starts
-    unit = number = 0
+    unit = 0
+    number = 0
     while unit < len(starts) - 1:
         last = min(int(np.searchsorted(starts, starts[unit] + _DOCUMENTS_IN_A_FILE)), len(starts) - 1)
         start = int(starts[unit])
         end = int(starts[last])
-        touched = [(w.split, w.number) for w in windows if w.ids[0] < end and w.ids[-1] >= start]
+        touched = [
+            (window.split, window.number)
+            for window in windows
+            if window.ids[0] < end and window.ids[-1] >= start
+        ]
         yield LedgerPart(
             number, range(unit, last), start, plan.fates[start:end], plan.duplicate_of[start:end], touched
         )
         unit = last
-        number = number + 1
+        number += 1
 
 
 def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
@@ -131,7 +137,7 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
-    """The pieces of each of `ids`, which are in order. `placements` may also hold those of other documents."""
+    """Return the pieces of each of `ids`, which are in order. `placements` may also hold those of other documents."""
     placements = placements[np.isin(placements["id"], ids)]
     placements = placements[np.argsort(placements["id"], kind="stable")]
     offsets = np.append(np.searchsorted(placements["id"], ids), len(placements)).astype(np.int32)

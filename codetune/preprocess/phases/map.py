@@ -79,9 +79,14 @@ class Mapper:
         kept = curate(
             documents, self._recipe.curation, self._recipe.splitting, self._exclusions, unit.held_out
         )
-        tokens, masks = self._conversations(kept, self._chat) if self._chat else (self._code(kept), None)
-        for document in () if self._keeps_control else kept:
-            document.spells_control = self._spells_control(document)
+        if self._chat:
+            tokens, masks = self._conversations(kept, self._chat)
+        else:
+            tokens = self._code(kept)
+            masks = None
+        if not self._keeps_control:
+            for document in kept:
+                document.spells_control = self._spells_control(document)
         if self._stock:
             self._measure_savings(kept, self._stock)
         return Mapped(
@@ -91,12 +96,13 @@ class Mapper:
         )
 
     def _code(self, documents: list[Document]) -> list[Array]:
-        """Their tokens, in order, each between the tokenizer's own BOS and one EOS."""
+        """Return the documents' tokens in order, each between the tokenizer's own BOS and one EOS."""
         encoder = self._files.encoder if self._files else self._encoder
-        parts = list[Array]()
+        parts: list[Array] = []
         bos = np.array(encoder.bos, encoder.dtype)
         eos = np.array([encoder.eos], encoder.dtype)
-        for document, ids in zip(documents, encoder.encode([d.text for d in documents]), strict=True):
+        encoded = encoder.encode([document.text for document in documents])
+        for document, ids in zip(documents, encoded, strict=True):
             if not len(ids) or encoder.has_control(ids):
                 document.dropped = "untokenizable"
                 continue
@@ -113,11 +119,12 @@ class Mapper:
                 document.lengths = tuple(map(len, examples))
                 continue
             if self._keeps_control:  # The text may bring its own.
-                ids = ids[len(bos) * np.array_equal(ids[: len(bos)], bos) : len(ids) - (ids[-1] == eos[0])]
+                ids = _without_bos_and_eos(ids, bos, encoder.eos)
             length = len(bos) + len(ids) + 1
             row = self._recipe.packing.seq_length
             if len(bos) and length > row and self._recipe.packing.packing != "concat":
-                parts += (pieces := pieces_with_bos(np.append(ids, eos), bos, row))
+                pieces = pieces_with_bos(np.append(ids, eos), bos, row)
+                parts += pieces
                 document.lengths = tuple(map(len, pieces))
             else:
                 parts += (bos, ids, eos)
@@ -125,13 +132,14 @@ class Mapper:
         return parts
 
     def _spells_control(self, document: Document) -> bool:
-        """Text that was formatted for a model has markers at its ends, and code that mentions one seldom does."""
+        """Tell whether a text seems formatted for a model, by control tokens near its ends."""
         if document.path_in_source and document.is_code:
             return False
         text = document.plain_text
         return bool(self._control.search(f"{text[:200]} {text[-200:]}"))
 
     def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
+        """Return the tokens and the masks of the conversations that can be trained on, and drop the others."""
         tokens = []
         masks = []
         settings = self._recipe.encoding
@@ -165,6 +173,7 @@ class Mapper:
         return tokens, masks
 
     def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:
+        """Count the tokens that a sample would take without SPy and idioms."""
         sample = []
         characters = 0
         for document in sorted(documents, key=lambda document: document.key):
@@ -178,7 +187,7 @@ class Mapper:
 
 @functools.lru_cache(1)
 def _mapper(context: WorkerContext) -> Mapper:
-    """Built once in each worker."""
+    """Build the mapper, once in each worker."""
     return Mapper(
         context.recipe,
         load_tokenizer(context.scratch.tokenizer),
@@ -187,6 +196,12 @@ def _mapper(context: WorkerContext) -> Mapper:
         context.first_idiom,
         context.fast,
     )
+
+
+def _without_bos_and_eos(ids: Array, bos: Array, eos: int) -> Array:
+    start = len(bos) if np.array_equal(ids[: len(bos)], bos) else 0
+    end = len(ids) - 1 if ids[-1] == eos else len(ids)
+    return ids[start:end]
 
 
 def records_of(documents: list[Document]) -> pa.Table:

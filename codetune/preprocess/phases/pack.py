@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from codetune.arrays import Array, joined, offsets
 from codetune.files import sha256_of
 from codetune.preprocess.execution.scratch import WorkerContext, read_checked, write_array, write_checked
-from codetune.preprocess.execution.workers import Workers
+from codetune.preprocess.execution.workers import Task, Workers
 from codetune.preprocess.phases.bin_packing import concat_cuts, pack
 from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, ShardWindow
 from codetune.preprocess.phases.repositories import Part, joined_files, read_files
@@ -33,9 +33,9 @@ class Sequences(NamedTuple):
 
 
 def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow]) -> set[int]:
-    """Forgets an earlier attempt's shards that are not whole. Returns the units whose tokens are needed but gone."""
+    """Forget an earlier attempt's shards that are not whole, and return the units whose tokens are needed but gone."""
     scratch = context.scratch
-    needed = set[int]()
+    needed: set[int] = set()
     for window in windows:
         if not _is_packed(context, window):
             scratch.packed(window.split, window.number).unlink(missing_ok=True)
@@ -49,8 +49,10 @@ def _is_packed(context: WorkerContext, window: ShardWindow) -> bool:
     if not all(part(window.split, window.number).exists() for part in (scratch.packed, scratch.placements)):
         return False
     shard = _shard_of(context, window)
-    places = [path for folder in (scratch.staged, context.out) if (path := folder / shard.path).exists()]
-    return bool(places) and sha256_of(places[0]) == shard.sha256
+    for folder in (scratch.staged, context.out):
+        if (folder / shard.path).exists():
+            return sha256_of(folder / shard.path) == shard.sha256
+    return False
 
 
 def _shard_of(context: WorkerContext, window: ShardWindow) -> Shard:
@@ -64,27 +66,29 @@ def pack_windows(
     workers: Workers,
     on_progress: OnProgress,
 ) -> list[Shard]:
-    """Validation comes first because its documents lie in all units. Then each unit can go once it is packed."""
+    """Pack every window, and delete each unit's tokens once they are packed.
+
+    The windows of validation must come first, because its documents lie in all units.
+    """
     scratch = context.scratch
     shards = []
     freed = 0
     total = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64))
     done = 0
-    tasks = (
-        (
-            w,
-            None
-            if scratch.packed(w.split, w.number).exists()
-            else partial(pack_window, context, w, plan.unit_starts),
-        )
-        for w in windows
-    )
+
+    def task(window: ShardWindow) -> Task:
+        is_packed = scratch.packed(window.split, window.number).exists()
+        return None if is_packed else partial(pack_window, context, window, plan.unit_starts)
+
+    tasks = ((window, task(window)) for window in windows)
     for window, _ in workers.in_order(tasks):
         shards.append(_shard_of(context, window))
         if window.split == "train" and window.places is None:
-            for unit in range(freed, freed := int(units_of(window.ids[-1:], plan.unit_starts)[0])):
+            current = int(units_of(window.ids[-1:], plan.unit_starts)[0])
+            for unit in range(freed, current):
                 scratch.tokens(unit).unlink(missing_ok=True)
                 scratch.mask(unit).unlink(missing_ok=True)
+            freed = current
         done += shards[-1].tokens
         on_progress(Progress("Packing", done, total, "tokens"))
     return shards
@@ -114,7 +118,7 @@ def units_of(ids: Array, unit_starts: Array) -> Array:
 def write_sequences(
     folder: Path, window: ShardWindow, sequences: Sequences, seq_length: int, mode: str, bos: tuple[int, ...]
 ) -> tuple[Shard, Array]:
-    """Packs and writes the shard, and returns where each piece went."""
+    """Pack and write a shard, and return it with where each piece went."""
     if bos and mode == "concat":  # In the other modes, the map phase has given each piece its BOS.
         cuts = concat_cuts(sequences.lengths, len(bos), seq_length)
         added = np.bincount(
@@ -135,19 +139,21 @@ def write_sequences(
         step = max(BATCH_TOKENS // seq_length, 1)
         for first_row in range(0, len(piece_ends) - 1, step):
             cuts = piece_ends[first_row : first_row + step + 1]
-            own = slice(cuts[0], cuts[-1])
+            of_batch = slice(cuts[0], cuts[-1])
             yield Rows(
-                tokens=joined(tokens, sources[own], lengths[own]),
+                tokens=joined(tokens, sources[of_batch], lengths[of_batch]),
                 row_ends=token_ends[cuts] - token_ends[cuts[0]],
-                piece_lengths=lengths[own],
+                piece_lengths=lengths[of_batch],
                 piece_ends=cuts - cuts[0],
-                mask=None if mask is None else joined(mask, sources[own], lengths[own]),
+                mask=None if mask is None else joined(mask, sources[of_batch], lengths[of_batch]),
             )
 
     path = shard_path(window.split, window.number)
     shard = write_shard(folder, path, schema(tokens.dtype, mask is not None), batches())
     placements = np.zeros(len(order), PLACEMENT)
-    placements["shard"], placements["row"], placements["length"] = window.number, pieces.rows, pieces.lengths
+    placements["shard"] = window.number
+    placements["row"] = pieces.rows
+    placements["length"] = pieces.lengths
     placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
     placements["id"] = sequences.owners[units_of(offsets(pieces.lengths)[:-1], offsets(sequences.lengths))]
     return shard, placements
@@ -156,7 +162,7 @@ def write_sequences(
 def write_shared_pieces(
     folder: Path, window: ShardWindow, pieces: list[list[Part]], seq_length: int, mode: str
 ) -> tuple[Shard, Array]:
-    """For pieces of several documents. Returns where each of their parts went."""
+    """Write a shard whose pieces hold several documents, and return it with where each of their parts went."""
     parts = [part for piece in pieces for part in piece]
     counts = np.array(list(map(len, pieces)))
     lengths = np.array([len(tokens) for _, tokens in parts])
@@ -167,24 +173,26 @@ def write_shared_pieces(
     placements = np.repeat(whole, counts)
     starts = offsets(lengths)[:-1]
     placements["start"] += (starts - np.repeat(starts[firsts], counts)).astype(np.uint32)
-    placements["id"], placements["length"] = [number for number, _ in parts], lengths
+    placements["id"] = [number for number, _ in parts]
+    placements["length"] = lengths
     return shard, placements
 
 
 def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences:
+    """Read the tokens of these documents from their units' scratch files."""
     units = units_of(ids, unit_starts)
     spans = []
     lengths = []
     owners = []
     for unit in np.unique(units).tolist():
-        own = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
+        unit_ids = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
         records = context.scratch.read_records(unit)
-        rows = own - unit_starts[unit]
+        rows = unit_ids - unit_starts[unit]
         sizes = records["tokens"].to_numpy()
         sequences = records["lengths"].take(rows)
         spans.append((unit, offsets(sizes)[rows], sizes[rows]))
         lengths.append(pc.list_flatten(sequences).to_numpy())
-        owners.append(np.repeat(own, pc.list_value_length(sequences).to_numpy()))
+        owners.append(np.repeat(unit_ids, pc.list_value_length(sequences).to_numpy()))
     scratch = context.scratch
     tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(context.vocab_size))
     has_mask = context.template_name is not None

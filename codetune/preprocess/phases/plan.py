@@ -114,7 +114,10 @@ class Planner:
         self._kept_copies: list[tuple[Array, Array]] = []  # Their ids, and those of their first copies.
         self._unit_starts = [0]
         self._waiting: list[dict[str, Array]] = []
-        self._waiting_tokens = self._train_tokens = self._settled = self._unsampled = 0
+        self._waiting_tokens = 0
+        self._train_tokens = 0
+        self._settled = 0  # The documents whose duplicates and cost are decided.
+        self._unsampled = 0
         self._columns: dict[str, list[Array]] = {
             name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled", "is_code")
         }
@@ -124,10 +127,11 @@ class Planner:
 
     @property
     def tokens_so_far(self) -> int:
-        """Training tokens, counting the duplicates that have not been looked for yet."""
+        """Return the training tokens, counting the duplicates that have not been looked for yet."""
         return self._train_tokens + self._waiting_tokens
 
     def add(self, records: pa.Table, held_out: bool) -> None:
+        """Take the records of the next unit."""
         limit = self._settings.limit
         budget = self._settings.max_tokens
         if not held_out:
@@ -174,6 +178,7 @@ class Planner:
         return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]), *by_repo)
 
     def _settle(self) -> None:
+        """Decide the duplicates and the budget for the waiting records, as one block."""
         if not self._waiting:
             return
         block = {name: np.concatenate([unit[name] for unit in self._waiting]) for name in self._waiting[0]}
@@ -202,7 +207,7 @@ class Planner:
             block["fates"][rows[first[rows] != NONE]] = NEAR_DUPLICATE
 
     def _give_copies_one_draw(self, block: dict[str, Array], rows: Array) -> None:
-        """Copy that all stay may have different names, so each takes the draw of the first, and with it its split."""
+        """Give each copy the draw of the first, and with it its split, since copies may have different names."""
         originals = self._copies.admit(block["key"][rows, None], rows + self._settled)
         is_copy = originals != NONE
         if not is_copy.any():
@@ -214,7 +219,10 @@ class Planner:
         block["validation_draw"][rows[is_copy & is_free]] = draws[originals[is_copy & is_free]]
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
-        """How many of the block's documents come before the one that would exceed --max-tokens."""
+        """Return how many of the block's documents come before the one that would exceed --max-tokens.
+
+        With --validation-size, the lowest draws so far are held out, and cost nothing until a lower one displaces them.
+        """
         size = self._settings.validation_size
         budget = self._settings.max_tokens
         lowest = self._lowest_draws
@@ -222,7 +230,7 @@ class Planner:
             (block["fates"] == TRAIN) & (block["validation_draw"] >= self._settings.held_out_share)
         )
         draws = block["validation_draw"][rows]
-        costs = block["tokens"][rows] * block["sampled"][rows]
+        costs = np.where(block["sampled"][rows], block["tokens"][rows], 0)
         for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
             if size and len(lowest) < size and draw < NEVER:
                 heapq.heappush(lowest, (-draw, tokens))
@@ -247,7 +255,7 @@ class Planner:
             fates[uncounted] = NOT_SAMPLED
 
     def _held_out(self, draws: Array, kept: Array) -> Array:
-        """A threshold on the draws, so that copies, whose draws are equal, are always on one side."""
+        """Return a mask of the draws below a threshold, so that copies, whose draws are equal, share a split."""
         if self._lowest_draws:
             return np.asarray(draws <= -self._lowest_draws[0][0])
         share = self._settings.held_out_share

@@ -49,7 +49,7 @@ class FileEncoder:
         self._bos = len(encoder.bos)
 
     def stored(self, document: Document, ids: Array) -> Array:
-        """As bytes. Fills in what the plan needs."""
+        """Return a file's facts, tokens and checksum as bytes, and note on the document what the plan needs."""
         repo = document.repo or (document.source if document.path else None)
         document.repo_key = xxhash.xxh3_64_intdigest(repo.encode()) if repo else document.key
         header = self._headers.of_file(document.path)[0]
@@ -59,7 +59,8 @@ class FileEncoder:
             # Half a row at most, so that a gap has other files before it.
             options = self._fim._replace(seq_length=self._fim.seq_length // 2, as_editors=True)
             if examples := self._infiller.examples(document.text, len(ids), document.key, options, lead):
-                examples = [one[self._bos : len(one) - self._infiller.ends_with_eos] for one in examples]
+                end = -1 if self._infiller.ends_with_eos else None
+                examples = [example[self._bos : end] for example in examples]
                 header = short
                 gaps = list(map(len, examples))
                 ids = np.concatenate(examples)
@@ -73,10 +74,10 @@ class FileEncoder:
 
 
 def read_files(scratch: Scratch, places: Array, dtype: np.dtype[np.generic]) -> Iterator[StoredFile]:
-    """`places` has each file's unit, offset and size, in the order of the units."""
-    for own in np.split(places, np.flatnonzero(np.diff(places[:, 0])) + 1):
-        with scratch.tokens(int(own[0, 0])).open("rb") as file:
-            for _, offset, size in own.tolist():
+    """Yield stored files. `places` has each one's unit, offset and size, in the order of the units."""
+    for in_unit in np.split(places, np.flatnonzero(np.diff(places[:, 0])) + 1):
+        with scratch.tokens(int(in_unit[0, 0])).open("rb") as file:
+            for _, offset, size in in_unit.tolist():
                 file.seek(offset)
                 data = file.read(size)
                 if xxhash.xxh3_64_digest(data[:-8]) != data[-8:]:
@@ -88,20 +89,20 @@ def read_files(scratch: Scratch, places: Array, dtype: np.dtype[np.generic]) -> 
 
 
 def joined_files(ids: Array, files: list[StoredFile], seq_length: int, eos: int) -> Iterator[list[Part]]:
-    """The pieces of a window."""
+    """Yield the pieces of a window, one repository after another."""
     repos = defaultdict(list)
     for number, file in zip(ids.tolist(), files, strict=True):
         repos[file.repo].append((number, file))
-    for own in repos.values():
-        order = in_order([file.path for _, file in own], [file.imports for _, file in own])
-        yield from _pieces([own[index] for index in order], seq_length, eos)
+    for members in repos.values():
+        order = in_order([file.path for _, file in members], [file.imports for _, file in members])
+        yield from _pieces([members[index] for index in order], seq_length, eos)
 
 
 def _pieces(files: list[tuple[int, StoredFile]], seq_length: int, eos: int) -> Iterator[list[Part]]:
-    """A piece that ends with a file or a gap ends with EOS. One that cuts a file does not."""
+    """Yield pieces that fill rows with one repository's files. A piece ends with EOS unless it cuts a file."""
     dtype = files[0][1].tokens.dtype
     opening = files[0][1].opening
-    piece = list[Part]()
+    piece: list[Part] = []
     used = len(opening)
     for number, file in files:
         header = np.array(file.header, dtype)
@@ -115,7 +116,7 @@ def _pieces(files: list[tuple[int, StoredFile]], seq_length: int, eos: int) -> I
                     continue
                 count = len(rest) if len(rest) < room else min(room, len(rest) - 1)
                 piece.append((number, np.concatenate([header, rest[:count]])))
-                used = used + len(header) + count
+                used += len(header) + count
                 rest = rest[count:]
                 if len(rest):
                     yield closed(piece, np.array(opening, dtype), None)
@@ -126,7 +127,7 @@ def _pieces(files: list[tuple[int, StoredFile]], seq_length: int, eos: int) -> I
 
 
 def closed(parts: list[Part], opening: Array, eos: int | None) -> list[Part]:
-    """The first part also gets the piece's opening, and the last its EOS."""
+    """Return a piece's parts with its opening before the first, and any EOS after the last."""
     parts[0] = parts[0][0], np.concatenate([opening, parts[0][1]])
     if eos is not None:
         parts[-1] = parts[-1][0], np.append(parts[-1][1], opening.dtype.type(eos))

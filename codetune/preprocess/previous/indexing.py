@@ -63,6 +63,7 @@ class _Signed(NamedTuple):
 def index_previous(
     previous: list[Previous], recipe: Recipe, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> PreviousIndex:
+    """Index what the folders of --previous hold, and in which split."""
     folders = [(folder.place, folder.manifest) for folder in previous]
     training = [source for source in sources if source.description.split == "train"]
     source_names = [source.description.name for source in training]
@@ -75,8 +76,8 @@ def index_previous(
     is_held_out = array.array("B")
     names = array.array("Q")
     owners = array.array("I")
-    for place, manifest in folders:
-        for row, standing in _rows_with_standing(place, manifest, on_progress):
+    for shards, manifest in folders:
+        for row, standing in _rows_with_standing(shards, manifest, on_progress):
             row_keys = file_keys(row.repo, row.path, _place_of(row, source_names))
             if drops_near_copies and row.split:
                 names.extend(row_keys)
@@ -106,20 +107,21 @@ def index_previous(
 
 
 def _sort_distinct(keys: Array) -> int:
-    """Moves the distinct keys to the front, without a copy of them all, and returns their number."""
+    """Move the distinct keys to the front, without a copy of them all, and return their number."""
     keys.sort()
     size = min(len(keys), 1)
     for start in range(1, len(keys), _SORTED_AT_ONCE):
         part = keys[start : start + _SORTED_AT_ONCE]
         new = part[part != np.append(keys[size - 1], part[:-1])]
-        keys[size : (size := size + len(new))] = new
+        keys[size : size + len(new)] = new
+        size += len(new)
     return size
 
 
 def index_held_out(names: list[str], workers: Workers, on_progress: OnProgress) -> HeldOut:
-    folders = [
-        (one.place, one.manifest) for one in (StoredDocuments(name, "--decontaminate") for name in names)
-    ]
+    """Index the validation documents of the folders that --decontaminate names."""
+    opened = [StoredDocuments(name, "--decontaminate") for name in names]
+    folders = [(stored.place, stored.manifest) for stored in opened]
     rows = (
         row
         for folder in folders
@@ -143,13 +145,13 @@ class _Row(NamedTuple):
 
 
 def _rows_with_standing(
-    place: ShardFolder, manifest: Manifest, on_progress: OnProgress
+    shards: ShardFolder, manifest: Manifest, on_progress: OnProgress
 ) -> Iterator[tuple[_Row, Standing]]:
     """Yield the documents that are stored: here, under another name, or in an earlier folder."""
-    folder = local_files(place, manifest, manifest.ledger_files, on_progress)
-    held_out = set[int]()
+    folder = local_files(shards, manifest, manifest.ledger_files, on_progress)
+    held_out: set[int] = set()
     for done, path in enumerate(manifest.ledger_files):
-        on_progress(Progress(f"Reading {place.label}", done, len(manifest.ledger_files), "files"))
+        on_progress(Progress(f"Reading {shards.label}", done, len(manifest.ledger_files), "files"))
         check_file(folder, path, manifest.files[path])
         ledger = read_ledger(folder, path, _COLUMNS)
         ledger = ledger.filter(
@@ -157,7 +159,7 @@ def _rows_with_standing(
         )
         if not _is_sound(ledger):
             raise CodetuneError(
-                f"{place}/{path} is damaged (a document lacks its hash, place or split). Get it again."
+                f"{shards}/{path} is damaged (a document lacks its hash, place or split). Get it again."
             )
         held_out.update(ledger.filter(pc.field("split") == "validation")["id"].to_pylist())
         marked = pc.list_parent_indices(ledger["changes"]).filter(
@@ -194,17 +196,17 @@ def _place_of(row: _Row, sources: list[str]) -> str | None:
 def _sign(
     folders: Folders, workers: Workers, on_progress: OnProgress, *, only_held_out: bool, with_runs: bool
 ) -> _Signed:
-    """The stored documents, in the order of the ledgers."""
+    """Return the signatures of the stored documents, in the order of the ledgers."""
     if only_held_out:
         folders = [folder for folder in folders if folder[1].splits["validation"].documents]
     parts = [(place.name, path) for place, manifest in folders for path in manifest.ledger_files]
     signatures = [np.empty(0, SIGNATURE)]
     runs = [np.empty(0, RUN)]
     for done, signed in workers.in_order(
-        (n, partial(_sign_part, *part, only_held_out, with_runs)) for n, part in enumerate(parts, 1)
+        (number, partial(_sign_part, *part, only_held_out, with_runs)) for number, part in enumerate(parts, 1)
     ):
-        signatures += [one.signatures for one in signed]
-        runs += [one.runs for one in signed]
+        signatures += [batch.signatures for batch in signed]
+        runs += [batch.runs for batch in signed]
         on_progress(Progress("Reading stored documents", done, len(parts), "files"))
     return _Signed(np.concatenate(signatures), np.concatenate(runs))
 

@@ -66,7 +66,7 @@ def stored_value(manifest: Manifest, name: str) -> Any:
 
 
 def open_previous(settings: PreprocessSettings) -> list[Previous]:
-    """The newest comes last, and its settings count."""
+    """Open the folders, and sort them so that the newest, whose settings count, comes last."""
     folders = {}
     for place in map(ShardFolder, settings.previous):
         if place.folder and place.folder.resolve() == settings.out.resolve():
@@ -74,7 +74,9 @@ def open_previous(settings: PreprocessSettings) -> list[Previous]:
         manifest = place.manifest()
         tokenizer = checked_tokenizer(local_files(place, manifest, manifest.tokenizer_files), manifest)
         folders[manifest.fingerprint] = Previous(place, manifest, tokenizer)
-    ordered = sorted(folders.values(), key=lambda one: (one.tokenizer.size, len(one.manifest.previous)))
+    ordered = sorted(
+        folders.values(), key=lambda folder: (folder.tokenizer.size, len(folder.manifest.previous))
+    )
     for folder in ordered:
         _refuse_unlike(folder, ordered[-1])
         _check_history(folder, ordered, settings)
@@ -97,6 +99,7 @@ def _refuse_unlike(folder: Previous, newest: Previous) -> None:
 
 
 def _check_history(folder: Previous, folders: list[Previous], settings: PreprocessSettings) -> None:
+    """Refuse a folder whose opt-outs or benchmarks are not known, since what it kept out would come back."""
     is_named = folder.manifest.decontaminated or settings.decontaminate
     if folder.manifest.settings.get("decontaminate") and not is_named:
         raise UsageError(
@@ -107,7 +110,7 @@ def _check_history(folder: Previous, folders: list[Previous], settings: Preproce
             f"{folder.place} was made by `codetune remove`, and does not record what was removed. "
             "List that in a file for --without, or it would come back."
         )
-    passed = {name for one in folders for name in (one.manifest.fingerprint, one.manifest.parent)}
+    passed = {name for other in folders for name in (other.manifest.fingerprint, other.manifest.parent)}
     if missing := [name for name in folder.manifest.previous if name not in passed]:
         log.warning(
             f"{folder.place} adds to {missing[0]:.12}, which is not among --previous. "
@@ -129,9 +132,8 @@ def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str
     if "validation_size" in values:
         values |= _validation_share(newest.manifest)
     data_dir = PurePosixPath(values.get("data_dir") or "")
-    if (
-        data_dir.is_absolute() or ".." in data_dir.parts
-    ):  # A stranger's folder must not lead out of the source.
+    # A stranger's folder must not lead out of the source.
+    if data_dir.is_absolute() or ".." in data_dir.parts:
         del values["data_dir"]
     return {name: value for name, value in values.items() if value is not None}
 
@@ -160,15 +162,18 @@ def announce_inherited(settings: PreprocessSettings, newest: Previous) -> None:
 def inherited_vocabulary(
     given: PreprocessSettings, encoding: Encoding, newest: Previous
 ) -> tuple[Model, Vocabulary]:
-    """The folder's own. --model may name another that has the same tokenizer, such as the run that it trained."""
+    """Return the newest folder's model and tokenizer.
+
+    --model may name another model that has the same tokenizer, such as the run that the folder trained.
+    """
     manifest = newest.manifest
     stored = newest.tokenizer
     model = newest.manifest.model
     if given.model and given.model != model.id:
         files = find_model(given.model)
         model = Model(id=files.id, revision=files.revision)
-        own = stored if given.tokenizer else load_tokenizer(files.folder, files.id)
-        if not (stored.has_ids_of(own) or own.has_ids_of(stored)):
+        of_model = stored if given.tokenizer else load_tokenizer(files.folder, files.id)
+        if not (stored.has_ids_of(of_model) or of_model.has_ids_of(stored)):
             _refuse_flag(newest, "model", given.model)
     if given.tokenizer and not stored.extends(
         load_tokenizer(find_tokenizer(given.tokenizer).folder, given.tokenizer)

@@ -128,7 +128,7 @@ def _write_shards(
     out: Path,
     on_progress: OnProgress,
 ) -> tuple[list[Shard], Array]:
-    """Also returns the new place of every piece that stays."""
+    """Write every shard again, and return them with the new placement of each piece that stays."""
     shards: list[Shard] = []
     tokenizer = checked_tokenizer(folder, manifest)
     moved = [np.empty(0, PLACEMENT)]
@@ -162,6 +162,10 @@ def _rewrite(
     out: Path,
     tokenizer: Tokenizer,
 ) -> tuple[Shard, Array] | None:
+    """Write one shard with only the pieces that stay, and return it with their placements, or None if none stays.
+
+    `old` has the ledger's placements in this shard, which are first checked against the shard itself.
+    """
     batches = map_shard(folder, manifest, shard)
     row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
     starts = row_starts[np.minimum(old["row"], shard.rows)] + old["start"]
@@ -198,7 +202,7 @@ def _rewrite(
     if mode == "concat":  # Its cuts fall where rows end, so its documents are made whole and cut again.
         is_later = np.append(False, owners[1:] == owners[:-1])
         tokens = np.delete(tokens, (offsets(lengths)[:-1][is_later, None] + np.arange(len(bos))).ravel())
-        lengths = lengths - len(bos) * is_later
+        lengths = np.where(is_later, lengths - len(bos), lengths)
         owners, firsts = np.unique(owners, return_index=True)
         lengths = np.add.reduceat(lengths, firsts)
     return write_sequences(
@@ -207,14 +211,14 @@ def _rewrite(
 
 
 def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array]:
-    """For each shard, its pieces in the order of the documents."""
+    """Return, for each shard, its pieces in the order of the documents."""
     found = defaultdict(list)
     ledgers = _ledgers(folder, manifest, ["id", "split", "pieces"])
     for ledger, split in ((ledger, split) for ledger in ledgers for split in SPLITS):
-        own = ledger.filter(pc.equal(ledger["split"], split)).combine_chunks()
-        pieces = pc.list_flatten(own["pieces"])
+        in_split = ledger.filter(pc.equal(ledger["split"], split)).combine_chunks()
+        pieces = pc.list_flatten(in_split["pieces"])
         placements = np.empty(len(pieces), PLACEMENT)
-        placements["id"] = own["id"].take(pc.list_parent_indices(own["pieces"])).to_numpy()
+        placements["id"] = in_split["id"].take(pc.list_parent_indices(in_split["pieces"])).to_numpy()
         for field in PIECE.names:
             placements[field] = pc.struct_field(pieces, field).fill_null(0).to_numpy()
         for number in np.unique(placements["shard"]).tolist():
@@ -223,16 +227,16 @@ def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array
 
 
 def _write_ledger(folder: Path, manifest: Manifest, selection: Selection, moved: Array, out: Path) -> Tally:
-    """Documents keep their ids, so that `duplicate_of` stays true."""
+    """Write the ledger without the removed documents. The others keep their ids, so that `duplicate_of` stays true."""
     tally = Tally()
     gone = pa.array(selection.ids)
     for path, ledger in zip(manifest.ledger_files, _ledgers(folder, manifest, None), strict=True):
         ledger = ledger.filter(pc.invert(pc.is_in(ledger["id"], gone)))
         ids = ledger["id"].to_numpy()
         first = ledger["duplicate_of"]
-        own = moved[slice(*np.searchsorted(moved["id"], [ids.min(initial=2**62), ids.max(initial=0) + 1]))]
+        nearby = moved[slice(*np.searchsorted(moved["id"], [ids.min(initial=2**62), ids.max(initial=0) + 1]))]
         changed = {
-            "pieces": pieces_column(own, ids),
+            "pieces": pieces_column(nearby, ids),
             "duplicate_of": pc.if_else(pc.is_in(first, gone), None, first),
         }
         ledger = pa.table({name: ledger[name] for name in ledger.column_names} | changed)

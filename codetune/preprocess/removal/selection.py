@@ -14,7 +14,14 @@ import pyarrow.compute as pc
 
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
-from codetune.preprocess.curation.opt_outs import hash_of, hashed, names_of, read_list, wanted_values
+from codetune.preprocess.curation.opt_outs import (
+    hash_of,
+    hashed,
+    hashed_folders,
+    names_of,
+    read_list,
+    wanted_values,
+)
 from codetune.preprocess.settings import RemoveSettings
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import Manifest
@@ -37,7 +44,7 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
     wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
     known = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
     patterns = [name for name in settings.path if re.search(r"[*?]|/$", name)]
-    opt_outs = hashed(wanted)
+    opt_outs = hashed(wanted) | hashed_folders(patterns)
     selected = []
     matched: set[str] = set()
     without_repo = 0
@@ -69,6 +76,9 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
         )
 
     rows = pa.concat_tables(selected)
+    opt_outs |= _hashed_paths(
+        rows.filter(pc.field("also_in").is_valid())
+    )  # A later source may lack the other names.
     copies = _copies(folder, manifest, rows)
     stored_copies = copies.filter(pc.field("dropped").is_null())
     if settings.with_copies:
@@ -110,7 +120,10 @@ def _copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table:
 
 
 def _matching(ledger: pa.Table, glob: str) -> Array:
-    """As in .gitignore, also after the repository's name. Brackets are themselves, as in pages/[id].tsx."""
+    """Return which rows match a pattern as in .gitignore, which may also start with the repository's name.
+
+    Brackets are plain characters, as in pages/[id].tsx.
+    """
 
     def matches(repo: str | None, path: str | None) -> bool:
         inner = glob.removeprefix(f"{repo}/") if repo else glob

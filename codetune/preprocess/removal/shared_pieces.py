@@ -25,7 +25,10 @@ def rewrite_shared(
     window: ShardWindow,
     out: Path,
 ) -> tuple[Shard, Array]:
-    """`starts` and `stays` are those of `old`, the parts in the ledger's order, which the result keeps."""
+    """Write a shard again with only the files that stay.
+
+    `old` has the placement of each part in the ledger's order, which the result keeps. `starts` and `stays` go with it.
+    """
     layout = repo_format(tokenizer)
     eos = tokenizer.ids[tokenizer.config["eos_token"]]
     separators = np.flatnonzero(tokens == tokenizer.ids[layout.file]) if layout else starts[:0]
@@ -34,19 +37,22 @@ def rewrite_shared(
     order = np.argsort(starts)
     bounds = offsets(piece_lengths)
     pieces = []
-    for own in np.split(np.arange(len(old)), np.searchsorted(starts[order], bounds[1:-1])):
-        ends = starts[order[own]] + old["length"][order[own]]
+    for members in np.split(np.arange(len(old)), np.searchsorted(starts[order], bounds[1:-1])):
+        ends = starts[order[members]] + old["length"][order[members]]
         has_eos = tokens[ends[-1] - 1] == eos
-        ends[-1] -= has_eos
+        if has_eos:
+            ends[-1] -= 1
         parts = [
-            (int(order[n]), tokens[separators[n] : end])
-            for n, end in zip(own, ends, strict=True)
-            if stays[order[n]]
+            (int(order[member]), tokens[separators[member] : end])
+            for member, end in zip(members, ends, strict=True)
+            if stays[order[member]]
         ]
         if parts:
-            is_cut = not has_eos and stays[order[own[-1]]]
+            is_cut = not has_eos and stays[order[members[-1]]]
             pieces.append(
-                closed(parts, tokens[starts[order[own[0]]] : separators[own[0]]], None if is_cut else eos)
+                closed(
+                    parts, tokens[starts[order[members[0]]] : separators[members[0]]], None if is_cut else eos
+                )
             )
     mode = "none" if manifest.settings.get("packing") == "none" else "best-fit"
     shard, placements = write_shared_pieces(out, window, pieces, manifest.seq_length, mode)

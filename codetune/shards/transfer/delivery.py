@@ -153,7 +153,8 @@ def _fetch(parcel: Parcel, paths: list[str], folder: Path) -> None:
 
 
 def _batches(paths: list[str], parcel: Parcel) -> Iterator[list[str]]:
-    start = size = 0
+    start = 0
+    size = 0
     for end, path in enumerate(paths, 1):
         size += parcel.listing[path][1] or 0
         if size >= _BATCH_BYTES or end - start >= _BATCH_FILES or end == len(paths):

@@ -3,15 +3,13 @@
 import json
 import logging
 import posixpath
-import re
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from codetune.errors import CodetuneError
-from codetune.models.files import PROCESSOR_FILES, find_model
+from codetune.models.files import find_model
+from codetune.models.parts import is_part_of_a_model
 from codetune.models.runs import FINAL, STATE, checkpoints_in
-from codetune.models.tokenizer import FILES
-from codetune.models.trained_on import DOCUMENTS
 from codetune.models.traits import TRAITS
 from codetune.network import is_web_url
 from codetune.progress import OnProgress
@@ -26,26 +24,10 @@ _LONGEST_HEADER = 1 << 24
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _GGUF = "model.gguf"
-_NAMED = (
-    *FILES,
-    *PROCESSOR_FILES,
-    TRAITS,
-    DOCUMENTS,
-    _CONFIG,
-    _INDEX,
-    "generation_config.json",
-    "adapter_config.json",
-    "README.md",
-    "Modelfile",
-    _GGUF,
-)
-_OF_A_MODEL = re.compile(
-    rf"(?:adapter/)?(?:{'|'.join(map(re.escape, _NAMED))}|(?:adapter_)?model[\w-]*\.safetensors|\w+\.py)"
-)
 
 
 def find_run(place: ShardFolder) -> ShardFolder | None:
-    """Where its model is. None if it is neither a run nor a model."""
+    """Return where the model of a run or a model folder is, or None if the place is neither."""
     if is_web_url(place.name) or place.manifest_bytes() is not None:
         return None
     if place.folder and checkpoints_in(place.folder):
@@ -54,18 +36,18 @@ def find_run(place: ShardFolder) -> ShardFolder | None:
         raise CodetuneError(
             f"{place} is a checkpoint. Finish the run with `train --resume`, and copy the run."
         )
-    for own in (place, ShardFolder(f"{place.name.rstrip('/')}/{FINAL}")):
-        if _CONFIG in (sizes := _of_a_model(_listing(own))) and any(
-            path.endswith(".safetensors") for path in sizes
-        ):
-            return own
+    for candidate in (place, ShardFolder(f"{place.name.rstrip('/')}/{FINAL}")):
+        paths = _of_a_model(_listing(candidate))
+        if _CONFIG in paths and any(path.endswith(".safetensors") for path in paths):
+            return candidate
     return None
 
 
 def copy(
     place: ShardFolder, target: ShardFolder, overwrite: bool, public: bool, on_progress: OnProgress
 ) -> dict[str, int]:
-    if not (source := find_run(place)):
+    source = find_run(place)
+    if not source:
         raise CodetuneError(f"{place} holds no model. Name a finished run, or its final/.")
     require_two_places(source, target)
     if target.folder and (
@@ -90,7 +72,7 @@ class _Model(Parcel):
         return destination.working_in(folder)
 
     def names_at(self, target: ShardFolder) -> set[str]:
-        """Someone's own scripts are no part of the model there."""
+        """Return the model's files at the target, among which someone's own scripts do not count."""
         return {
             path for path in _of_a_model(_listing(target)) if path in self.listing or not path.endswith(".py")
         }
@@ -114,7 +96,7 @@ class _Model(Parcel):
 
 
 def _files_to_copy(source: ShardFolder) -> dict[str, int]:
-    """A script is part of a model only if its config names code."""
+    """Return the size of each of the model's files. A script is part of it only if its config names code."""
     has_code = b'"auto_map"' in b"".join(source.blocks(_CONFIG))
     listing = _listing(source)
     sizes = {
@@ -149,23 +131,24 @@ def _is_whole(source: ShardFolder, path: str, size: int) -> bool:
 
 
 def _stated_size(source: ShardFolder, path: str) -> int | None:
-    """A safetensors file opens with the length of a JSON header, which says where each tensor ends."""
+    """Return the size that a safetensors file should have, by its header, which says where each tensor ends."""
     head = next(source.blocks(path, _LONGEST_HEADER), b"")
     end = 8 + int.from_bytes(head[:8], "little")
     try:
         tensors = json.loads(head[8:end])
         return end + max(
-            int(own["data_offsets"][1]) for name, own in tensors.items() if name != "__metadata__"
+            int(tensor["data_offsets"][1]) for name, tensor in tensors.items() if name != "__metadata__"
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
 def _of_a_model(sizes: dict[str, int]) -> dict[str, int]:
-    return {path: size for path, size in sorted(sizes.items()) if _OF_A_MODEL.fullmatch(path)}
+    return {path: size for path, size in sorted(sizes.items()) if is_part_of_a_model(path)}
 
 
 def _listing(place: ShardFolder) -> dict[str, int]:
+    """Return the size of each file in a model's folder and in its adapter/."""
     sizes: dict[str, int] = {}
     for folder in ("", "adapter"):
         if place.folder:

@@ -50,7 +50,7 @@ class Uploader:
         return bool(self._hub) and self._kind == MODEL
 
     def prepare(self, public: bool) -> None:
-        """On the Hub, makes a private repository if there is none."""
+        """On the Hub, make a private repository if there is none, and refuse a public one unless `public` allows it."""
         if self._hub:
             with self._place.errors_named():
                 self._create_repository(self._hub["repo"], public)

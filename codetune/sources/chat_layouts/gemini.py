@@ -21,11 +21,8 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
             return [Call(name, call.get("args"), call.get("id"))]
         case {"function_response": {"name": name, "response": response} as result}:
             # Its documentation calls `output` the function's output, and otherwise the whole object.
-            output = (
-                response["output"]
-                if isinstance(response, dict) and response.keys() == {"output"}
-                else response
-            )
+            is_wrapped = isinstance(response, dict) and response.keys() == {"output"}
+            output = response["output"] if is_wrapped else response
             return [Result(output if isinstance(output, str) else json_text(output), result.get("id"), name)]
         case {"inline_data": _} | {"file_data": _}:
             raise media(next(key for key in part if "ata" in key))
@@ -37,7 +34,8 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
 
 
 def read_tools(tool: dict[str, Any]) -> list[dict[str, Any]] | None:
-    if (declared := _in_snake_case(tool).get("function_declarations")) is None:
+    declared = _in_snake_case(tool).get("function_declarations")
+    if declared is None:
         return None
     specs = map(_in_snake_case, declared)
     return [
@@ -53,7 +51,7 @@ def _in_snake_case(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _schema(value: Any) -> Any:
-    """Gemini spells JSON Schema's types in capitals."""
+    """Return a JSON Schema with its types in lower case, where Gemini spells them in capitals."""
     if isinstance(value, dict):
         return {
             key: item.lower() if key == "type" and isinstance(item, str) else _schema(item)

@@ -39,7 +39,7 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
                 or part.get("summary")
                 or [{"text": part.get("text") or part.get("value", "")}]
             )
-            return [Thought("\n\n".join(one["text"] for one in texts))]
+            return [Thought("\n\n".join(item["text"] for item in texts))]
         case {"type": "tool_call", "value": calls}:  # LlamaFactory's, with the call as JSON.
             return read_calls(calls)
         case {"type": "function_call", "name": name}:
@@ -63,8 +63,7 @@ def read_tools(tool: dict[str, Any]) -> list[dict[str, Any]] | None:
         case {"function": {"name": _} as function}:
             ordered = function_tool(function, function.get("parameters"))
             return [ordered | {"function": ordered["function"] | function}]
-        case {"name": _} if (
-            tool.get("type", "function") == "function"
-        ):  # Responses, and the older `functions`.
+        # The layout of Responses, and of the older `functions`.
+        case {"name": _} if tool.get("type", "function") == "function":
             return read_tools({"function": {key: value for key, value in tool.items() if key != "type"}})
     return None

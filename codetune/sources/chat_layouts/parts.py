@@ -9,7 +9,7 @@ import orjson
 
 
 class UnreadableError(Exception):
-    """A record to drop. `detail` names the role, part or key."""
+    """The record must be dropped. `detail` names the role, part or key."""
 
     def __init__(self, detail: str, reason: str = "bad_conversation") -> None:
         super().__init__(detail)
@@ -44,7 +44,7 @@ def media(kind: str) -> UnreadableError:
 
 
 def function_tool(spec: dict[str, Any], parameters: Any) -> dict[str, Any]:
-    """As OpenAI defines a tool, which is what chat templates take."""
+    """Return a tool as OpenAI defines one, which is what chat templates take."""
     function = {"name": spec["name"], "description": spec.get("description"), "parameters": parameters}
     return {
         "type": "function",
@@ -53,7 +53,7 @@ def function_tool(spec: dict[str, Any], parameters: Any) -> dict[str, Any]:
 
 
 def parsed(value: Any, name: str) -> Any:
-    """A cell of a table holds JSON, or what pandas printed of a Python list or a NumPy array."""
+    """Parse a table's cell that holds JSON, or what pandas printed of a Python list or a NumPy array."""
     if not isinstance(value, str) or not value.strip():
         return value or None
     try:
@@ -66,7 +66,8 @@ def parsed(value: Any, name: str) -> Any:
 
 
 def as_list(value: Any, name: str) -> list[Any]:
-    if not isinstance(value := parsed(value, name) or [], list | tuple):
+    value = parsed(value, name) or []
+    if not isinstance(value, list | tuple):
         raise UnreadableError(f"{name!r} is not a list")
     return list(value)
 

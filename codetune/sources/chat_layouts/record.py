@@ -1,4 +1,4 @@
-"""A record's columns as one conversation: whole, as a pair, or as the better answer of a preference."""
+"""Reads a record's columns as one conversation: whole, as a pair, or as the better answer of a preference."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ _ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']: ?["'](?:user|assistant|sys
 
 
 def read_conversation(values: dict[str, Any]) -> Conversation:
-    """From a record's values by role. Raises UnreadableError."""
+    """Return the conversation in a record's values, which are named by role, or raise UnreadableError."""
     for role in ("images", "videos", "audios"):  # A plain name, as of a container's image, is none.
         if (value := values.get(role)) and (not isinstance(value, str) or _MEDIA_FILE.search(value)):
             raise media(role)
@@ -33,7 +33,8 @@ def read_conversation(values: dict[str, Any]) -> Conversation:
         if isinstance(request, dict) and "messages" in request:  # OpenAI's preferences.
             values = values | {"prompt": request["messages"], "tools": request.get("tools")}
         messages = _with_answer(values)
-        if (system := text_of(values.get("system"))) and messages and messages[0]["role"] != "system":
+        system = text_of(values.get("system"))
+        if system and messages and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         conversation = Conversation(messages, read_tools(values.get("tools")) or None)
         orjson.dumps(tuple(conversation))  # Refuses what is not JSON, or is nested over 255 deep.
@@ -49,57 +50,66 @@ def read_conversation(values: dict[str, Any]) -> Conversation:
 
 
 def _with_answer(values: dict[str, Any]) -> list[Message]:
-    """As in TRL, answers in a prompt or before `chosen` are only read."""
+    """Return the request and its answer. As in TRL, answers in a prompt or before `chosen` are not trained."""
     chosen = values.get("chosen")
-    answer = values.get("response") if chosen in (None, "", []) else chosen
+    has_chosen = chosen not in (None, "", [])
+    answer = chosen if has_chosen else values.get("response")
     asked = read_turns(values["messages"], "messages") if "messages" in values else _request(values)
-    if "messages" in values and chosen in (None, "", []):
+    if "messages" in values and not has_chosen:
         is_answered = bool(asked) and asked[-1]["role"] == "assistant"
         if is_answered and values.get("rejected") is not None:  # ms-swift's chosen answer is the last turn.
-            return [*_only_read(asked[:-1]), asked[-1]]
+            return [*_untrained(asked[:-1]), asked[-1]]
         if is_answered or (answer is None and "chosen" not in values):
             return asked
-    if isinstance(answer, list) and all(
-        isinstance(one, dict) and "score" in one for one in answer
-    ):  # Gemini's.
-        answer = chosen = max(answer, key=lambda one: one["score"])["completion"]
-    is_turns = isinstance(answer, list) and all(
-        isinstance(turn, dict) and turn.keys() & _TURN_KEYS for turn in answer
-    )
-    if isinstance(answer, dict) and answer.keys() & _TURN_KEYS:
-        answer = [answer]
-        is_turns = True
-    turns = (
-        read_turns(answer, "the answer") if is_turns else [{"role": "assistant", "content": text_of(answer)}]
-    )
+    # Gemini's preferences give each candidate a score.
+    if isinstance(answer, list) and all(isinstance(item, dict) and "score" in item for item in answer):
+        chosen = max(answer, key=lambda candidate: candidate["score"])["completion"]
+        answer = chosen
+
+    turns = _as_turns(answer)
     if chosen is not None:
-        questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-        opener = next((turn["role"] for turn in turns if turn["role"] != "system"), None)
-        if opener == "user":  # It repeats the conversation from its start.
-            opening = [turn for turn in asked[:1] if turn["role"] == "system" != turns[0]["role"]]
-            asked = opening + turns[: questions[-1] + 1]
-            turns = turns[questions[-1] + 1 :]
-        elif asked and asked[-1]["role"] == "assistant":
-            asked.pop()
+        asked, turns = _without_overlap(asked, turns)
     if "chosen" in values or chosen is not None or isinstance(values.get("prompt"), list):
-        return _only_read(asked) + turns
-    return (
-        asked + turns
-        if any(turn.get("content") or turn.get("tool_calls") for turn in turns)
-        else _only_read(asked)
-    )
+        return _untrained(asked) + turns
+    if any(turn.get("content") or turn.get("tool_calls") for turn in turns):
+        return asked + turns
+    return _untrained(asked)
 
 
-def _only_read(turns: list[Message]) -> list[Message]:
+def _as_turns(answer: Any) -> list[Message]:
+    """Read an answer that may be a text, one turn, or a list of turns."""
+    items = answer if isinstance(answer, list) else [answer]
+    if all(isinstance(item, dict) and item.keys() & _TURN_KEYS for item in items):
+        return read_turns(items, "the answer")
+    return [{"role": "assistant", "content": text_of(answer)}]
+
+
+def _without_overlap(asked: list[Message], chosen: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Return a preference's request and answer, where either may repeat a part of the other."""
+    opener = next((turn["role"] for turn in chosen if turn["role"] != "system"), None)
+    if opener == "user":  # The chosen turns repeat the conversation from its start.
+        end = 1 + max(index for index, turn in enumerate(chosen) if turn["role"] == "user")
+        has_lost_system = bool(asked) and asked[0]["role"] == "system" and chosen[0]["role"] != "system"
+        system = asked[:1] if has_lost_system else []
+        return system + chosen[:end], chosen[end:]
+    if asked and asked[-1]["role"] == "assistant":
+        return asked[:-1], chosen
+    return asked, chosen
+
+
+def _untrained(turns: list[Message]) -> list[Message]:
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def _request(values: dict[str, Any]) -> list[Message]:
-    if isinstance(prompt := values.get("prompt"), list):
+    """Return the turns before a pair's answer: its history, then its prompt with any input and context."""
+    prompt = values.get("prompt")
+    if isinstance(prompt, list):
         return read_turns(prompt, "the prompt")
-    extras = [text for name in ("input", "context") if (text := text_of(values.get(name))).strip()]
+    extras = [text_of(values.get(name)) for name in ("input", "context")]
     history = [turn for pair in as_list(values.get("history"), "history") for turn in _exchange(pair)]
-    return [*history, {"role": "user", "content": "\n\n".join(filter(None, [text_of(prompt), *extras]))}]
+    parts = [text_of(prompt), *filter(str.strip, extras)]
+    return [*history, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
 
 def _exchange(pair: Any) -> list[Message]:
@@ -112,11 +122,12 @@ def _exchange(pair: Any) -> list[Message]:
 
 
 def _with_turns_parsed(values: dict[str, Any]) -> dict[str, Any]:
-    """A table's cells hold turns as text. But a prompt or an answer alone may just quote some."""
+    """Parse the cells that hold turns as text, unless only a prompt or only an answer does, which may quote them."""
     found = {
         role: _turns_or_text(values[role]) for role in ("prompt", "response", "chosen") if role in values
     }
-    if isinstance(chosen := found.get("chosen"), str) and chosen.startswith("\n\nHuman:"):  # As hh-rlhf.
+    chosen = found.get("chosen")
+    if isinstance(chosen, str) and chosen.startswith("\n\nHuman:"):  # As hh-rlhf.
         _, *parts = re.split(r"\n\n(Human|Assistant): ?", chosen)
         found["chosen"] = [
             {"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)

@@ -40,35 +40,41 @@ _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def read_calls(text: Any) -> list[Part]:
-    thought = _THOUGHT.match(text) if isinstance(text, str) else None
-    text = text[thought.end() :] if thought else text
+    """Read the calls in a turn's text: JSON of one or a list, perhaps in tags, perhaps after a thought."""
+    parts: list[Part] = []
+    if isinstance(text, str) and (thought := _THOUGHT.match(text)):
+        parts.append(Thought(thought[1].strip()))
+        text = text[thought.end() :]
     is_tagged = isinstance(text, str) and text.lstrip().startswith("<tool_call>")
-    found = [parsed(one, "a call") for one in (_TAGGED.findall(text) if is_tagged else [text])]
-    calls = [call for one in found for call in (one if isinstance(one, list) else [one])]
-    thoughts: list[Part] = [Thought(thought[1].strip())] if thought else []
-    return thoughts + [
-        Call(call["name"], call.get("arguments", call.get("parameters")), call.get("id")) for call in calls
-    ]
+    for encoded in _TAGGED.findall(text) if is_tagged else [text]:
+        decoded = parsed(encoded, "a call")
+        for call in decoded if isinstance(decoded, list) else [decoded]:
+            parts.append(Call(call["name"], call.get("arguments", call.get("parameters")), call.get("id")))
+    return parts
 
 
 def is_trained(turn: dict[str, Any], content: Any, untrained_mask: bool | None) -> bool:
-    """`mask` means either of two things, so `untrained_mask` is the value that the user's turns have."""
+    """Tell whether a turn's flags let it be trained.
+
+    The key `mask` means either of two things, so `untrained_mask` is the value that the user's turns have.
+    """
     if "mask" in turn and untrained_mask is None:
         raise UnreadableError("the key 'mask' may mean trained or not trained; call it 'train'")
     verdicts = [is_true(turn[key]) for key in _TRAINS if key in turn]
     verdicts += [not is_true(turn[key]) for key in _MASKS if key in turn]
-    verdicts += [is_true(turn["mask"]) != untrained_mask] if "mask" in turn else []
+    if "mask" in turn:
+        verdicts.append(is_true(turn["mask"]) != untrained_mask)
     for key, parts in (*((key, turn.get(key)) for key in _IN_PARTS), ("content", content)):
         flagged = [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-        own = {is_trained(part, None, untrained_mask) for part in flagged}
-        if len(own) > 1 or (key in _IN_PARTS and own == {True} and not _covers(flagged, content)):
+        of_parts = {is_trained(part, None, untrained_mask) for part in flagged}
+        if len(of_parts) > 1 or (key in _IN_PARTS and of_parts == {True} and not _covers(flagged, content)):
             raise UnreadableError(f"{key!r} trains only a part of a turn")
-        verdicts += own
+        verdicts += of_parts
     return all(verdicts)
 
 
 def _covers(details: list[dict[str, Any]], content: Any) -> bool:
-    """axolotl trains only the characters that its details name, the last of each included."""
+    """Tell whether axolotl's details name all of a content. It trains only those characters, ends included."""
     named = sum(part.get("end_offset", -1) - part.get("begin_offset", 0) + 1 for part in details)
     return bool(named >= len(str(content).strip()))
 

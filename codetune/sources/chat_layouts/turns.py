@@ -1,5 +1,6 @@
-"""A list of turns in any layout, as the messages that chat templates take. To add a layout, add it to _LAYOUTS."""
+"""Turns a list of turns in any layout into the messages that chat templates take. A new layout goes in _LAYOUTS."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from codetune.encode.chat.messages import Message
@@ -28,32 +29,19 @@ _READ_KEYS = (*_ROLE_KEYS, *_CONTENT_KEYS, *sharegpt.FLAGS, "tool_calls", "funct
 
 def read_turns(value: Any, name: str) -> list[Message]:
     turns = [turn for record in as_list(value, name) for turn in _turns_in(record, name)]
-    if turns and isinstance(candidates := turns[-1].get("candidates"), list):  # Amazon Nova's preferences.
-        preferred = [one for one in candidates if one.get("preferenceLabel") == "preferred"]
-        last = {"role": "assistant", "content": preferred[0]["content"] if preferred else None}
-        turns = [
-            *(turn | {"weight": 0} if _speaker(turn) == "assistant" else turn for turn in turns[:-1]),
-            last,
-        ]
-    masks = {
-        sharegpt.is_true(turn["mask"])
-        for turn in turns
-        if "mask" in turn and _speaker(turn) in ("user", "human")
-    }
+    if turns and isinstance(turns[-1].get("candidates"), list):
+        turns = _with_preferred_candidate(turns)
+    untrained_mask = _mask_of_the_user(turns)
     messages: list[Message] = []
     for turn in turns:
         # These layouts give a turn's thought, text and calls each a record of its own.
-        is_apart = _speaker(turn) in sharegpt.CALLING_ROLES or (
-            "type" in turn and "role" not in turn and "from" not in turn
-        )
-        for message in _messages(turn, masks.copy().pop() if len(masks) == 1 else None):
+        is_bare_part = "type" in turn and "role" not in turn and "from" not in turn
+        is_apart = is_bare_part or _speaker(turn) in sharegpt.CALLING_ROLES
+        for message in _messages(turn, untrained_mask):
             last = messages[-1] if messages else {}
-            is_unfinished = is_apart or (not last.get("content") and not last.get("tool_calls"))
-            if (
-                message["role"] == last.get("role") == "assistant"
-                and is_unfinished
-                and last.get("weight") == message.get("weight")
-            ):
+            is_unfinished = is_apart or not (last.get("content") or last.get("tool_calls"))
+            are_answers = message["role"] == last.get("role") == "assistant"
+            if are_answers and is_unfinished and last.get("weight") == message.get("weight"):
                 _join(last, message)
             else:
                 messages.append(message)
@@ -61,17 +49,35 @@ def read_turns(value: Any, name: str) -> list[Message]:
     return messages
 
 
+def _with_preferred_candidate(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Amazon Nova's preferences end with candidates. Only the preferred one is trained."""
+    *earlier, last = turns
+    preferred = [answer for answer in last["candidates"] if answer.get("preferenceLabel") == "preferred"]
+    untrained = [turn | {"weight": 0} if _speaker(turn) == "assistant" else turn for turn in earlier]
+    return [*untrained, {"role": "assistant", "content": preferred[0]["content"] if preferred else None}]
+
+
+def _mask_of_the_user(turns: list[dict[str, Any]]) -> bool | None:
+    """Return the value of `mask` on the user's turns, if they agree on one. It then means untrained."""
+    users = [turn for turn in turns if _speaker(turn) in ("user", "human")]
+    masks = {sharegpt.is_true(turn["mask"]) for turn in users if "mask" in turn}
+    return masks.pop() if len(masks) == 1 else None
+
+
 def read_tools(value: Any) -> list[Any]:
     tools = parsed(value, "tools")
-    tools = (
-        tools.get("tools", [tools]) if isinstance(tools, dict) else tools
-    )  # As Bedrock's toolConfig has them.
+    if isinstance(tools, dict):  # Bedrock's toolConfig holds the list.
+        tools = tools.get("tools", [tools])
     found: list[Any] = []
     for tool in as_list(tools, "tools"):
         tool = without_nulls(parsed(tool, "tools"), depth=2)
-        read = (own for layout in _LAYOUTS if (own := layout.read_tools(tool)) is not None)
-        found += next(read, [tool])  # A provider's built-in tool stays as it is.
+        read = _by_any_layout(layout.read_tools(tool) for layout in _LAYOUTS)
+        found += [tool] if read is None else read  # A provider's built-in tool stays as it is.
     return found
+
+
+def _by_any_layout(readings: Iterable[list[Any] | None]) -> list[Any] | None:
+    return next((reading for reading in readings if reading is not None), None)
 
 
 def text_of(content: Any) -> str:
@@ -88,14 +94,14 @@ def without_nulls(record: Any, depth: int = 1) -> Any:
 
 
 def _turns_in(record: Any, name: str) -> list[dict[str, Any]]:
-    if not isinstance(record := without_nulls(parsed(record, name)), dict):
+    """Return the turn that a record is, or the two that an exchange of ms-swift's holds under their roles."""
+    record = without_nulls(parsed(record, name))
+    if not isinstance(record, dict):
         raise UnreadableError(f"{name!r} holds a {type(record).__name__} where a turn belongs")
     if record.keys() & {*_ROLE_KEYS, "type", "parts"}:
         return [record]
     if pair := [{"role": key, "content": text} for key, text in record.items() if key in sharegpt.ROLES]:
-        return sorted(
-            pair, key=lambda turn: sharegpt.ROLES[turn["role"]] == "assistant"
-        )  # ms-swift's exchanges.
+        return sorted(pair, key=lambda turn: sharegpt.ROLES[turn["role"]] == "assistant")
     raise UnreadableError(f"a turn has no key 'role', only {', '.join(map(repr, list(record)[:5]))}")
 
 
@@ -104,46 +110,54 @@ def _speaker(turn: dict[str, Any]) -> str:
 
 
 def _messages(turn: dict[str, Any], untrained_mask: bool | None) -> list[Message]:
+    """Return a turn's message, with one more for each tool's result that it holds."""
     speaker = _speaker(turn)
     content = next((turn[key] for key in _CONTENT_KEYS if turn.get(key) not in (None, "")), None)
-    if not speaker:  # An item of OpenAI's Responses is a part by itself. Gemini leaves out the user's role.
-        content, turn, speaker = (content, turn, "user") if "parts" in turn else ([turn], {}, "assistant")
+    if not speaker and "parts" in turn:  # Gemini leaves out the user's role.
+        speaker = "user"
+    elif not speaker:  # An item of OpenAI's Responses is a part by itself.
+        speaker = "assistant"
+        content = [turn]
+        turn = {}
     if speaker not in sharegpt.ROLES:
         raise UnreadableError(f"the role {speaker!r} is unknown")
     if kinds := [key for key in _MEDIA_KEYS if turn.get(key)]:
         raise media(kinds[0])
     role = sharegpt.ROLES[speaker]
-    rest = {k: v for k, v in turn.items() if k not in _READ_KEYS and v != []}
+    other_fields = {key: value for key, value in turn.items() if key not in _READ_KEYS and value != []}
     if role == "tool" and not _holds_results(content):
-        return [{"role": role, "content": _result_text(content)} | rest]
-    parts = (
-        sharegpt.read_calls(content)
-        if speaker in sharegpt.CALLING_ROLES
-        else _parts(content or turn.get("refusal") if content in (None, []) else content)
-    )
-    for key in ("tool_calls", "function_call"):
-        calls = parsed(turn.get(key), key)
-        for call in [calls] if isinstance(calls, dict) else as_list(calls, key):
-            parts += _parts(
-                [
-                    call
-                    if call.keys() & {"function", "custom"}
-                    else {"function": {"arguments": call.get("args")} | call, "id": call.get("id")}
-                ]
-            )
+        return [{"role": role, "content": _result_text(content)} | other_fields]
+
+    if speaker in sharegpt.CALLING_ROLES:
+        parts = sharegpt.read_calls(content)
+    else:
+        parts = _parts(turn.get("refusal") if content in (None, []) else content)
+    parts += _calls_beside_content(turn)
     results = [_result(part) for part in parts if isinstance(part, Result)]
     if results and len(results) == len(parts):
         return results
-    message = _said(role, parts) | rest
+    message = _said(role, parts) | other_fields
     if role == "assistant" and not sharegpt.is_trained(turn, content, untrained_mask):
         message["weight"] = 0
     return [message, *results] if role == "assistant" else [*results, message]
 
 
+def _calls_beside_content(turn: dict[str, Any]) -> list[Part]:
+    parts = []
+    for key in ("tool_calls", "function_call"):
+        calls = parsed(turn.get(key), key)
+        for call in [calls] if isinstance(calls, dict) else as_list(calls, key):
+            if not call.keys() & {"function", "custom"}:  # Its name and arguments are not nested.
+                call = {"function": {"arguments": call.get("args")} | call, "id": call.get("id")}
+            parts += _parts([call])
+    return parts
+
+
 def _said(role: str, parts: list[Part]) -> Message:
+    """Return the message that holds a turn's text, thoughts and calls."""
     message: Message = {"role": role}
-    text = "".join(p.text for p in parts if isinstance(p, Text))
-    calls = [p for p in parts if isinstance(p, Call)]
+    text = "".join(part.text for part in parts if isinstance(part, Text))
+    calls = [part for part in parts if isinstance(part, Call)]
     if role != "assistant" and (calls or any(isinstance(part, Thought) for part in parts)):
         raise UnreadableError(f"a turn of the role {role!r} holds a {'call' if calls else 'thought'}")
     if text or not calls:
@@ -160,14 +174,14 @@ def _parts(content: Any) -> list[Part]:
         return [] if content is None else [Text(str(content))]
     parts: list[Part] = []
     for part in [content] if isinstance(content, dict) else content:
-        if isinstance(part := without_nulls(part), str):
+        part = without_nulls(part)
+        if isinstance(part, str):
             parts.append(Text(part))
-        elif (
-            read := next((own for layout in _LAYOUTS if (own := layout.read_part(part)) is not None), None)
-        ) is None:
+            continue
+        read = _by_any_layout(layout.read_part(part) for layout in _LAYOUTS)
+        if read is None:
             raise UnreadableError(f"the part {part.get('type') or next(iter(part), '')!r} is unknown")
-        else:
-            parts += read
+        parts += read
     return parts
 
 
@@ -186,7 +200,9 @@ def _holds_results(content: Any) -> bool:
 
 def _result(result: Result) -> Message:
     named = {"tool_call_id": result.id, "name": result.name}
-    return {"role": "tool", "content": _result_text(result.content)} | {k: v for k, v in named.items() if v}
+    return {"role": "tool", "content": _result_text(result.content)} | {
+        key: value for key, value in named.items() if value
+    }
 
 
 def _result_text(content: Any) -> str:
@@ -202,23 +218,28 @@ def _result_text(content: Any) -> str:
 
 def _join(message: Message, more: Message) -> None:
     for key, value in more.items():
-        message[key] = (
-            message[key] + value
-            if key in ("content", "reasoning_content", "tool_calls") and key in message
-            else value
-        )
+        if key in ("content", "reasoning_content", "tool_calls") and key in message:
+            value = message[key] + value
+        message[key] = value
     if "tool_calls" in message and not message.get("content"):
         message.pop("content", None)
 
 
 def _name_results(messages: list[Message]) -> None:
-    """Layouts link a result to its call by id, by name or by order, and templates ask for either of the first two."""
+    """Give each tool's result its call's id and name, since templates ask for either.
+
+    Layouts link the two by id, by name or only by their order.
+    """
     waiting: list[Message] = []
     for message in messages:
         if message["role"] == "assistant":
             waiting = list(message.get("tool_calls", ()))
         elif message["role"] == "tool" and waiting:
-            same = (n for n, call in enumerate(waiting) if call.get("id", "") == message.get("tool_call_id"))
+            same = (
+                index
+                for index, call in enumerate(waiting)
+                if call.get("id", "") == message.get("tool_call_id")
+            )
             call = waiting.pop(next(same, 0))
             message.setdefault("name", call["function"]["name"])
             if "id" in call:

@@ -19,7 +19,7 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     ):
         is_stream = stream.read(6) != b"ARROW1"
         stream.seek(0)
-        reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(stream)
+        reader = pa.ipc.open_stream(stream) if is_stream else pa.ipc.open_file(stream)
         columns = columns_of(reader.schema, file, settings)
         done = 0.0
 

@@ -15,23 +15,32 @@ from codetune.errors import CodetuneError
 from codetune.sources.datafile import format_of, is_lfs_pointer
 from codetune.sources.document import Document
 from codetune.sources.formats import notebooks
-from codetune.sources.languages import DATA_AND_TRANSLATIONS, PYTHON, among, language_of_path
+from codetune.sources.languages import (
+    DATA_AND_TRANSLATIONS,
+    PROGRAMMING_LANGUAGES,
+    PYTHON,
+    among,
+    language_of_path,
+)
 from codetune.sources.settings import SourceSettings
 from codetune.sources.streams import UnchangingFile
 from codetune.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.sources.walking import LocalFile
 
+_LONGEST_NOTES = 20_000  # Characters. Beside code, a longer .txt is a list or a fixture.
 _LOCK_FILE = re.compile(
     r"go\.(?:work\.)?sum|.*\.lock|.*[.-]lock\.(?:json|ya?ml|hcl)|.*\.lockfile|Package\.resolved"
 )
 
 
 def chunks(files: list[LocalFile], settings: SourceSettings) -> Iterator[Chunk]:
-    start = size = 0
+    has_code = any(language_of_path(file.name) in PROGRAMMING_LANGUAGES for file in files)
+    start = 0
+    size = 0
     for end, file in enumerate(files, 1):
         size += file.size
         if size >= UNIT_BYTES or end - start >= UNIT_DOCUMENTS or end == len(files):
-            yield Chunk(partial(_read_all, files[start:end], settings), size, Layout("code"))
+            yield Chunk(partial(_read_all, files[start:end], settings, has_code), size, Layout("code"))
             start = end
             size = 0
 
@@ -40,8 +49,21 @@ def largest_file(file: LocalFile, settings: SourceSettings) -> int:
     return notebooks.LARGEST if notebooks.is_notebook(file.name) else settings.max_document_bytes
 
 
-def _read_all(files: list[LocalFile], settings: SourceSettings) -> list[Document]:
-    return [_read(file, settings) for file in files]
+def _read_all(files: list[LocalFile], settings: SourceSettings, has_code: bool) -> list[Document]:
+    documents = [_read(file, settings) for file in files]
+    for file, document in zip(files, documents, strict=True):
+        is_asked_for = file.is_named or settings.include or among(settings.languages, "text", None)
+        if has_code and not is_asked_for and _holds_data(document):
+            document.text = ""
+            document.dropped = "data_file"
+    return documents
+
+
+def _holds_data(document: Document) -> bool:
+    """Tell whether a file is data under a name that does not say so: a long .txt, or one of Qt's translations."""
+    if document.location.lower().endswith(".txt"):
+        return len(document.text) > _LONGEST_NOTES and not document.location.endswith("CMakeLists.txt")
+    return document.location.endswith(".ts") and document.text.startswith(("<?xml", "<!DOCTYPE TS"))
 
 
 def _read(file: LocalFile, settings: SourceSettings) -> Document:
@@ -54,9 +76,7 @@ def _read(file: LocalFile, settings: SourceSettings) -> Document:
         document.dropped = "data_file"
     elif file.size > largest_file(file, settings):
         document.dropped = "too_large"
-    elif (
-        not file.is_named and Path(file.path).is_symlink()
-    ):  # In a checkout it may point anywhere, at a key for one.
+    elif not file.is_named and Path(file.path).is_symlink():  # It may point anywhere, even at a key.
         document.dropped = "link"
     else:
         try:
@@ -107,6 +127,7 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
 
 
 def _declared(data: bytes, document: Document) -> str | None:
+    """Return the encoding that a Python file's coding line names, if it has one."""
     if b"coding" in data[:500] and language_of_path(document.location) == PYTHON:
         with contextlib.suppress(SyntaxError):
             lines = io.BytesIO(data[:500].replace(b"\r", b"\n").replace(b"\n\n", b"\n"))

@@ -23,6 +23,7 @@ _CELL = re.compile(
     r'("(?:[^"]++|"")*+(?:"(?![^\t\r\n])|(?<=\n)\Z))|([^\t\r\n]+)'
 )  # The sample may end in one.
 _NEEDS_QUOTES = re.compile(r'[\t\r\n",]')  # Excel quotes for a comma too.
+_MAY_NEED_QUOTES = re.compile(r'[\t\r\n",;]')
 _DOCSTRING = re.compile(r'"""[^\t\r\n]*"""')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -55,7 +56,7 @@ class _HeaderLine(NamedTuple):
 def _find_header(
     lines: list[str], file: DataFile, settings: SourceSettings
 ) -> tuple[_HeaderLine, Columns] | None:
-    """The first line that names our columns. A title may stand above it, padded to the width of the table."""
+    """Return the first line that names our columns. A title may stand above it, padded to the width of the table."""
     found = []
     refusals = []
     for header in (_as_header(number, line[:100_000], file) for number, line in enumerate(lines, 1)):
@@ -86,7 +87,10 @@ def _as_header(number: int, line: str, file: DataFile) -> _HeaderLine:
 
 
 def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
-    """A TSV's quotes are CSV's if a library wrote it, and text if its cells were only joined with tabs."""
+    """Yield a TSV's lines with CSV's quoting.
+
+    Its quotes already are CSV's if a library wrote it, and are text if its cells were only joined with tabs.
+    """
     for line in lines:
         if '"' not in line:
             yield line
@@ -96,12 +100,12 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> It
         if not are_text:
             yield from _refusing_joined_rows(itertools.chain(ahead, lines), file, width)
             return
-        for own in itertools.chain(ahead, lines):
+        for row in itertools.chain(ahead, lines):
             if opened := next(
-                (cell for cell in own.split("\t") if cell[:1] == '"' and cell.count('"') % 2), None
+                (cell for cell in row.split("\t") if cell[:1] == '"' and cell.count('"') % 2), None
             ):
                 raise _ambiguous(file, opened)
-            yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', own)
+            yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', row)
 
 
 def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
@@ -122,7 +126,10 @@ def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> I
 
 
 def _quotes_are_text(sample: str, file: DataFile) -> bool:
-    """A library leaves no quote in a bare cell, and quotes all cells or only for what is in one."""
+    """Tell whether a sample's quotes belong to its text, and refuse it if that cannot be told.
+
+    A library leaves no quote in a bare cell, and quotes either all cells or only those that need it.
+    """
     cells = _CELL.findall(sample)
     has_bare = any('"' in bare for _, bare in cells)
     quoted = [cell for cell, _ in cells if len(cell) > 2]
@@ -130,6 +137,11 @@ def _quotes_are_text(sample: str, file: DataFile) -> bool:
     is_needed = any(_NEEDS_QUOTES.search(cell[1:-1]) for cell in quoted if not _DOCSTRING.fullmatch(cell))
     if has_bare and not is_needed:
         return True
+    is_needless = any(
+        cell[1:-1].strip() == cell[1:-1] and not _MAY_NEED_QUOTES.search(cell[1:-1]) for cell in quoted
+    )
+    if is_needless and any(bare for _, bare in cells):
+        raise _ambiguous(file, quoted[0])
     if not quoted or not any(bare for _, bare in cells) or (is_needed and not (has_bare and docstrings)):
         return False
     raise _ambiguous(file, (docstrings or quoted)[0])
@@ -174,5 +186,5 @@ def _documents(
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells that a spreadsheet adds on the right."""
+    """Return a row without the empty cells that a spreadsheet adds on the right."""
     return list(itertools.dropwhile(lambda cell: not cell, reversed(cells)))[::-1]

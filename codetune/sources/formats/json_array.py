@@ -1,4 +1,7 @@
-"""Cuts a JSON array, or objects that each span lines, into records without holding the file or parsing them."""
+"""Cuts a JSON array, or objects that each span lines, into records without holding the file or parsing them.
+
+A streaming parser such as ijson would stop at the first bad record, and lose all that follow it.
+"""
 
 import io
 import re
@@ -7,13 +10,15 @@ from collections.abc import Iterator
 from codetune.errors import CodetuneError
 
 _BLOCK = 1 << 20
+_DEPTH_CHANGES = {b"[": 1, b"{": 1, b"]": -1, b"}": -1}
 _MARK = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
 
 
 def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tuple[int, bytes | None]]:
-    """Each record's line and text, or None for the text of one that is longer than `longest`."""
-    outside = int(stream.peek(1).lstrip().startswith(b"["))  # The depth between two records.
+    """Yield each record's line and text, or None for the text of one that is longer than `longest`."""
+    is_array = stream.peek(1).lstrip().startswith(b"[")
+    outside = 1 if is_array else 0  # The depth between two records.
     depth = 0
     line = 1
     start = 0
@@ -48,15 +53,17 @@ def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tup
                 position = position + 1
                 in_string = False
             found = _MARK.search(buffer, position)
-            mark, position = (found[0], found.end()) if found else (b"", len(buffer))
+            mark = found[0] if found else b""
+            position = found.end() if found else len(buffer)
             if mark and is_closed:
                 raise CodetuneError(
                     f"{name} goes on after its array ends at line {line}. Save one array, or an object on each line."
                 )
             in_string = mark == b'"'
-            depth += (mark in (b"[", b"{")) - (mark in (b"]", b"}"))
-            if (mark, depth) in ((b",", outside), (b"[", outside)) or (outside and mark and not depth):
-                is_closed = bool(outside and not depth)
+            depth += _DEPTH_CHANGES.get(mark, 0)
+            ends_array = is_array and bool(mark) and depth == 0
+            if ends_array or (mark in (b",", b"[") and depth == outside):
+                is_closed = ends_array
                 yield from take(position - 1)
             elif mark == b"}" and not depth:
                 yield from take(position)

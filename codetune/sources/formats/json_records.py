@@ -42,6 +42,7 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
 def _of_lines(
     text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceSettings
 ) -> Iterator[Chunk]:
+    """Yield JSON Lines in chunks. A plain local file is only cut here, and each worker reads its own range."""
     columns = None
     line = 1
     reported = 0
@@ -67,6 +68,8 @@ def _of_lines(
 
 
 class _AnyNewline:
+    """A stream in which a lone CR also ends a line."""
+
     def __init__(self, stream: io.BufferedReader) -> None:
         self._text = io.TextIOWrapper(stream, "latin-1")
 
@@ -78,13 +81,14 @@ class _AnyNewline:
 
 
 def _blocks(stream: io.BufferedReader | _AnyNewline, longest_line: int) -> Iterator[tuple[bytes, int]]:
-    """Run of whole lines, each with the size of an overlong line after it that was passed over unread, or 0."""
+    """Yield runs of whole lines, each with the size of an overlong line after it that was skipped, or else 0."""
     while block := stream.read(UNIT_BYTES):
         rest = stream.readline(longest_line)
         skipped = 0
         if len(rest) == longest_line and not rest.endswith(b"\n"):
             whole = block.rfind(b"\n") + 1
-            block, skipped = block[:whole], len(block) - whole + len(rest)
+            skipped = len(block) - whole + len(rest)
+            block = block[:whole]
             while not rest.endswith(b"\n") and (rest := stream.readline(UNIT_BYTES)):
                 skipped += len(rest)
             rest = b""
@@ -119,13 +123,13 @@ def _columns(numbered: Numbered, file: DataFile, settings: SourceSettings) -> Co
         lists = {name for record in records for name, value in record.items() if isinstance(value, list)}
         return find_columns(map(str, names), file.name, settings, lists)
     raise CodetuneError(
-        f"{file.name} does not start with JSON objects, one on each line or in an array. "
+        f"{file.name} does not start with JSON objects in Unicode, one on each line or in an array. "
         "Check how it was saved, and its --encoding."
     )
 
 
 def _is_whole_table(record: dict[str, Any]) -> bool:
-    """By column, which is pandas' default, by index, or with the rows under `data`."""
+    """Tell whether pandas saved a table as one object: by column, by index, or with the rows under `data`."""
     inner = [value for value in record.values() if isinstance(value, dict)]
     if inner and len(inner) == len(record):
         return any(all(key.isdigit() for key in keys) for keys in (record, inner[0]))

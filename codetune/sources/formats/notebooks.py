@@ -1,4 +1,4 @@
-"""A Jupyter notebook as one source file: its code cells, with IPython's own commands made comments."""
+"""Reads a Jupyter notebook as one source file: its code cells, with IPython's own commands made comments."""
 
 import json
 import re
@@ -36,18 +36,20 @@ def read_notebook(document: Document) -> None:
 
 
 def _plain(cell: str) -> str:
+    """Return a cell as plain Python, with its magics and shell commands made comments."""
     if is_python(cell):
         return cell
     if cell.lstrip().startswith("%%") and not cell.lstrip().startswith(_RUNS_PYTHON):
         return "".join(f"# {line}" for line in cell.splitlines(keepends=True))
     lines: list[str] = []
-    start = 0  # The Python since the last command, and whether that ended in a backslash.
-    goes_on = False
+    start = 0  # The first line after the last command.
+    goes_on = False  # Whether that command ended in a backslash.
     for line in cell.splitlines(keepends=True):
         found = _COMMAND.fullmatch(line)
         if goes_on or (found and _is_between_statements("".join(lines[start:]))):
             indent = found[1] if found and not goes_on else ""
-            line = f"{indent}{'pass  ' * bool(indent)}# {line[len(indent) :]}"
+            filler = "pass  " if indent else ""  # A block may not be left empty.
+            line = f"{indent}{filler}# {line[len(indent) :]}"
             start = len(lines) + 1
             goes_on = line.rstrip().endswith("\\")
         lines.append(line)

@@ -19,17 +19,20 @@ BATCH_ROWS = 64
 
 
 def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
+    """Yield runs of row groups of about a unit's size. A worker reads each by itself, unless it is too large."""
     with file.errors_named():
         metadata = _metadata(file)
         columns = columns_of(metadata.schema.to_arrow_schema(), file, settings)
         groups: list[int] = []
-        first_row = rows = size = 0
+        first_row = 0
+        rows = 0
+        size = 0
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             file.check_expansion(file.size, group.total_byte_size)
             groups.append(number)
-            rows = rows + group.num_rows
-            size = size + group.total_byte_size
+            rows += group.num_rows
+            size += group.total_byte_size
             if size < UNIT_BYTES and rows < UNIT_DOCUMENTS and number + 1 < metadata.num_row_groups:
                 continue
             stored = file.size * rows // max(metadata.num_rows, 1)
@@ -38,12 +41,11 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
                     functools.partial(_read, file, columns, groups, first_row), stored, columns.layout
                 )
             else:
-                for part in in_chunks(
-                    _read(file, columns, groups, first_row, whole=False), columns.layout, int
-                ):
+                documents = _read(file, columns, groups, first_row, whole=False)
+                for part in in_chunks(documents, columns.layout, position=lambda: 0):
                     yield replace(part, size=stored * len(list(part.read())) // rows)
             groups = []
-            first_row = first_row + rows
+            first_row += rows
             rows = 0
             size = 0
 
@@ -95,7 +97,10 @@ def _read(
 
 
 def _span(metadata: pq.FileMetaData, columns: Columns, groups: list[int]) -> tuple[int, int] | None:
-    """The one range that holds all the wanted columns, unless it is mostly others. The Hub limits requests."""
+    """Return one range of bytes that holds all the wanted columns, since the Hub limits requests.
+
+    The result is None if that range would be mostly other columns.
+    """
     ranges = [
         (column.dictionary_page_offset or column.data_page_offset, column.total_compressed_size)
         for group in map(metadata.row_group, groups)

@@ -12,9 +12,8 @@ from codetune.train.data.order import Order
 IGNORED = -100
 
 _ROWS_AT_ONCE = 4096  # The order is computed for about this many rows at a time.
-_LONGEST_PADDING = (
-    256  # Short pieces cost little attention, and do not switch a rotary embedding to its long form.
-)
+# Short pieces cost little attention, and do not switch a rotary embedding to its long form.
+_LONGEST_PADDING = 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,10 @@ class Batch:
         return 0 if self.is_filler else len(self.tokens)
 
     def unpacked(self, most_tokens: int) -> list["Batch"]:
-        """Each piece as a row of its own. Those of like length share a batch, of `most_tokens` with its padding."""
+        """Return batches with each piece as a row.
+
+        Pieces of like length share one, of `most_tokens` with its padding.
+        """
         groups: list[list[int]] = []
         lengths = self.piece_lengths
         starts = offsets(self.piece_lengths)
@@ -48,14 +50,15 @@ class Batch:
             if not groups or (len(groups[-1]) + 1) * longest > most_tokens or 2 * lengths[piece] < longest:
                 groups.append([])
             groups[-1].append(piece)
-        parts = (((starts[group], lengths[group])) for group in groups)
-        return [
-            Batch(joined(self.tokens, *own), joined(self.labels, *own), own[1], own[1], self.is_filler)
-            for own in parts
-        ]
+        batches = []
+        for group in groups:
+            tokens = joined(self.tokens, starts[group], lengths[group])
+            labels = joined(self.labels, starts[group], lengths[group])
+            batches.append(Batch(tokens, labels, lengths[group], lengths[group], self.is_filler))
+        return batches
 
     def filled(self, rows: int, length: int) -> "Batch":
-        """As `rows` rows of `length`. The padding is pieces of its own, with no target."""
+        """Return the batch padded to `rows` rows of `length`. The padding is pieces of its own, with no target."""
         lengths = np.pad(self.row_lengths, (0, rows - len(self.row_lengths)))
         beyond = (np.arange(length) - lengths[:, None]).ravel()
         real = np.flatnonzero(beyond < 0)
@@ -76,8 +79,10 @@ def make_batch(rows: Sequence[Row], cross_document_attention: bool) -> Batch:
             np.zeros(2, np.int64), np.array([IGNORED, 0]), np.array([2]), np.array([2]), is_filler=True
         )
     tokens = np.concatenate([row.tokens for row in rows], dtype=np.int64)
-    row_lengths = pieces = np.array([len(row.tokens) for row in rows])
-    if not cross_document_attention:
+    row_lengths = np.array([len(row.tokens) for row in rows])
+    if cross_document_attention:
+        pieces = row_lengths
+    else:
         pieces = np.concatenate([row.piece_lengths for row in rows], dtype=np.int64)
     labels = tokens.copy()
     start = 0
@@ -99,13 +104,13 @@ class Loader:
     cross_document_attention: bool
 
     def training(self, readers: list[SplitReader], order: Order, step: int) -> Iterator[Batch]:
-        """From `step` on, without end."""
+        """Yield the batches from `step` on, without end."""
         accumulation = order.global_batch // (self.batch_size * self.ranks)
         while True:
             for pairs in order.steps(step, max(_ROWS_AT_ONCE // order.global_batch, 1)):
-                own = pairs[self.rank :: self.ranks]
+                of_rank = pairs[self.rank :: self.ranks]
                 for start in range(0, accumulation * self.batch_size, self.batch_size):
-                    rows = [readers[folder][row] for folder, row in own[start : start + self.batch_size]]
+                    rows = [readers[folder][row] for folder, row in of_rank[start : start + self.batch_size]]
                     yield make_batch(rows, self.cross_document_attention)
                 step += 1
 

@@ -45,20 +45,20 @@ class Inputs:
 
     @property
     def untaught_ids(self) -> list[int]:
-        """The new tokens, and the control tokens of a chat template that the model was not tuned on.
+        """Return the new tokens, and the control tokens of a chat template that the model was not tuned on.
 
         A base model has hardly seen those, even if it ships the template, as Qwen's do. Then it does not stop there.
         """
-        own = self.model_tokenizer
+        of_model = self.model_tokenizer
         stops = {*self.model_tokenizer.stops, *self.model.stops}
-        spelled = set[str]()
+        spelled: set[str] = set()
         for tokenizer in (
             folder.tokenizer for folder in self.folders if folder.manifest.kind == "conversations"
         ):
             template = str(tokenizer.chat_template)
-            if not template.endswith(own.chat_template or "\0") or tokenizer.stops[0] not in stops:
-                spelled.update(own.control_pattern.findall(template))
-        return [*sorted(own.ids[token] for token in spelled), *self.new_ids]
+            if not template.endswith(of_model.chat_template or "\0") or tokenizer.stops[0] not in stops:
+                spelled.update(of_model.control_pattern.findall(template))
+        return [*sorted(of_model.ids[token] for token in spelled), *self.new_ids]
 
 
 def open_inputs(settings: TrainSettings) -> Inputs:
@@ -80,7 +80,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
             )
     # Random weights know no tokenizer, so from scratch any will do.
     model_tokenizer = tokenizer if settings.from_scratch else _tokenizer_of(model, longest)
-    shorter, longer = sorted([tokenizer, model_tokenizer], key=lambda one: one.size)
+    shorter, longer = sorted([tokenizer, model_tokenizer], key=lambda candidate: candidate.size)
     if not longer.has_ids_of(shorter):
         raise CodetuneError(
             f"The tokenizer of {longest.place} does not fit {model.id}: the same ids would mean other text. "
@@ -117,7 +117,7 @@ def open_inputs(settings: TrainSettings) -> Inputs:
 
 
 def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:
-    """Only its ids are needed, and tokenizer.json has them whatever code its settings name."""
+    """Return the model's tokenizer. Only its ids are needed, and tokenizer.json has them whatever code it names."""
     try:
         return load_tokenizer(model.folder, model.id, ignore_code=True)
     except RemoteTokenizerError:
@@ -125,9 +125,13 @@ def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:
             "The tokenizer of %s exists only as code, so nothing checks that the shards' fits it.", model.id
         )
     added = folder.manifest.tokenizer.added_tokens
-    own = [token for token in folder.tokenizer.definition["added_tokens"] if token["content"] not in added]
+    original = [
+        token for token in folder.tokenizer.definition["added_tokens"] if token["content"] not in added
+    ]
     return replace(
-        folder.tokenizer, definition=folder.tokenizer.definition | {"added_tokens": own}, chat_template=None
+        folder.tokenizer,
+        definition=folder.tokenizer.definition | {"added_tokens": original},
+        chat_template=None,
     )
 
 

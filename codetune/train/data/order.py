@@ -13,7 +13,7 @@ _ROUNDS = 8
 
 
 def permute(positions: Array, size: int, key: str) -> Array:
-    """Where a shuffle of range(size) sends `positions`: a Feistel network, repeated until it lands in range."""
+    """Return where a shuffle of range(size) sends `positions`, by a Feistel network repeated until it is in range."""
     half = max((size - 1).bit_length() + 1, 8) // 2
     low = np.uint64((1 << half) - 1)
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")[:_ROUNDS]
@@ -32,12 +32,16 @@ def permute(positions: Array, size: int, key: str) -> Array:
 
 
 def draws_per_epoch(rows: Sequence[int], tokens: Sequence[int], weights: Sequence[float]) -> list[int]:
-    """An epoch holds as many tokens as all folders together, shared by weight. By default, each row once."""
+    """Return the rows that an epoch draws from each folder, which by default is each row once.
+
+    With weights, an epoch has as many tokens as all folders together, shared by weight.
+    """
     if not weights:
         return list(rows)
     shares = [weight / sum(weights) * sum(tokens) for weight in weights]
     return [
-        max(round(share / own * count), 1) for share, own, count in zip(shares, tokens, rows, strict=True)
+        max(round(share / its_tokens * count), 1)
+        for share, its_tokens, count in zip(shares, tokens, rows, strict=True)
     ]
 
 
@@ -57,7 +61,7 @@ class Order:
         return epoch * sum(self.draws) + step * self.global_batch
 
     def steps(self, first: int, most: int) -> list[list[tuple[int, int]]]:
-        """(folder, row) pairs for up to `most` steps, within one epoch. An epoch's last step may be short."""
+        """Return the (folder, row) pairs of up to `most` steps within one epoch. An epoch's last step may be short."""
         epoch, first = divmod(first, self.steps_per_epoch)
         total = sum(self.draws)
         starts = offsets(np.array(self.draws))
@@ -67,11 +71,11 @@ class Order:
         rows = np.empty_like(slots)
         for folder, (size, draws) in enumerate(zip(self.rows, self.draws, strict=True)):
             # Draws count on through the epochs, so a folder is seen whole before any row of it comes again.
-            own = np.flatnonzero(folders == folder)
-            laps, places = np.divmod(epoch * draws + slots[own] - starts[folder], size)
+            drawn = np.flatnonzero(folders == folder)
+            laps, offsets_in_lap = np.divmod(epoch * draws + slots[drawn] - starts[folder], size)
             for lap in np.unique(laps).tolist():
-                rows[own[laps == lap]] = permute(
-                    places[laps == lap], size, f"{self.seed} folder {folder} {lap}"
+                rows[drawn[laps == lap]] = permute(
+                    offsets_in_lap[laps == lap], size, f"{self.seed} folder {folder} {lap}"
                 )
         pairs = list(zip(folders.tolist(), rows.tolist(), strict=True))
         return [pairs[start : start + self.global_batch] for start in range(0, len(pairs), self.global_batch)]

@@ -54,7 +54,7 @@ def find_card() -> Card | None:
 
 
 def why_unusable(card: Card | None) -> str | None:
-    """The cause and the cure, if this machine has an NVIDIA card on which torch cannot run."""
+    """Return the cause and the cure, if this machine has an NVIDIA card on which torch cannot run."""
     if card:
         found = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
         # Machine code serves the later cards of its own generation, and PTX all later cards.
@@ -87,7 +87,7 @@ def why_unusable(card: Card | None) -> str | None:
 
 
 def _driver() -> str | None:
-    """Its version, if it has a card."""
+    """Return the driver's version, if it has a card."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]

@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from codetune.errors import CodetuneError, UsageError
 from codetune.models.loading import has_native_bf16
 from codetune.train.distributed import gpus
 from codetune.train.settings import TrainSettings
-from codetune.units import parse_size
+from codetune.units import counted, parse_size
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class Hardware:
     def describe(self) -> str:
         kind = "GPU" if self.gpu else "CPU rank"
         engine = f", ZeRO-{self.zero}" if self.uses_deepspeed else ""
-        return f"{self.devices} {kind}{'s' * (self.devices > 1)}, {self.precision}{engine}"
+        return f"{counted(self.devices, kind)}, {self.precision}{engine}"
 
 
 def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: dict[str, Any]) -> Hardware:
@@ -58,16 +60,21 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
     devices = launched_ranks or settings.devices or count or 1
     if resumed and not (launched_ranks or settings.devices):  # As many as can share the run's steps.
         devices = max(number for number in range(1, devices + 1) if resumed["global_batch"] % number == 0)
-    own = _read_deepspeed_file(settings)
-    if own is not None:
-        zero = own.get("zero_optimization", {}).get("stage", 0)
+    deepspeed = _read_deepspeed_file(settings)
+    if deepspeed is not None:
+        zero = deepspeed.get("zero_optimization", {}).get("stage", 0)
     elif settings.zero is not None:
         zero = settings.zero
     elif resumed_zero is not None:  # Only the stage that wrote a checkpoint can read it.
         zero = resumed_zero
     else:
         zero = 2 if count and (devices > 1 or settings.offload) else 0
-    if count and (zero or own is not None) and launched_ranks and int(os.environ["LOCAL_RANK"]) >= count:
+    if (
+        count
+        and (zero or deepspeed is not None)
+        and launched_ranks
+        and int(os.environ["LOCAL_RANK"]) >= count
+    ):
         raise UsageError(
             f"Local rank {os.environ['LOCAL_RANK']} sees only {count} GPUs, and DeepSpeed needs all of its node's. "
             "Start one rank for each; under Slurm, ask with --gpus-per-node, not --gpus-per-task."
@@ -82,7 +89,7 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
         raise UsageError("ZeRO-3 cannot share out 4-bit weights. Pass --zero 2, or leave out --quantize.")
     if settings.gpu_memory:
         precision = "bf16" if settings.precision == "auto" else settings.precision
-        return Hardware(devices, True, None, precision, zero, own, parse_size(settings.gpu_memory))
+        return Hardware(devices, True, None, precision, zero, deepspeed, parse_size(settings.gpu_memory))
     card = gpus.find_card()
     if problem := gpus.why_unusable(card):
         if not settings.dry_run:
@@ -91,12 +98,20 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
             )
         log.warning("%s.", problem)
     return Hardware(
-        devices, count > 0, card, _precision(settings, count > 0), zero, own, card and card.memory
+        devices, count > 0, card, _precision(settings, count > 0), zero, deepspeed, card and card.memory
     )
 
 
+def ram_bytes() -> int:
+    """Return the machine's memory, or its container's limit if that is lower."""
+    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return ram
+
+
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, which must then zero it again for the next step."""
+    """Keep glibc from handing each large tensor back to the kernel, which must zero it again for the next step."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         trim_threshold = -1
         mmap_max = -4
@@ -106,7 +121,9 @@ def keep_freed_memory() -> None:
 
 def _precision(settings: TrainSettings, gpu: bool) -> str:
     if settings.precision == "auto":
-        return "bf16" if has_native_bf16(gpu) else "fp16" if gpu else "fp32"
+        if has_native_bf16(gpu):
+            return "bf16"
+        return "fp16" if gpu else "fp32"
     if settings.precision == "fp16" and not gpu:
         raise UsageError("--precision fp16 needs a GPU, and none is in sight. Pass --precision auto.")
     if settings.precision == "bf16" and not has_native_bf16(gpu):

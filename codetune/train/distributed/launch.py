@@ -45,7 +45,7 @@ def is_first_rank() -> bool:
 
 
 def _launched_ranks() -> int | None:
-    """How many ranks torchrun, deepspeed or srun started, if one of them did."""
+    """Return how many ranks torchrun, deepspeed or srun started, if one of them did."""
     if "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         if "MASTER_ADDR" not in os.environ:
             raise CodetuneError(

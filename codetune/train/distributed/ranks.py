@@ -1,4 +1,7 @@
-"""Starts one process for each device, and hands their notes, progress and errors back to the caller."""
+"""Starts one process for each device, and hands their notes, progress and errors back to the caller.
+
+torch's own launcher would lose those, and kills ranks 30 seconds after SIGTERM, too soon to save a large model.
+"""
 
 import logging
 import os

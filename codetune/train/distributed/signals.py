@@ -14,11 +14,15 @@ log = logging.getLogger(__name__)
 
 class StopRequest:
     def __init__(self, pass_on: Callable[[], None] = lambda: None) -> None:
-        self.is_set = self.is_ctrl_c = self._has_work = False
+        self.is_set = False
+        self.is_ctrl_c = False
+        self._has_work = False
         self._pass_on = pass_on
 
     def watching(self, on_progress: OnProgress) -> OnProgress:
-        """Before the first step and after the last, Ctrl-C has nothing to save."""
+        """Wrap a progress callback, to learn if Ctrl-C has anything to save: not before the first step or after the
+        last.
+        """
 
         def watch(progress: Progress) -> None:
             if progress.unit == "steps":
@@ -29,9 +33,9 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = [signal.SIGTERM] + [signal.SIGINT] * (
-            signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
+        numbers = [signal.SIGTERM]
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            numbers.append(signal.SIGINT)
         is_main = threading.current_thread() is threading.main_thread()  # Only that one may handle signals.
         usual = {number: signal.signal(number, self._handle) for number in numbers if is_main}
         try:

@@ -22,7 +22,7 @@ _FROM_THE_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradie
 
 
 def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
-    """No optimizer or scheduler: those would override the Trainer's, and decay the norms."""
+    """Return DeepSpeed's config. It has no optimizer or scheduler, which would override the Trainer's."""
     hardware = plan.hardware
     settings = plan.settings
     config: dict[str, Any] = {"zero_optimization": {"stage": hardware.zero}}
@@ -51,6 +51,7 @@ def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
 
 
 def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
+    """Return the user's own config, and refuse one that contradicts the flags."""
     file = plan.settings.deepspeed
     precision = plan.hardware.precision
     for key, flags in {
@@ -75,7 +76,7 @@ def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
 
 
 def start_deepspeed(config: dict[str, Any], gpu: bool) -> None:
-    """Comes before TrainingArguments, which comes before the model is loaded."""
+    """Import and start DeepSpeed. This must come before TrainingArguments, which comes before the model is loaded."""
     if importlib.util.find_spec("deepspeed") is None:
         raise CodetuneError("DeepSpeed is not installed. Install it, or pass --zero 0.")
     os.environ.pop("ACCELERATE_USE_CPU", None)  # It would turn ZeRO into plain DDP without a word.
@@ -104,9 +105,8 @@ def _has_cpu_adam() -> bool:
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
     log.info("Loading DeepSpeed's optimiser for offload. The first time, it compiles for a minute or two.")
-    os.environ["PATH"] += os.pathsep + str(
-        Path(sys.executable).parent
-    )  # For ninja, in a venv that is not active.
+    # It needs ninja, also in a virtual environment that is not active.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
     try:
         CPUAdamBuilder().load(verbose=False)
     except Exception as error:  # A compiler is missing, or CUDA's version is not torch's.

@@ -77,15 +77,15 @@ api_key = ""\
 
 
 def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool, has_idioms: bool) -> str:
-    """llama.cpp stops at EOS, and can be told of one more token."""
+    """Return the card's section on running the model. llama.cpp stops at EOS, and can be told of one more token."""
     name = tokenizer.config.get("eot_token" if traits.chat else "eof_token")
     stop = None if name == tokenizer.config.get("eos_token") else tokenizer.ids.get(name or "")
     return _USAGE.format(
         prompt=shlex.quote(traits.example_prompt),
-        spy=_SPY * traits.spy,
-        idioms=_IDIOMS * has_idioms,
+        spy=_SPY if traits.spy else "",
+        idioms=_IDIOMS if has_idioms else "",
         stop="" if stop is None else f" --override-kv tokenizer.ggml.eot_token_id=int:{stop}",
-        ollama=", once `model.gguf` is there" * needs_gguf,
+        ollama=", once `model.gguf` is there" if needs_gguf else "",
         roles="chat" if traits.chat else "autocomplete",
         tabby=_TABBY.format("chat" if traits.chat else "completion"),
     )

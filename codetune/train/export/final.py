@@ -20,7 +20,8 @@ from codetune.errors import CodetuneError
 from codetune.files import PARTIAL, follow_umask, read_json, set_aside, write_text
 from codetune.models.files import PROCESSOR_FILES, stops_in
 from codetune.models.fim_formats import fim_format
-from codetune.models.runs import EARLIER_FINAL, FINAL, RunState, read_state
+from codetune.models.parts import is_part_of_a_model
+from codetune.models.runs import EARLIER_FINAL, FINAL, RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.trained_on import names_of, read_trained_on, write_trained_on
 from codetune.models.traits import ModelTraits, read_traits, write_traits
@@ -42,7 +43,7 @@ _PROBE = 'def f(x1):\n\n    if x1.y  == 2024:\n\t\treturn ("It\'S e\u0301", -10)
 
 
 def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[str, Any]) -> None:
-    """final/ appears whole or not at all."""
+    """Write final/, which appears whole or not at all."""
     final = plan.settings.out / FINAL
     folder = final.with_name(FINAL + PARTIAL)
     folder.mkdir()
@@ -59,17 +60,19 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     write_trained_on(folder, _training_documents(plan))
     _set_stop_tokens(folder, plan.inputs)
     _copy_processor(folder, plan.inputs)
-    add_older_keys(folder, tokenizer := _exported_tokenizer(plan.inputs))
+    tokenizer = _exported_tokenizer(plan.inputs)
+    add_older_keys(folder, tokenizer)
     _check_tokenizer(folder, plan.inputs)
     traits = _traits(plan, run)
     gguf = needs_gguf(folder, tokenizer)
     write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, gguf))
-    has_idioms = any(own.manifest.settings.get("idioms") for own in plan.inputs.folders)
+    has_idioms = any(shards.manifest.settings.get("idioms") for shards in plan.inputs.folders)
     usage = usage_of(tokenizer, traits, gguf, has_idioms)
     write_text(folder / "README.md", model_card(plan, run, evaluation, _earlier_shards(plan), usage))
     follow_umask(folder)
-    if (saved := read_state(checkpoint)) and saved.sample_loss is not None:
-        check_predictions(folder, plan, saved.sample_loss)
+    check_predictions(folder, checkpoint, plan)
+    if final.with_name(EARLIER_FINAL).exists():
+        _keep_users_files(final.with_name(EARLIER_FINAL), folder)
     if final.exists():
         _keep_users_files(final, folder)
         final.rename(final.with_name(f"{FINAL}-old{PARTIAL}"))
@@ -79,7 +82,7 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
 
 
 def _keep_users_files(old: Path, new: Path) -> None:
-    """Such as a licence. A GGUF keeps its name only beside the weights that it was made from."""
+    """Copy over files such as a licence. A GGUF keeps its name only beside the weights that it was made from."""
     is_gguf_stale = any(old.glob("*.gguf")) and not all(
         (old / file.name).is_file() and filecmp.cmp(old / file.name, file, shallow=False)
         for file in new.glob("*.safetensors")
@@ -88,7 +91,11 @@ def _keep_users_files(old: Path, new: Path) -> None:
         for path in list(old.glob("*.gguf")):
             set_aside(path)
     for path in old.iterdir():
-        if not ((new / path.name).exists() or path.match("model*.safetensors*")):
+        if path.suffix in (".py", ".gguf"):
+            is_users = path.suffix == ".gguf" or "auto_map" not in read_json(old / "config.json")
+        else:
+            is_users = path.name != "adapter" and not is_part_of_a_model(path.name)
+        if is_users and not (new / path.name).exists():
             if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, new / path.name, symlinks=True)
             else:
@@ -96,7 +103,7 @@ def _keep_users_files(old: Path, new: Path) -> None:
 
 
 def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan, run: RunState) -> None:
-    """With the tokenizer, by which peft grows the base's embeddings."""
+    """Copy the adapter with the tokenizer, by which peft grows the base's embeddings."""
     write_companions(folder, plan, run)
     shutil.copyfile(checkpoint / "adapter_model.safetensors", folder / "adapter_model.safetensors")
     base = plan.inputs.model.base or plan.inputs.model  # It may have moved since the checkpoint.
@@ -104,18 +111,19 @@ def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan, run: RunState
         "base_model_name_or_path": base.id,
         "revision": base.revision,
     }
-    config["target_modules"] = sorted(own) if isinstance(own := config["target_modules"], list) else own
+    if isinstance(config["target_modules"], list):
+        config["target_modules"].sort()
     write_text(folder / "adapter_config.json", json.dumps(config, indent=2) + "\n")
 
 
 def write_companions(folder: Path, plan: TrainPlan, run: RunState) -> None:
-    """The tokenizer and the traits, with which any checkpoint can generate."""
+    """Write the tokenizer and the traits, with which any checkpoint can generate."""
     write_traits(folder, _traits(plan, run))
     _exported_tokenizer(plan.inputs).save(folder)
 
 
 def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
-    """`generate` converses by default if most trained tokens were conversations. Without code, SPy stays as it was."""
+    """Return the model's traits. It converses if most trained tokens were conversations."""
     shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind == "code"]
     fingerprints = [folder.manifest.fingerprint for folder in plan.inputs.folders]
@@ -156,6 +164,7 @@ def _fim_training(plan: TrainPlan, run: RunState, before: ModelTraits) -> int | 
 
 
 def _training_documents(plan: TrainPlan) -> Iterator[Array]:
+    """Yield the hashed names of all files that the model and its earlier runs trained on."""
     if not plan.settings.from_scratch:
         yield read_trained_on(plan.inputs.model.folder)
     for folder in plan.inputs.folders:
@@ -164,7 +173,7 @@ def _training_documents(plan: TrainPlan) -> Iterator[Array]:
                 ledger = read_ledger(folder.path, path, ["content_hash", "repo", "path", "split"])
                 rows = zip(*ledger.to_pydict().values(), strict=True)
                 yield np.array(
-                    [name for *own, split in rows if split == "train" for name in names_of(*own)], "<u8"
+                    [name for *origin, split in rows if split == "train" for name in names_of(*origin)], "<u8"
                 )
 
 
@@ -174,14 +183,14 @@ def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:
 
 
 def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
-    """The longest vocabulary, with the template and the end token that the data was made with."""
+    """Return the longest vocabulary, with the template and the end token that the data was made with."""
     folder = max(inputs.folders, key=lambda folder: folder.manifest.kind == "conversations")
     return replace(
         inputs.tokenizer,
         config={
             key: value
-            for own in inputs.folders
-            for key, value in own.tokenizer.config.items()
+            for shards in inputs.folders
+            for key, value in shards.tokenizer.config.items()
             if key == "eof_token"
         }
         | folder.tokenizer.config,
@@ -192,17 +201,17 @@ def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
 
 
 def _copy_processor(folder: Path, inputs: Inputs) -> None:
-    """A model that also takes pictures does not load elsewhere without these, nor without its tokens' names."""
+    """Copy the files and token names without which a model that also takes pictures does not load elsewhere."""
     source = (inputs.model.base or inputs.model).folder
     names = [name for name in PROCESSOR_FILES if (source / name).exists()]
     if not names or "text_config" not in read_json(folder / "config.json"):
         return
     for name in names:
         shutil.copyfile(source / name, folder / name)
-    own = read_json(source / "tokenizer_config.json")
+    original = read_json(source / "tokenizer_config.json")
     named = {
         key: value
-        for key, value in own.items()
+        for key, value in original.items()
         if key.endswith(("_token", "_special_tokens", "processor_class"))
     }
     named = {key: value for key, value in named.items() if not key.startswith("add_")}
@@ -211,7 +220,7 @@ def _copy_processor(folder: Path, inputs: Inputs) -> None:
 
 
 def _check_tokenizer(folder: Path, inputs: Inputs) -> None:
-    """For some architectures, such as qwen2, AutoTokenizer puts rules of its own in the place of the file's."""
+    """Warn where AutoTokenizer puts rules of its own in the place of the file's, as it does for qwen2."""
     if read_json(folder / "config.json").get("auto_map"):
         return
     ours = _exported_tokenizer(inputs)

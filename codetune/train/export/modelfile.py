@@ -22,7 +22,7 @@ _NO_CHAT = "# The chat template could not be rewritten for Ollama. Send whole pr
 
 
 def needs_gguf(folder: Path, tokenizer: Tokenizer) -> bool:
-    """Ollama imports any Llama's folder, but cuts text by rules of its own unless it knows the model's."""
+    """Tell whether Ollama needs a GGUF. It imports any Llama's folder, but cuts text rightly only for Llama 3."""
     steps = (tokenizer.definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
     patterns = [step["pattern"].get("Regex") for step in steps if step["type"] == "Split"]
     return read_json(folder / "config.json").get("model_type") != "llama" or patterns != [LLAMA_3_SPLIT]
@@ -39,9 +39,12 @@ def modelfile(folder: Path, tokenizer: Tokenizer, traits: ModelTraits, from_gguf
         for text, number in tokenizer.ids.items()
         if number in stops and text.isprintable() and '"' not in text
     ]
-    lines = [
-        *[_SPY] * traits.spy,
-        *[_NO_CHAT] * (traits.chat and not chat),
+    lines = []
+    if traits.spy:
+        lines.append(_SPY)
+    if traits.chat and not chat:
+        lines.append(_NO_CHAT)
+    lines += [
         "FROM ./model.gguf" if from_gguf else "FROM .",
         f'TEMPLATE """{template}"""',
         *(f'PARAMETER stop "{text}"' for text in texts),
@@ -57,7 +60,10 @@ def _gap(form: FimFormat) -> str:
 
 
 def _chat(tokenizer: Tokenizer) -> str | None:
-    """None if the texts between turns depend on their place. Ollama joins turns of one role, so they alternate."""
+    """Return the chat template in Go's syntax, or None if the texts between turns depend on their place.
+
+    Ollama joins turns of one role, so they always alternate.
+    """
     try:
         opening, before_answer, after_answer, asking = _between(tokenizer, "user", "assistant", "user")
         longer = _between(tokenizer, "user", "assistant", "user", "assistant", "user")
@@ -78,7 +84,7 @@ def _chat(tokenizer: Tokenizer) -> str | None:
 
 
 def _between(tokenizer: Tokenizer, *roles: str) -> list[str]:
-    """The texts around turns of these roles, without the BOS that Ollama adds itself."""
+    """Return the texts around turns of these roles, without the BOS that Ollama adds itself."""
     messages = [{"role": role, "content": _MARK.format(number)} for number, role in enumerate(roles)]
     parts = re.split(r"codetune-turn-(\d)\.", render(tokenizer, messages, asking=True))
     if parts[1::2] != [str(number) for number in range(len(roles))]:
@@ -88,6 +94,6 @@ def _between(tokenizer: Tokenizer, *roles: str) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """As a Go string, unless it can stand for itself."""
+    """Return a text as a Go string, unless it can stand for itself."""
     is_plain = text.isprintable() and not re.search(r'["{}]', text)
     return text if is_plain else f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"

@@ -30,7 +30,7 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
 def load_model(
     settings: TrainSettings, inputs: Inputs, dtype: torch.dtype, device: torch.device | None = None
 ) -> PreTrainedModel:
-    """With `device` the weights go straight there. An adapter that LoRA will carry on is not merged."""
+    """Load the model, straight onto `device` if one is given. An adapter that LoRA will carry on is not merged."""
     set_seed(settings.seed)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if not settings.from_scratch:
@@ -78,20 +78,20 @@ def check_quantization(settings: TrainSettings, inputs: Inputs, zero: int) -> No
 
 
 def can_load_in_parts(settings: TrainSettings, inputs: Inputs) -> bool:
-    """peft needs whole weights to load an adapter, and to put one on stacked experts."""
+    """Tell whether ZeRO-3 may load only this rank's part. peft needs whole weights for adapters and stacked experts."""
     has_experts = hasattr(load_config(settings, inputs).get_text_config(), "num_experts_per_tok")
     return not inputs.model.base and not (settings.lora_rank and has_experts)
 
 
 def text_modules(model: Any) -> list[torch.nn.Module] | None:
-    """The parts that text passes through, in a model that also has others, such as a vision tower. Else None."""
+    """Return the parts that text passes through, in a model that also has a vision tower or the like, or else None."""
     if model.config.get_text_config() is model.config or (decoder := model.get_decoder()) is model:
         return None
     return [decoder, model.get_input_embeddings(), model.get_output_embeddings()]
 
 
 def freeze_all_but_text(model: Any) -> None:
-    """The rest gets no gradient, for which DDP would wait."""
+    """Freeze the parts that text never reaches. They get no gradient, for which DDP would wait."""
     if parts := text_modules(model):
         model.requires_grad_(False)
         for part in parts:

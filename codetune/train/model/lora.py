@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def with_adapters(
     model: PreTrainedModel, settings: TrainSettings, inputs: Inputs, resumed: Path | None
 ) -> Any:
-    """A resumed run keeps the adapters that it had, whichever version chose them."""
+    """Return the model with LoRA's adapters. A resumed run keeps those that it had, whichever version chose them."""
     if resumed:
         config = peft.LoraConfig.from_pretrained(str(resumed))
     else:
@@ -76,7 +76,7 @@ def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
 
 
 def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
-    """--model's own adapter is trained on, so that the result again needs only the base."""
+    """Return the config that trains --model's own adapter on, so that the result again needs only the base."""
     files = inputs.model
     config = peft.LoraConfig.from_pretrained(str(files.weights))
     if (settings.lora_rank, settings.lora_alpha or config.lora_alpha) != (config.r, config.lora_alpha):
@@ -99,10 +99,10 @@ def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> An
 
 
 def _load_earlier(adapted: Any, folder: Path) -> None:
-    """Its rows are in the embeddings already, and this run may train more of them."""
+    """Load the earlier adapter's weights. Its rows are in the embeddings already, and this run may train more."""
     saved = peft.load_peft_weights(str(folder), "cpu")
-    own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    rows = {name: weight for name, weight in own.items() if "trainable_tokens" in name}
+    fresh = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    rows = {name: weight for name, weight in fresh.items() if "trainable_tokens" in name}
     whole = tuple(adapted.peft_config["default"].modules_to_save or ())
     kept = {
         name: weight
@@ -118,7 +118,7 @@ def _rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
 
 
 def _add_dropout(adapted: Any, layers: list[Any], rate: float) -> None:
-    """An adapter on stacked experts is added to their weights, so it has no input of its own to drop."""
+    """Add dropout to the adapters, except those on stacked experts, which have no input of their own to drop."""
     plain = [layer for layer in layers if not isinstance(layer, peft.tuners.lora.ParamWrapper)]
     for layer in plain:
         compat.set_dropout(layer, rate)

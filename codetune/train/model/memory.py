@@ -30,6 +30,11 @@ class Setup:
     width: int = 2  # Bytes of a number in the forward pass.
     gpu: bool = True
 
+    @property
+    def autocasts(self) -> bool:
+        """Tell whether fp32 weights are cast to half precision in each pass."""
+        return self.width == 2 and not self.zero and not self.lora_rank
+
     @classmethod
     def of(cls, plan: TrainPlan) -> "Setup":
         settings = plan.settings
@@ -89,13 +94,17 @@ class ModelShape:
     def of_model(cls, model: Any) -> "ModelShape":
         text = model.config.get_text_config()
         head = model.get_output_embeddings().weight
-        own = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
-        inner = [w.shape for w in own - {head, model.get_input_embeddings().weight} if w.dim() > 1]
-        plain = sum(sum(s) for s in inner if len(s) == 2)
-        stacks = [s for s in inner if len(s) == 3]
+        text_weights = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
+        inner = [
+            matrix.shape
+            for matrix in text_weights - {head, model.get_input_embeddings().weight}
+            if matrix.dim() > 1
+        ]
+        plain = sum(sum(size) for size in inner if len(size) == 2)
+        stacks = [size for size in inner if len(size) == 3]
         return cls(
             parameters=sum(weight.numel() for weight in model.parameters()),
-            frozen=sum(weight.numel() for weight in model.parameters() if weight not in own),
+            frozen=sum(weight.numel() for weight in model.parameters() if weight not in text_weights),
             linear=sum(shape.numel() for shape in inner if len(shape) == 2),
             edges=plain + sum(shape[0] * sum(shape[1:]) for shape in stacks),
             active_edges=plain
@@ -123,46 +132,65 @@ class ModelShape:
         return each_rank * setup.devices
 
     def lasting_bytes(self, setup: Setup) -> float:
-        """Weights, gradients and the optimiser's state."""
+        """Return the bytes of the weights, the gradients and the optimiser's state."""
         trained = self.trained(setup)
         width = setup.width
         share = 1 / setup.devices
-        weights = (width if setup.zero or setup.lora_rank else 4.0) * self.parameters
-        weights -= setup.quantized * (width - _NF4_BYTES) * self.linear
-        if not setup.zero:  # What is trained is in fp32, and DDP keeps the gradients once more.
-            return weights + trained * (12 + 4 * bool(setup.lora_rank) + 4 * (setup.devices > 1))
-        weights += width * trained * bool(setup.lora_rank)
+        weights: float = self.parameters * (width if setup.zero or setup.lora_rank else 4)
+        if setup.quantized:
+            weights -= (width - _NF4_BYTES) * self.linear
+        if not setup.zero:
+            per_trained_weight = 12  # A gradient and Adam's two moments, in fp32.
+            if setup.lora_rank:  # The adapter itself.
+                per_trained_weight += 4
+            if setup.devices > 1:  # DDP keeps the gradients once more.
+                per_trained_weight += 4
+            return weights + trained * per_trained_weight
+
+        if setup.lora_rank:
+            weights += width * trained
         if setup.zero == 3:
-            weights *= share * (not setup.offload_weights)
-        # An fp32 copy and Adam's moments, with the gradients as they are computed.
-        state = 0 if setup.offload_optimizer else trained * share * (12 + width * (setup.zero > 1))
-        return weights + state + width * trained * (setup.zero == 1)
+            weights = 0 if setup.offload_weights else weights * share
+        optimizer = (
+            0 if setup.offload_optimizer else 12 * trained * share
+        )  # An fp32 copy, and Adam's moments.
+        if setup.zero == 1:
+            gradients: float = width * trained
+        else:
+            gradients = 0 if setup.offload_optimizer else width * trained * share
+        return weights + optimizer + gradients
 
     def passing_bytes(self, setup: Setup) -> float:
-        """The most that a forward and backward pass, or the optimiser's step, adds."""
+        """Return the most that a forward and backward pass, or the optimiser's step, adds."""
         width = setup.width
-        head = self.vocabulary * self.hidden
-        is_half = setup.width == 2
-        autocast = is_half and not setup.zero and not setup.lora_rank  # Over fp32 weights.
         # For each token, a layer keeps about its matrices' inputs and outputs, and its norms' in fp32.
-        layer = setup.tokens * (
-            width * self.active_edges / self.layers + _norm_bytes(setup, autocast) * self.hidden
-        )
-        casts = 2 * self.linear * autocast
+        norm_bytes = 16 if setup.autocasts else 8
+        layer = setup.tokens * (width * self.active_edges / self.layers + norm_bytes * self.hidden)
+        casts = 2 * self.linear if setup.autocasts else 0
         if setup.checkpointing:
-            kept: float = setup.tokens * self.hidden * self.layers * (4 if autocast else width)
+            kept: float = setup.tokens * self.hidden * self.layers * (4 if setup.autocasts else width)
             backward = kept + 1.5 * layer + casts / self.layers
         else:
             kept = layer * self.layers + casts
             backward = kept + 0.5 * layer
-        rows = max(LOGITS_AT_ONCE["cuda" if setup.gpu else "cpu"] // self.vocabulary // 256, 1) * 256
-        loss: float = (4 + width) * min(
-            rows, setup.tokens
+        in_a_pass = max(backward, kept + self._loss_bytes(setup)) + self.reducing_bytes(setup)
+        if setup.zero == 3:  # The head and two layers are gathered at once.
+            in_a_pass += width * (self.vocabulary * self.hidden + 2 * self.linear / self.layers)
+        return max(in_a_pass, self.step_bytes(setup))
+
+    def _loss_bytes(self, setup: Setup) -> float:
+        """Return what the fused loss holds: a chunk of logits, the hidden states, and the head's gradient."""
+        head = self.vocabulary * self.hidden
+        chunk = max(LOGITS_AT_ONCE["cuda" if setup.gpu else "cpu"] // self.vocabulary // 256, 1) * 256
+        total = (4 + setup.width) * min(
+            chunk, setup.tokens
         ) * self.vocabulary + 20 * setup.tokens * self.hidden
-        loss += 0 if setup.lora_rank else head * (4 + width + 2 * autocast)
-        loss += width * head * (setup.gpu and not autocast and self.vocabulary % 64 > 0)  # Padded.
-        gathered = width * (head + 2 * self.linear / self.layers) * (setup.zero == 3)
-        return max(max(backward, kept + loss) + gathered + self.reducing_bytes(setup), self.step_bytes(setup))
+        if not setup.lora_rank:
+            total += (4 + setup.width) * head
+        is_padded = setup.gpu and self.vocabulary % 64 > 0
+        if setup.autocasts or is_padded:  # Either takes a copy of the head.
+            total += setup.width * head
+        return total
 
     def reducing_bytes(self, setup: Setup) -> float:
         """Return DeepSpeed's buckets, and at stage 2 a batch's gradients beside the sum of the earlier ones."""
@@ -173,20 +201,19 @@ class ModelShape:
         return buckets
 
     def start_bytes(self, setup: Setup) -> float:
-        """ZeRO 1 and 2 clone a rank's share of the weights on its device, even to offload them."""
+        """Return what DeepSpeed's start adds.
+
+        ZeRO 1 and 2 clone a rank's weights on its device, even to offload them.
+        """
         return setup.width * self.trained(setup) / setup.devices if setup.zero in (1, 2) else 0
 
     def step_bytes(self, setup: Setup) -> float:
-        """ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once."""
-        return (
-            4 * self.trained(setup) / setup.devices * (setup.zero in (1, 2) and not setup.offload_optimizer)
-        )
+        """Return what the optimiser's step adds. ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once."""
+        if setup.zero in (1, 2) and not setup.offload_optimizer:
+            return 4 * self.trained(setup) / setup.devices
+        return 0
 
 
 def _pinned(size: int) -> int:
     """torch rounds a pinned buffer up to a power of two."""
     return 1 << (size - 1).bit_length()
-
-
-def _norm_bytes(setup: Setup, autocast: bool) -> int:
-    return 16 if autocast else 8

@@ -22,7 +22,7 @@ _SHARD = "5GB"
 
 @torch.no_grad()
 def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs: Inputs) -> None:
-    """In fp32, which keeps a small change. After QLoRA, in the base's own type.
+    """Save the merged model in fp32, which keeps a small change, or after QLoRA in the base's own type.
 
     The base is mapped from its files, and each finished tensor from a temporary one, so the system may page both out.
     """

@@ -22,7 +22,7 @@ _RATE_BY_SIZE = 0.04
 
 
 def grow_embeddings(model: Any, inputs: Inputs) -> None:
-    """A new row starts as the mean of the rows of the text that its token stands for. Old rows are not touched.
+    """Add a row for each new token: the mean of the rows of the text that it stands for. Old rows are not touched.
 
     The text counts once as it is and once without its outer spaces, since SPy has none around its placeholders.
     """
@@ -31,11 +31,15 @@ def grow_embeddings(model: Any, inputs: Inputs) -> None:
     if not inputs.new_ids:
         return
     stands_for = {
-        t: text for folder in inputs.folders for t, text in folder.manifest.tokenizer.added_tokens.items()
+        added: text
+        for folder in inputs.folders
+        for added, text in folder.manifest.tokenizer.added_tokens.items()
     }
     known = inputs.model_tokenizer.build()
     texts = {
-        n: stands_for.get(token, token) for token, n in inputs.tokenizer.ids.items() if n in inputs.new_ids
+        new_id: stands_for.get(token, token)
+        for token, new_id in inputs.tokenizer.ids.items()
+        if new_id in inputs.new_ids
     }
     parts = {
         number: [
@@ -52,14 +56,14 @@ def grow_embeddings(model: Any, inputs: Inputs) -> None:
 
 
 def embedding_layers(model: Any) -> list[Any]:
-    """The input layer, and the head unless it shares those weights. Under LoRA, the frozen ones."""
+    """Return the input layer, and the head unless it shares those weights. Under LoRA they are the frozen ones."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     embeddings, head = (getattr(layer, "original_module", layer) for layer in layers)
     return [embeddings] if head.weight is embeddings.weight else [embeddings, head]
 
 
 class NewTokenRate:
-    """Is made while the weights are still the base model's, so that a resumed run gets the same rate."""
+    """Gives new rows their own rate. It is made from the base's weights, so that a resumed run gets the same rate."""
 
     def __init__(self, model: Any, plan: TrainPlan) -> None:
         new = plan.inputs.new_ids
@@ -78,7 +82,7 @@ class NewTokenRate:
             log.info("The model gets %d new tokens, which learn at a rate of up to %.2g.", count, rate)
 
     def start(self) -> None:
-        """Comes after DeepSpeed's start and the loading of a checkpoint."""
+        """Note the rows as they are. This must come after DeepSpeed's start and the loading of a checkpoint."""
         if self._stretch == 1:
             return
         if self._is_lora:

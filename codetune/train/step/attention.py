@@ -24,7 +24,7 @@ from codetune.train.data.batches import Batch
 from codetune.train.distributed.hardware import Hardware
 from codetune.train.step.device import to_device
 
-Inputs = dict[str, Any]
+Arguments = dict[str, Any]
 
 # What a layer may ask of its attention beyond a causal window, by transformers' name for it.
 FEATURES = {
@@ -45,35 +45,34 @@ class PiecesLostError(Exception):
 @dataclass(frozen=True)
 class AttentionBackend:
     name: str  # In transformers' AttentionInterface.
-    piece_inputs: Callable[[Batch, torch.device], Inputs] | None = None  # None for the model's own.
+    piece_inputs: Callable[[Batch, torch.device], Arguments] | None = None  # None for the model's own.
     kernel: Callable[..., tuple[torch.Tensor, None]] | None = None  # None if transformers has it.
     features: tuple[str, ...] = ()
     why_unavailable: Callable[[Any, Hardware], str | None] = lambda model, hardware: None
 
-    def inputs(self, batch: Batch, device: torch.device) -> tuple[Inputs, Any]:
-        """The arguments for the model, and the labels in the same shape, which stay on the host."""
+    def inputs(self, batch: Batch, device: torch.device) -> tuple[Arguments, Any]:
+        """Return the arguments for the model, and the labels in the same shape, which stay on the host."""
         rows = 1 if self.piece_inputs else len(batch.row_lengths)
         if not self.piece_inputs:
             batch = batch.filled(rows, int(batch.row_lengths.max()))
-        inputs: Inputs = {
+        inputs: Arguments = {
             "input_ids": to_device(batch.tokens.reshape(rows, -1), device),
             "position_ids": to_device(batch.positions.reshape(rows, -1), device),
             "use_cache": False,
         }
-        return inputs | (self.piece_inputs(batch, device) if self.piece_inputs else {}), batch.labels.reshape(
-            rows, -1
-        )
+        if self.piece_inputs:
+            inputs |= self.piece_inputs(batch, device)
+        return inputs, batch.labels.reshape(rows, -1)
 
 
 def features_in(arguments: dict[str, Any]) -> set[str]:
     return {name for name in FEATURES if isinstance(arguments.get(name), torch.Tensor) or arguments.get(name)}
 
 
-def _varlen_inputs(batch: Batch, device: torch.device) -> Inputs:
+def _varlen_inputs(batch: Batch, device: torch.device) -> Arguments:
     starts = compat.mark_dynamic(to_device(offsets(batch.piece_lengths).astype(np.int32), device))
-    longest = int(
-        batch.row_lengths.max()
-    )  # An upper bound will do, and in filled batches this one never changes.
+    # An upper bound will do, and in filled batches this one never changes.
+    longest = int(batch.row_lengths.max())
     return {
         "cu_seq_lens_q": starts,
         "cu_seq_lens_k": starts,
@@ -111,7 +110,7 @@ def _attend_varlen(
     attention_mask: torch.Tensor | None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """The FlashAttention-2 kernel that ships with torch."""
+    """Attend with the FlashAttention-2 kernel that ships with torch."""
     starts, longest, window = map(kwargs.get, ("cu_seq_lens_q", "max_length_q", "sliding_window"))
     if starts is None or longest is None or attention_mask is not None:
         raise PiecesLostError
@@ -120,7 +119,7 @@ def _attend_varlen(
     device = query.device.type  # Autocast does not know this operator, and rotary embeddings give fp32.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (_by_token(states, dtype) for states in (query, key, value))
-    options: Inputs = {
+    options: Arguments = {
         "scale": kwargs.get("scaling"),
         "window_size": (window - 1 if window else -1, 0),
         **_GROUPED,
@@ -130,14 +129,14 @@ def _attend_varlen(
 
 
 def _by_token(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """From (1, heads, tokens, width) to a contiguous (tokens, heads, width)."""
+    """Turn (1, heads, tokens, width) into a contiguous (tokens, heads, width)."""
     _, heads, tokens, width = states.shape
     return states.transpose(1, 2).to(dtype).reshape(-1).view(tokens, heads, width)
 
 
 @dataclass(frozen=True)
 class _PieceLengths:
-    """Opaque to torch.compile, which would otherwise compile again for each batch's lengths."""
+    """Hides the lengths from torch.compile, which would otherwise compile again for each batch's."""
 
     values: list[int]
 
@@ -152,7 +151,7 @@ def _attend_per_piece(
     piece_lengths: _PieceLengths | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers' own sdpa, once for each piece."""
+    """Attend with transformers' own sdpa, once for each piece."""
     if piece_lengths is None or attention_mask is not None:
         raise PiecesLostError
     window = kwargs.get("sliding_window")
@@ -185,6 +184,7 @@ class Survey:
 def _take_survey(
     module: torch.nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
+    """Note what a layer asks of its attention, and compute nothing."""
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if "survey" not in kwargs or attention_mask is not None or not is_causal:
         raise PiecesLostError

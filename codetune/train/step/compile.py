@@ -29,7 +29,7 @@ def has_router_loss(model: Any) -> bool:
 
 
 def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
-    """The shape to fill batches to. None if padding is too dear, or would count in the balance of experts."""
+    """Return the shape to fill batches to, or None if padding is too dear or would count in the balance of experts."""
     fill = sum(plan.tokens_per_epoch) / sum(plan.order.draws) / plan.inputs.seq_length
     if fill < _LEAST_FILL or has_router_loss(model):
         return None
@@ -60,7 +60,7 @@ def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
 
 @contextmanager
 def compiled_layers(model: Any, dynamic: bool) -> Iterator[None]:
-    """The layers share one compilation, and the checkpoint's names stay as they are."""
+    """Compile the layers inside this context. They share one compilation, and the checkpoint's names do not change."""
     torch.compiler.reset()  # An earlier run in this process may have used up torch's allowance of compilations.
     for layer in layers_of(model):
         layer.forward = torch.compile(layer.forward, dynamic=dynamic)
@@ -74,12 +74,12 @@ def compiled_layers(model: Any, dynamic: bool) -> Iterator[None]:
 
 
 def _needing_gradient(module: Any, arguments: Any, output: torch.Tensor) -> torch.Tensor:
-    """The copy is for models that scale their embeddings in place, which autograd forbids on a leaf."""
+    """Make embeddings need a gradient. They are copied for models that scale them in place, which a leaf forbids."""
     return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output
 
 
 def after_the_probe(dynamic: bool) -> AbstractContextManager[Any]:
-    """With one shape nothing more need compile, so whatever the probe has not tested runs eagerly."""
+    """Return the context for the run. With one shape, whatever the probe has not compiled and tested runs eagerly."""
     return (
         compat.eager_where_compiling_fails() if dynamic else torch.compiler.set_stance("eager_on_recompile")
     )

@@ -12,8 +12,8 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
 
 
 def of_all_ranks(device: torch.device, *values: Any) -> torch.Tensor:
-    """A row of `values` for each rank, still on the device. Each is a number or a tensor of one."""
-    own = torch.stack(
+    """Return a row of `values` for each rank, still on the device. Each value is a number or a tensor of one."""
+    row = torch.stack(
         [
             value.detach().double().reshape(())
             if torch.is_tensor(value)
@@ -22,8 +22,8 @@ def of_all_ranks(device: torch.device, *values: Any) -> torch.Tensor:
         ]
     )
     if not torch.distributed.is_initialized():
-        return own[None]
-    rows = own.new_zeros(torch.distributed.get_world_size(), len(own))
-    rows[torch.distributed.get_rank()] = own
+        return row[None]
+    rows = row.new_zeros(torch.distributed.get_world_size(), len(row))
+    rows[torch.distributed.get_rank()] = row
     torch.distributed.all_reduce(rows)
     return rows

@@ -19,7 +19,7 @@ _USABLE = 0.92  # The rest is for fragments, and for the first compiled pass.
 
 
 def fit(trials: Trials, objective: Objective) -> TrainPlan:
-    """Raise torch's OutOfMemoryError if not even one row fits."""
+    """Return the plan with the largest batch that fits. torch's OutOfMemoryError means that not even one row does."""
     plan = trials.plan
     sizes = plan.batch_sizes()
     if has_router_loss(trials.model):  # That loss is of each batch as a whole, so its size must not vary.
@@ -38,7 +38,7 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
                 break
             best = candidate
         if best:
-            how = ", with gradient checkpointing" * best.checkpointing
+            how = ", with gradient checkpointing" if best.checkpointing else ""
             log.info(
                 "Batches of %s fit%s; %d make a step.",
                 counted(best.batch_size, "row"),
@@ -73,7 +73,7 @@ def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelSha
 
 
 def _room_and_use(device: torch.device) -> tuple[int, int]:
-    """What other processes hold is no room."""
+    """Return the bytes that this process could have, without what other processes hold, and those that it has."""
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0]
     return free + torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)

@@ -29,14 +29,14 @@ _ALIGNMENT = 64  # Tensor cores are far slower on other widths, such as SPy's 49
 
 
 def linear_head(model: Any) -> Any:
-    """The layer that makes the logits, or None if it is more than a matrix and a bias."""
+    """Return the layer that makes the logits, or None if it is more than a matrix and a bias."""
     head = model.get_output_embeddings()
     head = getattr(head, "token_adapter", head)  # peft's stand-in, when LoRA trains new tokens' rows.
     return head if type(getattr(head, "base_layer", head)) is torch.nn.Linear else None
 
 
 def own_loss(forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
-    """The model's, from all the logits."""
+    """Return the model's own summed loss, which needs all the logits at once."""
     trained = int(np.count_nonzero(labels != IGNORED))
     ids = inputs["input_ids"]
     loss: torch.Tensor = forward(**inputs, labels=to_device(labels, ids.device) if trained else ids).loss
@@ -51,7 +51,7 @@ class LogitTransform:
     cap: float | None = None
 
     def __call__(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float | None]:
-        """The result, and its derivative unless that is 1."""
+        """Return the transformed logits, and their derivative unless that is 1."""
         if self.cap:
             squashed = torch.tanh(logits.float() * (self.scale / self.cap))
             return squashed * self.cap, (1 - squashed.square()) * self.scale
@@ -67,13 +67,12 @@ class FusedLoss:
     compiled_for: int | None = None  # The most tokens in a batch. Then every chunk has one shape.
 
     def __call__(self, forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
-        following = np.roll(
-            labels.ravel(), -1
-        )  # Each row opens with an ignored label, so none crosses a row's end.
-        places = np.flatnonzero(following != IGNORED)
+        # Each row opens with an ignored label, so none crosses a row's end.
+        following = np.roll(labels.ravel(), -1)
+        positions = np.flatnonzero(following != IGNORED)
         device = inputs["input_ids"].device
-        targets = to_device(following[places], device)
-        trained = to_device(places, device)
+        targets = to_device(following[positions], device)
+        trained = to_device(positions, device)
         losses: list[torch.Tensor] = []
 
         def loss_of(hidden: torch.Tensor) -> Any:
@@ -96,8 +95,8 @@ class FusedLoss:
             return loss.detach().clone()  # For the model to scale and cap.
 
         def put_back(model: Any, arguments: Any, output: Any) -> None:
-            """DeepSpeed learns from the model's output that the backward pass has begun."""
-            router = output.aux_loss * (self.router_weight * len(places)) if self.router_weight else None
+            """Return the loss as the model's output, from which DeepSpeed learns that the backward pass has begun."""
+            router = output.aux_loss * (self.router_weight * len(positions)) if self.router_weight else None
             output.logits = losses.pop() if router is None else losses.pop() + router
 
         with (
@@ -112,7 +111,7 @@ class FusedLoss:
 def _cross_entropy(
     logits: torch.Tensor, targets: torch.Tensor, size: int, transform: LogitTransform, training: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """A chunk's loss and its gradient by the logits, in few passes and in place. Columns from `size` on are padding."""
+    """Return a chunk's loss and its gradient by the logits, computed in place. Columns from `size` on are padding."""
     scores, derivative = transform(logits[:, :size])
     scores = torch.log_softmax(scores, dim=-1, dtype=torch.float32)
     loss = -scores.gather(1, targets[:, None]).sum()
@@ -126,7 +125,7 @@ def _cross_entropy(
 def _fusible_cross_entropy(
     logits: torch.Tensor, targets: torch.Tensor, size: int, transform: LogitTransform, training: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The same without indexing, so that it fuses and no fp32 copy of the logits is ever stored."""
+    """Do as `_cross_entropy` without indexing, so that it fuses and no fp32 copy of the logits is stored."""
     columns = torch.arange(logits.shape[1], device=logits.device)
     scores, derivative = transform(logits)
     scores = scores.float().masked_fill(columns >= size, -torch.inf)
@@ -228,6 +227,7 @@ def _add_product(total: torch.Tensor, slope: torch.Tensor, hidden: torch.Tensor)
 
 
 def _chunk_rows(device: str, width: int, compiled_for: int | None) -> int:
+    """Return how many tokens' logits are computed at once. Compiled, they take less memory, and chunks are equal."""
     at_once = LOGITS_AT_ONCE.get(device, 1 << 24) * (10 if compiled_for else 4) // 4
     rows = max(at_once // width // 256, 1) * 256
     return math.ceil(compiled_for / math.ceil(compiled_for / rows)) if compiled_for else rows

@@ -15,13 +15,14 @@ class Objective:
     attention: AttentionBackend
     fused_loss: FusedLoss | None  # None where the model's own loss is needed.
     device: torch.device
-    shape: tuple[int, int] | None = (
-        None  # The rows and length that every batch is filled to, for compiled layers.
-    )
+    # For compiled layers, the rows and the length that every batch is filled to.
+    shape: tuple[int, int] | None = None
     unpack_to: int | None = None  # Where pieces must not share a row: the most tokens in one pass.
 
     def passes(self, batch: Batch) -> list[Batch]:
-        """A batch takes several if it is unpacked. Every rank gets as many, since each may need the others."""
+        """Return the passes that a batch takes: several if it is unpacked. Every rank gets as many, since they
+        interact.
+        """
         if not self.unpack_to:
             return [batch]
         parts = batch.unpacked(self.unpack_to)

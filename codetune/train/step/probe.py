@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def choose_objective(
     wrapped: Any, model: Any, plan: TrainPlan, device: torch.device, stack: ExitStack
 ) -> tuple[Objective, TrainPlan]:
-    """`wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
+    """Run the probe. `wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         trials = Trials(wrapped, model, plan, device)
         objective = _choose_attention(trials)
@@ -44,7 +44,7 @@ def choose_objective(
 
 
 def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool = False) -> str | None:
-    """What `check` finds wrong, on any rank: all must take the same way, as ZeRO-3 requires."""
+    """Return what `check` finds wrong on any rank, since all must take the same way under ZeRO-3."""
     try:
         reason = check()
     except Exception as error:  # Kernels and compilers raise errors of every kind.
@@ -92,11 +92,10 @@ def _choose_attention(trials: Trials) -> Objective:
     must_unpack = chosen is trials.own and _must_unpack(trials)
     model.set_attn_implementation(chosen.name)
     reasons = "".join(f" Not {', '.join(names)}: {reason}." for reason, names in passed_over.items())
-    how = (
-        ", with each piece as its own sequence"
-        if must_unpack
-        else " with a dense mask" * (chosen is trials.own)
-    )
+    if must_unpack:
+        how = ", with each piece as its own sequence"
+    else:
+        how = " with a dense mask" if chosen is trials.own else ""
     log.info("Attention: %s%s.%s", chosen.name, how, "" if must_unpack else reasons)
     tokens = plan.batch_size * plan.inputs.seq_length
     return Objective(chosen, None, trials.device, unpack_to=tokens if must_unpack else None)
@@ -104,7 +103,7 @@ def _choose_attention(trials: Trials) -> Objective:
 
 @torch.no_grad()
 def _survey(trials: Trials) -> attention.Survey | None:
-    """None if the mask says more than a back end is told, as where only the mask knows the sliding window."""
+    """Return what the layers ask of their attention, or None if only the mask knows it, as with some windows."""
     model = trials.model
     config = trials.model.config.get_text_config()
     if not compat.needs_no_dense_mask(model):
@@ -123,7 +122,7 @@ def _survey(trials: Trials) -> attention.Survey | None:
 
 
 def _must_unpack(trials: Trials) -> bool:
-    """Recurrent and linear-attention layers carry their state across a row, whatever the mask."""
+    """Tell whether pieces need rows of their own, as where recurrent layers carry state across a row."""
     plan = trials.plan
     are_alone = all(folder.manifest.settings.get("packing") == "none" for folder in plan.inputs.folders)
     if plan.settings.cross_document_attention or are_alone:
@@ -161,7 +160,7 @@ def _choose_loss(trials: Trials, objective: Objective) -> Objective:
 
 @torch.no_grad()
 def _logit_transform(trials: Trials, backend: AttentionBackend, head: Any) -> LogitTransform | None:
-    """Measured, since each config names its scale and cap otherwise, and a cap leaves a young model's logits alone."""
+    """Measure how the model scales and caps its logits, since each config names these otherwise."""
     given = torch.tensor([[[2.0**-12, 2.0**40, *(sign * 3.0**n for n in range(9) for sign in (1, -1))]]])
     with compat.replaced_forward(head, lambda hidden: given.to(trials.device, copy=True)):
         found = trials.using(backend)(**backend.inputs(trials.batch, trials.device)[0]).logits.float().cpu()
@@ -178,9 +177,9 @@ def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) ->
     model = trials.model
     plan = trials.plan
     reason = compile.why_not_compile(model, plan)
-    if reason := reason or (
-        "its batches have no one shape" if objective.unpack_to and not plan.settings.compile else None
-    ):
+    if not reason and objective.unpack_to and not plan.settings.compile:
+        reason = "its batches have no one shape"
+    if reason:
         log.info("Not compiled: %s.", reason)
         return objective
     if not compile.layers_of(model):

@@ -58,13 +58,14 @@ class Trials:
         return runner
 
     def join_pieces(self) -> None:
-        """For a run that does not keep them apart."""
+        """Make the probe's batch one piece, for a run that does not keep pieces apart."""
         self.batch = replace(self.batch, piece_lengths=self.batch.row_lengths)
         self._references = {}
 
     # Attention
 
     def leak(self, backend: AttentionBackend) -> str | None:
+        """Return what is wrong if one piece can see another with this back end, or else None."""
         packed = [self._second_logits(backend, start, apart=True) for start in (self._first, self._other)]
         if not _distance(*packed) <= self._yardstick * (1e-3 if self._is_exact else 3e-2):
             return "pieces can see each other"
@@ -76,7 +77,7 @@ class Trials:
 
     @torch.no_grad()
     def keeps_to_window(self, backend: AttentionBackend) -> bool:
-        """A model's window is longer than the probe's pieces, so the kernel is tried alone, with a short one."""
+        """Tell whether a kernel heeds a sliding window. It is tried alone, since a model's window exceeds the probe."""
         assert backend.piece_inputs and PER_PIECE.piece_inputs
         module: Any = torch.nn.Module()
         module.config = self.model.config.get_text_config()
@@ -86,8 +87,8 @@ class Trials:
         )
         self.model.set_attn_implementation(backend.name)
         found, expected = (
-            AttentionInterface()[one.name](module, *states, None, sliding_window=2, **inputs)[0]
-            for one, inputs in (
+            AttentionInterface()[kernel.name](module, *states, None, sliding_window=2, **inputs)[0]
+            for kernel, inputs in (
                 (backend, backend.piece_inputs(self.batch, self.device)),
                 (PER_PIECE, PER_PIECE.piece_inputs(self.batch, self.device)),
             )
@@ -95,7 +96,7 @@ class Trials:
         return _is_near(found, expected, 0.05)
 
     def _second_logits(self, backend: AttentionBackend, start: Any, apart: bool) -> torch.Tensor:
-        """Of two rows, since some back ends keep pieces apart only in a batch of one."""
+        """Return the second piece's logits in two rows, since some back ends keep pieces apart only in one."""
         row = Row(np.concatenate([start, self._second]), np.array([self._length] * 2), None)
         return self._logits(backend, make_batch([row] * 2, not apart)).reshape(2, 2, self._length, -1)[:, 1]
 
@@ -107,7 +108,10 @@ class Trials:
     # Loss and gradients
 
     def difference(self, objective: Objective) -> str | None:
-        """With dropout no two passes agree. Then the training pass must be finite, and one without dropout agree."""
+        """Return how an objective's loss or gradients differ from the model's own, or else None.
+
+        With dropout no two passes agree. Then the training pass must be finite, and one without dropout must agree.
+        """
         found = self._backward(objective, self.batch, training=True)
         expected = self._reference(training=True)
         if expected.is_random:
@@ -134,7 +138,7 @@ class Trials:
         return None if self._is_same_loss(found, expected) else "its validation loss is not the model's own"
 
     def worst_pass(self, objective: Objective, rows: int) -> None:
-        """Forward and backward on full rows of one piece each, with every token trained."""
+        """Run forward and backward on full rows of one piece each, with every token trained."""
         length = self.plan.inputs.seq_length
         batch = make_batch(
             [Row(np.resize(self.batch.tokens, length), np.array([length]), None)] * rows, False
@@ -151,12 +155,15 @@ class Trials:
     def _reference(self, training: bool) -> _Outcome:
         if training not in self._references:
             with torch.compiler.set_stance("force_eager"):
-                own = Objective(self.own, None, self.device)
-                self._references[training] = self._backward(own, self._one_to_a_row, training)
+                reference = Objective(self.own, None, self.device)
+                self._references[training] = self._backward(reference, self._one_to_a_row, training)
         return self._references[training]
 
     def _backward(self, objective: Objective, batch: Batch, training: bool) -> _Outcome:
-        """The gradients of a middle layer and of the head. Those of a first layer are too noisy in half precision."""
+        """Return the loss, with the gradients of a middle layer and the head.
+
+        A first layer's are noisy in half precision.
+        """
         layers = layers_of(self.model)
         runner = self.using(objective.attention, training)
         if objective.shape and self.plan.checkpointing:
@@ -173,7 +180,7 @@ class Trials:
         outputs: list[Any] = []
 
         def keep(model: Any, arguments: Any, output: Any) -> tuple[()]:
-            """DeepSpeed gets no output, or it would take the backward pass for a step of the run."""
+            """Take the output away from DeepSpeed, which would take the backward pass for a step of the run."""
             outputs.append(output)
             return ()
 
@@ -187,9 +194,9 @@ class Trials:
         gradients = torch.autograd.grad(loss, weights + first, allow_unused=True)[: len(weights)]
         samples = [
             loss.new_zeros(1)
-            if one is None
-            else one.flatten()[:: one.numel() // _COMPARED_VALUES | 1].clone()
-            for one in gradients
+            if gradient is None
+            else gradient.flatten()[:: gradient.numel() // _COMPARED_VALUES | 1].clone()
+            for gradient in gradients
         ]
         return _Outcome(float(loss.detach()), samples, not torch.equal(before, _random_state(self.device)))
 

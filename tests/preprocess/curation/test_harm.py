@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from codetune.preprocess.curation.secrets import redact
+from codetune.redaction import redact
 from tests import tiny
 
 CHANCE = random.Random(0)
@@ -138,7 +138,12 @@ def test_a_benchmarks_tasks_are_found_whatever_the_white_space(prepare, attempt)
         "DB_PASSWORD: str = '{}'",
         '"apiKey": "{}",',
         "export CLIENT_SECRET={}",
-        "api_key: {}",
+        "api_key: {}  # Production",
+        'DB_PASSWORD_PROD = "{}"',
+        'os.environ.get("DB_PASSWORD", "{}")',
+        'const API_KEY: &str = "{}";',
+        '#define API_KEY "{}"',
+        '"Server=db;Password={};Port=1"',
     ],
 )
 def test_a_literal_that_looks_real_under_a_secrets_name_is_redacted(prepare, line):
@@ -158,4 +163,14 @@ def test_names_and_placeholders_under_a_secrets_name_stay(prepare):
         'TOKEN = "left_parenthesis"',
         'password: "Enter it here"',
     ]
+    lines += ["secret = sha256Hmac512Key", 'password: "required|min:8"', 'password = "VARCHAR(255)"']
     assert prepare(lines).texts() == lines
+
+
+def test_nearly_every_random_password_is_redacted():
+    chance = random.Random(0)
+    passwords = ["".join(chance.choices(string.ascii_letters + string.digits, k=12)) for _ in range(1000)]
+    passwords += ["Latest2024!x", "$uperS3cret!9"]
+    kept = [password for password in passwords if password in redact(f'password = "{password}"')]
+    assert len(kept) < 20
+    assert not {*kept} & {*passwords[-2:]}

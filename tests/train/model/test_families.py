@@ -187,9 +187,9 @@ def test_only_the_text_part_of_a_model_for_pictures_is_trained(
     attempt_training("--model", source, *flags, "--dry-run").ok()
     assert "Loss: fused" in attempt_training("--model", source, "--max-steps", 3, *flags).ok().err
     run, before = Run("run"), load_file(source / "model.safetensors")
-    changed = {
-        name for name, weight in run.weights().items() if not torch.equal(weight, before.get(name, weight))
-    }
+    after = run.weights()
+    assert after.keys() >= before.keys()
+    changed = {name for name, weight in before.items() if not torch.equal(weight, after[name])}
     assert changed
     assert not [name for name in changed if "vision" in name or "projector" in name]
     if "--lora-rank" in flags:

@@ -89,8 +89,7 @@ def test_whole_steps_equal_a_plain_trainers(train, model, make_shards):
         assert run.series(name) == pytest.approx(
             [line[name] for line in trainer.state.log_history[:5]], rel=1e-4
         )
-    for name, weight in run.weights().items():
-        torch.testing.assert_close(weight, trainer.model.state_dict()[name], atol=1e-4, rtol=0)
+    torch.testing.assert_close(load(run.final).state_dict(), trainer.model.state_dict(), atol=1e-4, rtol=0)
 
 
 def test_the_shape_of_the_batch_and_recomputing_change_nothing(train):
