@@ -14,7 +14,7 @@ class NothingNewError(CodetuneError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's complaint, short enough to quote inside one of ours."""
+    """Return a library's complaint, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     if lines and (lines[0].endswith(":") or "validation error" in lines[0]):  # Only a heading.
         return " ".join(line.strip() for line in lines[:3]).rstrip(".")[:300]

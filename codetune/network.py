@@ -30,7 +30,7 @@ def is_url(name: str) -> bool:
 
 
 def is_web_url(name: str) -> bool:
-    """A web server need not serve ranges, list a folder or take a file."""
+    """Tell whether a URL is a web server's, which need not serve ranges, list a folder or take a file."""
     return name.startswith(("http://", "https://"))
 
 

@@ -17,4 +17,4 @@ OnProgress = Callable[[Progress], None]
 
 
 def ignore_progress(progress: Progress) -> None:
-    """The default listener."""
+    """Do nothing, as the default listener."""

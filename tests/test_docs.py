@@ -234,3 +234,15 @@ def test_the_table_of_cards_is_the_estimators():
     from benchmarks.memory import table
 
     assert table() in PAGES["training.md"]
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    links = [(page, link) for page, text in PAGES.items() for link in re.findall(r"\]\(([^):]+)\)", text)]
+    assert len(links) > 30
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        file = (ROOT if page == "README.md" else ROOT / "docs") / (name or page)
+        assert file.exists(), (page, link)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, link)

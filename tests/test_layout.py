@@ -2,7 +2,10 @@
 
 import graphlib
 import pkgutil
+import re
 import types
+from collections import Counter
+from pathlib import Path
 
 import grimp
 import pytest
@@ -30,3 +33,17 @@ def test_a_private_name_that_is_gone_is_an_error():
         compat.fp32_fragment(types.SimpleNamespace())
     with pytest.raises(CodetuneError, match="peft"):
         compat.trainable_token_rows(types.SimpleNamespace(modules=list))
+
+
+def test_no_test_module_imports_another():
+    files = list(Path(__file__).parent.rglob("test_*.py"))
+    assert len(files) > 50
+    assert not [
+        file.name for file in files if re.search(r"^from tests\S*\.test_", file.read_text(), re.MULTILINE)
+    ]
+
+
+def test_no_two_classes_share_a_name():
+    sources = [file.read_text() for file in Path(codetune.__file__).parent.rglob("*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert names.most_common(1)[0][1] == 1

@@ -55,7 +55,7 @@ def read_avoided(names: Iterable[str], previous: list[Previous]) -> Avoided:
 
 
 def _read_again(name: str, avoided: Avoided) -> set[str]:
-    """The name comes from a manifest, which may be a stranger's, so no URL is fetched and no error is quoted."""
+    """Read a benchmark that a manifest names. That may be a stranger's, so no URL is fetched and no error quoted."""
     if is_url(name) or not (looks_like_hub_id(name) or Path(name).exists()):
         return set()
     try:

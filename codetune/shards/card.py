@@ -33,7 +33,8 @@ def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
     ]
     parent = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
     if manifest.previous:
-        parent += f" It holds only what these folders lack: {', '.join(f'`{earlier}`' for earlier in manifest.previous)}."
+        fingerprints = ", ".join(f"`{earlier}`" for earlier in manifest.previous)
+        parent += f" It holds only what these folders lack: {fingerprints}."
     return f"""---
 tags:
 - codetune

@@ -85,7 +85,7 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
 
 
 def _without_false_coding_line(python: str) -> str:
-    """Without its blank lines, `# Huffman coding: ...` may rise to where Python would take it for an encoding."""
+    """Move down a comment such as `# Huffman coding: ...` that has risen to where Python reads an encoding."""
     lines = python.split("\n", 2)
     if not python.startswith("#") or not any(line.startswith("#") and "coding" in line for line in lines[:2]):
         return python

@@ -202,7 +202,7 @@ _encode_short_line = functools.lru_cache(4096)(encode_line)  # Nearly half of al
 
 
 def _bracket_integers(tokens: list[str]) -> list[str]:
-    """`1 .real` becomes `(1).real`, the same tree, because without its space it would be a float."""
+    """Turn `1 .real` into `(1).real`, the same tree, because without its space it would be a float."""
     out: list[str] = []
     for token in tokens:
         if token == "." and out and _INTEGER.fullmatch(out[-1]):

@@ -53,7 +53,7 @@ def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> It
 
 @contextmanager
 def without_autocast_cache() -> Iterator[None]:
-    """The cache keeps every layer's cast weights to the end of a pass, though a pass uses each only once."""
+    """Turn off the cache that keeps every layer's cast weights to the end of a pass, which uses each only once."""
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -104,7 +104,7 @@ class HookedTrainer(Trainer):
             raise _unsupported("accelerate", "takes a step in the middle of a batch")
 
     def follow_present_schedule(self) -> None:
-        """A checkpoint holds the next rate of the curve that it was saved under, which at a run's end is 0."""
+        """Compute the rate anew. A checkpoint holds the next rate of its own curve, which at a run's end is 0."""
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             scheduler.last_epoch -= 1

@@ -16,7 +16,7 @@ from codetune.train.model.memory import ModelShape, Setup, empty_model
 from codetune.train.plan import TrainPlan
 from codetune.units import size_text
 
-# These three are fitted to runs of SmolLM2-135M on a CPU; see docs/benchmarks.md.
+# These three are checked against runs of SmolLM2-135M on a CPU; see docs/benchmarks.md.
 _SHARE_OF_MATRIX_SPEED = 0.75
 _BYTES_OF_LIBRARIES = 0.75e9
 _FRAGMENTATION = 1.1

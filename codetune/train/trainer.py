@@ -177,6 +177,15 @@ class ShardTrainer(compat.HookedTrainer):
         self.objective, self.plan = choose_objective(
             self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
         )
+        self.run.execution = {
+            "attention": self.objective.attention.name,
+            "unpacked": self.objective.unpack_to is not None,
+            "fused_loss": self.objective.fused_loss is not None,
+            "compiled": self.objective.is_compiled,
+            "compiled_shape": self.objective.shape,
+            "batch_size": self.plan.batch_size,
+            "checkpointing": self.plan.checkpointing,
+        }
         self.change_accumulation(self.plan.accumulation)
         self.loader = replace(self.loader, batch_size=self.plan.batch_size)
         self._on_ready()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.shards.test_verify import SHARD, flip
+from tests.shards.damage import SHARD, flip
 
 TEXTS = [tiny.program(number) for number in range(5)]
 RUN = Path(__file__).parents[1] / "released/run"

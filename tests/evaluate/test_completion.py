@@ -13,7 +13,7 @@ from codetune.inference.generator import Generator, Reply
 from codetune.inference.prompts import Code, Prompter
 from codetune.progress import ignore_progress
 from tests import tiny
-from tests.preprocess.test_repo_context import FILES, RECORDS
+from tests.repositories import FILES, RECORDS
 
 HELD_OUT = {"hold_out_by": "file", "validation_size": 6, "seq_length": 128}
 FORMS = [

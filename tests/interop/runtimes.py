@@ -88,3 +88,10 @@ def ollama(final, home):
     with _server([program, "serve"], home, f"http://{host}/api/version", **env):
         run([program, *from_card(final, "ollama")], final, **env)
         yield f"http://{host}"
+
+
+PREDICT = Path(__file__).with_name("predict.py")
+
+
+def in_transformers_4(*questions):
+    return json.loads(with_transformers_4(PREDICT, input=json.dumps(questions, default=str)))

@@ -6,8 +6,8 @@ from codetune.models.tokenizer import load_tokenizer
 from codetune.train.export.older_keys import add_older_keys
 from tests import tiny
 from tests.interop.predict import predict
-from tests.interop.test_runtimes import in_transformers_4
-from tests.train.test_export import ARCHITECTURES
+from tests.interop.runtimes import in_transformers_4
+from tests.train.architectures import ARCHITECTURES
 
 PROMPT = " ".join(
     tiny.WORDS * 10

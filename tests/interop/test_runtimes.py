@@ -22,11 +22,16 @@ from codetune.models.files import find_model
 from codetune.spy import encode
 from codetune.train.export.modelfile import LLAMA_3_SPLIT
 from tests import tiny
-from tests.interop.runtimes import TOOLS, ask, llama_server, ollama, with_transformers_4
+from tests.interop.runtimes import (
+    TOOLS,
+    ask,
+    in_transformers_4,
+    llama_server,
+    ollama,
+)
+from tests.serve.samples import MESSAGES, PROGRAM
 from tests.serve.servers import post, serving
-from tests.serve.test_models import MESSAGES, PROGRAM
 
-PREDICT = Path(__file__).with_name("predict.py")
 UNSEEN = tiny.program(7, functions=3) + "\nsizes = [\n    1024,  # It'S é.\n\t  20 ]\nx1 =="
 SHAPE = {
     "hidden_size": 64,
@@ -93,10 +98,6 @@ def after_unseen(generator):
     with torch.no_grad():
         scores = generator.model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
     return ids, pytest.approx(scores.topk(5).values.tolist(), abs=CLOSE)
-
-
-def in_transformers_4(*questions):
-    return json.loads(with_transformers_4(PREDICT, input=json.dumps(questions, default=str)))
 
 
 def test_transformers_4(case, ours):

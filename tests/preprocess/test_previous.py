@@ -12,7 +12,8 @@ from codetune.files import sha256_of
 from codetune.preprocess import NothingNewError, PreprocessSettings, preprocess
 from codetune.spy import decode
 from tests import tiny
-from tests.test_released import RELEASED
+
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 def module(number):

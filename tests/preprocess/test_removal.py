@@ -169,3 +169,14 @@ def test_an_opt_out_takes_exactly_what_it_names(codetune, prepare, name, gone):
     codetune("remove", prepare(records), "--list", "asked.txt", "--out", "removed").ok()
     for folder in (tiny.Folder("removed"), prepare(records, "--without", "asked.txt", out="without")):
         assert folder.texts() == [f"x = {n}\n" for n in range(4) if n not in gone]
+
+
+def test_a_removal_that_was_cut_off_finishes_and_another_is_refused(codetune, shards):
+    first, second = (
+        ("remove", shards, "--hash", row["content_hash"], "--out", "out") for row in shards.kept[:2]
+    )
+    codetune(*first).ok()
+    expected = tiny.Folder("out").files()
+    codetune(*second).refused("--overwrite")
+    codetune(*first).ok()
+    assert tiny.Folder("out").files() == expected

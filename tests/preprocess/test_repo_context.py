@@ -1,6 +1,5 @@
 """Repositories as pieces, checked on the decoded rows alone."""
 
-import random
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -10,15 +9,8 @@ import pytest
 from codetune import spy
 from codetune.sources.imports import imports_of, in_order
 from tests import tiny
+from tests.repositories import FILES, RECORDS
 
-FILES = {
-    (f"owner/r{repo}", f"src/pkg/d{number % 2}/m{number}.py"): f"# é {repo}\n"
-    + tiny.program(10 * repo + number, 1 + number % 4)
-    for repo in range(4)
-    for number in range(7)
-}
-RECORDS = [{"repo": repo, "path": path, "content": text} for (repo, path), text in FILES.items()]
-random.Random(0).shuffle(RECORDS)
 FLAGS = ("--repo-context", "--seq-length", 256, "--validation-fraction", 0)
 
 

@@ -10,13 +10,10 @@ import openai
 import pytest
 
 from tests.conftest import COMMAND
+from tests.serve.samples import MESSAGES, PROGRAM, TURNS
 from tests.serve.servers import post, serving
 
 pytestmark = pytest.mark.slow
-
-PROGRAM = 'def total(data, size):\n    """Add the data."""\n    if size >= 0:\n        return data\n    return None\n'
-TURNS = [("user", "Add."), ("assistant", "return a + b"), ("user", "Again."), ("assistant", "total(é)")]
-MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 
 
 @pytest.fixture(scope="module")

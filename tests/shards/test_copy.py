@@ -11,7 +11,7 @@ from codetune.shards.folder import ShardFolder
 from tests import tiny
 from tests.conftest import run_process
 from tests.hub import Repo, running_hub
-from tests.shards.test_verify import SHARD, edit_manifest, flip
+from tests.shards.damage import SHARD, edit_manifest, flip
 
 TRAIN = ("--out", "run", "--max-steps", 2, "--global-batch", 2)
 

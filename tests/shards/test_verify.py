@@ -1,4 +1,3 @@
-import hashlib
 import json
 import os
 import random
@@ -15,28 +14,9 @@ from codetune.shards.reader import SplitReader
 from codetune.shards.rows import Rows, schema
 from codetune.shards.writer import write_shard
 from tests import tiny
+from tests.shards.damage import SHARD, edit_manifest, flip
 
-SHARD = "train/00000.arrow"
 TRAIN = ("--out", "run", "--max-steps", 1, "--global-batch", 2)
-
-
-def edit_manifest(folder, edit=lambda manifest: None):
-    """As a careful forger would: sizes and checksums are made right again."""
-    manifest = json.loads((folder / "manifest.json").read_text())
-    for shard in (shard for split in manifest["splits"].values() for shard in split["shards"]):
-        content = (folder / shard["path"]).read_bytes()
-        shard |= {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    manifest["files"] = {
-        path: hashlib.sha256((folder / path).read_bytes()).hexdigest() for path in manifest["files"]
-    }
-    edit(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
-def flip(path, place=700, bit=1):
-    content = bytearray(path.read_bytes())
-    content[place % len(content)] ^= bit
-    path.write_bytes(content)
 
 
 def test_a_whole_folder_passes(codetune, shards):
@@ -188,3 +168,37 @@ def test_seeded_damage_gives_only_clear_errors(codetune, make_shards):
                 outcome.refused()
                 refused += 1
     assert refused > 150
+
+
+@pytest.mark.parametrize(
+    ("spied", "place", "value"),
+    [
+        (True, "settings.spy", False),
+        (False, "settings.spy", True),
+        (True, "splits.validation.source_bytes", 1),
+        (True, "documents.changed", {}),
+        (True, "settings.packing", "none"),
+    ],
+)
+def test_a_manifest_that_its_ledger_contradicts_is_refused(codetune, make_shards, spied, place, value):
+    folder = make_shards([tiny.program(number) for number in range(9)], spy=spied)
+    *outer, last = place.split(".")
+    inner = folder.manifest
+    for key in outer:
+        inner = inner[key]
+    inner[last] = value
+    (folder.path / "manifest.json").write_text(json.dumps(folder.manifest))
+    outcome = codetune("verify", folder)
+    assert (outcome.code, place in outcome.out) == (1, True)
+    codetune("train", "--shards", folder).refused(place)
+
+
+def test_an_edited_card_is_a_warning(codetune, own_shards):
+    (own_shards / "README.md").write_text("Our notes")
+    assert "has been edited" in codetune("verify", own_shards).ok().err
+
+
+def test_python_that_spy_leaves_as_it_is_verifies(prepare, codetune):
+    codetune(
+        "verify", prepare([{"content": "# Note\n", "path": "a.py"}, {"content": "int a;", "path": "a.c"}])
+    ).ok()

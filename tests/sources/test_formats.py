@@ -2,10 +2,13 @@ import csv
 import gzip
 import io
 import json
+import os
 import re
 import tracemalloc
 from pathlib import Path
 
+import ijson
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -258,3 +261,56 @@ def test_only_a_notebooks_real_commands_become_comments(prepare):
         json.dumps({"cells": [{"cell_type": "code", "source": "!pip install \\\n it's\n" + python}]})
     )
     assert prepare("a.ipynb", *PLAIN).texts() == ["# !pip install \\\n#  it's\n" + python]
+
+
+CELLS = ['"""Adds."""', 'print("a")', '"quoted"', "plain"]
+
+
+def answers(folder):
+    return [text.rpartition("assistant\n")[2].partition("<|im_end|>")[0] for text in folder.texts()]
+
+
+def test_a_tsv_keeps_its_quotes_however_it_was_written(prepare, attempt):
+    Path("joined.tsv").write_text("prompt\tresponse\n" + "".join(f"Do.\t{cell}\n" for cell in CELLS))
+    pd.DataFrame({"prompt": "Do.", "response": CELLS}).to_csv("pandas.tsv", sep="\t", index=False)
+    for name in ("joined.tsv", "pandas.tsv"):
+        assert answers(prepare(name)) == CELLS
+    Path("either.tsv").write_text(f"prompt\tresponse\nDo.\t{CELLS[0]}\n")
+    attempt("either.tsv", "--overwrite").refused("ambiguous", "JSON Lines")
+    assert answers(prepare(Path("either.tsv").rename("either.csv"))) == ['"Adds."']
+    Path("excel.tsv").write_text('prompt\tresponse\nDo.\t"add(a, b)"\nDo.\tprint("a")\n')
+    assert answers(prepare("excel.tsv")) == ["add(a, b)", 'print("a")']
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "last"), [("a.jsonl.txt", "\n", ""), ("a.jsonl", "\r", "\n"), ("a.jsonl", "\r", "")]
+)
+def test_records_are_found_under_an_added_txt_and_between_crs(prepare, small_units, name, end, last):
+    Path(name).write_bytes((end.join(json.dumps({"content": text}) for text in TEXTS) + last).encode())
+    folder = prepare(name, "--no-spy", "--max-document-bytes", 1000)
+    assert folder.texts() == prepare(TEXTS, "--no-spy", "--max-document-bytes", 1000, out="clean").texts()
+    assert folder.ledger[-1]["location"] == f"{name}:{len(TEXTS)}"
+
+
+@pytest.mark.parametrize("name", ["pairs.txt", "pairs.jsonl.bak", "pairs.jsonl.1", "pairs"])
+def test_records_under_another_name_are_not_taken_for_code(attempt, name):
+    attempt(tiny.write_jsonl(name, [{"prompt": "a", "response": "b"}] * 2)).refused(".jsonl")
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_a_table_in_one_object_names_the_cure(attempt, orient, indent):
+    pd.DataFrame({"content": TEXTS[:3]}).to_json("a.json", orient=orient, indent=indent)
+    attempt("a.json").refused("orient='records'")
+
+
+def test_a_path_that_is_not_utf8_is_named(attempt):
+    attempt(TEXTS[:3], out=os.fsdecode(b"caf\xe9")).refused(r"caf\xe9", "Rename")
+
+
+def test_an_array_keeps_the_records_after_a_bad_one_where_ijson_loses_them(prepare):
+    content = b'[{"code": "a = 1"}, {"code": oops}, {"code": "b = 2", "score": NaN}]'
+    Path("a.json").write_bytes(content)
+    assert prepare("a.json", *PLAIN).texts() == ["a = 1", "b = 2"]
+    with pytest.raises(ijson.JSONError):
+        list(ijson.items(content, "item"))

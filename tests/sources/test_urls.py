@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from codetune import CodetuneError
+from codetune.network import redact_url
 from codetune.sources.streams import RemoteFile
 from tests import tiny
 
@@ -90,3 +91,17 @@ def test_only_the_training_split_of_a_remote_folder_is_trained_on(prepare, s3):
     s3.pipe({"team/raw/state.json": b'{"code": "notes"}', "team/raw/cache-0123456789abcdef.arrow": b"stale"})
     assert prepare("s3://team/raw", "--no-spy").texts() == ["train"]
     assert prepare("s3://team/raw", "--no-spy", "--split", "test").texts() == ["test"]
+
+
+@pytest.mark.parametrize("secret", ["#access_token=S3", "?a=S3", ";jsessionid=S3", "#/a=S3/b", "#S3"])
+def test_a_url_is_recorded_without_its_credentials(secret):
+    assert redact_url(f"https://me:S3@host/a.jsonl{secret}") == "https://host/a.jsonl"
+    assert redact_url("s3://team/c#/v;a.jsonl") == "s3://team/c#/v;a.jsonl"
+
+
+def test_missing_aws_credentials_are_named(attempt, codetune, s3, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "none")
+    attempt("s3://team/a.jsonl").refused("aws configure")
+    codetune("verify", "s3://team/shards").refused("aws configure")

@@ -1,17 +1,21 @@
 import argparse
+import ast
 import contextlib
 import dataclasses
 import inspect
+import sys
 import typing
+from pathlib import Path
 
 import pytest
 
+from codetune import spy
 from codetune.spy import decode, decode_leniently, encode
 from codetune.spy.equivalence import same_program
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
 from tests.spy import programs
-from tests.spy.test_encoder import EXAMPLES
+from tests.spy.examples import EXAMPLES
 
 NEWER_THAN_3_11 = [
     "type Pair[T: int = int, *Ts, **P] = tuple[T, *Ts]\n",
@@ -149,3 +153,34 @@ def test_spy_check_drops_a_document_that_would_not_come_back(prepare, monkeypatc
         "codetune.preprocess.curation.rewrite.encode", lambda text: encode(text).replace("t-s", "t -s")
     )
     assert prepare(texts, "--spy-check").dropped == {"spy_mismatch": 1}
+
+
+@pytest.mark.parametrize(
+    "python",
+    [
+        "from ....import z",
+        "from.import z",
+        "x = [1.for y in z]",
+        "x = ...if y else 1.or 2",
+        "from .a.b import c",
+    ],
+)
+def test_a_keyword_after_a_dot_is_a_keyword(python):
+    assert ast.dump(ast.parse(spy.decode(spy.encode(python)))) == ast.dump(ast.parse(python))
+
+
+@pytest.mark.parametrize("opening", ["\n\n", "#!/bin/python\n\n"])
+@pytest.mark.parametrize(
+    "comment", ["# Huffman coding: build the tree", "# Output coding: ascii", "# coding=utf-16"]
+)
+def test_a_comment_does_not_become_a_coding_line(codetune, opening, comment):
+    Path("a.spy").write_text(spy.encode(f"{opening}{comment}\nx = 'é'\n"))
+    codetune("spy", "decode", "a.spy", "--out", "a.py").ok()
+    exec(Path("a.py").read_bytes(), names := {})
+    assert names["x"] == "é"
+    assert comment in Path("a.py").read_text()
+
+
+def test_what_libcst_cannot_read_costs_only_its_own_document(prepare):
+    folder = prepare(['x = t"a" t"b"\n', tiny.program(0)], "--spy-check")
+    assert folder.dropped == ({"spy_unchecked": 1} if sys.version_info < (3, 14) else {})

@@ -96,3 +96,9 @@ def traced_only(monkeypatch):
     loss._compiled_cross_entropy.cache_clear()
     yield
     loss._compiled_cross_entropy.cache_clear()
+
+
+def execution(out="run"):
+    """What the probe chose, as the run's last checkpoint has it."""
+    states = [json.loads(path.read_text()) for path in Path(out).glob("checkpoint-*/codetune_state.json")]
+    return max(states, key=lambda state: state["step"])["execution"]

@@ -55,7 +55,7 @@ class HeldOut:
         ]
 
     def _holds(self, shingles: Array, lowest: Array) -> bool:
-        """Tell whether the shingles contain a whole held-out run, which is found by its lowest and checked by its sum."""
+        """Tell whether the shingles contain a whole held-out run, found by its lowest and checked by its sum."""
         firsts = lowest.searchsorted(shingles)
         lasts = lowest.searchsorted(shingles, "right")
         sums = np.append(np.uint64(0), shingles.cumsum())

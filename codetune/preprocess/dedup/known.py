@@ -50,9 +50,9 @@ def group_name(kind: str, repo: str | None, path: str | None) -> str:
     return f"{repo or ''}\n{path}"
 
 
-def file_keys(repo: str | None, path: str | None, place: str | None) -> list[int]:
-    """`place` is a source file's SOURCE/LOCATION, which stays the same when its checkout is renamed."""
-    names = [path and group_name("file", repo, path), place]
+def file_keys(repo: str | None, path: str | None, source_location: str | None) -> list[int]:
+    """Return the keys by which a file is known. `source_location` stays the same when its checkout is renamed."""
+    names = [path and group_name("file", repo, path), source_location]
     return [name_key(name) for name in names if name]
 
 

@@ -40,7 +40,7 @@ class Inputs:
 
     @property
     def new_ids(self) -> range:
-        """Of the tokens that the model has not met."""
+        """Return the ids of the tokens that the model has not met."""
         return range(self.model_tokenizer.size, self.tokenizer.size)
 
     @property

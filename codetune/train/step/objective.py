@@ -18,6 +18,7 @@ class Objective:
     # For compiled layers, the rows and the length that every batch is filled to.
     shape: tuple[int, int] | None = None
     unpack_to: int | None = None  # Where pieces must not share a row: the most tokens in one pass.
+    is_compiled: bool = False
 
     def passes(self, batch: Batch) -> list[Batch]:
         """Return the passes that a batch takes: several if it is unpacked. Every rank gets as many, since they

@@ -188,7 +188,9 @@ def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) ->
     shape = None if objective.unpack_to else compile.fixed_shape(model, plan)
     fused = objective.fused_loss
     tokens = plan.batch_size * plan.inputs.seq_length
-    compiled = replace(objective, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens))
+    compiled = replace(
+        objective, is_compiled=True, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens)
+    )
     with ExitStack() as attempt:
 
         def check() -> str | None:

@@ -174,3 +174,8 @@ def test_nearly_every_random_password_is_redacted():
     kept = [password for password in passwords if password in redact(f'password = "{password}"')]
     assert len(kept) < 20
     assert not {*kept} & {*passwords[-2:]}
+
+
+def test_a_token_is_found_after_a_long_run_of_its_openings():
+    token = f"eyJ{'a' * 20}.eyJ{'b' * 20}.{'c' * 30}"
+    assert redact(f"{'-eyJ' * 200_000} my-{token}").endswith(" my-REDACTED")  # Hours, if it were quadratic.

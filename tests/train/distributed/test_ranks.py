@@ -8,12 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from codetune import CodetuneError
+from codetune.shards import inspect_folder
+from codetune.train import TrainSettings
+from codetune.train import train as train_from_python
 from codetune.train.distributed import zero
 from tests import tiny
 from tests.conftest import run_process
-from tests.train.conftest import BASE, Run, load, summed_loss
+from tests.shards.damage import SHARD, flip
+from tests.train.conftest import BASE, Run, execution, load, summed_loss
 
 FLAGS = ("--epochs", 2, "--batch-size", 1, "--save-every", 3, "--keep-checkpoints", 9, "--weight-decay", 0.5)
 FLAGS += ("--new-token-rate", 0.01)
@@ -28,9 +34,12 @@ def shards(make_shards):
     return data
 
 
-@pytest.fixture
-def plain(train):
-    return train(*FLAGS, out="plain")
+@pytest.fixture(scope="module")
+def plain(shards, tmp_path_factory):
+    """The reference, which is trained once."""
+    out = tmp_path_factory.mktemp("plain")
+    run_process("train", "--shards", shards, "--out", out, *BASE, *FLAGS).ok()
+    return Run(out)
 
 
 def engine_config(run):
@@ -47,10 +56,11 @@ def test_two_ranks_give_a_plain_runs_losses_and_weights(
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # Left alone, this turns ZeRO into DDP.
     Path("train.py").write_text("raise SystemExit('not this one')")
     flags = (*FLAGS, "--zero", stage, *["--offload"] * offload)
-    notes, run = attempt_training(*flags, "--devices", 2).ok().err, Run("run")
+    attempt_training(*flags, "--devices", 2).ok()
+    run = Run("run")
     run.assert_like(plain)
-    assert "Attention: per_piece." in notes
-    assert "Loss: fused" in notes
+    assert execution()["attention"] == "per_piece"
+    assert execution()["fused_loss"]
     if stage:
         assert engine_config(run)["stage"] == stage
         assert ("offload_optimizer" in engine_config(run)) == offload
@@ -75,7 +85,8 @@ def test_a_run_resumes_on_another_number_of_devices(train, stage, before, after)
 def test_lora_under_zero_3_equals_plain_lora_also_when_resumed(train, attempt_training):
     flags = (*FLAGS, "--lora-rank", 2)
     expected, sharded = train(*flags, out="expected"), (*flags, "--zero", 3, "--devices", 2)
-    assert "Loss: fused" in attempt_training(*sharded).ok().err
+    attempt_training(*sharded).ok()
+    assert execution()["fused_loss"]
     Run("run").assert_like(expected)
     train(*sharded, "--resume-from", "run/checkpoint-3", out="resumed").assert_like(expected)
 
@@ -171,3 +182,18 @@ def test_a_rank_that_sees_only_its_own_gpu_is_told_what_to_ask_for(attempt_train
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     attempt_training().refused("--gpus-per-node", code=2)
+
+
+@pytest.mark.slow
+def test_ranks_hand_back_progress_and_their_own_error_which_torchs_launcher_loses(own_shards):
+    flip(own_shards / SHARD)
+    reported = []
+    with pytest.raises(CodetuneError, match=SHARD):
+        train_from_python(TrainSettings(shards=str(own_shards), devices=2), reported.append)
+    assert "Verifying" in {progress.phase for progress in reported}
+
+    local = {"rdzv_backend": "static", "rdzv_endpoint": "127.0.0.1:0", "rdzv_configs": {"rank": 0}}
+    config = LaunchConfig(1, 1, 1, run_id="test", max_restarts=0, local_addr="127.0.0.1", **local)
+    with pytest.raises(ChildFailedError) as failure:
+        elastic_launch(config, inspect_folder)("missing")
+    assert failure.value.__cause__ is None

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from tests import tiny
 from tests.encode.conftest import CASES
-from tests.train.conftest import FROZEN, Run, load, summed_loss
+from tests.train.conftest import FROZEN, Run, execution, load, summed_loss
 
 pytestmark = pytest.mark.slow
 
@@ -185,7 +185,8 @@ def test_only_the_text_part_of_a_model_for_pictures_is_trained(
 ):
     source = wrapper(kind, tokenizer)
     attempt_training("--model", source, *flags, "--dry-run").ok()
-    assert "Loss: fused" in attempt_training("--model", source, "--max-steps", 3, *flags).ok().err
+    attempt_training("--model", source, "--max-steps", 3, *flags).ok()
+    assert execution()["fused_loss"]
     run, before = Run("run"), load_file(source / "model.safetensors")
     after = run.weights()
     assert after.keys() >= before.keys()

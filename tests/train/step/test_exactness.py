@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.train.conftest import Run, load, summed_loss
+from tests.train.conftest import Run, execution, load, summed_loss
 
 GEMMA = {"head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": None}
 MODELS = {
@@ -38,7 +38,8 @@ def test_loss_and_gradient_equal_the_models_own(attempt_training, other_model, p
     kind, changes = MODELS[name]
     source = other_model(kind, initializer_range=0.2, **changes)
     flags = ("--model", source, "--max-steps", 1, "--global-batch", 16, "--batch-size", 4)
-    assert "Loss: fused" in attempt_training(*flags, data=plain).ok().err
+    attempt_training(*flags, data=plain).ok()
+    assert execution()["fused_loss"]
     run, model = Run("run"), load(source)
 
     with torch.no_grad():
@@ -136,8 +137,8 @@ def test_a_model_whose_pieces_would_leak_gets_each_as_its_own_sequence(
     attempt_training, other_model, mixed, kind
 ):
     source = other_model(kind, initializer_range=0.2, **LEAKING[kind])
-    notes = attempt_training("--model", source, "--max-steps", 1, "--global-batch", 16, data=mixed).ok().err
-    assert "each piece as its own sequence" in notes
+    attempt_training("--model", source, "--max-steps", 1, "--global-batch", 16, data=mixed).ok()
+    assert execution()["unpacked"]
     model = load(source)
     total, targets = summed_loss(model, mixed.rows("validation"))
     assert Run("run").series("eval_loss")[0] == pytest.approx(total.item() / targets, rel=1e-5)
@@ -172,9 +173,9 @@ def test_the_routers_loss_is_added_as_the_model_adds_it(
 ):
     source = other_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
     data = make_shards([tiny.program(0, 1)], spy=False, seq_length=256, validation_size=None)
-    notes = attempt_training("--model", source, *flags, data=data).ok().err
-    assert "Loss: fused" in notes
-    assert ("Compiled for any shape" in notes) == bool(flags)
+    attempt_training("--model", source, *flags, data=data).ok()
+    assert execution()["fused_loss"]
+    assert execution()["compiled"] == bool(flags)
     model, ids = load(source), torch.tensor([data.rows()[0]["input_ids"]])
     (loss := model(ids, labels=ids).loss).backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
@@ -186,12 +187,14 @@ def test_a_model_that_adds_another_term_keeps_its_own_loss(attempt_training, mon
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
     monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", lambda *a, **k: ForCausalLMLoss(*a, **k) + 100)
-    assert "the model's own loss" in attempt_training("--max-steps", 1).ok().err
+    attempt_training("--max-steps", 1).ok()
+    assert not execution()["fused_loss"]
     assert Run("run").series("loss")[0] > 100
 
 
 @pytest.mark.slow
 def test_compiling_changes_nothing_also_under_zero(train, attempt_training):
     flags = ("--zero", 2, "--devices", 2)
-    assert "Compiled for batches" in attempt_training("--max-steps", 3, "--compile", *flags).ok().err
+    attempt_training("--max-steps", 3, "--compile", *flags).ok()
+    assert execution()["compiled_shape"]
     Run("run").assert_like(train("--max-steps", 3, out="eager"))

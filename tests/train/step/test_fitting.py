@@ -14,7 +14,7 @@ from codetune.train.distributed import gpus
 from codetune.train.step import fitting
 from codetune.train.step.trials import Trials
 from tests.conftest import run_process
-from tests.train.conftest import BASE, Run
+from tests.train.conftest import BASE, Run, execution
 
 pytestmark = pytest.mark.slow
 
@@ -88,12 +88,9 @@ def test_deepspeed_follows_the_batch_that_was_found(train, shards):
         "127.0.0.1",
         "rank.py",
     )
-    notes = (
-        run_process("train", "--shards", shards, "--out", "run", *BASE, *STEPS, "--zero", 2, command=launcher)
-        .ok()
-        .err
-    )
-    assert "Batches of 3 rows" in notes
+    flags = ("--shards", shards, "--out", "run", *BASE, *STEPS, "--zero", 2)
+    run_process("train", *flags, command=launcher).ok()
+    assert execution()["batch_size"] == 3
     Run("run").assert_like(train(*STEPS, out="one"))
 
 

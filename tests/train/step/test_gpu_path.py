@@ -14,7 +14,7 @@ from codetune.train import train as train_function
 from codetune.train.distributed import gpus
 from codetune.train.step import attention, compile
 from tests import tiny
-from tests.train.conftest import Run
+from tests.train.conftest import Run, execution
 from tests.train.step.flash import Flash
 
 pytestmark = pytest.mark.slow
@@ -75,9 +75,9 @@ def beside_dense(attempt_training, monkeypatch):
     ],
 )
 def test_varlen_gives_the_models_own_steps(exact, beside_dense, other_model, kind, changes, window):
-    notes = beside_dense("--model", other_model(kind, initializer_range=0.2, **changes))
-    assert "Attention: varlen." in notes
-    assert "Loss: fused" in notes
+    beside_dense("--model", other_model(kind, initializer_range=0.2, **changes))
+    assert execution()["attention"] == "varlen"
+    assert execution()["fused_loss"]
     assert exact.calls[-1][2] == window
 
 
@@ -94,7 +94,7 @@ def test_a_model_that_needs_more_than_varlen_has_does_not_get_it(
 ):
     notes = attempt_training("--model", other_model(kind, **changes), "--precision", "bf16", *STEPS).ok().err
     assert f"Not varlen: the model's attention has {words}." in notes
-    assert ("Attention: per_piece." in notes) == (kind == "llama")
+    assert (execution()["attention"] == "per_piece") == (kind == "llama")
     assert not h100.calls
 
 
@@ -110,7 +110,7 @@ def test_a_model_that_needs_more_than_varlen_has_does_not_get_it(
 def test_a_wrong_kernel_costs_only_speed(exact, beside_dense, other_model, fault, words):
     exact.fault = fault
     notes = beside_dense("--model", other_model("mistral", sliding_window=None if fault == "leak" else 20))
-    assert "Attention: per_piece." in notes
+    assert execution()["attention"] == "per_piece"
     assert f"Not varlen: {words}" in notes
 
 
@@ -252,8 +252,8 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     notes = codetune("train", "--shards", shards, "--global-batch", 16).ok().err
     assert "Attention: varlen. Not flash_attention_3: it is not installed." in notes
-    assert "Loss: fused" in notes
-    assert "Compiled for batches of 2 x 64 tokens" in notes
+    assert execution("checkpoints")["fused_loss"]
+    assert execution("checkpoints")["compiled_shape"] == [2, 64]
     assert set(h100.calls[-20:]) == {(torch.bfloat16, 128, -1)}
     assert graphs() == 4  # The layer and the loss, each for training and for evaluation.
     assert not torch._dynamo.utils.counters["graph_break"]
@@ -295,11 +295,9 @@ def test_filled_and_compiled_steps_equal_eager_ones(
     monkeypatch.setattr("codetune.train.step.loss._chunk_rows", lambda *_: 48)
     if flags:
         request.getfixturevalue("traced_only")
-    notes = beside_dense(
-        "--model", other_model(kind, initializer_range=0.2, **changes), "--max-steps", 12, *flags
-    )
-    assert "Attention: varlen." in notes
-    assert "Compiled for batches" in notes
+    beside_dense("--model", other_model(kind, initializer_range=0.2, **changes), "--max-steps", 12, *flags)
+    assert execution()["attention"] == "varlen"
+    assert execution()["compiled_shape"]
     assert graphs() == 4
 
 
@@ -384,7 +382,8 @@ def test_the_probe_recomputes_as_the_run_will_also_with_dropout(traced_only, att
         1,
     )
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        assert "Compiled for batches" in attempt_training(*flags, "--compile").ok().err
+        attempt_training(*flags, "--compile").ok()
+        assert execution()["compiled_shape"]
     assert max(saved[-3:-1]) <= 1.5 * saved[-1]  # The two compiled trials, then the run's one batch.
 
 
@@ -400,7 +399,7 @@ def test_experts_compute_in_half_precision_and_keep_fp32_weights(
         monkeypatch.setattr(
             moe, "_grouped_mm", lambda x, weight, offs: dtypes.add(weight.dtype) or honest(x, weight, offs)
         )
-    notes = attempt_training(*common, "--precision", "bf16", *flags).ok().err
-    assert "Compiled for batches" in notes if flags else dtypes == {torch.bfloat16}
+    attempt_training(*common, "--precision", "bf16", *flags).ok()
+    assert execution()["compiled_shape"] if flags else dtypes == {torch.bfloat16}
     assert Run("run").series("grad_norm") == pytest.approx(exact.series("grad_norm"), rel=0.03)
     assert {weight.dtype for weight in Run("run").weights().values()} == {torch.float32}
