@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 # No test may leave this machine. Those that need a Hub get a stand-in on loopback.
@@ -13,7 +14,9 @@ os.environ.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
 import pytest
 
 from codetune import cli
+from codetune.train.distributed import ranks
 from tests import tiny
+from tests.forked_ranks import ForkedRank
 
 COMMAND = str(Path(sys.executable).with_name("codetune"))
 
@@ -52,6 +55,13 @@ def run_process(*arguments, env=None, input=None, command=(COMMAND,)):
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CODETUNE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _forked_ranks(request, monkeypatch):
+    if "gpu" not in request.keywords:  # CUDA does not survive a fork.
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        monkeypatch.setattr(ranks, "subprocess", SimpleNamespace(Popen=ForkedRank))
 
 
 @pytest.fixture

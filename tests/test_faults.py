@@ -37,7 +37,7 @@ def test_a_source_that_changes_during_the_run_stops_it(attempt, monkeypatch, sma
     save(TEXTS)
     with monkeypatch.context() as patch:
         planner = scheduling.Planner
-        patch.setattr(scheduling, "Planner", lambda settings: save(TEXTS[:3]) or planner(settings))
+        patch.setattr(scheduling, "Planner", lambda *settings: save(TEXTS[:3]) or planner(*settings))
         attempt(name, "--workers", 1).refused("changed while", "--overwrite")
     attempt(name, "--overwrite").ok()
 

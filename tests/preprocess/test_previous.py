@@ -299,12 +299,12 @@ def test_another_folders_validation_is_kept_out(prepare, attempt, attempt_update
 
 
 @pytest.mark.slow
-def test_exact_dedup_against_a_remote_folder_fetches_no_shard(prepare, update, codetune, s3):
+def test_exact_dedup_against_a_remote_folder_fetches_no_training_shard(prepare, update, codetune, s3):
     prepare(list(map(file, range(9))), out="week1")
     codetune("copy", "week1", "s3://team/week1").ok()
     records, remote = [file(0), file(1, 1) | {"repo": "fork"}, file(9)], ["s3://team/week1"]
     exact = update(records, "--workers", 2, previous=remote)
-    assert (exact.dropped, list(Path("cache").rglob("*.arrow"))) == ({"known": 1}, [])
+    assert (exact.dropped, list(Path("cache").rglob("train/*.arrow"))) == ({"known": 1}, [])
     assert (
         exact.manifest["fingerprint"] == update(records, "--workers", 1, out="local").manifest["fingerprint"]
     )

@@ -49,7 +49,7 @@ def test_a_folders_page_adds_up_and_keeps_code_as_text(prepare, open_report):
         tiny.program(1),
         tiny.program(1),
     ]
-    folder = prepare(records)
+    folder = prepare(records, "--spy")
     page = open_report(folder)
     assert page.title() == "out · codetune"
     assert page.locator("script, img").count() == 0

@@ -91,7 +91,9 @@ def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards,
         assert terms in run_process("copy", own_shards, url, env=hub.env).ok().err
         assert hub.repos["datasets/team/shards"].private
         assert hub.commits[-1] == ["manifest.json"]
-        assert hub.repos["datasets/team/shards"].files == tiny.Folder(own_shards).files()
+        files = tiny.Folder(own_shards).files()
+        del files[".gitignore"]
+        assert hub.repos["datasets/team/shards"].files == files
         run_process("train", "--shards", url, *TRAIN, env=hub.env).ok()
         hub.repos["datasets/team/open"] = Repo({".gitattributes": b""})
         run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).refused("--public")

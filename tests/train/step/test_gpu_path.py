@@ -254,7 +254,7 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
     assert "Attention: varlen. Not flash_attention_3: it is not installed." in notes
     assert execution("checkpoints")["fused_loss"]
     assert execution("checkpoints")["compiled_shape"] == [2, 64]
-    assert set(h100.calls[-20:]) == {(torch.bfloat16, 128, -1)}
+    assert set(h100.calls[-22:-2]) == {(torch.bfloat16, 128, -1)}  # The last two are the sample for the export.
     assert graphs() == 4  # The layer and the loss, each for training and for evaluation.
     assert not torch._dynamo.utils.counters["graph_break"]
     codetune(
@@ -396,9 +396,13 @@ def test_experts_compute_in_half_precision_and_keep_fp32_weights(
     common = ("--model", other_model("mixtral", num_local_experts=4), *STEPS)
     exact, honest, dtypes = train(*common, out="exact"), moe._grouped_mm, set()
     if not flags:
-        monkeypatch.setattr(
-            moe, "_grouped_mm", lambda x, weight, offs: dtypes.add(weight.dtype) or honest(x, weight, offs)
-        )
+
+        def watched(x, weight, offs):
+            if torch.is_grad_enabled():  # The export is checked in fp32.
+                dtypes.add(weight.dtype)
+            return honest(x, weight, offs)
+
+        monkeypatch.setattr(moe, "_grouped_mm", watched)
     attempt_training(*common, "--precision", "bf16", *flags).ok()
     assert execution()["compiled_shape"] if flags else dtypes == {torch.bfloat16}
     assert Run("run").series("grad_norm") == pytest.approx(exact.series("grad_norm"), rel=0.03)

@@ -1,0 +1,8 @@
+"""What every rank of forked_ranks.py needs."""
+
+import importlib
+import os
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+for name in ("codetune.train.pipeline", "deepspeed", "peft", "transformers.models.llama.modeling_llama"):
+    importlib.import_module(name)
