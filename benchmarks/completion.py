@@ -1,76 +1,108 @@
-"""The base model, lone files and --repo-context at equal tokens: `python -m benchmarks.completion [TOKENS [GAPS]]`.
+"""Tuning and retrieval on four repositories: `python -m benchmarks.completion [MODEL [NAME ...]]`. Needs npm.
 
-The corpus is codetune's own source at a fixed commit, which the model cannot have seen. The seed is 0, and the metric
-is exact match with the other files as context.
+All four were first published after SmolLM2's code was gathered in 2023. They, the seed of 0 and the metric, exact match
+in 300 gaps of the held-out files, were fixed before any was scored. A finished step is not repeated.
 """
 
 import json
-import statistics
+import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
-from codetune.evaluate.completion import Completer, marks_of, paired_difference, read_gaps
+from benchmarks.corpus import SMOLLM2, WORK, from_npm, from_pypi
+from codetune.evaluate import intervals
+from codetune.evaluate.completion import Completer
+from codetune.evaluate.gaps import read_gaps
+from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
-from codetune.preprocess import PreprocessSettings, RemoveSettings, preprocess, remove
+from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.progress import ignore_progress
-from codetune.shards import inspect_folder
 from codetune.train import TrainSettings, train
 
-BASE, COMMIT = "HuggingFaceTB/SmolLM2-135M", "2e1768c"
-SHARDS = {
-    "language": "python",
-    "fim_rate": 0.5,
-    "hold_out_by": "file",
-    "validation_size": 16,
-    "seq_length": 512,
+STEPS = 40  # Of one row of 1,024 tokens.
+
+
+def own_code() -> Path:
+    folder = WORK / "codetune-30212c6"
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        archive = subprocess.check_output(["git", "archive", "30212c6", "codetune"])
+        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    return folder / "codetune"
+
+
+REPOSITORIES = {
+    "codetune": own_code,
+    "tanstack-db": lambda: from_npm("@tanstack/db@0.1.0") / "src",
+    "mcp": lambda: from_pypi("mcp==1.9.0") / "mcp",
+    "pydantic-ai": lambda: from_pypi("pydantic-ai-slim==0.2.0") / "pydantic_ai",
 }
 
 
-def main(folder, tokens=50_000, count=200):
-    source = folder / "codetune"
-    source.mkdir()
-    subprocess.run(
-        ["tar", "-xC", source],
-        input=subprocess.check_output(["git", "archive", COMMIT, "codetune"]),
-        check=True,
-    )
-    models = {}
-    for name, joined in (("Lone files", False), ("--repo-context", True)):
-        shards = folder / f"shards-{joined}"
-        preprocess(PreprocessSettings(dataset=str(source), out=shards, repo_context=joined, **SHARDS))
-        # Training gets a copy without the held-out files, to save the time of scoring them twice.
-        held_out = [
-            row["path"]
-            for row in pq.read_table(shards / "documents").to_pylist()
-            if row["split"] == "validation"
-        ]
-        remove(shards, RemoveSettings(path=tuple(held_out), out=folder / f"train-{joined}"))
-        split = inspect_folder(folder / f"train-{joined}").splits["train"]
-        steps = round(tokens * split.rows / split.tokens)  # Rows of lone files are less full.
-        settings = {"max_steps": steps, "global_batch": 1, "learning_rate": 2e-4}
-        result = train(
-            TrainSettings(shards=str(folder / f"train-{joined}"), out=folder / f"run-{joined}", **settings)
-        )
-        print(f"{name}: {result.tokens:,} tokens", flush=True)
-        models[name] = str(result.final)
-    gaps, first = read_gaps(str(shards), count, 0, ignore_progress), None
-    ways = [("Base", BASE, False), *((*own, suffix) for suffix in (False, True) for own in models.items())]
-    for name, model, with_suffix in ways:
-        completer = Completer(Generator(find_model(model), False), Sampling(max_new_tokens=48), with_suffix)
-        marks = marks_of(list(completer.answers(gaps, 4)), [gap.middle for gap in gaps])
-        first = first or marks
-        figures = {
-            key: [statistics.fmean(own), *paired_difference(own, first[key])] for key, own in marks.items()
-        }
-        print(name, "both sides" if with_suffix else "left side", json.dumps(figures), flush=True)
+def folder_for(model: str, name: str) -> Path:
+    return WORK / "completion" / Path(model).name / name
+
+
+def shards_of(model: str, name: str) -> Path:
+    """Preprocess a copy of the code, since in this checkout it would be named after codetune."""
+    shards = folder_for(model, name) / "shards"
+    if not (shards / "manifest.json").exists():
+        source = shutil.copytree(REPOSITORIES[name](), shards.parent / name, dirs_exist_ok=True)
+        subprocess.run(["git", "init", "--quiet", source], check=True)
+        preprocess(PreprocessSettings(dataset=str(source), out=shards, model=model))
+    return shards
+
+
+def checks_of(model: str, gaps: list, retrieval_tokens: int, file: Path) -> list:
+    """Return for each gap whether it is filled exactly, and its bits."""
+    if not file.exists():
+        completer = Completer(Generator(find_model(model), False), Sampling(max_new_tokens=64), None)
+        file.write_text(json.dumps([completer.check(gap, retrieval_tokens) for gap in gaps]))
+    return json.loads(file.read_text())
+
+
+def gaps_of(shards: Path) -> list:
+    gaps = read_gaps(str(shards), 300, 0, ignore_progress)
+    return sorted(gaps, key=lambda gap: (gap.path, len(gap.prefix)))  # Neighbours share the model's cache.
+
+
+def report(name: str, gaps: list, cells: dict[str, list]) -> None:
+    """Print each cell with its interval, and its difference from the first."""
+    files = [gap.file for gap in gaps]
+    sizes = [len(gap.middle.encode()) for gap in gaps]
+    first = [is_exact for is_exact, _ in next(iter(cells.values()))]
+    print(f"{name}: {len(gaps)} gaps in {len(set(files))} files")
+    for cell, checks in cells.items():
+        marks, bits = zip(*checks, strict=True)
+        share = "{:.1%} ({:.1%} to {:.1%})".format(*intervals.share(marks, files))
+        gain = "{:+.1%} ({:+.1%} to {:+.1%})".format(*intervals.difference(marks, first, files))
+        print(f"  {cell:12} {share}  {gain}  {sum(bits) / sum(sizes):.3f} bits per byte", flush=True)
+
+
+def measure(model: str, name: str) -> None:
+    folder = folder_for(model, name)
+    shards = shards_of(model, name)
+    run = folder / "run"
+    if not (run / "final").exists():
+        train(TrainSettings(shards=str(shards), out=run, max_steps=STEPS, global_batch=1, overwrite=True))
+    gaps = gaps_of(shards)
+    tokens = usual_retrieval_tokens()
+    ways = {
+        "base": (model, 0),
+        "retrieval": (model, tokens),
+        "tuned": (str(run), 0),
+        "both": (str(run), tokens),
+    }
+    cells = {
+        cell: checks_of(asked, gaps, budget, folder / f"{cell}.json")
+        for cell, (asked, budget) in ways.items()
+    }
+    report(name, gaps, cells)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), *map(int, sys.argv[1:]))
+    for repository in sys.argv[2:] or REPOSITORIES:
+        measure(sys.argv[1] if len(sys.argv) > 1 else SMOLLM2, repository)

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import random
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -69,3 +70,20 @@ def pairs(count=400):
     chosen = random.Random(0).sample(list(found.values()), count)
     (path := WORK / f"pairs-{count}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in chosen))
     return path
+
+
+def from_npm(package: str) -> Path:
+    folder = WORK / package
+    if not folder.exists():
+        WORK.mkdir(parents=True, exist_ok=True)
+        archive = subprocess.check_output(["npm", "pack", "--silent", package], cwd=WORK, text=True)
+        shutil.unpack_archive(WORK / archive.strip(), folder)
+    return folder / "package"
+
+
+def from_pypi(package: str) -> Path:
+    folder = WORK / package
+    if not folder.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        subprocess.run([*pip, "--target", folder, package], check=True)
+    return folder

@@ -6,11 +6,10 @@ learned, and on a file of another project, which shows the harm. A finished run 
 
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.corpus import SMOLLM2, WORK
+from benchmarks.corpus import SMOLLM2, WORK, from_npm, from_pypi
 from codetune.evaluate import EvaluateSettings, evaluate
 from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.train import TrainSettings, train
@@ -18,22 +17,6 @@ from codetune.train import TrainSettings, train
 FOLDER = WORK / "small-repositories"
 # Rows in a step, epochs, and the peak rate.
 RUNS = [(1, 3, 1e-4), (1, 1, 1e-4), (1, 3, 3e-5), (1, 1, 3e-5), (16, 1, 5e-5)]
-
-
-def from_npm(package: str) -> Path:
-    folder = FOLDER / package
-    if not folder.exists():
-        archive = subprocess.check_output(["npm", "pack", "--silent", package], cwd=FOLDER, text=True)
-        shutil.unpack_archive(FOLDER / archive.strip(), folder)
-    return folder / "package"
-
-
-def from_pypi(package: str) -> Path:
-    folder = FOLDER / package
-    if not folder.exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--target", folder, package], check=True)
-    return folder
 
 
 def sources() -> dict[str, tuple[Path, Path]]:

@@ -108,6 +108,8 @@ def shell(project, codetune, request):
             shutil.rmtree("shards", ignore_errors=True)
         elif words[0] == "train":
             shutil.rmtree("checkpoints", ignore_errors=True)
+        elif words == ["evaluate"] and not Path("checkpoints").exists():
+            run(f"codetune {makers['checkpoints']}")
         for name in (word.rstrip("/") for word in words if words[0] != "preprocess" or word == "week1/"):
             if name in makers and not Path(name).exists() and f"--out {name} " not in f"{line} ":
                 run(f"codetune {makers[name]}")
@@ -134,7 +136,7 @@ def check_output(line, out):
         assert out.startswith(value("--prompt")) == value("--prompt").startswith("def ")
         assert value("--suffix", "\n") in out
     elif command == "evaluate" and value("--benchmark") == "completion":
-        assert re.search(r"left side, other files +\d+\.\d% [+-]\d", out)
+        assert re.search(r"left side, retrieval +\d+ +\d+\.\d% [+-]\d", out)
     elif command == "evaluate" and value("--benchmark"):
         assert re.search(r"pass@1.*\n.* 50\.0% ", out)
     elif command == "evaluate":

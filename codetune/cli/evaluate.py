@@ -5,6 +5,7 @@ from json import dumps
 
 from codetune.cli.flags import Json, with_flags_of
 from codetune.evaluate import EvaluateSettings, Scores, evaluate
+from codetune.units import counted
 
 
 @with_flags_of(EvaluateSettings)
@@ -21,23 +22,34 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
     for of_model in scores:
         rows += _completion_rows(of_model) if of_model.gaps else [_cells(of_model)]
     print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if scores[0].files:
+        files = counted(scores[0].files, "file")
+        say(
+            f"Changes are points over the first row, with 95% intervals over {files}. Verdicts are on exact match."
+        )
     if scores[0].samples:
         say(f"The answers are in {settings.out}.")
 
 
 def _completion_rows(scores: Scores) -> list[dict[str, str]]:
-    """Return a model's two rows of the table: with the other files as context, and without."""
+    """Return a model's two rows of the table: without retrieval, and with it."""
 
     def cell(name: str) -> str:
-        gain = (scores.differences or {}).get(name)
+        gain = (scores.gains or {}).get(name)
         change = " {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in gain)) if gain else ""
         return f"{getattr(scores, name):.1%}{change}"
 
     sees = "both sides" if scores.sees_suffix else "left side"
     return [
-        {"Model": scores.model, "Sees": sees + more, "Exact match": cell(f"exact_match{end}")}
-        | {"Edit similarity": cell(f"edit_similarity{end}")}
-        for end, more in (("", ", other files"), ("_alone", ""))
+        {
+            "Model": scores.model,
+            "Sees": sees + context,
+            "Gaps": f"{scores.gaps:,}",
+            "Exact match": cell(f"exact_match{ending}"),
+            "Edit similarity": cell(f"edit_similarity{ending}"),
+            "Verdict": (scores.verdicts or {}).get(f"exact_match{ending}", "the baseline"),
+        }
+        for ending, context in (("_alone", ""), ("", ", retrieval"))
     ]
 
 

@@ -12,8 +12,9 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.evaluate import bits_per_byte
-from codetune.evaluate.completion import complete, paired_difference, read_gaps
+from codetune.evaluate.completion_scores import complete, figures_of
 from codetune.evaluate.execution import passes
+from codetune.evaluate.gaps import read_gaps
 from codetune.evaluate.resolve import resolve
 from codetune.evaluate.settings import COMPLETION, EvaluateSettings, Scores
 from codetune.evaluate.solve import TaskAnswer, pass_at, solve
@@ -77,13 +78,12 @@ def _completions(
     scores = []
     first = None
     for name, file in zip(settings.model, files, strict=True):
-        marks, records, sees_suffix = complete(generators.pop(0), gaps, settings, on_progress)
-        _write(file, records)
-        figures: dict[str, Any] = {key: statistics.fmean(values) for key, values in marks.items()}
-        if first:
-            figures["differences"] = {key: paired_difference(marks[key], first[key]) for key in marks}
+        completions = complete(generators.pop(0), gaps, settings, on_progress)
+        _write(file, completions.records(gaps))
+        marks = completions.marks(gaps)
         first = first or marks
-        scores.append(Scores(model=name, gaps=len(gaps), sees_suffix=sees_suffix, samples=file, **figures))
+        figures = figures_of(marks, first, [gap.file for gap in gaps])
+        scores.append(Scores(model=name, sees_suffix=completions.sees_suffix, samples=file, **figures))
     return scores
 
 

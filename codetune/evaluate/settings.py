@@ -57,6 +57,9 @@ class EvaluateSettings(Sampling):
     suffix: bool | None = option(
         None, "Benchmark", "Show the text after a gap. By default, to each model that has learned FIM."
     )
+    retrieval_tokens: int | None = option(
+        None, "Benchmark", "The most tokens to retrieve for a gap. By default 256, or 1,024 on a GPU.", low=1
+    )
     chat: bool | None = option(
         None, "Benchmark", "Ask in a conversation. By default, as each model was trained."
     )
@@ -89,11 +92,15 @@ class Scores:
     tokens_per_answer: float | None = None
     chat: bool | None = None  # Whether the tasks were asked in a conversation.
     samples: Path | None = None
-    exact_match: float | None = None  # Shares, with the other files as context.
+    exact_match: float | None = None  # Shares, with retrieval.
     edit_similarity: float | None = None
-    exact_match_alone: float | None = None  # Without them.
+    exact_match_alone: float | None = None  # Without it.
     edit_similarity_alone: float | None = None
     gaps: int | None = None
+    files: int | None = None  # That the gaps come from.
     sees_suffix: bool | None = None
     # From the first model's figures, each with its 95% interval.
     differences: dict[str, tuple[float, float, float]] | None = None
+    # The same, but from the first model's figures without retrieval, and each in words.
+    gains: dict[str, tuple[float, float, float]] | None = None
+    verdicts: dict[str, str] | None = None

@@ -55,6 +55,11 @@ def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[
         return _load_on_cards(files, torch.float32, trust_remote_code)
 
 
+def usual_retrieval_tokens() -> int:
+    """Return the budget for retrieved code. A CPU reads a few hundred tokens a second, and a card many thousands."""
+    return 1024 if _card_count() else 256
+
+
 @torch.no_grad()
 def _is_sound(model: Any, dtype: torch.dtype, sample: list[int]) -> bool:
     logits = model(torch.tensor([sample], device=model.device)).logits

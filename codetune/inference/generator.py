@@ -1,6 +1,7 @@
 """A loaded model and tokenizer, and whether it expects SPy or chat prompts."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
+from codetune.inference.cache import PromptCache, can_reuse_cache
 from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
 from codetune.inference.devices import load_for_inference, running
 from codetune.inference.sampling import Sampling
@@ -38,6 +40,11 @@ class Reply:
 class Ending(NamedTuple):
     tokens: int
     has_ended: bool  # By itself.
+
+
+class Prediction(NamedTuple):
+    likeliest: list[int]  # At each place, the token that greedy decoding would write.
+    nats: list[float]  # The loss of the true token there.
 
 
 class Generator:
@@ -76,6 +83,16 @@ class Generator:
     def model(self) -> Any:
         """Load the weights on first use, so that a wrong prompt is told at once."""
         return load_for_inference(self.files, self._trust_remote_code, self._letter * 8)
+
+    @functools.cached_property
+    def _prompt_cache(self) -> PromptCache | None:
+        """Return the cache for lone requests. A repository's own code may keep its state in any way, and gets none."""
+        is_standard = not self._trust_remote_code and "past_key_values" in self._model_arguments
+        return PromptCache() if is_standard and can_reuse_cache(self.model.config) else None
+
+    @functools.cached_property
+    def _model_arguments(self) -> set[str]:
+        return set(inspect.signature(self.model.forward).parameters)
 
     @functools.cached_property
     def idioms(self) -> dict[str, int]:
@@ -152,6 +169,8 @@ class Generator:
             )
 
         constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
+        prompt_cache = self._prompt_cache if len(requests) == 1 else None
+        past = {"past_key_values": prompt_cache.take(ids[0])} if prompt_cache else {}
         with running(self.files.id):
             written = self.model.generate(
                 torch.tensor(ids, device=self.model.device),
@@ -159,8 +178,38 @@ class Generator:
                 generation_config=config,
                 stopping_criteria=StoppingCriteriaList([finished]),
                 logits_processor=LogitsProcessorList([constrained]),
+                **past,
             )
+        if prompt_cache:
+            prompt_cache.give_back(written[0].tolist(), past["past_key_values"])
         return [self._reply(row) for row in written[:, longest:].tolist()]
+
+    def predict(self, request: Request, truth: list[int]) -> Prediction:
+        """Read a prompt and its true continuation in one pass, and return what the model makes of each token."""
+        ids = [*request.ids, *truth[:-1]]
+        options: dict[str, Any] = {"use_cache": False}
+        known = 0
+        if self._prompt_cache:
+            options = {"use_cache": True, "past_key_values": self._prompt_cache.take(request.ids)}
+            known = options["past_key_values"].get_seq_length()
+        if "logits_to_keep" in self._model_arguments:
+            options["logits_to_keep"] = len(truth)
+        with torch.no_grad(), running(self.files.id):
+            logits = self.model(torch.tensor([ids[known:]], device=self.model.device), **options).logits
+        if self._prompt_cache:
+            self._prompt_cache.give_back(ids, options["past_key_values"])
+
+        logits = logits[0, -len(truth) :].float().cpu()
+        constraint = request.constraint
+        nats = []
+        likeliest = []
+        for scores, token in zip(logits, truth, strict=True):
+            allowed = self._token_filter.allowed(constraint).clone()
+            likeliest.append(int(scores.masked_fill(~allowed, -torch.inf).argmax()))
+            allowed[token] = True
+            nats.append(-float(scores.masked_fill(~allowed, -torch.inf).log_softmax(0)[token]))
+            constraint = self._token_filter.after(constraint, token)
+        return Prediction(likeliest, nats)
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
         """Call `on_text` after each token, with the text that it adds, until that returns True."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,12 +16,15 @@ from codetune.inference.generator import Generator, Request
 from codetune.models.chat_template import RejectedError
 from codetune.models.fim_formats import fim_format
 from codetune.options import choice_line
+from codetune.sources.languages import PYTHON, language_of_path
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.window import NotPythonError, Window, encode_window
 
 log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each token that there is room for.
+_WHOLE_LINE = re.compile(r"(?<=\n)([ \t]*+)(\S).*\n")
+_SLASH_COMMENTS = {"c", "c-sharp", "cpp", "cuda", "dart", "go", "java", "javascript", "kotlin", "php", "rust", "scala", "swift", "typescript", "zig",}
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,16 @@ class Prompter:
         constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
         return Prompt(Request(ids[:kept], constraint, is_chat=True), healed, hidden=hidden)
 
+    def within(self, snippets: Sequence[tuple[str, str]], tokens: int) -> list[tuple[str, str]]:
+        """Take snippets, the best first, while they fit. Return them with the best last, nearest to the cursor."""
+        chosen = []
+        for path, text in snippets:
+            size = len(self._other_file(path, text, is_spy=False))
+            if size <= tokens:
+                chosen.append((path, text))
+                tokens -= size
+        return chosen[::-1]
+
     def code(self, code: Code, room: int | None = None, *, spy: bool = True) -> Prompt:
         """Return the prompt for some code. To fit in `room` tokens, it loses what is furthest from the cursor."""
         texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
@@ -141,18 +155,20 @@ class Prompter:
         if headers:
             ids = headers.opening(code.repo).tolist()
         for path, text in code.others:
-            window = _window_of(text) if is_spy else None
-            ids += headers.of_file(path)[0].tolist() if headers else self._ids(f"# {path}\n")
-            if window:
-                ids += self._ids(window.spy)
-            else:
-                ids += self._ids(text if headers else f"{text}\n")
+            ids += self._other_file(path, text, is_spy)
         if not headers:
-            return ids + self._ids(f"# {code.path}\n" if code.path else ""), ""
+            return ids + self.ids(_path_comment(code.path) if code.path else ""), ""
         header, lead = headers.of_file(code.path, has_gap)
         return ids + header.tolist(), lead
 
-    def _ids(self, text: str) -> list[int]:
+    def _other_file(self, path: str, text: str, is_spy: bool) -> list[int]:
+        window = _window_of(text) if is_spy and language_of_path(path) in (PYTHON, None) else None
+        if self._headers:
+            return [*self._headers.of_file(path)[0].tolist(), *self.ids(window.spy if window else text)]
+        return self.ids(_path_comment(path)) + self.ids(window.spy if window else f"{text}\n")
+
+    def ids(self, text: str) -> list[int]:
+        """Return the ids of a text that goes on from another."""
         return list(self._inner.encode([text])[0].tolist())
 
     def _before_healing(self, ids: list[int]) -> int:
@@ -178,9 +194,7 @@ class Prompter:
         text = prompt.healed
         if prompt.window and prompt.window.starts and _must_choose(prompt.window):
             text += prompt.window.starts[0]
-        return replace(
-            prompt.request, ids=prompt.request.ids + self._ids(text), constraint=Constraint()
-        ), text
+        return replace(prompt.request, ids=prompt.request.ids + self.ids(text), constraint=Constraint()), text
 
     def _unknown_placeholders(self, text: str) -> frozenset[str]:
         """Return the placeholders of SPy that the user's text does not hold, and that an answer must therefore not
@@ -189,6 +203,12 @@ class Prompter:
         if not self.generator.knows_spy:
             return frozenset()
         return frozenset(PLACEHOLDERS.keys() - re.findall(r"<\w+>", text))
+
+
+def _path_comment(path: str) -> str:
+    """Return the line that names a file to a model without tokens for that."""
+    mark = "//" if language_of_path(path) in _SLASH_COMMENTS else "#"
+    return f"{mark} {path}\n"
 
 
 def _must_choose(window: Window) -> bool:
@@ -226,11 +246,20 @@ def _cleaned(text: str) -> str:
 
 
 def end_of(text: str, size: int) -> str:
-    """Return about the last `size` characters of a text, from the start of a line if one is near."""
+    """Return the end of a text, in at most `size` characters and at least half as many.
+
+    It starts at the least indented line that it can, and among those the line's own text decides. The start thus stays
+    where it is while the text grows, and a model's cache of it stays good.
+    """
     if len(text) <= size:
         return text
-    line_break = text.find("\n", len(text) - size, len(text) - size // 2)
-    return text[line_break + 1 :] if line_break >= 0 else text[-max(size, 1) :]
+    lines = _WHOLE_LINE.finditer(text, len(text) - size, len(text) - size // 2)
+    first = min(
+        lines,
+        key=lambda line: (not line[2].isalpha(), len(line[1]), zlib.crc32(line[0].encode())),
+        default=None,
+    )
+    return text[first.start() :] if first else text[-max(size, 1) :]
 
 
 def _may_merge(pair: str, rest: str) -> bool:

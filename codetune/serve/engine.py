@@ -17,6 +17,7 @@ from codetune.inference.answers import Answer, Backend, answer
 from codetune.inference.generator import Generator
 from codetune.inference.prompts import Code, Prompt, Prompter
 from codetune.inference.sampling import Sampling
+from codetune.serve.context import Retrieval
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,14 @@ class Done:
 
 
 class Engine:
-    def __init__(self, generator: Generator, backend: Backend, suffix: bool | None = None) -> None:
+    def __init__(
+        self,
+        generator: Generator,
+        backend: Backend,
+        suffix: bool | None = None,
+        retrieval: Retrieval | None = None,
+    ) -> None:
+        self._retrieval = retrieval
         self.generator = generator
         self._backend = backend
         self._prompter = Prompter(generator)
@@ -109,7 +117,11 @@ class Engine:
                     f"The messages have {count:,} tokens, and the model has {self._context:,} positions. Send fewer."
                 )
             return prompt
-        code = question.content if self._takes_suffix else replace(question.content, suffix=None)
+        code = question.content
+        if self._retrieval:
+            code = self._retrieval.added_to(code, self._prompter)
+        if not self._takes_suffix:
+            code = replace(code, suffix=None)
         prompt = self._prompter.code(
             code, self._context - min(question.sampling.max_new_tokens, self._context // 2)
         )

@@ -2,25 +2,34 @@
 
 import logging
 import socket
+from contextlib import ExitStack
 
 import uvicorn
 
 from codetune.errors import CodetuneError
 from codetune.inference.answers import Backend
+from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
 from codetune.inference.remote import BackendError, RemoteBackend
 from codetune.models.files import find_model
+from codetune.retrieval.checkout import Checkout
 from codetune.serve.app import make_app
+from codetune.serve.context import Retrieval
 from codetune.serve.engine import Engine
 from codetune.serve.settings import ServeSettings
+from codetune.units import counted
 
 log = logging.getLogger(__name__)
 
 
 def run(settings: ServeSettings) -> None:
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
-    with _listen(settings.host, settings.port) as listener:  # Before the weights, which may take minutes.
-        engine = Engine(generator, _backend(generator, settings), settings.suffix)
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(settings.host, settings.port))  # Before the slow steps.
+        retrieval = _retrieval(settings)
+        if retrieval:
+            stack.enter_context(retrieval.checkout.followed())
+        engine = Engine(generator, _backend(generator, settings), settings.suffix, retrieval)
         config = uvicorn.Config(
             make_app(engine, settings.api_key),
             log_level="warning",
@@ -41,6 +50,20 @@ def _listen(host: str, port: int) -> socket.socket:
         raise CodetuneError(
             f"Nothing can listen at {host}:{port} ({error.strerror}). Check --host and --port."
         ) from error
+
+
+def _retrieval(settings: ServeSettings) -> Retrieval | None:
+    if settings.repo is None:
+        return None
+    checkout = Checkout(settings.repo, settings.exclude)
+    if not checkout.index.files:
+        raise CodetuneError(
+            f"{settings.repo} has no code to retrieve. Check --repo, --exclude and any .gitignore."
+        )
+    tokens = settings.retrieval_tokens or usual_retrieval_tokens()
+    files = counted(len(checkout.index.files), "file")
+    log.info("Each prompt gets up to %d tokens from the %s of %s.", tokens, files, settings.repo)
+    return Retrieval(checkout, tokens)
 
 
 def _backend(generator: Generator, settings: ServeSettings) -> Backend:

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from codetune.errors import UsageError
 from codetune.options import Options, option, required
@@ -23,6 +24,13 @@ class ServeSettings(Options):
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")
     suffix: bool | None = option(
         None, "Model", "Show the text after the cursor. By default, to a model that has learned FIM."
+    )
+    repo: Path | None = option(
+        None, "Retrieval", "Add code from this checkout to each prompt, and follow its edits."
+    )
+    exclude: tuple[str, ...] = option((), "Retrieval", "Never retrieve from files that match: 'tests/'.")
+    retrieval_tokens: int | None = option(
+        None, "Retrieval", "The most tokens to retrieve. By default 256, or 1,024 on a GPU.", low=1
     )
     host: str = option("127.0.0.1", "Listening", "The address. Any but this machine's own needs --api-key.")
     port: int = option(8012, "Listening", "0 takes any that is free.", low=0, high=65_535)

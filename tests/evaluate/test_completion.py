@@ -8,9 +8,14 @@ import pytest
 
 from codetune import spy
 from codetune.encode.documents import StoredDocuments
-from codetune.evaluate.completion import answer_in, marks_of, paired_difference, read_gaps
-from codetune.inference.generator import Generator, Reply
+from codetune.evaluate.completion import Completer, answer_in, without_layout
+from codetune.evaluate.completion_scores import marks_of
+from codetune.evaluate.gaps import SourceFile, cut_gaps, read_gaps
+from codetune.inference.constraints import Constraint
+from codetune.inference.generator import Generator, Reply, Request
 from codetune.inference.prompts import Code, Prompter
+from codetune.inference.sampling import Sampling
+from codetune.models.files import find_model
 from codetune.progress import ignore_progress
 from tests import tiny
 from tests.repositories import FILES, RECORDS
@@ -37,7 +42,7 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
     gaps = read_gaps(str(folder), 12, 0, ignore_progress)
     assert {(gap.repo, gap.path) for gap in gaps} <= held_out
     assert {gap.kind for gap in gaps} == {"rest of line", "line", "block"}
-    assert all(gap.context and gap.path not in dict(gap.context) for gap in gaps)
+    assert all(gap.context and gap.path not in dict(gap.context) for gap in gaps if gap.line > 4)
     if "fim_rate" in form:
         assert "Bits per byte" in codetune("evaluate", "--model", model, "--dataset", folder).ok().out
 
@@ -46,7 +51,8 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
 def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypatch, form):
     final = learn(make_shards(RECORDS[:8], **HELD_OUT, **form), steps=1)
     source = tiny.write_jsonl("all.jsonl", RECORDS)
-    gaps = iter(2 * read_gaps(str(source), 15, 3, ignore_progress))
+    gaps = read_gaps(str(source), 15, 3, ignore_progress)
+    gaps = iter(gaps + [gap for gap in gaps if gap.context])
 
     def oracle(generator, requests, sampling, is_done):
         for _ in requests:
@@ -108,6 +114,18 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
     assert low > 0
     assert gain == pytest.approx(tuned["edit_similarity"] - base["edit_similarity"])
     assert outcome.err.count("was trained on") == 1
+    assert (tuned["gaps"], tuned["verdicts"]["edit_similarity_alone"]) == (18, "better")
+
+    # One pass over the true text must tell the same as decoding does.
+    gaps = read_gaps(str(source), 60, 0, ignore_progress)
+    completer = Completer(Generator(find_model(str(final)), False), Sampling(max_new_tokens=64), None)
+    for tokens in (0, 40):
+        answers = completer.answers(gaps, tokens, batch_size=8)
+        decoded = [
+            without_layout(a) == without_layout(gap.middle) for a, gap in zip(answers, gaps, strict=True)
+        ]
+        assert [completer.check(gap, tokens).is_exact for gap in gaps] == decoded
+        assert 0 < sum(decoded) < len(gaps)
 
 
 def test_crosscodeevals_records_are_gaps(codetune, model):
@@ -126,7 +144,7 @@ def test_crosscodeevals_records_are_gaps(codetune, model):
     )
     assert (gap.middle, gap.context) == ("f(1)", [("a.py", "def f(n): ...")])
     assert (
-        "left side, other files"
+        "left side, retrieval"
         in codetune("evaluate", "--model", model, "--benchmark", "completion", "--dataset", source).ok().out
     )
 
@@ -143,7 +161,6 @@ def test_the_figures_are_the_usual_ones():
         "exact_match": [0, 1],
         "edit_similarity": [1 - 3 / 7, 1],
     }
-    assert paired_difference([1, 1, 0, 0], [0, 0, 0, 0]) == pytest.approx((0.5, -0.0658, 1.0658), abs=1e-4)
 
 
 @pytest.mark.parametrize("form", [{"fim_rate": 1.0}, {"repo_context": True, "spy": False}, FORMS[2]])
@@ -165,3 +182,54 @@ def test_no_gap_lies_in_brackets_or_a_comment():
         "import a\nx: (  # note\n    int\n    | str\n) = 1\nprint(x)  # shown\nlast = {1: 2}\n"
     )
     assert [gap.middle[-2:] for gap in read_gaps("a.py", 9, 0, ignore_progress)] == ["2}"]
+
+
+COMMENTED = {
+    "a.ts": "import 'x'\n/**\n  No stars\n    on these\n*/\nconst t = `\n  some text\n`\nuse(t, '//')\n",
+    "a.py": 'import x\ns = """\nsome text here\n    and more of it\n"""\nuse(t, "#")\n',
+    "a.go": "package a\n/*\nsome text here\n\tand more of it\n*/\nuse(t, 1)\n",
+    "a.lua": "local x\n--[[\nsome text here\n]]\n-- and more of it\nuse(t, 1)\n",
+}
+
+
+@pytest.mark.parametrize("name", COMMENTED)
+def test_no_gap_lies_in_a_block_comment_or_a_long_string(name):
+    tiny.write_tree(
+        {f"src/{name}": COMMENTED[name], "src/notes.md": "# Notes\nThese are words.\nAnd more words.\n"}
+    )
+    gaps = read_gaps("src", 30, 0, ignore_progress)
+    last_line = COMMENTED[name].count("\n")
+    assert {(gap.path, gap.line) for gap in gaps} == {(name, last_line)}
+
+
+def test_cutting_reads_no_more_files_in_a_large_repository():
+    read = set()
+
+    def file(number):
+        return SourceFile(
+            "r", f"{number}.py", "python", str(number), lambda: read.add(number) or tiny.program(number)
+        )
+
+    assert len(cut_gaps(list(map(file, range(20_000))), 30, 0)) == 30
+    assert len(read) < 200
+
+
+def test_a_gaps_own_file_and_its_copies_are_never_searched():
+    files = {"a.py": tiny.program(1, 3), "copy.py": tiny.program(1, 3), "b.py": tiny.program(2, 3)}
+    tiny.write_tree(files, "src")
+    gaps = [gap for gap in read_gaps("src", 30, 0, ignore_progress) if gap.path == "a.py"]
+    assert {path for gap in gaps for path, _ in gap.context} == {"b.py"}
+
+
+def test_the_bits_of_a_gap_are_those_of_a_plain_model(model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    generator = Generator(find_model(str(model)), False)
+    ids = generator.encoder.encode([tiny.program(3, 1)])[0].tolist()
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    for cut in (30, 40, 20):  # The later ones find a part of their prompt in the cache.
+        labels = torch.tensor([[-100] * cut + ids[cut : cut + 9]])
+        loss = plain(torch.tensor([ids[: cut + 9]]), labels=labels).loss.item()
+        prediction = generator.predict(Request(ids[:cut], Constraint()), ids[cut : cut + 9])
+        assert sum(prediction.nats) / 9 == pytest.approx(loss, rel=1e-5)

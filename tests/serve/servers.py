@@ -18,10 +18,12 @@ from codetune.serve.engine import Engine
 
 
 @contextmanager
-def serving(model, backend=None, api_key=None, generator=None, suffix=None):
+def serving(model, backend=None, api_key=None, generator=None, suffix=None, retrieval=None):
     """Yields OpenAI's own client."""
     generator = generator or Generator(find_model(str(model)), False)
-    engine = Engine(generator, RemoteBackend(backend, None, generator) if backend else generator, suffix)
+    engine = Engine(
+        generator, RemoteBackend(backend, None, generator) if backend else generator, suffix, retrieval
+    )
     server = uvicorn.Server(
         uvicorn.Config(
             make_app(engine, api_key), log_config=None, lifespan="off", timeout_graceful_shutdown=1

@@ -1,10 +1,12 @@
 """What the server refuses, and what it makes of a backend's answers."""
 
 import itertools
+import re
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -14,8 +16,11 @@ from codetune.inference.generator import Ending, Generator
 from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
 from codetune.models.tokenizer import load_tokenizer
+from codetune.retrieval.checkout import Checkout
+from codetune.serve.context import Retrieval
 from codetune.serve.engine import MOST_WAITING
 from codetune.spy.grammar import PLACEHOLDERS
+from tests import tiny
 from tests.serve.servers import eventually, post, running_backend, serving
 
 
@@ -177,3 +182,22 @@ def test_a_port_that_is_taken_is_named(codetune, spy):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         codetune("serve", "--model", spy, "--port", port).refused(port, "--port")
+
+
+def test_retrieved_code_follows_the_editors_own_within_its_budget(model, backend):
+    above = "parcel = pack(order)\nlabel = stamp(parcel)\n"
+    tiny.write_tree({"src/best.py": above + "send(label)\n", "src/next.py": "stamp(other)\nkeep(it)\n"})
+    tiny.write_tree({"src/last.py": "\n".join(f"unrelated_{n} = [order, {n}]" for n in range(9))})
+    with serving(model, backend.url, retrieval=Retrieval(Checkout(Path("src")), 100)) as client:
+        extra = [{"filename": "open.py", "text": "x = 1\n"}]
+        prefix = "import one_thing\nimport another\nimport a_third\n" + above
+        post(client, "/infill", input_prefix=prefix, input_suffix="", input_extra=extra, n_predict=8)
+    prompt = Tokenizer.from_file(str(model / "tokenizer.json")).decode(backend.requests[0]["prompt"])
+    assert re.findall(r"# (\w+)\.py", prompt) == ["open", "next", "best"]
+    assert prompt.endswith(prefix.rstrip())
+
+
+def test_a_repository_without_code_is_refused(codetune, spy):
+    Path("empty").mkdir()
+    codetune("serve", "--model", spy, "--port", 0, "--repo", "empty").refused("empty", "no code")
+    codetune("serve", "--model", spy, "--port", 0, "--repo", "missing").refused("missing", "not a folder")

@@ -50,7 +50,7 @@ def largest_file(file: LocalFile, settings: SourceSettings) -> int:
 
 
 def _read_all(files: list[LocalFile], settings: SourceSettings, has_code: bool) -> list[Document]:
-    documents = [_read(file, settings) for file in files]
+    documents = [read_file(file, settings) for file in files]
     for file, document in zip(files, documents, strict=True):
         is_asked_for = file.is_named or settings.include or among(settings.languages, "text", None)
         if has_code and not is_asked_for and _holds_data(document):
@@ -66,7 +66,8 @@ def _holds_data(document: Document) -> bool:
     return document.location.endswith(".ts") and document.text.startswith(("<?xml", "<!DOCTYPE TS"))
 
 
-def _read(file: LocalFile, settings: SourceSettings) -> Document:
+def read_file(file: LocalFile, settings: SourceSettings) -> Document:
+    """Return a file as a document, which has the reason if it is dropped unread."""
     inner = file.name[file.name_in_repo :]
     document = Document(file.name, repo=file.repo, path=file.above + inner)
     document.path_in_source = file.name if file.is_named else inner

@@ -1,0 +1,74 @@
+"""95% intervals for figures over gaps. Gaps of one file go together, so it is the files that are resampled."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from codetune.arrays import Array
+
+_RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_sure_gain(self) -> bool:
+        return self.low > 0
+
+    @property
+    def is_sure_loss(self) -> bool:
+        return self.high < 0
+
+
+def ratio(values: Sequence[float], sizes: Sequence[float], files: Sequence[Hashable]) -> Estimate:
+    """Return the sum of the values over the sum of the sizes. One file alone says nothing of others."""
+    numerators = np.asarray(values, float)
+    denominators = np.asarray(sizes, float)
+    value = float(numerators.sum() / denominators.sum())
+    numbers = {file: number for number, file in enumerate(dict.fromkeys(files))}
+    if len(numbers) < 2:
+        return Estimate(value, -math.inf, math.inf)
+    file_numbers = [numbers[file] for file in files]
+    over_files = _standard_error(
+        np.bincount(file_numbers, numerators), np.bincount(file_numbers, denominators)
+    )
+    # A few files may agree by chance, which must not make the interval narrower than for independent gaps.
+    over_gaps = _standard_error(numerators, denominators)
+    margin = _students_t(len(numbers) - 1) * max(over_files, over_gaps)
+    return Estimate(value, value - margin, value + margin)
+
+
+def share(marks: Sequence[float], files: Sequence[Hashable]) -> Estimate:
+    """Return the mean of marks between 0 and 1."""
+    return _mean(marks, files, lowest=0.0)
+
+
+def difference(marks: Sequence[float], others: Sequence[float], files: Sequence[Hashable]) -> Estimate:
+    """Return how far marks between 0 and 1 lie above other marks for the same gaps."""
+    return _mean([mark - other for mark, other in zip(marks, others, strict=True)], files, lowest=-1.0)
+
+
+def _mean(values: Sequence[float], files: Sequence[Hashable], lowest: float) -> Estimate:
+    value, _, high = ratio(values, [1] * len(values), files)
+    # What never happened in n trials may still happen three times in n (the rule of three).
+    margin = max(high - value, 3 / len(values))
+    return Estimate(value, max(value - margin, lowest), min(value + margin, 1.0))
+
+
+def _standard_error(numerators: Array, denominators: Array) -> float:
+    """Return the bootstrap's standard error of a ratio, without the bias that a small sample gives it."""
+    count = len(numerators)
+    chance = np.random.default_rng(0)
+    draws = (chance.integers(count, size=count) for _ in range(_RESAMPLES))
+    ratios = [numerators[drawn].sum() / denominators[drawn].sum() for drawn in draws]
+    return float(np.std(ratios)) * math.sqrt(count / (count - 1))
+
+
+def _students_t(freedom: int) -> float:
+    """Approximate the 97.5% quantile, from above and within 6%."""
+    return 1.96 + 2.38 / freedom + 2.8 / freedom**2 + 5.6 / freedom**3

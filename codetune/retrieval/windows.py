@@ -1,0 +1,53 @@
+"""A file as the retriever sees it: its lines, the words on them, and the names that it defines."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+WINDOW = 10  # Lines that are searched together.
+STRIDE = 5
+
+_WORD = re.compile(r"[^\W\d]\w*")
+# These keywords cover most languages without a parser. A method in Go has its receiver before its name.
+_DEFINITION = re.compile(
+    r"[ \t]*(?:(?:export|default|public|static|abstract|async|pub) )*"
+    r"(?:def|class|function|func(?: \([^()]*\))?|fn|fun|interface|type|struct|enum|trait) ([^\W\d]\w*)"
+    r"|(?:export const )?([^\W\d]\w*)(?::[^=]+)? = "
+)
+
+
+class Snippet(NamedTuple):
+    path: str
+    text: str
+
+
+class CodeFile:
+    """Blank lines are left out, since they would only take up the budget."""
+
+    __slots__ = ("lines", "path")
+
+    def __init__(self, path: str, text: str) -> None:
+        self.path = path
+        self.lines = code_lines(text)
+
+    def window_starts(self) -> range:
+        return range(0, max(len(self.lines) - STRIDE, 1), STRIDE)
+
+    def definitions(self) -> list[tuple[str, int]]:
+        """Return each name that the file defines, with the number of its line."""
+        matches = enumerate(map(_DEFINITION.match, self.lines))
+        return [(match[1] or match[2], number) for number, match in matches if match]
+
+    def snippet(self, lines: range) -> Snippet:
+        return Snippet(self.path, "".join(f"{self.lines[number]}\n" for number in lines))
+
+    def clipped(self, start: int, end: int) -> range:
+        return range(max(start, 0), min(end, len(self.lines)))
+
+
+def code_lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.split("\n") if line.strip()]
+
+
+def words_in(lines: Iterable[str]) -> list[str]:
+    return _WORD.findall("\n".join(lines))
