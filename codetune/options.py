@@ -23,6 +23,9 @@ Interval = int | str
 MOST_USED = "Most used"
 """The group of flags with which --help opens."""
 
+ARGUMENTS = "Arguments"
+"""The group of settings that the command line takes without a flag."""
+
 
 class ConflictError(UsageError):
     """Two options that exclude each other were both set."""

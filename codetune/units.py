@@ -29,6 +29,20 @@ def parse_size(text: str) -> int:
     return int(float(number) * base**power)
 
 
+def parse_duration(text: str) -> float:
+    """Read 90s, 20m, 20 min, 1.5h or 1h30m, and return its seconds."""
+    part = r"(\d{1,6}(?:\.\d+)?) ?(s|sec|m|min|h) ?"
+    plain = text.strip().lower()
+    seconds = 0.0
+    if re.fullmatch(f"(?:{part})+", plain):
+        seconds = sum(
+            float(number) * {"s": 1, "m": 60, "h": 3600}[unit[0]] for number, unit in re.findall(part, plain)
+        )
+    if not seconds:
+        raise ValueError(f"{text!r} is not a time such as 20m or 2h.")
+    return seconds
+
+
 def count_text(count: float) -> str:
     """Return a count in two figures, such as 31k, 500M or 25B."""
     count = float(f"{count:.2g}")

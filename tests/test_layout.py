@@ -22,7 +22,9 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
 
 
-@pytest.mark.parametrize("name", ["preprocess", "train", "evaluate", "shards", "spy", "report", "serve"])
+@pytest.mark.parametrize(
+    "name", ["preprocess", "train", "evaluate", "shards", "spy", "report", "serve", "tune"]
+)
 def test_no_submodule_hides_a_public_function(name):
     package = pkgutil.resolve_name(f"{codetune.__name__}.{name}")
     assert not {module.name for module in pkgutil.iter_modules(package.__path__)} & set(package.__all__)

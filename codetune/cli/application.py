@@ -10,19 +10,20 @@ from typing import Annotated
 import typer
 
 from codetune import __version__
-from codetune.cli import evaluate, folders, generate, inspect, preprocess, serve, spy, train
+from codetune.cli import evaluate, folders, generate, inspect, preprocess, serve, spy, train, tune
 from codetune.cli.flags import GroupedCommand
 from codetune.errors import CodetuneError, UsageError, first_line
 
 _TEMPORARY = r"\.[0-9a-f]{8}\.partial$"  # The end of a name that `written_whole` made.
 
 app = typer.Typer(
-    help="Preprocess code into packed shards, then fine-tune a model on them.",
+    help="Fine-tune a code model: with `tune` on a checkout, or with `preprocess` and `train` on a corpus.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command("tune", cls=GroupedCommand, short_help="Tune a model on a checkout, and judge it.")(tune.command)
 app.command("preprocess", cls=GroupedCommand, short_help="Turn a corpus into a folder of shards.")(
     preprocess.command
 )

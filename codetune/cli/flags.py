@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from codetune.errors import UsageError
-from codetune.options import MOST_USED, ConflictError, Count, Interval, flag, value_type
+from codetune.options import ARGUMENTS, MOST_USED, ConflictError, Count, Interval, flag, value_type
 from codetune.units import parse_count
 
 _GROUPS = (
@@ -43,7 +43,7 @@ class GroupedCommand(TyperCommand):
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 group = getattr(parameter, "rich_help_panel", None) or "General"
-                group = "Arguments" if parameter.param_type_name == "argument" else group
+                group = ARGUMENTS if parameter.param_type_name == "argument" else group
                 names = record[0].removesuffix(" <bool>")
                 text = record[1]
                 if parameter.default is False:  # Its --no- form serves only to overrule a config file.
@@ -126,6 +126,8 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind: Any = value_type(field)
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     name = flag(field.name)
+    if field.metadata["group"] == ARGUMENTS:
+        return _keyword(field.name, Annotated[kind, typer.Argument(help=field.metadata["help"])], default)
     details = {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
     if field.metadata.get("joined"):
         kind = list[str] | None

@@ -87,7 +87,7 @@ class Generator:
     @functools.cached_property
     def _prompt_cache(self) -> PromptCache | None:
         """Return the cache for lone requests. A repository's own code may keep its state in any way, and gets none."""
-        is_standard = not self._trust_remote_code and "past_key_values" in self._model_arguments
+        is_standard = not self._trust_remote_code and "cache" in self._model_arguments
         return PromptCache() if is_standard and can_reuse_cache(self.model.config) else None
 
     @functools.cached_property
@@ -170,7 +170,7 @@ class Generator:
 
         constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
         prompt_cache = self._prompt_cache if len(requests) == 1 else None
-        past = {"past_key_values": prompt_cache.take(ids[0])} if prompt_cache else {}
+        past = {"cache": prompt_cache.take(ids[0])} if prompt_cache else {}
         with running(self.files.id):
             written = self.model.generate(
                 torch.tensor(ids, device=self.model.device),
@@ -181,7 +181,7 @@ class Generator:
                 **past,
             )
         if prompt_cache:
-            prompt_cache.give_back(written[0].tolist(), past["past_key_values"])
+            prompt_cache.give_back(written[0].tolist(), past["cache"])
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
     def predict(self, request: Request, truth: list[int]) -> Prediction:
@@ -190,14 +190,14 @@ class Generator:
         options: dict[str, Any] = {"use_cache": False}
         known = 0
         if self._prompt_cache:
-            options = {"use_cache": True, "past_key_values": self._prompt_cache.take(request.ids)}
-            known = options["past_key_values"].get_seq_length()
+            options = {"use_cache": True, "cache": self._prompt_cache.take(request.ids)}
+            known = options["cache"].get_seq_length()
         if "logits_to_keep" in self._model_arguments:
             options["logits_to_keep"] = len(truth)
         with torch.no_grad(), running(self.files.id):
             logits = self.model(torch.tensor([ids[known:]], device=self.model.device), **options).logits
         if self._prompt_cache:
-            self._prompt_cache.give_back(ids, options["past_key_values"])
+            self._prompt_cache.give_back(ids, options["cache"])
 
         logits = logits[0, -len(truth) :].float().cpu()
         constraint = request.constraint

@@ -24,7 +24,23 @@ log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each token that there is room for.
 _WHOLE_LINE = re.compile(r"(?<=\n)([ \t]*+)(\S).*\n")
-_SLASH_COMMENTS = {"c", "c-sharp", "cpp", "cuda", "dart", "go", "java", "javascript", "kotlin", "php", "rust", "scala", "swift", "typescript", "zig",}
+_SLASH_COMMENTS = {
+    "c",
+    "c-sharp",
+    "cpp",
+    "cuda",
+    "dart",
+    "go",
+    "java",
+    "javascript",
+    "kotlin",
+    "php",
+    "rust",
+    "scala",
+    "swift",
+    "typescript",
+    "zig",
+}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from codetune.models.tokenizer import FILES, OLDER_FILES
 from codetune.models.trained_on import DOCUMENTS
 from codetune.models.traits import TRAITS
 from codetune.models.upgrade import tokenizer_folders
+from codetune.models.winner import read_winner
 from codetune.network import is_url, limit_hub_waits, redact_url
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*")
@@ -96,7 +97,9 @@ def is_shard_folder(name: str) -> bool:
 
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:
-    """Return the files of a model folder, a LoRA adapter, a run's --out folder or a Hub id."""
+    """Return the files of a model folder, a LoRA adapter, the --out of a run or of `tune`, or a Hub id."""
+    if winner := read_winner(Path(name).expanduser()):
+        name = str(Path(name, winner.model)) if winner.is_tuned else winner.model
     files = _find(name, revision)
     if (files.folder / "config.json").exists():
         return files

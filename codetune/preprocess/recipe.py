@@ -52,12 +52,13 @@ class Splitting:
     validation_size: int | None = None
     # It has no flag. If the fraction gives fewer files of code, this many are held out.
     validation_files: int = 0
+    hold_out: tuple[str, ...] = ()
     hold_out_by: str = "text"
     seed: int = 0
 
     @property
     def held_out_share(self) -> float:
-        if self.validation_size or self.validation_dataset:
+        if self.validation_size or self.validation_dataset or self.hold_out:
             return 0.0
         return self.validation_fraction
 

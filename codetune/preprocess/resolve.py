@@ -149,7 +149,7 @@ def _choose_repo_context(
 
 
 def _choose_hold_out_by(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
-    if values.get("validation_dataset") or values.get("validation_fraction") == 0:
+    if values.get("validation_dataset") or values.get("hold_out") or values.get("validation_fraction") == 0:
         return None
     if any(source.sample.has_paths for source in sources):
         return _Choice("file", choice_line("The split is by file", "documents have paths", "--hold-out-by"))
@@ -160,7 +160,7 @@ def _choose_hold_out_by(values: dict[str, Any], sources: list[Source], skills: M
 def _choose_validation_files(
     values: dict[str, Any], sources: list[Source], skills: ModelSkills
 ) -> _Choice | None:
-    if values.keys() & {"validation_fraction", "validation_size", "validation_dataset"}:
+    if values.keys() & {"validation_fraction", "validation_size", "validation_dataset", "hold_out"}:
         return None
     share = f"Validation gets {Recipe.of(values).splitting.validation_fraction:.1%} of the documents"
     if values.get("idioms"):

@@ -71,6 +71,7 @@ class PreprocessSettings(Options):
     )
     validation_size: Count | None = option(None, "Validation", "Hold out this many documents instead.", low=1)
     validation_dataset: str | None = option(None, "Validation", "Validate on this source instead.")
+    hold_out: tuple[str, ...] = option((), "Validation", "Hold out the files that match instead: 'src/new/'.")
     hold_out_by: Literal["text", "file", "folder", "repo"] | None = option(
         None, "Validation", "What is hashed to choose a document's split. By default, its file if it has one."
     )
@@ -183,7 +184,7 @@ class PreprocessSettings(Options):
         for column in ("prompt_column", "response_column"):
             refuse_together(self, "messages_column", column)
         refuse_together(self, "subset", "data_dir")
-        refuse_together(self, "validation_fraction", "validation_size", "validation_dataset")
+        refuse_together(self, "validation_fraction", "validation_size", "validation_dataset", "hold_out")
         refuse_together(self, "workers", "cluster")
         try:
             codecs.lookup(self.encoding or "utf-8")

@@ -63,7 +63,7 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
             Bar("as stored", savings.stored_tokens, 1 - savings.share),
         ]
     sampled = examples(place, manifest, max(math.ceil(splits["train"].rows / _SAMPLE_ROWS), 1))
-    return _fill(
+    return fill_page(
         title=place.label,
         subtitle=f"Packed {manifest.kind} for {manifest.model.id}, in rows of {manifest.seq_length:,} tokens",
         facts=facts,
@@ -87,7 +87,7 @@ def run_page(run: Run) -> str:
         "Learning rate": ("rate", {"": run.series("learning_rate")}, True),
         "Speed": ("tokens per second", {"": run.series("tokens_per_second")}, True),
     }
-    return _fill(
+    return fill_page(
         title=run.name,
         subtitle=f"Training of {run.settings['model']}" if "model" in run.settings else "A training run",
         facts=run.facts(),
@@ -104,7 +104,7 @@ def _largest(counts: Mapping[str, int], total: int) -> list[Bar]:
     return [*bars, Bar("all others", rest, rest / total, "changed")] if rest > 0 else bars
 
 
-def _fill(**values: Any) -> str:
+def fill_page(**values: Any) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
     )

@@ -1,7 +1,7 @@
 """The report's plots, as SVG that goes straight into the page. No user's text is drawn here."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,20 @@ def curves(unit: str, series: dict[str, list[tuple[int, float]]], from_zero: boo
         axes.set_ylim(bottom=0 if from_zero else None)
         if len(series) > 1:
             axes.legend()
+        return _svg(axes)
+
+
+def bars_with_intervals(
+    unit: str, names: list[str], figures: Sequence[Sequence[float]], marked: list[bool]
+) -> Markup:
+    """Plot a bar for each value, with its low and high ends. The marked ones stand out."""
+    values, lows, highs = np.array(figures).T
+    colours = [_COLOURS[1] if is_marked else _COLOURS[0] for is_marked in marked]
+    with _axes(unit, "") as axes:
+        axes.barh(
+            names, values, 0.6, xerr=[values - lows, highs - values], color=colours, ecolor=_GREY, capsize=4
+        )
+        axes.invert_yaxis()
         return _svg(axes)
 
 

@@ -1,4 +1,4 @@
-"""The retriever: BM25 over windows of lines, and the definitions of the names near the cursor.
+"""The retriever: BM25 over windows of lines.
 
 Code that resembles the lines above the cursor is often followed by the line that is wanted. BM25 finds such windows,
 and each is then lined up with the cursor, so that a small budget of tokens goes to the lines that follow the match.
@@ -25,9 +25,6 @@ _CANDIDATES = 20
 _LINES_BEFORE = 2  # Of a snippet, up to and with the line that matches the one above the cursor.
 _LINES_AFTER = 4
 _DECAY = 0.6  # How much less a line counts for each step away from the cursor.
-_DEFINITION_LINES = 5
-_MOST_DEFINITIONS = 2  # A name that is defined more often, such as `run`, does not say which is meant.
-_MOST_SNIPPETS = 24
 _MOST_RECENT_FILES = 100
 _SHORTEST_TELLING_LINE = 8  # Characters. A line such as `}` is in every file.
 _LINES_TO_RECOGNISE = 200
@@ -40,11 +37,10 @@ class Place(NamedTuple):
 
 
 class _Segment:
-    """The windows and definitions of some files. bm25s cannot change an index, so neither can this."""
+    """The windows of some files. bm25s cannot change an index, so neither can this."""
 
     def __init__(self, files: Iterable[CodeFile]) -> None:
         self.files = {file.path: file for file in files}
-        self.definitions: dict[str, list[Place]] = defaultdict(list)
         self._windows: list[Place] = []
         vocabulary: dict[str, int] = defaultdict(itertools.count().__next__)
         word_ids = []
@@ -52,8 +48,6 @@ class _Segment:
             for start in file.window_starts():
                 self._windows.append(Place(file, start))
                 word_ids.append([vocabulary[word] for word in words_in(file.lines[start : start + WINDOW])])
-            for name, line in file.definitions():
-                self.definitions[name].append(Place(file, line))
         self._vocabulary = dict(vocabulary)
         self._bm25 = bm25s.BM25()
         if vocabulary:
@@ -112,24 +106,7 @@ class Index:
         def is_wanted(place: Place) -> bool:
             return not any(place.file.path == file.path or place.file.lines == file.lines for file in edited)
 
-        windows = self._lined_up(self._windows(query, is_wanted), query)
-        definitions = filter(is_wanted, self._definitions(query))
-        spans = [
-            [
-                (file, file.clipped(line + 1 - _LINES_BEFORE, line + 1 + _LINES_AFTER))
-                for file, line in windows
-            ],
-            [(file, file.clipped(line, line + _DEFINITION_LINES)) for file, line in definitions],
-        ]
-        import os
-
-        mode = os.environ.get("MODE", "w")
-        in_turn = {
-            "w": spans[0],
-            "d": spans[1],
-            "b": [s for pair in itertools.zip_longest(*spans) for s in pair if s],
-        }[mode]
-        return _distinct(in_turn)
+        return _snippets_at(self._lined_up(self._windows(query, is_wanted), query))
 
     def _windows(self, query: list[list[str]], is_wanted: Callable[[Place], bool]) -> list[Place]:
         """Return the best windows of each segment. Their scores cannot be compared, but lining up scores them anew."""
@@ -168,16 +145,6 @@ class Index:
         ]
         return sorted(best, key=likeness, reverse=True)
 
-    def _definitions(self, query: list[list[str]]) -> list[Place]:
-        """Return the definitions of the names in the query, the nearest to the cursor first."""
-        found = []
-        for name in dict.fromkeys(reversed(list(itertools.chain(*query)))):
-            places = [*self._recent.definitions.get(name, ()), *self._main.definitions.get(name, ())]
-            places = list(filter(self._is_current, places))
-            if len(places) <= _MOST_DEFINITIONS:
-                found += places
-        return found
-
     def edited_files(self, prefix: str, suffix: str, path: str | None) -> list[CodeFile]:
         """Return the saved file that an editor is showing. Most editors do not name it, so its lines tell it.
 
@@ -185,12 +152,11 @@ class Index:
         """
         if path in self.files:
             return [self.files[path]]
-        query = _query(prefix)
         above = prefix.rpartition("\n")[0]
         below = suffix.partition("\n")[2]
         near = [*code_lines(above)[-_LINES_TO_RECOGNISE:], *code_lines(below)[:_LINES_TO_RECOGNISE]]
         telling = {line for line in near if len(line.strip()) >= _SHORTEST_TELLING_LINE} or set(near)
-        places = [*self._windows(query, lambda place: True), *self._definitions(query)]
+        places = self._windows(_query(prefix), lambda place: True)
         files = dict.fromkeys(place.file for place in places)
         shared = {file: len(telling.intersection(file.lines)) for file in files}
         most = max(shared.values(), default=0)
@@ -205,14 +171,15 @@ def _query(prefix: str) -> list[list[str]]:
     return [words_in([line]) for line in code_lines(above[-_LONGEST_QUERY:])[-_QUERY_LINES:]]
 
 
-def _distinct(spans: list[tuple[CodeFile, range]]) -> list[Snippet]:
-    """Return the snippets of these spans, without one that overlaps or repeats a better one."""
+def _snippets_at(matches: list[Place]) -> list[Snippet]:
+    """Return the lines around each match, without a snippet that overlaps or repeats a better one."""
     snippets: dict[str, Snippet] = {}
     taken: set[Place] = set()
-    for file, lines in spans:
-        places = {Place(file, line) for line in lines}
+    for file, line in matches:
+        lines = file.clipped(line + 1 - _LINES_BEFORE, line + 1 + _LINES_AFTER)
+        places = {Place(file, number) for number in lines}
         if taken.isdisjoint(places):
             taken |= places
             snippet = file.snippet(lines)
             snippets.setdefault(snippet.text, snippet)
-    return list(snippets.values())[:_MOST_SNIPPETS]
+    return list(snippets.values())

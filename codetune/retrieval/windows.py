@@ -1,4 +1,4 @@
-"""A file as the retriever sees it: its lines, the words on them, and the names that it defines."""
+"""A file as the retriever sees it: its lines, and the words on them."""
 
 import re
 from collections.abc import Iterable
@@ -8,12 +8,6 @@ WINDOW = 10  # Lines that are searched together.
 STRIDE = 5
 
 _WORD = re.compile(r"[^\W\d]\w*")
-# These keywords cover most languages without a parser. A method in Go has its receiver before its name.
-_DEFINITION = re.compile(
-    r"[ \t]*(?:(?:export|default|public|static|abstract|async|pub) )*"
-    r"(?:def|class|function|func(?: \([^()]*\))?|fn|fun|interface|type|struct|enum|trait) ([^\W\d]\w*)"
-    r"|(?:export const )?([^\W\d]\w*)(?::[^=]+)? = "
-)
 
 
 class Snippet(NamedTuple):
@@ -32,11 +26,6 @@ class CodeFile:
 
     def window_starts(self) -> range:
         return range(0, max(len(self.lines) - STRIDE, 1), STRIDE)
-
-    def definitions(self) -> list[tuple[str, int]]:
-        """Return each name that the file defines, with the number of its line."""
-        matches = enumerate(map(_DEFINITION.match, self.lines))
-        return [(match[1] or match[2], number) for number, match in matches if match]
 
     def snippet(self, lines: range) -> Snippet:
         return Snippet(self.path, "".join(f"{self.lines[number]}\n" for number in lines))

@@ -3,6 +3,8 @@
 import logging
 import socket
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
 import uvicorn
 
@@ -12,6 +14,7 @@ from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
 from codetune.inference.remote import BackendError, RemoteBackend
 from codetune.models.files import find_model
+from codetune.models.winner import read_winner
 from codetune.retrieval.checkout import Checkout
 from codetune.serve.app import make_app
 from codetune.serve.context import Retrieval
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: ServeSettings) -> None:
+    settings = _as_it_won(settings)
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))  # Before the slow steps.
@@ -41,6 +45,26 @@ def run(settings: ServeSettings) -> None:
             "Serving %s at http://%s:%d/v1. Ctrl-C stops it.", settings.model, host, listener.getsockname()[1]
         )
         uvicorn.Server(config).run([listener])
+
+
+def _as_it_won(settings: ServeSettings) -> ServeSettings:
+    """For the folder of `codetune tune`, fill in the settings that scored best where the user has set none."""
+    winner = read_winner(Path(settings.model).expanduser())
+    if winner is None:
+        return settings
+    repo = settings.repo or (Path(winner.repo) if winner.repo else None)
+    if repo and not repo.is_dir():
+        raise CodetuneError(f"{repo} is not a folder. Name the checkout with --repo.")
+    log.info(
+        "Taking up what scored best: %s, %s retrieval.", winner.model, "with" if winner.repo else "without"
+    )
+    return replace(
+        settings,
+        repo=repo,
+        exclude=(*winner.exclude, *settings.exclude),
+        retrieval_tokens=settings.retrieval_tokens or winner.retrieval_tokens,
+        suffix=winner.suffix if settings.suffix is None else settings.suffix,
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -18,7 +18,7 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(Options):
-    model: str = required("Model", "A run, a model folder or a Hub id.")
+    model: str = required("Model", "The folder of `tune`, a run, a model folder or a Hub id.")
     backend: str | None = option(None, "Model", "Let the llama-server or vLLM at this URL run the model.")
     backend_api_key: str | None = option(None, "Model", "The key that the backend asks for.")
     trust_remote_code: bool = option(False, "Model", "Run code from the repository that --model names.")

@@ -10,6 +10,7 @@ _MISSING_SETTINGS: dict[str, Any] = {
     "control_tokens": "text",
     "repo_context": False,
     "template_arg": [],
+    "hold_out": [],
     "bos_in_each_piece": False,
     "validation_files": 0,
 }

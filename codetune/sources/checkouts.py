@@ -1,4 +1,4 @@
-"""Asks git which files a checkout has, and where it came from."""
+"""Asks git which files a checkout has, how old they are, and where it came from."""
 
 import json
 import os
@@ -6,12 +6,15 @@ import re
 import subprocess
 import tempfile
 import tomllib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from codetune.errors import CodetuneError
 from codetune.network import redact_url
 
+_MOST_COMMITS = 1000
 _LICENSE_FILE = re.compile(r"(?:(?:UN)?LICEN[CS]E|COPYING)(?:[.-]\w+)*", re.IGNORECASE)
 
 
@@ -64,6 +67,56 @@ def _listed_as_its_own_checkout(folder: Path) -> list[str]:
 
 def _paths_in(listing: subprocess.CompletedProcess[bytes]) -> list[str]:
     return [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
+
+
+class History(NamedTuple):
+    """For a file's path within a folder, how many commits ago something last happened to it."""
+
+    added: dict[str, int]  # Without the files of the first commit that git has, which may be of any age.
+    changed: dict[str, int]  # An edit that is not committed counts as -1.
+
+
+def history_of(folder: Path) -> History:
+    """Read the newest commits, following renames. A branch counts at its merge. Without git, nothing is known."""
+    history = History({}, {})
+    folder = folder.resolve()
+    checkout = checkout_of(folder)
+    if checkout is None:
+        return history
+    # The checkout's own settings could name programs to run for these.
+    safely = ["--no-show-signature", "--no-ext-diff", "--no-textconv"]
+    shape = ["--first-parent", "-m", "--find-renames", "--name-status", "-z", "--format=%x01%P"]
+    log = _git(checkout, "log", f"--max-count={_MOST_COMMITS}", *safely, *shape, GIT_NO_LAZY_FETCH="1")
+    inside = folder.relative_to(checkout)
+    # Each file's name at the commit that is being read, and its name today.
+    names = {
+        (inside / path).as_posix(): path for path in _paths_in(_git(folder, "ls-files", "-z", "--cached"))
+    }
+    for path in _paths_in(_git(folder, "ls-files", "-z", "--others", "--modified", "--exclude-standard")):
+        history.changed[path] = -1
+    for age, commit in enumerate(os.fsdecode(log.stdout).split("\x01")[1:]):
+        parents, _, changes = commit.partition("\0")
+        for path, earlier_path in _changes_in(changes):
+            if path not in names:
+                continue
+            name = names.pop(path)
+            history.changed.setdefault(name, age)
+            if earlier_path:
+                names[earlier_path] = name
+            elif parents:
+                history.added[name] = age
+    return history
+
+
+def _changes_in(listing: str) -> Iterator[tuple[str, str | None]]:
+    """Yield each path that a commit touched, with its path before that, which is None if it was added."""
+    fields = iter(listing.strip("\n\0").split("\0"))
+    for status in filter(None, fields):
+        path = next(fields, "")
+        if status.startswith("R"):
+            yield next(fields, ""), path
+        else:
+            yield path, None if status == "A" else path
 
 
 def origin_of(folder: Path) -> dict[str, str | None]:

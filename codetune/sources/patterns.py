@@ -1,12 +1,16 @@
-"""--include and --exclude, which are written as in .gitignore."""
+"""--include, --exclude and --hold-out, which are written as in .gitignore."""
 
 import functools
+import itertools
+import re
 from collections.abc import Callable
 
 import pathspec
 
 from codetune.errors import UsageError
 from codetune.sources.settings import SourceSettings
+
+_SPELLED_OUT = re.compile(r"(?:/[^\[\]*?\\\s/]+)+")
 
 
 @functools.cache
@@ -15,15 +19,37 @@ def patterns(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
         return pathspec.GitIgnoreSpec.from_lines(lines)
     except ValueError as error:
         raise UsageError(
-            f"--include or --exclude has a bad pattern ({error}). Write it as in .gitignore."
+            f"--include, --exclude or --hold-out has a bad pattern ({error}). Write it as in .gitignore."
         ) from error
+
+
+@functools.cache
+def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
+    """Return a function that tells whether a path matches.
+
+    Patterns that only spell out a path are looked up in a set, since a program may pass thousands.
+    """
+    if any(line.startswith("!") for line in lines):  # Then their order matters.
+        return patterns(lines).match_file
+    spelled_out = {line for line in lines if _SPELLED_OUT.fullmatch(line)}
+    others = patterns(tuple(line for line in lines if line not in spelled_out))
+
+    def matches(path: str) -> bool:
+        places = itertools.accumulate(f"/{part}" for part in path.split("/"))
+        return not spelled_out.isdisjoint(places) or others.match_file(path)
+
+    return matches
+
+
+def pattern_for(path: str) -> str:
+    """Return the pattern that matches this very path."""
+    return "/" + re.sub(r"[\[\]*?\\ ]", r"\\\g<0>", path)
 
 
 def path_filter(settings: SourceSettings) -> Callable[[str], bool]:
     """Return a function that tells whether --include and --exclude let a path through."""
-    include = patterns(settings.include)
-    exclude = patterns(settings.exclude)
+    is_included = matcher(settings.include)
+    is_excluded = matcher(settings.exclude)
     return lambda path: (
-        (not settings.include or include.match_file(path))
-        and not (settings.exclude and exclude.match_file(path))
+        (not settings.include or is_included(path)) and not (settings.exclude and is_excluded(path))
     )

@@ -12,6 +12,7 @@ import pathspec
 from codetune.files import GITIGNORE
 from codetune.models.runs import LOCK, METRICS
 from codetune.models.traits import TRAITS
+from codetune.models.winner import ROUNDS
 from codetune.shards.manifest import MANIFEST, WORK
 from codetune.sources.checkouts import checkout_of, listed_by_git
 from codetune.sources.streams import Stamp, stamp_of
@@ -53,6 +54,8 @@ def written_by_codetune(folder: Path) -> str | None:
         return "a shard folder"
     if has(METRICS, LOCK) or has(METRICS, f"final/{TRAITS}"):
         return "a training run"
+    if has(ROUNDS, LOCK):
+        return "a tuned model"
     if has(TRAITS, "tokenizer.json"):
         return "a model"
     return None

@@ -108,10 +108,14 @@ def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int)
     return global_batch, choice_line(f"A step has {counted(global_batch, 'row')}", reason, "--global-batch")
 
 
+def usual_epochs(rows: int) -> int:
+    return min(math.ceil(_FEWEST_ROWS / rows), _MOST_EPOCHS)
+
+
 def _choose_steps(order: Order) -> tuple[int, str]:
     """Choose the run's length by the corpus alone, so that a model sees it as often on one card as on eight."""
     rows = sum(order.draws)
-    epochs = min(math.ceil(_FEWEST_ROWS / rows), _MOST_EPOCHS)
+    epochs = usual_epochs(rows)
     reason = f"the corpus has only {counted(rows, 'row')}" if epochs > 1 else "the corpus has enough rows"
     line = choice_line(f"The run has {counted(epochs, 'epoch')}", reason, "--epochs")
     return epochs * order.steps_per_epoch, line

@@ -240,3 +240,17 @@ def test_stored_choices_are_not_shown_for_another_model(attempt, tmp_path):
     outcome = attempt(texts, "--model", other, "--dry-run").ok()
     assert "Fill-in-the-middle is on" in outcome.out
     assert "--overwrite" in outcome.err
+
+
+def test_hold_out_names_the_validation_files(prepare, attempt):
+    tiny.write_tree(
+        {
+            f"src/{folder}/m{n}.py": tiny.program(n + 10 * len(folder))
+            for folder in ("a", "bb")
+            for n in range(3)
+        }
+    )
+    folder = prepare("src", "--hold-out", "/bb", "--hold-out", "a/m[1].py")
+    held_out = {row["path"] for row in folder.kept if row["split"] == "validation"}
+    assert held_out == {"a/m1.py", "bb/m0.py", "bb/m1.py", "bb/m2.py"}
+    attempt("src", "--hold-out", "/b", out="none").refused("--hold-out matches no file")

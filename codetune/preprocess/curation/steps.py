@@ -17,7 +17,7 @@ from codetune.preprocess.dedup.known import PreviousIndex, group_name
 from codetune.preprocess.recipe import Curation, Splitting
 from codetune.sources.document import ALWAYS, NEVER, Document
 from codetune.sources.languages import PYTHON, among, canonical, language_of_path
-from codetune.sources.patterns import patterns
+from codetune.sources.patterns import matcher
 from codetune.spy.syntax import is_python
 
 _METADATA_LINE = re.compile(r"<(?:reponame|filename|gh_stars)>[^\n]*\n?")
@@ -106,7 +106,7 @@ def _screen(document: Document, settings: Curation) -> str | None:
     if wanted and not matched:
         return "other_language"
     path = document.path_in_source or document.path
-    if settings.exclude and path and patterns(settings.exclude).match_file(path):
+    if settings.exclude and path and matcher(settings.exclude)(path):
         return "excluded"
     if settings.license and not filters.is_allowed(document.licenses, settings.license):
         return "license"
@@ -155,6 +155,9 @@ def _assign_draws(
     document.key = int.from_bytes(digest[:8])
     name = None if held_out else _name(document, settings)
     must_be_held_out = known.must_be_held_out(document, name) if known else None
+    if must_be_held_out is None and settings.hold_out:
+        path = document.location if document.path_in_source else document.path
+        must_be_held_out = bool(path) and matcher(settings.hold_out)(str(path))
     if held_out and known and known.was_trained(document):
         return "trained_before"
     if held_out or must_be_held_out is not None:

@@ -120,6 +120,11 @@ def _in_order(
             "--validation-size 1 holds out one %s all the same.",
             "document" if settings.hold_out_by == "text" else settings.hold_out_by,
         )
+    if settings.hold_out and not (plan.fates == VALIDATION).any():
+        destination.discard_work(context.out)
+        raise CodetuneError(
+            "--hold-out matches no file that is kept. Write it as in .gitignore, from the source's root."
+        )
     if settings.validation_dataset and not (plan.fates == VALIDATION).any():
         destination.discard_work(context.out)
         raise CodetuneError(

@@ -28,7 +28,7 @@ _FIXED = ("spy", "idioms", "repo_context", "control_tokens", "eos_token", "templ
 _INHERITED = (
     ("subset", "data_dir"),
     ("text_column", *CHAT_COLUMNS),
-    ("validation_fraction", "validation_size", "validation_dataset", "validation_files"),
+    ("validation_fraction", "validation_size", "validation_dataset", "validation_files", "hold_out"),
     *(
         (name,)
         for name in (

@@ -120,7 +120,11 @@ def test_the_advice_for_a_tokenizer_with_code_works(
     attempt(TEXTS, "--model", source).refused("auto_map", "--tokenizer")
     attempt(TEXTS, "--model", source, "--tokenizer", tokenizer, "--seq-length", 64, "--spy").ok()
     attempt_training("--max-steps", 1, data="out").ok()
-    assert len(Run("run").weights()["model.embed_tokens.weight"]) >= tiny.Folder("out").tokenizer.get_vocab_size() > 400
+    assert (
+        len(Run("run").weights()["model.embed_tokens.weight"])
+        >= tiny.Folder("out").tokenizer.get_vocab_size()
+        > 400
+    )
 
 
 def test_a_model_with_only_tekken_json_trains(prepare, train, other_model):

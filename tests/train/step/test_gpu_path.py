@@ -254,7 +254,9 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
     assert "Attention: varlen. Not flash_attention_3: it is not installed." in notes
     assert execution("checkpoints")["fused_loss"]
     assert execution("checkpoints")["compiled_shape"] == [2, 64]
-    assert set(h100.calls[-22:-2]) == {(torch.bfloat16, 128, -1)}  # The last two are the sample for the export.
+    assert set(h100.calls[-22:-2]) == {
+        (torch.bfloat16, 128, -1)
+    }  # The last two are the sample for the export.
     assert graphs() == 4  # The layer and the loss, each for training and for evaluation.
     assert not torch._dynamo.utils.counters["graph_break"]
     codetune(
