@@ -8,11 +8,11 @@ from typing import NamedTuple
 from codetune.errors import CodetuneError
 from codetune.evaluate.gaps import Gap
 from codetune.inference.answers import read_reply
+from codetune.inference.code import Code, end_of
+from codetune.inference.endings import bracket_depth, indent_of
 from codetune.inference.generator import Generator, Reply
-from codetune.inference.prompts import Code, Prompt, Prompter, end_of
+from codetune.inference.prompts import Prompt, Prompter
 from codetune.inference.sampling import Sampling
-from codetune.spy.grammar import depth_change
-from codetune.spy.literals import lift
 
 # The characters that a model is shown before the gap, and after it.
 PREFIX = 1200
@@ -91,13 +91,13 @@ class Completer:
     def _ask(self, gap: Gap, retrieval_tokens: int) -> Prompt:
         others = self._prompter.within(gap.context, retrieval_tokens)
         suffix = gap.suffix[:SUFFIX] if self.sees_suffix else None
-        code = Code(end_of(gap.prefix, PREFIX), suffix, others, gap.path, gap.repo)
+        code = Code(end_of(gap.prefix, PREFIX, PREFIX // 2), suffix, others, gap.path, gap.repo)
         return self._prompter.code(code, self._room, spy=gap.is_python)
 
     def _read(self, gap: Gap, prompt: Prompt, ids: list[int]) -> tuple[str, bool]:
         """Return the answer, and whether more tokens could not change it."""
         end = next((number for number, token in enumerate(ids) if token in self._control), None)
-        prefix = end_of(gap.prefix, PREFIX)
+        prefix = end_of(gap.prefix, PREFIX, PREFIX // 2)
         text = prefix + read_reply(self._generator, prompt, Reply(ids[:end], has_ended=False))
         answer, is_finished = answer_in(text, len(prefix), gap.kind, gap.is_python)
         return answer, is_finished or end is not None
@@ -115,28 +115,11 @@ def answer_in(text: str, cursor: int, kind: str, is_python: bool = True) -> tupl
     end = first
     for number, line in enumerate(lines):
         if number and not bracket_depth(text[first:end], is_python) > 0:
-            is_outside = line.strip() and _indent(line) < _indent(lines[0])
+            is_outside = line.strip() and indent_of(line) < indent_of(lines[0])
             if kind != "block" or is_outside:
                 return text[start : end - 1].rstrip(), True
         end += len(line) + 1
     return text[start:], False
-
-
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())
-
-
-def bracket_depth(text: str, is_python: bool) -> int:
-    """Return how many brackets a text leaves open.
-
-    In other languages than Python, braces are blocks and do not count.
-    """
-    if is_python:
-        lifted = lift(text)
-        depth = depth_change(lifted.skeleton)
-        return depth + 1 if lifted.unclosed else depth
-    bare = re.sub(r"""(["'])(?:\\.|[^\\\n])*?\1""", "", text)
-    return sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
 
 
 def without_layout(text: str) -> str:

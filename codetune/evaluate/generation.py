@@ -13,8 +13,9 @@ from codetune.encode.chat.messages import Message
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.evaluate.settings import GenerateSettings
 from codetune.inference.answers import answer
+from codetune.inference.code import Code
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Code, Prompt, Prompter
+from codetune.inference.prompts import Prompt, Prompter
 from codetune.inference.sampling import Generation
 from codetune.inference.turns import Turn, messages_of
 from codetune.models.files import find_model

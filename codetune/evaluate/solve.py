@@ -8,8 +8,9 @@ from transformers import set_seed
 from codetune.evaluate.settings import EvaluateSettings
 from codetune.evaluate.tasks import Task
 from codetune.inference.answers import read_reply
+from codetune.inference.code import Code
 from codetune.inference.generator import Generator, Reply
-from codetune.inference.prompts import Code, Prompt, Prompter
+from codetune.inference.prompts import Prompt, Prompter
 from codetune.progress import OnProgress, Progress
 from codetune.spy.prefix_state import advance
 

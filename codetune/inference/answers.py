@@ -21,6 +21,7 @@ class Answer:
     tokens: int
     is_cut_short: bool  # By the limit of tokens.
     fault: str | None
+    cached: int = 0  # Tokens of the prompt.
 
 
 class Reader:
@@ -102,7 +103,7 @@ def answer(
     if reader.contradicts and not any(pieces):
         reader, ending = attempt(*prompter.unhealed(prompt))
     is_cut_short = not (ending.has_ended or reader.has_stopped)
-    return Answer("".join(pieces), reader.raw, ending.tokens, is_cut_short, reader.fault)
+    return Answer("".join(pieces), reader.raw, ending.tokens, is_cut_short, reader.fault, ending.cached)
 
 
 def read_reply(generator: Generator, prompt: Prompt, reply: Reply) -> str:

@@ -55,6 +55,11 @@ def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[
         return _load_on_cards(files, torch.float32, trust_remote_code)
 
 
+def usual_prompt_tokens() -> int:
+    """Return the most tokens of a completion's prompt, so that reading it whole takes seconds at worst."""
+    return 8192 if _card_count() else 2048
+
+
 def usual_retrieval_tokens() -> int:
     """Return the budget for retrieved code. A CPU reads a few hundred tokens a second, and a card many thousands."""
     return 1024 if _card_count() else 256

@@ -1,7 +1,6 @@
 """A loaded model and tokenizer, and whether it expects SPy or chat prompts."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
-from codetune.inference.cache import PromptCache, can_reuse_cache
+from codetune.inference.cache import CachedModel, can_reuse_cache
 from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
+from codetune.inference.decoding import decode
 from codetune.inference.devices import load_for_inference, running
 from codetune.inference.sampling import Sampling
 from codetune.models.files import ModelFiles, stops_in
@@ -40,6 +40,7 @@ class Reply:
 class Ending(NamedTuple):
     tokens: int
     has_ended: bool  # By itself.
+    cached: int = 0  # The tokens of the prompt that did not have to be read, as far as is known.
 
 
 class Prediction(NamedTuple):
@@ -85,14 +86,11 @@ class Generator:
         return load_for_inference(self.files, self._trust_remote_code, self._letter * 8)
 
     @functools.cached_property
-    def _prompt_cache(self) -> PromptCache | None:
-        """Return the cache for lone requests. A repository's own code may keep its state in any way, and gets none."""
-        is_standard = not self._trust_remote_code and "cache" in self._model_arguments
-        return PromptCache() if is_standard and can_reuse_cache(self.model.config) else None
-
-    @functools.cached_property
-    def _model_arguments(self) -> set[str]:
-        return set(inspect.signature(self.model.forward).parameters)
+    def _cached_model(self) -> CachedModel | None:
+        """Return the model for lone requests. A repository's own code may keep its state in any way, and gets none."""
+        return (
+            CachedModel(self.model) if not self._trust_remote_code and can_reuse_cache(self.model) else None
+        )
 
     @functools.cached_property
     def idioms(self) -> dict[str, int]:
@@ -149,9 +147,20 @@ class Generator:
             raise CodetuneError(
                 f"The prompt has {longest:,} tokens, and the model has {self.files.context:,} positions. Shorten it."
             )
+        limit = min(sampling.max_new_tokens, room)
+        constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
+        if len(requests) == 1 and self._cached_model:
+            new_ids = []
+            with running(self.files.id):
+                for token in decode(self._cached_model, requests[0].ids, constrained, sampling, limit):
+                    new_ids.append(token)
+                    if token in self.stops or is_done(0, new_ids):
+                        break
+            return [self._reply(new_ids)]
+
         drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
         config = self.model.generation_config = GenerationConfig(
-            max_new_tokens=min(sampling.max_new_tokens, room),
+            max_new_tokens=limit,
             repetition_penalty=sampling.repetition_penalty,
             eos_token_id=self.stops,
             pad_token_id=pad,
@@ -168,9 +177,6 @@ class Generator:
                 device=so_far.device,
             )
 
-        constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
-        prompt_cache = self._prompt_cache if len(requests) == 1 else None
-        past = {"cache": prompt_cache.take(ids[0])} if prompt_cache else {}
         with running(self.files.id):
             written = self.model.generate(
                 torch.tensor(ids, device=self.model.device),
@@ -178,28 +184,18 @@ class Generator:
                 generation_config=config,
                 stopping_criteria=StoppingCriteriaList([finished]),
                 logits_processor=LogitsProcessorList([constrained]),
-                **past,
             )
-        if prompt_cache:
-            prompt_cache.give_back(written[0].tolist(), past["cache"])
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
     def predict(self, request: Request, truth: list[int]) -> Prediction:
         """Read a prompt and its true continuation in one pass, and return what the model makes of each token."""
         ids = [*request.ids, *truth[:-1]]
-        options: dict[str, Any] = {"use_cache": False}
-        known = 0
-        if self._prompt_cache:
-            options = {"use_cache": True, "cache": self._prompt_cache.take(request.ids)}
-            known = options["cache"].get_seq_length()
-        if "logits_to_keep" in self._model_arguments:
-            options["logits_to_keep"] = len(truth)
         with torch.no_grad(), running(self.files.id):
-            logits = self.model(torch.tensor([ids[known:]], device=self.model.device), **options).logits
-        if self._prompt_cache:
-            self._prompt_cache.give_back(ids, options["cache"])
-
-        logits = logits[0, -len(truth) :].float().cpu()
+            if self._cached_model:
+                logits = self._cached_model.logits(ids, len(truth))
+            else:
+                logits = self.model(torch.tensor([ids], device=self.model.device), use_cache=False).logits[0]
+        logits = logits[-len(truth) :].float().cpu()
         constraint = request.constraint
         nats = []
         likeliest = []
@@ -225,8 +221,9 @@ class Generator:
             sent += len(new_text)
             return on_text(new_text)
 
+        cached = self._cached_model.known(request.ids[:-1]) if self._cached_model else 0
         reply = self.generate([request], sampling, is_done)[0]
-        return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control)
+        return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control, cached)
 
     def warm_up(self) -> None:
         """Generate one token, so that the first request need not wait for the weights."""

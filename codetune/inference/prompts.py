@@ -2,7 +2,6 @@
 
 import logging
 import re
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from codetune.encode.fim import Infiller
 from codetune.encode.repository import Headers, repo_format
 from codetune.encode.text import inner_encoder
 from codetune.errors import CodetuneError
+from codetune.inference.code import Code, cleaned, fitted
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator, Request
 from codetune.models.chat_template import RejectedError
@@ -22,8 +22,6 @@ from codetune.spy.window import NotPythonError, Window, encode_window
 
 log = logging.getLogger(__name__)
 
-_CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each token that there is room for.
-_WHOLE_LINE = re.compile(r"(?<=\n)([ \t]*+)(\S).*\n")
 _SLASH_COMMENTS = {
     "c",
     "c-sharp",
@@ -51,17 +49,7 @@ class Prompt:
     hidden: frozenset[str] = frozenset()  # Placeholders that end the answer, and are not shown.
     newline: str = "\n"  # The user's.
     sees_suffix: bool = False
-
-
-@dataclass(frozen=True)
-class Code:
-    """What an editor sends."""
-
-    prefix: str
-    suffix: str | None = None
-    others: Sequence[tuple[str, str]] = ()  # Other files, or parts of them, with their paths.
-    path: str | None = None
-    repo: str | None = None
+    is_shortened: bool = False
 
 
 class Prompter:
@@ -119,19 +107,27 @@ class Prompter:
 
     def code(self, code: Code, room: int | None = None, *, spy: bool = True) -> Prompt:
         """Return the prompt for some code. To fit in `room` tokens, it loses what is furthest from the cursor."""
-        texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
-        share = min(room * _CHARACTERS_PER_TOKEN / max(sum(map(len, texts)), 1), 1) if room else 1
+        is_spy = spy and self.generator.traits.spy
+        is_crlf = "\r\n" in code.prefix or ("\n" not in code.prefix and "\r\n" in (code.suffix or ""))
+        whole = cleaned(code if self.fills_gaps else replace(code, suffix=None))
+        if room is None:
+            return replace(self._code(whole, is_spy), newline="\r\n" if is_crlf else "\n")
+
+        # The texts alone are counted first. Headers and SPy change the count, which further rounds allow for.
+        budget = room
         while True:
-            prompt = self._code(_shortened(code, share), spy and self.generator.traits.spy)
-            ids = prompt.request.ids
-            if not room or len(ids) <= room:
+            shown = fitted(whole, budget, lambda text: len(self.ids(text)))
+            prompt = self._code(shown, is_spy)
+            surplus = len(prompt.request.ids) - room
+            if surplus <= 0 or budget == 1:
                 break
-            if share * sum(map(len, texts)) < 16:
-                prompt = replace(prompt, request=replace(prompt.request, ids=ids[-room:]))
-                break
-            share *= 0.9 * room / len(ids)
-        is_crlf = "\r\n" in code.prefix or ("\n" not in code.prefix and "\r\n" in texts[1])
-        return replace(prompt, newline="\r\n" if is_crlf else "\n")
+            budget = max(budget - max(surplus, room // 16), 1)
+        return replace(
+            prompt,
+            request=replace(prompt.request, ids=prompt.request.ids[-room:]),
+            newline="\r\n" if is_crlf else "\n",
+            is_shortened=shown != whole,
+        )
 
     def _code(self, code: Code, spy: bool) -> Prompt:
         window = _window_of(code.prefix) if spy else None
@@ -139,10 +135,14 @@ class Prompter:
         fills = self._infiller is not None and code.suffix is not None and not window
         ids, lead = self._opening(code, fills, window is not None)
         if self._infiller and fills:
-            ids += self._infiller.prompt(lead + code.prefix, code.suffix or "")[
-                len(self.generator.encoder.bos) :
-            ]
-            return Prompt(Request(ids, Constraint(banned=hidden)), hidden=hidden, sees_suffix=True)
+            line = code.cursor_line if code.line_goes_last else ""
+            gap = self._infiller.prompt(lead + code.prefix.removesuffix(line), code.suffix or "")
+            ids += gap[len(self.generator.encoder.bos) :]
+            line_ids = self.ids(line)
+            kept = self._before_healing(line_ids)
+            healed = self.generator.text_after(line_ids[kept:])
+            constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
+            return Prompt(Request(ids + line_ids[:kept], constraint), healed, hidden=hidden, sees_suffix=True)
 
         encoder = self.generator.encoder if ids == self.generator.encoder.bos else self._inner
         file_ids = encoder.encode([window.spy if window else code.prefix])[0].tolist()
@@ -181,7 +181,7 @@ class Prompter:
         window = _window_of(text) if is_spy and language_of_path(path) in (PYTHON, None) else None
         if self._headers:
             return [*self._headers.of_file(path)[0].tolist(), *self.ids(window.spy if window else text)]
-        return self.ids(_path_comment(path)) + self.ids(window.spy if window else f"{text}\n")
+        return self.ids(_path_comment(path) if path else "") + self.ids(window.spy if window else f"{text}\n")
 
     def ids(self, text: str) -> list[int]:
         """Return the ids of a text that goes on from another."""
@@ -240,42 +240,6 @@ def _window_of(text: str) -> Window | None:
         return encode_window(text)
     except NotPythonError:
         return None
-
-
-def _shortened(code: Code, share: float) -> Code:
-    """Return a share of the code, with newlines for line breaks as in training. The prefix gives way last."""
-
-    def start_of(text: str) -> str:
-        return _cleaned(text if share == 1 else text[: text.rfind("\n", 0, int(len(text) * share**2)) + 1])
-
-    prefix = code.prefix.removeprefix("\ufeff")
-    return replace(
-        code,
-        prefix=_cleaned(end_of(prefix, max(int(len(prefix) * share), min(len(prefix), 8)))),
-        suffix=code.suffix and start_of(code.suffix),
-        others=[(path, shown) for path, text in code.others if (shown := start_of(text))],
-    )
-
-
-def _cleaned(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def end_of(text: str, size: int) -> str:
-    """Return the end of a text, in at most `size` characters and at least half as many.
-
-    It starts at the least indented line that it can, and among those the line's own text decides. The start thus stays
-    where it is while the text grows, and a model's cache of it stays good.
-    """
-    if len(text) <= size:
-        return text
-    lines = _WHOLE_LINE.finditer(text, len(text) - size, len(text) - size // 2)
-    first = min(
-        lines,
-        key=lambda line: (not line[2].isalpha(), len(line[1]), zlib.crc32(line[0].encode())),
-        default=None,
-    )
-    return text[first.start() :] if first else text[-max(size, 1) :]
 
 
 def _may_merge(pair: str, rest: str) -> bool:

@@ -110,9 +110,11 @@ class RemoteBackend:
             # llama-server's:
             "repeat_penalty": sampling.repetition_penalty,
             "preserved_tokens": stops,
+            "cache_prompt": True,  # vLLM caches without being asked.
         }
         if starts:
             body["grammar"] = f"root ::= ({' | '.join(map(_literal, starts))}) .*"
+            body["structured_outputs"] = {"regex": "(" + "|".join(map(_escaped, starts)) + r")[\s\S]*"}
         return body
 
     @contextmanager
@@ -141,3 +143,8 @@ class RemoteBackend:
 def _literal(text: str) -> str:
     """Return a text as a string of llama.cpp's grammars."""
     return '"' + "".join(f"\\U{ord(character):08X}" for character in text) + '"'
+
+
+def _escaped(text: str) -> str:
+    """Return a text as a regular expression that each of vLLM's engines reads alike."""
+    return re.sub(r"[^\w\x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,9 +1,11 @@
 """The routes: who may ask, how much, and what a failure looks like."""
 
 import hmac
+import json
 import logging
+import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import orjson
@@ -14,9 +16,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from codetune.errors import CodetuneError, first_line
-from codetune.inference.answers import Answer
 from codetune.inference.remote import BackendError
-from codetune.serve.engine import MOST_WAITING, BusyError, Done, Engine
+from codetune.serve.answering import Done
+from codetune.serve.engine import MOST_WAITING, BusyError, Engine
 from codetune.serve.protocols import Body, Chat, Completion, Infill, Json
 from codetune.serve.settings import is_loopback
 
@@ -27,10 +29,12 @@ LARGEST_BODY = 1_000_000
 
 def make_app(engine: Engine, api_key: str | None) -> FastAPI:
     """Return the web application, with a route for each protocol."""
-    folder = Path(engine.generator.files.id)
+    folder = Path(engine.answerer.generator.files.id)
     name = folder.parent.name if folder.name == "final" else folder.name
 
     async def admit(request: Request) -> None:
+        if request.url.path == "/health":
+            return
         if api_key:
             given = request.headers.get("authorization", "").partition(" ")[2]
             if not hmac.compare_digest(given.encode(), api_key.encode()):
@@ -43,10 +47,13 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
 
     async def respond(request: Request, kind: type[Body]) -> Response:
         try:
-            body = kind.model_validate_json(await _content(request))
-            if isinstance(body, Infill) and body.n_predict == 0:
-                return JSONResponse(body.reply("", Done(Answer("", "", 0, True, None), 0), name))
-            events = engine.run(body.question(), _until_closed(request))
+            body = kind.model_validate_json(_without_half_characters(await _content(request)))
+            question = body.question()
+            if question.only_warms and not question.is_completion:
+                events = _only(engine.answerer.nothing())
+            else:
+                events = engine.run(question, _editor_of(request), _until_closed(request))
+            events = _logged(events, request.url.path)
             if body.stream:  # A failure before the first text still gets its status.
                 return StreamingResponse(
                     _sent(await anext(events), events, body, name), media_type="text/event-stream"
@@ -64,6 +71,7 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
 
     async def fail(request: Request, error: Exception) -> Response:
         status, content = _explained(error)
+        log.info("%.100r failed with %d: %s", request.url.path, status, content["error"]["message"])
         return JSONResponse(content, status)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(admit)], exception_handlers={HTTPException: fail})
@@ -79,6 +87,10 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
     @app.post("/infill")
     async def infill(request: Request) -> Response:
         return await respond(request, Infill)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -108,6 +120,40 @@ async def _content(request: Request) -> bytearray:
     return content
 
 
+def _without_half_characters(content: bytearray) -> bytes:
+    """Drop half an emoji, which an editor leaves where it cuts a text by UTF-16 units or by bytes."""
+    text = content.decode("utf-8-sig", errors="ignore")
+    with suppress(ValueError, RecursionError):  # pydantic says where JSON is wrong.
+        text = json.dumps(json.loads(text), ensure_ascii=False)
+    return text.encode(errors="ignore")
+
+
+def _editor_of(request: Request) -> str:
+    """Return what tells one editor from another, as far as a request shows it."""
+    return f"{request.client and request.client.host} {request.headers.get('user-agent')}"
+
+
+async def _only(done: Done) -> AsyncGenerator[str | Done]:
+    yield done
+
+
+async def _logged(events: AsyncGenerator[str | Done], route: str) -> AsyncGenerator[str | Done]:
+    """Pass the events on, and log a line for the answer. It has none of the user's text."""
+    started = time.monotonic()
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Done):
+                tokens = f"{event.prompt_tokens:,} tokens read ({event.answer.cached:,} from the cache)"
+                log.info(
+                    "%s: %s, %d written, in %.2f s.",
+                    route,
+                    tokens,
+                    event.answer.tokens,
+                    time.monotonic() - started,
+                )
+            yield event
+
+
 async def _until_closed(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
@@ -133,7 +179,9 @@ async def _sent(
             async for event in events:
                 yield encoded(event)
         except Exception as error:
-            yield _data(_explained(error)[1])
+            content = _explained(error)[1]
+            log.warning("An answer broke off: %s", content["error"]["message"])
+            yield _data(content)
     if not isinstance(body, Infill):
         yield b"data: [DONE]\n\n"
 
@@ -151,7 +199,9 @@ def _explained(error: Exception) -> tuple[int, Json]:
         status = error.status_code
         message = error.detail
     elif isinstance(error, pydantic.ValidationError):
-        problem = error.errors()[0]
+        # A field that may have several types fails in each, and a limit that it passed says the most.
+        problems = error.errors()
+        problem = next((found for found in problems if found["type"].endswith("too_long")), problems[0])
         field = str(problem["loc"][0]) if problem["loc"] else None
         message = (
             "Tool calls are not served. Leave out tools."
@@ -163,11 +213,9 @@ def _explained(error: Exception) -> tuple[int, Json]:
         message = f"{MOST_WAITING} requests are waiting already. Try again in a moment."
     elif isinstance(error, BackendError):
         status = 400 if error.status == 400 else 502
-        log.warning("%s", error)
     elif not isinstance(error, CodetuneError):
         status = 500
         message = f"{type(error).__name__}: {first_line(error)}."
-        log.error("A request failed. %s", message)
     kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
     return status, {
         "error": {

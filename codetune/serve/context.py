@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from codetune.inference.prompts import Code, Prompter
+from codetune.inference.code import Code
+from codetune.inference.prompts import Prompter
 from codetune.retrieval.checkout import Checkout
 
 

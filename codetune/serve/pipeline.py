@@ -10,12 +10,13 @@ import uvicorn
 
 from codetune.errors import CodetuneError
 from codetune.inference.answers import Backend
-from codetune.inference.devices import usual_retrieval_tokens
+from codetune.inference.devices import usual_prompt_tokens, usual_retrieval_tokens
 from codetune.inference.generator import Generator
 from codetune.inference.remote import BackendError, RemoteBackend
 from codetune.models.files import find_model
 from codetune.models.winner import read_winner
 from codetune.retrieval.checkout import Checkout
+from codetune.serve.answering import Answerer
 from codetune.serve.app import make_app
 from codetune.serve.context import Retrieval
 from codetune.serve.engine import Engine
@@ -33,7 +34,8 @@ def run(settings: ServeSettings) -> None:
         retrieval = _retrieval(settings)
         if retrieval:
             stack.enter_context(retrieval.checkout.followed())
-        engine = Engine(generator, _backend(generator, settings), settings.suffix, retrieval)
+        room = settings.prompt_tokens or usual_prompt_tokens()
+        engine = Engine(Answerer(generator, _backend(generator, settings), settings.suffix, retrieval, room))
         config = uvicorn.Config(
             make_app(engine, settings.api_key),
             log_level="warning",

@@ -3,21 +3,23 @@
 import random
 import time
 import uuid
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
 
-from codetune.inference.prompts import Code
+from codetune.inference.code import Code, end_of
 from codetune.inference.sampling import Sampling
 from codetune.inference.turns import Turn, messages_of
-from codetune.serve.engine import Done, Question
+from codetune.serve.answering import Done, Question
 from codetune.serve.templates import taken_apart
 
 Json = dict[str, Any]
 
 _CODE_TOKENS = 256
 _CHAT_TOKENS = 2048
+_LINES_THAT_EDITORS_SEND = 256
 _Stop = Annotated[str, Field(max_length=256)]
 
 
@@ -31,6 +33,10 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: int | None = None
     seed: int | None = None
+    # llama.cpp's. An `n_predict` of 0 only warms the server.
+    n_predict: int | None = None
+    n_indent: int | None = None
+    t_max_predict_ms: float | None = None
     n: Literal[1] | None = None
     echo: Literal[False] | None = None
     logprobs: Literal[False] | None = None
@@ -57,7 +63,17 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
             }
             drawing["top_p"] = 1.0 if self.top_p is None else max(self.top_p, 1e-9)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return Question(content, Sampling(max_new_tokens=limit, **drawing), stop)
+        if self.n_predict and self.n_predict > 0:
+            limit = self.n_predict
+        milliseconds = self.t_max_predict_ms or 0
+        return Question(
+            content,
+            Sampling(max_new_tokens=limit, **drawing),
+            stop,
+            only_warms=self.n_predict == 0,
+            least_indent=self.n_indent or 0,
+            seconds=milliseconds / 1000 if milliseconds > 0 else None,
+        )
 
     def _openai_reply(self, kind: str, choice: Json, done: Done | None, name: str) -> Json:
         reason = done and ("length" if done.answer.is_cut_short else "stop")
@@ -88,7 +104,9 @@ class Completion(Body):
         code = taken_apart(prompt)
         if self.suffix or code == Code(prompt):
             code = Code(prompt, self.suffix)
-        return self._question(code, self.max_tokens or _CODE_TOKENS)
+        # These editors insert all of the text, so a line that has its end already must not get another.
+        has_line_end = "\n" in (code.suffix or "")
+        return replace(self._question(code, self.max_tokens or _CODE_TOKENS), wants_line_end=not has_line_end)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         return self._openai_reply("text_completion", {"text": text}, done, name)
@@ -123,16 +141,54 @@ class Infill(Body):
     input_suffix: str
     input_extra: Annotated[list[Extra], Field(max_length=256)] = []
     prompt: str = ""  # The end of the prefix.
-    n_predict: int | None = None  # 0 only warms llama-server's cache.
+    response_fields: Annotated[list[str], Field(max_length=64)] = []
 
     def question(self) -> Question:
+        above = self.input_prefix
+        if (
+            above.count("\n") >= _LINES_THAT_EDITORS_SEND
+        ):  # Its top then moves with the cursor, and would spoil the cache.
+            above = end_of(above, len(above) - 1, len(above) * 7 // 8)
         others = [(extra.filename, extra.text) for extra in self.input_extra]
-        limit = self.n_predict if self.n_predict and self.n_predict > 0 else self.max_tokens or _CODE_TOKENS
-        return self._question(Code(self.input_prefix + self.prompt, self.input_suffix, others), limit)
+        code = Code(above + self.prompt, self.input_suffix, others, line_goes_last=bool(self.prompt))
+        question = self._question(code, self.max_tokens or _CODE_TOKENS)
+        # llama.vscode warms the server with its other files and no text.
+        return question if code.prefix or code.suffix else replace(question, only_warms=True)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         reply: Json = {"index": 0, "content": text, "stop": done is not None}
-        if done:
-            reply |= {"model": name, "stop_type": "limit" if done.answer.is_cut_short else "eos"}
-            reply |= {"tokens_predicted": done.answer.tokens, "tokens_evaluated": done.prompt_tokens}
-        return reply
+        if done is None:
+            return reply
+        answer = done.answer
+        timings = _timings("prompt", done.prompt_tokens - answer.cached, done.reading_seconds)
+        timings |= _timings("predicted", answer.tokens, done.writing_seconds)
+        reply |= {
+            "model": name,
+            "stop_type": "limit" if answer.is_cut_short else "eos",
+            "tokens_predicted": answer.tokens,
+            "tokens_evaluated": done.prompt_tokens,
+            "tokens_cached": done.prompt_tokens + answer.tokens,
+            "truncated": False,  # Editors take it for an error, and a shortened prompt is none.
+            "timings": timings | {"cache_n": answer.cached},
+            "generation_settings": {"n_ctx": done.context},
+        }
+        return _chosen_fields(reply, self.response_fields) if self.response_fields else reply
+
+
+def _timings(phase: str, tokens: int, seconds: float) -> Json:
+    seconds = max(seconds, 1e-6)
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / max(tokens, 1),
+        f"{phase}_per_second": tokens / seconds,
+    }
+
+
+def _chosen_fields(reply: Json, names: list[str]) -> Json:
+    """Return the fields that `response_fields` asks for. A nested one is named as in timings/prompt_n."""
+    flat = dict(reply)
+    for name, value in reply.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}/{inner}": part for inner, part in value.items()}
+    return {name: flat[name] for name in names if name in flat}

@@ -25,6 +25,12 @@ class ServeSettings(Options):
     suffix: bool | None = option(
         None, "Model", "Show the text after the cursor. By default, to a model that has learned FIM."
     )
+    prompt_tokens: int | None = option(
+        None,
+        "Model",
+        "The most tokens of a completion's prompt. By default 2,048, or 8,192 on a GPU.",
+        low=16,
+    )
     repo: Path | None = option(
         None, "Retrieval", "Add code from this checkout to each prompt, and follow its edits."
     )

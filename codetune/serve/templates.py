@@ -1,42 +1,77 @@
-"""Continue and Tabby may fill in a FIM template of their own choice, which need not be this model's."""
+"""An editor may fill in a FIM template of its own choice, which need not be this model's."""
 
 import re
+from dataclasses import replace
 
 from codetune.encode import repository
-from codetune.inference.prompts import Code
+from codetune.inference.code import Code
 from codetune.models import fim_formats
+
+_GLM = fim_formats.FimFormat("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>")
 
 
 def taken_apart(prompt: str) -> Code:
-    """Return the code in a filled template. A prompt that does not open with a template's token is plain code."""
+    """Return the code in a filled template, or the prompt as plain code if it is none.
+
+    Text before the template is taken for another file's.
+    """
     layouts = [*repository.FORMATS, repository.MELLUM]
-    layout = next((form for form in layouts if prompt.startswith((form.repo or form.file, form.file))), None)
-    if layout is None or layout.file not in prompt:
+    layout = next((form for form in layouts if _first_mark(prompt, form.file) >= 0), None)
+    if layout is None:
         return _gap(prompt) or Code(prompt)
-    name, *others, last = prompt.split(layout.file)
-    if gap := _gap(last):  # The path follows the first token.
+    opening, *others, last = prompt.split(layout.file)
+    before, _, name = opening.partition(layout.repo or layout.file)
+    gap = _gap(last)
+    if gap is None and before.strip():  # Only a gap shows that such a token is not just a part of the code.
+        return _gap(prompt) or Code(prompt)
+    if gap and not gap.others:  # The path follows the gap's first token.
         path, _, prefix = gap.prefix.partition("\n")
-        code = Code(prefix, gap.suffix)
+        code = replace(gap, prefix=prefix)
     else:
         path, _, text = last.partition("\n")
         code = _gap(text) or Code(text)
     files = [(other_path, text) for other_path, _, text in (other.partition("\n") for other in others)]
-    return Code(code.prefix, code.suffix, files, path, name.removeprefix(layout.repo or "").strip())
+    return replace(code, others=[*_as_file(before), *files, *code.others], path=path, repo=name.strip())
 
 
 def _gap(text: str) -> Code | None:
-    """Return the prefix and suffix in a filled FIM template of any family, or None if the text is none."""
-    for form in [*fim_formats.FORMATS, fim_formats.MELLUM]:
-        # SentencePiece's mark before a token is a space in text.
-        prefix, suffix, middle = (re.sub("^▁", " ", token or "") for token in form[:3])
-        first, second = (suffix, prefix) if form.suffix_first else (prefix, suffix)
-        if text.startswith(first.lstrip()) and text.endswith(middle) and second in text:
-            first_part, _, second_part = (
-                text.removeprefix(first.lstrip()).removesuffix(middle).partition(second)
-            )
-            if form.suffix_first:
-                code = Code(second_part, first_part)
-            else:
-                code = Code(first_part, second_part)
-            return Code(code.prefix.removeprefix(" "), code.suffix) if prefix.startswith(" ") else code
-    return None
+    """Return the prefix and suffix in a filled FIM template of any family, or None if the text is none.
+
+    The family is that whose token comes first, since the code itself may spell another's.
+    """
+    found = filter(None, (_gap_in(text, form) for form in [*fim_formats.FORMATS, fim_formats.MELLUM, _GLM]))
+    return min(found, key=lambda placed: placed[0], default=(0, None))[1]
+
+
+def _gap_in(text: str, form: fim_formats.FimFormat) -> tuple[int, Code] | None:
+    # SentencePiece's mark before a token is a space in text.
+    prefix_mark, suffix_mark, middle_mark = (re.sub("^▁", " ", token or "") for token in form[:3])
+    first_mark, second_mark = (suffix_mark, prefix_mark) if form.suffix_first else (prefix_mark, suffix_mark)
+    start = _first_mark(text, first_mark.lstrip())
+    if start < 0:
+        return None
+    inside = text[start:].removeprefix(first_mark.lstrip())
+    middle = ""
+    if middle_mark:
+        inside, _, middle = inside.rpartition(middle_mark)
+    first, has_second, second = inside.partition(second_mark)
+    if not has_second:
+        return None
+    prefix, suffix = (second, first) if form.suffix_first else (first, second)
+    if prefix_mark.startswith(" "):
+        prefix = prefix.removeprefix(" ")
+    # Text after the last token is the start of the answer. A bare line break is only the end of the template's file.
+    if middle.strip("\r\n"):
+        prefix += middle
+    return start, Code(prefix, suffix, _as_file(text[:start]))
+
+
+def _first_mark(text: str, mark: str) -> int:
+    """Return where a token first stands, or -1. One that opens a string is a part of the user's code."""
+    found = re.search(f"(?<![\"'`]){re.escape(mark)}", text)
+    return found.start() if found else -1
+
+
+def _as_file(text: str) -> tuple[tuple[str, str], ...]:
+    """Return the text before a template as context, unless it is only white space or a token such as <s>."""
+    return () if re.fullmatch(r"\s*(?:<[^\s<>]*>\s*|\[gMASK\])*", text) else (("", text),)

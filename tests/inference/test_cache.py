@@ -21,15 +21,37 @@ def test_the_cache_changes_no_answer(name, tokenizer, tmp_path):
     folder = tiny.save_model(tmp_path / "model", tokenizer, kind, initializer_range=0.5, **changes)
     generator = Generator(find_model(str(folder)), False)
     ids = generator.encoder.encode([tiny.program(1, 2)])[0].tolist()
+    plain = Generator(find_model(str(folder)), trust_remote_code=True)  # Which gets no cache.
+    cached = []
+    for prompt in (ids[:50], ids[:80], ids[:80], ids[:40], ids[5:60]):
+        request = Request(prompt, Constraint())
+        cached.append(generator.stream(request, Sampling(max_new_tokens=1), lambda text: False).cached)
+        sampling = Sampling(max_new_tokens=12)
+        assert generator.generate([request], sampling) == plain.generate([request], sampling)
+    assert cached == ([0] * 5 if name in ("longrope", "hybrid") else [0, 50, 79, 39, 0])
+
+
+@pytest.mark.parametrize(
+    "drawing", [{"repetition_penalty": 1.3}, {"temperature": 0.8, "top_k": 20, "top_p": 0.9}]
+)
+def test_a_lone_request_is_drawn_as_transformers_draws_it(model, drawing):
+    replies = []
+    for has_cache in (True, False):
+        generator = Generator(find_model(str(model)), trust_remote_code=not has_cache)
+        request = Request(generator.encoder.encode([tiny.program(1, 1)])[0].tolist(), Constraint())
+        generator.warm_up()
+        torch.manual_seed(0)
+        replies.append(generator.generate([request], Sampling(max_new_tokens=30, **drawing))[0])
+    assert replies[0] == replies[1]
+
+
+def test_an_answer_that_is_typed_on_takes_few_passes(tokenizer, tmp_path):
+    generator = Generator(find_model(str(tiny.save_model(tmp_path, tokenizer, initializer_range=0.5))), False)
+    ids = generator.encoder.encode([tiny.program(1, 1)])[0].tolist()
+    first = generator.generate([Request(ids, Constraint())], Sampling(max_new_tokens=16))[0].ids
     read = []
     generator.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: read.append(inputs[0].numel())
     )
-    first_reads = []
-    for prompt in (ids[:50], ids[:80], ids[:80], ids[:40], ids[5:60]):
-        read.clear()
-        reply = generator.generate([Request(prompt, Constraint())], Sampling(max_new_tokens=4))[0]
-        first_reads.append(read[0])
-        logits = generator.model(torch.tensor([prompt + reply.ids]), use_cache=False).logits
-        assert reply.ids == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
-    assert first_reads == ([50, 80, 80, 40, 55] if name in ("longrope", "hybrid") else [50, 30, 1, 1, 55])
+    second = generator.generate([Request(ids + first[:1], Constraint())], Sampling(max_new_tokens=15))[0].ids
+    assert (second, read) == (first[1:], [8, 7])

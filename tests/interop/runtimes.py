@@ -47,13 +47,13 @@ def convert(final):
         with_transformers_4(TOOLS / script, *from_card(final, f"python {script}"), folder=final)
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
 @contextmanager
-def _server(command, folder, health, **env):
+def server(command, folder, health, **env):
     with (
         (folder / "server.log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env=os.environ | env, stdout=log, stderr=log) as process,
@@ -73,9 +73,9 @@ def _server(command, folder, health, **env):
 @contextmanager
 def llama_server(final):
     convert(final)
-    port = _free_port()
+    port = free_port()
     command = [TOOLS / "llama/bin/llama-server", *from_card(final, "llama-server"), "--port", str(port)]
-    with _server([*command, "--threads", "1"], final, f"http://127.0.0.1:{port}/health"):
+    with server([*command, "--threads", "1"], final, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"
 
 
@@ -83,9 +83,9 @@ def llama_server(final):
 def ollama(final, home):
     if "FROM ./model.gguf" in (final / "Modelfile").read_text():
         convert(final)
-    program, host = TOOLS / "ollama/bin/ollama", f"127.0.0.1:{_free_port()}"
+    program, host = TOOLS / "ollama/bin/ollama", f"127.0.0.1:{free_port()}"
     env = {"HOME": str(home), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-    with _server([program, "serve"], home, f"http://{host}/api/version", **env):
+    with server([program, "serve"], home, f"http://{host}/api/version", **env):
         run([program, *from_card(final, "ollama")], final, **env)
         yield f"http://{host}"
 

@@ -13,6 +13,7 @@ import uvicorn
 from codetune.inference.generator import Generator
 from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
+from codetune.serve.answering import Answerer
 from codetune.serve.app import make_app
 from codetune.serve.engine import Engine
 
@@ -22,7 +23,9 @@ def serving(model, backend=None, api_key=None, generator=None, suffix=None, retr
     """Yields OpenAI's own client."""
     generator = generator or Generator(find_model(str(model)), False)
     engine = Engine(
-        generator, RemoteBackend(backend, None, generator) if backend else generator, suffix, retrieval
+        Answerer(
+            generator, RemoteBackend(backend, None, generator) if backend else generator, suffix, retrieval
+        )
     )
     server = uvicorn.Server(
         uvicorn.Config(

@@ -71,7 +71,7 @@ def test_a_backend_that_ignores_the_grammar_is_asked_again_with_the_whole_prompt
 
 
 def test_a_prompt_that_is_too_long_loses_its_start(client, backend, spy):
-    complete(client, "".join(f"x{number} = {number}\n" for number in range(5000)), max_tokens=56)
+    complete(client, "".join(f"self.x{number} = {number}\n" for number in range(5000)), max_tokens=56)
     ids = backend.requests[0]["prompt"]
     assert 100 < len(ids) <= 200
     assert "x4999=" in Tokenizer.from_file(str(spy / "tokenizer.json")).decode(ids)
@@ -146,7 +146,9 @@ def test_the_queue_is_bounded_and_a_closed_connection_gives_up_its_place(spy):
         ({"prompt": None}, 400, "prompt"),
         ({"prompt": "x", "n": 2}, 400, "n:"),
         ({"prompt": "x", "max_tokens": 0}, 400, "max_tokens"),
-        ({"prompt": "x", "stop": ["s"] * 65}, 400, "stop"),
+        ({"prompt": "x", "stop": ["s"] * 65}, 400, "stop: List should have at most 64"),
+        ({"prompt": "x", "stop": ["s" * 257]}, 400, "at most 256 characters"),
+        ({"prompt": ["x", "y"]}, 400, "at most 1 item"),
         ({"prompt": "x" * 1_000_000}, 413, "1,000,000 bytes"),
     ],
 )

@@ -1,6 +1,6 @@
 import pytest
 
-from codetune.inference.prompts import Code
+from codetune.inference.code import Code
 from codetune.serve.templates import taken_apart
 
 IN_A_REPOSITORY = Code("  a", "b", [("x.py", "x = 1\n")], "y.py", "team")
@@ -14,6 +14,21 @@ PROMPTS = {
         IN_A_REPOSITORY
     ),
     "<repo_name>team<file_sep>x.py\nx = 1\n<file_sep><fim_prefix>y.py\n  a<fim_suffix>b<fim_middle>": IN_A_REPOSITORY,
+    "<|code_prefix|>  a<|code_suffix|>b<|code_middle|>": Code("  a", "b"),
+    "<s> <|fim_prefix|>  a<|fim_suffix|>b<|fim_middle|>\n": Code("  a", "b"),
+    "Context:\nx = 1\n<|fim_prefix|>  a<|fim_suffix|>b<|fim_middle|>": Code(
+        "  a", "b", (("", "Context:\nx = 1\n"),)
+    ),
+    "<fim_prefix><fim_suffix>b<fim_middle>  a": Code("  a", "b"),
+    "<fim_suffix>b<fim_prefix>  a<fim_middle>": Code("  a", "b"),
+    "<|fim_prefix|># <fim_prefix>x<fim_suffix>y<fim_middle><|fim_suffix|>b<|fim_middle|>": Code(
+        "# <fim_prefix>x<fim_suffix>y<fim_middle>", "b"
+    ),
+    "<|fim_prefix|>  <filename>a<|fim_suffix|>b<|fim_middle|>": Code("  <filename>a", "b"),
+    "usage: cat <filename>\n": Code("usage: cat <filename>\n"),
+    " <|repo_name|>team\n<|file_sep|>x.py\nx = 1\n<|file_sep|>y.py\n<|fim_prefix|>  a<|fim_suffix|>b<|fim_middle|>\n": (
+        IN_A_REPOSITORY
+    ),
     "x = '<fim_prefix>a<fim_suffix>b<fim_middle>": Code("x = '<fim_prefix>a<fim_suffix>b<fim_middle>"),
 }
 

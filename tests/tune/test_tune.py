@@ -167,7 +167,7 @@ def test_it_ends_in_a_verdict_that_serve_takes_up_and_survives_kills(
     codetune("verify", "whole/shards-1").ok()
 
     engines = []
-    monkeypatch.setattr(serving, "make_app", lambda engine, key: engines.append(engine))
+    monkeypatch.setattr(serving, "make_app", lambda engine, key: engines.append(engine.answerer))
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
     codetune(*whole["serve_command"].split()[1:], "--port", 0).ok()
     assert engines[0].generator.files.id == str(Path("whole/run-1/final").absolute())

@@ -1,0 +1,110 @@
+"""The code around a cursor, and what is left of it when it must fit in fewer tokens."""
+
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+CountTokens = Callable[[str], int]
+
+_CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each token that there is room for.
+# What the text at the cursor keeps of the room, however many other files there are.
+_SHARE_OF_PREFIX = 0.5
+_SHARE_OF_SUFFIX = 0.125
+_MOST_OF_ONE_FILE = 0.25
+_WHOLE_LINE = re.compile(r"(?<=\n)([ \t]*+)(\S).*\n")
+
+
+@dataclass(frozen=True)
+class Code:
+    """What an editor sends."""
+
+    prefix: str
+    suffix: str | None = None
+    others: Sequence[
+        tuple[str, str]
+    ] = ()  # Other files, or parts of them, with their paths. The last matter most.
+    path: str | None = None
+    repo: str | None = None
+    # In a gap, the cursor's line may open the middle, as in llama.cpp. Typing then leaves the suffix in the cache.
+    line_goes_last: bool = False
+
+    @property
+    def cursor_line(self) -> str:
+        return self.prefix.rpartition("\n")[2]
+
+
+def cleaned(code: Code) -> Code:
+    """Return the code with newlines for line breaks, as in training."""
+
+    def plain(text: str) -> str:
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    return replace(
+        code,
+        prefix=plain(code.prefix.removeprefix("\ufeff")),
+        suffix=code.suffix and plain(code.suffix),
+        others=[(path, plain(text)) for path, text in code.others if text],
+    )
+
+
+def fitted(code: Code, room: int, count: CountTokens) -> Code:
+    """Return what fits of the code. The earliest of the other files give way first, and the cursor's lines last."""
+    longest = room * _CHARACTERS_PER_TOKEN
+    prefix_tokens = count(code.prefix[-longest:])
+    suffix_tokens = count((code.suffix or "")[:longest])
+    texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
+    if sum(map(len, texts)) <= longest and prefix_tokens + suffix_tokens + sum(map(count, texts[2:])) <= room:
+        return code
+
+    suffix_share = min(suffix_tokens, int(_SHARE_OF_SUFFIX * room))
+    left = room - suffix_share - min(prefix_tokens, int(_SHARE_OF_PREFIX * room))
+    others: list[tuple[str, str]] = []
+    others_tokens = 0
+    for path, text in reversed(code.others):
+        shown = _start_within(text, int(_MOST_OF_ONE_FILE * room), count)
+        if others_tokens + count(shown) > left:
+            break
+        if shown:
+            others.insert(0, (path, shown))
+            others_tokens += count(shown)
+
+    left = room - others_tokens
+    suffix_room = suffix_share if prefix_tokens + suffix_tokens > left else suffix_tokens
+    suffix = code.suffix and _start_within(code.suffix, suffix_room, count)
+    return replace(
+        code, prefix=_end_within(code.prefix, left - count(suffix or ""), count), suffix=suffix, others=others
+    )
+
+
+def end_of(text: str, most: int, fewest: int) -> str:
+    """Return the end of a text, in between so many characters.
+
+    It starts at the least indented line that it can, and among those the line's own text decides. The start thus stays
+    where it is while the text grows, and a model's cache of it stays good.
+    """
+    if len(text) <= most:
+        return text
+
+    def rank(line: re.Match[str]) -> tuple[bool, int, int]:
+        return not line[2].isalpha(), len(line[1]), zlib.crc32(line[0].encode())
+
+    first = min(_WHOLE_LINE.finditer(text, len(text) - most, len(text) - fewest), key=rank, default=None)
+    return text[first.start() :] if first else text[-max(most, 1) :]
+
+
+def _end_within(text: str, tokens: int, count: CountTokens) -> str:
+    size = min(len(text), max(tokens, 1) * _CHARACTERS_PER_TOKEN)
+    while size > 1 and (found := count(text[-size:])) > tokens:
+        size = max(size * tokens // found, 1)
+    return end_of(text, size, size * 3 // 4)
+
+
+def _start_within(text: str, tokens: int, count: CountTokens) -> str:
+    """Return the first lines that fit, or a part of the very first if that is too long."""
+    size = min(len(text), tokens * _CHARACTERS_PER_TOKEN)
+    while size and (found := count(text[:size])) > tokens:
+        size = size * tokens // found
+    if size == len(text):
+        return text
+    return text[: text.rfind("\n", 0, size) + 1 or size]

@@ -1,0 +1,120 @@
+"""Ends a completion where its line or block ends, since a model would write on to the end of the file."""
+
+import re
+import time
+
+from codetune.inference.code import Code
+from codetune.spy.grammar import depth_change
+from codetune.spy.literals import lift
+
+_SHORTEST_REPEAT = 8  # Characters. A line such as `}` rightly comes again and again.
+_CLOSERS = ("}", ")", "]")
+
+
+class CompletionFilter:
+    """Takes a model's text piece by piece, and gives out what belongs to the completion.
+
+    After code on the cursor's line, that is the rest of the statement. On an empty line it is the rest of the block, or
+    at the top of a file one statement with its body. The first line is given out as it comes, and later ones whole.
+    """
+
+    def __init__(self, code: Code, least_indent: int = 0, seconds: float | None = None) -> None:
+        """No later line has less than `least_indent`, and none is begun more than `seconds` after the first text."""
+        self.is_over = False
+        self._least_indent = least_indent
+        self._seconds = seconds
+        self._started: float | None = None
+        rest_of_line, _, below = (code.suffix or "").partition("\n")
+        self._is_inside_line = bool(rest_of_line.strip())
+        self._next_line = below.lstrip("\r\n").partition("\n")[0].rstrip()
+        self._takes_block = not code.cursor_line.strip()
+        self._lines: list[
+            str
+        ] = []  # Those that are whole and not blank, from the first that the model added to.
+        self._line = code.cursor_line
+        self._is_first = True  # Whether `_line` is the cursor's.
+        self._has_written = False
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        if text and self._started is None:
+            self._started = time.monotonic()
+        return "".join(self._take(character) for character in text if not self.is_over)
+
+    def finish(self, is_cut_short: bool) -> str:
+        """Return the rest, which is at least the last line's end. Half a later line is left out."""
+        if not (self.is_over or (is_cut_short and self._has_written) or self._is_stale(self._line)):
+            return self._held
+        line_end = re.match(r"\r?\n", self._held)
+        return line_end[0] if line_end and self._has_written else ""
+
+    def _take(self, character: str) -> str:
+        if character == "\n":
+            return self._end_line()
+        opens_line = not (character.isspace() or self._line.strip())
+        self._line += character
+        if self._is_first and character != "\r":
+            self._has_written = self._has_written or not character.isspace()
+            return character
+        self._held += character
+        if opens_line and self._is_outside(self._line):
+            self.is_over = True
+        return ""
+
+    def _end_line(self) -> str:
+        line = self._line.rstrip()
+        given = ""
+        if not self._is_first and line:
+            if self._is_stale(line):
+                self.is_over = True
+                return ""
+            given = self._held.removesuffix("\r")
+            self._held = self._held[len(given) :]
+            self._has_written = True
+        self._held += "\n"
+        if line and self._has_written:
+            self._lines.append(line)
+        self._line = ""
+        self._is_first = False
+
+        is_late = self._seconds is not None and time.monotonic() - (self._started or 0) > self._seconds
+        is_whole = not self._takes_block and not self._is_in_brackets()
+        self.is_over = self._is_inside_line or (self._has_written and (is_whole or is_late))
+        return given
+
+    def _is_outside(self, line: str) -> bool:
+        """Tell by its start whether a later line lies beyond the completion."""
+        indent = indent_of(line)
+        if indent < self._least_indent:
+            return True
+        if not self._lines or self._is_in_brackets():
+            return False
+        block = indent_of(self._lines[0])
+        return indent < block or (indent == 0 and not line.startswith(_CLOSERS))
+
+    def _is_stale(self, line: str) -> bool:
+        """Tell whether a later line is the file's own next one, or the start of a loop."""
+        line = line.rstrip()
+        if self._is_first or len(line.strip()) < _SHORTEST_REPEAT:
+            return False
+        return line in (self._next_line, *self._lines)
+
+    def _is_in_brackets(self) -> bool:
+        return bracket_depth("\n".join(self._lines), is_python=False) > 0
+
+
+def bracket_depth(text: str, is_python: bool) -> int:
+    """Return how many brackets a text leaves open.
+
+    In other languages than Python, braces are blocks and do not count.
+    """
+    if is_python:
+        lifted = lift(text)
+        depth = depth_change(lifted.skeleton)
+        return depth + 1 if lifted.unclosed else depth
+    bare = re.sub(r"""(["'])(?:\\.|[^\\\n])*?\1""", "", text)
+    return sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
+
+
+def indent_of(line: str) -> int:
+    return len(line) - len(line.lstrip())
