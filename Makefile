@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 BASE := HuggingFaceTB/SmolLM2-135M
 INTEROP := build/interop
-DEMO_PROMPT := --max-new-tokens 40 --prompt-file examples/prompt.txt
 
 .PHONY: install demo test quick check oldest interop
 
@@ -15,14 +14,7 @@ install: .venv/installed
 
 # Tunes the model on codetune's own code, which it cannot have seen, and scores it on files that were held out.
 demo: install
-	$(BIN)/codetune preprocess --dataset codetune/ --language python --out demo/shards --overwrite \
-		--validation-size 6 --seq-length 512
-	$(BIN)/codetune train --shards demo/shards --out demo/run --overwrite \
-		--max-steps 50 --global-batch 1 --learning-rate 2e-4
-	$(BIN)/codetune evaluate --model demo/run
-	$(BIN)/codetune generate --model $(BASE) $(DEMO_PROMPT)
-	$(BIN)/codetune generate --model demo/run $(DEMO_PROMPT)
-	$(BIN)/codetune spy stats codetune/
+	$(BIN)/codetune tune codetune/ --out demo/tuned --time 9m --overwrite
 
 test: install
 	$(BIN)/pytest --numprocesses 2
@@ -38,7 +30,7 @@ oldest: install
 	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard grimp ijson trl openai
 	build/oldest/bin/pytest --numprocesses 2 -m 'not slow'
 
-# llama.cpp, Ollama and transformers 4 on final/. Needs micromamba.
+# llama.cpp, Ollama and transformers 4 on final/, and Vim on the server. Needs micromamba, Vim 9, tmux and curl.
 interop: $(INTEROP)/installed
 	$(BIN)/pytest tests/interop
 

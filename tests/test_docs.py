@@ -156,13 +156,24 @@ def check_output(line, out):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and page not in ("migrating.md", "editors.md")]
+    "page",
+    [page for page in PAGES if commands(page) and page not in ("migrating.md", "editors.md", "tune.md")],
 )
 def test_the_commands_of_a_page_do_what_it_says(shell, page):
     for number in range(12):
         Path(f"src/m{number}.py").write_text(tiny.program(200 + number))
     for line in commands(page):
-        check_output(line, shell(line).out)
+        if line.split()[1] not in ("tune", "serve"):
+            check_output(line, shell(line).out)
+
+
+def test_the_commands_that_tune_end_in_a_verdict(shell):
+    for number in range(14):
+        Path(f"src/m{number}.py").write_text(tiny.program(200 + number, 3))
+    first = next(line for line in commands("README.md") if " tune " in line)
+    dry, *others = (shell(line, "--gaps", 12).out for line in [*commands("tune.md"), first])
+    assert re.search(r"Time +about \d", dry)
+    assert all(out.endswith("codetune serve --model tuned\n") for out in others)
 
 
 def test_the_page_for_editors_ends_in_a_completion(shell):
