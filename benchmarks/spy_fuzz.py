@@ -1,14 +1,25 @@
-"""Fuzzes SPy for some minutes: python -m benchmarks.spy_fuzz encode|decode [MINUTES]"""
+"""Fuzzes SPy for some minutes: python -m benchmarks.spy_fuzz encode|decode|compiled [MINUTES]
+
+`compiled` builds the extension with sanitizers for addresses and undefined behaviour,
+and compares it with the reference.
+"""
 
 import contextlib
+import importlib
 import itertools
+import os
 import random
+import subprocess
 import sys
+import sysconfig
 import time
+from pathlib import Path
 
 from benchmarks import corpus
 from codetune.spy import decode, decode_leniently, encode
+from codetune.spy.encoder import encode_in_python
 from codetune.spy.grammar import PLACEHOLDERS
+from codetune.spy.syntax import is_python
 from codetune.spy.window import encode_window
 from tests.spy import programs
 
@@ -29,10 +40,41 @@ def try_decoder(text):
     return decode_leniently(text).is_complete
 
 
+def try_compiled(text):
+    spy = importlib.import_module("compiled").encode(text)
+    is_valid = is_python(text)
+    assert not is_valid or spy is None or spy == encode_in_python(text)
+    return is_valid
+
+
+def run_sanitized():
+    """Build the extension, and start this program again with the sanitizer's runtime loaded."""
+    folder = corpus.WORK / "sanitized"
+    folder.mkdir(parents=True, exist_ok=True)
+    flags = ["-g", "-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    sources = Path("codetune/spy/c").glob("*.c")
+    subprocess.run(
+        ["gcc", *flags, "-I", sysconfig.get_path("include"), *sources, "-o", folder / "compiled.so"],
+        check=True,
+    )
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    variables = {
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTHONMALLOC": "malloc",
+        "PYTHONPATH": str(folder),
+    }
+    os.execve(sys.executable, sys.orig_argv, os.environ | variables)
+
+
 def main(direction, minutes="10"):
+    if direction == "compiled" and "ASAN_OPTIONS" not in os.environ:
+        run_sanitized()
     texts = [text for text in corpus.texts() if len(text) < 1500]
     texts += filter(programs.meaning, map(programs.program, range(10_000, 13_000)))
     splinters, attempt = programs.SPLINTERS, try_encoder
+    if direction == "compiled":
+        attempt = try_compiled
     if direction == "decode":
         texts, splinters, attempt = list(map(encode, texts)), [*splinters, *PLACEHOLDERS], try_decoder
     end, valid, failures, slowest = time.process_time() + 60 * float(minutes), 0, 0, 0.0

@@ -28,12 +28,12 @@ def weeks():
 def main():
     first, second = weeks()
     command, earlier = ("codetune", "preprocess", "--out", OUT, "--workers", 2), corpus.WORK / "earlier"
-    full = run(*command, "--dataset", first, "--spy")
-    shutil.rmtree(earlier, ignore_errors=True)
-    OUT.rename(earlier)
-    print(f"A full run: {full.seconds:.1f} s")
     for dedup in ("exact", "near"):
-        update = run(*command, "--dataset", second, "--previous", earlier, "--dedup", dedup)
+        full = run(*command, "--dataset", first, "--spy", "--dedup", dedup)
+        shutil.rmtree(earlier, ignore_errors=True)
+        OUT.rename(earlier)
+        print(f"A full run with --dedup {dedup}: {full.seconds:.1f} s")
+        update = run(*command, "--dataset", second, "--previous", earlier)
         documents = json.loads((OUT / "manifest.json").read_text())["documents"]
         print(
             f"--dedup {dedup}: {update.seconds:.1f} s, {update.seconds / full.seconds:.0%} of it, {documents}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from codetune.preprocess.resolve import SPY_FROM_TOKENS
 from codetune.shards.manifest import UNKNOWN_LANGUAGE, Manifest, SourceInfo
+from codetune.spy import encoder
 from codetune.units import counted, size_text
 
 _LANGUAGES = 6
@@ -100,6 +101,10 @@ def rewriting_note(manifest: Manifest) -> str | None:
         notes.append(
             "A model needs training to learn SPy, and then writes it: `codetune generate` and `codetune spy decode` "
             "give Python back. To train on plain Python, pass --no-spy."
+        )
+    if is_spy and not encoder.IS_COMPILED:
+        notes.append(
+            "SPy was encoded in Python. For twice the speed, install a C compiler and then codetune again."
         )
     if idioms:
         notes.append("Idioms are harder to learn than SPy, and pay only from scratch or in a very long run.")

@@ -34,6 +34,10 @@ class Infiller:
     def ends_with_eos(self) -> bool:
         return self._format.end is None
 
+    @property
+    def puts_suffix_first(self) -> bool:
+        return self._format.suffix_first
+
     def prompt(self, prefix: str, suffix: str) -> list[int]:
         return list(self._laid_out(prefix, "", suffix, spm=False)[:-1].tolist())
 

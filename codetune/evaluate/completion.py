@@ -10,13 +10,14 @@ from codetune.evaluate.gaps import Gap
 from codetune.inference.answers import read_reply
 from codetune.inference.code import Code, end_of
 from codetune.inference.endings import bracket_depth, indent_of
-from codetune.inference.generator import Generator, Reply
+from codetune.inference.generator import USUAL_CONTEXT, Generator, Reply
 from codetune.inference.prompts import Prompt, Prompter
 from codetune.inference.sampling import Sampling
 
 # The characters that a model is shown before the gap, and after it.
 PREFIX = 1200
 SUFFIX = 400
+_SHORTEST_PROMPT = 16  # Tokens.
 _TEXT_AFTER = (
     80  # Characters after a gap, which decide how its end is cut into tokens and whether an answer is over.
 )
@@ -34,11 +35,12 @@ class Completer:
         self._generator = generator
         self._sampling = sampling
         self._prompter = Prompter(generator)
-        self._room = (generator.files.context or 4096) - sampling.max_new_tokens
-        if self._room < 16:
+        self._most_prompt_tokens = (generator.files.context or USUAL_CONTEXT) - sampling.max_new_tokens
+        if self._most_prompt_tokens < _SHORTEST_PROMPT:
             raise CodetuneError(f"{generator.files.id} has no room for a prompt. Lower --max-new-tokens.")
+        # SPy cannot be cut between characters, so such a model has never seen a gap.
         self.sees_suffix = not generator.traits.spy and self._prompter.takes_suffix(with_suffix)
-        self._control = set(generator.encoder.control.values())
+        self._control_ids = set(generator.encoder.control.values())
 
     def answers(self, gaps: list[Gap], retrieval_tokens: int, batch_size: int) -> Iterator[str]:
         for start in range(0, len(gaps), batch_size):
@@ -92,11 +94,11 @@ class Completer:
         others = self._prompter.within(gap.context, retrieval_tokens)
         suffix = gap.suffix[:SUFFIX] if self.sees_suffix else None
         code = Code(end_of(gap.prefix, PREFIX, PREFIX // 2), suffix, others, gap.path, gap.repo)
-        return self._prompter.code(code, self._room, spy=gap.is_python)
+        return self._prompter.code(code, self._most_prompt_tokens, spy=gap.is_python)
 
     def _read(self, gap: Gap, prompt: Prompt, ids: list[int]) -> tuple[str, bool]:
         """Return the answer, and whether more tokens could not change it."""
-        end = next((number for number, token in enumerate(ids) if token in self._control), None)
+        end = next((number for number, token in enumerate(ids) if token in self._control_ids), None)
         prefix = end_of(gap.prefix, PREFIX, PREFIX // 2)
         text = prefix + read_reply(self._generator, prompt, Reply(ids[:end], has_ended=False))
         answer, is_finished = answer_in(text, len(prefix), gap.kind, gap.is_python)

@@ -26,8 +26,6 @@ class Code:
     ] = ()  # Other files, or parts of them, with their paths. The last matter most.
     path: str | None = None
     repo: str | None = None
-    # In a gap, the cursor's line may open the middle, as in llama.cpp. Typing then leaves the suffix in the cache.
-    line_goes_last: bool = False
 
     @property
     def cursor_line(self) -> str:
@@ -48,33 +46,39 @@ def cleaned(code: Code) -> Code:
     )
 
 
-def fitted(code: Code, room: int, count: CountTokens) -> Code:
-    """Return what fits of the code. The earliest of the other files give way first, and the cursor's lines last."""
+def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens) -> Code:
+    """Return what fits of the code. The earliest of the other files give way first, and the cursor's lines last.
+
+    `count_header` gives the tokens that introduce a file of some path.
+    """
     longest = room * _CHARACTERS_PER_TOKEN
     prefix_tokens = count(code.prefix[-longest:])
     suffix_tokens = count((code.suffix or "")[:longest])
     texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
-    if sum(map(len, texts)) <= longest and prefix_tokens + suffix_tokens + sum(map(count, texts[2:])) <= room:
-        return code
+    if sum(map(len, texts)) <= longest:
+        others_tokens = sum(count_header(path) + count(text) for path, text in code.others)
+        if prefix_tokens + suffix_tokens + others_tokens <= room:
+            return code
 
     suffix_share = min(suffix_tokens, int(_SHARE_OF_SUFFIX * room))
-    left = room - suffix_share - min(prefix_tokens, int(_SHARE_OF_PREFIX * room))
+    reserved = suffix_share + min(prefix_tokens, int(_SHARE_OF_PREFIX * room))
     others: list[tuple[str, str]] = []
-    others_tokens = 0
+    left = room
     for path, text in reversed(code.others):
         shown = _start_within(text, int(_MOST_OF_ONE_FILE * room), count)
-        if others_tokens + count(shown) > left:
+        tokens = count_header(path) + count(shown)
+        if left - tokens < reserved or not shown:
             break
-        if shown:
-            others.insert(0, (path, shown))
-            others_tokens += count(shown)
+        others.insert(0, (path, shown))
+        left -= tokens
 
-    left = room - others_tokens
-    suffix_room = suffix_share if prefix_tokens + suffix_tokens > left else suffix_tokens
+    # The suffix takes what the prefix leaves in whole shares, so that its end does not move at each keystroke.
+    step = max(int(_SHARE_OF_SUFFIX * room), 1)
+    spare = left - prefix_tokens
+    suffix_room = suffix_tokens if suffix_tokens <= spare else max(spare // step * step, suffix_share)
     suffix = code.suffix and _start_within(code.suffix, suffix_room, count)
-    return replace(
-        code, prefix=_end_within(code.prefix, left - count(suffix or ""), count), suffix=suffix, others=others
-    )
+    prefix = _end_within(code.prefix, left - count(suffix or ""), count)
+    return replace(code, prefix=prefix, suffix=suffix, others=others)
 
 
 def end_of(text: str, most: int, fewest: int) -> str:

@@ -7,8 +7,11 @@ from codetune.inference.code import Code
 from codetune.spy.grammar import depth_change
 from codetune.spy.literals import lift
 
-_SHORTEST_REPEAT = 8  # Characters. A line such as `}` rightly comes again and again.
-_CLOSERS = ("}", ")", "]")
+_SHORTEST_TELLING_LINE = 8  # Characters. A line such as `}` rightly comes again and again.
+_GOES_ON = re.compile(
+    r"[{})\]]|(?:else|elif|except|finally|end)\b"
+)  # A line at the margin, but of the last statement.
+_STRING = re.compile(r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?""")
 
 
 class CompletionFilter:
@@ -26,7 +29,9 @@ class CompletionFilter:
         self._started: float | None = None
         rest_of_line, _, below = (code.suffix or "").partition("\n")
         self._is_inside_line = bool(rest_of_line.strip())
-        self._next_line = below.lstrip("\r\n").partition("\n")[0].rstrip()
+        self._next_line = next((line.rstrip() for line in below.split("\n") if line.strip()), "")
+        self._has_body = indent_of(self._next_line) > indent_of(code.cursor_line)
+        self._starts_in_docstring = code.prefix.removesuffix(code.cursor_line).count('"""') % 2 == 1
         self._takes_block = not code.cursor_line.strip()
         self._lines: list[
             str
@@ -43,7 +48,7 @@ class CompletionFilter:
 
     def finish(self, is_cut_short: bool) -> str:
         """Return the rest, which is at least the last line's end. Half a later line is left out."""
-        if not (self.is_over or (is_cut_short and self._has_written) or self._is_stale(self._line)):
+        if not (self.is_over or (is_cut_short and self._has_written) or self._is_unwanted(self._line)):
             return self._held
         line_end = re.match(r"\r?\n", self._held)
         return line_end[0] if line_end and self._has_written else ""
@@ -65,7 +70,7 @@ class CompletionFilter:
         line = self._line.rstrip()
         given = ""
         if not self._is_first and line:
-            if self._is_stale(line):
+            if self._is_unwanted(line):
                 self.is_over = True
                 return ""
             given = self._held.removesuffix("\r")
@@ -78,29 +83,42 @@ class CompletionFilter:
         self._is_first = False
 
         is_late = self._seconds is not None and time.monotonic() - (self._started or 0) > self._seconds
-        is_whole = not self._takes_block and not self._is_in_brackets()
+        is_whole = not (self._takes_block or self._is_unfinished())
         self.is_over = self._is_inside_line or (self._has_written and (is_whole or is_late))
         return given
 
     def _is_outside(self, line: str) -> bool:
-        """Tell by its start whether a later line lies beyond the completion."""
-        indent = indent_of(line)
-        if indent < self._least_indent:
+        """Tell by its indentation whether a later line lies beyond the completion."""
+        if indent_of(line) < self._least_indent:
             return True
-        if not self._lines or self._is_in_brackets():
-            return False
-        block = indent_of(self._lines[0])
-        return indent < block or (indent == 0 and not line.startswith(_CLOSERS))
+        return bool(self._lines) and not self._is_unfinished() and indent_of(line) < indent_of(self._lines[0])
 
-    def _is_stale(self, line: str) -> bool:
-        """Tell whether a later line is the file's own next one, or the start of a loop."""
+    def _is_unwanted(self, line: str) -> bool:
+        """Tell whether a whole later line is the file's own next one, a new statement at the margin, or a loop."""
         line = line.rstrip()
-        if self._is_first or len(line.strip()) < _SHORTEST_REPEAT:
+        if self._is_first or not line or self._is_unfinished():
             return False
-        return line in (self._next_line, *self._lines)
+        if line == self._next_line and len(line.strip()) >= _SHORTEST_TELLING_LINE:
+            return True
+        if self._lines and not indent_of(line) and not _GOES_ON.match(line):
+            return True
+        lines = [*self._lines, line]
+        is_third = lines[-3:] == [line] * 3
+        return is_third or any(
+            lines[-count:] == lines[-2 * count : -count] for count in range(2, len(lines) // 2 + 1)
+        )
 
-    def _is_in_brackets(self) -> bool:
-        return bracket_depth("\n".join(self._lines), is_python=False) > 0
+    def _is_unfinished(self) -> bool:
+        """Tell whether the lines so far cannot stand by themselves. An open brace can, if its body follows already."""
+        text = "\n".join(self._lines)
+        if text.count('"""') % 2:
+            return not self._starts_in_docstring
+        last = self._lines[-1] if self._lines else ""
+        if last.endswith("\\") or (last.startswith("@") and self._takes_block):
+            return True
+        code = _STRING.sub("", text)
+        has_open_brace = code.count("{") > code.count("}") and not self._has_body
+        return has_open_brace or bracket_depth(text, is_python=False) > 0
 
 
 def bracket_depth(text: str, is_python: bool) -> int:
@@ -112,7 +130,7 @@ def bracket_depth(text: str, is_python: bool) -> int:
         lifted = lift(text)
         depth = depth_change(lifted.skeleton)
         return depth + 1 if lifted.unclosed else depth
-    bare = re.sub(r"""(["'])(?:\\.|[^\\\n])*?\1""", "", text)
+    bare = _STRING.sub("", text)
     return sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
 
 

@@ -23,6 +23,8 @@ from codetune.models.traits import ModelTraits, read_traits
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.prefix_state import State
 
+USUAL_CONTEXT = 4096  # Positions, for a model that states none.
+
 
 @dataclass(frozen=True)
 class Request:

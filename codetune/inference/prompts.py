@@ -22,6 +22,7 @@ from codetune.spy.window import NotPythonError, Window, encode_window
 
 log = logging.getLogger(__name__)
 
+_SHORT_SUFFIX = 200  # Characters.
 _SLASH_COMMENTS = {
     "c",
     "c-sharp",
@@ -113,10 +114,10 @@ class Prompter:
         if room is None:
             return replace(self._code(whole, is_spy), newline="\r\n" if is_crlf else "\n")
 
-        # The texts alone are counted first. Headers and SPy change the count, which further rounds allow for.
+        # The texts are counted first. The tokens around them and SPy change the count, which further rounds allow for.
         budget = room
         while True:
-            shown = fitted(whole, budget, lambda text: len(self.ids(text)))
+            shown = fitted(whole, budget, lambda text: len(self.ids(text)), self._count_header)
             prompt = self._code(shown, is_spy)
             surplus = len(prompt.request.ids) - room
             if surplus <= 0 or budget == 1:
@@ -135,7 +136,9 @@ class Prompter:
         fills = self._infiller is not None and code.suffix is not None and not window
         ids, lead = self._opening(code, fills, window is not None)
         if self._infiller and fills:
-            line = code.cursor_line if code.line_goes_last else ""
+            # As in llama.cpp, the cursor's line opens the middle, so that typing leaves a long suffix in the cache.
+            is_costly = not self._infiller.puts_suffix_first and len(code.suffix or "") > _SHORT_SUFFIX
+            line = code.cursor_line if is_costly else ""
             gap = self._infiller.prompt(lead + code.prefix.removesuffix(line), code.suffix or "")
             ids += gap[len(self.generator.encoder.bos) :]
             line_ids = self.ids(line)
@@ -176,6 +179,9 @@ class Prompter:
             return ids + self.ids(_path_comment(code.path) if code.path else ""), ""
         header, lead = headers.of_file(code.path, has_gap)
         return ids + header.tolist(), lead
+
+    def _count_header(self, path: str) -> int:
+        return len(self._other_file(path, "", is_spy=False))
 
     def _other_file(self, path: str, text: str, is_spy: bool) -> list[int]:
         window = _window_of(text) if is_spy and language_of_path(path) in (PYTHON, None) else None

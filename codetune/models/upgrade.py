@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 # What a checkpoint's identity was before it had these keys. None is unknown. They must not follow today's defaults.
-_MISSING_IDENTITY: dict[str, Any] = {"config": None, "quantize": "none", "text_only": False}
+_MISSING_IDENTITY: dict[str, Any] = {"config": None, "quantize": "none", "text_only": False, "windows": []}
 _ADDED_FIM_TOKENS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 
 

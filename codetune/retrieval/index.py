@@ -150,19 +150,20 @@ class Index:
 
         Only a file from which a snippet could come is looked at. If several have as many lines, all are returned.
         """
-        if path in self.files:
-            return [self.files[path]]
+        named = (
+            [self.files[path]] if path in self.files else []
+        )  # An editor's path may count from another root.
         above = prefix.rpartition("\n")[0]
         below = suffix.partition("\n")[2]
         near = [*code_lines(above)[-_LINES_TO_RECOGNISE:], *code_lines(below)[:_LINES_TO_RECOGNISE]]
         telling = {line for line in near if len(line.strip()) >= _SHORTEST_TELLING_LINE} or set(near)
         places = self._windows(_query(prefix), lambda place: True)
-        files = dict.fromkeys(place.file for place in places)
+        files = dict.fromkeys([*named, *(place.file for place in places)])
         shared = {file: len(telling.intersection(file.lines)) for file in files}
         most = max(shared.values(), default=0)
         if most < _SHARE_TO_RECOGNISE * len(telling):
-            return []
-        return [file for file, count in shared.items() if count == most]
+            return named
+        return [*(file for file, count in shared.items() if count == most), *named]
 
 
 def _query(prefix: str) -> list[list[str]]:

@@ -12,15 +12,13 @@ from codetune.errors import CodetuneError
 from codetune.inference.answers import Answer, Backend, answer
 from codetune.inference.code import Code
 from codetune.inference.endings import CompletionFilter
-from codetune.inference.generator import Generator
+from codetune.inference.generator import USUAL_CONTEXT, Generator
 from codetune.inference.prompts import Prompt, Prompter
 from codetune.inference.sampling import Sampling
 from codetune.serve.context import Retrieval
 from codetune.serve.language import is_surely_python
 
 log = logging.getLogger(__name__)
-
-_USUAL_CONTEXT = 4096  # For a model that states none.
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Answerer:
         self._backend = backend
         self._retrieval = retrieval
         self._prompter = Prompter(generator)
-        self._context = generator.files.context or _USUAL_CONTEXT
+        self._context = generator.files.context or USUAL_CONTEXT
         self._completion_room = min(prompt_tokens or self._context, self._context)
         self._takes_suffix = self._prompter.takes_suffix(suffix)
         self._has_told = False

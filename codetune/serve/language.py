@@ -7,8 +7,9 @@ from codetune.sources.languages import PYTHON, language_of_path
 
 _NEAR = 20_000  # Characters on each side of the cursor.
 _ONLY_IN_PYTHON = re.compile(
-    r"^[ \t]*(?:(?:async )?def \w|class \w+[(:]|from [\w.]+ import |import [\w.]+(?: as \w+)?\r?$|self\.\w"
-    r"|(?:if|elif|while|with|for \S.{0,200} in|except) \S.{0,200}:[ \t]*\r?$|raise [A-Z]\w*\(|print\()",
+    r"^(?:from [\w.]+ import |import [a-z_][\w.]*(?: as \w+)?\r?$"
+    r"|[ \t]*(?:async )?(?:def|class|if|elif|while|with|for \S.{0,200} in|except) \S.{0,200}:[ \t]*\r?$"
+    r"|[ \t]*(?:async )?def \w[^\n]{0,200}\Z)",  # The signature that is being typed.
     re.MULTILINE,
 )
 
@@ -18,4 +19,4 @@ def is_surely_python(code: Code) -> bool:
     language = language_of_path(code.path or "")
     if language not in (None, "ipynb"):
         return language == PYTHON
-    return _ONLY_IN_PYTHON.search(code.prefix[-_NEAR:] + (code.suffix or "")[:_NEAR]) is not None
+    return any(map(_ONLY_IN_PYTHON.search, (code.prefix[-_NEAR:], (code.suffix or "")[:_NEAR])))

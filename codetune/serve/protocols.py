@@ -28,7 +28,7 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
     stream: bool | None = None
     stream_options: Json | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None  # -1 leaves it to the server.
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: int | None = None
@@ -51,7 +51,7 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         """Return the whole reply, or with `stream` one piece of it. Only the last piece has `done`."""
         raise NotImplementedError
 
-    def _question(self, content: Any, limit: int) -> Question:
+    def _question(self, content: Any, usual_limit: int) -> Question:
         drawing: Json = {}
         temperature = self.temperature or 0
         if temperature >= 1e-4:
@@ -63,8 +63,8 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
             }
             drawing["top_p"] = 1.0 if self.top_p is None else max(self.top_p, 1e-9)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        if self.n_predict and self.n_predict > 0:
-            limit = self.n_predict
+        asked = [count for count in (self.n_predict, self.max_tokens) if count and count > 0]
+        limit = asked[0] if asked else usual_limit
         milliseconds = self.t_max_predict_ms or 0
         return Question(
             content,
@@ -106,7 +106,7 @@ class Completion(Body):
             code = Code(prompt, self.suffix)
         # These editors insert all of the text, so a line that has its end already must not get another.
         has_line_end = "\n" in (code.suffix or "")
-        return replace(self._question(code, self.max_tokens or _CODE_TOKENS), wants_line_end=not has_line_end)
+        return replace(self._question(code, _CODE_TOKENS), wants_line_end=not has_line_end)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         return self._openai_reply("text_completion", {"text": text}, done, name)
@@ -118,9 +118,7 @@ class Chat(Body):
     tools: Annotated[list[Any], Field(max_length=0)] | None = None
 
     def question(self) -> Question:
-        return self._question(
-            messages_of(self.messages), self.max_completion_tokens or self.max_tokens or _CHAT_TOKENS
-        )
+        return self._question(messages_of(self.messages), self.max_completion_tokens or _CHAT_TOKENS)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         kind, key = ("chat.completion.chunk", "delta") if self.stream else ("chat.completion", "message")
@@ -150,8 +148,8 @@ class Infill(Body):
         ):  # Its top then moves with the cursor, and would spoil the cache.
             above = end_of(above, len(above) - 1, len(above) * 7 // 8)
         others = [(extra.filename, extra.text) for extra in self.input_extra]
-        code = Code(above + self.prompt, self.input_suffix, others, line_goes_last=bool(self.prompt))
-        question = self._question(code, self.max_tokens or _CODE_TOKENS)
+        code = Code(above + self.prompt, self.input_suffix, others)
+        question = self._question(code, _CODE_TOKENS)
         # llama.vscode warms the server with its other files and no text.
         return question if code.prefix or code.suffix else replace(question, only_warms=True)
 

@@ -24,9 +24,14 @@ def taken_apart(prompt: str) -> Code:
     gap = _gap(last)
     if gap is None and before.strip():  # Only a gap shows that such a token is not just a part of the code.
         return _gap(prompt) or Code(prompt)
-    if gap and not gap.others:  # The path follows the gap's first token.
+    if (
+        gap and not gap.others and layout.file != repository.FORMATS[0].file
+    ):  # The path follows the gap's first token.
         path, _, prefix = gap.prefix.partition("\n")
         code = replace(gap, prefix=prefix)
+    elif gap and not gap.others:
+        path = ""
+        code = gap
     else:
         path, _, text = last.partition("\n")
         code = _gap(text) or Code(text)
@@ -60,10 +65,15 @@ def _gap_in(text: str, form: fim_formats.FimFormat) -> tuple[int, Code] | None:
     prefix, suffix = (second, first) if form.suffix_first else (first, second)
     if prefix_mark.startswith(" "):
         prefix = prefix.removeprefix(" ")
-    # Text after the last token is the start of the answer. A bare line break is only the end of the template's file.
-    if middle.strip("\r\n"):
-        prefix += middle
-    return start, Code(prefix, suffix, _as_file(text[:start]))
+    # Text after the last token is the start of the answer, unless it is only left over from the template's own file.
+    is_indentation = bool(middle) and "\n" not in middle and prefix.endswith("\n")
+    is_left_over = middle.lstrip().startswith("<|") or not (middle.strip() or is_indentation)
+    starts_inside_line = bool(_as_file(text[:start].rpartition("\n")[2]))
+    if starts_inside_line and not (
+        middle_mark and is_left_over
+    ):  # Then it is code that speaks of these tokens.
+        return None
+    return start, Code(prefix if is_left_over else prefix + middle, suffix, _as_file(text[:start]))
 
 
 def _first_mark(text: str, mark: str) -> int:

@@ -169,12 +169,17 @@ def local_files(
     folder.mkdir(parents=True, exist_ok=True)
     for done, path in enumerate(paths):
         on_progress(Progress("Fetching", done, len(paths), "files"))
-        with filelock.FileLock(folder / f".{path.replace('/', '-')}.lock"):
+        with cache_lock(folder, path):
             if not (folder / path).exists() or sha256_of(folder / path) != manifest.listing[path][0]:
                 for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
                     stale.unlink()
                 place.fetch(path, manifest.listing[path], folder / path)
     return folder
+
+
+def cache_lock(folder: Path, path: str) -> filelock.BaseFileLock:
+    """Return the lock under which a cached file is fetched, opened or evicted."""
+    return filelock.FileLock(folder / f".{path.replace('/', '-')}.lock", poll_interval=0.005)
 
 
 def _cache() -> Path:

@@ -32,6 +32,7 @@ LEDGER = pa.schema(
         "duplicate_of": pa.int64(),
         "split": pa.string(),
         "pieces": pa.list_(PIECE),
+        "signature": pa.binary(),
     }
 )
 

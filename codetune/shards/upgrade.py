@@ -38,4 +38,6 @@ def upgraded_fields(settings: dict[str, Any]) -> dict[str, Any]:
 
 def older_ledger(schema: Any) -> Any:
     """Return the Arrow schema that the ledger had in formats 1 and 2. A column that it lacks is read as null."""
-    return schema.remove(schema.get_field_index("also_in"))
+    for name in ("also_in", "signature"):
+        schema = schema.remove(schema.get_field_index(name))
+    return schema

@@ -104,9 +104,11 @@ def require_whole(place: ShardFolder, on_progress: OnProgress, manifest: Manifes
             raise CodetuneError(problem)
 
 
-def damaged_shards(folder: Path, manifest: Manifest, on_progress: OnProgress) -> dict[str, str]:
+def damaged_shards(
+    folder: Path, manifest: Manifest, on_progress: OnProgress, chosen: list[Shard] | None = None
+) -> dict[str, str]:
     """Return a message for each shard that is wrong. This is all that training needs, at the speed of the disk."""
-    shards = {shard.path: shard for shard in manifest.shards}
+    shards = {shard.path: shard for shard in chosen or manifest.shards}
     return _failures(
         lambda path: check_shard(folder, manifest, shards[path], fingerprint=False), list(shards), on_progress
     )

@@ -23,6 +23,13 @@ from codetune.spy.grammar import (
 from codetune.spy.literals import lift, restore
 from codetune.spy.syntax import check_syntax, error_at
 
+try:
+    from codetune.spy import compiled
+
+    IS_COMPILED = True
+except ImportError:  # No C compiler was found at install.
+    IS_COMPILED = False
+
 _ONE_TOKEN = rf"[(),\[\]{{}}#\"]|{grammar.NAME}|{grammar.NUMBER}|\.\.\.|->|(?:\*\*|//|<<|>>|[-+*/%@&|^<>=!:])=?|[^\s\\]"
 TOKEN = re.compile(rf" *+({_ONE_TOKEN})")
 _WORD = {text: name for name, text in grammar.WORDS.items() if text not in ("*", "**")}
@@ -62,6 +69,12 @@ def encode(text: str) -> str:
     """Return the SPy form of a Python program. Raises a ValueError, with a position, if it does not parse."""
     text = text.removeprefix("\ufeff")
     check_syntax(text)
+    spy = compiled.encode(text) if IS_COMPILED else None
+    return encode_in_python(text) if spy is None else spy
+
+
+def encode_in_python(text: str) -> str:
+    """Encode a text that has passed the syntax check. This is the reference for the compiled encoder in c/."""
     lifted = lift(text)
     if lifted.unclosed:
         raise error_at(text, len(text) - len(lifted.unclosed), "this string is never closed")

@@ -54,7 +54,7 @@ def estimate(plan: TrainPlan) -> Needs:
             f"This machine has {size_text(ram_bytes())} of RAM. Try --lora-rank 16 in the place of --offload."
         )
 
-    disk = _disk(plan, shape)
+    disk = disk_needed(plan, shape)
     # With --gpu-memory the run is for another machine, and a resumed run holds some of its disk already.
     is_new_here = not (plan.settings.gpu_memory or plan.settings.resume)
     if is_new_here and disk > (free := _free_disk(plan.settings.out)):
@@ -92,7 +92,7 @@ def _cpu_speed(dtype: torch.dtype) -> float:
     return _SHARE_OF_MATRIX_SPEED * 2 * size**3 / min(times)
 
 
-def _disk(plan: TrainPlan, shape: ModelShape) -> int:
+def disk_needed(plan: TrainPlan, shape: ModelShape) -> int:
     settings = plan.settings
     setup = Setup.of(plan)
     # A checkpoint has the weights in fp32 and Adam's two moments. DeepSpeed adds two copies in the run's precision.
@@ -109,6 +109,20 @@ def _disk(plan: TrainPlan, shape: ModelShape) -> int:
     return max(while_saving, at_the_end)
 
 
+def spare_disk(plan: TrainPlan) -> int:
+    """Return the bytes that the cache of remote shards may take: half of what the checkpoints leave."""
+    cached = [folder.path for folder in plan.inputs.folders if folder.is_remote]
+    room = _free_disk(cached[0]) + sum(
+        file.stat().st_size for path in cached for file in path.glob("*/*.arrow")
+    )
+    if _existing(plan.settings.out).stat().st_dev == cached[0].stat().st_dev and not plan.settings.resume:
+        room -= disk_needed(plan, ModelShape.of(plan))
+    return max(room // 2, 0)
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
 def _free_disk(out: Path) -> int:
-    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    return shutil.disk_usage(existing).free
+    return shutil.disk_usage(_existing(out)).free

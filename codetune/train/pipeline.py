@@ -18,11 +18,13 @@ from codetune.models import runs
 from codetune.models.runs import RunState
 from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
-from codetune.shards.reader import map_shard
+from codetune.shards.reader import SplitReader, map_shard
 from codetune.shards.verify import check_totals, damaged_shards
 from codetune.train import checkpoints, compat, dry_run
 from codetune.train.arguments import extra_arguments, reporters, training_arguments
 from codetune.train.data.inputs import Folder, Inputs
+from codetune.train.data.streaming import StreamedReader
+from codetune.train.data.windows import share_out
 from codetune.train.distributed import zero
 from codetune.train.distributed.hardware import Hardware, keep_freed_memory
 from codetune.train.distributed.signals import StoppedError, StopRequest
@@ -61,8 +63,10 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         if is_first:
             stack.enter_context(locked(settings.out, runs.LOCK))
             ignore_in_git(settings.out, runs.ENTRIES)
+        slots = None
         if arguments.local_process_index == 0:
-            _fetch_and_verify(inputs, on_progress)
+            slots = _cache_slots(plan)
+            _fetch_and_verify(plan, on_progress)
             if not start:
                 _require_bos(inputs)
         model = _build_model(plan, arguments, start)
@@ -77,8 +81,11 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
                 checkpoints.prepare_folder(settings.out, stale, start)
 
         if state.step < plan.steps:
+            readers = [
+                _reader(plan, number, slots, state.step, stack) for number in range(len(inputs.folders))
+            ]
             trainer = ShardTrainer(
-                model, arguments, plan, state, stop, clear_the_way, stop.watching(on_progress)
+                model, arguments, plan, readers, state, stop, clear_the_way, stop.watching(on_progress)
             )
             trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
         else:
@@ -125,15 +132,42 @@ def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
         )
 
 
-def _fetch_and_verify(inputs: Inputs, on_progress: OnProgress) -> None:
-    for folder in inputs.folders:
-        local_files(
-            folder.place, folder.manifest, (shard.path for shard in folder.manifest.shards), on_progress
-        )
-        if problems := list(damaged_shards(folder.path, folder.manifest, on_progress).values()):
+def _cache_slots(plan: TrainPlan) -> list[int] | None:
+    """Return how many shards of each remote folder this node may keep, and refuse a cache that is too small."""
+    if not any(folder.is_remote for folder in plan.inputs.folders):
+        return None
+    given = plan.settings.cache_bytes
+    return share_out(
+        plan.inputs.folders, plan.windows, given or dry_run.spare_disk(plan), is_given=bool(given)
+    )
+
+
+def _fetch_and_verify(plan: TrainPlan, on_progress: OnProgress) -> None:
+    """Check all that must be here from the start. A streamed shard is checked when it arrives."""
+    for number, folder in enumerate(plan.inputs.folders):
+        manifest = folder.manifest
+        shards = manifest.shards
+        if plan.is_streamed(number):
+            shards = [*manifest.splits["validation"].shards, manifest.splits["train"].shards[0]]
+        local_files(folder.place, manifest, (shard.path for shard in shards), on_progress)
+        if problems := list(damaged_shards(folder.path, manifest, on_progress, shards).values()):
             more = f" {len(problems) - 1} more shards are wrong too." if len(problems) > 1 else ""
             raise CodetuneError(problems[0] + more)
-        check_totals(folder.place, folder.manifest)
+        if not plan.is_streamed(number):  # A large folder's ledger alone takes gigabytes.
+            check_totals(folder.place, manifest)
+
+
+def _reader(
+    plan: TrainPlan, number: int, slots: list[int] | None, step: int, stack: ExitStack
+) -> SplitReader:
+    """Return the reader of a folder's training rows. One that streams begins to fetch at once."""
+    folder = plan.inputs.folders[number]
+    if not plan.is_streamed(number):
+        return SplitReader(folder.path, folder.manifest, "train")
+    reader = StreamedReader(folder, number, plan.order, plan.steps, slots[number] if slots else None)
+    stack.callback(reader.close)
+    reader.start_step(step)
+    return reader
 
 
 def _require_bos(inputs: Inputs) -> None:

@@ -37,6 +37,17 @@ class TrainPlan:
         is_given = settings.batch_size or settings.gradient_accumulation or hardware.own_deepspeed
         return bool(hardware.memory and not is_given)
 
+    @property
+    def windows(self) -> list[int]:
+        """Return how many shards of each folder are shuffled together, with 0 for all."""
+        windowed = self.order.windowed
+        return [
+            windowed[number].window if number in windowed else 0 for number in range(len(self.inputs.folders))
+        ]
+
+    def is_streamed(self, number: int) -> bool:
+        return number in self.order.windowed and self.inputs.folders[number].is_remote
+
     def batch_sizes(self) -> list[int]:
         """Return the sizes into which a device's share of a step divides, smallest first."""
         rows = self.order.global_batch // self.hardware.devices
@@ -95,6 +106,7 @@ class TrainPlan:
             "learning_rate": self.learning_rate,
             "warmup": self.settings.warmup_amount,
             "zero": self.hardware.zero,
+            "windows": self.windows if self.order.windowed else [],
             "quantize": self.settings.quantize,
             "text_only": True,  # Whether the optimiser leaves out a vision tower.
             "precision": self.hardware.precision,

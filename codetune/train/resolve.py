@@ -12,6 +12,8 @@ from codetune.models.runs import RunState
 from codetune.options import choice_line
 from codetune.train.data.inputs import Inputs
 from codetune.train.data.order import Order, draws_per_epoch
+from codetune.train.data.shuffles import WindowedShuffle
+from codetune.train.data.windows import choose_windows
 from codetune.train.distributed.hardware import Hardware
 from codetune.train.plan import TrainPlan
 from codetune.train.settings import TrainSettings
@@ -51,7 +53,16 @@ def resolve(
             f"The run has {counted(global_batch, 'row')} in a step, which {hardware.devices} devices cannot share. "
             f"Resume it with one of these as --devices: {counts}."
         )
-    order = Order(rows, draws, global_batch, settings.seed)
+    if resumed:
+        windows = resumed.identity["windows"]
+    else:
+        windows = choose_windows(inputs.folders, settings.cache_bytes)
+    order = Order(rows, draws, global_batch, settings.seed, _shuffles(inputs, windows, settings.seed))
+    if order.windowed:
+        choice = f"Rows are shuffled among {counted(max(windows), 'shard')} at a time"
+        choices["cache_size"] = choice_line(
+            choice, "remote shards are fetched as they are needed", "--cache-size"
+        )
 
     if settings.max_steps:
         steps = settings.max_steps
@@ -84,6 +95,15 @@ def resolve(
         learning_rate=learning_rate,
         choices=choices,
     )
+
+
+def _shuffles(inputs: Inputs, windows: list[int], seed: int) -> dict[int, WindowedShuffle]:
+    shuffles = {}
+    for number, (folder, window) in enumerate(zip(inputs.folders, windows, strict=False)):
+        if window:
+            shard_rows = [shard.rows for shard in folder.manifest.splits["train"].shards]
+            shuffles[number] = WindowedShuffle(shard_rows, window, f"{seed} folder {number}")
+    return shuffles
 
 
 def _given_global_batch(settings: TrainSettings, hardware: Hardware) -> int | None:

@@ -39,6 +39,9 @@ _WARMUP = 0.03
 class TrainSettings(Options):
     shards: tuple[str, ...] = required(MOST_USED, "A shard folder or its URL. Repeat it to mix several.")
     weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
+    cache_size: str | None = option(
+        None, "Data", "The most disk for remote shards on a node: 50GB. By default, what it can spare."
+    )
     cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
 
     model: str | None = option(
@@ -139,10 +142,11 @@ class TrainSettings(Options):
             refuse_unused(self, "lora_alpha", "lora_dropout", "quantize", where="without --lora-rank")
         if not self.dry_run:
             refuse_unused(self, "gpu_memory", where="without --dry-run")
-        try:
-            parse_size(self.gpu_memory or "1")
-        except ValueError as error:
-            raise UsageError(f"--gpu-memory: {error}") from error
+        for name in ("gpu_memory", "cache_size"):
+            try:
+                parse_size(getattr(self, name) or "1")
+            except ValueError as error:
+                raise UsageError(f"{flag(name)}: {error}") from error
         if self.lr_scheduler == "constant" and self.warmup:
             refuse_unused(self, "warmup", where="with --lr-scheduler constant, unlike constant_with_warmup")
         if (shape := _SHAPES.get(self.lr_scheduler)) and "lr_scheduler_kwargs" not in str(self.trainer_arg):
@@ -157,6 +161,10 @@ class TrainSettings(Options):
             raise UsageError(
                 "--trust-remote-code needs --model, so that you choose whose code runs, not a manifest."
             )
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return parse_size(self.cache_size) if self.cache_size else None
 
     @property
     def warmup_amount(self) -> float:

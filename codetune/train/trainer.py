@@ -18,6 +18,7 @@ from codetune.progress import OnProgress, Progress
 from codetune.shards.reader import SplitReader
 from codetune.train import checkpoints, compat
 from codetune.train.data.batches import Loader
+from codetune.train.data.streaming import StreamedReader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StopRequest
 from codetune.train.export.check import sample_batch, token_losses
@@ -48,6 +49,7 @@ class ShardTrainer(compat.HookedTrainer):
         model: Any,
         args: TrainingArguments,
         plan: TrainPlan,
+        readers: list[SplitReader],
         run: RunState,
         stop: StopRequest,
         on_ready: Callable[[], None],
@@ -57,6 +59,7 @@ class ShardTrainer(compat.HookedTrainer):
         self.remove_callback(PrinterCallback)
         self.loss_is_scaled_for_ga = True
         self.plan = plan
+        self._readers = readers
         self.run = run
         self.stop = stop
         self.on_progress = on_progress
@@ -85,12 +88,15 @@ class ShardTrainer(compat.HookedTrainer):
 
     def get_train_dataloader(self) -> Any:
         """Yield the batches. As a generator, it takes the batch size that the probe has left."""
-        yield from self.loader.training(self._readers("train"), self.plan.order, self.run.step)
+        yield from self.loader.training(self._readers, self.plan.order, self.run.step)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
     ) -> tuple[list[Any], Any]:
         self.check_accumulation(num_batches)
+        for reader in self._readers:
+            if isinstance(reader, StreamedReader):
+                reader.start_step(self.run.step)
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         counts = map(
             sum, zip(*((batch.trained, batch.size, self._flops(batch)) for batch in batches), strict=True)
@@ -123,7 +129,8 @@ class ShardTrainer(compat.HookedTrainer):
         started = time.monotonic()
         sums = {}
         self.model_wrapped.eval()
-        for folder, reader in zip(self.plan.inputs.folders, self._readers("validation"), strict=True):
+        for folder in self.plan.inputs.folders:
+            reader = SplitReader(folder.path, folder.manifest, "validation")
             loss: Any = 0.0
             trained = 0
             split = folder.manifest.splits["validation"]
@@ -291,9 +298,6 @@ class ShardTrainer(compat.HookedTrainer):
                 "On this CPU the run will take at least %s. Shorten it with --max-steps, or use a GPU.",
                 duration_text(left),
             )
-
-    def _readers(self, split: str) -> list[SplitReader]:
-        return [SplitReader(folder.path, folder.manifest, split) for folder in self.plan.inputs.folders]
 
 
 class _Hooks(TrainerCallback):

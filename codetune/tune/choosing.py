@@ -30,6 +30,7 @@ GPU_MODELS = ("Qwen/Qwen2.5-Coder-7B", "Qwen/Qwen2.5-Coder-1.5B", "Qwen/Qwen2.5-
 
 _LORA_RANK = 16
 _SAMPLE_FILES = 40
+_DISK_BYTES_A_SECOND = 5e8  # Assumed.
 _PROMPT_TOKENS = 1500
 _LONGEST_WAIT = 0.5  # Seconds for reading such a prompt, if a completion is to come while it is still wanted.
 
@@ -54,6 +55,7 @@ class ModelChoice:
     characters_per_token: float
     training_seconds: float  # For a token, as is the next.
     reading_seconds: float
+    saving_seconds: float
     fills_gaps: bool
 
 
@@ -106,9 +108,12 @@ def choose_model(
                 is_quick = model == models[-1] or reading * _PROMPT_TOKENS <= _LONGEST_WAIT
                 if needs.fits and is_quick:
                     line = choice_line(f"{model} is trained {method.name}", reason, "--model")
+                    saving = (
+                        (needs.disk or 0) / 2 / _DISK_BYTES_A_SECOND
+                    )  # At its peak, the disk has two checkpoints.
                     fills_gaps = Prompter(generator).fills_gaps
                     return ModelChoice(
-                        model, method, line, characters_per_token, training, reading, fills_gaps
+                        model, method, line, characters_per_token, training, reading, saving, fills_gaps
                     )
     raise CodetuneError(
         f"{models[-1]} cannot be trained on this machine. Pass a smaller --model. {' '.join(advice)}"
@@ -168,6 +173,7 @@ def _dry_run(shards: Path, method: Method, run: Path) -> TrainResult:
             lora_rank=method.lora_rank,
             quantize=method.quantize,
             keep_checkpoints=1,
+            save_every=1,  # So that it counts a checkpoint beside the one that is being written.
             dry_run=True,
         )
     )

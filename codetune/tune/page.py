@@ -12,14 +12,13 @@ def table_of(result: TuneResult) -> list[list[str]]:
     """Return a header, and a row for each cell."""
     rows = [["", "Exact match, %", "Points gained", "Bits per byte", "Bits saved, %"]]
     for name, cell in zip(_names(result), result.cells, strict=True):
-        is_first = len(rows) == 1
         rows.append(
             [
                 name,
                 "{:.1f} ({:.1f} to {:.1f})".format(*(100 * share for share in cell.exact_match)),
-                "" if is_first else points(cell.exact_match_gain),
+                "" if cell.is_baseline else points(cell.exact_match_gain),
                 "{:.2f} ({:.2f} to {:.2f})".format(*cell.bits_per_byte),
-                "" if is_first else points(cell.bits_saved),
+                "" if cell.is_baseline else points(cell.bits_saved),
             ]
         )
     return rows

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from codetune.errors import CodetuneError, UsageError
+from codetune.errors import CodetuneError, NothingNewError, UsageError
 from codetune.evaluate.gaps import SourceFile, cut_gaps, with_retrieval
 from codetune.files import ignore_in_git, locked
 from codetune.models.files import find_model
@@ -33,15 +33,17 @@ from codetune.tune.rounds import (
     remove_folders,
     run_of,
     shards_of,
+    sketches_of,
     write_rounds,
 )
-from codetune.tune.scoring import CHECKS, Scorer
+from codetune.tune.scoring import CHECKS, Asking, Scorer
 from codetune.tune.settings import TuneSettings
 from codetune.tune.splitting import apart_from
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
+_SHARE_FOR_SAVING = 0.04  # Of the time, at most.
 _POINTS_OF_THE_CURVE = 50
 
 
@@ -52,12 +54,7 @@ def run(settings: TuneSettings, on_progress: OnProgress) -> TuneResult:
         raise CodetuneError(
             f"{settings.folder} has no source code. Check the path, --exclude and any .gitignore."
         )
-    if (
-        out.exists()
-        and not read_rounds(out)
-        and not all(ENTRIES.fullmatch(entry.name) for entry in out.iterdir())
-    ):
-        raise CodetuneError(f"{out} holds other files. Name a new or empty folder as --out.")
+    _check_out(settings)
     if settings.dry_run:
         return TuneResult(plan=_next_round(settings, documents, read_rounds(out)).plan)
 
@@ -69,13 +66,34 @@ def run(settings: TuneSettings, on_progress: OnProgress) -> TuneResult:
         if current.result is None:
             rounds = [*(other for other in rounds if other.number != current.number), current]
             write_rounds(out, rounds)
-            _preprocess(current, out, on_progress)
+            try:
+                _preprocess(current, out, on_progress)
+            except NothingNewError:  # The changed files were all taken for ones that earlier shards have.
+                log.info("The shards in %s have all that there is to train on.", out)
+                rounds.remove(current)
+                last = next(other for other in reversed(rounds) if other.result)
+                last.hashes |= current.hashes
+                return _conclude(last, rounds, out)
             current.length = current.length or _length_of(current, out)
             write_rounds(out, rounds)
             _train(current, out, on_progress)
             current.result = _score(current, documents, out, on_progress)
             write_rounds(out, rounds)
         return _conclude(current, rounds, out)
+
+
+def _check_out(settings: TuneSettings) -> None:
+    out = settings.out
+    if out.is_file():
+        raise CodetuneError(f"{out} is a file. Name a new or empty folder as --out.")
+    if (
+        out.exists()
+        and not read_rounds(out)
+        and not all(ENTRIES.fullmatch(entry.name) for entry in out.iterdir())
+    ):
+        raise CodetuneError(f"{out} holds other files. Name a new or empty folder as --out.")
+    if settings.model and Path(settings.model).expanduser().resolve().is_relative_to(out.resolve()):
+        raise UsageError(f"--model lies in {out}. To update that model, leave --model out.")
 
 
 def _next_round(settings: TuneSettings, documents: list[Document], rounds: list[Round]) -> Round:
@@ -107,17 +125,23 @@ def _next_round(settings: TuneSettings, documents: list[Document], rounds: list[
         finished = [other for other in rounds if other.result]
         earlier = next((other for other in reversed(finished) if other.is_kept), None)
         if earlier and not _has_news(documents, earlier, finished[-1]):
-            log.info("No file to train on has changed since %s was tuned. --overwrite starts again.", out)
+            log.info(
+                "No file to train on has changed, so %s stays as it is. For a new --time or --gaps, add --overwrite.",
+                out,
+            )
             return finished[-1]
     plan = plan_round(settings, documents, earlier, run_of(out, number))
     announce(plan)
+    hashes = frozenset(str(document.content_hash) for document in documents)
+    test = sketches_of([document for document in documents if document.location in plan.held_out])
     return Round(
         number=number,
         folder=str(settings.folder.resolve()),
         exclude=settings.exclude,
         time=settings.time,
         plan=plan,
-        hashes=frozenset(str(document.content_hash) for document in documents),
+        hashes=hashes | earlier.hashes if earlier else hashes,
+        test=earlier.test | test if earlier else test,
         parents=(*earlier.parents, earlier.number) if earlier else (),
     )
 
@@ -128,13 +152,14 @@ def _difference(settings: TuneSettings, last: Round) -> str | None:
         return f"from {last.folder}"
     if settings.model and find_model(settings.model).id != last.plan.model:
         return f"with --model {last.plan.model}"
-    if set(last.exclude) - set(settings.exclude):  # Those files would be trained on and retrieved.
-        return "with " + " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in last.exclude)
+    if set(last.exclude) != set(settings.exclude):  # The model may have been trained on what is now excluded.
+        flags = [f"--exclude {shlex.quote(pattern)}" for pattern in last.exclude]
+        return "with " + (" ".join(flags) or "no --exclude")
     return None
 
 
 def _has_news(documents: list[Document], kept: Round, last: Round) -> bool:
-    held_out = [document for document in documents if document.location in kept.plan.held_out]
+    held_out = kept.held_out_among(documents)
     trainable = apart_from(held_out, documents) if held_out else documents
     return bool(last.changed_among(kept.changed_among(trainable)))
 
@@ -180,10 +205,11 @@ def _length_of(current: Round, out: Path) -> dict[str, int]:
     if current.plan.tokens and usual.tokens > current.plan.tokens:
         steps = max(steps * current.plan.tokens // usual.tokens, 1)
     seconds_of_a_step = float(usual.seconds or 1) / usual.steps
+    pause = max(_SECONDS_BETWEEN_CHECKPOINTS, current.plan.saving_seconds / _SHARE_FOR_SAVING)
     return {
         "max_steps": steps,
         "global_batch": usual.global_batch,
-        "save_every": math.ceil(_SECONDS_BETWEEN_CHECKPOINTS / seconds_of_a_step),
+        "save_every": math.ceil(pause / seconds_of_a_step),
         "log_every": math.ceil(steps / _POINTS_OF_THE_CURVE),
     }
 
@@ -199,7 +225,7 @@ def _train(current: Round, out: Path, on_progress: OnProgress) -> None:
 def _score(current: Round, documents: list[Document], out: Path, on_progress: OnProgress) -> TuneResult:
     """Score the four cells, and in an update decide which tuned model stays."""
     plan = current.plan
-    held_out = [document for document in documents if document.location in plan.held_out]
+    held_out = current.held_out_among(documents)
     gaps = cut_gaps(list(map(SourceFile.of, held_out)), plan.gaps, seed=0)
     if len({gap.file for gap in gaps}) < 2:
         raise CodetuneError(
@@ -225,12 +251,22 @@ def _score(current: Round, documents: list[Document], out: Path, on_progress: On
             run = earlier_run
 
     checks = base | tuned
-    baseline = next(iter(base))
-    cells = {way: verdict.cell_of(way, way in tuned, checks[way], checks[baseline], gaps) for way in checks}
+
+    def baseline_of(way: Asking) -> Asking:
+        return way._replace(model=plan.model, has_retrieval=False)
+
+    cells = {
+        way: verdict.cell_of(way, way in tuned, checks[way], checks[baseline_of(way)], gaps) for way in checks
+    }
     best = verdict.best_of(checks)
-    both = baseline._replace(model=str(run), has_retrieval=True)
+    baseline = baseline_of(best)
+    both = best._replace(model=str(run), has_retrieval=True)
     notes.append(verdict.own_share_note(checks[both], checks[both._replace(model=plan.model)], gaps))
-    rival = both if cells[best].name == cells[baseline].name else best
+    if not best.sees_suffix and any(way.sees_suffix for way in checks):
+        notes.append(
+            "The best way leaves out the text after the cursor, and is compared with the base asked so too."
+        )
+    rival = both if best == baseline else best
     return TuneResult(
         plan=plan,
         cells=tuple(cells.values()),

@@ -10,6 +10,7 @@ from codetune.evaluate.completion import PREFIX, SUFFIX
 from codetune.evaluate.gaps import GAPS, SourceFile, cut_gaps
 from codetune.inference.devices import usual_retrieval_tokens
 from codetune.models.files import find_model
+from codetune.models.trained_on import count_trained_on, names_of
 from codetune.options import choice_line
 from codetune.sources.checkouts import history_of
 from codetune.sources.document import Document
@@ -24,7 +25,8 @@ from codetune.units import count_text, counted, duration_text, size_text
 log = logging.getLogger(__name__)
 
 # These are checked against `make demo` on a CPU; see docs/benchmarks.md.
-_STARTING_AND_SAVING = 60  # Seconds.
+_STARTING = 40  # Seconds.
+_WRITES_AND_READS = 4  # Of as much as a checkpoint: the last one, the export, and loading the models.
 _SECONDS_OF_A_PASS = 0.1  # Beside its arithmetic.
 _SHARE_OF_PREFIX_READ = 0.6  # A prefix is often shorter than its limit, or partly in the cache.
 
@@ -39,7 +41,7 @@ def plan_round(
     """`earlier` is the round whose model the new one goes on from."""
     history = history_of(settings.folder)
     if earlier:
-        held_out = [document for document in documents if document.location in earlier.plan.held_out]
+        held_out = earlier.held_out_among(documents)
         held_out_by = earlier.plan.held_out_by
     else:
         held_out, held_out_by = hold_out(documents, history)
@@ -54,7 +56,9 @@ def plan_round(
     candidates.sort(key=lambda document: history.changed.get(document.location, math.inf))
 
     choice = choose_model(settings.model, earlier.plan if earlier else None, documents, run)
-    seconds = (settings.seconds or math.inf) - _STARTING_AND_SAVING
+    _refuse_a_test_that_is_known(choice.model, held_out)
+    overhead = _STARTING + _WRITES_AND_READS * choice.saving_seconds
+    seconds = (settings.seconds or math.inf) - overhead
     gap_seconds = _seconds_for_a_gap(choice, models=3 if earlier else 2)
     gaps = most_gaps if settings.gaps else int(min(most_gaps, _SHARE_FOR_SCORING * seconds / gap_seconds))
     gaps = max(gaps, FEWEST_GAPS)
@@ -68,7 +72,7 @@ def plan_round(
     affordable = (seconds - other_seconds) / choice.training_seconds
     fewest = _FEWEST_ROWS * row_length(choice.model)
     if affordable < fewest:
-        least = _STARTING_AND_SAVING + gaps * gap_seconds + fewest * choice.training_seconds
+        least = overhead + gaps * gap_seconds + fewest * choice.training_seconds
         raise UsageError(
             f"--time {settings.time} is too short for {choice.model} on this machine. "
             f"Allow at least {math.ceil(1.2 * least / 60)}m."
@@ -88,12 +92,13 @@ def plan_round(
         lora_rank=choice.method.lora_rank,
         quantize=choice.method.quantize,
         download=download_size(choice.model),
-        seconds=_STARTING_AND_SAVING + other_seconds + min(tokens, affordable) * choice.training_seconds,
+        seconds=overhead + other_seconds + min(tokens, affordable) * choice.training_seconds,
         held_out=_paths(held_out),
         held_out_by=held_out_by,
         validation=_paths(validation),
         training=_paths(training),
         tokens=int(affordable) if settings.seconds else None,
+        saving_seconds=choice.saving_seconds,
         gaps=gaps,
         retrieval_tokens=usual_retrieval_tokens(),
         choices=choices,
@@ -126,6 +131,15 @@ def _gaps_in(held_out: list[Document], settings: TuneSettings, is_update: bool) 
         f"{settings.folder} has too little code to score a model: a fifth of it must make two files of some length. "
         f"Name a larger folder, or try retrieval alone with `codetune serve --model MODEL --repo {settings.folder}`."
     )
+
+
+def _refuse_a_test_that_is_known(model: str, held_out: list[Document]) -> None:
+    names = [names_of(document.content_hash, document.repo, document.path) for document in held_out]
+    if count := count_trained_on(find_model(model).folder, names):
+        raise CodetuneError(
+            f"{model} was trained on {count} of the {len(held_out)} files of the test, so no verdict would be fair. "
+            "Pass its base as --model. To update a tuned model, repeat the command that made it."
+        )
 
 
 def _seconds_for_a_gap(choice: ModelChoice, models: int) -> float:

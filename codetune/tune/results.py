@@ -19,6 +19,7 @@ class TunePlan:
     validation: tuple[str, ...]  # Those of them on which training reports its loss.
     training: tuple[str, ...]  # The newest first.
     tokens: int | None  # The most that --time leaves for training.
+    saving_seconds: float  # Expected, for one checkpoint.
     gaps: int
     retrieval_tokens: int
     choices: dict[str, str]  # A line for each automatic choice.
@@ -26,7 +27,7 @@ class TunePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """The scores of one way of asking. Gains are over the first cell, which is the base model alone."""
+    """The scores of one way of asking. Gains are over the base model alone, with or without the suffix as here."""
 
     is_tuned: bool
     has_retrieval: bool
@@ -34,7 +35,11 @@ class Cell:
     exact_match: Figure
     bits_per_byte: Figure
     exact_match_gain: Figure
-    bits_saved: Figure  # As a share of the first cell's.
+    bits_saved: Figure  # As a share of the base model's.
+
+    @property
+    def is_baseline(self) -> bool:
+        return not (self.is_tuned or self.has_retrieval)
 
     @property
     def name(self) -> str:

@@ -5,11 +5,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pydantic
 
 from codetune.errors import CodetuneError, first_line
 from codetune.files import write_text
 from codetune.models.winner import ROUNDS
+from codetune.preprocess.dedup.minhash import are_near, shingles_of, signatures_of
 from codetune.sources.document import Document
 from codetune.tune.results import TunePlan, TuneResult
 
@@ -27,7 +29,8 @@ class Round:
     exclude: tuple[str, ...]
     time: str | None
     plan: TunePlan
-    hashes: frozenset[str]  # Of all the code that the source had.
+    hashes: frozenset[str]  # Of all the code that the source had, in this round and its parents.
+    test: dict[str, tuple[int, ...]]  # A MinHash sketch of each held-out file, by every path that it has had.
     parents: tuple[int, ...]  # The rounds that its model goes on from, the oldest first.
     length: dict[str, int] | None = None  # The run's steps and intervals, once they are settled.
     result: TuneResult | None = None
@@ -35,6 +38,22 @@ class Round:
 
     def changed_among(self, documents: list[Document]) -> list[Document]:
         return [document for document in documents if document.content_hash not in self.hashes]
+
+    def held_out_among(self, documents: list[Document]) -> list[Document]:
+        """Return the files of the test. One that has moved is known by its likeness."""
+        paths = {document.location for document in documents}
+        moved = [sketch for path, sketch in self.test.items() if path not in paths]
+        held_out = set(self.test)
+        if moved:
+            for path, sketch in sketches_of(documents).items():
+                if are_near(np.array(sketch, np.uint64), np.array(moved, np.uint64)).any():
+                    held_out.add(path)
+        return [document for document in documents if document.location in held_out]
+
+
+def sketches_of(documents: list[Document]) -> dict[str, tuple[int, ...]]:
+    sketches = signatures_of([shingles_of(document.text) for document in documents])["sketch"].tolist()
+    return {document.location: tuple(sketch) for document, sketch in zip(documents, sketches, strict=True)}
 
 
 def shards_of(out: Path, number: int) -> Path:

@@ -65,15 +65,13 @@ def sentence(best: Cell, baseline: Cell) -> str:
     subject = "The tuned model" if best.is_tuned else "The untuned model"
     if best.has_retrieval:
         subject += " with retrieval"
-    if best.sees_suffix != baseline.sees_suffix:
-        subject += ", when it is not shown the text after the cursor,"
     figures = (
         f"it fills {best.exact_match[0]:.1%} of the gaps exactly, against {before} for the base model alone"
     )
     if Estimate(*best.exact_match_gain).is_sure_gain:
         return f"{subject} is better on your code: {figures}."
     if Estimate(*best.bits_saved).is_sure_gain:
-        bits = f"in {best.bits_saved[0]:.0%} fewer bits"
+        bits = f"in {best.bits_saved[0]:.1%} fewer bits"
         return f"{subject} predicts your code better, {bits}, but its gain in exact completions is not sure: {figures}."
     return f"{subject} scored best, but its gain is not sure: {figures}."
 

@@ -438,3 +438,14 @@ def test_a_short_edited_document_without_a_path_stays_held_out(prepare, update):
     week1 = prepare(texts, "--validation-fraction", 0.3, out="week1")
     week2 = update([text.replace("Add up", "Sum") for text in texts])
     assert [row["split"] for row in week2.ledger] == [row["split"] for row in week1.ledger]
+
+
+def test_stored_signatures_give_the_same_update_without_the_shards(prepare, update):
+    records = [file(0), file(1, 1) | {"repo": "fork"}, file(9)]
+    prepare(list(map(file, range(9))), out="week1")
+    computed = update(records, "--dedup", "near", out="computed")
+    prepare(list(map(file, range(9))), "--dedup", "near", out="week1")
+    for shard in Path("week1").glob("*/*.arrow"):
+        shard.unlink()
+    stored = update(records, out="stored")
+    assert stored.dropped == computed.dropped == {"known": 1, "near_known": 1}

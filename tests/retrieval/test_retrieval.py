@@ -36,7 +36,7 @@ def test_typing_in_a_line_finds_the_same():
     assert found(checkout, prefix) == found(checkout, prefix + "    total = os.pa") != []
 
 
-@pytest.mark.parametrize("path", ["ship.py", "/home/someone/src/ship.py", None])
+@pytest.mark.parametrize("path", ["ship.py", "/home/someone/src/ship.py", "m1.py", None])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_edited_file_does_not_return_its_stale_line(path, newline):
     saved = OTHER_CODE + ABOVE + WANTED

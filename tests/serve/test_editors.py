@@ -73,7 +73,16 @@ def case(name):
         ),
         ("def f():\r\n    ", "\r\n", "a()\r\n    b()\r\nc()", "a()\r\n    b()\r\n"),
         ("x = 1\n", "", "func f() {\n\tg()\n}\n\nfunc h() {", "func f() {\n\tg()\n}\n"),
-        ("    ", "\n", "a = 1\n" + "    print(a + 1)\n" * 9, "a = 1\n    print(a + 1)\n"),
+        ("    ", "\n", "a = 1\n" + "    print(a + 1)\n" * 9, "a = 1\n" + "    print(a + 1)\n" * 2),
+        ("    ", "\n", "a()\n    b()\n" + "    a()\n    b()\n" * 9, "a()\n    b()\n    a()\n"),
+        ("m = ", "\n", "[\n" + " [0, 0, 0],\n" * 3 + "]\nn = 1\n", "[\n" + " [0, 0, 0],\n" * 3 + "]\n"),
+        ("m = ", "\n", "{\n    1: 2,\n}\nn = 1\n", "{\n    1: 2,\n}\n"),
+        ("if (", "\n  body()\n}", "a) {\n  other()\n}\n", "a) {\n"),
+        ('    """', "\n", 'Add.\n\n    More.\n    """\n    x = 1\n', 'Add.\n\n    More.\n    """\n'),
+        ("m = ", "\n", "a + \\\n    b\nn = 1\n", "a + \\\n    b\n"),
+        ("\n", "\n", "@a\nclass B:\n    c: int\n\nd = 1\n", "@a\nclass B:\n    c: int\n"),
+        ("\n", "\n", "try:\n  a\nexcept B:\n  c\nd = 1\n", "try:\n  a\nexcept B:\n  c\n"),
+        ("\n", "\n", "int f()\n{\n  g();\n}\nint h()\n", "int f()\n{\n  g();\n}\n"),
         ("    ", "\n\n    return total\n", "a = 1\n    return total\n    more", "a = 1\n"),
         ("    ", "\n", "a = 1\n    b = cut_in_the_mi", "a = 1\n"),
     ],
@@ -86,14 +95,14 @@ def test_a_completion_ends_with_its_line_or_block(prefix, suffix, written, wante
 
 
 def test_the_limits_of_time_and_indentation_hold(client, backend):
-    backend.pieces = [" ", "w * h", MORE]
+    backend.pieces = ["w * h", MORE]
     reply = post(client, "/infill", **case("serve_infill_limits.json"))
     assert (reply["content"], reply["stop_type"]) == ("w * h\n", "eos")
 
     asking = {"input_prefix": "def f():\n", "prompt": "    ", "input_suffix": "\n"}
-    backend.pieces = (time.sleep(0.1) or f"    x{number} = 1\n" for number in itertools.count())
+    backend.pieces = (time.sleep(0.1) or f"x{number} = 1\n    " for number in itertools.count())
     assert post(client, "/infill", **asking, t_max_predict_ms=1)["content"].count("\n") <= 2
-    backend.pieces = ["    ", "a\n", "      b\n", "    c\n"]
+    backend.pieces = ["a\n", "      b\n", "    c\n"]
     assert post(client, "/infill", **asking, n_indent=6)["content"] == "a\n      b\n"
 
 
@@ -108,7 +117,7 @@ def test_a_template_with_a_line_break_after_it_is_the_models_own(client, backend
 
 @pytest.mark.parametrize("editor", clients.EDITORS)
 def test_each_editor_gets_its_line_and_what_its_status_shows(client, backend, fim, editor):
-    backend.pieces = [" ", "w * h", MORE] if editor.startswith("llama") else ["w * h", MORE]
+    backend.pieces = ["w * h", MORE]
     url = str(client.base_url).removesuffix("/v1/")
     assert clients.EDITORS[editor](url, "def area(w, h):\n    return ", "\nprint(1)\n") == "w * h"
     assert re.search(
@@ -129,12 +138,33 @@ def test_other_files_give_way_before_the_text_at_the_cursor(client, backend, fim
     assert 0.8 * 2048 < len(backend.requests[0]["prompt"]) <= 2048
 
 
+@pytest.mark.parametrize("count", [0, 64, 256])
+def test_many_small_files_and_a_long_suffix_leave_the_prefix_whole(fim, count):
+    prompter = Prompter(Generator(find_model(str(fim)), False))
+    others = [(f"src/some/deep/package/module_{number}.py", "x = 1\n") for number in range(count)]
+    prefix = tiny.program(1, 4)
+    ids = prompter.code(Code(prefix, tiny.program(2, 40), others), 2048).request.ids
+    assert prefix in prompter.generator.text_of(ids)
+    assert 0.8 * 2048 < len(ids) <= 2048
+
+
+def test_typing_leaves_a_long_suffix_in_the_cache(client, backend):
+    prompts = []
+    for typed in ("    tot", "    total = si"):
+        backend.pieces = [typed]
+        clients.EDITORS["Zed, qwen"](
+            str(client.base_url).removesuffix("/v1/"), f"def f():\n{typed}", tiny.program(2, 4)
+        )
+        prompts.append(backend.requests[-1]["prompt"])
+    assert prompts[1][: len(prompts[0]) - 3] == prompts[0][:-3]
+
+
 def test_typing_leaves_the_start_of_a_long_prompt_alone(fim):
     prompter = Prompter(Generator(find_model(str(fim)), False))
     text = "".join(tiny.program(number, 4) for number in range(8))
     others = [("a.py", tiny.program(30, 2))]
     prompts = [
-        prompter.code(Code(text[:cursor], "\nrest = 1\n", others, line_goes_last=True), 1500).request.ids
+        prompter.code(Code(text[:cursor], "\nrest = 1\n", others), 1500).request.ids
         for cursor in range(len(text) - 600, len(text), 3)
     ]
     assert all(1000 < len(ids) <= 1500 for ids in prompts)
@@ -215,6 +245,9 @@ def test_a_newer_request_replaces_the_same_editors_waiting_one(fim):
         ("a {\n  color: red;\n  ", None, False),
         ("run: |\n  import os\n  ", "ci.yml", False),
         ('name = "a"\nversion = ', "about.py", True),
+        ("run: |\n  import os\n  ", None, False),
+        ("def foo(x)\n  print(x)\n", None, False),
+        ("import Foundation\nself.x = ", None, False),
         ("for item in items:\n    ", None, True),
         ("import os\n", "bin/tool", True),
     ],

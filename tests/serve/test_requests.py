@@ -71,7 +71,7 @@ def test_a_backend_that_ignores_the_grammar_is_asked_again_with_the_whole_prompt
 
 
 def test_a_prompt_that_is_too_long_loses_its_start(client, backend, spy):
-    complete(client, "".join(f"self.x{number} = {number}\n" for number in range(5000)), max_tokens=56)
+    complete(client, "".join(f"x{number} = {number}\n" for number in range(5000)) + "if a:\n", max_tokens=56)
     ids = backend.requests[0]["prompt"]
     assert 100 < len(ids) <= 200
     assert "x4999=" in Tokenizer.from_file(str(spy / "tokenizer.json")).decode(ids)

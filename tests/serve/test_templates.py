@@ -25,6 +25,13 @@ PROMPTS = {
         "# <fim_prefix>x<fim_suffix>y<fim_middle>", "b"
     ),
     "<|fim_prefix|>  <filename>a<|fim_suffix|>b<|fim_middle|>": Code("  <filename>a", "b"),
+    "<|fim_prefix|>  a<|fim_suffix|>b<|fim_middle|> ": Code("  a", "b"),
+    "<|fim_prefix|>  a<|fim_suffix|>b<|fim_middle|><|im_end|>\n<|im_start|>assistant\n": Code("  a", "b"),
+    "<|file_sep|><|fim_prefix|>a\nb<|fim_suffix|>c<|fim_middle|>": Code("a\nb", "c", [], "", ""),
+    "# Builds [SUFFIX] then [PREFIX].\nx = ": Code("# Builds [SUFFIX] then [PREFIX].\nx = "),
+    'f"{a}<fim_prefix>{b}<fim_suffix><fim_middle>"\n': Code(
+        'f"{a}<fim_prefix>{b}<fim_suffix><fim_middle>"\n'
+    ),
     "usage: cat <filename>\n": Code("usage: cat <filename>\n"),
     " <|repo_name|>team\n<|file_sep|>x.py\nx = 1\n<|file_sep|>y.py\n<|fim_prefix|>  a<|fim_suffix|>b<|fim_middle|>\n": (
         IN_A_REPOSITORY

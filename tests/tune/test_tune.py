@@ -135,15 +135,15 @@ def test_a_gpu_gets_the_largest_model_that_trains_and_is_quick(
 @pytest.mark.slow
 def test_a_short_time_trains_the_newest_code_to_the_end_of_its_schedule(project, tune, monkeypatch):
     commit({"old/m7 [a].py": tiny.program(70, 3)})
-    monkeypatch.setattr("codetune.train.dry_run._cpu_speed", lambda dtype: 1.2e7)
-    result = result_of(tune("--time", "5m"))
+    monkeypatch.setattr("codetune.train.dry_run._cpu_speed", lambda dtype: 1e7)
+    result = result_of(tune("--time", "270s"))
     plan = result["plan"]
     assert plan["training"][0] == "old/m7 [a].py"
     assert trained("tuned/shards-1") == set(plan["training"])
     assert 1 < len(plan["training"]) < 20
     run = Run("tuned/run-1")
     assert run.series("tokens")[-1] <= 1.1 * plan["tokens"]
-    assert plan["seconds"] <= 300
+    assert plan["seconds"] <= 270
     assert run.series("learning_rate")[-1] < 0.2 * max(run.series("learning_rate"))
 
 
@@ -188,8 +188,10 @@ def test_it_ends_in_a_verdict_that_serve_takes_up_and_survives_kills(
         return outcome, next(calls) - 1
 
     monkeypatch.setattr("codetune.tune.pipeline._SECONDS_BETWEEN_CHECKPOINTS", 1e-9)
+    monkeypatch.setattr("codetune.tune.pipeline._SHARE_FOR_SAVING", 1e9)
     assert killed_at(ShardTrainer, "training_step", 5)[0].code == 1
     codetune("serve", "--model", "tuned").refused("not finished")
+    tune("--exclude", "old/m1*").refused("no --exclude", code=2)
     assert killed_at(Completer, "check", 30)[0].code == 1
     outcome, checks = killed_at(Completer, "check", 0)
     assert checks == 24
@@ -203,6 +205,9 @@ def test_new_commits_are_trained_on_top_and_kept_only_if_they_score_as_well(
     first = result_of(tune())
     assert result_of(tune()) == first
     commit({"new/n0.py": tiny.program(60, 3)})  # Held out, so there is still nothing to train on.
+    assert result_of(tune()) == first
+    tiny.git("project", "mv", "new/n1.py", "moved.py")
+    commit({"moved.py": NEW["new/n1.py"] + "x = 1\n"})
     assert result_of(tune()) == first
 
     commit(
@@ -224,13 +229,18 @@ def test_new_commits_are_trained_on_top_and_kept_only_if_they_score_as_well(
         tiny.Folder("tuned/shards-1").manifest["fingerprint"]
     ]
     assert searched
-    assert searched.isdisjoint({"copy.py", *NEW})
+    assert searched.isdisjoint({"copy.py", "moved.py", *NEW})
 
     commit({"last.py": tiny.program(63, 3)})
     assert result_of(tune())["run"] == "tuned/run-3"
     assert trained("tuned/shards-3") == {"old/m1 [a].py", "later.py", "last.py"}
     assert find_model("tuned").id == str(Path("tuned/run-3/final").absolute())
 
+    commit({"old/m1 [a].py": tiny.program(1, 3)})  # As it was in the first round.
+    assert result_of(tune())["run"] == "tuned/run-3"
+
+    tune("--overwrite", model="tuned").refused("--model lies in", code=2)
+    tune("--out", "other", model="tuned").refused("was trained on")
     tune(folder="project/old").refused("was made from", "--overwrite", code=2)
     assert result_of(tune("--overwrite"))["run"] == "tuned/run-4"
     assert sorted(path.name for path in Path("tuned").glob("*-*")) == ["run-4", "shards-4"]
@@ -250,6 +260,8 @@ def test_a_model_with_fim_is_scored_with_and_without_the_suffix(project, tune, t
     cells = result_of(tune(model=model))["cells"]
     assert len({(cell["is_tuned"], cell["has_retrieval"], cell["sees_suffix"]) for cell in cells}) == 8
     assert len({cell["bits_per_byte"][0] for cell in cells}) > 4
+    alone = [cell for cell in cells if not (cell["is_tuned"] or cell["has_retrieval"])]
+    assert [cell["bits_saved"][0] for cell in alone] == [0, 0]
 
 
 def cell(is_tuned, gain, saved):

@@ -20,7 +20,6 @@ RECORDS = pa.schema(
     [
         *(field for field in LEDGER if field.name not in ("id", "duplicate_of", "split", "pieces")),
         ("key", pa.uint64()),  # The first bytes of the curated text's SHA-256: equal for copies.
-        ("signature", pa.binary()),  # MinHash's, with --dedup near.
         ("validation_draw", pa.float64()),  # Held out if it is low; see ALWAYS and NEVER.
         ("sampled", pa.bool_()),
         ("is_code", pa.bool_()),  # In a programming language, so that its score says something.

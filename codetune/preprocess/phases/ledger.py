@@ -115,6 +115,7 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
         "duplicate_of": pa.array(part.duplicate_of, mask=part.duplicate_of == NONE),
         "split": pc.if_else(is_kept, fates, None),
         "pieces": _pieces(context, part, ids),
+        "signature": pc.if_else(is_kept, records["signature"], None),
     }
     ledger = pa.table(columns)
     write_ledger(context.scratch.staged / ledger_path(part.number), ledger)

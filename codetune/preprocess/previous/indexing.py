@@ -1,4 +1,7 @@
-"""Reads other folders into the arrays in which workers look documents up. Only signatures need their shards."""
+"""Reads other folders into the arrays in which workers look documents up.
+
+Their shards are needed only for signatures that the ledger lacks.
+"""
 
 import array
 import itertools
@@ -199,6 +202,8 @@ def _sign(
     """Return the signatures of the stored documents, in the order of the ledgers."""
     if only_held_out:
         folders = [folder for folder in folders if folder[1].splits["validation"].documents]
+    if not with_runs and (stored := _stored_signatures(folders, only_held_out)) is not None:
+        return _Signed(stored, np.empty(0, RUN))
     parts = [(place.name, path) for place, manifest in folders for path in manifest.ledger_files]
     signatures = [np.empty(0, SIGNATURE)]
     runs = [np.empty(0, RUN)]
@@ -209,6 +214,22 @@ def _sign(
         runs += [batch.runs for batch in signed]
         on_progress(Progress("Reading stored documents", done, len(parts), "files"))
     return _Signed(np.concatenate(signatures), np.concatenate(runs))
+
+
+def _stored_signatures(folders: Folders, only_held_out: bool) -> Array | None:
+    """Return the signatures that the ledgers hold, or None if a folder was made without them."""
+    wanted = pc.field("split") == "validation" if only_held_out else pc.field("split").is_valid()
+    parts = []
+    for place, manifest in folders:
+        folder = local_files(place, manifest, manifest.ledger_files)
+        for path in manifest.ledger_files:
+            signatures = (
+                read_ledger(folder, path, ["split", "signature"]).filter(wanted)["signature"].to_pylist()
+            )
+            if any(len(signature or b"") != SIGNATURE.itemsize for signature in signatures):
+                return None
+            parts.append(b"".join(signatures))
+    return np.frombuffer(b"".join(parts), SIGNATURE)
 
 
 def _sign_part(name: str, path: str, only_held_out: bool, with_runs: bool) -> list[_Signed]:

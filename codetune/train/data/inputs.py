@@ -26,6 +26,10 @@ class Folder:
     manifest: Manifest
     tokenizer: Tokenizer
 
+    @property
+    def is_remote(self) -> bool:
+        return self.place.folder is None
+
 
 @dataclass(frozen=True)
 class Inputs:

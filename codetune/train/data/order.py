@@ -1,34 +1,13 @@
 """Which rows each step trains on. The order is computed, not stored, so a step number is enough to resume."""
 
-import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from codetune.arrays import Array, offsets
-
-_ROUNDS = 8
-
-
-def permute(positions: Array, size: int, key: str) -> Array:
-    """Return where a shuffle of range(size) sends `positions`, by a Feistel network repeated until it is in range."""
-    half = max((size - 1).bit_length() + 1, 8) // 2
-    low = np.uint64((1 << half) - 1)
-    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")[:_ROUNDS]
-    values: Array = positions.astype(np.uint64)
-    outside: Array = np.arange(len(values))
-    while len(outside):
-        left: Array = values[outside] >> half
-        right: Array = values[outside] & low
-        for round_key in round_keys:
-            mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
-            left, right = right, left ^ ((mixed >> 32) & low)
-        values[outside] = (left << half) | right
-        outside = outside[values[outside] >= size]
-    return values.astype(np.int64)
+from codetune.train.data.shuffles import WindowedShuffle, permute
 
 
 def draws_per_epoch(rows: Sequence[int], tokens: Sequence[int], weights: Sequence[float]) -> list[int]:
@@ -51,6 +30,7 @@ class Order:
     draws: list[int]  # From each folder, in one epoch.
     global_batch: int
     seed: int
+    windowed: dict[int, WindowedShuffle] = field(default_factory=dict)  # For each folder that is streamed.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -64,18 +44,46 @@ class Order:
         """Return the (folder, row) pairs of up to `most` steps within one epoch. An epoch's last step may be short."""
         epoch, first = divmod(first, self.steps_per_epoch)
         total = sum(self.draws)
-        starts = offsets(np.array(self.draws))
         positions = np.arange(first * self.global_batch, min((first + most) * self.global_batch, total))
-        slots = permute(positions, total, f"{self.seed} epoch {epoch}")
-        folders = np.searchsorted(starts, slots, side="right") - 1
-        rows = np.empty_like(slots)
+        folders, numbers = self._interleaved(positions) if self.windowed else self._mixed(positions, epoch)
+        rows = np.empty_like(positions)
         for folder, (size, draws) in enumerate(zip(self.rows, self.draws, strict=True)):
             # Draws count on through the epochs, so a folder is seen whole before any row of it comes again.
             drawn = np.flatnonzero(folders == folder)
-            laps, offsets_in_lap = np.divmod(epoch * draws + slots[drawn] - starts[folder], size)
+            laps, offsets_in_lap = np.divmod(epoch * draws + numbers[drawn], size)
             for lap in np.unique(laps).tolist():
-                rows[drawn[laps == lap]] = permute(
-                    offsets_in_lap[laps == lap], size, f"{self.seed} folder {folder} {lap}"
-                )
+                in_lap = offsets_in_lap[laps == lap]
+                if folder in self.windowed:
+                    rows[drawn[laps == lap]] = self.windowed[folder].rows(lap, in_lap)
+                else:
+                    rows[drawn[laps == lap]] = permute(in_lap, size, f"{self.seed} folder {folder} {lap}")
         pairs = list(zip(folders.tolist(), rows.tolist(), strict=True))
         return [pairs[start : start + self.global_batch] for start in range(0, len(pairs), self.global_batch)]
+
+    def draws_before(self, step: int, folder: int) -> int:
+        """Return how many rows an order that streams has drawn from a folder before a step."""
+        epoch, step = divmod(step, self.steps_per_epoch)
+        return epoch * self.draws[folder] + int(self._counts(np.array([step * self.global_batch]))[folder][0])
+
+    def _mixed(self, positions: Array, epoch: int) -> tuple[Array, Array]:
+        """Return each position's folder, and its number among that folder's draws in the epoch, both at random."""
+        starts = offsets(np.array(self.draws))
+        slots = permute(positions, sum(self.draws), f"{self.seed} epoch {epoch}")
+        folders = np.searchsorted(starts, slots, side="right") - 1
+        return folders, slots - starts[folders]
+
+    def _interleaved(self, positions: Array) -> tuple[Array, Array]:
+        """Return the same, but with folders in even turns and their draws in order, as a sliding window needs."""
+        before = self._counts(positions)
+        folders = (self._counts(positions + 1) - before).argmax(axis=0)
+        return folders, before[folders, np.arange(len(positions))]
+
+    def _counts(self, positions: Array) -> Array:
+        """Return each folder's draws before each position. A folder takes its share of what the earlier ones leave."""
+        counts = []
+        total = sum(self.draws)
+        for draws in self.draws:
+            counts.append(positions * draws // total)
+            positions = positions - counts[-1]
+            total -= draws
+        return np.array(counts)

@@ -4,6 +4,7 @@ import filecmp
 import json
 import logging
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -167,10 +168,14 @@ def _training_documents(plan: TrainPlan) -> Iterator[Array]:
     """Yield the hashed names of all files that the model and its earlier runs trained on."""
     if not plan.settings.from_scratch:
         yield read_trained_on(plan.inputs.model.folder)
-    for folder in plan.inputs.folders:
+    for number, folder in enumerate(plan.inputs.folders):
         for path in folder.manifest.ledger_files:
-            with suppress(CodetuneError):  # The start of the run has warned of a damaged ledger.
-                ledger = read_ledger(folder.path, path, ["content_hash", "repo", "path", "split"])
+            # A model is worth more than this list, so a damaged ledger does not stop its export.
+            with suppress(CodetuneError), tempfile.TemporaryDirectory() as temporary:
+                place = Path(temporary) if plan.is_streamed(number) else folder.path
+                if plan.is_streamed(number):
+                    folder.place.fetch(path, folder.manifest.listing[path], place / path)
+                ledger = read_ledger(place, path, ["content_hash", "repo", "path", "split"])
                 rows = zip(*ledger.to_pydict().values(), strict=True)
                 yield np.array(
                     [name for *origin, split in rows if split == "train" for name in names_of(*origin)], "<u8"

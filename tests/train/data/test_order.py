@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from codetune.train.data.order import Order, draws_per_epoch, permute
+from codetune.train.data.order import Order, draws_per_epoch
+from codetune.train.data.shuffles import WindowedShuffle, permute
 from tests.conftest import run_process
 
 
@@ -69,3 +70,29 @@ print(json.dumps([seen, open("/proc/self/maps").read().count(".arrow"), anonymou
     assert sorted(seen) == sorted(row["input_ids"] for row in data.rows())
     assert maps <= 1024
     assert kilobytes < 30_000
+
+
+@pytest.mark.parametrize(("count", "window"), [(2, 1), (9, 2), (20, 12), (5, 32), (60, 8)])
+def test_a_windowed_shuffle_has_each_row_once_and_needs_only_its_window(count, window):
+    sizes = np.random.default_rng(count).integers(1, 90, count).tolist()
+    shuffle = WindowedShuffle(sizes, window, "key")
+    order = Order([sum(sizes), 30], [sum(sizes) * 3 // 2, 30], 4, 0, {0: shuffle})
+    steps = [order.steps(step, 1)[0] for step in range(2 * order.steps_per_epoch)]
+    assert order.steps(3, 5) == steps[3:8]
+    rows = [row for step in steps for folder, row in step if folder == 0]
+    first, second = rows[: sum(sizes)], rows[sum(sizes) : 2 * sum(sizes)]
+    assert sorted(first) == sorted(second) == list(range(sum(sizes)))
+    assert first != second
+    assert order.draws_before(len(steps) - 3, 0) == sum(
+        folder == 0 for step in steps[:-3] for folder, _ in step
+    )
+    for draw, shard in enumerate(np.searchsorted(np.cumsum(sizes), rows, side="right")):
+        live = shuffle.live_at(draw)
+        assert shard in map(shuffle.shard_at, live)
+        assert len(live) <= window
+
+
+def test_each_stretch_of_a_windowed_shuffle_mixes_many_shards():
+    rows = WindowedShuffle([1000] * 100, 32, "key").rows(0, np.arange(100_000))
+    assert min(len(set(stretch // 1000)) for stretch in rows.reshape(-1, 100)) >= 7
+    assert abs(np.corrcoef(rows[:-1] % 1000, rows[1:] % 1000)[0, 1]) < 0.02

@@ -1,0 +1,107 @@
+"""Shuffles that are computed for any position alone, and never stored."""
+
+import functools
+import hashlib
+
+import numpy as np
+
+from codetune.arrays import Array, offsets
+
+FIRST_SHARDS = 8  # Those that a windowed shuffle needs for its first row.
+
+_ROUNDS = 8  # Of the Feistel network.
+
+
+def permute(positions: Array, size: int, key: str) -> Array:
+    """Return where a shuffle of range(size) sends `positions`, by a Feistel network repeated until it is in range."""
+    half = max((size - 1).bit_length() + 1, 8) // 2
+    low = np.uint64((1 << half) - 1)
+    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")[:_ROUNDS]
+    values: Array = positions.astype(np.uint64)
+    outside: Array = np.arange(len(values))
+    while len(outside):
+        left: Array = values[outside] >> half
+        right: Array = values[outside] & low
+        for round_key in round_keys:
+            mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> 32) & low)
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+class WindowedShuffle:
+    """Shuffles a folder so that only a sliding window of its shards is needed at once, as Mosaic's streaming does.
+
+    The shards are shuffled, and each one's shuffled rows are cut into `window` slices. A round has the first slice of a
+    new shard, the second of the one before, and so on, all shuffled together. So the mix of shards changes gradually.
+    """
+
+    def __init__(self, shard_rows: list[int], window: int, key: str) -> None:
+        self.shard_rows = shard_rows
+        self.window = window
+        self.key = key
+        self.shards = functools.lru_cache(4)(self._shuffled_shards)
+        self._sizes = functools.lru_cache(4)(lambda lap: np.array(shard_rows)[self.shards(lap)])
+        self._round_starts = functools.lru_cache(4)(self._starts_of_rounds)
+
+    def rows(self, lap: int, positions: Array) -> Array:
+        """Return the rows at these positions of a pass over the folder."""
+        shards = self.shards(lap)
+        starts = offsets(np.array(self.shard_rows))
+        round_starts = self._round_starts(lap)
+        rounds = np.searchsorted(round_starts, positions, side="right") - 1
+        rows = np.empty_like(positions)
+        for number in np.unique(rounds).tolist():
+            live = np.arange(max(number - self.window + 1, 0), number + 1)
+            firsts = self._taken_before(number, live, lap)
+            slice_starts = offsets(self._taken_before(number + 1, live, lap) - firsts)
+            chosen = np.flatnonzero(rounds == number)
+            in_round = permute(
+                positions[chosen] - round_starts[number],
+                int(slice_starts[-1]),
+                f"{self.key} {lap} round {number}",
+            )
+            slices = np.searchsorted(slice_starts, in_round, side="right") - 1
+            for piece in np.unique(slices).tolist():
+                shard = int(shards[live[piece]])
+                in_shard = firsts[piece] + in_round[slices == piece] - slice_starts[piece]
+                shuffled = permute(in_shard, self.shard_rows[shard], f"{self.key} {lap} shard {shard}")
+                rows[chosen[slices == piece]] = starts[shard] + shuffled
+        return rows
+
+    def live_at(self, draw: int) -> range:
+        """Return the places of the shards that a draw may need. Draws and places both count on through the passes."""
+        lap, position = divmod(draw, sum(self.shard_rows))
+        number = int(np.searchsorted(self._round_starts(lap), position, side="right")) - 1
+        passed = lap * len(self.shard_rows)
+        return range(passed + max(number - self.window + 1, 0), passed + number + 1)
+
+    def shard_at(self, place: int) -> int:
+        lap, place = divmod(place, len(self.shard_rows))
+        return int(self.shards(lap)[place])
+
+    def _shuffled_shards(self, lap: int) -> Array:
+        return permute(np.arange(len(self.shard_rows)), len(self.shard_rows), f"{self.key} {lap}")
+
+    def _starts_of_rounds(self, lap: int) -> Array:
+        places = np.arange(len(self.shard_rows))
+        rows = offsets(self._sizes(lap))
+        starts = []
+        for number in range(len(places) + 1):
+            oldest = max(number - self.window, 0)
+            starts.append(rows[oldest] + self._taken_before(number, places[oldest:number], lap).sum())
+        return np.array(starts)
+
+    def _taken_before(self, number: int, places: Array, lap: int) -> Array:
+        """Return how many rows of the shards at these places the rounds before this one have taken.
+
+        The first rounds are joined, and so are the last, so that no step comes from one shard alone.
+        """
+        rows = self._sizes(lap)[places]
+        if number >= len(self.shard_rows):
+            return np.asarray(rows)
+        if number < min(self.window, FIRST_SHARDS):
+            return np.zeros_like(rows)
+        return np.asarray(rows * np.clip(number - places, 0, self.window) // self.window)

@@ -1,0 +1,125 @@
+"""Reads a remote folder through a cache of bounded size, which the ranks of a node share.
+
+A node's first rank fetches ahead and evicts. Any rank fetches a shard that it finds missing, under that shard's lock,
+so no rank has to trust another's timing.
+"""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from codetune.errors import CodetuneError
+from codetune.shards.folder import cache_lock
+from codetune.shards.reader import MappedBatch, SplitReader
+from codetune.shards.verify import check_shard
+from codetune.train.data.inputs import Folder
+from codetune.train.data.order import Order
+from codetune.train.data.shuffles import FIRST_SHARDS
+
+log = logging.getLogger(__name__)
+
+_PAUSES = (0.05, 0.5, 3, 10, 30, 60, 120, 300)  # Seconds. A long run should outlast a short outage.
+_THREADS = 4
+
+
+class StreamedReader(SplitReader):
+    def __init__(self, folder: Folder, number: int, order: Order, steps: int, slots: int | None) -> None:
+        """`slots` is how many shards the cache may hold. It is None for a rank that leaves the cache to another."""
+        super().__init__(folder.path, folder.manifest, "train")
+        self._place = folder.place
+        self._number = number
+        self._order = order
+        self._shuffle = order.windowed[number]
+        self._end = self._shuffle.live_at(max(order.draws_before(steps, number) - 1, 0)).stop
+        self._slots = slots
+        self._live = range(0)
+        self._maps: dict[int, tuple[list[int], list[MappedBatch]]] = {}
+        self._mapped: Any = self._open
+        self._checked: set[int] = set()
+        self._asked: set[int] = set()
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._is_closed = threading.Event()
+
+    def start_step(self, step: int) -> None:
+        """Let go of the shards that are used up, and fetch the next. Every rank has read the earlier steps by now."""
+        live = self._shuffle.live_at(self._order.draws_before(step, self._number))
+        if live == self._live:
+            return
+        self._live = live
+        in_use = set(map(self._shuffle.shard_at, live))
+        self._maps = {
+            shard: mapped for shard, mapped in self._maps.items() if shard in in_use
+        }  # A map holds its disk.
+        if self._slots is None:
+            return
+        ahead = min(self._slots, self._shuffle.window + 2 * FIRST_SHARDS)
+        wanted = [
+            self._shuffle.shard_at(place) for place in range(live.start, min(live.start + ahead, self._end))
+        ]
+        self._make_room(set(wanted), self._slots)
+        for shard in wanted:
+            if shard not in self._asked:
+                self._asked.add(shard)
+                self._threads.submit(self._fetch_ahead, shard)
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _make_room(self, wanted: set[int], slots: int) -> None:
+        """Evict only as much as is needed, since the next epoch may use the rest. The first shard stays."""
+        present = {f"train/{file.name}" for file in (self._folder / "train").iterdir()}
+        staying = {0, *wanted}
+        spare = [
+            number
+            for number, shard in enumerate(self._shards)
+            if shard.path in present and number not in staying
+        ]
+        for number in spare[: max(len(spare) + len(wanted - {0}) - slots, 0)]:
+            with cache_lock(self._folder, self._shards[number].path):
+                (self._folder / self._shards[number].path).unlink(missing_ok=True)
+            self._asked.discard(number)
+            self._checked.discard(number)
+
+    def _fetch_ahead(self, shard: int) -> None:
+        """A failure here is not told, since the step that needs the shard tries again."""
+        with cache_lock(self._folder, self._shards[shard].path):
+            self._fetch(shard)
+
+    def _open(self, shard: int) -> tuple[list[int], list[MappedBatch]]:
+        if shard not in self._maps:
+            with cache_lock(self._folder, self._shards[shard].path):
+                self._fetch(shard)
+                self._maps[shard] = self._map(shard)
+            self._checked.discard(shard)  # Another process may replace the file before it is next needed.
+        return self._maps[shard]
+
+    def _fetch(self, number: int) -> None:
+        """See to it that the cache has a shard whose checksum, layout and ids are right."""
+        shard = self._shards[number]
+        file = self._folder / shard.path
+        if file.exists() and (number in self._checked or self._is_sound(number)):
+            return
+        for stale in self._folder.glob(f"{shard.path}.*"):  # Of a run that was killed.
+            stale.unlink()
+        for pause in (*_PAUSES, None):
+            try:
+                self._place.fetch(shard.path, (shard.sha256, shard.bytes), file)
+                break
+            except CodetuneError as error:
+                if pause is None or self._is_closed.is_set():
+                    raise CodetuneError(f"{error} --resume goes on from the last checkpoint.") from error
+                if pause >= _PAUSES[3]:
+                    log.warning("%s Trying again in %d s.", error, pause)
+                self._is_closed.wait(pause)
+        check_shard(self._folder, self._manifest, shard, fingerprint=False)
+        self._checked.add(number)
+
+    def _is_sound(self, number: int) -> bool:
+        try:
+            check_shard(self._folder, self._manifest, self._shards[number], fingerprint=False)
+        except CodetuneError:
+            return False
+        self._checked.add(number)
+        return True

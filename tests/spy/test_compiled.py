@@ -1,0 +1,76 @@
+"""The compiled encoder must give the reference's bytes, and leave every refusal to it."""
+
+import sysconfig
+import tokenize
+from pathlib import Path
+
+import pytest
+
+from codetune.spy import encoder
+from codetune.spy.grammar import PLACEHOLDERS
+from codetune.spy.syntax import is_python
+from tests import tiny
+from tests.spy import programs
+
+compiled = pytest.importorskip("codetune.spy.compiled", reason="needs a C compiler at install")
+
+
+def by_reference(text):
+    try:
+        return encoder.encode_in_python(text)
+    except ValueError:
+        return None
+
+
+def check(texts):
+    """Return the SPy of those that parse, with None for one that the compiled encoder passes on."""
+    results = []
+    for text in texts:
+        spy = compiled.encode(text)  # Whatever the text, it must not crash.
+        if is_python(text):
+            assert spy in (by_reference(text), None), text
+            results.append(spy)
+    return results
+
+
+def test_generated_programs_and_damaged_ones():
+    whole = list(map(programs.program, range(600)))
+    results = check(
+        [*whole, *(programs.damaged(text, seed, programs.SPLINTERS) for seed, text in enumerate(whole))]
+    )
+    assert len(results) > 400
+    assert results.count(None) < 0.1 * len(results)
+
+
+@pytest.mark.slow
+def test_cpythons_own_library():
+    library = Path(sysconfig.get_path("stdlib"))
+    files = [*library.glob("*.py"), *library.glob("test/test_[fgpt]*.py")]
+    results = check(map(read, files))
+    assert results.count(None) <= 2
+    assert {name for name in PLACEHOLDERS if not any(name in spy for spy in filter(None, results))} <= {
+        "<type_stmt>",
+        "<except_group_stmt>",
+        "<augmatmul>",
+        "<import_from_future_stmt>",
+    }
+
+
+def read(file):
+    with tokenize.open(file) as stream:
+        return stream.read()
+
+
+@pytest.mark.parametrize(
+    "text", ["lazy import a\n", "x = " + "f'{" * 5000, "(" * 10**6, "if a:\n" * 10**5, "a\0b"], ids=len
+)
+def test_what_it_cannot_encode_is_left_to_the_reference(text):
+    assert compiled.encode(text) in (None, "<if_stmt>a<block_start><block_end>" * 10**5)
+
+
+def test_without_it_the_shards_are_the_same_and_the_summary_says_so(attempt, monkeypatch):
+    texts = list(map(tiny.program, range(9)))
+    assert "compiler" not in attempt(texts, "--spy", "--workers", 1).ok().out
+    monkeypatch.setattr(encoder, "IS_COMPILED", False)
+    assert "compiler" in attempt(texts, "--spy", "--workers", 1, out="slow").ok().out
+    assert tiny.Folder("slow").manifest["fingerprint"] == tiny.Folder("out").manifest["fingerprint"]
