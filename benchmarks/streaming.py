@@ -1,8 +1,8 @@
 """Training from a remote folder beside a local one: `python -m benchmarks.streaming`.
 
-The cache holds a tenth of the folder. The server is on loopback, waits 50 ms, and fails one request in twenty. The
-corpus is in the order of its packages, so a poor shuffle would show. A second local seed shows how far two curves differ
-by chance.
+The cache holds a tenth of the folder. The server is on loopback, waits 50 ms, and fails one request in twenty.
+The corpus is in the order of its packages, so a poor shuffle would show. A second local seed shows how far two
+curves differ by chance.
 """
 
 import os

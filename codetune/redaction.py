@@ -71,13 +71,24 @@ _KEY_LINE = re.compile(
 
 # For RE2. A text that this does not match has no secret.
 MAY_HOLD_SECRET = f"{_FOR_RE2}|{_KEY_OPENS}|{_NAMED_FOR_RE2}"
+# One that this does not match has at most named ones.
+MAY_HOLD_SHAPED_SECRET = f"{_FOR_RE2}|{_KEY_OPENS}"
 
 
 def redact(text: str) -> str:
     """Return a text with each secret in it replaced."""
     text = _AWS_SECRET.sub(REDACTED, text) if _AWS_ID.search(text) else text
     text = _TOKEN.sub(_without_token, _KEY.sub(_without_key, text))
-    return _NAMED.sub(_without_named_secret, text)
+    return redact_named(text)
+
+
+def redact_named(text: str) -> str:
+    """Replace only the secrets that are known by their names. The pattern is slow, so few lines are given to it."""
+    lines = text.split("\n")
+    for number, line in enumerate(text.lower().split("\n")):
+        if "pass" in line or "pwd" in line or "secret" in line or "token" in line or "key" in line:
+            lines[number] = _NAMED.sub(_without_named_secret, f"{lines[number]}\n").removesuffix("\n")
+    return "\n".join(lines)
 
 
 def secrets_in(text: str) -> set[str]:

@@ -18,7 +18,13 @@ static bool is_quote(char c) { return c == '"' || c == '\''; }
 
 static bool is_line_break(char c) { return c == '\n' || c == '\r'; }
 
-static bool is_one_of(char c, const char *characters) { return c && strchr(characters, c); }
+/* For a few constant characters, the compiler makes this far quicker than strchr. */
+static inline bool is_one_of(char c, const char *characters) {
+    for (size_t index = 0; index < strlen(characters); index++) {
+        if (c == characters[index]) return true;
+    }
+    return false;
+}
 
 static const char *skip_line_break(const char *at) { return at[0] == '\r' && at[1] == '\n' ? at + 2 : at + 1; }
 
@@ -29,7 +35,10 @@ static const char *skip_name(const char *at) {
     return at;
 }
 
-static const char *skip_digits(const char *at) { return at + strspn(at, "0123456789_"); }
+static const char *skip_digits(const char *at) {
+    while (is_digit(*at) || *at == '_') at++;
+    return at;
+}
 
 static const char *skip_number(const char *at) {
     if (at[0] == '0' && is_one_of(at[1], "xX")) return at + 2 + strspn(at + 2, "0123456789abcdefABCDEF_");
