@@ -166,7 +166,7 @@ def _choose_validation_files(
     if values.get("idioms"):
         reason = "idioms must know what is held out before anything is tokenized"
         return _Choice(0, choice_line(share, reason, "--validation-size"))
-    choice = f"{share} or about {VALIDATION_FILES}, within a tenth of the tokens or one file"
+    choice = f"{share}, or up to {VALIDATION_FILES} files as far as a tenth of the tokens allows"
     return _Choice(VALIDATION_FILES, choice_line(choice, "fewer say little of a model", "--validation-size"))
 
 

@@ -43,10 +43,12 @@ class Vocabulary:
 
     @property
     def idioms(self) -> list[int]:
-        """Return the ids of the idioms, which may also have come with --tokenizer."""
-        ours = self.stands_for.keys() - PLACEHOLDERS.keys()
+        """Return the ids of the idioms: frequent runs that were learned as tokens, here or for --tokenizer."""
+        added_but_not_spy = self.stands_for.keys() - PLACEHOLDERS.keys()
         added = self.tokenizer.definition["added_tokens"]
-        return [token["id"] for token in added if token["content"] in ours and not token["special"]]
+        return [
+            token["id"] for token in added if token["content"] in added_but_not_spy and not token["special"]
+        ]
 
     @property
     def first_idiom(self) -> int | None:

@@ -69,14 +69,15 @@ def _pieces(
 def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:
     """Return each token's text. It is decoded after the one before, because SentencePiece drops an opening space."""
     texts = []
-    before = 0
+    context_start = 0
     start = 0
     for end in range(1, len(ids) + 1):
-        text = tokenizer.decode(ids[before:end], skip_special_tokens=False)
+        text = tokenizer.decode(ids[context_start:end], skip_special_tokens=False)
+        # The replacement character shows half a character, whose text goes to the token that completes it.
         if text.endswith("\ufffd") and end - start < _CONTEXT and end < len(ids):
             texts.append("")
         else:
-            texts.append(text[len(tokenizer.decode(ids[before:start], skip_special_tokens=False)) :])
-            before = start
+            texts.append(text[len(tokenizer.decode(ids[context_start:start], skip_special_tokens=False)) :])
+            context_start = start
             start = end
     return texts

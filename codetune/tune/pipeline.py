@@ -258,7 +258,7 @@ def _score(current: Round, documents: list[Document], out: Path, on_progress: On
     cells = {
         way: verdict.cell_of(way, way in tuned, checks[way], checks[baseline_of(way)], gaps) for way in checks
     }
-    best = verdict.best_of(checks)
+    best = verdict.best_of(checks, gaps)
     baseline = baseline_of(best)
     both = best._replace(model=str(run), has_retrieval=True)
     notes.append(verdict.own_share_note(checks[both], checks[both._replace(model=plan.model)], gaps))

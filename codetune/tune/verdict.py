@@ -41,18 +41,25 @@ def gains(checks: list[Check], others: list[Check], gaps: list[Gap]) -> tuple[Es
     return gain, intervals.ratio(saved, [other.bits for other in others], files)
 
 
-def best_of(checks: dict[Asking, list[Check]]) -> Asking:
-    """Return the way that fills the most gaps exactly, and among equals that which needs the fewest bits."""
+def best_of(checks: dict[Asking, list[Check]], gaps: list[Gap]) -> Asking:
+    """Return the way that needs the fewest bits, among those that may fill as many gaps exactly as any.
 
-    def rank(asking: Asking) -> tuple[int, float]:
-        return sum(check.is_exact for check in checks[asking]), -sum(check.bits for check in checks[asking])
-
-    return max(checks, key=rank)
+    A lead of a few exact matches is chance, but a way that fills fewer than the first one never wins.
+    """
+    exact = {way: sum(check.is_exact for check in checks[way]) for way in checks}
+    first = next(iter(checks))
+    leader = max(exact, key=exact.__getitem__)
+    contenders = [
+        way
+        for way in checks
+        if exact[way] >= exact[first] and not gains(checks[way], checks[leader], gaps)[0].is_sure_loss
+    ]
+    return min(contenders, key=lambda way: sum(check.bits for check in checks[way]))
 
 
 def scores_as_well(new: dict[Asking, list[Check]], old: dict[Asking, list[Check]], gaps: list[Gap]) -> bool:
     """Compare two models, asked in the old one's best way. Exact match is noisy, so only a sure loss counts there."""
-    way = best_of(old)
+    way = best_of(old, gaps)
     same_way = next(asking for asking in new if asking._replace(model=way.model) == way)
     gain, saved = gains(new[same_way], old[way], gaps)
     return saved.value >= 0 and not gain.is_sure_loss

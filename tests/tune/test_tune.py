@@ -3,10 +3,11 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from codetune.evaluate.completion import Completer
+from codetune.evaluate.completion import Check, Completer
 from codetune.models.files import find_model
 from codetune.serve import pipeline as serving
 from codetune.sources.checkouts import history_of
@@ -159,9 +160,7 @@ def test_it_ends_in_a_verdict_that_serve_takes_up_and_survives_kills(
         (True, True),
     ]
     assert whole["cells"][2]["bits_per_byte"][0] < whole["cells"][0]["bits_per_byte"][0]
-    assert whole["best"] == min(
-        whole["cells"], key=lambda cell: (-cell["exact_match"][0], cell["bits_per_byte"][0])
-    )
+    assert whole["best"] == min(whole["cells"], key=lambda cell: cell["bits_per_byte"][0])
     assert len(trained("whole/shards-1")) == 20
     assert trained("whole/shards-1").isdisjoint(NEW)
     codetune("verify", "whole/shards-1").ok()
@@ -283,3 +282,10 @@ def test_the_sentence_claims_no_more_than_the_intervals():
     assert "exact completions is not sure" in verdict.sentence(cell(True, unsure, sure), baseline)
     assert "its gain is not sure" in verdict.sentence(cell(True, unsure, unsure), baseline)
     assert verdict.sentence(baseline, baseline).startswith("Neither")
+
+
+@pytest.mark.parametrize(("counts", "winner"), [((10, 21, 20), 2), ((10, 60, 20), 1), ((10, 11, 9), 1)])
+def test_the_fewest_bits_win_unless_exact_match_speaks_against_them(counts, winner):
+    gaps = [SimpleNamespace(file=number % 10) for number in range(100)]
+    checks = {way: [Check(gap < count, 9 - way) for gap in range(100)] for way, count in enumerate(counts)}
+    assert verdict.best_of(checks, gaps) == winner

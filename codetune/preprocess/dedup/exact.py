@@ -17,7 +17,10 @@ def _always(ids: Array, earlier: Array) -> Array:
 
 
 class KeyIndex:
-    """Each document has one key in each band. Two documents that agree in any band may be copies."""
+    """Each document has a key in each of some columns, called bands. Two that agree in any band may be copies.
+
+    Exact dedup has one band, the text's hash. Near dedup has many, each a hash of a part of a MinHash signature.
+    """
 
     def __init__(self, bands: int, key_type: Any) -> None:
         self._keys: list[Array] = [np.empty(0, key_type) for _ in range(bands)]
@@ -26,7 +29,7 @@ class KeyIndex:
     @classmethod
     def of_sorted(cls, keys: Array, ids: Array) -> Self:
         """Return an index over arrays that have a sorted row for each band."""
-        index = cls(0, keys.dtype)
+        index = cls(bands=0, key_type=keys.dtype)
         index._keys = list(keys)
         index._ids = list(ids)
         return index

@@ -42,11 +42,14 @@ class FileEncoder:
         self, tokenizer: Tokenizer, encoder: TextEncoder, infiller: Infiller | None, fim: FimOptions
     ) -> None:
         self._headers = Headers(tokenizer, encoder, fim.seq_length)
-        self.encoder = self._headers.encoder
+        self.encoder = (
+            self._headers.encoder
+        )  # A file follows its header, so it must not get an opening space.
+        # The ids that open a piece, which name its repository.
         self._opening = functools.lru_cache(1024)(lambda repo: self._headers.opening(repo).tolist())
         self._infiller = infiller
         self._fim = fim
-        self._bos = len(encoder.bos)
+        self._bos_length = len(encoder.bos)
 
     def stored(self, document: Document, ids: Array) -> Array:
         """Return a file's facts, tokens and checksum as bytes, and note on the document what the plan needs."""
@@ -60,7 +63,7 @@ class FileEncoder:
             options = self._fim._replace(seq_length=self._fim.seq_length // 2, as_editors=True)
             if examples := self._infiller.examples(document.text, len(ids), document.key, options, lead):
                 end = -1 if self._infiller.ends_with_eos else None
-                examples = [example[self._bos : end] for example in examples]
+                examples = [example[self._bos_length : end] for example in examples]
                 header = short
                 gaps = list(map(len, examples))
                 ids = np.concatenate(examples)

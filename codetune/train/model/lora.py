@@ -27,24 +27,28 @@ def with_adapters(
     model: PreTrainedModel, settings: TrainSettings, inputs: Inputs, resumed: Path | None
 ) -> Any:
     """Return the model with LoRA's adapters. A resumed run keeps those that it had, whichever version chose them."""
+    starts_from_adapter = inputs.model.base is not None
     if resumed:
         config = peft.LoraConfig.from_pretrained(str(resumed))
+    elif starts_from_adapter:
+        config = _continued_config(model, settings, inputs)
     else:
-        config = (_continued_config if inputs.model.base else _config)(model, settings, inputs)
+        config = _config(model, settings, inputs)
     base = inputs.model.base or inputs.model
     model.name_or_path = base.id
     config.base_model_name_or_path = base.id
     config.revision = base.revision
     config.inference_mode = False
-    config.lora_dropout = 0.0
+    config.lora_dropout = 0.0  # peft refuses dropout if any layer cannot have it, so it is added below.
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
-    torch.manual_seed(settings.seed)  # Each way of loading draws another count of numbers before this.
+    # Loading draws random numbers, so without a new seed the adapters would start otherwise under each ZeRO stage.
+    torch.manual_seed(settings.seed)
     with partitions.gathered(*(layer.weight for layer in embedding_layers(model))):
         adapted: Any = peft.get_peft_model(model, config)
-    if inputs.model.base:
+    if starts_from_adapter:
         _load_earlier(adapted, inputs.model.weights)
-    # Only a head's bias is not among the trained rows.
+    # An adapter saves new tokens' rows but not their bias, so a head that has one must be saved whole.
     has_new_bias = bool(inputs.new_ids) and getattr(embedding_layers(adapted)[-1], "bias", None) is not None
     compat.save_embeddings_whole(adapted, has_new_bias)
     for layer in trainable_token_layers(adapted):
