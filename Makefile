@@ -17,10 +17,10 @@ demo: install
 	$(BIN)/codetune tune codetune/ --out demo/tuned --time 9m --overwrite
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: install
-	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 # The quick tests, on the oldest version of each dependency that pyproject.toml allows.
 oldest: install
@@ -28,7 +28,7 @@ oldest: install
 	$(BIN)/uv venv --quiet --clear build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3,serve]'
 	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard grimp ijson trl openai
-	build/oldest/bin/pytest --numprocesses 2 -m 'not slow'
+	build/oldest/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 # llama.cpp, Ollama and transformers 4 on final/, and Vim on the server. Needs micromamba, Vim 9, tmux and curl.
 interop: $(INTEROP)/installed

@@ -79,11 +79,15 @@ def _fill_in_timeouts(request: Any) -> None:
     request.extensions["timeout"] = {name: value or _SECONDS_OF_SILENCE for name, value in given.items()}
 
 
-def with_retries(call: Callable[[], T], only_if_limited: bool = False) -> T:
-    """Repeat a call after errors that may pass, or with `only_if_limited` only where the server limits requests."""
+def with_retries(call: Callable[[], T], only_if_limited: bool = False, also_if_explained: bool = False) -> T:
+    """Repeat a call after errors that may pass, or with `only_if_limited` only where the server limits requests.
+
+    With `also_if_explained`, such an error also counts when it has become a CodetuneError.
+    """
 
     def may_pass(error: BaseException) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, CodetuneError) or _is_lasting(error):
+        is_our_own = isinstance(error, CodetuneError) and not (also_if_explained and error.__cause__)
+        if not isinstance(error, Exception) or is_our_own or _is_lasting(error):
             return False
         return _status(error) == 429 or not only_if_limited
 

@@ -147,6 +147,8 @@ def check_output(line, out):
         assert ast.dump(ast.parse(out)) == ast.dump(ast.parse(Path("app.py").read_text()))
     elif "--show" in words:
         assert re.search(r"Give \d+\..*⟦# Note", out, re.DOTALL)
+    elif "--files" in words:
+        assert all(row["path"] in out for row in tiny.Folder("shards").kept if row["split"] == "validation")
     elif command == "inspect":
         assert tiny.Folder("shards").manifest["fingerprint"] in out
     else:

@@ -15,7 +15,7 @@ import filelock
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import sha256_of, written_whole
-from codetune.network import explained, filesystem_of, is_url, is_web_url, redact_url
+from codetune.network import explained, filesystem_of, is_url, is_web_url, redact_url, with_retries
 from codetune.progress import OnProgress, Progress, ignore_progress
 from codetune.shards.manifest import (
     FOLDERS,
@@ -138,6 +138,9 @@ class ShardFolder:
         except FileNotFoundError as error:
             raise CodetuneError(f"{self}/{path} is missing. Get it again.") from error
 
+    def fetch_with_retries(self, path: str, expected: Expected, target: Path) -> None:
+        with_retries(lambda: self.fetch(path, expected, target), also_if_explained=True)
+
     @contextmanager
     def errors_named(self, path: str = "") -> Iterator[None]:
         try:
@@ -173,7 +176,7 @@ def local_files(
             if not (folder / path).exists() or sha256_of(folder / path) != manifest.listing[path][0]:
                 for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
                     stale.unlink()
-                place.fetch(path, manifest.listing[path], folder / path)
+                place.fetch_with_retries(path, manifest.listing[path], folder / path)
     return folder
 
 

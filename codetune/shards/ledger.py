@@ -11,7 +11,7 @@ from codetune.arrays import Array
 from codetune.errors import CodetuneError, first_line
 from codetune.files import written_whole
 from codetune.shards.manifest import inside
-from codetune.shards.upgrade import older_ledger
+from codetune.shards.upgrade import is_ledger
 
 PIECE = pa.struct({"shard": pa.uint32(), "row": pa.uint32(), "start": pa.uint32(), "length": pa.uint32()})
 LEDGER = pa.schema(
@@ -60,7 +60,7 @@ def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa
             ):
                 raise ValueError("it is far larger than a part of a ledger")
             stored = file.schema_arrow
-            if not (stored.equals(LEDGER) or stored.equals(older_ledger(LEDGER))):
+            if not is_ledger(stored, LEDGER):
                 raise ValueError("its columns are not the ledger's")
             wanted = columns or LEDGER.names
             table = file.read([name for name in wanted if name in stored.names])

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field
 
 from codetune.errors import CodetuneError
 from codetune.files import write_text
-from codetune.shards.upgrade import upgraded_fields
+from codetune.shards.upgrade import upgraded_fields, with_every_setting
 
 FORMAT_VERSION: Final = 3
 MANIFEST = "manifest.json"
@@ -258,7 +258,7 @@ def parse_manifest(content: bytes, name: str) -> Manifest:
         _refuse_manifest(error.errors()[0], name)
     if manifest.format_version < FORMAT_VERSION:
         return manifest.model_copy(update=upgraded_fields(manifest.settings))
-    return manifest
+    return manifest.model_copy(update={"settings": with_every_setting(manifest.settings)})
 
 
 def _refuse_manifest(problem: Any, name: str) -> NoReturn:

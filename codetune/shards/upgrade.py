@@ -1,4 +1,4 @@
-"""Reads a folder of format 1 or 2 as today's. No other module knows what the older formats lack."""
+"""Reads an older folder as today's. No other module knows what the older formats lack."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ _MISSING_SETTINGS: dict[str, Any] = {
     "bos_in_each_piece": False,
     "validation_files": 0,
 }
+_LATER_COLUMNS = ("also_in", "signature")
 # The defaults of those formats that are automatic choices today.
 _OLD_DEFAULTS: dict[str, Any] = {
     "fim_rate": 0.0,
@@ -24,9 +25,13 @@ _OLD_DEFAULTS: dict[str, Any] = {
 }
 
 
+def with_every_setting(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {name: value for name, value in _MISSING_SETTINGS.items() if name not in settings}
+
+
 def upgraded_fields(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the `settings` and `choices` of a manifest that was stored in format 1 or 2."""
-    settings = _MISSING_SETTINGS | settings
+    settings = with_every_setting(settings)
     choices = {
         name: f"{as_typed(name, value)} was the default when this folder was made."
         for name, value in _OLD_DEFAULTS.items()
@@ -36,8 +41,9 @@ def upgraded_fields(settings: dict[str, Any]) -> dict[str, Any]:
     return {"settings": settings, "choices": choices}
 
 
-def older_ledger(schema: Any) -> Any:
-    """Return the Arrow schema that the ledger had in formats 1 and 2. A column that it lacks is read as null."""
-    for name in ("also_in", "signature"):
-        schema = schema.remove(schema.get_field_index(name))
-    return schema
+def is_ledger(stored: Any, ledger: Any) -> bool:
+    """Tell whether an Arrow schema is the ledger's, perhaps without its later columns, which are then read as null."""
+    for name in _LATER_COLUMNS:
+        if name not in stored.names:
+            ledger = ledger.remove(ledger.get_field_index(name))
+    return bool(stored.equals(ledger))

@@ -3,6 +3,8 @@
 import math
 import shutil
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,14 +112,21 @@ def disk_needed(plan: TrainPlan, shape: ModelShape) -> int:
 
 
 def spare_disk(plan: TrainPlan) -> int:
-    """Return the bytes that the cache of remote shards may take: half of what the checkpoints leave."""
-    cached = [folder.path for folder in plan.inputs.folders if folder.is_remote]
-    room = _free_disk(cached[0]) + sum(
-        file.stat().st_size for path in cached for file in path.glob("*/*.arrow")
-    )
-    if _existing(plan.settings.out).stat().st_dev == cached[0].stat().st_dev and not plan.settings.resume:
-        room -= disk_needed(plan, ModelShape.of(plan))
-    return max(room // 2, 0)
+    """Return what the cache of remote shards may take: what it has, and half of what the checkpoints will leave."""
+    caches = [folder.path for folder in plan.inputs.folders if folder.is_remote]
+    out = plan.settings.out
+    free = _free_disk(caches[0])
+    if _existing(out).stat().st_dev == caches[0].stat().st_dev:
+        free -= max(disk_needed(plan, ModelShape.of(plan)) - _bytes_of(out.glob("checkpoint-*/**/*")), 0)
+    return sum(_bytes_of(cache.rglob("*.arrow")) for cache in caches) + max(free // 2, 0)
+
+
+def _bytes_of(files: Iterable[Path]) -> int:
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # Another rank or run may be clearing up.
+            total += file.stat().st_size
+    return total
 
 
 def _existing(path: Path) -> Path:

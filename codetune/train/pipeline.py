@@ -49,6 +49,9 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
     deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
     check_quantization(settings, inputs, hardware.zero)
+    slots = _cache_slots(
+        plan
+    )  # Before DeepSpeed starts, which would share out the model that is measured here.
     announce(plan)
     if settings.dry_run:
         return _dry_run(plan)
@@ -63,9 +66,9 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         if is_first:
             stack.enter_context(locked(settings.out, runs.LOCK))
             ignore_in_git(settings.out, runs.ENTRIES)
-        slots = None
-        if arguments.local_process_index == 0:
-            slots = _cache_slots(plan)
+        if arguments.local_process_index:
+            slots = None  # A node's first rank keeps its cache.
+        else:
             _fetch_and_verify(plan, on_progress)
             if not start:
                 _require_bos(inputs)
@@ -134,7 +137,7 @@ def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
 
 def _cache_slots(plan: TrainPlan) -> list[int] | None:
     """Return how many shards of each remote folder this node may keep, and refuse a cache that is too small."""
-    if not any(folder.is_remote for folder in plan.inputs.folders):
+    if plan.settings.gpu_memory or not any(folder.is_remote for folder in plan.inputs.folders):
         return None
     given = plan.settings.cache_bytes
     return share_out(

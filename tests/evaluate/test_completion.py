@@ -56,7 +56,7 @@ def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypa
     gaps = iter(gaps + [gap for gap in gaps if gap.context])
 
     def oracle(generator, requests, sampling, is_done):
-        for _ in requests:
+        for request in requests:
             gap = next(gaps)
             whole = gap.prefix + gap.middle + gap.suffix
             read = (
@@ -65,7 +65,7 @@ def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypa
                 else generator.text_of(Prompter(generator).code(Code(gap.prefix)).request.ids)
             )
             rest = (
-                gap.middle
+                "".join(request.constraint.starts) + gap.middle
                 if "fim_rate" in form
                 else (spy.encode(whole) if generator.traits.spy else whole)[len(read) :]
             )

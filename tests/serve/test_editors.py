@@ -21,7 +21,7 @@ from codetune.models.tokenizer import load_tokenizer
 from codetune.serve.language import is_surely_python
 from tests import tiny
 from tests.serve import clients
-from tests.serve.servers import eventually, post, running_backend, serving
+from tests.serve.servers import eventually, post, serving
 
 CASES = Path(__file__).parents[1] / "cases"
 FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
@@ -36,12 +36,6 @@ def fim(tmp_path_factory, model):
     config = json.loads((model / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2176}))
     return folder
-
-
-@pytest.fixture
-def backend():
-    with running_backend() as backend:
-        yield backend
 
 
 @pytest.fixture

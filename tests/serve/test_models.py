@@ -58,7 +58,7 @@ def test_the_command_serves_says_once_that_it_has_no_fim_and_ends_at_ctrl_c(spy)
             assert [model.id for model in client.models.list()] == [spy.parent.name]
             for _ in range(2):
                 reply = client.completions.create(model="x", prompt=PROGRAM[:23], suffix="x = 1\n")
-                assert reply.choices[0].text == PROGRAM[23:]
+                assert reply.choices[0].text == PROGRAM[23:].partition("\n")[0]
         finally:
             process.send_signal(signal.SIGINT)
         said = process.stderr.read()

@@ -21,7 +21,7 @@ from codetune.serve.context import Retrieval
 from codetune.serve.engine import MOST_WAITING
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
-from tests.serve.servers import eventually, post, running_backend, serving
+from tests.serve.servers import eventually, post, serving
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +31,6 @@ def spy(tmp_path_factory, model):
     load_tokenizer(model).with_tokens(list(PLACEHOLDERS), special=False).save(folder)
     (folder / "config.json").write_bytes((model / "config.json").read_bytes())
     return folder
-
-
-@pytest.fixture
-def backend():
-    with running_backend() as backend:
-        yield backend
 
 
 @pytest.fixture

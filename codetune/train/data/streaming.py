@@ -26,7 +26,12 @@ _THREADS = 4
 class StreamedReader(SplitReader):
     def __init__(self, folder: Folder, number: int, order: Order, steps: int, slots: int | None) -> None:
         """`slots` is how many shards the cache may hold. It is None for a rank that leaves the cache to another."""
-        super().__init__(folder.path, folder.manifest, "train")
+        # Other commands count on what they have fetched, so shards that may be evicted lie apart.
+        super().__init__(folder.path / "streamed", folder.manifest, "train")
+        (self._folder / "train").mkdir(parents=True, exist_ok=True)
+        self._maps = {
+            0: SplitReader(folder.path, folder.manifest, "train")._map(0)
+        }  # The probe has fetched it.
         self._place = folder.place
         self._number = number
         self._order = order
@@ -34,10 +39,9 @@ class StreamedReader(SplitReader):
         self._end = self._shuffle.live_at(max(order.draws_before(steps, number) - 1, 0)).stop
         self._slots = slots
         self._live = range(0)
-        self._maps: dict[int, tuple[list[int], list[MappedBatch]]] = {}
         self._mapped: Any = self._open
         self._checked: set[int] = set()
-        self._asked: set[int] = set()
+        self._asked = {0}
         self._threads = ThreadPoolExecutor(_THREADS)
         self._is_closed = threading.Event()
 
@@ -47,7 +51,7 @@ class StreamedReader(SplitReader):
         if live == self._live:
             return
         self._live = live
-        in_use = set(map(self._shuffle.shard_at, live))
+        in_use = {0, *map(self._shuffle.shard_at, live)}
         self._maps = {
             shard: mapped for shard, mapped in self._maps.items() if shard in in_use
         }  # A map holds its disk.
@@ -68,13 +72,12 @@ class StreamedReader(SplitReader):
         self._threads.shutdown(cancel_futures=True)
 
     def _make_room(self, wanted: set[int], slots: int) -> None:
-        """Evict only as much as is needed, since the next epoch may use the rest. The first shard stays."""
+        """Evict only as much as is needed, since the next epoch may use the rest."""
         present = {f"train/{file.name}" for file in (self._folder / "train").iterdir()}
-        staying = {0, *wanted}
         spare = [
             number
             for number, shard in enumerate(self._shards)
-            if shard.path in present and number not in staying
+            if shard.path in present and number not in wanted
         ]
         for number in spare[: max(len(spare) + len(wanted - {0}) - slots, 0)]:
             with cache_lock(self._folder, self._shards[number].path):

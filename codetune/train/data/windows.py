@@ -7,6 +7,7 @@ from codetune.units import size_text
 
 # It must not depend on the free disk, since every node has to arrive at the same order.
 _USUAL_WINDOW = 32
+_SMALLEST_WINDOW = 4  # With fewer, training would follow the order of the source.
 
 
 def choose_windows(folders: list[Folder], cache_size: int | None) -> list[int]:
@@ -15,7 +16,7 @@ def choose_windows(folders: list[Folder], cache_size: int | None) -> list[int]:
     windows = [_USUAL_WINDOW if count > FIRST_SHARDS else 0 for count in counts]
     if cache_size is None or cache_needed(folders, windows) <= cache_size:
         return windows
-    for window in range(_USUAL_WINDOW, 0, -1):
+    for window in reversed(range(_SMALLEST_WINDOW, _USUAL_WINDOW + 1)):
         windows = [window if count > slots_needed(window) else 0 for count in counts]
         if cache_needed(folders, windows) <= cache_size:
             break
@@ -38,9 +39,7 @@ def share_out(folders: list[Folder], windows: list[int], cache_size: int, is_giv
     needed = cache_needed(folders, windows)
     if needed > cache_size:
         cure = (
-            "Raise --cache-size"
-            if is_given
-            else "Set CODETUNE_CACHE to a larger disk, or give a new run a --cache-size"
+            "Raise --cache-size" if is_given else "Set CODETUNE_CACHE to a larger disk, or pass --cache-size"
         )
         raise CodetuneError(
             f"The order of this run needs a cache of {size_text(needed)}, and has {size_text(cache_size)}. {cure}."

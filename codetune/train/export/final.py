@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from codetune.models.trained_on import names_of, read_trained_on, write_trained_
 from codetune.models.traits import ModelTraits, read_traits, write_traits
 from codetune.shards.ledger import read_ledger
 from codetune.shards.manifest import UNKNOWN_LANGUAGE
-from codetune.train.data.inputs import Inputs
+from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.export.card import model_card, usage_of
 from codetune.train.export.check import check_predictions
 from codetune.train.export.modelfile import modelfile, needs_gguf
@@ -170,16 +169,25 @@ def _training_documents(plan: TrainPlan) -> Iterator[Array]:
         yield read_trained_on(plan.inputs.model.folder)
     for number, folder in enumerate(plan.inputs.folders):
         for path in folder.manifest.ledger_files:
-            # A model is worth more than this list, so a damaged ledger does not stop its export.
-            with suppress(CodetuneError), tempfile.TemporaryDirectory() as temporary:
-                place = Path(temporary) if plan.is_streamed(number) else folder.path
-                if plan.is_streamed(number):
-                    folder.place.fetch(path, folder.manifest.listing[path], place / path)
-                ledger = read_ledger(place, path, ["content_hash", "repo", "path", "split"])
-                rows = zip(*ledger.to_pydict().values(), strict=True)
-                yield np.array(
-                    [name for *origin, split in rows if split == "train" for name in names_of(*origin)], "<u8"
-                )
+            try:
+                ledger = _ledger_part(folder, path, plan.is_streamed(number))
+            except CodetuneError as error:  # The model is worth more than this list.
+                log.warning("%s So the model will not know all the files that it was trained on.", error)
+                continue
+            rows = zip(*ledger.to_pydict().values(), strict=True)
+            yield np.array(
+                [name for *origin, split in rows if split == "train" for name in names_of(*origin)], "<u8"
+            )
+
+
+def _ledger_part(folder: Folder, path: str, is_streamed: bool) -> Any:
+    """Read a part of a ledger. That of a streamed folder is fetched only now, and not kept."""
+    columns = ["content_hash", "repo", "path", "split"]
+    if not is_streamed:
+        return read_ledger(folder.path, path, columns)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder.place.fetch_with_retries(path, folder.manifest.listing[path], Path(temporary, path))
+        return read_ledger(Path(temporary), path, columns)
 
 
 def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:

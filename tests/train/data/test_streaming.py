@@ -30,7 +30,7 @@ def as_flag(size):
 
 def cached():
     """The training shards in the cache, whole or on their way."""
-    return list(Path("cache").glob("*/train/*"))
+    return list(Path("cache").glob("*/**/train/*"))
 
 
 def test_each_row_is_trained_once_through_a_small_cache_despite_faults(many, train, monkeypatch):
@@ -105,3 +105,16 @@ def test_it_streams_from_s3(many, train, codetune, s3):
     run = train(*as_flag(size_for(many, 9)), "--global-batch", 8, data="s3://team/many")
     assert run.series("tokens")[-1] == many.manifest["splits"]["train"]["tokens"]
     assert len(cached()) <= 9
+
+
+@pytest.mark.slow
+def test_the_default_cache_works_under_zero_3(many, train):
+    with serving_folder(many.path) as server:
+        assert train("--max-steps", 2, "--zero", 3, "--devices", 2, data=server.url).final.exists()
+
+
+def test_a_dry_run_refuses_a_cache_that_would_spoil_the_shuffle(many, attempt_training):
+    with serving_folder(many.path) as server:
+        attempt_training("--dry-run", *as_flag(size_for(many, 5)), data=server.url).refused(
+            "Raise --cache-size"
+        )
