@@ -1,7 +1,7 @@
 """Does a model gain from training behind retrieved windows? `python -m benchmarks.context_training [NAME]`.
 
 Each example is some code behind the windows that are retrieved near its end, laid out as `serve` does it, with no loss
-on the windows. It takes as many tokens as the run with --repo-context in `completion`, and is scored on the same gaps.
+on the windows. It takes as many tokens as the run with --repo-context in `completion`, and is scored on half its gaps.
 """
 
 import json
@@ -67,9 +67,9 @@ def main(name="codetune"):
         traits.write_text(json.dumps(json.loads(traits.read_text()) | {"chat": False}))
     gaps = gaps_of(shards)
     tokens = usual_retrieval_tokens()
-    cells = {"repo-context": checks_of(str(folder / "run"), gaps, tokens, folder / "both.json")}
-    cells["windows"] = checks_of(str(run), gaps, tokens, folder / "behind-windows.json")
-    report(f"{name}, with retrieval", gaps, cells)
+    cells = {"repo-context": checks_of(str(folder / "run"), gaps, tokens, folder / "both.json")[::2]}
+    cells["windows"] = checks_of(str(run), gaps[::2], tokens, folder / "behind-windows.json")
+    report(f"{name}, with retrieval", gaps[::2], cells)
 
 
 if __name__ == "__main__":

@@ -32,9 +32,11 @@ def curve(folder, name, shards, **more):
 
 def main(folder):
     model = tiny.save_model(folder / "model", tiny.save_tokenizer(folder / "tokenizer", tiny.byte_level()))
-    source = tiny.write_jsonl(folder / "corpus.jsonl", corpus.files()[::8])
+    # A real shard is far larger than any document, so the shards are all of one size.
+    short = [record for record in corpus.files() if len(record["content"]) < 5000]
+    source = tiny.write_jsonl(folder / "corpus.jsonl", short)
     shards = folder / "shards"
-    layout = {"seq_length": 128, "shard_size": 16_000, "spy": False, "validation_size": 6}
+    layout = {"seq_length": 128, "shard_size": 12_000, "spy": False, "validation_size": 6}
     manifest = preprocess(PreprocessSettings(dataset=str(source), out=shards, model=str(model), **layout))
     print(f"{len(manifest.splits['train'].shards)} shards, {manifest.tokens:,} tokens")
 

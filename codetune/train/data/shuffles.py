@@ -6,9 +6,11 @@ import hashlib
 import numpy as np
 
 from codetune.arrays import Array, offsets
+from codetune.draws import draw
 
 FIRST_SHARDS = 8  # Those that a windowed shuffle needs for its first row.
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _ROUNDS = 8  # Of the Feistel network.
 
 
@@ -34,7 +36,7 @@ def permute(positions: Array, size: int, key: str) -> Array:
 class WindowedShuffle:
     """Shuffles a folder so that only a sliding window of its shards is needed at once, as Mosaic's streaming does.
 
-    The shards are shuffled, and each one's shuffled rows are cut into `window` slices. A round has the first slice of a
+    Each shard's shuffled rows are cut into `window` slices. A round has the first slice of a
     new shard, the second of the one before, and so on, all shuffled together. So the mix of shards changes gradually.
     """
 
@@ -42,7 +44,8 @@ class WindowedShuffle:
         self.shard_rows = shard_rows
         self.window = window
         self.key = key
-        self.shards = functools.lru_cache(4)(self._shuffled_shards)
+        self.shards = functools.lru_cache(4)(self._spread_shards)
+        self._rows_of = functools.lru_cache(2 * window)(self._shuffled_rows)
         self._sizes = functools.lru_cache(4)(lambda lap: np.array(shard_rows)[self.shards(lap)])
         self._round_starts = functools.lru_cache(4)(self._starts_of_rounds)
 
@@ -67,8 +70,7 @@ class WindowedShuffle:
             for piece in np.unique(slices).tolist():
                 shard = int(shards[live[piece]])
                 in_shard = firsts[piece] + in_round[slices == piece] - slice_starts[piece]
-                shuffled = permute(in_shard, self.shard_rows[shard], f"{self.key} {lap} shard {shard}")
-                rows[chosen[slices == piece]] = starts[shard] + shuffled
+                rows[chosen[slices == piece]] = starts[shard] + self._rows_of(lap, shard)[in_shard]
         return rows
 
     def live_at(self, draw: int) -> range:
@@ -82,8 +84,18 @@ class WindowedShuffle:
         lap, place = divmod(place, len(self.shard_rows))
         return int(self.shards(lap)[place])
 
-    def _shuffled_shards(self, lap: int) -> Array:
-        return permute(np.arange(len(self.shard_rows)), len(self.shard_rows), f"{self.key} {lap}")
+    def _spread_shards(self, lap: int) -> Array:
+        """Order the shards in steps of the golden ratio, so that any window of them covers the source evenly.
+
+        Shards follow the source, where like lies beside like. A random window would often hold too much of one kind.
+        """
+        start = draw(0, self.key, str(lap).encode())
+        points = (start + _GOLDEN_RATIO * np.arange(len(self.shard_rows))) % 1
+        return np.asarray(points.argsort(kind="stable").argsort(kind="stable"))
+
+    def _shuffled_rows(self, lap: int, shard: int) -> Array:
+        count = self.shard_rows[shard]
+        return permute(np.arange(count), count, f"{self.key} {lap} shard {shard}")
 
     def _starts_of_rounds(self, lap: int) -> Array:
         places = np.arange(len(self.shard_rows))

@@ -96,3 +96,9 @@ def test_each_stretch_of_a_windowed_shuffle_mixes_many_shards():
     rows = WindowedShuffle([1000] * 100, 32, "key").rows(0, np.arange(100_000))
     assert min(len(set(stretch // 1000)) for stretch in rows.reshape(-1, 100)) >= 7
     assert abs(np.corrcoef(rows[:-1] % 1000, rows[1:] % 1000)[0, 1]) < 0.02
+
+
+def test_every_window_covers_the_source_evenly():
+    shards = WindowedShuffle([10] * 230, 13, "key").shards(0)
+    windows = np.sort(np.lib.stride_tricks.sliding_window_view(shards, 13))
+    assert np.diff(windows).max() < 2 * 230 / 13
