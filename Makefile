@@ -27,7 +27,7 @@ oldest: install
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3,serve]'
-	$(BIN)/uv pip install --quiet --python build/oldest pytest pytest-xdist 'moto[server]' playwright tensorboard grimp ijson trl openai
+	$(BIN)/uv pip install --quiet --python build/oldest 'aiobotocore[boto3]<3' pytest pytest-xdist 'moto[server]' playwright tensorboard grimp ijson trl openai
 	build/oldest/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 # llama.cpp, Ollama and transformers 4 on final/, and Vim on the server. Needs micromamba, Vim 9, tmux and curl.
