@@ -104,7 +104,7 @@ def rewriting_note(manifest: Manifest) -> str | None:
         )
     if is_spy and not encoder.IS_COMPILED:
         notes.append(
-            "SPy was encoded in Python. For twice the speed, install a C compiler and then codetune again."
+            "SPy was encoded in Python. For more speed, install a C compiler and then codetune again."
         )
     if idioms:
         notes.append("Idioms are harder to learn than SPy, and pay only from scratch or in a very long run.")
