@@ -46,10 +46,12 @@ def main(folder):
             folder, "streamed", server.url, cache_size=f"{manifest.shard_bytes / 1e7:.4f}MB"
         )
     second_speed, second = curve(folder, "another seed", shards, seed=1)
+    with serving_folder(shards) as roomy:
+        _, wide = curve(folder, "window of 32", roomy.url)
     fetches = [count for path, count in server.served.items() if path.endswith(".arrow")]
     print(f"{2 * speed / (first_speed + second_speed):.1%} of the local speed, with {server.faults} faults")
     print(f"{len(fetches)} shards were fetched, each at most {max(fetches)} times")
-    for name, losses in (("streamed", streamed), ("another seed", second)):
+    for name, losses in (("streamed", streamed), ("window of 32", wide), ("another seed", second)):
         print(
             f"{name}: the loss differs from the local run's by {np.sqrt(np.mean((losses - first) ** 2)):.4f} (RMS)"
         )
