@@ -122,8 +122,8 @@ def with_retrieval(gaps: list[Gap], files: list[SourceFile]) -> list[Gap]:
         return Index.of(CodeFile(str(file.path), file.text()) for file in files_of_repo[repo])
 
     def context_of(gap: Gap) -> list[Snippet]:
-        own = CodeFile(gap.path or "", gap.prefix + gap.middle + gap.suffix)
-        return index_of(gap.repo).search(gap.prefix, [own])
+        own_file = CodeFile(gap.path or "", gap.prefix + gap.middle + gap.suffix)
+        return index_of(gap.repo).search(gap.prefix, [own_file])
 
     return [replace(gap, context=context_of(gap)) for gap in gaps]
 

@@ -43,9 +43,8 @@ class CachedModel:
         surplus = len(self.ids) - known
         self.ids = []  # A failure must not leave half a cache to be trusted.
         if not known:
-            self._cache = (
-                DynamicCache()
-            )  # Without a config, a sliding window keeps its past too, and can be cut back.
+            # Without a config, a sliding window keeps its past too, and can be cut back.
+            self._cache = DynamicCache()
         elif surplus:
             self._cache.crop(-surplus)
         new = torch.tensor([ids[known:]], device=self._model.device)

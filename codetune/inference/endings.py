@@ -8,9 +8,8 @@ from codetune.spy.grammar import depth_change
 from codetune.spy.literals import lift
 
 _SHORTEST_TELLING_LINE = 8  # Characters. A line such as `}` rightly comes again and again.
-_GOES_ON = re.compile(
-    r"[{})\]]|(?:else|elif|except|finally|end)\b"
-)  # A line at the margin, but of the last statement.
+# A line at the margin, but of the last statement.
+_GOES_ON = re.compile(r"[{})\]]|(?:else|elif|except|finally|end)\b")
 _STRING = re.compile(r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?""")
 
 

@@ -34,9 +34,8 @@ class RunState:
     files: dict[str, int] = field(default_factory=dict)  # With sizes, so that a partial copy is noticed.
     choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
     folders: list[str] = field(default_factory=list)  # Where the shards were.
-    execution: dict[str, Any] = field(
-        default_factory=dict
-    )  # What the probe chose, which changes only the speed.
+    # What the probe chose, which changes only the speed.
+    execution: dict[str, Any] = field(default_factory=dict)
     # The losses of a few tokens at step 0 and now, against which the export is checked.
     first_losses: list[float] = field(default_factory=list)
     sample_losses: list[float] = field(default_factory=list)

@@ -30,6 +30,7 @@ _WIDESPREAD = 3  # An idiom occurs in this many repositories, so that it is nobo
 _CANDIDATES_FOR_EACH = 4
 _ROUNDS = 24
 _LONGEST = 80
+_ID_BITS = 20  # Two ids, and then an owner, are packed into one integer, so that numpy can count them.
 _PLACEHOLDER = re.compile("|".join(PLACEHOLDERS))
 _UNUSUAL = re.compile(r"[^\n\t -~]+")
 
@@ -122,17 +123,22 @@ def _owners(documents: list[Document]) -> Array:
 def _candidates(
     stock: _Tokens, owners: Array, pieces: list[str], count: int, is_usable: Callable[[str], bool]
 ) -> list[str]:
-    """Propose idioms as BPE would. Each round merges many of the commonest pairs, none of which overlaps another."""
+    """Propose about `count` idioms as BPE would, by merging neighbouring tokens again and again.
+
+    `stock` is the sample under the model's own tokenizer, `pieces` the text of each of its tokens, and `owners` the
+    repository of each document. For speed, a round merges many of the commonest pairs, none of which overlaps another.
+    """
     ids = stock.ids
     texts = list(pieces)
     documents = np.repeat(np.arange(len(owners)), stock.lengths)
     for _ in range(4 * _ROUNDS):
-        pairs = np.where(documents[:-1] == documents[1:], ids[:-1] << 20 | ids[1:], 0)
-        merged: dict[int, int] = {}
+        in_one_document = documents[:-1] == documents[1:]
+        pairs = np.where(in_one_document, ids[:-1] << _ID_BITS | ids[1:], 0)
+        merged: dict[int, int] = {}  # The new id of each pair.
         lefts: set[int] = set()
         rights: set[int] = set()
         for pair in _by_use(pairs, owners[documents[:-1]])[: count // 4].tolist():
-            left, right = divmod(pair, 1 << 20)
+            left, right = divmod(pair, 1 << _ID_BITS)
             if left not in rights and right not in lefts and is_usable(texts[left] + texts[right]):
                 merged[pair] = len(texts)
                 texts.append(texts[left] + texts[right])
@@ -143,9 +149,8 @@ def _candidates(
         if not merged or len(texts) - len(pieces) >= count:
             break
         positions = np.flatnonzero(np.isin(pairs, list(merged)))
-        positions = positions[
-            np.diff(positions, prepend=-2) > 1
-        ]  # In a run of one token, only the first pair.
+        # In a run of one token, only the first pair.
+        positions = positions[np.diff(positions, prepend=-2) > 1]
         ids = ids.copy()
         ids[positions] = list(map(merged.__getitem__, pairs[positions].tolist()))
         ids = np.delete(ids, positions + 1)
@@ -155,8 +160,8 @@ def _candidates(
 
 def _by_use(pairs: Array, owners: Array) -> Array:
     """Return the widespread pairs, most used first. Use within one owner counts for less and less."""
-    keys, counts = np.unique(pairs << 20 | owners, return_counts=True)
-    distinct, firsts, spread = np.unique(keys >> 20, return_index=True, return_counts=True)
+    keys, counts = np.unique(pairs << _ID_BITS | owners, return_counts=True)
+    distinct, firsts, spread = np.unique(keys >> _ID_BITS, return_index=True, return_counts=True)
     use = np.add.reduceat(np.sqrt(counts), firsts) if len(firsts) else counts
     wanted = (spread >= _WIDESPREAD) & (distinct > 0)
     return np.asarray(distinct[wanted][np.argsort(-use[wanted], kind="stable")])

@@ -150,9 +150,8 @@ class Index:
 
         Only a file from which a snippet could come is looked at. If several have as many lines, all are returned.
         """
-        named = (
-            [self.files[path]] if path in self.files else []
-        )  # An editor's path may count from another root.
+        # An editor's path may count from another root.
+        named = [self.files[path]] if path in self.files else []
         above = prefix.rpartition("\n")[0]
         below = suffix.partition("\n")[2]
         near = [*code_lines(above)[-_LINES_TO_RECOGNISE:], *code_lines(below)[:_LINES_TO_RECOGNISE]]

@@ -56,9 +56,8 @@ _PAIR_DETAILS = {"input": "input", "context": "context", "history": "history"}
 @dataclass(frozen=True)
 class Columns:
     roles: dict[str, str]  # The column of each role.
-    largest: (
-        int | None
-    )  # The most characters of a document. None takes whole records, and the roles mean nothing.
+    # The most characters of a document. None takes whole records, and the roles mean nothing.
+    largest: int | None
     unused: list[str]
     patterns: dict[str, list[str]] = field(default_factory=dict)  # The columns in a role's '{a} {b}'.
 

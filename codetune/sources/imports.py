@@ -64,9 +64,8 @@ def in_order(paths: list[str], imports: list[list[str]]) -> Iterator[int]:
     needs = resolve(paths, imports)
     by_folder = sorted(range(len(paths)), key=lambda number: posixpath.split(paths[number]))
     seen: set[int] = set()
-    stack: list[tuple[int | None, Iterator[int]]] = [
-        (None, iter(by_folder))
-    ]  # A file, and what it still needs.
+    # A file, and what it still needs.
+    stack: list[tuple[int | None, Iterator[int]]] = [(None, iter(by_folder))]
     while stack:
         file, remaining = stack[-1]
         needed = next((number for number in remaining if number not in seen), None)

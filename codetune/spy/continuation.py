@@ -279,11 +279,19 @@ def _indent_inside_brackets(earlier_rows: list[str], last_row: str, default: int
 
 
 def _depth_of_items(earlier_rows: list[str], last_row: str, depth: int) -> int | None:
-    """Return the depth of the bracket in which the user writes one item to a line, if there is one."""
-    follows_item = earlier_rows and earlier_rows[-1].rstrip(" #").endswith((",", *OPENERS))
-    if follows_item and "," not in last_row.strip(" \t,"):
-        return depth - max(depth_change(last_row), 0)
-    return None
+    """Return the depth of the bracket in which the user writes one item to a line, so that a completion can too.
+
+    The result is None if the rows are not laid out so. `last_row` is the cursor's, and `depth` is that at the cursor.
+    """
+    if not earlier_rows:
+        return None
+    row_above = earlier_rows[-1].rstrip(" #")  # A `#` stands for a whole comment.
+    starts_an_item = row_above.endswith((",", *OPENERS))
+    has_several_items = "," in last_row.strip(" \t,")
+    if not starts_an_item or has_several_items:
+        return None
+    opened_inside_the_item = max(depth_change(last_row), 0)
+    return depth - opened_inside_the_item
 
 
 def _is_header(statement: str) -> bool:

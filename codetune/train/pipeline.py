@@ -49,9 +49,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
     deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
     check_quantization(settings, inputs, hardware.zero)
-    slots = _cache_slots(
-        plan
-    )  # Before DeepSpeed starts, which would share out the model that is measured here.
+    # This measures the model, so it comes before DeepSpeed shares the model out.
+    slots = _cache_slots(plan)
     announce(plan)
     if settings.dry_run:
         return _dry_run(plan)

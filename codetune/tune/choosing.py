@@ -108,9 +108,8 @@ def choose_model(
                 is_quick = model == models[-1] or reading * _PROMPT_TOKENS <= _LONGEST_WAIT
                 if needs.fits and is_quick:
                     line = choice_line(f"{model} is trained {method.name}", reason, "--model")
-                    saving = (
-                        (needs.disk or 0) / 2 / _DISK_BYTES_A_SECOND
-                    )  # At its peak, the disk has two checkpoints.
+                    # At its peak, the disk has two checkpoints.
+                    saving = (needs.disk or 0) / 2 / _DISK_BYTES_A_SECOND
                     fills_gaps = Prompter(generator).fills_gaps
                     return ModelChoice(
                         model, method, line, characters_per_token, training, reading, saving, fills_gaps

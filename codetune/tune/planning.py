@@ -145,12 +145,10 @@ def _refuse_a_test_that_is_known(model: str, held_out: list[Document]) -> None:
 def _seconds_for_a_gap(choice: ModelChoice, models: int) -> float:
     """Return the time that each model takes for a gap alone and with retrieval, in all."""
     prefix = _SHARE_OF_PREFIX_READ * PREFIX / choice.characters_per_token
-    tokens = 2 * prefix + usual_retrieval_tokens()
-    passes = 2
-    if choice.fills_gaps:
-        tokens = 2 * (tokens + SUFFIX / choice.characters_per_token)
-        passes = 4
-    return models * (tokens * choice.reading_seconds + passes * _SECONDS_OF_A_PASS)
+    prompts = [prefix, prefix + usual_retrieval_tokens()]  # In tokens.
+    if choice.fills_gaps:  # Such a model is asked once more with the suffix.
+        prompts += [tokens + SUFFIX / choice.characters_per_token for tokens in prompts]
+    return models * (sum(prompts) * choice.reading_seconds + len(prompts) * _SECONDS_OF_A_PASS)
 
 
 def _within(documents: list[Document], characters: float) -> list[Document]:

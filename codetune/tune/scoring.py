@@ -29,9 +29,8 @@ class Asking(NamedTuple):
 
 class Scorer:
     def __init__(self, gaps: list[Gap], retrieval_tokens: int, out: Path, on_progress: OnProgress) -> None:
-        self.gaps = sorted(
-            gaps, key=lambda gap: (gap.path, len(gap.prefix))
-        )  # Neighbours share the model's cache.
+        # Neighbours share the model's cache.
+        self.gaps = sorted(gaps, key=lambda gap: (gap.path, len(gap.prefix)))
         self._retrieval_tokens = retrieval_tokens
         self._file = out / CHECKS
         self._on_progress = on_progress

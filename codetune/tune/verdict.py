@@ -105,9 +105,8 @@ def comparisons(
         count = min(_COMPARISONS // 2, _COMPARISONS - len(chosen))
         chosen += numbers[:: max(len(numbers) // max(count, 1), 1)][:count]
     gaps = [scorer.gaps[number] for number in chosen]
-    answers = {
-        name: scorer.answers(asking, gaps) for name, asking in reversed(ways.items())
-    }  # The last is loaded.
+    # The last way's model is still loaded, so it goes first.
+    answers = {name: scorer.answers(asking, gaps) for name, asking in reversed(ways.items())}
     return tuple(
         Comparison(
             place=f"{gap.path}:{gap.line}",

@@ -26,7 +26,8 @@ _REAL = 0x100000
 _SPELLED = 0x108000
 _PLACE = "\U0010fffd"
 _PRIVATE = re.compile("[\U00100000-\U0010ffff]")
-_EXCHANGE: list[Message] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACE}]
+_QUESTION = "Hello"
+_EXCHANGE: list[Message] = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _PLACE}]
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
 
 
@@ -46,6 +47,14 @@ class _Ending(NamedTuple):
     opens_next_turn: bool = False  # As in GLM. Then it must be added after the last answer.
 
 
+_NO_ENDING = _Ending("", None)
+
+
+def _stand_ins(spellings: list[str], first_character: int) -> dict[str, str]:
+    """Give each spelling a private character of its own, repeated to the same length."""
+    return {text: chr(first_character + index) * len(text) for index, text in enumerate(spellings)}
+
+
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, name: str, keep_control: bool = False) -> None:
         """`name` stands for the template in errors. With `keep_control`, a message may hold control tokens."""
@@ -59,13 +68,9 @@ class ChatEncoder:
             for control in tokenizer.definition["added_tokens"]
             if control["content"] in self._text.control
         ]
-        self._real, self._spelled = (
-            {
-                control["content"]: chr(base + index) * len(control["content"])
-                for index, control in enumerate(controls)
-            }
-            for base in (_REAL, _SPELLED)
-        )
+        spellings = [control["content"] for control in controls]
+        self._real = _stand_ins(spellings, _REAL)
+        self._spelled = _stand_ins(spellings, _SPELLED)
         self._unspelled = {stand_in: text for text, stand_in in self._spelled.items()}
         self._control = tokenizer.control_pattern
         self._either = re.compile("|".join([self._control.pattern, *self._unspelled]))
@@ -236,24 +241,33 @@ class ChatEncoder:
             raise CodetuneError(
                 f"The {self._name} fails ({error}). Mend it, or pass another --template."
             ) from error
-        if text.count(_PLACE) != 1 or "Hello" not in text:
+        if text.count(_PLACE) != 1 or _QUESTION not in text:
             raise CodetuneError(f"The {self._name} does not show each of `messages` once. Check --template.")
-        last = text.partition(_PLACE)[2].rstrip()
-        inner = (
-            self._rendered(Conversation([*_EXCHANGE, _EXCHANGE[0]]))
-            .partition(_PLACE)[2]
-            .partition("Hello")[0]
-        )
-        if not (found := list(self._control.finditer(last or inner))):
-            return _Ending("", None)
-        # Some end every turn with two tokens in a row.
-        is_one_run = inner.startswith(last) and not self._control.sub("", last) and last
-        token = found[-1] if is_one_run else found[0]
-        if not last and inner[: token.start()].strip():
-            return _Ending("", None)
-        return _Ending(
-            token.string[: token.end()], token[0], "".join(self._control.findall(inner)[:1]), not last
-        )
+        after_last_answer = text.partition(_PLACE)[2].rstrip()
+        with_next_question = self._rendered(Conversation([*_EXCHANGE, _EXCHANGE[0]]))
+        between_turns = with_next_question.partition(_PLACE)[2].partition(_QUESTION)[0]
+        if not after_last_answer:
+            return self._ending_by_next_turn(between_turns)
+        return self._ending_by_own_token(after_last_answer, between_turns)
+
+    def _ending_by_next_turn(self, between_turns: str) -> _Ending:
+        """Return the ending of a template like GLM's, where an answer ends only when `<|user|>` opens the next turn."""
+        token = self._control.search(between_turns)
+        if not token or between_turns[: token.start()].strip():
+            return _NO_ENDING
+        return _Ending(between_turns[: token.end()], token[0], inner_token=token[0], opens_next_turn=True)
+
+    def _ending_by_own_token(self, after_last_answer: str, between_turns: str) -> _Ending:
+        """Return the ending of a template like ChatML, which closes each answer with a token such as `<|im_end|>`."""
+        tokens = list(self._control.finditer(after_last_answer))
+        if not tokens:
+            return _NO_ENDING
+        # Where several tokens in a row close every turn, the model must learn them all.
+        closes_every_turn = between_turns.startswith(after_last_answer)
+        has_only_tokens = not self._control.sub("", after_last_answer)
+        token = tokens[-1] if closes_every_turn and has_only_tokens else tokens[0]
+        inner = self._control.search(between_turns)
+        return _Ending(after_last_answer[: token.end()], token[0], inner_token=inner[0] if inner else "")
 
     # Text
 

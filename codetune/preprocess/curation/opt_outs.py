@@ -82,13 +82,19 @@ def hashed(wanted: dict[str, dict[str, str]]) -> set[str]:
 
 
 def hashed_folders(names: Iterable[str]) -> set[str]:
-    """Return the hashes of those names that end with a slash, and one more that says that there are such."""
+    """Return the hashes of the folders among the names, which are those that end with a slash."""
     folders = {hash_of("folder", name.strip("/")) for name in names if name.endswith("/")}
-    return folders | {hash_of("folder", "")} if folders else set()
+    if folders:
+        folders.add(_HAS_FOLDERS)
+    return folders
 
 
 def hash_of(kind: str, value: str) -> str:
     return hashlib.sha256(f"{kind} {value}".encode()).hexdigest()[:16]
+
+
+# A hash does not show that it is a folder's. Without this mark among them, no document's folders need to be checked.
+_HAS_FOLDERS = hash_of("folder", "")
 
 
 def within_limit(hashes: set[str]) -> list[str]:
@@ -135,7 +141,7 @@ def drop_opted_out(documents: list[Document], hashes: frozenset[str]) -> None:
         for repo, path in names:
             owners.append(document)
             rows.append({"repo": repo, "path": path, "content_hash": document.content_hash})
-    if hash_of("folder", "") in hashes:
+    if _HAS_FOLDERS in hashes:
         is_listed = functools.cache(lambda folder: _is_in_listed_folder(folder, hashes))
         for document, row in zip(owners, rows, strict=True):
             if is_listed(posixpath.dirname(f"{row['repo'] or ''}/{row['path'] or ''}")):

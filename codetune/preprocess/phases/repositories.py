@@ -42,9 +42,8 @@ class FileEncoder:
         self, tokenizer: Tokenizer, encoder: TextEncoder, infiller: Infiller | None, fim: FimOptions
     ) -> None:
         self._headers = Headers(tokenizer, encoder, fim.seq_length)
-        self.encoder = (
-            self._headers.encoder
-        )  # A file follows its header, so it must not get an opening space.
+        # A file follows its header, so it must not get an opening space.
+        self.encoder = self._headers.encoder
         # The ids that open a piece, which name its repository.
         self._opening = functools.lru_cache(1024)(lambda repo: self._headers.opening(repo).tolist())
         self._infiller = infiller

@@ -76,9 +76,8 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
         )
 
     rows = pa.concat_tables(selected)
-    opt_outs |= _hashed_paths(
-        rows.filter(pc.field("also_in").is_valid())
-    )  # A later source may lack the other names.
+    # A later source may lack the other names.
+    opt_outs |= _hashed_paths(rows.filter(pc.field("also_in").is_valid()))
     copies = _copies(folder, manifest, rows)
     stored_copies = copies.filter(pc.field("dropped").is_null())
     if settings.with_copies:

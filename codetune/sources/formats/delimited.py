@@ -19,9 +19,8 @@ LONGEST_CELL = 64_000_000
 _LINES_ABOVE_THE_HEADER = 20
 _LINES_FOR_QUOTES = 2000
 _BARE_CELL = re.compile(r"[^\t\r\n]+")
-_CELL = re.compile(
-    r'("(?:[^"]++|"")*+(?:"(?![^\t\r\n])|(?<=\n)\Z))|([^\t\r\n]+)'
-)  # The sample may end in one.
+# A quoted cell or a bare one. The sample may end inside the quotes.
+_CELL = re.compile(r'("(?:[^"]++|"")*+(?:"(?![^\t\r\n])|(?<=\n)\Z))|([^\t\r\n]+)')
 _NEEDS_QUOTES = re.compile(r'[\t\r\n",]')  # Excel quotes for a comma too.
 _MAY_NEED_QUOTES = re.compile(r'[\t\r\n",;]')
 _DOCSTRING = re.compile(r'"""[^\t\r\n]*"""')

@@ -29,9 +29,8 @@ class StreamedReader(SplitReader):
         # Other commands count on what they have fetched, so shards that may be evicted lie apart.
         super().__init__(folder.path / "streamed", folder.manifest, "train")
         (self._folder / "train").mkdir(parents=True, exist_ok=True)
-        self._maps = {
-            0: SplitReader(folder.path, folder.manifest, "train")._map(0)
-        }  # The probe has fetched it.
+        # The probe has fetched the first shard.
+        self._maps = {0: SplitReader(folder.path, folder.manifest, "train")._map(0)}
         self._place = folder.place
         self._number = number
         self._order = order
@@ -52,9 +51,8 @@ class StreamedReader(SplitReader):
             return
         self._live = live
         in_use = {0, *map(self._shuffle.shard_at, live)}
-        self._maps = {
-            shard: mapped for shard, mapped in self._maps.items() if shard in in_use
-        }  # A map holds its disk.
+        # A deleted shard keeps its disk space for as long as it is mapped.
+        self._maps = {shard: mapped for shard, mapped in self._maps.items() if shard in in_use}
         if self._slots is None:
             return
         ahead = min(self._slots, self._shuffle.window + 2 * FIRST_SHARDS)

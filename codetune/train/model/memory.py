@@ -151,9 +151,8 @@ class ModelShape:
             weights += width * trained
         if setup.zero == 3:
             weights = 0 if setup.offload_weights else weights * share
-        optimizer = (
-            0 if setup.offload_optimizer else 12 * trained * share
-        )  # An fp32 copy, and Adam's moments.
+        # An fp32 copy, and Adam's moments.
+        optimizer = 0 if setup.offload_optimizer else 12 * trained * share
         if setup.zero == 1:
             gradients: float = width * trained
         else:

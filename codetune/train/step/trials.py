@@ -66,13 +66,19 @@ class Trials:
 
     def leak(self, backend: AttentionBackend) -> str | None:
         """Return what is wrong if one piece can see another with this back end, or else None."""
-        packed = [self._second_logits(backend, start, apart=True) for start in (self._first, self._other)]
-        if not _distance(*packed) <= self._yardstick * (1e-3 if self._is_exact else 3e-2):
+        # Both are shares of the yardstick. Half precision rounds more, and two kernels round differently.
+        within_a_kernel = 1e-3 if self._is_exact else 3e-2
+        between_kernels = 1e-2 if self._is_exact else 0.3
+
+        behind_first = self._second_logits(backend, self._first, apart=True)
+        behind_other = self._second_logits(backend, self._other, apart=True)
+        ignores_neighbour = _distance(behind_first, behind_other) <= self._yardstick * within_a_kernel
+        if not ignores_neighbour:
             return "pieces can see each other"
-        alone = self._logits(
-            self.own, make_batch([Row(self._second, np.array([self._length]), None)], False)
-        )[0]
-        is_same = _distance(packed[0], alone) <= self._yardstick * (1e-2 if self._is_exact else 0.3)
+
+        lone_piece = make_batch([Row(self._second, np.array([self._length]), None)], False)
+        alone = self._logits(self.own, lone_piece)[0]
+        is_same = _distance(behind_first, alone) <= self._yardstick * between_kernels
         return None if is_same or backend is self.own else "its logits are not the model's own"
 
     @torch.no_grad()
