@@ -69,8 +69,10 @@ _KEY_LINE = re.compile(
     rf"""(?<!\\){_BASE64}{{40,}}+=*|(?<!\\)(?![bru]["'])[A-Za-z0-9/]{_BASE64}*+=*(?=(?:\\[nr]|[\s"',+#\\]|[bru]["'])*+\0)"""
 )
 
+# Without upper limits such as that of {6,200}, the pattern matches more, but RE2 compiles it ten times as fast.
+_NAMED_OF_ANY_LENGTH = re.sub(r"\{(\d+),\d+\}", r"{\1,}", _NAMED_FOR_RE2)
 # For RE2. A text that this does not match has no secret.
-MAY_HOLD_SECRET = f"{_FOR_RE2}|{_KEY_OPENS}|{_NAMED_FOR_RE2}"
+MAY_HOLD_SECRET = f"{_FOR_RE2}|{_KEY_OPENS}|{_NAMED_OF_ANY_LENGTH}"
 # One that this does not match has at most named ones.
 MAY_HOLD_SHAPED_SECRET = f"{_FOR_RE2}|{_KEY_OPENS}"
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -10,13 +11,15 @@ from typing import NamedTuple
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
+# Many processes start, and none should compile the source again or try out the C++ compiler.
+os.environ.update(PYTHONDONTWRITEBYTECODE="", TORCHINDUCTOR_VEC_ISA_OK="1")
 
 import pytest
 
 from codetune import cli
 from codetune.train.distributed import ranks
 from tests import tiny
-from tests.forked_ranks import ForkedRank
+from tests.forked import ForkedRank
 
 COMMAND = str(Path(sys.executable).with_name("codetune"))
 
@@ -55,6 +58,14 @@ def run_process(*arguments, env=None, input=None, command=(COMMAND,)):
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CODETUNE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """The Trainer collects garbage several times in a run, and would search all that torch has imported each time."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

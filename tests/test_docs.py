@@ -231,7 +231,7 @@ def test_the_santacoder_example(shell):
 
 
 def test_the_simpy_example(shell):
-    folder, run = example(shell, "SimPy")
+    folder, run = example(shell, "SimPy", train=["--no-compile"])
     assert 0 < folder.manifest["splits"]["train"]["documents"] < 15
     assert all("<def_stmt>" in text and "<reponame>" not in text for text in folder.texts())
     assert len(run.series("eval_loss")) == 4

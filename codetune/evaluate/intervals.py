@@ -9,6 +9,7 @@ import numpy as np
 from codetune.arrays import Array
 
 _RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 100
 
 
 class Estimate(NamedTuple):
@@ -64,8 +65,10 @@ def _standard_error(numerators: Array, denominators: Array) -> float:
     """Return the bootstrap's standard error of a ratio, without the bias that a small sample gives it."""
     count = len(numerators)
     chance = np.random.default_rng(0)
-    draws = (chance.integers(count, size=count) for _ in range(_RESAMPLES))
-    ratios = [numerators[drawn].sum() / denominators[drawn].sum() for drawn in draws]
+    ratios = []
+    for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
+        drawn = chance.integers(count, size=(_RESAMPLES_AT_ONCE, count))
+        ratios.append(numerators[drawn].sum(axis=1) / denominators[drawn].sum(axis=1))
     return float(np.std(ratios)) * math.sqrt(count / (count - 1))
 
 

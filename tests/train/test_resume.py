@@ -3,7 +3,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from codetune.files import locked
 from codetune.models import runs
 from tests import tiny
-from tests.conftest import COMMAND
+from tests.forked import ForkedCommand
 from tests.train.conftest import BASE, Run
 
 pytestmark = pytest.mark.slow
@@ -100,40 +99,38 @@ LONG = ("--max-steps", 60, "--save-every", 3, "--keep-checkpoints", 1, "--eval-e
 def start_and_wait_for_a_step(shards, *flags):
     metrics = Path("run/metrics.jsonl")
     before = metrics.read_bytes() if metrics.exists() else b""
-    arguments = map(str, ["train", "--shards", shards, "--out", "run", *BASE, *flags])
-    process = subprocess.Popen([COMMAND, *arguments], stderr=subprocess.PIPE, text=True)
+    command = ForkedCommand("train", "--shards", shards, "--out", "run", *BASE, *flags)
     while not (metrics.exists() and b'"loss"' in (now := metrics.read_bytes()) and len(now) > len(before)):
-        assert process.poll() is None, process.stderr.read()
+        assert command.process.is_alive(), command.outcome()
         time.sleep(0.005)
-    return process
+    return command
 
 
 def test_kill_9_at_random_moments_changes_nothing(train, shards):
     chance = random.Random(0)
     for _ in range(3):
-        process = start_and_wait_for_a_step(shards, *LONG, "--resume")
+        command = start_and_wait_for_a_step(shards, *LONG, "--resume")
         time.sleep(chance.uniform(0, 0.2))
-        process.kill()
-        process.communicate()
-        assert process.returncode == -signal.SIGKILL
+        command.send(signal.SIGKILL)
+        assert command.outcome()[0] == -signal.SIGKILL
     train(*LONG, "--resume").assert_like(train(*LONG, out="whole"), tolerance=0)
 
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_sigterm_saves_a_checkpoint_first(train, shards, devices):
-    process = start_and_wait_for_a_step(shards, "--max-steps", 60, "--devices", devices)
-    process.terminate()
-    assert "Carry on with --resume" in process.communicate()[1]
-    assert process.returncode == 1
+    command = start_and_wait_for_a_step(shards, "--max-steps", 60, "--devices", devices)
+    command.send(signal.SIGTERM)
+    status, notes = command.outcome()
+    assert status == 1
+    assert "Carry on with --resume" in notes
     assert runs.read_state(Path(f"run/checkpoint-{Run('run').lines[-1]['step']}"))
     train("--max-steps", 60, "--resume").assert_like(train("--max-steps", 60, out="whole"), tolerance=1e-3)
 
 
 def test_ranks_end_when_the_command_is_killed(shards):
-    process = start_and_wait_for_a_step(shards, "--max-steps", "1M", "--devices", 2)
-    process.kill()
-    process.communicate(timeout=30)  # The ranks hold the same pipe, so this returns only once they are gone.
-    assert process.returncode == -signal.SIGKILL
+    command = start_and_wait_for_a_step(shards, "--max-steps", "1M", "--devices", 2)
+    command.send(signal.SIGKILL)
+    assert command.outcome()[0] == -signal.SIGKILL
 
 
 def test_resume_never_removes_a_checkpoint_that_was_once_whole(train, attempt_training):
@@ -155,19 +152,16 @@ def test_adapters_do_not_resume_on_other_weights_or_arguments(train, attempt_tra
 
 @pytest.mark.parametrize(("devices", "presses"), [(1, 1), (2, 1), (1, 2)])
 def test_ctrl_c_saves_a_checkpoint_unless_it_is_repeated(shards, devices, presses):
-    usual = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A background job would pass on SIG_IGN.
-    process = start_and_wait_for_a_step(
+    command = start_and_wait_for_a_step(
         shards, "--max-steps", 400, "--global-batch", 64, "--devices", devices
     )
-    signal.signal(signal.SIGINT, usual)
-    process.send_signal(signal.SIGINT)
+    command.send(signal.SIGINT)
     if presses == 2:
-        next(line for line in process.stderr if "Ctrl-C again" in line)
-        process.send_signal(signal.SIGINT)
-    assert "Stopped." in process.communicate()[1]
-    assert process.returncode == 130
+        next(line for line in command.stderr if "Ctrl-C again" in line)
+        command.send(signal.SIGINT)
+    status, notes = command.outcome()
+    assert status == 130
+    assert "Stopped." in notes
     assert any(map(runs.read_state, runs.checkpoints_in(Path("run")).values())) == (presses == 1)
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from codetune.evaluate.completion import Check, Completer
+from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.serve import pipeline as serving
 from codetune.sources.checkouts import history_of
@@ -34,7 +35,9 @@ def project():
 
 
 @pytest.fixture
-def tune(codetune, model):
+def tune(codetune, model, monkeypatch):
+    monkeypatch.setattr(scoring, "_GREEDY", Sampling(max_new_tokens=8))  # The tiny model never ends a line.
+
     def run(*flags, folder="project", model=model):
         return codetune("tune", folder, "--model", model, "--gaps", 12, "--json", *flags)
 

@@ -292,11 +292,9 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
     ],
 )
 def test_filled_and_compiled_steps_equal_eager_ones(
-    exact, long_run, graphs, beside_dense, other_model, kind, changes, flags, request, monkeypatch
+    traced_only, exact, long_run, graphs, beside_dense, other_model, kind, changes, flags, monkeypatch
 ):
     monkeypatch.setattr("codetune.train.step.loss._chunk_rows", lambda *_: 48)
-    if flags:
-        request.getfixturevalue("traced_only")
     beside_dense("--model", other_model(kind, initializer_range=0.2, **changes), "--max-steps", 12, *flags)
     assert execution()["attention"] == "varlen"
     assert execution()["compiled_shape"]
