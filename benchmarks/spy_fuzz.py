@@ -1,7 +1,7 @@
 """Fuzzes SPy for some minutes: python -m benchmarks.spy_fuzz encode|decode|compiled [MINUTES]
 
 `compiled` builds the extension with sanitizers for addresses and undefined behaviour,
-and compares it with the reference.
+and compares it with the reference. Every other text is then a statement with slips, for its quick syntax check.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from codetune.spy.encoder import encode_in_python
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.syntax import is_python
 from codetune.spy.window import encode_window
-from tests.spy import programs
+from tests.spy import programs, slips
 
 
 def try_encoder(text):
@@ -41,8 +41,9 @@ def try_decoder(text):
 
 
 def try_compiled(text):
-    spy = importlib.import_module("compiled").encode(text)
+    spy, is_surely_valid = importlib.import_module("compiled").encode(text)
     is_valid = is_python(text)
+    assert is_valid or not is_surely_valid
     assert not is_valid or spy is None or spy == encode_in_python(text)
     return is_valid
 
@@ -81,7 +82,11 @@ def main(direction, minutes="10"):
     for seed in itertools.count():
         if (started := time.process_time()) > end:
             break
-        text = programs.damaged(random.Random(f"text {seed}").choice(texts), seed, splinters)
+        chance = random.Random(f"text {seed}")
+        if direction == "compiled" and seed % 2:
+            text = slips.with_slips(chance.choice(slips.EVERYDAY), seed)
+        else:
+            text = programs.damaged(chance.choice(texts), seed, splinters)
         try:
             valid += attempt(text)
         except Exception as error:

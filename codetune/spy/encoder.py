@@ -1,6 +1,6 @@
 """Python to SPy, one logical line at a time.
 
-No tree is built, which is what makes it fast. That is safe because the text has passed the syntax check: in
+No tree is built, which is what makes it fast. That is safe because the text must pass the syntax check: in
 a valid program, a line's first token and its bracket depth settle what every other token means.
 """
 
@@ -21,7 +21,7 @@ from codetune.spy.grammar import (
     OPENERS,
 )
 from codetune.spy.literals import lift, restore
-from codetune.spy.syntax import check_syntax, error_at
+from codetune.spy.syntax import check_syntax, check_text, error_at
 
 try:
     from codetune.spy import compiled
@@ -68,8 +68,10 @@ class LazyImportError(Exception):
 def encode(text: str) -> str:
     """Return the SPy form of a Python program. Raises a ValueError, with a position, if it does not parse."""
     text = text.removeprefix("\ufeff")
-    check_syntax(text)
-    spy = compiled.encode(text) if IS_COMPILED else None
+    check_text(text)
+    spy, is_surely_valid = compiled.encode(text) if IS_COMPILED else (None, False)
+    if not is_surely_valid:
+        check_syntax(text)
     return encode_in_python(text) if spy is None else spy
 
 

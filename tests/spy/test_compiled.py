@@ -1,5 +1,6 @@
 """The compiled encoder must give the reference's bytes, and leave every refusal to it."""
 
+import itertools
 import sysconfig
 import tokenize
 from pathlib import Path
@@ -10,7 +11,7 @@ from codetune.spy import encoder
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.syntax import is_python
 from tests import tiny
-from tests.spy import programs
+from tests.spy import programs, slips
 
 compiled = pytest.importorskip("codetune.spy.compiled", reason="needs a C compiler at install")
 
@@ -26,10 +27,12 @@ def check(texts):
     """Return the SPy of those that parse, with None for one that the compiled encoder passes on."""
     results = []
     for text in texts:
-        spy = compiled.encode(text)  # Whatever the text, it must not crash.
+        spy, is_surely_valid = compiled.encode(text)  # Whatever the text, it must not crash.
         if is_python(text):
             assert spy in (by_reference(text), None), text
             results.append(spy)
+        else:
+            assert not is_surely_valid, text
     return results
 
 
@@ -42,11 +45,38 @@ def test_generated_programs_and_damaged_ones():
     assert results.count(None) < 0.1 * len(results)
 
 
+def vouched_for(texts):
+    """Return the texts that the quick check passes, once the full parser and CPython's have agreed."""
+    passed = [text for text in texts if compiled.encode(text)[1]]
+    for text in passed:
+        assert is_python(text), text
+        assert slips.is_valid_for_cpython(text), text
+    return passed
+
+
+def test_the_quick_check_passes_no_short_run_of_tokens_that_is_wrong():
+    texts = (
+        place.replace("~", " ".join(run))
+        for place in slips.PLACES
+        for length in range(3)
+        for run in itertools.product(slips.TOKENS, repeat=length)
+    )
+    assert len(vouched_for(texts)) > 2000
+
+
+def test_the_quick_check_passes_everyday_python_and_no_slip_in_it():
+    assert vouched_for(slips.EVERYDAY) == slips.EVERYDAY
+    texts = (slips.with_slips(text, seed) for text in slips.EVERYDAY for seed in range(1500))
+    assert len(vouched_for(texts)) > 2000
+
+
 @pytest.mark.slow
 def test_cpythons_own_library():
     library = Path(sysconfig.get_path("stdlib"))
     files = [*library.glob("*.py"), *library.glob("test/test_[fgpt]*.py")]
-    results = check(map(read, files))
+    texts = list(map(read, files))
+    results = check(texts)
+    assert sum(compiled.encode(text)[1] for text in texts) > 0.9 * len(texts)
     assert results.count(None) <= 2
     assert {name for name in PLACEHOLDERS if not any(name in spy for spy in filter(None, results))} <= {
         "<type_stmt>",
@@ -65,7 +95,25 @@ def read(file):
     "text", ["lazy import a\n", "x = " + "f'{" * 5000, "(" * 10**6, "if a:\n" * 10**5, "a\0b"], ids=len
 )
 def test_what_it_cannot_encode_is_left_to_the_reference(text):
-    assert compiled.encode(text) in (None, "<if_stmt>a<block_start><block_end>" * 10**5)
+    assert not compiled.encode(text)[1]
+    assert compiled.encode(text)[0] in (None, "<if_stmt>a<block_start><block_end>" * 10**5)
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("(", ")"),
+        ("a[", "]"),
+        ("f(", ")"),
+        ("lambda a=", ":1"),
+        ("1 if a else ", ""),
+        ("[a for ", " in a]"),
+        ("f'{", "}'"),
+    ],
+)
+def test_the_quick_check_does_not_follow_deep_nesting(opening, closing):
+    assert compiled.encode(f"{opening}a{closing}")[1]
+    assert not compiled.encode(f"{opening * 100_000}a{closing * 100_000}")[1]
 
 
 def test_without_it_the_shards_are_the_same_and_the_summary_says_so(attempt, monkeypatch):

@@ -1,13 +1,14 @@
 /* Python to SPy, as the module codetune.spy.compiled. encoder.py is the reference, and has the same functions.
 
-   The text must have passed the syntax check. Where anything is amiss, the result is None, and the reference then gives
-   the SPy or the refusal. */
+   The SPy is right only for a valid program, so each line also goes through the quick check of check.h. Where the text
+   cannot be encoded, the SPy is None, and the reference then gives it or the refusal. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "check.h"
 #include "lexer.h"
 
 #define MOST_NESTED 256 /* Blocks, or `for` targets. Python itself allows 100 and 200. */
@@ -62,10 +63,6 @@ static void put_token(Output *out, const Token *token) {
     if (token->kind == COMMENT) append(out, "\n", 1);
 }
 
-static inline bool is(const Token *token, const char *text) {
-    return token->length == strlen(text) && !memcmp(token->text, text, strlen(text));
-}
-
 static inline bool starts_with(Tokens tokens, const char *text) {
     return tokens.start < tokens.end && is(tokens.start, text);
 }
@@ -85,12 +82,6 @@ static bool has_comment(Tokens tokens) {
         if (token->kind == COMMENT) return true;
     }
     return false;
-}
-
-static int depth_change(const Token *token) {
-    char first = token->text[0];
-    if (first == '(' || first == '[' || first == '{') return 1;
-    return first == ')' || first == ']' || first == '}' ? -1 : 0;
 }
 
 /* Return the closer of the bracket that opens the tokens, or the end. */
@@ -203,11 +194,6 @@ static void import_from(Output *out, Tokens tokens) {
     expression(out, names, false);
 }
 
-/* Tell whether a token is a name. The keywords are the words that want an operand, and the three constants. */
-static bool is_plain_name(const Token *token) {
-    return token->kind == NAME && !(token->word && (token->word->wants_operand || token->word->inside));
-}
-
 static void simple_statement(Output *out, Tokens tokens) {
     const Token *first = tokens.start;
     bool is_alias = is(first, "type") && first + 1 < tokens.end && is_plain_name(first + 1);
@@ -313,7 +299,7 @@ static void place_comments(Output *out, Blocks *blocks, Lexer *lexer, const char
     }
 }
 
-static void encode_lines(Output *out, const char *source) {
+static void encode_lines(Output *out, Check *check, const char *source) {
     Lexer lexer = {.next = source};
     Blocks blocks = {.count = 0};
     for (const char *start = source; !out->has_failed && read_line(&lexer); start = lexer.next) {
@@ -321,6 +307,7 @@ static void encode_lines(Output *out, const char *source) {
             place_comments(out, &blocks, &lexer, start);
             continue;
         }
+        check_line(check, &lexer);
         close_blocks(out, &blocks, lexer.indent);
         Tokens tokens = {lexer.tokens, lexer.tokens + lexer.count};
         bool in_match = blocks.count && blocks.is_match[blocks.count - 1];
@@ -340,18 +327,20 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *text) {
     Py_ssize_t length;
     const char *source = PyUnicode_AsUTF8AndSize(text, &length);
     if (!source) return NULL;
-    if (strlen(source) != (size_t)length) Py_RETURN_NONE;
 
     Output out = {.text = malloc((size_t)length + 1), .capacity = (size_t)length + 1};
     if (!out.text) return PyErr_NoMemory();
-    encode_lines(&out, source);
+    out.has_failed = strlen(source) != (size_t)length;
+    Check check = {.has_doubt = false};
+    encode_lines(&out, &check, source);
+    bool is_valid = !out.has_failed && is_surely_valid(&check);
     PyObject *spy = out.has_failed ? Py_NewRef(Py_None) : PyUnicode_DecodeUTF8(out.text, (Py_ssize_t)out.length, NULL);
     free(out.text);
-    return spy;
+    return Py_BuildValue("NO", spy, is_valid ? Py_True : Py_False);
 }
 
 static PyMethodDef FUNCTIONS[] = {
-    {"encode", encode, METH_O, "Return the SPy of a valid program, or None if that is left to the reference."},
+    {"encode", encode, METH_O, "Return a program's SPy or None, and whether the program is surely valid."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -8,24 +8,6 @@
 #define DEEPEST 100 /* Fields within fields. Python itself allows few more. */
 #define TAB_WIDTH 8
 
-static bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-static bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
-
-static bool is_in_name(char c) { return is_letter(c) || is_digit(c) || c == '_' || (unsigned char)c >= 0x80; }
-
-static bool is_quote(char c) { return c == '"' || c == '\''; }
-
-static bool is_line_break(char c) { return c == '\n' || c == '\r'; }
-
-/* For a few constant characters, the compiler makes this far quicker than strchr. */
-static inline bool is_one_of(char c, const char *characters) {
-    for (size_t index = 0; index < strlen(characters); index++) {
-        if (c == characters[index]) return true;
-    }
-    return false;
-}
-
 static const char *skip_line_break(const char *at) { return at[0] == '\r' && at[1] == '\n' ? at + 2 : at + 1; }
 
 static const char *skip_comment(const char *at) { return at + strcspn(at, "\r\n"); }
@@ -142,8 +124,7 @@ static const char *skip_string(const char *at, const char *quote, int depth) {
     return NULL;
 }
 
-/* Return the token that starts here. Its length is 0 if there is none. */
-static Token token_at(const char *at) {
+Token token_at(const char *at) {
     Token token = {.text = at};
     const char *end;
     if (is_digit(at[0]) || (at[0] == '.' && is_digit(at[1]))) {
@@ -181,11 +162,19 @@ static bool add_token(Lexer *lexer, Token token) {
 /* Pass over blank lines and the next line's indentation, and note its width. */
 static const char *skip_indentation(Lexer *lexer, const char *at) {
     lexer->indent = 0;
+    lexer->has_unusual_spacing = false;
     for (;; at++) {
-        if (*at == ' ') lexer->indent++;
-        else if (*at == '\t') lexer->indent += TAB_WIDTH - lexer->indent % TAB_WIDTH;
-        else if (*at == '\f' || is_line_break(*at)) lexer->indent = 0;
-        else return at;
+        if (*at == ' ') {
+            lexer->indent++;
+        } else if (*at == '\t') {
+            lexer->indent += TAB_WIDTH - lexer->indent % TAB_WIDTH;
+            lexer->has_unusual_spacing = true;
+        } else if (*at == '\f' || is_line_break(*at)) {
+            lexer->indent = 0;
+            lexer->has_unusual_spacing = *at == '\f';
+        } else {
+            return at;
+        }
     }
 }
 
@@ -198,6 +187,8 @@ bool read_line(Lexer *lexer) {
             at++;
         } else if (*at == '\\' && is_line_break(at[1]) && lexer->count) {
             at = skip_line_break(at + 1);
+            at += strspn(at, " ");
+            if (!*at || is_one_of(*at, "#\\\t\f\r\n")) lexer->has_unusual_spacing = true;
         } else {
             Token token = token_at(at);
             if (!token.length || !add_token(lexer, token)) {
