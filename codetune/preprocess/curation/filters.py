@@ -1,14 +1,12 @@
 """Quality filters, with the values of BigCode's pipeline for The Stack. Each returns its reason, or None."""
 
 import re
-import string
 
 import numpy as np
 
 from codetune.preprocess.recipe import Curation
 from codetune.spy.literals import lift
 
-_ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
 _HEAD = re.compile(r"(?:[^\n]{0,1000}\n?){5}")
 _GENERATED = re.compile(
     r"\b(?:auto(?:matically)?[- ]?generated(?= (?:by|from|file|code|with|using|on)\b| ?[^\w ]|$)"
@@ -84,9 +82,13 @@ def _is_comment(line: str) -> bool:
 
 def _few_letters(text: str, settings: Curation) -> str | None:
     needed = settings.min_alphanumeric * len(text)
-    data = text.encode()
-    enough_in_ascii = len(data) - len(data.translate(None, _ALPHANUMERIC)) >= needed
-    return None if enough_in_ascii or sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
+    values = np.frombuffer(text.encode(), np.uint8)
+    in_ascii = 0
+    for first, last in (b"az", b"AZ", b"09"):
+        in_ascii += np.count_nonzero((first <= values) & (values <= last))
+        if in_ascii >= needed:  # Nearly always so after the small letters, which spares the slow count below.
+            return None
+    return None if sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
 
 
 def _generated(text: str, settings: Curation) -> str | None:
