@@ -18,9 +18,8 @@ from codetune.inference.sampling import Sampling
 PREFIX = 1200
 SUFFIX = 400
 _SHORTEST_PROMPT = 16  # Tokens.
-_TEXT_AFTER = (
-    80  # Characters after a gap, which decide how its end is cut into tokens and whether an answer is over.
-)
+# This many characters after a gap decide how its end is cut into tokens, and whether an answer is over.
+_TEXT_AFTER = 80
 
 
 class Check(NamedTuple):

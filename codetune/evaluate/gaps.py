@@ -35,9 +35,8 @@ GAPS = 300
 _LONGEST = 160  # The characters of a gap.
 _SHORTEST = 4
 _TRIES = 50
-_IN_COMMENT = (
-    "\0"  # What stands in a file's outline for each character of a comment, and for each of a string.
-)
+# In a file's outline, these stand for each character of a comment, and for each of a string.
+_IN_COMMENT = "\0"
 _IN_STRING = "\1"
 
 

@@ -116,6 +116,42 @@ def test_the_quick_check_does_not_follow_deep_nesting(opening, closing):
     assert not compiled.encode(f"{opening * 100_000}a{closing * 100_000}")[1]
 
 
+def test_the_quick_check_passes_nothing_that_is_nested_too_deeply_for_the_full_parser():
+    links = [
+        "-~",
+        "not ~",
+        "a ** ~",
+        "f(-----~)",
+        "await (~)",
+        "a or a and not a < a | a ^ a & a << a + a * -(~)",
+    ]
+    texts = []
+    for link, blocks in itertools.product(links, (0, 49, 60)):
+        headers = "".join(" " * depth + "if a:\n" for depth in range(blocks))
+        expression = "a"
+        for _ in range(210):
+            expression = link.replace("~", expression)
+            texts.append(headers + " " * blocks + expression)
+    assert len(vouched_for(texts)) > 300
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *[
+            "f(**a, *b)",
+            "f(a, b for b in c)",
+            "class A(a for a in b): c",
+            "{**a for a in b}",
+            "[*a for a in b]",
+        ],
+        *["def f(a, /, /): a", "def f(a, *b, /): a", "def f(*, **a): a", "@a\nasync with a: a"],
+    ],
+)
+def test_the_quick_check_knows_rules_that_no_single_slip_breaks(text):
+    assert not compiled.encode(text)[1]
+
+
 def test_without_it_the_shards_are_the_same_and_the_summary_says_so(attempt, monkeypatch):
     texts = list(map(tiny.program, range(9)))
     assert "compiler" not in attempt(texts, "--spy", "--workers", 1).ok().out

@@ -18,9 +18,8 @@ from codetune.sources.document import ALWAYS, NEVER, Document
 
 KNOWN = "known"
 NEAR_KNOWN = "near_known"
-HELD_OUT = (
-    "held_out_before"  # Among the changes of such a document, so that the next folder knows its split too.
-)
+# This is among the changes of such a document, so that the next folder knows its split too.
+HELD_OUT = "held_out_before"
 
 _STANDING_BITS = 0b11
 

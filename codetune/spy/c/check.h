@@ -8,7 +8,8 @@
 
 #include "lexer.h"
 
-#define DEEPEST_CHECKED 50 /* Blocks, or expressions within expressions. */
+/* Blocks, and levels of an expression. The full parser counts both together, and refuses more than 202. */
+#define DEEPEST_CHECKED 50
 
 /* Reads one logical line, or one field of an f-string. */
 typedef struct {
@@ -89,8 +90,8 @@ static inline bool accept(Parser *parser, const char *text) {
 static inline void expect(Parser *parser, const char *text) { require(parser, accept(parser, text)); }
 
 static inline void expect_name(Parser *parser) {
-    const Token *token = parser->at;
-    require(parser, !is_at_end(parser) && is_plain_name(token) && is_all_ascii(token->text, token->text + token->length));
+    const Token *name = parser->at;
+    require(parser, !is_at_end(parser) && is_plain_name(name) && is_all_ascii(name->text, name->text + name->length));
     advance(parser);
 }
 

@@ -6,6 +6,9 @@ typedef Shape Rule(Parser *parser);
 
 static Shape weaker(Shape one, Shape other) { return one < other ? one : other; }
 
+/* Count a bracket or an operator as a level of nesting, until the expression that has it ends. */
+static void descend(Parser *parser) { require(parser, ++parser->depth < DEEPEST_CHECKED); }
+
 static bool accept_arithmetic(Parser *parser) {
     if (is_at_end(parser)) return false;
     const Token *token = parser->at;
@@ -31,14 +34,21 @@ static bool accept_comparison(Parser *parser) {
 
 static Shape operand(Parser *parser) {
     Shape most = SINGLE;
-    while (accept(parser, "-") || accept(parser, "+") || accept(parser, "~")) most = VALUE;
-    if (accept(parser, "await")) most = VALUE;
+    while (accept(parser, "-") || accept(parser, "+") || accept(parser, "~")) {
+        descend(parser);
+        most = VALUE;
+    }
+    if (accept(parser, "await")) {
+        descend(parser);
+        most = VALUE;
+    }
     return weaker(check_primary(parser), most);
 }
 
 static Shape arithmetic(Parser *parser) {
     Shape shape = operand(parser);
     while (accept_arithmetic(parser)) {
+        descend(parser);
         operand(parser);
         shape = VALUE;
     }
@@ -47,9 +57,13 @@ static Shape arithmetic(Parser *parser) {
 
 static Shape comparison(Parser *parser) {
     Shape most = SINGLE;
-    while (accept(parser, "not")) most = VALUE;
+    while (accept(parser, "not")) {
+        descend(parser);
+        most = VALUE;
+    }
     Shape shape = weaker(arithmetic(parser), most);
     while (accept_comparison(parser)) {
+        descend(parser);
         arithmetic(parser);
         shape = VALUE;
     }
@@ -59,6 +73,7 @@ static Shape comparison(Parser *parser) {
 static Shape condition(Parser *parser) {
     Shape shape = comparison(parser);
     while (accept(parser, "and") || accept(parser, "or")) {
+        descend(parser);
         comparison(parser);
         shape = VALUE;
     }
@@ -67,7 +82,8 @@ static Shape condition(Parser *parser) {
 
 Shape check_expression(Parser *parser) {
     Shape shape = VALUE;
-    require(parser, ++parser->depth < DEEPEST_CHECKED);
+    int outer_depth = parser->depth;
+    descend(parser);
     if (accept(parser, "lambda")) {
         check_parameters(parser, true);
         check_expression(parser);
@@ -80,7 +96,7 @@ Shape check_expression(Parser *parser) {
         check_expression(parser);
         shape = VALUE;
     }
-    parser->depth--;
+    parser->depth = outer_depth;
     return shape;
 }
 
@@ -95,7 +111,8 @@ Shape check_named_expression(Parser *parser) {
 /* Lists of items */
 
 static bool ends_items(const Parser *parser) {
-    return is_at_end(parser) || (parser->at->length == 1 && is_one_of(parser->at->text[0], ")]}=:;")) || sees(parser, "in");
+    if (is_at_end(parser) || sees(parser, "in")) return true;
+    return parser->at->length == 1 && is_one_of(parser->at->text[0], ")]}=:;");
 }
 
 static Shape item_or_star(Parser *parser, Rule item) {
@@ -135,7 +152,7 @@ void check_loop_targets(Parser *parser) {
 
 static bool accept_comprehension(Parser *parser) {
     if (!sees(parser, "for") && !sees(parser, "async")) return false;
-    require(parser, ++parser->depth < DEEPEST_CHECKED);
+    descend(parser);
     while (sees(parser, "for") || sees(parser, "async")) {
         accept(parser, "async");
         expect(parser, "for");
@@ -143,7 +160,6 @@ static bool accept_comprehension(Parser *parser) {
         condition(parser);
         while (accept(parser, "if")) condition(parser);
     }
-    parser->depth--;
     return true;
 }
 
@@ -281,13 +297,16 @@ void check_parameters(Parser *parser, bool is_lambda) {
 
 static Shape bracketed(Parser *parser) {
     Shape shape = VALUE;
-    require(parser, ++parser->depth < DEEPEST_CHECKED);
+    descend(parser);
     if (accept(parser, "(")) shape = parenthesized(parser);
     else if (accept(parser, "[")) shape = list(parser);
     else if (accept(parser, "{")) dict_or_set(parser);
     else doubt(parser);
-    parser->depth--;
     return shape;
+}
+
+static bool accept_constant(Parser *parser) {
+    return accept(parser, "None") || accept(parser, "True") || accept(parser, "False") || accept(parser, "...");
 }
 
 static Shape atom(Parser *parser) {
@@ -300,7 +319,7 @@ static Shape atom(Parser *parser) {
         check_strings(parser);
     } else if (parser->at->kind == INTEGER || parser->at->kind == OTHER_NUMBER) {
         check_number(parser);
-    } else if (!accept(parser, "None") && !accept(parser, "True") && !accept(parser, "False") && !accept(parser, "...")) {
+    } else if (!accept_constant(parser)) {
         return bracketed(parser);
     }
     return VALUE;

@@ -20,7 +20,9 @@ static bool is_valid_number(const Token *token) {
     const char *end = start + token->length;
     if (is_in_name(*end)) return false; /* As in `1if`. */
     if (start[0] == '0' && is_one_of(start[1], "xXoObB")) {
-        const char *digits = is_one_of(start[1], "xX") ? HEX_DIGITS "_" : is_one_of(start[1], "oO") ? "01234567_" : "01_";
+        const char *digits = HEX_DIGITS "_";
+        if (is_one_of(start[1], "oO")) digits = "01234567_";
+        if (is_one_of(start[1], "bB")) digits = "01_";
         bool has_only_digits = start + 2 + strspn(start + 2, digits) == end;
         return token->length > 2 && has_only_digits && has_proper_underscores(start, end, is_hex_digit);
     }
@@ -65,13 +67,16 @@ static const char *skip_escape(const char *at, Body body) {
     char letter = at[1];
     if (body.has_fields && is_one_of(letter, "{}")) return at + 1;
     if (body.is_raw) return at + 2;
-    size_t needed_digits = letter == 'x' ? 2 : letter == 'u' ? 4 : letter == 'U' ? 8 : 0;
+    size_t needed_digits = 0;
+    if (letter == 'x') needed_digits = 2;
+    if (letter == 'u') needed_digits = 4;
+    if (letter == 'U') needed_digits = 8;
     for (size_t index = 0; index < needed_digits; index++) {
         if (!is_hex_digit(at[2 + index])) return NULL;
     }
-    bool may_pass_unicode = letter == 'U' && strncmp(at + 2, "000", 3) && strncmp(at + 2, "0010", 4);
+    bool is_beyond_unicode = letter == 'U' && strncmp(at + 2, "000", 3) && strncmp(at + 2, "0010", 4);
     bool names_a_character = letter == 'N';
-    return may_pass_unicode || names_a_character ? NULL : at + 2;
+    return is_beyond_unicode || names_a_character ? NULL : at + 2;
 }
 
 /* Skip the expression that opens a field. */

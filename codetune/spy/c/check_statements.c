@@ -130,9 +130,6 @@ static bool accept_continuation(Parser *parser, Clause *clause) {
 /* Read the header that opens a compound statement, up to its colon. Return false if it is none. */
 static bool accept_opening(Parser *parser, Clause *clause) {
     if (accept(parser, "async")) require(parser, sees(parser, "def") || sees(parser, "for") || sees(parser, "with"));
-    bool is_decorated = sees(parser, "def") || sees(parser, "class") || sees(parser, "@");
-    require(parser, *clause != TRY && (*clause != DECORATOR || is_decorated));
-    *clause = COMPLETE;
     if (accept(parser, "def")) {
         function_header(parser);
     } else if (accept(parser, "class")) {
@@ -158,9 +155,21 @@ static bool accept_opening(Parser *parser, Clause *clause) {
     return true;
 }
 
+/* Tell whether a new statement, which the parser is at, may come after this clause. */
+static bool may_follow(const Parser *parser, Clause clause) {
+    if (clause != DECORATOR) return clause != TRY;
+    bool is_coroutine = sees(parser, "async") && sees_second(parser, "def");
+    return is_coroutine || sees(parser, "def") || sees(parser, "class") || sees(parser, "@");
+}
+
 /* Check a line's tokens, and return whether a block must follow. */
 static bool statement(Parser *parser, Clause *clause) {
-    if (accept_continuation(parser, clause) || accept_opening(parser, clause)) {
+    bool continues = accept_continuation(parser, clause);
+    if (!continues) {
+        require(parser, may_follow(parser, *clause));
+        *clause = COMPLETE;
+    }
+    if (continues || accept_opening(parser, clause)) {
         expect(parser, ":");
         if (is_at_end(parser)) return true;
         simple_statements(parser);
@@ -200,5 +209,6 @@ void check_line(Check *check, const Lexer *lexer) {
 }
 
 bool is_surely_valid(Check *check) {
+    /* The end of the text is like a line at the margin, which cannot follow a header without a body. */
     return !check->has_doubt && enter_block(check, 0) && !needs_more(check->clauses[0]);
 }

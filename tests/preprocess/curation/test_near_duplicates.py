@@ -28,7 +28,8 @@ def originals():
 
 
 @pytest.mark.slow
-def test_planted_edits_are_found_and_distant_files_stay(prepare, small_units, monkeypatch):
+def test_planted_edits_are_found_and_distant_files_stay(prepare, monkeypatch):
+    monkeypatch.setattr("codetune.sources.formats.json_records.UNIT_BYTES", 40_000)
     chance, texts = random.Random(0), originals()
     count = len(texts)
     texts += [edited(text, share, chance) for share in (0.003, 0.012, 0.1) for text in texts[:count]]
