@@ -10,12 +10,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.compute as pc
+
 from benchmarks.corpus import SMOLLM2, WORK, from_npm, from_pypi
+from codetune.encode.documents import StoredDocuments
 from codetune.evaluate import intervals
-from codetune.evaluate.completion import Completer
+from codetune.evaluate.completion import Completer, without_layout
 from codetune.evaluate.gaps import read_gaps
 from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
+from codetune.inference.prompts import Prompter
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.preprocess import PreprocessSettings, preprocess
@@ -82,6 +86,22 @@ def report(name: str, gaps: list, cells: dict[str, list]) -> None:
         print(f"  {cell:12} {share}  {gain}  {sum(bits) / sum(sizes):.3f} bits per byte", flush=True)
 
 
+def report_repetition(model: str, name: str, gaps: list, retrieval_tokens: int) -> None:
+    """Print how often a gap's text is in what the model is shown, and how often in any other file at all."""
+    prompter = Prompter(Generator(find_model(model), False))
+    source = folder_for(model, name) / name
+    kept = StoredDocuments(str(shards_of(model, name))).records(pc.field("split").is_valid())
+    texts = {record["path"]: without_layout((source / record["path"]).read_text()) for record in kept}
+    retrieved = 0
+    anywhere = 0
+    for gap in gaps:
+        wanted = without_layout(gap.middle)
+        shown = prompter.within(gap.context, retrieval_tokens)
+        retrieved += any(wanted in without_layout(text) for _, text in shown)
+        anywhere += any(wanted in text for path, text in texts.items() if path != gap.path)
+    print(f"  retrieved: {retrieved / len(gaps):.0%}; in another file: {anywhere / len(gaps):.0%}")
+
+
 def measure(model: str, name: str) -> None:
     folder = folder_for(model, name)
     shards = shards_of(model, name)
@@ -101,6 +121,7 @@ def measure(model: str, name: str) -> None:
         for cell, (asked, budget) in ways.items()
     }
     report(name, gaps, cells)
+    report_repetition(model, name, gaps, tokens)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
 """Training from a remote folder beside a local one: `python -m benchmarks.streaming`.
 
 The cache holds a tenth of the folder. The server is on loopback, waits 50 ms, and fails one request in twenty.
-The corpus is in the order of its packages, so a poor shuffle would show. A second local seed shows how far two
-curves differ by chance.
+The corpus is in the order of its packages, so a poor shuffle would show. Local and streamed runs take turns, with
+three seeds, which also show how far two local runs differ by chance.
 """
 
+import itertools
+import multiprocessing
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,16 +22,53 @@ from codetune.train import TrainSettings, train
 from tests import tiny
 from tests.shards.server import serving_folder
 
+SEEDS = (0, 1, 2)
 
-def curve(folder, name, shards, **more):
-    """Train for an epoch. Return the tokens per second from the first step to the last, and the losses."""
+
+class Curve(NamedTuple):
+    speed: float  # Tokens per second, from the first step to the last.
+    losses: np.ndarray
+    validation_loss: float
+
+
+def train_an_epoch(out, shards, **more):
     settings = {"global_batch": 16, "batch_size": 16, "learning_rate": 3e-3, "epochs": 1, "save_every": 10**6}
-    result = train(TrainSettings(shards=str(shards), out=folder / name, eval_every=10**6, **settings, **more))
-    lines = [line for line in read_metrics(folder / name) if "loss" in line]
+    result = train(TrainSettings(shards=str(shards), out=out, eval_every=10**6, **settings, **more))
+    lines = [line for line in read_metrics(out) if "loss" in line]
     tokens = np.diff([0, *(line["tokens"] for line in lines)])
     speed = tokens.sum() / (tokens / [line["tokens_per_second"] for line in lines]).sum()
-    print(f"{name}: {speed:,.0f} tokens/s, and a validation loss of {result.eval_loss:.4f}", flush=True)
-    return speed, np.array([line["loss"] for line in lines])
+    print(f"{out.name}: {speed:,.0f} tokens/s, and a validation loss of {result.eval_loss:.4f}", flush=True)
+    return Curve(speed, np.array([line["loss"] for line in lines]), result.eval_loss)
+
+
+def serve(shards, connection):
+    with serving_folder(shards, latency=0.05, fault_rate=0.05) as server:
+        connection.send(server.url)
+        connection.recv()
+    fetches = [count for path, count in server.served.items() if path.endswith(".arrow")]
+    print(
+        f"  {len(fetches)} shards were fetched, each at most {max(fetches)} times, with {server.faults} faults"
+    )
+
+
+@contextmanager
+def remote(shards):
+    """Yield the folder's URL. The server has a process of its own, so that it does not hold the trainer's GIL."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(shards, theirs), daemon=True)
+    process.start()
+    yield ours.recv()
+    ours.send("stop")
+    process.join()
+
+
+def report(name, curves, pairs):
+    speed = np.mean([curve.speed for curve in curves])
+    losses = ", ".join(f"{curve.validation_loss:.3f}" for curve in curves)
+    distance = np.mean([np.sqrt(np.mean((one.losses - other.losses) ** 2)) for one, other in pairs])
+    print(
+        f"{name}: {speed:,.0f} tokens/s; validation losses {losses}; {distance:.3f} from a local curve (RMS)"
+    )
 
 
 def main(folder):
@@ -36,25 +77,19 @@ def main(folder):
     short = [record for record in corpus.files() if len(record["content"]) < 5000]
     source = tiny.write_jsonl(folder / "corpus.jsonl", short)
     shards = folder / "shards"
-    layout = {"seq_length": 128, "shard_size": 12_000, "spy": False, "validation_size": 6}
+    layout = {"seq_length": 128, "shard_size": 12_000, "spy": False, "validation_size": 100}
     manifest = preprocess(PreprocessSettings(dataset=str(source), out=shards, model=str(model), **layout))
     print(f"{len(manifest.splits['train'].shards)} shards, {manifest.tokens:,} tokens")
 
-    first_speed, first = curve(folder, "local", shards)
-    with serving_folder(shards, latency=0.05, fault_rate=0.05) as server:
-        speed, streamed = curve(
-            folder, "streamed", server.url, cache_size=f"{manifest.shard_bytes / 1e7:.4f}MB"
-        )
-    second_speed, second = curve(folder, "another seed", shards, seed=1)
-    with serving_folder(shards) as roomy:
-        _, wide = curve(folder, "window of 32", roomy.url)
-    fetches = [count for path, count in server.served.items() if path.endswith(".arrow")]
-    print(f"{2 * speed / (first_speed + second_speed):.1%} of the local speed, with {server.faults} faults")
-    print(f"{len(fetches)} shards were fetched, each at most {max(fetches)} times")
-    for name, losses in (("streamed", streamed), ("window of 32", wide), ("another seed", second)):
-        print(
-            f"{name}: the loss differs from the local run's by {np.sqrt(np.mean((losses - first) ** 2)):.4f} (RMS)"
-        )
+    a_tenth = f"{manifest.shard_bytes / 1e7:.4f}MB"
+    local = []
+    streamed = []
+    for seed in SEEDS:
+        local.append(train_an_epoch(folder / f"local-{seed}", shards, seed=seed))
+        with remote(shards) as url:
+            streamed.append(train_an_epoch(folder / f"streamed-{seed}", url, seed=seed, cache_size=a_tenth))
+    report("Local", local, itertools.combinations(local, 2))
+    report("Streamed", streamed, itertools.product(streamed, local))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -96,7 +97,8 @@ def _in_order(
 
     with closing(workers.in_order(tasks(), units_left)) as results:
         for (number, unit), _ in results:
-            importlib.import_module("pandas")  # pyarrow is about to, and would swallow a Ctrl-C meanwhile.
+            if not units_done:
+                _import_pandas()
             records = context.scratch.read_records(number)
             planner.add(records, unit.held_out)
             doubts.update(count_doubts(records))
@@ -165,3 +167,9 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     cure = _CURES.get(str(reasons.most_common()[0][0]), "Look at the first, {first}")
     cure = cure.format(first=first, length=stats.lengths and stats.length_for_most())
     raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")
+
+
+def _import_pandas() -> None:
+    """Import pandas before pyarrow does, and in another thread, since both can swallow a Ctrl-C meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(importlib.import_module, "pandas").result()
