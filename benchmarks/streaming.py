@@ -1,13 +1,15 @@
-"""Training from a remote folder beside a local one: `python -m benchmarks.streaming`.
+"""Training from a remote folder beside a local one: `python -m benchmarks.streaming [mixed]`.
 
 The cache holds a tenth of the folder. The server is on loopback, waits 50 ms, and fails one request in twenty.
-The corpus is in the order of its packages, so a poor shuffle would show. Local and streamed runs take turns, with
-three seeds, which also show how far two local runs differ by chance.
+The corpus is in the order of its packages, so a poor shuffle would show. `mixed` puts its files in a random order.
+Local and streamed runs take turns, with three seeds, which also show how far two local runs differ by chance.
 """
 
 import itertools
 import multiprocessing
 import os
+import random
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,13 +73,15 @@ def report(name, curves, pairs):
     )
 
 
-def main(folder):
+def main(folder, order="sorted"):
     model = tiny.save_model(folder / "model", tiny.save_tokenizer(folder / "tokenizer", tiny.byte_level()))
     # A real shard is far larger than any document, so the shards are all of one size.
     short = [record for record in corpus.files() if len(record["content"]) < 5000]
+    if order == "mixed":
+        random.Random(0).shuffle(short)
     source = tiny.write_jsonl(folder / "corpus.jsonl", short)
     shards = folder / "shards"
-    layout = {"seq_length": 128, "shard_size": 12_000, "spy": False, "validation_size": 100}
+    layout = {"seq_length": 128, "shard_size": 12_000, "spy": False, "validation_size": 30}
     manifest = preprocess(PreprocessSettings(dataset=str(source), out=shards, model=str(model), **layout))
     print(f"{len(manifest.splits['train'].shards)} shards, {manifest.tokens:,} tokens")
 
@@ -95,4 +99,4 @@ def main(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["CODETUNE_CACHE"] = f"{temporary}/cache"
-        main(Path(temporary))
+        main(Path(temporary), *sys.argv[1:])

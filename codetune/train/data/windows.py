@@ -41,8 +41,9 @@ def share_out(folders: list[Folder], windows: list[int], cache_size: int, is_giv
         cure = (
             "Raise --cache-size" if is_given else "Set CODETUNE_CACHE to a larger disk, or pass --cache-size"
         )
+        enough = size_text(1.01 * needed)  # Even if it is rounded down, a user can pass it as it stands.
         raise CodetuneError(
-            f"The order of this run needs a cache of {size_text(needed)}, and has {size_text(cache_size)}. {cure}."
+            f"The order of this run needs a cache of {enough}, and has {size_text(cache_size)}. {cure}."
         )
     streamed = [
         folder for folder, window in zip(folders, windows, strict=True) if window and folder.is_remote

@@ -1,5 +1,6 @@
 """Training from a remote folder that is larger than its cache."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -115,6 +116,7 @@ def test_the_default_cache_works_under_zero_3(many, train):
 
 def test_a_dry_run_refuses_a_cache_that_would_spoil_the_shuffle(many, attempt_training):
     with serving_folder(many.path) as server:
-        attempt_training("--dry-run", *as_flag(size_for(many, 5)), data=server.url).refused(
-            "Raise --cache-size"
-        )
+        outcome = attempt_training("--dry-run", *as_flag(size_for(many, 5)), data=server.url)
+        outcome.refused("Raise --cache-size")
+        kilobytes = float(re.search(r"a cache of (\S+) kB", outcome.err)[1])
+        attempt_training("--dry-run", *as_flag(1000 * kilobytes), data=server.url).ok()
