@@ -78,9 +78,8 @@ class Infiller:
         prefix_mark, suffix_mark, middle_mark = (
             [self._ids[token]] if token else [] for token in (form.prefix, form.suffix, form.middle)
         )
-        if not middle_mark or (
-            spm and not form.suffix_first
-        ):  # No token parts these two, so they are one text.
+        if not middle_mark or (spm and not form.suffix_first):
+            # No token parts these two, so they are one text.
             prefix = prefix + middle
             middle = ""
         prefix_ids = self._prefix_encoder.encode([prefix], sampled=False)[0]

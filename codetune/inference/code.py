@@ -21,9 +21,8 @@ class Code:
 
     prefix: str
     suffix: str | None = None
-    others: Sequence[
-        tuple[str, str]
-    ] = ()  # Other files, or parts of them, with their paths. The last matter most.
+    # Other files, or parts of them, with their paths. The last matter most.
+    others: Sequence[tuple[str, str]] = ()
     path: str | None = None
     repo: str | None = None
 

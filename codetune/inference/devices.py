@@ -78,9 +78,8 @@ def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: boo
     gc.collect()  # A model that was scored before this one may still hold the card.
     size = _parameters(files, trust_remote_code) * dtype.itemsize
     rooms = [_SHARE_FOR_WEIGHTS * _free_memory(0)]
-    if (
-        size > rooms[0]
-    ):  # Asking a card opens a context on it, so the others are left alone until they are needed.
+    if size > rooms[0]:
+        # Asking a card opens a context on it, so the others are left alone until they are needed.
         rooms += [_SHARE_FOR_WEIGHTS * _free_memory(card) for card in range(1, _card_count())]
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     options["device_map"] = "auto" if len(rooms) > 1 else {"": 0}

@@ -32,9 +32,8 @@ class CompletionFilter:
         self._has_body = indent_of(self._next_line) > indent_of(code.cursor_line)
         self._starts_in_docstring = code.prefix.removesuffix(code.cursor_line).count('"""') % 2 == 1
         self._takes_block = not code.cursor_line.strip()
-        self._lines: list[
-            str
-        ] = []  # Those that are whole and not blank, from the first that the model added to.
+        # The lines that are whole and not blank, from the first that the model added to.
+        self._lines: list[str] = []
         self._line = code.cursor_line
         self._is_first = True  # Whether `_line` is the cursor's.
         self._has_written = False

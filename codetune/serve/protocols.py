@@ -143,9 +143,8 @@ class Infill(Body):
 
     def question(self) -> Question:
         above = self.input_prefix
-        if (
-            above.count("\n") >= _LINES_THAT_EDITORS_SEND
-        ):  # Its top then moves with the cursor, and would spoil the cache.
+        if above.count("\n") >= _LINES_THAT_EDITORS_SEND:
+            # Its top then moves with the cursor, and would spoil the cache.
             above = end_of(above, len(above) - 1, len(above) * 7 // 8)
         others = [(extra.filename, extra.text) for extra in self.input_extra]
         code = Code(above + self.prompt, self.input_suffix, others)

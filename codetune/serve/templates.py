@@ -24,9 +24,8 @@ def taken_apart(prompt: str) -> Code:
     gap = _gap(last)
     if gap is None and before.strip():  # Only a gap shows that such a token is not just a part of the code.
         return _gap(prompt) or Code(prompt)
-    if (
-        gap and not gap.others and layout.file != repository.FORMATS[0].file
-    ):  # The path follows the gap's first token.
+    if gap and not gap.others and layout.file != repository.FORMATS[0].file:
+        # The path follows the gap's first token.
         path, _, prefix = gap.prefix.partition("\n")
         code = replace(gap, prefix=prefix)
     elif gap and not gap.others:
@@ -69,9 +68,8 @@ def _gap_in(text: str, form: fim_formats.FimFormat) -> tuple[int, Code] | None:
     is_indentation = bool(middle) and "\n" not in middle and prefix.endswith("\n")
     is_left_over = middle.lstrip().startswith("<|") or not (middle.strip() or is_indentation)
     starts_inside_line = bool(_as_file(text[:start].rpartition("\n")[2]))
-    if starts_inside_line and not (
-        middle_mark and is_left_over
-    ):  # Then it is code that speaks of these tokens.
+    if starts_inside_line and not (middle_mark and is_left_over):
+        # Then it is code that speaks of these tokens.
         return None
     return start, Code(prefix if is_left_over else prefix + middle, suffix, _as_file(text[:start]))
 

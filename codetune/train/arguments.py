@@ -84,9 +84,8 @@ def reporters(names: tuple[str, ...]) -> list[str]:
 def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> TrainingArguments:
     settings = plan.settings
     hardware = plan.hardware
-    if (
-        plan.fits_itself
-    ):  # The Trainer counts the run's batches at its start. Every later choice divides this count.
+    if plan.fits_itself:
+        # The Trainer counts the run's batches at its start. Every later choice divides this count.
         plan = dataclasses.replace(plan, batch_size=1)
     defaults: dict[str, Any] = {
         "ddp_find_unused_parameters": False,
