@@ -65,8 +65,7 @@ def _be_the_command(arguments, environment, notes):
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(notes.fileno(), 2)
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A shell's background job starts with it ignored.
+    # A shell's background job starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = ["codetune", *map(str, arguments)]
     cli.main()
