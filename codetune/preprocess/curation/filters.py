@@ -85,7 +85,7 @@ def _few_letters(text: str, settings: Curation) -> str | None:
     values = np.frombuffer(text.encode(), np.uint8)
     in_ascii = 0
     for first, last in (b"az", b"AZ", b"09"):
-        in_ascii += np.count_nonzero((first <= values) & (values <= last))
+        in_ascii += int(np.count_nonzero((first <= values) & (values <= last)))
         if in_ascii >= needed:  # Nearly always so after the small letters, which spares the slow count below.
             return None
     return None if sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
