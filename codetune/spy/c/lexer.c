@@ -195,8 +195,7 @@ bool read_line(Lexer *lexer) {
                 lexer->has_failed = true;
                 return false;
             }
-            if (*at == '(' || *at == '[' || *at == '{') open_brackets++;
-            if (*at == ')' || *at == ']' || *at == '}') open_brackets--;
+            open_brackets += depth_change(&token);
             at += token.length;
         }
     }
