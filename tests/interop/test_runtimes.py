@@ -190,7 +190,12 @@ def test_serve_answers_the_same_with_llama_cpp_behind_it(case):
     suffix = True if "suffix" in case.asked else None
     with serving(case.final, suffix=suffix) as client:
         own = answers(client)
-    assert own[0].rstrip("\n") in (case.answer, case.answer.partition("\n")[0], "tal(data, size):")
+    if "messages" in case.asked:
+        assert own[0] == case.answer
+    elif "suffix" in case.asked:  # A completion inside a line ends with that line.
+        assert own[0] == case.answer.partition("\n")[0]
+    else:
+        assert own[0] == "tal(data, size):\n"
     with llama_server(case.final) as url, serving(case.final, url, suffix=suffix) as client:
         assert answers(client) == own
         RemoteBackend(url, None, Generator(find_model(str(case.final)), False)).check()

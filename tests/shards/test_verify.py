@@ -142,7 +142,7 @@ def scramble(value, chance):
 def test_seeded_damage_gives_only_clear_errors(codetune, make_shards):
     records = [{"prompt": f"q{n}", "completion": "a" * n, "repo": f"r{n % 2}"} for n in range(1, 12)]
     whole, folder, refused = make_shards(records), Path("fuzzed"), 0
-    for seed in range(60):
+    for seed in range(150):
         chance = random.Random(seed)
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(whole, folder)
@@ -167,7 +167,7 @@ def test_seeded_damage_gives_only_clear_errors(codetune, make_shards):
             if (outcome := codetune(*command, folder)).code:
                 outcome.refused()
                 refused += 1
-    assert refused > 60
+    assert refused > 150
 
 
 @pytest.mark.parametrize(
