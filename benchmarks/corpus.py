@@ -22,6 +22,9 @@ WHEELS = {
     "sphinx==8.1.3 rich==13.9.4 paramiko==3.5.0 nltk==3.9.1 twisted==24.11.0",
     "unseen": "flask==3.1.0 httpx==0.28.1 click==8.1.7 jinja2==3.1.4 pytest==8.3.4 "
     "boltons==24.1.0 arrow==1.3.0 tqdm==4.67.1 marshmallow==3.23.1 gunicorn==23.0.0",
+    # These were first published after SmolLM2's code was gathered.
+    "newer": "mcp==1.9.0 pydantic-ai-slim==0.2.0 smolagents==1.15.0 openai-agents==0.0.14 docling-core==2.30.0 "
+    "markitdown==0.1.1 fastmcp==2.3.0 browser-use==0.1.48 graphiti-core==0.11.6 mem0ai==0.1.99",
 }
 
 

@@ -33,9 +33,10 @@ CASES = {
     "135M": ("llama", (49_226, 576, 1536, 30, 9, 3), True, 1024, (64, 32), None),
     "1.5B": ("qwen2", (151_936, 1536, 8960, 28, 12, 2), True, 4096, (4, 2), None),
     "7B-LoRA": ("qwen2", (152_064, 3584, 18_944, 28, 28, 4), False, 4096, (2, 1), 16),
-    "tiny": ("qwen2", (8192, 64, 128, 2, 4, 2), True, 128, (4,), 4),  # To try this script.
+    "tiny": ("qwen2", (8256, 64, 128, 2, 4, 2), True, 128, (4,), 4),  # To try this script.
 }
 SOURCE, EOS, TOKENS_IN_A_STEP = Path(torch.__file__).parent, "<|endoftext|>", 131_072
+MOST_STEPS = 10
 
 
 def make_model(name):
@@ -72,23 +73,32 @@ def flops_per_trained_token(job, config):
     return Flops.of(model)(batch) / batch.trained
 
 
+def make_shards(name):
+    *_, length, _, _ = CASES[name]
+    shards = WORK / f"shards-random-{name}"
+    if not (shards / "manifest.json").exists():
+        settings = PreprocessSettings(
+            dataset=str(SOURCE),
+            out=shards,
+            model=str(make_model(name)[0]),
+            seq_length=length,
+            spy=False,
+            repo_context=False,
+            fim_rate=0,
+            validation_fraction=0,
+            include="*.py",
+            workers=1,
+            max_tokens=2 * MOST_STEPS * TOKENS_IN_A_STEP,
+        )
+        preprocess(settings)
+    return shards
+
+
 def compare(name, ways, steps):
     *_, length, batches, lora_rank = CASES[name]
-    (model, config), shards = make_model(name), WORK / f"shards-random-{name}"
+    model, config = make_model(name)
+    shards = make_shards(name)
     rows = TOKENS_IN_A_STEP // length // (8 if lora_rank else 1) if GPU else batches[0]
-    settings = {
-        "spy": False,
-        "repo_context": False,
-        "fim_rate": 0,
-        "validation_fraction": 0,
-        "include": "*.py",
-        "max_tokens": 2 * steps * rows * length,
-    }
-    preprocess(
-        PreprocessSettings(
-            dataset=str(SOURCE), out=shards, model=str(model), seq_length=length, overwrite=True, **settings
-        )
-    )
     job, ours = Job("", str(shards), rows, steps, model=str(model), lora_rank=lora_rank), None
     flops, peak = flops_per_trained_token(job, config), (card := find_card()) and card.peak_flops
     for way in ways:
@@ -106,7 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES)[:3], help=", ".join(CASES))
     parser.add_argument("--ways", default="codetune,trl-liger", help="also codetune-eager and trl")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=MOST_STEPS, choices=range(3, MOST_STEPS + 1))
     options = parser.parse_args()
     print(f"On {card.name if (card := find_card()) else 'a CPU'}, with torch {torch.__version__}.\n")
     print("| Model | Way | Micro-batch | Tokens/s | codetune's lead | MFU | Peak memory | Mean loss |")
