@@ -1,6 +1,5 @@
 """How right the curation is on the corpus: python -m benchmarks.curation [HUMANEVAL_FILE]"""
 
-import difflib
 import random
 import re
 import sys
@@ -12,7 +11,6 @@ from tokenizers import Tokenizer
 from benchmarks import corpus
 from benchmarks.preprocessing import codetune
 from benchmarks.timing import OUT
-from codetune.redaction import redact
 from codetune.sources.open import read_records
 from tests import tiny
 
@@ -30,19 +28,6 @@ def stored_ids():
     equal = sum(folder.ids(row) == [*reference.encode(texts[row["id"]]).ids, 0] for row in folder.kept)
     print(f"{len(folder.ledger):,} read, and dropped: {folder.dropped}.")
     print(f"{equal:,} of {len(folder.kept):,} have the ids that tokenizers gives.")
-
-
-def secrets():
-    """Prints the first changed line of each file, for a reader to judge."""
-    changed = [
-        (record, redacted)
-        for record in corpus.files()
-        if (redacted := redact(record["content"])) != record["content"]
-    ]
-    for record, redacted in changed:
-        lines = difflib.unified_diff(record["content"].splitlines(), redacted.splitlines(), n=0)
-        print(f"  {record['path']}: {[line for line in lines if line[0] == '-'][1][1:].strip()[:90]}")
-    print(f"Secrets: {len(changed)} of {len(corpus.files()):,} files are changed.")
 
 
 def jaccard(one, other):
@@ -87,7 +72,6 @@ def contamination(benchmark):
 
 if __name__ == "__main__":
     stored_ids()
-    secrets()
     near_duplicates()
     for name in sys.argv[1:]:
         contamination(name)

@@ -3,5 +3,5 @@
 from codetune.errors import CodetuneError, UsageError
 from codetune.progress import Progress
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["CodetuneError", "Progress", "UsageError", "__version__"]

@@ -69,3 +69,9 @@ def duration_text(seconds: float) -> str:
         if seconds >= 1.5 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def listing(names: list[str], most: int = 8) -> str:
+    """Return the first names of a list for a message, with the number of the others."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

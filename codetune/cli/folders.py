@@ -11,7 +11,7 @@ from codetune.cli.flags import Json, with_flags_of
 from codetune.errors import CodetuneError
 from codetune.preprocess import RemoveSettings, remove
 from codetune.shards import copy_folder, copy_model, verify_folder
-from codetune.units import size_text
+from codetune.units import listing, size_text
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def remove_command(settings: RemoveSettings, folder: Folder, json: Json = False)
         copies += ", and more"
     if removal.unmatched:
         log.warning(
-            f"No document matches {len(removal.unmatched):,} of the names, such as {removal.unmatched[0]}."
+            f"No document matches {len(removal.unmatched):,} of the names: {listing(removal.unmatched)}."
         )
     if copies and not settings.with_copies:
         log.warning(f"Copies of their text stay in the shards: {copies}. --with-copies removes them too.")

@@ -26,6 +26,7 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
     from codetune.cli.summary import contents, rewriting_note
     from codetune.cli.terminal import CARRY_ON, harmless, on_ctrl_c, print_facts, progress_bar
     from codetune.preprocess.savings import saving_in_folder
+    from codetune.shards.shares import outsize_shares
 
     if dry_run:
         with progress_bar() as show:
@@ -45,7 +46,10 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
     if json:
         print(manifest.model_dump_json(indent=2))
         return
-    print_facts(contents(manifest))
+    shares = ", ".join(
+        f"{name} {share:.0%}" for name, share in outsize_shares(settings.out, manifest).items()
+    )
+    print_facts([*contents(manifest), *([("Large shares of the tokens", shares)] if shares else [])])
     if note := rewriting_note(manifest):
         print(f"\n{note}")
     if "spy" in manifest.choices and not manifest.holds_spy and (saving := saving_in_folder(settings.out)):

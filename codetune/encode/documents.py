@@ -79,7 +79,8 @@ class StoredDocuments:
     def text(self, record: Record) -> str:
         """Return a document's text as it was tokenized, which may be SPy."""
         parts = [ids for ids, _ in self.pieces(record)]
-        return self._text(parts, "fim" in record["changes"], bool(record["path"]))
+        has_gaps = "fim" in record["changes"] or self.manifest.kind == "gaps"
+        return self._text(parts, has_gaps, bool(record["path"]))
 
     def words(self, record: Record) -> str:
         """Return a text with the document's words as it was curated: without SPy, a template or a system prompt."""

@@ -7,10 +7,20 @@ import numpy as np
 
 from codetune.arrays import Array
 from codetune.draws import draw
+from codetune.encode.gap_records import GapRecord
 from codetune.encode.gaps import editors_gap
 from codetune.encode.text import TextEncoder, inner_encoder
 from codetune.models.fim_formats import FORMATS, fim_format
 from codetune.models.tokenizer import Tokenizer
+
+_SHARE_OF_THE_SUFFIX = 0.25  # Of the room beside a middle, where both sides must be cut.
+_LEAST_CONTEXT = 0.125  # Of a row. A middle that leaves less would be trained without its grounds.
+
+
+class RecordedGap(NamedTuple):
+    ids: Array
+    mask: Array  # True for the middle and the token that ends it.
+    is_cut: bool
 
 
 class FimOptions(NamedTuple):
@@ -40,6 +50,24 @@ class Infiller:
 
     def prompt(self, prefix: str, suffix: str) -> list[int]:
         return list(self._laid_out(prefix, "", suffix, spm=False)[:-1].tolist())
+
+    def recorded(self, gap: GapRecord, seq_length: int) -> RecordedGap | str:
+        """Return the tokens of a gap that a record gives, or else the reason to drop it.
+
+        What exceeds a row is cut from the ends that are far from the gap, as an editor would cut it.
+        """
+        prefix, middle, suffix = self._encoded(*gap)
+        if any(map(self._encoder.has_control, (prefix, middle, suffix))):
+            return "untokenizable"
+        room = seq_length - len(self._joined(prefix[:0], middle, suffix[:0], spm=False))
+        if room < min(len(prefix) + len(suffix), seq_length * _LEAST_CONTEXT):
+            return "too_long"
+        from_suffix = min(len(suffix), max(int(room * _SHARE_OF_THE_SUFFIX), room - len(prefix)))
+        from_prefix = min(len(prefix), room - from_suffix)
+        ids = self._joined(prefix[len(prefix) - from_prefix :], middle, suffix[:from_suffix], spm=False)
+        mask = np.zeros(len(ids), bool)
+        mask[-len(middle) - 1 :] = True
+        return RecordedGap(ids, mask, is_cut=room < len(prefix) + len(suffix))
 
     def examples(
         self, text: str, tokens: int, key: int, options: FimOptions, lead: str = ""
@@ -74,16 +102,22 @@ class Infiller:
 
     def _laid_out(self, prefix: str, middle: str, suffix: str, spm: bool) -> Array:
         """Return an example's ids in the model's own order. `spm` asks for the suffix before the prefix."""
+        if not self._format.middle or (spm and not self._format.suffix_first):
+            # No token parts these two, so they are one text.
+            prefix = prefix + middle
+            middle = ""
+        return self._joined(*self._encoded(prefix, middle, suffix), spm=spm)
+
+    def _encoded(self, prefix: str, middle: str, suffix: str) -> tuple[Array, Array, Array]:
+        prefix_ids = self._prefix_encoder.encode([prefix], sampled=False)[0]
+        middle_ids, suffix_ids = self._encoder.encode([middle, suffix], sampled=False)
+        return prefix_ids, middle_ids, suffix_ids
+
+    def _joined(self, prefix_ids: Array, middle_ids: Array, suffix_ids: Array, spm: bool) -> Array:
         form = self._format
         prefix_mark, suffix_mark, middle_mark = (
             [self._ids[token]] if token else [] for token in (form.prefix, form.suffix, form.middle)
         )
-        if not middle_mark or (spm and not form.suffix_first):
-            # No token parts these two, so they are one text.
-            prefix = prefix + middle
-            middle = ""
-        prefix_ids = self._prefix_encoder.encode([prefix], sampled=False)[0]
-        suffix_ids, middle_ids = self._encoder.encode([suffix, middle], sampled=False)
         if form.suffix_first:
             parts = [suffix_mark, suffix_ids, prefix_mark, prefix_ids, middle_mark, middle_ids]
         elif spm:

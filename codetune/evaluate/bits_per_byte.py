@@ -114,7 +114,7 @@ def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> l
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
     if sources[0].kind != "code":
         raise CodetuneError(
-            f"{name} holds conversations. Preprocess them, and pass that folder as --dataset."
+            f"{name} holds {sources[0].kind}. Preprocess them, and pass that folder as --dataset."
         )
     units = (unit for source in sources for unit in source.units())
     kept = (

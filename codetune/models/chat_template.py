@@ -11,6 +11,8 @@ from codetune.models import compat
 from codetune.models.tokenizer import Json, Tokenizer
 
 TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.
+# codetune gives these to a template, so neither a flag nor a record may.
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "chat_template")
 
 
 class RejectedError(Exception):
@@ -18,7 +20,12 @@ class RejectedError(Exception):
 
 
 def render(
-    tokenizer: Tokenizer, messages: list[Json], tools: list[Any] | None = None, *, asking: bool = False
+    tokenizer: Tokenizer,
+    messages: list[Json],
+    tools: list[Any] | None = None,
+    variables: Json | None = None,
+    *,
+    asking: bool = False,
 ) -> str:
     """Render as `apply_chat_template` does, in its sandbox. With `asking`, go on to where the next answer starts."""
     tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
@@ -29,7 +36,7 @@ def render(
             chat_template=_prepared(str(tokenizer.chat_template)),
             add_generation_prompt=asking,
             strftime_now="",  # Any call that is left fails, and does not tell the time.
-            **tokens,
+            **tokens | (variables or {}),
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise RejectedError(first_line(error)) from error

@@ -19,6 +19,12 @@ def names_of(content_hash: str | None, repo: str | None, path: str | None) -> Na
     return tuple(xxhash.xxh3_64_intdigest(name.encode()) for name in names if name)
 
 
+def surest_name(content_hash: str | None, repo: str | None, path: str | None) -> int | None:
+    """Return a document's path if it has one, since another repository may have the same content."""
+    names = names_of(content_hash, repo, path)
+    return names[-1] if names else None
+
+
 def read_trained_on(folder: Path) -> Array:
     return np.fromfile(folder / DOCUMENTS, "<u8") if (folder / DOCUMENTS).exists() else np.empty(0, "<u8")
 

@@ -38,6 +38,7 @@ class ModelTraits:
     language: str | None = None  # Of most of its training tokens.
     # If codetune added its FIM tokens, the tokens of gaps that it has trained on.
     fim_training: int | None = None
+    learned_removed: bool = False  # An earlier run trained it on documents that have since opted out.
 
     @property
     def lacks_fim_training(self) -> bool:
@@ -66,6 +67,7 @@ def read_traits(folder: Path) -> ModelTraits | None:
         shards=tuple(re.findall(_FINGERPRINT, str(values.get("shards")))),
         language=str(values["language"]) if values.get("language") else None,
         fim_training=fim_training if isinstance(fim_training, int) else None,
+        learned_removed=bool(values.get("learned_removed")),
     )
 
 

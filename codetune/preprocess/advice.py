@@ -5,24 +5,22 @@ import math
 import posixpath
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from codetune.arrays import Array
-from codetune.preprocess.curation.opt_outs import OPTED_OUT
 from codetune.preprocess.dedup.known import KNOWN, NEAR_KNOWN
 from codetune.preprocess.recipe import Recipe, Splitting
-from codetune.shards.manifest import UNKNOWN_LANGUAGE
+from codetune.shards.manifest import UNKNOWN_LANGUAGE, Removed
 from codetune.sources.languages import DATA_AND_TRANSLATIONS
 from codetune.sources.unit import Source
+from codetune.units import listing
 
 log = logging.getLogger(__name__)
 
 FILTER_REASONS = ("long_line", "long_mean_line", "low_alphanumeric")
-
-_MOST_LISTED = 8
 
 
 @dataclass
@@ -32,6 +30,8 @@ class CorpusStats:
     documents: Counter[str] = field(default_factory=Counter)
     languages: Counter[str] = field(default_factory=Counter)  # Kept tokens.
     lengths: Counter[int] = field(default_factory=Counter)  # Conversations, by their whole length.
+    opted_out_by: set[str] = field(default_factory=set)  # The hashes of the opt-outs that matched.
+    removed: Removed = Removed()
 
     def count(self, records: pa.Table, is_kept: Array) -> None:
         kept = records.filter(is_kept)
@@ -41,15 +41,21 @@ class CorpusStats:
             filtered=sum(reason in FILTER_REASONS for reason in reasons),
             unnamed=kept["repo"].null_count,
             known=reasons.count(KNOWN) + reasons.count(NEAR_KNOWN),
-            opted_out=reasons.count(OPTED_OUT),
         )
         for row in kept.group_by("language").aggregate([("tokens", "sum")]).to_pylist():
             self.languages[row["language"] or UNKNOWN_LANGUAGE] += row["tokens_sum"]
         self.lengths.update(filter(None, records["whole_tokens"].to_pylist()))
+        self.opted_out_by.update(pc.list_flatten(records["opted_out_by"]).unique().to_pylist())
+        self.removed = self.removed.joined(
+            Removed.of_names(records["forgotten_name"].drop_null().to_pylist())
+        )
 
     def add(self, other: "CorpusStats") -> None:
-        for name, counter in vars(self).items():
-            counter.update(getattr(other, name))
+        self.documents.update(other.documents)
+        self.languages.update(other.languages)
+        self.lengths.update(other.lengths)
+        self.opted_out_by.update(other.opted_out_by)
+        self.removed = self.removed.joined(other.removed)
 
     def length_for_most(self) -> int:
         """Return the shortest row, in steps of 64, that holds 95% of the conversations."""
@@ -58,7 +64,7 @@ class CorpusStats:
         return math.ceil(int(needed) / 64) * 64
 
 
-def warn(stats: CorpusStats, recipe: Recipe, without: Path | None) -> None:
+def warn(stats: CorpusStats, recipe: Recipe) -> None:
     filtered = stats.documents["filtered"]
     passed = stats.documents["kept"] + stats.documents["known"]  # The known ones passed in an earlier run.
     judged = filtered + passed
@@ -66,14 +72,6 @@ def warn(stats: CorpusStats, recipe: Recipe, without: Path | None) -> None:
         log.warning(
             f"The filters for code drop {filtered / judged:.0%} of the documents. "
             "If these are prose or data that you want, pass --filters none."
-        )
-    if without and (unnamed := stats.documents["unnamed"]):
-        log.warning(
-            f"{unnamed:,} kept documents name no repository, so --without could not check that of them."
-        )
-    if without and not stats.documents["opted_out"]:
-        log.warning(
-            f"No document matches {without}. It takes repositories, owners, paths, folders and hashes."
         )
     too_long = sum(count for length, count in stats.lengths.items() if length > recipe.packing.seq_length)
     if too_long > stats.lengths.total() / 20:
@@ -105,14 +103,11 @@ def warn_of_unread(sources: list[Source], last_read: tuple[str, str], amounts: S
         unread = _unread_folders(location, files[end:])
     unread += names[number + 1 :]
 
-    listed = ", ".join(unread[:_MOST_LISTED])
-    if len(unread) > _MOST_LISTED:
-        listed += f" and {len(unread) - _MOST_LISTED:,} more"
     log.warning(
         "%s ended the reading after %s, so what follows it is left out%s. --sample takes from all of a source.",
         "--max-tokens" if amounts.max_tokens else "--limit",
         location,
-        f", with all of {listed}" if listed else "",
+        f", with all of {listing(unread)}" if unread else "",
     )
 
 

@@ -36,6 +36,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     tokenizer = job.vocabulary.tokenizer
     mapper = Mapper(
         recipe,
+        job.sources[0].kind,
         tokenizer,
         job.exclusions,
         job.vocabulary.template_name,
@@ -64,7 +65,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     stats = advice.CorpusStats()
     fates = iter(plan.fates.tolist())
     stats.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
-    advice.warn(stats, recipe, settings.without)
+    advice.warn(stats, recipe)
     refuse_ambiguous(count_doubts(pa.concat_tables(sample.records for sample in samples)), job.consents)
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()

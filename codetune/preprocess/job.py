@@ -12,17 +12,11 @@ from codetune.models.fim_formats import fim_format
 from codetune.models.traits import read_traits
 from codetune.preprocess.ambiguity import Consents
 from codetune.preprocess.curation.exclusions import Exclusions
-from codetune.preprocess.curation.opt_outs import (
-    hashed,
-    hashed_folders,
-    moved_paths,
-    read_list,
-    wanted_values,
-    within_limit,
-)
+from codetune.preprocess.curation.path_patterns import with_stored
 from codetune.preprocess.decontamination import Avoided, read_avoided
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.idioms import learn_idioms
+from codetune.preprocess.opt_out_list import OptOutList, read_opt_outs
 from codetune.preprocess.previous.indexing import index_held_out, index_previous
 from codetune.preprocess.previous.inheriting import (
     Previous,
@@ -56,7 +50,7 @@ class Job:
     exclusions: Exclusions
     previous: list[Previous]
     avoided: Avoided
-    without: Path | None
+    without: OptOutList
     consents: Consents
 
     def identity(self) -> dict[str, Any]:
@@ -89,6 +83,7 @@ class Job:
             "sources": [source.description for source in self.sources],
             "previous": [folder.manifest.fingerprint for folder in self.previous],
             "without": sorted(self.exclusions.opt_outs),
+            "without_patterns": self.exclusions.patterns,
         }
 
 
@@ -132,10 +127,13 @@ def prepare_job(
         resolved, model, vocabulary = _for_the_model(settings, sources)
     recipe = resolved.recipe
     avoided = read_avoided(settings.decontaminate, previous)
+    without = read_opt_outs(settings.without, sources, [folder.manifest for folder in previous])
+    patterns = [pattern for folder in previous for pattern in folder.manifest.without_patterns]
     exclusions = Exclusions(
         passages=sorted(avoided.passages),
         held_out=index_held_out(avoided.folders, workers, on_progress) if avoided.folders else None,
-        opt_outs=_opt_outs(settings.without, sources, previous),
+        opt_outs=without.hashes,
+        patterns=with_stored(patterns, []),
         known=index_previous(previous, recipe, sources, workers, on_progress) if previous else None,
     )
     consents = Consents(settings.control_tokens is not None, settings.allow_unlisted_tools)
@@ -154,7 +152,7 @@ def prepare_job(
         exclusions,
         previous,
         avoided,
-        settings.without,
+        without,
         consents,
     )
 
@@ -219,25 +217,3 @@ def _is_rerun(existing: Manifest, model: ModelFiles, settings: PreprocessSetting
         given[name] != stored_value(existing, name) for name in given.keys() & existing.choices.keys()
     )
     return Path(existing.model.id).name == Path(model.id).name and not is_overruled
-
-
-def _opt_outs(without: Path | None, sources: list[Source], previous: list[Previous]) -> frozenset[str]:
-    """Return the hashes of the listed names and of those that the previous folders keep."""
-    listed = read_list(without) if without else []
-    if patterns := [name for name in listed if "*" in name.removesuffix("/*")]:
-        raise UsageError(
-            f"{without} lists the pattern {patterns[0]}, and takes only names. Pass that as --exclude."
-        )
-    hashes = hashed(wanted_values(listed, listed, listed))
-    if any(source.code_files for source in sources):  # Among records, `name/` is an owner.
-        hashes |= hashed_folders(listed)
-    earlier_sources: set[str] = set()
-    for folder in previous:
-        hashes.update(folder.manifest.without)
-        earlier_sources.update(source.name for source in folder.manifest.sources)
-    if hashes:
-        for source in sources:
-            hashes |= moved_paths(
-                source.code_files, listed, hashes, earlier_sources - {source.description.name}
-            )
-    return frozenset(within_limit(hashes))

@@ -71,7 +71,8 @@ def _make_folder(
             context.scratch.records(unit).unlink()
         map_and_plan(context, job.sources, workers, on_progress)
     shards = pack_windows(context, plan, windows, workers, on_progress)
-    files, tally, savings = write_parts(context, plan, windows, workers)
+    files, tally, savings, stats = write_parts(context, plan, windows, workers)
+    job.without.report(stats.opted_out_by, stats.documents["unnamed"])
 
     staged = context.scratch.staged
     files += [f"tokenizer/{name}" for name in tokenizer.save(staged / "tokenizer")]
@@ -83,6 +84,7 @@ def _make_folder(
         tally,
         savings=savings,
         parent=None,
+        removed=stats.removed.joined(*(folder.manifest.removed for folder in job.previous)),
         choices=job.choices,
         decontaminated=job.avoided.digests,
         **identity,
@@ -95,6 +97,7 @@ def _write_context(job: Job, out: Path, scratch: Scratch) -> WorkerContext:
     job.exclusions.save(scratch.exclusions)
     return WorkerContext(
         job.recipe,
+        job.sources[0].kind,
         out,
         scratch,
         tokenizer.size,
@@ -104,7 +107,6 @@ def _write_context(job: Job, out: Path, scratch: Scratch) -> WorkerContext:
         job.vocabulary.first_idiom,
         fast=True,
         is_update=bool(job.previous),
-        without=job.without,
         consents=job.consents,
     )
 

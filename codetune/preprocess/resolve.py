@@ -239,7 +239,7 @@ def _refuse_unused_flags(asked: Recipe, sources: list[Source]) -> None:
         refuse_unused(asked.source, "encoding", where="on parquet and Arrow")
     if not any(source.holds_records for source in sources):
         where = "on source files, which have no columns"
-        refuse_unused(asked.source, "text_column", "license", *CHAT_COLUMNS, where=where)
+        refuse_unused(asked.source, "text_column", "where", "license", *CHAT_COLUMNS, where=where)
 
     if asked.splitting.hold_out_by == "file" and not any(source.sample.has_paths for source in training):
         raise UsageError(
@@ -247,12 +247,15 @@ def _refuse_unused_flags(asked: Recipe, sources: list[Source]) -> None:
             "Add such a column, or leave the option out."
         )
 
-    if sources[0].kind == "conversations":
-        where = "on conversations"
-        refuse_unused(asked.curation, *_THRESHOLDS, "filters", "require_syntax", "spy_check", where=where)
+    kind = sources[0].kind
+    if kind != "code":
+        where = f"on {kind}"
+        refuse_unused(asked.curation, *_THRESHOLDS, "require_syntax", "spy_check", where=where)
         refuse_unused(asked.encoding, "idioms", "fim_rate", "repo_context", where=where)
+    if kind == "conversations":
+        refuse_unused(asked.curation, "filters", where="on conversations")
     else:
-        where = "on code, and this source holds no conversations"
+        where = f"on {kind}, and this source holds no conversations"
         refuse_unused(asked.curation, "clean_responses", where=where)
         refuse_unused(asked.encoding, "template", "template_arg", "train_on_eos", "too_long", where=where)
     if not _may_hold_python(asked):
@@ -272,12 +275,10 @@ def _refuse_conflicts(recipe: Recipe, asked: Recipe, kind: str) -> None:
         refuse_unused(asked.curation, "spy_check", where="without SPy")
     if not encoding.fim_rate:
         refuse_unused(asked.encoding, "fim_spm_rate", where="without --fim-rate")
-    if kind == "conversations" and encoding.spy:
-        raise UsageError("--spy rewrites files of code, and this source holds conversations. Leave it out.")
-    if kind == "conversations" and recipe.packing.packing == "concat":
-        raise UsageError(
-            "--packing concat cuts documents, and this source holds conversations. Leave it out."
-        )
+    if kind != "code" and encoding.spy:
+        raise UsageError(f"--spy rewrites files of code, and this source holds {kind}. Leave it out.")
+    if kind != "code" and recipe.packing.packing == "concat":
+        raise UsageError(f"--packing concat cuts documents, and this source holds {kind}. Leave it out.")
     if encoding.fim_rate and encoding.spy:
         raise UsageError("--fim-rate cuts between characters, which SPy does not allow. Pass --no-spy.")
 

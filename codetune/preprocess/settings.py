@@ -8,6 +8,7 @@ from typing import Any, Literal
 from codetune.errors import UsageError
 from codetune.options import MOST_USED, Count, Options, option, refuse_together, required
 from codetune.preprocess.recipe import Recipe
+from codetune.sources.conditions import parse_conditions
 from codetune.sources.settings import CHAT_COLUMNS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -49,7 +50,12 @@ class PreprocessSettings(Options):
     split: str | None = _inheritable("split", "Source", "The split of a dataset that has several.")
     revision: str | None = option(None, "Source", "A branch, tag or commit of a Hub dataset.")
     text_column: str | None = option(None, "Source", "The column that holds the code. Usually found.")
-    include: tuple[str, ...] = option((), "Source", "Read only source or data files that match: '*.py'.")
+    where: tuple[str, ...] = option(
+        (), "Source", "Keep only records with this COLUMN=VALUE. Repeat it for several."
+    )
+    include: tuple[str, ...] = option(
+        (), "Source", "Read only files that match: '*.py'. One that it names is kept, even if it is vendored."
+    )
     encoding: str | None = option(
         None, "Source", "The encoding of files that are not Unicode: cp1252, gb18030."
     )
@@ -85,7 +91,7 @@ class PreprocessSettings(Options):
     )
 
     filters: Literal["default", "none"] | None = option(
-        None, "Curation", "BigCode's quality filters, which are on by default."
+        None, "Curation", "Drop code that is minified, generated or vendored. On by default."
     )
     max_line_length: int | None = _inheritable(
         "max_line_length", "Curation", "Drop a document with a longer line.", low=1
@@ -111,7 +117,7 @@ class PreprocessSettings(Options):
         "dedup", "Curation", "Keep only the first of copies."
     )
     secrets: Literal["redact", "drop", "keep"] | None = _inheritable(
-        "secrets", "Curation", "Keys, tokens and passwords."
+        "secrets", "Curation", "Keys, tokens, passwords and e-mail addresses."
     )
     without: Path | None = option(
         None, "Curation", "A file of opt-outs to leave out, as for `remove --list`."
@@ -184,6 +190,7 @@ class PreprocessSettings(Options):
         for column in ("prompt_column", "response_column"):
             refuse_together(self, "messages_column", column)
         refuse_together(self, "subset", "data_dir")
+        parse_conditions(self.where)
         refuse_together(self, "validation_fraction", "validation_size", "validation_dataset", "hold_out")
         refuse_together(self, "workers", "cluster")
         try:

@@ -76,7 +76,8 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
         vocabulary = vocabulary.adding(PLACEHOLDERS, special=False)
-    if settings.fim_rate:
+    has_gaps = settings.fim_rate or kind == "gaps"
+    if has_gaps:
         form = fim_format(vocabulary.tokenizer) or FORMATS[0]
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
     if settings.repo_context:
@@ -85,7 +86,7 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
         vocabulary = vocabulary.adding(tokens | {layout.file: "\n\n# File "}, special=True)
         config = vocabulary.tokenizer.config | {"eof_token": layout.file}
         vocabulary = replace(vocabulary, tokenizer=replace(vocabulary.tokenizer, config=config))
-    if settings.spy or settings.fim_rate or settings.idioms or settings.repo_context:
+    if settings.spy or has_gaps or settings.idioms or settings.repo_context:
         vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
     _check(vocabulary.tokenizer, name, bool(settings.spy))
     return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary

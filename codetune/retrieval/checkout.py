@@ -13,13 +13,13 @@ from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.recipe import Curation, Splitting
 from codetune.retrieval.index import Index
 from codetune.retrieval.windows import CodeFile
+from codetune.sources.authorship.judging import judged
 from codetune.sources.checkouts import checkout_of
 from codetune.sources.document import Document
 from codetune.sources.formats.code_files import read_file
 from codetune.sources.languages import code_languages, language_of_path
 from codetune.sources.patterns import path_filter
 from codetune.sources.settings import SourceSettings
-from codetune.sources.streams import Stamp
 from codetune.sources.walking import LocalFile, printable, walk
 
 log = logging.getLogger(__name__)
@@ -30,13 +30,15 @@ _PAUSE_FOR_A_SECOND_OF_LISTING = 10
 
 
 def list_code(folder: Path, exclude: tuple[str, ...]) -> list[LocalFile]:
-    """Return the files of a folder whose names say that they are code."""
+    """Return the files of a folder whose names and places say that they are its own code."""
     if not folder.is_dir():
         raise CodetuneError(f"{folder} is not a folder. Name a folder of code.")
     is_wanted = path_filter(SourceSettings(exclude=exclude))
-    files = walk(folder, None)
+    files = judged(list(walk(folder, None)), folder, SourceSettings())
     return [
-        file for file in files if language_of_path(file.name) in code_languages() and is_wanted(file.name)
+        file
+        for file in files
+        if language_of_path(file.name) in code_languages() and not file.left_out and is_wanted(file.name)
     ]
 
 
@@ -55,7 +57,7 @@ class Checkout:
         self.name = printable((checkout_of(folder.resolve()) or folder.resolve()).name)
         self._folder = folder
         self._exclude = exclude
-        self._stamps: dict[str, Stamp] = {}
+        self._listed: dict[str, LocalFile] = {}
         self._pause = _SHORTEST_PAUSE
         self.refresh()
 
@@ -64,16 +66,16 @@ class Checkout:
         started = time.perf_counter()
         listed = list_code(self._folder, self._exclude)
         self._pause = max(_PAUSE_FOR_A_SECOND_OF_LISTING * (time.perf_counter() - started), _SHORTEST_PAUSE)
-        stamps = {_path_of(file): file.stamp for file in listed}
-        if stamps == self._stamps:
+        by_path = {_path_of(file): file for file in listed}
+        if by_path == self._listed:
             return
-        unchanged = {path for path, stamp in stamps.items() if self._stamps.get(path) == stamp}
+        unchanged = {path for path, file in by_path.items() if self._listed.get(path) == file}
         files = {path: file for path, file in self.index.files.items() if path in unchanged}
         for document in read_code([file for file in listed if _path_of(file) not in unchanged]):
             path = _path_of_document(document)
             files[path] = CodeFile(path, document.text)
         self.index = self.index.updated(files)
-        self._stamps = stamps
+        self._listed = by_path
 
     @contextmanager
     def followed(self) -> Iterator[None]:

@@ -13,13 +13,16 @@ from pydantic import AfterValidator, Field
 
 from codetune.errors import CodetuneError
 from codetune.files import write_text
-from codetune.shards.upgrade import upgraded_fields, with_every_setting
+from codetune.shards.upgrade import upgraded_fields
 
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 MANIFEST = "manifest.json"
 WORK = ".codetune"  # Holds unfinished work. While it is there, files with our names are known to be ours.
 SPLITS = ("train", "validation")
 MAX_MANIFEST_BYTES = 64 << 20
+MOST_PATTERNS = 1000
+LONGEST_PATTERN = 200
+MOST_REMOVED = 20_000
 
 UNKNOWN_LANGUAGE = "not stated"
 FOLDERS = (*SPLITS, "documents", "tokenizer")
@@ -39,6 +42,7 @@ def _plain_path(path: str) -> str:
 
 RelativePath = Annotated[str, AfterValidator(_plain_path)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ShortHash = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -106,9 +110,34 @@ class Savings(_Record, frozen=True):
         return 1 - self.stored_tokens / max(self.plain_tokens, 1)
 
 
+class StoredPattern(_Record, frozen=True):
+    """A pattern that has opted out. The folders that it opens with may name who asked, so only their hash is kept."""
+
+    start: ShortHash | None
+    rest: Annotated[str, Field(min_length=1, max_length=LONGEST_PATTERN)]
+
+
+class Removed(_Record, frozen=True):
+    """What has opted out of this folder or its forerunners, so that a model which learned from it can be told."""
+
+    folders: list[Sha256] = []  # The fingerprints of those from which training documents were removed.
+    documents: list[
+        ShortHash
+    ] = []  # Names as in a model's codetune_documents.bin. Of many, the lowest are kept.
+
+    @classmethod
+    def of_names(cls, names: Iterable[int]) -> Self:
+        return cls(documents=[f"{name:016x}" for name in sorted(set(names))[:MOST_REMOVED]])
+
+    def joined(self, *others: "Removed") -> "Removed":
+        folders = {fingerprint for part in (self, *others) for fingerprint in part.folders}
+        documents = {name for part in (self, *others) for name in part.documents}
+        return Removed(folders=sorted(folders), documents=sorted(documents)[:MOST_REMOVED])
+
+
 class Manifest(_Record, frozen=True):
-    format_version: Literal[1, 2, 3]
-    kind: Literal["code", "conversations"]
+    format_version: Literal[1, 2, 3, 4]
+    kind: Literal["code", "gaps", "conversations"]
     model: Model
     seq_length: Annotated[int, Field(gt=1, lt=2**31)]
     tokenizer: TokenizerInfo
@@ -125,7 +154,9 @@ class Manifest(_Record, frozen=True):
     decontaminated: dict[str, Sha256] = {}  # Each benchmark or folder that was kept out, with its digest.
     previous: list[Sha256] = []  # The fingerprints of the folders whose documents it leaves out.
     # Hashes of the names that opted out.
-    without: list[Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]] = []
+    without: list[ShortHash] = []
+    without_patterns: Annotated[list[StoredPattern], Field(max_length=MOST_PATTERNS)] = []
+    removed: Removed = Removed()
 
     @property
     def shards(self) -> list[Shard]:
@@ -165,7 +196,7 @@ class Manifest(_Record, frozen=True):
     def holds_plain_python(self) -> bool:
         languages = self.languages or str(self.settings.get("language") or "python").lower().split(",")
         has_python = not {"python", "python3", "py"}.isdisjoint(languages)
-        return self.kind == "code" and has_python and not self.settings.get("spy")
+        return self.kind != "conversations" and has_python and not self.settings.get("spy")
 
     @property
     def shares_pieces(self) -> bool:
@@ -256,9 +287,10 @@ def parse_manifest(content: bytes, name: str) -> Manifest:
         manifest = Manifest.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
     except pydantic.ValidationError as error:
         _refuse_manifest(error.errors()[0], name)
-    if manifest.format_version < FORMAT_VERSION:
-        return manifest.model_copy(update=upgraded_fields(manifest.settings))
-    return manifest.model_copy(update={"settings": with_every_setting(manifest.settings)})
+    fields = upgraded_fields(manifest.format_version, manifest.settings)
+    if manifest.parent and manifest.format_version < 4:
+        fields["removed"] = Removed(folders=[manifest.parent])
+    return manifest.model_copy(update=fields)
 
 
 def _refuse_manifest(problem: Any, name: str) -> NoReturn:

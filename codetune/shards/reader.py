@@ -73,7 +73,7 @@ class MappedBatch:
 
 def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatch]:
     """Map a shard, and check its layout against the manifest. The ids are left for `verify` to read."""
-    expected = schema(token_type(manifest.tokenizer.vocab_size), manifest.kind == "conversations")
+    expected = schema(token_type(manifest.tokenizer.vocab_size), manifest.kind != "code")
     try:
         with pa.memory_map(str(inside(folder, shard.path))) as file:
             reader = pa.ipc.open_file(file)

@@ -13,6 +13,7 @@ _MISSING_SETTINGS: dict[str, Any] = {
     "hold_out": [],
     "bos_in_each_piece": False,
     "validation_files": 0,
+    "where": [],
 }
 _LATER_COLUMNS = ("also_in", "signature")
 # The defaults of those formats that are automatic choices today.
@@ -25,13 +26,11 @@ _OLD_DEFAULTS: dict[str, Any] = {
 }
 
 
-def with_every_setting(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {name: value for name, value in _MISSING_SETTINGS.items() if name not in settings}
-
-
-def upgraded_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the `settings` and `choices` of a manifest that was stored in format 1 or 2."""
-    settings = with_every_setting(settings)
+def upgraded_fields(version: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the `settings` of a manifest, and its `choices` if its format has none."""
+    settings = settings | {name: value for name, value in _MISSING_SETTINGS.items() if name not in settings}
+    if version >= 3:
+        return {"settings": settings}
     choices = {
         name: f"{as_typed(name, value)} was the default when this folder was made."
         for name, value in _OLD_DEFAULTS.items()

@@ -15,7 +15,8 @@ from codetune.errors import CodetuneError
 from codetune.network import redact_url
 
 _MOST_COMMITS = 1000
-_LICENSE_FILE = re.compile(r"(?:(?:UN)?LICEN[CS]E|COPYING)(?:[.-]\w+)*", re.IGNORECASE)
+_REMOTE = re.compile(r"(?:(?!file:)[\w+]+://[^/]+/|[^/:]{2,}:(?!//))/?(.+?)(?:\.git)?/?")
+LICENSE_FILE = re.compile(r"(?:(?:UN)?LICEN[CS]E|COPYING)(?:[.-]\w+)*", re.IGNORECASE)
 
 
 def checkout_of(folder: Path) -> Path | None:
@@ -138,6 +139,12 @@ def origin_of(folder: Path) -> dict[str, str | None]:
     }
 
 
+def remote_of(checkout: Path) -> str | None:
+    """Return the `owner/name` that a checkout was cloned from, if that was a server."""
+    found = _REMOTE.fullmatch(_answer(checkout, "config", "--get", "remote.origin.url"))
+    return found[1] if found else None
+
+
 def _license_in(folder: Path) -> str | None:
     """Return the licence that a package declares, or else the name and first line of its licence file."""
     for name, table in (("package.json", None), ("pyproject.toml", "project"), ("Cargo.toml", "package")):
@@ -146,7 +153,7 @@ def _license_in(folder: Path) -> str | None:
             declared = tomllib.loads(text)[table]["license"] if table else json.loads(text)["license"]
             return str(declared if isinstance(declared, str) else declared["text"])[:100]
     for file in sorted(folder.iterdir()):
-        if _LICENSE_FILE.fullmatch(file.name) and file.is_file() and not file.is_symlink():
+        if LICENSE_FILE.fullmatch(file.name) and file.is_file() and not file.is_symlink():
             text = file.read_text(encoding="utf-8-sig", errors="replace")
             first_line = text.strip().partition("\n")[0].strip()
             return f"see {file.name}: {first_line:.100}"

@@ -1,127 +1,224 @@
-"""Finds the columns that matter in a file of records, and makes a document of each record."""
+"""Makes a document of each record, from the columns that matter."""
 
-import functools
+import contextlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import orjson
 
-from codetune.errors import CodetuneError
-from codetune.options import changed
-from codetune.redaction import redact
-from codetune.sources.chat_layouts.parts import UnreadableError
+from codetune.encode.gap_records import GapRecord
+from codetune.sources.authorship.reasons import GENERATED, VENDORED
+from codetune.sources.chat_layouts.parts import UnreadableError, parsed
 from codetune.sources.chat_layouts.record import read_conversation
+from codetune.sources.chat_layouts.sharegpt import is_true
+from codetune.sources.conditions import is_among, parse_conditions
+from codetune.sources.datafile import format_of
 from codetune.sources.document import Document
-from codetune.sources.settings import CHAT_COLUMNS, SourceSettings
+from codetune.sources.header import FIELD, Header, key_of, listed
+from codetune.sources.roles import BAD_IF, DETAILS, GOOD_IF, OTHER_NAMES, content_roles, with_details
+from codetune.sources.settings import SourceSettings
 from codetune.sources.unit import Layout
 
 WHOLE_RECORD = "\0"  # As the text column: each document's text is then its whole record, in JSON.
 
-# For each role, the names that people give its column. Among the details, The Stack's names come first.
-_CONTENT = {
-    "text": "content code text source_code contents file_content whole_func_string",
-    "messages": "messages conversations conversation",
-    "prompt": "instruction prompt question query problem task input",
-    "response": "output completion response answer solution",
-}
-_DETAILS = {
-    "repo": "max_stars_repo_name repo repo_name repository repository_name",
-    "path": "max_stars_repo_path path file_path filepath file_name filename",
-    "licenses": "max_stars_repo_licenses licenses license licences licence detected_licenses",
-    "language": "lang language programming_language",
-}
-# The Stack names up to three of the repositories that have a file.
-_OTHER_NAMES = {
-    "max_issues_repo_name": "max_issues_repo_path",
-    "max_forks_repo_name": "max_forks_repo_path",
-}
-_CHAT_DETAILS = {
-    "system": "system system_prompt systeminstruction system_instruction instructions",
-    "tools": "tools functions toolconfig",
-    "kto": "kto_tag",
-    "label": "label",
-    "images": "images image image_url image_path",
-    "videos": "videos video",
-    "audios": "audios audio",
-}
-_CHOSEN = "chosen chosen_response preferred_output"
-_REJECTED = "rejected rejected_response non_preferred_output"
-_TRANSCRIPTS = "contents history trajectory dialog dialogue chat turns"  # Conversations, if they are lists.
-_FIELD = re.compile(r"\{([^{}\n]+)\}")
-_PAIR_DETAILS = {"input": "input", "context": "context", "history": "history"}
+_YES = ["true", "1", "yes"]
 
 
 @dataclass(frozen=True)
 class Columns:
     roles: dict[str, str]  # The column of each role.
-    # The most characters of a document. None takes whole records, and the roles mean nothing.
-    largest: int | None
-    unused: list[str]
+    settings: SourceSettings
+    unused: list[str] = field(default_factory=list)
     patterns: dict[str, list[str]] = field(default_factory=dict)  # The columns in a role's '{a} {b}'.
+    # The values that --where wants, for a column or for a key inside one.
+    conditions: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
 
     @property
     def layout(self) -> Layout:
-        if "text" in self.roles or self.largest is None:
+        if "text" in self.roles or self.settings.text_column == WHOLE_RECORD:
             return Layout("code")
         used = ", ".join(
-            name if name == role else f"{name} (the {role})" for role, name in self.roles.items()
+            name if name == role else f"{name} (the {role})"
+            for role, name in self.roles.items()
+            if role != "was_rejected"
         )
         if self.roles.keys() & {"chosen", "rejected"}:
             used += ". Of each preference, only the chosen answer is trained"
-        unused = f" Not used: {_listed(self.unused)}." if any(map(str.strip, self.unused)) else ""
-        return Layout("conversations", f" Columns: {used}.{unused}")
+        unused = f" Not used: {listed(self.unused)}." if any(map(str.strip, self.unused)) else ""
+        return Layout("gaps" if "middle" in self.roles else "conversations", f" Columns: {used}.{unused}")
 
     @property
     def names(self) -> list[str]:
         """Return the columns that must be read."""
-        return list(
-            dict.fromkeys(
-                column for name in self.roles.values() for column in self.patterns.get(name, [name])
-            )
-        )
+        of_roles = [column for name in self.roles.values() for column in self.patterns.get(name, [name])]
+        return list(dict.fromkeys([*of_roles, *(keys[0] for keys in self.conditions)]))
 
     def document(self, record: Mapping[str, Any], location: str) -> Document:
-        if self.largest is None:
+        if self.settings.text_column == WHOLE_RECORD:
             return Document(location, orjson.dumps(record, default=str).decode())
-        roles = _with_details(tuple(self.roles.items()), tuple(record))  # In JSON, a field may turn up late.
+        roles = with_details(tuple(self.roles.items()), tuple(record))  # In JSON, a field may turn up late.
         values = {
             role: _filled(name, record) if name in self.patterns else record.get(name)
             for role, name in roles.items()
         }
-        repo, path, licenses, language = map(values.get, _DETAILS)
+        if _names_a_file_of_records(values.get("path"), roles.get("path", ""), values.get("text")):
+            del values["path"]
+        for role, value in _details_in(values.get("metadata"), values.get("text")).items():
+            if values.get(role) is None:
+                values[role] = value
+
+        repo, path, licenses, language = map(values.get, DETAILS)
         document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
         document.licenses = _licenses(licenses)
         document.other_names = _other_names(values, document)
-        content = values.get("text")
-        if "text" not in values:
-            try:
-                document.conversation = read_conversation(values)
-                document.text = document.conversation.text()
-            except UnreadableError as error:
-                document.dropped = error.reason
-                if str(error):
-                    document.location = f"{location} ({error})"
-        elif isinstance(content, bytes):
-            try:
-                document.text = content.decode()
-            except UnicodeDecodeError:
-                document.dropped = "undecodable"
-        elif isinstance(content, str):
-            document.text = content
-        else:
-            document.dropped = "no_text"
-        if len(document.text) > self.largest:  # At once, so that a unit never holds it.
+        document.dropped = self._why_unwanted(record, values, roles)
+        if not document.dropped:
+            _read_content(values, document)
+        if len(document.text) > self.settings.max_document_bytes:  # At once, so that a unit never holds it.
             document.text = ""
             document.conversation = None
+            document.gap = None
             document.dropped = "too_large"
         return document
+
+    def _why_unwanted(
+        self, record: Mapping[str, Any], values: dict[str, Any], roles: dict[str, str]
+    ) -> str | None:
+        """Return the reason that --where or a record's own marks give to drop it."""
+        if not all(is_among(_cell(record, keys), wanted) for keys, wanted in self.conditions.items()):
+            return "not_selected"
+        # A column that --where names is left to it.
+        named = {key_of(keys[-1]) for keys in self.conditions}
+        marks = {role: value for role, value in values.items() if key_of(roles.get(role, role)) not in named}
+        if not all(is_true(marks[role]) for role in GOOD_IF if role in marks):
+            return "undesirable"
+        if any(is_among(marks[role], _YES) for role in BAD_IF if role in marks and "chosen" not in roles):
+            return "undesirable"
+        if self.settings.filters == "none":
+            return None
+        if "is_vendor" in marks and is_among(marks["is_vendor"], _YES):
+            return VENDORED
+        if (
+            "is_generated" in marks
+            and is_among(marks["is_generated"], _YES)
+            and not self.settings.keep_generated
+        ):
+            return GENERATED
+        return None
+
+
+def find_columns(
+    names: Iterable[str], file: str, settings: SourceSettings, lists: Collection[str] = ()
+) -> Columns:
+    """Decide what each column of a file is for. `lists` names those that are known to hold lists."""
+    header = Header(list(names), file, tuple(lists))
+    if settings.text_column == WHOLE_RECORD:
+        return Columns({str(number): name for number, name in enumerate(header.names)}, settings)
+    roles = with_details(tuple(content_roles(header, settings).items()), tuple(header.names))
+    if settings.license and not roles.keys() & {"licenses", "metadata"}:
+        header.refuse("has no column of licences", "Leave out --license")
+    if twice := [name for name in roles.values() if header.names.count(name) > 1]:
+        header.refuse(f"has two columns called {twice[0]}", "Rename one")
+    patterns = {name: FIELD.findall(name) for name in roles.values() if name not in header.names}
+    conditions = {_keys_of(name, header): values for name, values in parse_conditions(settings.where).items()}
+    used = {*roles.values(), *(name for fields in patterns.values() for name in fields)}
+    used.update(keys[0] for keys in conditions)
+    unused = [column for column in header.names if column not in used]
+    return Columns(roles, settings, unused, patterns, conditions)
+
+
+def _keys_of(name: str, header: Header) -> tuple[str, ...]:
+    """Return the column that --where names, and for `metadata.stars` the keys inside it too."""
+    column, *inner = name.split(".")
+    if inner and name not in header.names and column in header.names:
+        return (column, *inner)
+    if name not in header.names and not header.find(key_of(name)):
+        header.refuse(f"has no column {name!r}", "Name one of them in --where")
+    return (header.named(name),)
+
+
+def _cell(record: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    value = record.get(keys[0])
+    for key in keys[1:]:
+        value = _as_mapping(value).get(key)
+    return value
+
+
+def _as_mapping(cell: Any) -> dict[str, Any]:
+    """Return the keys and values in a cell, which a table holds as text."""
+    if isinstance(cell, str) and cell.startswith("{"):
+        with contextlib.suppress(UnreadableError):
+            cell = parsed(cell, "metadata")
+    return cell if isinstance(cell, dict) else {}
+
+
+def _details_in(cell: Any, text: Any) -> dict[str, Any]:
+    """Return what a column of metadata says of a document, by role."""
+    metadata = {str(key): value for key, value in _as_mapping(cell).items()}
+    if not metadata:
+        return {}
+    if "language_score" in metadata:  # Then datatrove has put a natural language there.
+        metadata.pop("language", None)
+    roles = with_details((("text", ""),), tuple(metadata))
+    details = {role: metadata[key] for role, key in roles.items() if key}
+    if _names_a_file_of_records(details.get("path"), roles.get("path", ""), text):
+        del details["path"]
+    return details
+
+
+def _names_a_file_of_records(path: Any, column: str, text: Any) -> bool:
+    """Tell whether a path is that of the file in which a tool found the record, as datatrove's `file_path` is."""
+    if not isinstance(path, str) or not format_of(path):
+        return False
+    if not path.lower().endswith((".json", ".jsonl", ".csv", ".tsv")):  # No document is such a file.
+        return True
+    is_json = isinstance(text, str) and text.lstrip().startswith(("{", "["))
+    return key_of(column) == "file_path" and not is_json
+
+
+def _read_content(values: dict[str, Any], document: Document) -> None:
+    """Give a document its text, its gap or its conversation, or else the reason why it has none."""
+    content = values.get("text")
+    if "text" not in values:
+        try:
+            if "middle" in values:
+                document.gap = _read_gap(values)
+                document.text = document.gap.text()
+            else:
+                document.conversation = read_conversation(values)
+                document.text = document.conversation.text()
+        except UnreadableError as error:
+            document.dropped = error.reason
+            if str(error):
+                document.location = f"{document.location} ({error})"
+    elif isinstance(content, bytes):
+        try:
+            document.text = content.decode()
+        except UnicodeDecodeError:
+            document.dropped = "undecodable"
+    elif isinstance(content, str):
+        document.text = content
+    else:
+        document.dropped = "no_text"
+
+
+def _read_gap(values: dict[str, Any]) -> GapRecord:
+    """A gap may be at either end of its file. An empty middle is an answer too: that nothing is missing."""
+    if not is_true(values.get("kto")):
+        raise UnreadableError("its label is false", "undesirable")
+    if values["middle"] is None:
+        raise UnreadableError("", "no_answer")
+    parts = ["" if values[role] is None else values[role] for role in GapRecord._fields]
+    if not all(isinstance(part, str) for part in parts):
+        raise UnreadableError("a part of its gap is no text", "bad_record")
+    return GapRecord(*parts)
 
 
 def _other_names(values: Mapping[str, Any], document: Document) -> tuple[tuple[str, str | None], ...]:
     names: list[tuple[str, str | None]] = []
-    for repo_role, path_role in _OTHER_NAMES.items():
+    for repo_role, path_role in OTHER_NAMES.items():
         repo = _text(values.get(repo_role))
         path = _text(values.get(path_role))
         if repo and (repo, path) not in [(document.repo, document.path), *names]:
@@ -135,171 +232,7 @@ def _filled(pattern: str, record: Mapping[str, Any]) -> str:
     def value(found: re.Match[str]) -> str:
         return "" if record.get(found[1]) is None else str(record[found[1]])
 
-    return _FIELD.sub(value, pattern.replace("\\n", "\n"))
-
-
-def find_columns(
-    names: Iterable[str], file: str, settings: SourceSettings, lists: Collection[str] = ()
-) -> Columns:
-    """Decide what each column of a file is for. `lists` names those that are known to hold lists."""
-    header = _Header(list(names), file, tuple(lists))
-    if settings.text_column == WHOLE_RECORD:
-        return Columns({str(number): name for number, name in enumerate(header.names)}, None, [])
-    roles = _with_details(tuple(_content_roles(header, settings).items()), tuple(header.names))
-    if settings.license and "licenses" not in roles:
-        header.refuse("has no column of licences", "Leave out --license")
-    if twice := [name for name in roles.values() if header.names.count(name) > 1]:
-        header.refuse(f"has two columns called {twice[0]}", "Rename one")
-    patterns = {name: _FIELD.findall(name) for name in roles.values() if name not in header.names}
-    used = {*roles.values(), *(name for fields in patterns.values() for name in fields)}
-    return Columns(
-        roles,
-        settings.max_document_bytes,
-        [column for column in header.names if column not in used],
-        patterns,
-    )
-
-
-@functools.lru_cache(64)
-def _with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> dict[str, str]:
-    """Add the columns that describe a document, such as its path, to the roles that are known."""
-    roles = dict(known)
-    header = _Header(list(names), "")
-    details = dict(_DETAILS)
-    if "text" not in roles:
-        details |= _CHAT_DETAILS
-    if "prompt" in roles:
-        details |= _PAIR_DETAILS
-    # Only in KTO's layouts does a label of 0 mean undesirable. Elsewhere it is a class.
-    if "messages" in roles or _key(roles.get("response", "")) == "completion":
-        details["kto"] = "kto_tag label"
-    details |= {name: name for names in _OTHER_NAMES.items() for name in names}
-    if "messages" in roles:
-        details |= {"rejected": _REJECTED, "response": f"{_CHOSEN} {_CONTENT['response']} completions"}
-    taken = {*roles.values(), *_FIELD.findall(" ".join(roles.values()))}
-    for role, spellings in details.items():
-        if found := [name for name in header.find(spellings) if name not in taken]:
-            roles.setdefault(role, found[0])
-    return roles
-
-
-@dataclass(frozen=True)
-class _Header:
-    names: list[str]
-    file: str
-    lists: tuple[str, ...] = ()
-
-    def find(self, spellings: str) -> list[str]:
-        return [name for key in spellings.split() for name in dict.fromkeys(self.names) if _key(name) == key]
-
-    def named(self, wanted: str) -> str:
-        found = [wanted] if wanted in self.names else self.find(_key(wanted))
-        return found[0] if found else self.refuse(f"has no column {wanted!r}", "Name one of them")
-
-    def named_or_pattern(self, wanted: str) -> str:
-        if wanted in self.names or not _FIELD.search(wanted):
-            return self.named(wanted)
-        return _FIELD.sub(lambda found: f"{{{self.named(found[1])}}}", wanted)
-
-    def only(self, candidates: list[str], what: str, flag: str) -> str:
-        if len(candidates) > 1:
-            self.refuse(f"could hold its {what} in {' or '.join(candidates)}", f"Choose with {flag}")
-        return (
-            candidates[0] if candidates else self.refuse(f"has no column of {what}", f"Name it with {flag}")
-        )
-
-    def refuse(self, problem: str, cure: str) -> NoReturn:
-        raise CodetuneError(f"{self.file} {problem}; its columns are: {_listed(self.names)}. {cure}.")
-
-
-def _content_roles(header: _Header, settings: SourceSettings) -> dict[str, str]:
-    """Return the columns of the text, the conversation or the pair. Refuse a file that could be read in two ways."""
-    if settings.text_column:
-        return {"text": header.named(settings.text_column)}
-    preferences = header.find(f"{_CHOSEN} {_REJECTED}")
-    chosen = header.find(_CHOSEN) if header.find(_REJECTED) else []
-    if settings.messages_column:
-        roles = {"messages": header.named(settings.messages_column)}
-        if chosen and roles["messages"] not in preferences:
-            roles["chosen"] = chosen[0]
-        return roles
-
-    texts, messages, prompts, responses = _candidates(header)
-    if chosen and not settings.response_column and (messages or prompts or not texts):
-        if settings.prompt_column:
-            return {"prompt": header.named_or_pattern(settings.prompt_column), "chosen": chosen[0]}
-        if messages:
-            return {"messages": messages[0], "chosen": chosen[0]}
-        return {"prompt": prompts[0], "chosen": chosen[0]} if prompts else {"chosen": chosen[0]}
-
-    if not changed(settings, *CHAT_COLUMNS):
-        layouts = {"--text-column": texts, "--messages-column": messages}
-        layouts["--prompt-column and --response-column"] = responses and prompts
-        flags = [flag for flag, found in layouts.items() if found]
-        if len(flags) > 1:
-            header.refuse("can be read in more than one way", f"Choose with {', or '.join(flags)}")
-        if messages:
-            return {"messages": header.only(messages, "conversations", "--messages-column")}
-        if not (prompts and responses):
-            return {"text": _text_column(header, texts, is_request=bool(prompts or header.find("role")))}
-
-    if settings.prompt_column:
-        prompts = [header.named_or_pattern(settings.prompt_column)]
-    if settings.response_column:
-        responses = [header.named_or_pattern(settings.response_column)]
-    prompt = header.only([name for name in prompts if [name] != responses], "prompts", "--prompt-column")
-    response = header.only(responses, "answers", "--response-column")
-    return {"prompt": prompt, "chosen" if response in preferences else "response": response}
-
-
-def _candidates(header: _Header) -> tuple[list[str], list[str], list[str], list[str]]:
-    """Return the columns that could hold a text, a conversation, a prompt and a response."""
-    texts, messages, prompts, responses = map(header.find, _CONTENT.values())
-    transcripts = [name for name in header.find(_TRANSCRIPTS) if name in header.lists]
-    texts = [name for name in texts if name not in transcripts]
-    if not (texts or responses):
-        if not (messages or prompts):
-            messages = transcripts[:1]
-        responses = header.find("canonical_solution")  # As in HumanEval.
-    elif header.find("test_list") and header.find("code") and not responses:  # As in MBPP.
-        texts = []
-        prompts = prompts or header.find("text")
-        responses = header.find("code")
-    # Beside another prompt, `input` is joined to that one.
-    prompts = [name for name in prompts if _key(name) != "input"] or prompts
-    if header.find("instruction") and responses:  # Alpaca's `text` repeats its other columns.
-        texts = [name for name in texts if _key(name) != "text"]
-    return texts, messages, prompts, responses
-
-
-def _text_column(header: _Header, texts: list[str], is_request: bool) -> str:
-    if texts and is_request:
-        header.refuse(
-            "may hold code or conversations",
-            "Choose with --text-column, or --prompt-column and --response-column",
-        )
-    if not texts and header.find("blob_id"):
-        header.refuse(
-            "holds the ids of files but not their text, as the-stack-v2 does",
-            "Use a dataset with the text, such as bigcode/the-stack-dedup",
-        )
-    if candidates := header.find("content") or texts or header.find("source"):
-        return header.only(
-            candidates, "code", "--text-column, or for pairs --prompt-column and --response-column"
-        )
-    header.refuse(
-        "has no column that looks like code or conversations",
-        "Name it with --text-column, --messages-column, or --prompt-column and --response-column",
-    )
-
-
-def _listed(names: list[str]) -> str:
-    """Return column names for a message. They are redacted, since in a file without a header they are data."""
-    return ", ".join(redact(name)[:60] for name in names[:40]) or "none"
-
-
-def _key(name: str) -> str:
-    return "_".join(name.lower().replace("-", " ").split())
+    return FIELD.sub(value, pattern.replace("\\n", "\n"))
 
 
 def _text(value: object) -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from codetune.encode.chat.messages import Conversation
+from codetune.encode.gap_records import GapRecord
 from codetune.sources.languages import code_languages
 
 ALWAYS = -1.0  # The validation draws of documents whose split is not left to chance.
@@ -14,6 +15,7 @@ class Document:
     location: str  # The file, and the line or row in it.
     text: str = ""
     conversation: Conversation | None = None  # If there is one, `text` is made from it.
+    gap: GapRecord | None = None  # Or from this.
     source: str = ""
     repo: str | None = None
     path: str | None = None
@@ -22,6 +24,7 @@ class Document:
     other_names: tuple[tuple[str, str | None], ...] = ()  # Other repositories that have it, with its paths.
     licenses: list[str] | None = None
     language: str | None = None
+    may_be_generated: bool = False  # It is wanted even if it says that a tool wrote it.
     dropped: str | None = None  # The reason. A source sets it on a record that it could not read.
     changes: list[str] = field(default_factory=list)  # Each step that altered the text.
 
@@ -37,6 +40,8 @@ class Document:
     plain_tokens: int = 0
     whole_tokens: int = 0
     spells_control: bool = False
+    opted_out_by: tuple[str, ...] = ()
+    forgotten_name: int | None = None
     repo_key: int = 0
     stored_bytes: int = 0
     lengths: tuple[int, ...] = ()
@@ -54,17 +59,13 @@ class Document:
         """Return its other names, as the ledger has them."""
         return [{"repo": repo, "path": path} for repo, path in self.other_names] or None
 
-    def forget_origin(self) -> None:
-        self.location = ""
-        self.repo = None
-        self.path = None
-        self.content_hash = None
-        self.other_names = ()
-
-    def change(self, content: str | Conversation, step: str) -> None:
+    def change(self, content: str | Conversation | GapRecord, step: str) -> None:
         """Replace the content, and note the step if that altered it."""
         if isinstance(content, Conversation):
             self.conversation = content
+            content = content.text()
+        elif isinstance(content, GapRecord):
+            self.gap = content
             content = content.text()
         if content != self.text:
             self.text = content

@@ -1,13 +1,12 @@
 """Sources on this machine: a file, a glob or a folder."""
 
 import glob
-import itertools
 import logging
 import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from codetune.errors import CodetuneError
@@ -15,10 +14,13 @@ from codetune.files import read_json, sha256_of
 from codetune.progress import OnProgress, Progress
 from codetune.shards import manifest
 from codetune.sources import formats
-from codetune.sources.checkouts import origin_of
+from codetune.sources.authorship.judging import judged
+from codetune.sources.authorship.reasons import DATA
+from codetune.sources.checkouts import checkout_of, origin_of, remote_of
 from codetune.sources.datafile import DataFile
 from codetune.sources.formats import code_files
 from codetune.sources.formats.notebooks import is_notebook
+from codetune.sources.globs import matching_files, split_glob
 from codetune.sources.languages import (
     PROGRAMMING_LANGUAGES,
     code_languages,
@@ -82,7 +84,7 @@ def open_local(
     chunks = (
         partial(formats.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
     )
-    size = sum(file.size for file in files)
+    size = sum(file.size for file in files if data or code_files.is_read(file, settings))
     return Source(
         description,
         size,
@@ -165,34 +167,32 @@ def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> 
             (folder / marker).exists() for marker in ("state.json", "dataset_info.json")
         ):
             return _saved_dataset(folder, folder, role, settings.split)
-        return list(walk(folder, out))
+        return _judged(list(walk(folder, out)), folder, settings)
     if path.is_file():
-        return [named_file(path, printable(path.name))]
+        return _with_origins([named_file(path, printable(path.name))])
     if path.exists():
         raise CodetuneError(
             f"{path} is a pipe or a device, and a source is read more than once. Save it to a file."
         )
-    root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-    files: dict[str, LocalFile] = {}
+    root, pattern = split_glob(path)
+    return _judged(matching_files(root, pattern, out), root, settings, pattern)
 
-    @cache
-    def is_output(folder: Path) -> bool:
-        """Tell whether codetune wrote this folder, or one between it and the glob's root."""
-        if folder in (root, folder.parent):
-            return False
-        return bool(written_by_codetune(folder)) or is_output(folder.parent)
 
-    for match in sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - skips hidden files.
-        if is_output(match if match.is_dir() else match.parent):
-            continue
-        name = printable(match.relative_to(root).as_posix())
-        if match.is_file():
-            files.setdefault(name, named_file(match, name))
-        elif match.is_dir() and "**" not in path.parts:
-            for file in walk(match, out):
-                inner = f"{name}/{file.name}"
-                files[inner] = file._replace(name=inner, name_in_repo=file.name_in_repo + len(name) + 1)
-    return list(files.values())
+def _judged(
+    files: list[LocalFile], root: Path, settings: SourceSettings, pattern: str = ""
+) -> list[LocalFile]:
+    """Return a folder's files with what is known of who wrote them."""
+    return _with_origins(judged(files, root, settings, pattern))
+
+
+def _with_origins(files: list[LocalFile]) -> list[LocalFile]:
+    """Give each file the name that its checkout was cloned by, which is the one that an opt-out would use."""
+    origins: dict[str | None, str | None] = {}
+    for file in files:
+        if file.repo not in origins:
+            checkout = checkout_of(Path(file.path).parent)
+            origins[file.repo] = remote_of(checkout) if checkout else None
+    return [file._replace(origin=origins[file.repo]) for file in files]
 
 
 def _content_hash(
@@ -200,14 +200,19 @@ def _content_hash(
 ) -> str:
     """Read every byte that can matter, so that an edit is noticed even if size and time stay the same."""
 
-    def is_read(file: LocalFile) -> bool:
-        return are_data or file.size <= code_files.largest_file(file, settings)
+    def describe_file(file: LocalFile) -> str:
+        """Marks in a hidden file or a licence nearby may decide on a file, so the decision counts too."""
+        if are_data:
+            return sha256_of(Path(file.path))
+        if file.left_out not in (None, DATA):
+            return str(file.left_out)
+        is_read = file.size <= code_files.largest_file(file, settings)
+        content = sha256_of(Path(file.path)) if is_read else str(file.size)
+        return ",".join([content, *sorted(file.waived)])
 
     def describe(batch: list[LocalFile]) -> list[str]:
         try:
-            return [
-                f"{sha256_of(Path(file.path)) if is_read(file) else file.size} {file.name}" for file in batch
-            ]
+            return [f"{describe_file(file)} {file.name}" for file in batch]
         except OSError as error:
             raise CodetuneError(
                 f"{error.filename} cannot be read ({error.strerror}). Skip it with --exclude."

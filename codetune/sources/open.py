@@ -53,9 +53,9 @@ def open_sources(
         sources.append(_measured(_open(name, split, its_settings, on_checksums, out), its_settings))
     kinds = {source.kind: source for source in sources if source.documents}
     if len(kinds) > 1:
+        holdings = " and ".join(f"{kinds[kind].description.name} holds {kind}" for kind in sorted(kinds))
         raise CodetuneError(
-            f"{kinds['code'].description.name} holds code and {kinds['conversations'].description.name} holds "
-            "conversations. Make a folder of each, and mix them with `codetune train --shards A --shards B`."
+            f"{holdings}. Make a folder of each, and mix them with `codetune train --shards A --shards B`."
         )
     for (name, _), source in zip(named, sources, strict=True):
         found = source.description

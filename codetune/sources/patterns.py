@@ -10,7 +10,7 @@ import pathspec
 from codetune.errors import UsageError
 from codetune.sources.settings import SourceSettings
 
-_SPELLED_OUT = re.compile(r"(?:/[^\[\]*?\\\s/]+)+")
+_SPELLED_OUT = re.compile(r"(?:/(?:[^\[\]*?\\/]|\\.)++)++(?<![^\\]\s)", re.DOTALL)
 
 
 @functools.cache
@@ -31,8 +31,8 @@ def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
     """
     if any(line.startswith("!") for line in lines):  # Then their order matters.
         return patterns(lines).match_file
-    spelled_out = {line for line in lines if _SPELLED_OUT.fullmatch(line)}
-    others = patterns(tuple(line for line in lines if line not in spelled_out))
+    spelled_out = {f"/{path}" for path in map(spelled_path, lines) if path}
+    others = patterns(tuple(line for line in lines if not spelled_path(line)))
 
     def matches(path: str) -> bool:
         places = itertools.accumulate(f"/{part}" for part in path.split("/"))
@@ -41,9 +41,14 @@ def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
     return matches
 
 
+def spelled_path(pattern: str) -> str | None:
+    """Return the one path that a pattern spells out, or None if it can match others too."""
+    return re.sub(r"\\(.)", r"\1", pattern[1:]) if _SPELLED_OUT.fullmatch(pattern) else None
+
+
 def pattern_for(path: str) -> str:
     """Return the pattern that matches this very path."""
-    return "/" + re.sub(r"[\[\]*?\\ ]", r"\\\g<0>", path)
+    return "/" + re.sub(r"[\[\]*?\\\s]", r"\\\g<0>", path)
 
 
 def path_filter(settings: SourceSettings) -> Callable[[str], bool]:

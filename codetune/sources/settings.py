@@ -19,12 +19,15 @@ class SourceSettings:
     prompt_column: str | None = None
     response_column: str | None = None
     messages_column: str | None = None
+    where: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     language: str | None = None
     encoding: str | None = None
     license: tuple[str, ...] = ()
     max_document_bytes: int = 1_000_000
+    filters: str = "default"
+    keep_generated: bool = False
 
     @property
     def languages(self) -> tuple[str, ...]:

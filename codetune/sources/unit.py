@@ -19,7 +19,7 @@ _SECONDS_TO_LOOK = 3
 
 
 class Layout(NamedTuple):
-    kind: str  # "code" or "conversations".
+    kind: str  # "code", "gaps" or "conversations".
     note: str = ""  # Which columns are read, for the user to check.
 
 

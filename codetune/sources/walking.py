@@ -26,6 +26,11 @@ class LocalFile(NamedTuple):
     name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
     above: str = ""  # The folders between that repository's root and the source.
     is_named: bool = False  # By the user, and not found in a folder.
+    left_out: str | None = (
+        None  # Why it is not the team's own code, as far as that is known before it is read.
+    )
+    waived: frozenset[str] = frozenset()  # The reasons that its text cannot give for that.
+    origin: str | None = None  # The `owner/name` that its repository was cloned from.
 
     @property
     def size(self) -> int:
@@ -104,7 +109,7 @@ class _Visible:
         if self.listed is not None or not (folder / GITIGNORE).is_file():
             return self
         lines = (folder / GITIGNORE).read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        spec = pathspec.GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
+        spec = pathspec.GitIgnoreSpec.from_lines(filter(is_pattern, lines))
         return _Visible(rules=(*self.rules, (folder, spec)))
 
     def shows(self, path: str, is_folder: bool) -> bool:
@@ -138,11 +143,18 @@ def _walk(
             yield from _walk(
                 Path(entry.path), f"{prefix}{printable(name)}/", visible, repo, name_in_repo, out
             )
-        elif entry.is_file():
+        elif _is_file(entry):
             yield LocalFile(entry.path, prefix + printable(name), stamp_of(entry.stat()), repo, name_in_repo)
 
 
-def _is_pattern(line: str) -> bool:
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_file()
+    except OSError:  # A link that leads back to itself, or to where we may not look.
+        return False
+
+
+def is_pattern(line: str) -> bool:
     """Git passes over a line that is no pattern."""
     try:
         pathspec.GitIgnoreSpec.from_lines([line])

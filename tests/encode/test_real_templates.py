@@ -17,6 +17,7 @@ from codetune.models.compat import with_early_exits
 from codetune.models.tokenizer import load_tokenizer
 from codetune.sources.chat_layouts.record import read_conversation
 from tests import tiny
+from tests.encode.conftest import trained
 
 pytestmark = pytest.mark.slow
 
@@ -208,3 +209,26 @@ def test_gemma_4_renders_the_same_with_its_searches_cut_short():
         render_jinja_template([messages], tools=TOOLS, chat_template=one)[0] for one in (template, shorter)
     )
     assert ours == own
+
+
+def test_a_records_variables_reach_the_template(prepare, tmp_path):
+    jinja = (
+        "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
+        "{% if message.role == 'assistant' and not enable_thinking %}<think></think>{% endif %}"
+        "{{ message.content + '<|im_end|>' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
+        "{% if not enable_thinking %}<think></think>{% endif %}{% endif %}"
+    )
+    Path("thinking.jinja").write_text(jinja)
+    messages = [user("Add."), answer("Done.")]
+    records = [
+        {"messages": messages, "chat_template_kwargs": {"enable_thinking": on}} for on in (True, False)
+    ]
+    records.append({"messages": messages, "chat_template_kwargs": {"messages": []}})
+    folder = prepare(records, "--template", "thinking.jinja", "--template-arg", "enable_thinking=true")
+    assert folder.dropped == {"bad_conversation": 1}
+    for number, row in enumerate(folder.kept):
+        variables = records[number]["chat_template_kwargs"]
+        (expected,), _ = render_jinja_template([messages], chat_template=jinja, **variables)
+        assert folder.tokenizer.decode(folder.ids(row), skip_special_tokens=False) == expected
+        assert trained(folder, number) == ["Done.<|im_end|>"]

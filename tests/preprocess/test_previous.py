@@ -125,7 +125,7 @@ def test_an_opt_out_that_matches_nothing_is_told_and_a_limit_hides_nothing(prepa
     Path("asked.txt").write_text("nobody\n")
     told = attempt_update(list(map(module, range(4))), "--without", "asked.txt").ok().err
     assert len(tiny.Folder("week2").kept) == 2
-    assert "No document matches asked.txt" in told
+    assert "names in asked.txt: nobody." in told
 
 
 def test_a_new_file_joins_the_side_of_its_repository(prepare, update):

@@ -123,8 +123,8 @@ def test_a_tokenizer_that_names_remote_code_is_refused(codetune, own_shards):
 
 
 def test_a_newer_format_asks_for_an_upgrade(codetune, own_shards):
-    edit_manifest(own_shards, lambda manifest: manifest.update(format_version=4))
-    codetune("inspect", own_shards).refused("version 4", "Upgrade")
+    edit_manifest(own_shards, lambda manifest: manifest.update(format_version=99))
+    codetune("inspect", own_shards).refused("version 99", "Upgrade")
 
 
 def scramble(value, chance):

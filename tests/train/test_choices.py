@@ -126,7 +126,7 @@ def test_the_suffix_is_sent_only_to_a_model_that_has_learned_fim(
 
 def test_a_deepspeed_file_may_state_the_usual_batch(shards):
     Path("ds.json").write_text(json.dumps({"train_batch_size": 16, "gradient_accumulation_steps": 8}))
-    assert planned(shards, deepspeed=Path("ds.json")).global_batch == 16
+    assert planned(shards, deepspeed=Path("ds.json"), precision="fp32").global_batch == 16
 
 
 def test_a_run_names_the_devices_that_can_resume_it(codetune, shards):

@@ -11,6 +11,7 @@ Message = dict[str, Any]
 class Conversation(NamedTuple):
     messages: list[Message]  # As chat templates take them. An answer with a weight of 0 is not trained.
     tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None  # For the template.
 
     @property
     def is_answered(self) -> bool:
@@ -30,9 +31,11 @@ class Conversation(NamedTuple):
                 return list(map(walk, value))
             return edit(value) if isinstance(value, str) else value
 
-        return Conversation(walk(self.messages), walk(self.tools))
+        return Conversation(walk(self.messages), walk(self.tools), walk(self.variables))
 
     def text(self) -> str:
         """Return all of it as one text, in which to look for copies, secrets and benchmarks."""
         parts = [self.tools or "", *(value for turn in self.messages for _, value in sorted(turn.items()))]
+        if self.variables:
+            parts.append(self.variables)
         return "\n\x1e".join(part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts)

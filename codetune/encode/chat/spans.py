@@ -154,7 +154,10 @@ class Marked:
         first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
         opening = messages[:1] if first and messages[0]["role"] == "system" else []
         few = [*opening, *([] if messages[first]["role"] == "user" else [_QUESTION]), *messages[first:index]]
-        for shown in (Conversation(few), self._conversation._replace(messages=messages[:index])):
+        for shown in (
+            Conversation(few, variables=self._conversation.variables),
+            self._conversation._replace(messages=messages[:index]),
+        ):
             asking, ends = self._unmarked(self._render(shown, True))
             if before in ends and before in self.ends:
                 asking = asking[self._after_blanks(before, asking, ends[before]) :]

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from codetune.errors import CodetuneError, UsageError
+from codetune.models.chat_template import RESERVED_VARIABLES
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-
-
-_GIVEN_BY_US = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 _CHATML = """\
 {%- if tools %}{{- '<|im_start|>system\\n<tools>' + tools | tojson + '</tools><|im_end|>\\n' }}{%- endif %}
@@ -67,7 +65,7 @@ def with_arguments(template: Template, pairs: tuple[str, ...]) -> Template:
     defaults = ""
     for pair in pairs:
         key, equals, text = pair.partition("=")
-        if not equals or not re.fullmatch(r"[A-Za-z]\w*", key) or key in _GIVEN_BY_US:
+        if not equals or not re.fullmatch(r"[A-Za-z]\w*", key) or key in RESERVED_VARIABLES:
             raise UsageError(f"--template-arg takes KEY=VALUE for an option of the template, not {pair!r}.")
         if not re.search(rf"\b{key}\b", template.jinja):
             raise UsageError(

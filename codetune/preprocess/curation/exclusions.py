@@ -12,6 +12,7 @@ from codetune.files import write_text, written_whole
 from codetune.preprocess.curation.contamination import Benchmarks, HeldOut
 from codetune.preprocess.dedup.known import PreviousIndex
 from codetune.preprocess.dedup.minhash import NearSet
+from codetune.shards.manifest import StoredPattern
 
 _INDEXES: dict[str, Any] = {"known": PreviousIndex, "held_out": HeldOut}
 
@@ -21,6 +22,7 @@ class Exclusions:
     passages: list[str] = field(default_factory=list)  # From the benchmarks that --decontaminate names.
     held_out: HeldOut | None = None  # From the shard folders that it names.
     opt_outs: frozenset[str] = frozenset()
+    patterns: list[StoredPattern] = field(default_factory=list)  # Those that `remove` was given.
     known: PreviousIndex | None = None
 
     @functools.cached_property
@@ -35,8 +37,10 @@ class Exclusions:
             for part, array in arrays.items():
                 with written_whole(folder / name / part) as temporary, temporary.open("wb") as file:
                     np.save(file, array)
+        patterns = [pattern.model_dump() for pattern in self.patterns]
         write_text(
-            folder / "lists.json", orjson.dumps([self.passages, list(self.opt_outs), present]).decode()
+            folder / "lists.json",
+            orjson.dumps([self.passages, list(self.opt_outs), patterns, present]).decode(),
         )
 
     @classmethod
@@ -49,5 +53,10 @@ class Exclusions:
             parts = _INDEXES[name].__dataclass_fields__
             return _INDEXES[name](**{part: near if part == "near" else mapped(part) for part in parts})
 
-        passages, opt_outs, present = orjson.loads((folder / "lists.json").read_bytes())
-        return cls(passages, opt_outs=frozenset(opt_outs), **{name: index(name) for name in present})
+        passages, opt_outs, patterns, present = orjson.loads((folder / "lists.json").read_bytes())
+        return cls(
+            passages,
+            opt_outs=frozenset(opt_outs),
+            patterns=list(map(StoredPattern.model_validate, patterns)),
+            **{name: index(name) for name in present},
+        )

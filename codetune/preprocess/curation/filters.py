@@ -5,23 +5,23 @@ import re
 import numpy as np
 
 from codetune.preprocess.recipe import Curation
+from codetune.sources.document import Document
 from codetune.spy.literals import lift
 
-_HEAD = re.compile(r"(?:[^\n]{0,1000}\n?){5}")
-_GENERATED = re.compile(
-    r"\b(?:auto(?:matically)?[- ]?generated(?= (?:by|from|file|code|with|using|on)\b| ?[^\w ]|$)"
-    r"|generated (?:automatically|by (?:django|the protocol buffer))|generated\b.*\bdo not (?:edit|modify))|@generated"
-)
 _COMMENT_MARK = re.compile(r"\s*(?:\*|//[/!]?|#|--|;+)\s|\s*/\*(?!.*\*/\s*\S)")
 _LONGEST_COMMENT = 10  # Times the longest line of code. A longer comment holds data, such as a picture.
+_SHARE_OF_LONG_LINES = 0.5  # Of the characters of a source file, at most.
 _LITERAL = re.compile(r'(^[ \t]*[rRuU]?"(?=[ \t]*(?:#|\r?$))|#)|"', re.MULTILINE)
 
 
-def low_quality(text: str, settings: Curation, is_code: bool) -> str | None:
+def low_quality(document: Document, settings: Curation) -> str | None:
+    text = document.text
     reason = _long_lines(text, settings)
-    if reason and is_code:
+    if reason and document.path_in_source and _has_usual_limits(settings):
+        reason = _long_lines_of_own_file(text, settings)
+    elif reason and document.is_code:
         reason = _long_lines(_without_long_comments(text, settings), settings)
-    return reason or _few_letters(text, settings) or _generated(text, settings)
+    return reason or _few_letters(text, settings)
 
 
 def comment_share(python: str, settings: Curation) -> str | None:
@@ -61,6 +61,22 @@ def _long_lines(text: str, settings: Curation) -> str | None:
     return "long_mean_line" if total > settings.max_mean_line_length * lines else None
 
 
+def _has_usual_limits(settings: Curation) -> bool:
+    limits = (settings.max_line_length, settings.max_mean_line_length)
+    return limits == (Curation.max_line_length, Curation.max_mean_line_length)
+
+
+def _long_lines_of_own_file(text: str, settings: Curation) -> str | None:
+    """Judge a file of the team's own by its bulk, so that a paragraph or one long literal does not lose all of it."""
+    lines = [
+        line for line in text.split("\n") if len(line) <= settings.max_mean_line_length or not _is_prose(line)
+    ]
+    usual = [line for line in lines if len(line) <= settings.max_line_length]
+    if sum(map(len, lines)) - sum(map(len, usual)) > _SHARE_OF_LONG_LINES * len(text):
+        return "long_line"
+    return _long_lines("\n".join(usual), settings)
+
+
 def _without_long_comments(text: str, settings: Curation) -> str:
     """Leave out the long lines that people write, such as a paragraph or a link in a doc comment."""
     longest = _LONGEST_COMMENT * settings.max_line_length
@@ -74,10 +90,14 @@ def _without_long_comments(text: str, settings: Curation) -> str:
 
 def _is_comment(line: str) -> bool:
     """Tell whether a line is a comment. One inside a docstring has no mark, so it must read as sentences."""
+    return bool(_COMMENT_MARK.match(line)) or _is_prose(line)
+
+
+def _is_prose(line: str) -> bool:
     words = line.split()
     has_short_words = len(words) >= len(line) / 12
     is_mostly_letters = sum(map(str.isalpha, words)) > len(words) / 2
-    return bool(_COMMENT_MARK.match(line)) or (has_short_words and is_mostly_letters)
+    return has_short_words and is_mostly_letters
 
 
 def _few_letters(text: str, settings: Curation) -> str | None:
@@ -89,10 +109,3 @@ def _few_letters(text: str, settings: Curation) -> str | None:
         if in_ascii >= needed:  # Nearly always so after the small letters, which spares the slow count below.
             return None
     return None if sum(map(str.isalnum, text)) >= needed else "low_alphanumeric"
-
-
-def _generated(text: str, settings: Curation) -> str | None:
-    """Drop a file whose first five lines say that a tool wrote it."""
-    head = _HEAD.match(text)[0].lower()  # type: ignore[index]
-    says_so = "generated" in head and any(map(_GENERATED.search, head.splitlines()))
-    return "generated" if says_so and not settings.keep_generated else None

@@ -6,13 +6,14 @@ import json
 import logging
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.errors import CodetuneError
+from codetune.models.trained_on import surest_name
 from codetune.sources.document import Document
 from codetune.sources.walking import printable
 
@@ -107,13 +108,13 @@ def within_limit(hashes: set[str]) -> list[str]:
 
 def moved_paths(
     files: tuple[str, ...], listed: list[str], hashes: set[str], earlier_sources: set[str]
-) -> set[str]:
-    """Return the hashes of source files that opted out under a path which counted from a folder further down.
+) -> dict[str, str]:
+    """Return the source files that opted out under a name which counted from a folder further down, with that name.
 
     That folder is an earlier source. A listed path that names no file here may have counted from any folder.
     """
     unmatched = set(listed) - set(files)
-    moved = set()
+    moved = {}
     for file in files:
         parts = file.split("/")
         for depth in range(1, len(parts)):
@@ -123,15 +124,19 @@ def moved_paths(
                 parts[depth - 1] in earlier_sources and hash_of("repo", parts[depth - 1].lower()) in hashes
             )
             if is_repository:
-                moved.add(hash_of("path", file))
+                moved[file] = parts[depth - 1]
             elif inner in unmatched or was_in_a_source:
                 log.info("%s is left out, because %s has opted out.", file, inner)
-                moved.add(hash_of("path", file))
+                moved[file] = inner
     return moved
 
 
-def drop_opted_out(documents: list[Document], hashes: frozenset[str]) -> None:
-    """Drop them so that, as after `remove`, the ledger does not name them."""
+def drop_opted_out(
+    documents: list[Document],
+    hashes: frozenset[str],
+    matches_a_pattern: Callable[[str | None, str | None], bool],
+) -> None:
+    """Drop the documents that have opted out under any of their names."""
     owners = []
     rows = []
     for document in documents:
@@ -141,27 +146,40 @@ def drop_opted_out(documents: list[Document], hashes: frozenset[str]) -> None:
         for repo, path in names:
             owners.append(document)
             rows.append({"repo": repo, "path": path, "content_hash": document.content_hash})
-    if _HAS_FOLDERS in hashes:
-        is_listed = functools.cache(lambda folder: _is_in_listed_folder(folder, hashes))
-        for document, row in zip(owners, rows, strict=True):
-            if is_listed(posixpath.dirname(f"{row['repo'] or ''}/{row['path'] or ''}")):
-                document.forget_origin()
-                document.dropped = OPTED_OUT
+    listed_folders = functools.cache(lambda folder: _listed_folders(folder, hashes))
+    for document, row in zip(owners, rows, strict=True):
+        if matches_a_pattern(row["repo"], row["path"]):
+            _drop(document, [])
+        folder = posixpath.dirname(f"{row['repo'] or ''}/{row['path'] or ''}")
+        if _HAS_FOLDERS in hashes and listed_folders(folder):
+            _drop(document, listed_folders(folder))
     for kind, column in names_of(pa.Table.from_pylist(rows, _NAMES)):
         values = column.to_pylist()
         listed = {value for value in set(values) if value and hash_of(kind, value) in hashes}
         for document, value in zip(owners, values, strict=True):
             if value in listed:
-                document.forget_origin()
-                document.dropped = OPTED_OUT
+                _drop(document, [hash_of(kind, value)])
 
 
-def _is_in_listed_folder(folder: str, hashes: frozenset[str]) -> bool:
-    """Tell whether any run of a path's folders has opted out, since a source may start higher or lower each time."""
+def _drop(document: Document, hashes: list[str]) -> None:
+    """Drop a document so that, as after `remove`, the ledger does not name it."""
+    if document.dropped != OPTED_OUT:
+        document.forgotten_name = surest_name(document.content_hash, document.repo, document.path)
+    document.dropped = OPTED_OUT
+    document.opted_out_by = (*document.opted_out_by, *hashes)
+    document.location = ""
+    document.repo = None
+    document.path = None
+    document.content_hash = None
+    document.other_names = ()
+
+
+def _listed_folders(folder: str, hashes: frozenset[str]) -> list[str]:
+    """Return the hash of each run of a path's folders that has opted out, since a source may start anywhere."""
     parts = [part for part in folder.split("/") if part]
     runs = (
         parts[start : start + length]
         for start in range(len(parts))
         for length in range(1, _DEEPEST_FOLDER + 1)
     )
-    return any(hash_of("folder", "/".join(run)) in hashes for run in runs)
+    return sorted(hashes.intersection(hash_of("folder", "/".join(run)) for run in runs))

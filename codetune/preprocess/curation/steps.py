@@ -1,5 +1,6 @@
 """What happens to documents before they are tokenized. Each step returns the reason to drop one, or None."""
 
+import functools
 import hashlib
 import itertools
 import re
@@ -11,10 +12,13 @@ from codetune.preprocess.curation import filters, secrets
 from codetune.preprocess.curation.cleaning import clean_answers
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.opt_outs import drop_opted_out
+from codetune.preprocess.curation.path_patterns import matches_stored
 from codetune.preprocess.curation.rewrite import rewrite
 from codetune.preprocess.dedup import minhash
 from codetune.preprocess.dedup.known import PreviousIndex, group_name
 from codetune.preprocess.recipe import Curation, Splitting
+from codetune.sources.authorship.reasons import GENERATED
+from codetune.sources.authorship.texts import says_generated
 from codetune.sources.document import ALWAYS, NEVER, Document
 from codetune.sources.languages import PYTHON, among, canonical, language_of_path
 from codetune.sources.patterns import matcher
@@ -40,7 +44,7 @@ def curate(
     kept = _staying(documents)
     kept = passing(_identify)
     if exclusions.opt_outs:
-        drop_opted_out(documents, exclusions.opt_outs)
+        drop_opted_out(documents, exclusions.opt_outs, functools.partial(matches_stored, exclusions.patterns))
         kept = _staying(kept)
     if known := exclusions.known:
         kept = passing(lambda document, _: known.drop_if_stored(document))
@@ -110,10 +114,13 @@ def _screen(document: Document, settings: Curation) -> str | None:
         return "excluded"
     if settings.license and not filters.is_allowed(document.licenses, settings.license):
         return "license"
-    if document.conversation:
+    if document.conversation or document.gap:
         return None
     if settings.filters == "default":
-        reason = filters.low_quality(document.text, settings, document.is_code)
+        is_wanted = settings.keep_generated or document.may_be_generated
+        if not is_wanted and says_generated(document.text, document.is_code):
+            return GENERATED
+        reason = filters.low_quality(document, settings)
         if reason:
             return reason
     if document.language is None and is_python(document.text):

@@ -25,6 +25,8 @@ RECORDS = pa.schema(
         ("is_code", pa.bool_()),  # In a programming language, so that its score says something.
         ("whole_tokens", pa.uint32()),  # Of a conversation, before it is dropped or cut for its length.
         ("spells_control", pa.bool_()),  # It opens or closes with a control token's spelling.
+        ("opted_out_by", pa.list_(pa.string())),  # The hashes of the names that it was dropped for.
+        ("forgotten_name", pa.uint64()),  # The hash by which a model would know it, if it has opted out.
         ("repo_key", pa.uint64()),  # These two only with --repo-context.
         ("stored_bytes", pa.uint32()),
         ("lengths", pa.list_(pa.uint32())),  # Of the token sequences that it became; usually one.
@@ -87,6 +89,7 @@ class WorkerContext:
     """What is pickled to each task. A worker also reads the tokenizer and the exclusions in `scratch`."""
 
     recipe: Recipe
+    kind: str
     out: Path
     scratch: Scratch
     vocab_size: int
@@ -96,7 +99,6 @@ class WorkerContext:
     first_idiom: int | None
     fast: bool
     is_update: bool  # With --previous.
-    without: Path | None  # The list of opt-outs, for messages.
     consents: Consents
 
 

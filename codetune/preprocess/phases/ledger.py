@@ -57,7 +57,7 @@ class LedgerTotals:
 
 def write_parts(
     context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow], workers: Workers
-) -> tuple[list[str], Tally, Savings | None]:
+) -> tuple[list[str], Tally, Savings | None, advice.CorpusStats]:
     files = []
     tally = Tally()
     savings = Counter[str]()
@@ -77,8 +77,8 @@ def write_parts(
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
         )
-    advice.warn(stats, context.recipe, context.without)
-    return files, tally, Savings(**savings) if savings["plain_tokens"] else None
+    advice.warn(stats, context.recipe)
+    return files, tally, Savings(**savings) if savings["plain_tokens"] else None, stats
 
 
 def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow]) -> Iterator[LedgerPart]:

@@ -43,6 +43,7 @@ class Mapper:
     def __init__(
         self,
         recipe: Recipe,
+        kind: str,
         tokenizer: Tokenizer,
         exclusions: Exclusions,
         template_name: str | None,
@@ -51,19 +52,20 @@ class Mapper:
     ) -> None:
         settings = recipe.encoding
         self._recipe = recipe
+        self._kind = kind
         self._control = tokenizer.control_pattern
         self._keeps_control = settings.control_tokens == "keep"
         self._encoder = TextEncoder(
             tokenizer, fast=fast and not template_name, keep_control=self._keeps_control
         )
         self._stock = self._encoder if settings.spy else None  # What savings are measured against.
-        if first_idiom and not template_name:
+        if first_idiom and kind == "code":
             added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
             self._stock = TextEncoder(
                 replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast
             )
         self._chat = ChatEncoder(tokenizer, template_name, self._keeps_control) if template_name else None
-        self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate else None
+        self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate or kind == "gaps" else None
         self._fim = FimOptions(
             settings.fim_rate, settings.fim_spm_rate, settings.seed, recipe.packing.seq_length
         )
@@ -81,6 +83,8 @@ class Mapper:
         )
         if self._chat:
             tokens, masks = self._conversations(kept, self._chat)
+        elif self._infiller and self._kind == "gaps":
+            tokens, masks = self._gaps(kept, self._infiller)
         else:
             tokens = self._code(kept)
             masks = None
@@ -172,6 +176,26 @@ class Mapper:
             document.characters = example.characters
         return tokens, masks
 
+    def _gaps(self, documents: list[Document], infiller: Infiller) -> tuple[list[Array], list[Array]]:
+        """Return the tokens and the masks of the gaps that fit a row, and drop the others."""
+        tokens = []
+        masks = []
+        for document in documents:
+            assert document.gap
+            example = infiller.recorded(document.gap, self._recipe.packing.seq_length)
+            if isinstance(example, str):
+                document.dropped = example
+                continue
+            tokens.append(example.ids)
+            masks.append(example.mask)
+            document.lengths = (len(example.ids),)
+            document.source_bytes = len(document.gap.middle.encode())
+            if example.is_cut:
+                document.changes.append("context_cut")
+            if self._encoder.alters("".join(document.gap)):
+                document.changes.append("altered_by_tokenizer")
+        return tokens, masks
+
     def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:
         """Count the tokens that a sample would take without SPy and idioms."""
         sample = []
@@ -190,6 +214,7 @@ def _mapper(context: WorkerContext) -> Mapper:
     """Build the mapper, once in each worker."""
     return Mapper(
         context.recipe,
+        context.kind,
         load_tokenizer(context.scratch.tokenizer),
         Exclusions.load(context.scratch.exclusions),
         context.template_name,

@@ -40,7 +40,7 @@ def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardW
         if not _is_packed(context, window):
             scratch.packed(window.split, window.number).unlink(missing_ok=True)
             needed.update(np.unique(units_of(window.ids, plan.unit_starts)).tolist())
-    parts = (scratch.tokens, scratch.mask) if context.template_name else (scratch.tokens,)
+    parts = (scratch.tokens, scratch.mask) if context.kind != "code" else (scratch.tokens,)
     return {unit for unit in needed if not all(part(unit).exists() for part in parts)}
 
 
@@ -195,7 +195,7 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
         owners.append(np.repeat(unit_ids, pc.list_value_length(sequences).to_numpy()))
     scratch = context.scratch
     tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(context.vocab_size))
-    has_mask = context.template_name is not None
+    has_mask = context.kind != "code"
     mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
     return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))
 

@@ -32,7 +32,16 @@ _INHERITED = (
     *(
         (name,)
         for name in (
-            *("split", "include", "exclude", "language", "encoding", "license", "max_document_bytes"),
+            *(
+                "split",
+                "where",
+                "include",
+                "exclude",
+                "language",
+                "encoding",
+                "license",
+                "max_document_bytes",
+            ),
             *("filters", "max_line_length", "max_mean_line_length", "min_alphanumeric", "keep_generated"),
             *("min_comment_share", "max_comment_share", "dedup", "secrets", "require_syntax"),
             *("clean_responses", "max_tokens", "sample", "hold_out_by", "seed"),

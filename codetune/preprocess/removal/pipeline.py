@@ -94,7 +94,15 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
         destination.install(out, staged, [*files, *(shard.path for shard in shards)])
         inherited = {field: getattr(manifest, field) for field in _INHERITED}
         new = finish_folder(
-            out, shards, files, tally, parent=manifest.fingerprint, without=without, **inherited
+            out,
+            shards,
+            files,
+            tally,
+            parent=manifest.fingerprint,
+            without=without,
+            without_patterns=selection.patterns,
+            removed=selection.removed,
+            **inherited,
         )
     return Removal(
         documents=len(selection.ids),

@@ -1,19 +1,17 @@
 """Finds the documents that an opt-out names, and the copies of them that stand under other names."""
 
-import functools
 import logging
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pathspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.arrays import Array
 from codetune.errors import CodetuneError
+from codetune.models.trained_on import surest_name
 from codetune.preprocess.curation.opt_outs import (
     hash_of,
     hashed,
@@ -22,13 +20,25 @@ from codetune.preprocess.curation.opt_outs import (
     read_list,
     wanted_values,
 )
+from codetune.preprocess.curation.path_patterns import is_pattern, matches, with_stored
 from codetune.preprocess.settings import RemoveSettings
 from codetune.shards.ledger import read_ledger
-from codetune.shards.manifest import Manifest
+from codetune.shards.manifest import Manifest, Removed, StoredPattern
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ["id", "repo", "path", "also_in", "content_hash", "dropped", "duplicate_of"]
+_COLUMNS = [
+    "id",
+    "source",
+    "location",
+    "repo",
+    "path",
+    "also_in",
+    "content_hash",
+    "dropped",
+    "duplicate_of",
+    "split",
+]
 
 
 @dataclass(frozen=True)
@@ -37,13 +47,15 @@ class Selection:
     copies: dict[str, int]  # Stored copies by repository. They are among `ids` only with --with-copies.
     unmatched: list[str]
     opt_outs: set[str]  # Hashes of the names that keep all this out of later folders.
+    patterns: list[StoredPattern]  # As do these, with the folder's earlier ones.
+    removed: Removed
 
 
 def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Selection:
     listed = read_list(settings.list) if settings.list else []
     wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
     known = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
-    patterns = [name for name in settings.path if re.search(r"[*?]|/$", name)]
+    patterns = [name for name in settings.path if is_pattern(name)]
     opt_outs = hashed(wanted) | hashed_folders(patterns)
     selected = []
     matched: set[str] = set()
@@ -51,7 +63,7 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
     for path in manifest.ledger_files:
         ledger = read_ledger(folder, path, _COLUMNS)
         without_repo += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
-        names = _under_every_name(ledger)
+        names = _under_every_name(ledger, manifest)
         hits = np.zeros(len(names), bool)
         for kind, values in names_of(names):
             found = pc.is_in(values, known[kind])
@@ -61,7 +73,7 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
             found = _matching(names, pattern)
             if found.any():
                 matched.add(pattern)
-            opt_outs |= _hashed_paths(names.filter(found))  # A pattern cannot be looked up by its hash.
+            opt_outs |= _hashed_paths(names.filter(found))  # These stay out if they move to another source.
             hits |= found
         selected.append(ledger.filter(pc.field("id").isin(names["id"].filter(hits).combine_chunks())))
 
@@ -85,17 +97,42 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
         opt_outs |= _hashed_paths(copies)
         opt_outs |= {hash_of("hash", value) for value in rows["content_hash"].drop_null().to_pylist()}
     by_repo = Counter(repo or "(no repository)" for repo in stored_copies["repo"].to_pylist())
-    return Selection(rows["id"].to_numpy(), dict(by_repo.most_common()), unmatched, opt_outs)
+    return Selection(
+        ids=rows["id"].to_numpy(),
+        copies=dict(by_repo.most_common()),
+        unmatched=unmatched,
+        opt_outs=opt_outs,
+        patterns=with_stored(manifest.without_patterns, patterns),
+        removed=manifest.removed.joined(_removed(rows, manifest)),
+    )
 
 
-def _under_every_name(ledger: pa.Table) -> pa.Table:
+def _removed(rows: pa.Table, manifest: Manifest) -> Removed:
+    """Return what would show that a model has learned from these rows."""
+    names = map(surest_name, *(rows[name].to_pylist() for name in ("content_hash", "repo", "path")))
+    were_trained = "train" in rows["split"].unique().to_pylist()
+    folders = Removed(folders=[manifest.fingerprint] if were_trained else [])
+    return folders.joined(Removed.of_names(filter(None, names)))
+
+
+def _under_every_name(ledger: pa.Table, manifest: Manifest) -> pa.Table:
     """Return a row for each document, and one more for each other repository that has it."""
     columns = ["id", "repo", "path", "content_hash"]
     also_in = ledger["also_in"].combine_chunks()
     owners = ledger.take(pc.list_parent_indices(also_in))
     repos, paths = pc.list_flatten(also_in).flatten()
     others = pa.table([owners["id"], repos, paths, owners["content_hash"]], columns)
-    return pa.concat_tables([ledger.select(columns), others])
+    tables = [ledger.select(columns), others]
+    # A checkout is known by its address too, which only the manifest has in older folders.
+    for source, origin in {
+        source.name: source.repository for source in manifest.sources if source.repository
+    }.items():
+        is_nested = pc.equal(
+            pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/"), ledger["location"]
+        )
+        own = ledger.filter(pc.and_not(pc.equal(ledger["source"], source), is_nested)).select(columns)
+        tables.append(own.set_column(columns.index("repo"), "repo", pa.repeat(origin, len(own))))
+    return pa.concat_tables(tables)
 
 
 def _hashed_paths(rows: pa.Table) -> set[str]:
@@ -118,22 +155,6 @@ def _copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table:
     )
 
 
-def _matching(ledger: pa.Table, glob: str) -> Array:
-    """Return which rows match a pattern as in .gitignore, which may also start with the repository's name.
-
-    Brackets are plain characters, as in pages/[id].tsx.
-    """
-
-    def matches(repo: str | None, path: str | None) -> bool:
-        inner = glob.removeprefix(f"{repo}/") if repo else glob
-        lines = (glob, f"/{inner}") if inner not in ("", glob) else (glob,)
-        return path is not None and _pattern(lines).match_file(path)
-
-    return np.fromiter(
-        map(matches, ledger["repo"].to_pylist(), ledger["path"].to_pylist()), bool, len(ledger)
-    )
-
-
-@functools.cache
-def _pattern(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
-    return pathspec.GitIgnoreSpec.from_lines(re.sub(r"[][\\!#]", r"\\\g<0>", line) for line in lines)
+def _matching(ledger: pa.Table, pattern: str) -> Array:
+    names = zip(ledger["repo"].to_pylist(), ledger["path"].to_pylist(), strict=True)
+    return np.fromiter((matches(pattern, repo, path) for repo, path in names), bool, len(ledger))

@@ -8,6 +8,7 @@ import orjson
 
 from codetune.encode.chat.messages import Conversation, Message
 from codetune.errors import first_line
+from codetune.models.chat_template import RESERVED_VARIABLES
 from codetune.sources.chat_layouts.parts import UnreadableError, as_list, media, parsed
 from codetune.sources.chat_layouts.sharegpt import is_true
 from codetune.sources.chat_layouts.turns import read_tools, read_turns, text_of
@@ -36,7 +37,7 @@ def read_conversation(values: dict[str, Any]) -> Conversation:
         system = text_of(values.get("system"))
         if system and messages and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        conversation = Conversation(messages, read_tools(values.get("tools")) or None)
+        conversation = Conversation(messages, read_tools(values.get("tools")) or None, _variables(values))
         orjson.dumps(tuple(conversation))  # Refuses what is not JSON, or is nested over 255 deep.
     except KeyError as error:
         raise UnreadableError(f"the key {error} is missing") from error
@@ -47,6 +48,16 @@ def read_conversation(values: dict[str, Any]) -> Conversation:
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise UnreadableError("", "no_prompt")
     return conversation
+
+
+def _variables(values: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a record's `chat_template_kwargs`, such as Qwen3's `enable_thinking`."""
+    variables = parsed(values.get("variables"), "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise UnreadableError("chat_template_kwargs is not an object")
+    if taken := [name for name in variables if name in RESERVED_VARIABLES]:
+        raise UnreadableError(f"chat_template_kwargs may not set {taken[0]}")
+    return {name: value for name, value in variables.items() if value is not None} or None
 
 
 def _with_answer(values: dict[str, Any]) -> list[Message]:

@@ -207,13 +207,19 @@ def _result(result: Result) -> Message:
 
 def _result_text(content: Any) -> str:
     """A tool may return any JSON, and only a list whose items look like parts is read as parts."""
-    keys = {"text", "json", "image", "document", "source", "image_url"}
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() & keys and (len(without_nulls(part)) == 1 or "type" in part)
-        for part in content
-    ):
+    if isinstance(content, list) and all(map(_is_part, content)):
         return "\n".join(text_of([part]) for part in content)
     return json_text(content) if isinstance(content, list | dict) else text_of(content)
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    item = without_nulls(item)
+    if item.get("type") == "text" and item.keys() <= {"type", "value"}:  # LlamaFactory's.
+        return "value" in item
+    keys = {"text", "json", "image", "document", "source", "image_url"}
+    return bool(item.keys() & keys) and (len(item) == 1 or "type" in item)
 
 
 def _join(message: Message, more: Message) -> None:

@@ -12,36 +12,35 @@ from functools import partial
 from pathlib import Path
 
 from codetune.errors import CodetuneError
+from codetune.sources.authorship.reasons import DATA, GENERATED
+from codetune.sources.authorship.texts import reasons_in_text
 from codetune.sources.datafile import format_of, is_lfs_pointer
 from codetune.sources.document import Document
 from codetune.sources.formats import notebooks
-from codetune.sources.languages import (
-    DATA_AND_TRANSLATIONS,
-    PROGRAMMING_LANGUAGES,
-    PYTHON,
-    among,
-    language_of_path,
-)
+from codetune.sources.languages import PYTHON, among, language_of_path
 from codetune.sources.settings import SourceSettings
 from codetune.sources.streams import UnchangingFile
 from codetune.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.sources.walking import LocalFile
 
-_LONGEST_NOTES = 20_000  # Characters. Beside code, a longer .txt is a list or a fixture.
 _LOCK_FILE = re.compile(
     r"go\.(?:work\.)?sum|.*\.lock|.*[.-]lock\.(?:json|ya?ml|hcl)|.*\.lockfile|Package\.resolved"
 )
 
 
 def chunks(files: list[LocalFile], settings: SourceSettings) -> Iterator[Chunk]:
-    has_code = any(language_of_path(file.name) in PROGRAMMING_LANGUAGES for file in files)
+    """Only the files that are read count towards a unit, so that the first is a fair sample of the source."""
     start = 0
+    count = 0
     size = 0
     for end, file in enumerate(files, 1):
-        size += file.size
-        if size >= UNIT_BYTES or end - start >= UNIT_DOCUMENTS or end == len(files):
-            yield Chunk(partial(_read_all, files[start:end], settings, has_code), size, Layout("code"))
+        if is_read(file, settings):
+            count += 1
+            size += file.size
+        if size >= UNIT_BYTES or count >= UNIT_DOCUMENTS or end == len(files):
+            yield Chunk(partial(_read_all, files[start:end], settings), size, Layout("code"))
             start = end
+            count = 0
             size = 0
 
 
@@ -49,56 +48,54 @@ def largest_file(file: LocalFile, settings: SourceSettings) -> int:
     return notebooks.LARGEST if notebooks.is_notebook(file.name) else settings.max_document_bytes
 
 
-def _read_all(files: list[LocalFile], settings: SourceSettings, has_code: bool) -> list[Document]:
-    documents = [read_file(file, settings) for file in files]
-    for file, document in zip(files, documents, strict=True):
-        is_asked_for = file.is_named or settings.include or among(settings.languages, "text", None)
-        if has_code and not is_asked_for and _holds_data(document):
-            document.text = ""
-            document.dropped = "data_file"
-    return documents
+def is_read(file: LocalFile, settings: SourceSettings) -> bool:
+    return _why_unread(file, settings) is None
 
 
-def _holds_data(document: Document) -> bool:
-    """Tell whether a file is data under a name that does not say so: a long .txt, or one of Qt's translations."""
-    if document.location.lower().endswith(".txt"):
-        return len(document.text) > _LONGEST_NOTES and not document.location.endswith("CMakeLists.txt")
-    return document.location.endswith(".ts") and document.text.startswith(("<?xml", "<!DOCTYPE TS"))
+def _read_all(files: list[LocalFile], settings: SourceSettings) -> list[Document]:
+    return [read_file(file, settings) for file in files]
 
 
 def read_file(file: LocalFile, settings: SourceSettings) -> Document:
-    """Return a file as a document, which has the reason if it is dropped unread."""
+    """Return a file as a document, which has the reason if it is dropped."""
     inner = file.name[file.name_in_repo :]
     document = Document(file.name, repo=file.repo, path=file.above + inner)
     document.path_in_source = file.name if file.is_named else inner
-    if _LOCK_FILE.fullmatch(posixpath.basename(file.name)):
-        document.dropped = "lock_file"
-    elif _is_data_not_asked_for(file, settings):
-        document.dropped = "data_file"
-    elif file.size > largest_file(file, settings):
-        document.dropped = "too_large"
-    elif not file.is_named and Path(file.path).is_symlink():  # It may point anywhere, even at a key.
-        document.dropped = "link"
-    else:
-        try:
-            with UnchangingFile(file.path, file.stamp) as stream:
-                _decode(stream.read(), document, settings.encoding)
-        except OSError as error:
-            raise CodetuneError(
-                f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude."
-            ) from error
-        if notebooks.is_notebook(file.name) and not document.dropped:
-            notebooks.read_notebook(document)
+    document.may_be_generated = GENERATED in file.waived
+    if file.origin:
+        document.other_names = ((file.origin, document.path),)
+    document.dropped = _why_unread(file, settings)
+    if document.dropped:
+        return document
+    try:
+        with UnchangingFile(file.path, file.stamp) as stream:
+            _decode(stream.read(), document, settings.encoding)
+    except OSError as error:
+        raise CodetuneError(
+            f"{file.path} cannot be read ({error.strerror}). Skip it with --exclude."
+        ) from error
+    if notebooks.is_notebook(file.name) and not document.dropped:
+        notebooks.read_notebook(document)
+    for reason in reasons_in_text(document.text, file.name, file.origin or file.repo or ""):
+        if reason not in file.waived and not file.is_named:
+            document.text = ""
+            document.dropped = reason
+            break
     return document
 
 
-def _is_data_not_asked_for(file: LocalFile, settings: SourceSettings) -> bool:
-    if among(settings.languages, None, file.name):
-        return False
-    if format_of(file.name):
-        return True
-    is_asked_for = file.is_named or bool(settings.include)
-    return language_of_path(file.name) in DATA_AND_TRANSLATIONS and not is_asked_for
+def _why_unread(file: LocalFile, settings: SourceSettings) -> str | None:
+    if _LOCK_FILE.fullmatch(posixpath.basename(file.name)):
+        return "lock_file"
+    if file.left_out:
+        return file.left_out
+    if format_of(file.name) and not among(settings.languages, None, file.name):
+        return DATA
+    if file.size > largest_file(file, settings):
+        return "too_large"
+    if not file.is_named and Path(file.path).is_symlink():  # It may point anywhere, even at a key.
+        return "link"
+    return None
 
 
 def _decode(data: bytes, document: Document, chosen: str | None) -> None:

@@ -97,7 +97,9 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> It
         ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
         are_text = _quotes_are_text("".join(ahead), file)
         if not are_text:
-            yield from _refusing_joined_rows(itertools.chain(ahead, lines), file, width)
+            rest = itertools.chain(ahead, lines)
+            is_settled = width == 1 and _has_doubled_quotes("".join(ahead))
+            yield from rest if is_settled else _refusing_joined_rows(rest, file, width)
             return
         for row in itertools.chain(ahead, lines):
             if opened := next(
@@ -105,6 +107,11 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> It
             ):
                 raise _ambiguous(file, opened)
             yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', row)
+
+
+def _has_doubled_quotes(sample: str) -> bool:
+    """Tell whether quotes are doubled in the middle of a quoted cell, as only a library writes them."""
+    return any('""' in cell.strip('"') for cell, _ in _CELL.findall(sample))
 
 
 def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
@@ -116,7 +123,7 @@ def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> I
         if line.count('"') % 2:
             is_open = not is_open
         if not is_open:
-            if len(record) > 1 and width > 1 and all(part.count("\t") == width - 1 for part in record):
+            if len(record) > 1 and all(part.count("\t") == width - 1 for part in record):
                 raise _ambiguous(file, record[0][record[0].index('"') :])
             record = []
         elif line.count("\t") != width - 1:

@@ -7,10 +7,11 @@ from pathlib import Path
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model, looks_like_hub_id
 from codetune.models.tokenizer import RemoteTokenizerError, Tokenizer, load_tokenizer
+from codetune.models.trained_on import Names, count_trained_on
 from codetune.models.traits import ModelTraits, read_traits
 from codetune.options import refuse_unused
 from codetune.shards.folder import ShardFolder, local_files
-from codetune.shards.manifest import Manifest
+from codetune.shards.manifest import Manifest, Removed
 from codetune.shards.verify import checked_tokenizer
 from codetune.train.checkpoints import earlier_identity
 from codetune.train.settings import TrainSettings
@@ -37,6 +38,7 @@ class Inputs:
     model: ModelFiles
     model_tokenizer: Tokenizer
     tokenizer: Tokenizer  # The longest of the model's and the folders'.
+    learned_removed: bool  # Whether the model was trained on documents that have since opted out.
 
     @property
     def seq_length(self) -> int:
@@ -96,7 +98,13 @@ def open_inputs(settings: TrainSettings) -> Inputs:
             "once transformers has saved it again. The trained model gets the shards' tokenizer."
         )
     tokenizer = tokenizer.with_later_tokens_of(model_tokenizer)
-    inputs = Inputs(folders, model, model_tokenizer, tokenizer)
+    inputs = Inputs(
+        folders,
+        model,
+        model_tokenizer,
+        tokenizer,
+        not settings.from_scratch and _learned_removed(model, folders),
+    )
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
@@ -118,6 +126,26 @@ def open_inputs(settings: TrainSettings) -> Inputs:
             "Some Python was stored with --no-spy, beside shards or a model with SPy. Both will be learned."
         )
     return inputs
+
+
+def _learned_removed(model: ModelFiles, folders: list[Folder]) -> bool:
+    """Tell whether the model learned from documents that the folders have had removed, and say so if it did."""
+    traits = read_traits(model.folder)
+    if not traits:
+        return False
+    removed = Removed().joined(*(folder.manifest.removed for folder in folders))
+    documents: list[Names] = [(int(name, 16),) for name in removed.documents]
+    has_learned = (
+        traits.learned_removed
+        or not set(traits.shards).isdisjoint(removed.folders)
+        or count_trained_on(model.folder, documents) > 0
+    )
+    if has_learned:
+        log.warning(
+            f"{model.id} learned from documents that have since been removed or have opted out. The new model will "
+            "still hold them, and its card will say so. To honour the removal, start from the base model."
+        )
+    return has_learned
 
 
 def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:

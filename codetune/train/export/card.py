@@ -21,6 +21,11 @@ This model's idioms may keep the converter from recognising its tokenizer. Then 
 place of the base model's, in its `get_vocab_base_pre`. llama.cpp may cut overlapping idioms otherwise than training
 did, which `codetune serve --backend` avoids.
 """
+_LEARNED_REMOVED = """\
+**Removed data.** The model that this one started from learned from documents that have since been removed or have
+opted out. They are not in the newest shards below, but these weights may still hold them.
+
+"""
 _USAGE = """\
 ## Use
 
@@ -121,6 +126,8 @@ def model_card(
             f"**Tuning did not help.** The validation loss rose from {evaluation['eval_loss_before']:.4f} to "
             f"{evaluation['eval_loss']:.4f}, so prefer the base model.\n\n"
         )
+    if plan.inputs.learned_removed:
+        verdict += _LEARNED_REMOVED
     return f"""---
 library_name: transformers
 {base}tags:

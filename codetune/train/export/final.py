@@ -125,7 +125,7 @@ def write_companions(folder: Path, plan: TrainPlan, run: RunState) -> None:
 def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
     """Return the model's traits. It converses if most trained tokens were conversations."""
     shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
-    code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind == "code"]
+    code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind != "conversations"]
     fingerprints = [folder.manifest.fingerprint for folder in plan.inputs.folders]
     before = read_traits(plan.inputs.model.folder) or ModelTraits()
     return ModelTraits(
@@ -134,6 +134,7 @@ def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
         shards=tuple(dict.fromkeys([*_earlier_shards(plan), *fingerprints])),
         language=_main_language(plan) or before.language,
         fim_training=_fim_training(plan, run, before),
+        learned_removed=plan.inputs.learned_removed,
     )
 
 
@@ -159,7 +160,8 @@ def _fim_training(plan: TrainPlan, run: RunState, before: ModelTraits) -> int | 
     gap_tokens = 0.0
     for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True):
         documents = folder.manifest.documents
-        gap_tokens += tokens * documents.changed.get("fim", 0) / documents.kept
+        with_gaps = documents.kept if folder.manifest.kind == "gaps" else documents.changed.get("fim", 0)
+        gap_tokens += tokens * with_gaps / documents.kept
     return earlier + round(run.tokens * gap_tokens / sum(plan.tokens_per_epoch))
 
 

@@ -179,3 +179,76 @@ def test_nearly_every_random_password_is_redacted():
 def test_a_token_is_found_after_a_long_run_of_its_openings():
     token = f"eyJ{'a' * 20}.eyJ{'b' * 20}.{'c' * 30}"
     assert redact(f"{'-eyJ' * 200_000} my-{token}").endswith(" my-REDACTED")  # Hours, if it were quadratic.
+
+
+@pytest.mark.parametrize("secret", ["k0q7v2m9x4w8r1t6y3u5p0a9s8d7f6g5", "sunshine"])
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("a.py", 'PASSWORD = (\n    "{}"\n)'),
+        ("a.py", 'PASSWORD = \\\n    "{}"'),
+        ("a.py", 'PASSWORD = """\n{}\n"""'),
+        ("a.py", 'x = os.environ.get(\n    "DB_PASSWORD",\n    "{}",\n)'),
+        ("a.py", 'x = (\n    os.environ.get("DB_PASSWORD")\n    or "{}"\n)'),
+        ("a.py", 'password = read(name) or "{}"'),
+        ("a.py", 'add_argument(\n    "--password",\n    type=str,\n    default="{}",\n)'),
+        ("a.js", 'const password =\n  "{}";'),
+        ("a.js", 'connect(process.env.DB_PASSWORD ??\n  "{}");'),
+        ("a.rs", 'let p = env::var("DB_PASSWORD")\n    .unwrap_or_else(|_| "{}".to_string());'),
+        ("a.rb", 'ENV.fetch("DB_PASSWORD") {{ "{}" }}'),
+        ("a.sh", "run ${{DB_PASSWORD:-{}}}"),
+        ("a.sh", "export DB_PASSWORD={}"),
+        ("a.yml", "db:\n  password: {}"),
+        ("a.yml", "- name: DB_PASSWORD\n  value: {}"),
+        ("a.xml", "<password>\n  {}\n</password>"),
+        ("a.xml", '<add key="DbPassword"\n     value="{}" />'),
+        ("a.xml", "<name>db.password</name>\n<value>{}</value>"),
+        ("a.cs", 'var c = "Server=db;Password={};";'),
+    ],
+)
+def test_a_password_is_found_however_it_follows_its_name(prepare, path, text, secret):
+    folder = prepare([{"content": text.format(secret) + "\n", "path": path}])
+    assert folder.texts() == [text.format("REDACTED") + "\n"]
+
+
+def test_a_key_in_several_literals_is_redacted_in_each():
+    assert (
+        redact('KEY_SECRET = (\n "k0q7v2m9"\n "x4w8r1t6"\n)') == 'KEY_SECRET = (\n "REDACTED"\n "REDACTED"\n)'
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "password = hashed",
+        "  password: string;",
+        "Ed25519PrivateKey = ed25519.Ed25519PrivateKey",
+        'fields = ["password", "address"]',
+        'labels = {forgotPassword: "Forgot", password: "Password"}',
+        'if "password" in data or "address" in data:',
+        'password: env.DB_PASSWORD,\ndatabase: env.DB_NAME || "orders",',
+        '<label for="password">Kennwort</label>',
+        'password = input("Enter")',
+    ],
+)
+def test_code_about_passwords_stays(line):
+    assert redact(line) == line
+
+
+def test_addresses_are_replaced_everywhere_and_drop_no_file(prepare):
+    text = '# Ann <ann.lee+git@mail.orchard.co.uk>\nto = "Hi\\nbo@orchard.io"\n'
+    redacted = '# Ann <REDACTED@example.com>\nto = "Hi\\nREDACTED@example.com"\n'
+    folder = prepare([text], "--secrets", "drop")
+    assert (folder.texts(), folder.changed) == ([redacted], {"email_redacted": 1})
+    assert prepare([text], "--secrets", "keep").texts() == [text]
+    assert redacted in prepare([{"prompt": "Write.", "completion": text}]).texts()[0]
+    lines = [
+        "ann@example.org",
+        "you@orchard.io",
+        "git@github.com:a/b",
+        "icon@2x.png",
+        "this@Outer.name",
+        "a@b.T",
+    ]
+    lines += ["https://ann@orchard.io/x", "aes128-gcm@openssh.com", '"\\n@app.io"', "left@1.2.3"]
+    assert prepare(lines, "--filters", "none").texts() == lines

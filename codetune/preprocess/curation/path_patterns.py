@@ -1,0 +1,64 @@
+"""The patterns of `remove --path`, and the form in which a manifest keeps them for later updates."""
+
+import functools
+import re
+
+import pathspec
+
+from codetune.errors import UsageError
+from codetune.preprocess.curation.opt_outs import hash_of
+from codetune.shards.manifest import LONGEST_PATTERN, MOST_PATTERNS, StoredPattern
+
+_PLAIN_FOLDERS = re.compile(r"/?((?:[^*?/]+/)*)")
+
+
+def is_pattern(name: str) -> bool:
+    return re.search(r"[*?]|/$", name) is not None
+
+
+def matches(pattern: str, repo: str | None, path: str | None) -> bool:
+    """Tell whether a path matches a pattern as in .gitignore, which may also start with the repository's name."""
+    inner = pattern.removeprefix(f"{repo}/") if repo else pattern
+    lines = (pattern, f"/{inner}") if inner not in ("", pattern) else (pattern,)
+    return path is not None and _compiled(lines).match_file(path)
+
+
+def with_stored(earlier: list[StoredPattern], patterns: list[str]) -> list[StoredPattern]:
+    """Return the earlier patterns and the new ones. One without a wildcard is a folder, which its hash keeps out."""
+    stored = list(earlier)
+    for pattern in patterns:
+        if len(pattern) > LONGEST_PATTERN:
+            raise UsageError(
+                f"--path takes patterns of up to {LONGEST_PATTERN} characters. Shorten {pattern:.40}."
+            )
+        found = _PLAIN_FOLDERS.match(pattern)
+        assert found
+        if not found[1]:
+            stored.append(StoredPattern(start=None, rest=pattern))
+        elif rest := pattern[found.end() :]:
+            stored.append(StoredPattern(start=hash_of("start", found[1]), rest=f"/{rest}"))
+    if len(set(stored)) > MOST_PATTERNS:
+        raise UsageError(
+            f"A folder keeps up to {MOST_PATTERNS:,} patterns. Name the files in a --list instead."
+        )
+    return list(dict.fromkeys(stored))
+
+
+def matches_stored(patterns: list[StoredPattern], repo: str | None, path: str | None) -> bool:
+    if not (path and patterns):
+        return False
+    # What is left of the path after each of the starts that it has.
+    rests: dict[str | None, str] = {None: path}
+    for name in (path, f"{repo}/{path}"):
+        for slash in re.finditer("/", name):
+            rests[hash_of("start", name[: slash.end()])] = name[slash.end() :]
+    return any(
+        pattern.start in rests and _compiled((pattern.rest,)).match_file(rests[pattern.start])
+        for pattern in patterns
+    )
+
+
+@functools.cache
+def _compiled(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
+    """Brackets are plain characters, as in pages/[id].tsx."""
+    return pathspec.GitIgnoreSpec.from_lines(re.sub(r"[][\\!#]", r"\\\g<0>", line) for line in lines)

@@ -1,0 +1,97 @@
+"""Tells a secret from what else stands under a secret's name: a placeholder, a label, or another setting's name."""
+
+import enum
+import re
+
+
+class Position(enum.Enum):
+    """How a value follows its name."""
+
+    ASSIGNED = enum.auto()  # In quotes, after `=` or `:`.
+    BARE = enum.auto()  # Without quotes, so that in code it would be a variable.
+    SETTING = enum.auto()  # The same in a file of settings, which has no variables.
+    ELEMENT = enum.auto()  # Between XML's tags.
+    PASSED = enum.auto()  # As the next argument, or the next item of a list.
+    FALLBACK = enum.auto()  # After `or`, `default=` and the like.
+
+
+_PLACEHOLDER = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z][a-z]))(?i:your|example|dummy|fake|sample|placeholder|change.?(?:me|it|this)"
+    r"|test|invalid|redacted)|(?i:xxx)"
+    r"|\{[\w.: ]*\}|<[\w-]*>|^\$\w+$|^\$[{(]|^%\w+%$|^@\w+@$|%\(\w+\)s|^%s|^#\{|^\{\{"  # Filled in later.
+    r"|^[a-z_]+\.[a-z_]+\.[\w.]+$|^[a-z_]+#[a-z_]+$"  # A class or a route.
+    r"|://|^(?:\.{0,2}/|~/|\^)[a-z(\[]|^\.[a-z]|\.[a-z]{2,5}$|\|\w+:|^[A-Za-z_.]+\(.*\)$"  # A place, a rule or a call.
+)
+_WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z]))[0-9]*+[_.:/-]?)++")
+# A key is random, so its letters and digits take turns, where a name has at most a number or two.
+_TURN = re.compile(r"[0-9][A-Za-z]|[A-Za-z][0-9]|[a-z][A-Z](?![a-z]{2})")
+
+_PASSWORD = re.compile(r"pass|pwd", re.IGNORECASE)
+_OF_A_PLACE = re.compile(r"(?:[_-]?(?:prod|production|dev|staging|live|local|\d+))?", re.IGNORECASE)
+_ONE_WORD = re.compile(r"[A-Za-z]{4,}|[0-9]{6,}|[A-Za-z]+[_-][A-Za-z]+")
+_NO_ONES_WORD = re.compile(
+    r".*(?:pass|pwd|secret|foo|bar|wrong|hash|test).*|(.)\1+|0?1234\d*|abcd\w*|asdf\w*|(?-i:[A-Z]+_[A-Z]+)"
+    r"|none|null|nil|true|false|empty|blank|unset|unknown|undefined|default|todo|value|other|some\w*|any\w*|whatever"
+    r"|string|text|char|varchar|bytes|number|boolean|hidden|required|optional|nullable|confirmed|auto|plain(?:text)?"
+    r"|user(?:name)?|name|email|login|prompt|stdin|masked|filtered|encrypted|bcrypt|incorrect|correct|valid|short",
+    re.IGNORECASE,
+)
+# Before a password's name, these make it the name of something else: `forgot_password`, `showPassword`.
+_ABOUT_A_PASSWORD = re.compile(
+    r"(?:forgot|reset|change|show|hide|has|is|ask|use|enter|edit|update|save|set|get|check|label|icon|render)[_.-]?$",
+    re.IGNORECASE,
+)
+_READS_A_VARIABLE = re.compile(
+    r"""(?:env\w*|\.get\w*|fetch|config|setdefault)\(\s*["'][\w.:-]*$""", re.IGNORECASE
+)
+_NAME_OF_A_SETTING = re.compile(r"(?:;\s*|(?:^|\n)(?:export |ENV |\s*- )?[A-Z_]*|-e [A-Z_]*|--)$")
+_OPENS_AN_ELEMENT = re.compile(
+    r"<[\w:.-]*$|<(?:name|key|param-name)>[\w.-]*$|<(?:entry|property|prop|string) [^<>]*$"
+)
+
+
+def looks_real(value: str, before: str, name: str, suffix: str, position: Position) -> bool:
+    """Judge a value. Its name is `name` and then `suffix`, and `before` is the text that leads up to those."""
+    if (
+        _PLACEHOLDER.search(value)
+        or not value.isascii()
+        or before.lower().endswith(("public", "public_", "publickey"))
+    ):
+        return False
+    if (
+        position is Position.BARE
+        and _NAME_OF_A_SETTING.search(before)
+        and (name.isupper() or ";" in before[-2:])
+    ):
+        position = Position.SETTING
+    if position is Position.BARE and ("." in value or _WORDS.fullmatch(value)):  # It may be a variable.
+        return False
+    if _is_random(value, shortest=16 if name.lower() == "token" else 10):
+        return True
+    if not (_PASSWORD.match(name) and _OF_A_PLACE.fullmatch(suffix)):
+        return False
+    if position is Position.PASSED and not _READS_A_VARIABLE.search(before):
+        return False
+    if position is Position.ELEMENT and not _OPENS_AN_ELEMENT.search(before):
+        return False
+    return _is_password(value, position is Position.BARE) and not _ABOUT_A_PASSWORD.search(before)
+
+
+def _is_random(value: str, shortest: int) -> bool:
+    return len(value) >= shortest and len(_TURN.findall(value)) >= 3 and not _WORDS.fullmatch(value)
+
+
+def _is_password(value: str, may_be_code: bool) -> bool:
+    """Tell whether a person may have chosen a value as a password."""
+    if _ONE_WORD.fullmatch(value):
+        return not may_be_code and not _NO_ONES_WORD.fullmatch(value)
+    if len(value) < 6 or not re.search("[A-Za-z]", value):
+        return False
+    turns = len(_TURN.findall(value))
+    if may_be_code:
+        return value[0].isalnum() and (bool(re.search("[!@#]", value)) or turns >= 2)
+    has_sign = re.search("[!@#$%^&*]", value) is not None
+    is_phrase = len(re.findall("[a-z]+", value.lower())) >= 3 and not re.search(
+        r"(?i)pass|pwd|secret|\.", value
+    )
+    return has_sign or is_phrase or turns >= 1

@@ -1,0 +1,79 @@
+"""A repository's own marks: Linguist's attributes in its .gitattributes files."""
+
+import functools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pathspec
+
+from codetune.sources.authorship.reasons import ASSET, BUILT, DATA, GENERATED, VENDORED
+from codetune.sources.walking import is_pattern
+
+_LINE = re.compile(r'\s*(?:"([^"]+)"|([^\s#]\S*))\s(.*)')
+_ATTRIBUTE = re.compile(r"(?<!\S)([-!]?)linguist-(vendored|generated|detectable)(?:=(\S*))?(?!\S)")
+# What a file is cleared of by an attribute with a value. To Linguist, a built file or a test's input is vendored.
+_CLEARED = {
+    ("vendored", False): {VENDORED, BUILT, DATA},
+    ("generated", False): {GENERATED, BUILT, ASSET},
+    ("detectable", True): {DATA, ASSET},
+}
+
+
+class Marks(NamedTuple):
+    reasons: list[str]  # To leave the file out.
+    cleared: set[str]  # The reasons that the repository says do not apply.
+
+
+class _Rule(NamedTuple):
+    folder: str
+    pattern: pathspec.GitIgnoreSpec
+    values: dict[str, bool | None]
+
+
+class Attributes:
+    """The rules for the files under one folder. Git is not asked, since a downloaded archive has the same marks."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._rules_for = functools.cache(self._read_rules)
+        self._private = _rules_in(root / ".git/info/attributes", root)
+
+    def marks_of(self, path: str) -> Marks:
+        values: dict[str, bool | None] = {}
+        for rule in (*self._rules_for(path.rpartition("/")[0]), *self._private):
+            if rule.pattern.match_file(path.removeprefix(f"{rule.folder}/")):
+                values |= rule.values
+        marks = Marks([reason for reason in (VENDORED, GENERATED) if values.get(reason)], set())
+        for attribute, cleared in _CLEARED.items():
+            if attribute in values.items():
+                marks.cleared.update(cleared)
+        return marks
+
+    def _read_rules(self, name: str) -> list[_Rule]:
+        """Return the rules that hold in a folder, those that win last."""
+        folder = Path(name)
+        own = _rules_in(folder / ".gitattributes", folder)
+        is_top = folder in (self._root, folder.parent) or (folder / ".git").exists()
+        return own if is_top else self._rules_for(str(folder.parent)) + own
+
+
+def _rules_in(file: Path, folder: Path) -> list[_Rule]:
+    if not file.is_file():
+        return []
+    rules = []
+    for line in filter(None, map(_LINE.match, file.read_text("utf-8-sig", "replace").splitlines())):
+        pattern = line[1] or line[2]
+        values = {name: _value(sign, text) for sign, name, text in _ATTRIBUTE.findall(line[3])}
+        if values and is_pattern(pattern):
+            # To git, `vendor/*` ends at that folder's own files. People who write it mean all of them.
+            recursive = re.sub(r"/\*$", "/**", pattern)
+            rules.append(_Rule(str(folder), pathspec.GitIgnoreSpec.from_lines([recursive]), values))
+    return rules
+
+
+def _value(sign: str, text: str) -> bool | None:
+    """Return an attribute's value. `!` takes back what an earlier line has said."""
+    if sign == "!":
+        return None
+    return sign != "-" and text.lower() != "false"

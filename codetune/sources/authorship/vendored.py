@@ -1,0 +1,191 @@
+"""Finds the folders and files that hold other people's code.
+
+A name is seldom enough, since `vendor` may be a shop's own module and `external` the team's clients of other services.
+So most names only say where to look for evidence: a package manager's record, a licence, or another's copyright.
+"""
+
+import functools
+import itertools
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from codetune.sources.authorship.texts import HEAD
+from codetune.sources.checkouts import LICENSE_FILE, remote_of
+from codetune.sources.languages import code_languages, language_of_path
+from codetune.sources.walking import LocalFile
+
+# Only a package manager or an engine makes these.
+_SURE = re.compile(
+    r"(?:^|/)(?:node_modules|bower_components|jspm_packages|site-packages|flow-typed|Pods|Carthage|Godeps|_vendored"
+    r"|_vendor|vendored|wwwroot/lib|gradle/wrapper|Library/PackageCache|Standard Assets|TextMesh Pro"
+    r"|Assets/TutorialInfo|Assets/Plugins|[Pp]ackages/[\w.]+\.\d+\.\d+\.\d+)$"
+)
+_LIKELY = re.compile(
+    r"vendors?|(?:3rd|third)[-_ ]?party|extern(?:als?)?|deps|dependencies|bundled|libs|libraries|addons|(?-i:Plugins)",
+    re.IGNORECASE,
+)
+_POSSIBLE = re.compile(r"lib|ext|contrib|plugins|assets|static|public|subprojects", re.IGNORECASE)
+_NAMES_OTHERS = re.compile(r"vendor|(?:3rd|third)[-_ ]?party", re.IGNORECASE)
+_MANAGERS_RECORDS = ("modules.txt", "vendor.json", "vendor.txt", "autoload.php", "composer/installed.json")
+
+_COPYRIGHT = re.compile(r"(?:copyright|©)[ :]*(?:\(c\)|©|\d{4})([^\n]{0,100})", re.IGNORECASE)
+_NO_NAME = re.compile(
+    r"the|and|inc|ltd|llc|gmbh|corp|corporation|all|rights|reserved|authors?|contributors|present|project|team|others"
+    r"|https?|www|com|org|gmail|dot|free|software|foundation|fsf|copyright|licensed?|under|mit|individual"
+)
+_FILES_READ = 12  # Of one package.
+_OWN_FILES_READ = 60
+_NEARLY_ALL = 0.95  # Of the files of code. Such a folder is the project itself.
+
+
+def vendored_places(files: list[LocalFile], root: Path) -> dict[str, str]:
+    """Return the name of each file that is vendored, with that of the folder or file which shows it."""
+    repositories = defaultdict(list)
+    for file in files:
+        repositories[file.name[: file.name_in_repo]].append(file)
+    places: dict[str, str] = {}
+    for prefix, own_files in repositories.items():
+        if prefix and _is_anothers_submodule(root / prefix, root):
+            places |= {file.name: prefix.rstrip("/") for file in own_files}
+        else:
+            places |= _Repository(own_files, prefix).vendored()
+    return places
+
+
+def _is_anothers_submodule(folder: Path, root: Path) -> bool:
+    """Tell whether a nested checkout is a submodule from another owner, or else lies where such ones are kept."""
+    if not (folder / ".git").is_file() or not (root / ".gitmodules").is_file():
+        return False
+    theirs = remote_of(folder)
+    ours = remote_of(root)
+    if theirs and ours:
+        return posixpath.dirname(theirs).lower() != posixpath.dirname(ours).lower()
+    return any(map(_LIKELY.fullmatch, folder.relative_to(root).parts))
+
+
+class _Repository:
+    def __init__(self, files: list[LocalFile], prefix: str) -> None:
+        self._files = {file.name: file for file in files}
+        self._prefix = prefix  # Of its files' names.
+        self._under: dict[str, list[LocalFile]] = defaultdict(list)  # By folder, the outer ones first.
+        for file in files:
+            for slash in re.finditer("/", file.name[len(prefix) :]):
+                self._under[file.name[: len(prefix) + slash.start()]].append(file)
+
+    def vendored(self) -> dict[str, str]:
+        places: dict[str, str] = {}
+        for folder, files in self._under.items():
+            if all(file.name in places for file in files):
+                continue
+            for file in self._vendored_in(folder, files):
+                places.setdefault(file.name, folder)
+        return places
+
+    def _vendored_in(self, folder: str, files: list[LocalFile]) -> list[LocalFile]:
+        inner = folder.removeprefix(self._prefix)
+        *above, name = inner.split("/")
+        if _SURE.search(inner):
+            return files
+        if _LIKELY.fullmatch(name):
+            return self._vendored_in_likely(folder, files, is_at_the_top=not above)
+        if any(map(_POSSIBLE.fullmatch, above)) and self._has_anothers_licence(folder, files):
+            return files
+        return []
+
+    def _vendored_in_likely(
+        self, folder: str, files: list[LocalFile], is_at_the_top: bool
+    ) -> list[LocalFile]:
+        """Weigh each package in a folder such as vendor/. If most are other people's, so are those that do not say."""
+        if any(f"{folder}/{record}" in self._files for record in _MANAGERS_RECORDS):
+            return files
+        names_others = _NAMES_OTHERS.fullmatch(posixpath.basename(folder))
+        if not names_others and len(_code(files)) > _NEARLY_ALL * len(self._all_code):
+            return []
+        packages = defaultdict(list)
+        for file in files:
+            packages[file.name[len(folder) + 1 :].partition("/")[0]].append(file)
+        by_verdict: dict[bool | None, list[LocalFile]] = defaultdict(list)
+        for package in packages.values():
+            by_verdict[self._is_anothers(package)] += package
+        theirs = by_verdict[True]
+        if 2 * len(_code(theirs)) > len(_code(files)) or self._has_anothers_licence(folder, files):
+            return theirs + by_verdict[None]
+        if theirs or not (is_at_the_top and names_others):
+            return theirs
+        # A module of the team's has code of its own beside its subfolders, or speaks of what it is named for.
+        has_all_code = any(posixpath.dirname(file.name) == folder for file in _code(files))
+        is_its_subject = any(_NAMES_OTHERS.search(head) for head in _heads(_code(files), _FILES_READ))
+        return [] if has_all_code or is_its_subject else files
+
+    def _is_anothers(self, package: list[LocalFile]) -> bool | None:
+        """Tell whose a package is by its licence or its files' notices. The answer is None if it has neither."""
+        licences = [file for file in package if _is_licence(file)]
+        if licences:
+            return self._are_anothers_licences(licences)
+        holders = list(filter(None, map(_holders, _heads(_code(package), _FILES_READ))))
+        if not holders:
+            return None
+        return 2 * sum(map(self._own_holders.isdisjoint, holders)) > len(holders)
+
+    def _has_anothers_licence(self, folder: str, files: list[LocalFile]) -> bool:
+        licences = [file for file in files if posixpath.dirname(file.name) == folder and _is_licence(file)]
+        # A folder that is most of the repository is its subject, whoever began it.
+        is_a_part = 2 * len(_code(files)) < len(self._all_code) or bool(self._own_holders)
+        return bool(licences) and is_a_part and self._are_anothers_licences(licences)
+
+    def _are_anothers_licences(self, licences: list[LocalFile]) -> bool:
+        heads = list(_heads(licences, _FILES_READ))
+        if holders := set().union(*map(_holders, heads)):
+            return self._own_holders.isdisjoint(holders)
+        return self._own_licences.isdisjoint(head.strip() for head in heads)
+
+    @functools.cached_property
+    def _all_code(self) -> list[LocalFile]:
+        return _code(self._files.values())
+
+    @functools.cached_property
+    def _own_licences(self) -> set[str]:
+        at_the_top = (file for file in self._files.values() if "/" not in file.name[len(self._prefix) :])
+        return {head.strip() for head in _heads(list(filter(_is_licence, at_the_top)), _FILES_READ)}
+
+    @functools.cached_property
+    def _own_holders(self) -> set[str]:
+        """Return the words that name the team: in its licence, and in the headers of its surest files."""
+
+        def is_surely_own(file: LocalFile) -> bool:
+            folders = file.name[len(self._prefix) :].split("/")[:-1]
+            return not any(
+                _LIKELY.fullmatch(name) or _POSSIBLE.fullmatch(name) or _SURE.match(name) for name in folders
+            )
+
+        headers = _heads(list(filter(is_surely_own, self._all_code)), _OWN_FILES_READ)
+        return set().union(*map(_holders, itertools.chain(self._own_licences, headers)))
+
+
+def _is_licence(file: LocalFile) -> bool:
+    return bool(LICENSE_FILE.fullmatch(posixpath.basename(file.name))) and not _code([file])
+
+
+def _code(files: Iterable[LocalFile]) -> list[LocalFile]:
+    return [file for file in files if language_of_path(file.name) in code_languages()]
+
+
+def _heads(files: list[LocalFile], most: int) -> Iterator[str]:
+    """Yield the start of some files, at even steps. One that is gone, or is a link, says nothing."""
+    for file in files[:: len(files) // most + 1]:
+        path = Path(file.path)
+        try:
+            if not path.is_symlink():
+                with path.open(encoding="utf-8-sig", errors="replace") as stream:
+                    yield stream.read(HEAD)
+        except OSError:
+            continue
+
+
+def _holders(head: str) -> set[str]:
+    """Return the words of the names in a text's copyright notices."""
+    words = re.findall(r"[^\W\d_]{3,}", " ".join(_COPYRIGHT.findall(head)).lower())
+    return {word for word in words if not _NO_NAME.fullmatch(word)}

@@ -1,0 +1,65 @@
+"""Lists the files that a glob matches, with the guards of a folder."""
+
+import functools
+import glob
+import itertools
+import logging
+import os
+from pathlib import Path
+
+from codetune.sources.splits import holds_records
+from codetune.sources.walking import LocalFile, named_file, printable, walk, written_by_codetune
+
+log = logging.getLogger(__name__)
+
+
+def split_glob(path: Path) -> tuple[Path, str]:
+    """Return the folder in which a glob starts, and the pattern from there on."""
+    root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    return root, path.relative_to(root).as_posix()
+
+
+def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile]:
+    """Return the files that match and that reading `root` as a folder would find.
+
+    Files of records are often ignored by git, or are links into a cache. So they are all read, unless the pattern
+    searches a whole tree and finds others.
+    """
+    if not root.is_dir():
+        return []
+    # Unlike the glob module, pathlib follows no link for `**`, so it cannot go round in circles.
+    matches = sorted(root.glob(pattern))
+    is_output = functools.cache(lambda folder: written_by_codetune(root / folder))
+    matches = [path for path in matches if not any(map(is_output, path.relative_to(root).parents[:-1]))]
+    if "/." not in f"/{pattern}":  # As in a shell.
+        matches = [
+            path for path in matches if "/." not in f"/{path.relative_to(root).as_posix()}" or path == root
+        ]
+    files = [path for path in matches if os.path.isfile(path)]  # noqa: PTH113 - Path's raises on a loop of links.
+    folders = (
+        [] if "**" in pattern and not pattern.endswith("**") else [path for path in matches if path.is_dir()]
+    )
+    records = [path for path in files if holds_records(path.name)]
+    are_all_records = len(records) == len(matches)
+    if are_all_records and "**" not in pattern:
+        return _as_named(records, root)
+
+    names = {_name_of(path, root) for path in files}
+    starts = tuple(f"{_name_of(path, root)}/".removeprefix("./") for path in folders)
+    found = [file for file in walk(root, out) if file.name in names or file.name.startswith(starts)]
+    if are_all_records and not found:
+        return _as_named(records, root)
+    if hidden := sorted(names - {file.name for file in found}):
+        log.warning(
+            f"Of the files that match, {len(hidden):,} are left out, such as {hidden[0]}. Git ignores them, or they "
+            "lie in a virtual environment or behind a link. To read some, pass their own folder as --dataset."
+        )
+    return found
+
+
+def _as_named(paths: list[Path], root: Path) -> list[LocalFile]:
+    return [named_file(path, _name_of(path, root)) for path in paths]
+
+
+def _name_of(path: Path, root: Path) -> str:
+    return printable(path.relative_to(root).as_posix())
