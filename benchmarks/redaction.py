@@ -124,7 +124,7 @@ def made_up(kind, chance):
     if kind == "word":
         return chance.choice(PASSWORDS), chance.choice(WORDS)
     if kind == "password":
-        return chance.choice(PASSWORDS), "".join(
+        return chance.choice(PASSWORDS), chance.choice(string.ascii_letters) + "".join(
             chance.choices(string.ascii_letters + string.digits + "!@#", k=12)
         )
     alphabet = chance.choice(

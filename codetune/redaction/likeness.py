@@ -20,7 +20,8 @@ _PLACEHOLDER = re.compile(
     r"|test|invalid|redacted)|(?i:xxx)"
     r"|\{[\w.: ]*\}|<[\w-]*>|^\$\w+$|^\$[{(]|^%\w+%$|^@\w+@$|%\(\w+\)s|^%s|^#\{|^\{\{"  # Filled in later.
     r"|^[a-z_]+\.[a-z_]+\.[\w.]+$|^[a-z_]+#[a-z_]+$"  # A class or a route.
-    r"|://|^(?:\.{0,2}/|~/|\^)[a-z(\[]|^\.[a-z]|\.[a-z]{2,5}$|\|\w+:|^[A-Za-z_.]+\(.*\)$"  # A place, a rule or a call.
+    r"|://|^(?:\.{0,2}|~)/[a-z_-]{2,}(?:[/.]|$)|^\.[a-z]|\.[a-z]{2,5}$"  # A place.
+    r"|^\^[(\[]|\|\w+:|^[A-Za-z_.]+\(.*\)$"  # A rule or a call.
 )
 _WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z]))[0-9]*+[_.:/-]?)++")
 # A key is random, so its letters and digits take turns, where a name has at most a number or two.
@@ -41,8 +42,11 @@ _ABOUT_A_PASSWORD = re.compile(
     r"(?:forgot|reset|change|show|hide|has|is|ask|use|enter|edit|update|save|set|get|check|label|icon|render)[_.-]?$",
     re.IGNORECASE,
 )
-_READS_A_VARIABLE = re.compile(
-    r"""(?:env\w*|\.get\w*|fetch|config|setdefault)\(\s*["'][\w.:-]*$""", re.IGNORECASE
+# What gives the next value to a name, where a list would only go on: a lookup with a default, a setter or a #define.
+_TAKES_A_VALUE = re.compile(
+    r"""(?:env\w*|\.(?:get|put|set)\w*(?:<\w+>)?|fetch|config|define)\(\s*["'][\w.:-]*$"""
+    r"""|\.(?:set|with)_?$|#define \w*$""",
+    re.IGNORECASE,
 )
 _NAME_OF_A_SETTING = re.compile(r"(?:;\s*|(?:^|\n)(?:export |ENV |\s*- )?[A-Z_]*|-e [A-Z_]*|--)$")
 _OPENS_AN_ELEMENT = re.compile(
@@ -70,15 +74,20 @@ def looks_real(value: str, before: str, name: str, suffix: str, position: Positi
         return True
     if not (_PASSWORD.match(name) and _OF_A_PLACE.fullmatch(suffix)):
         return False
-    if position is Position.PASSED and not _READS_A_VARIABLE.search(before):
-        return False
+    if position is Position.PASSED:
+        return _TAKES_A_VALUE.search(before) is not None and _is_password(value, may_be_code=False)
     if position is Position.ELEMENT and not _OPENS_AN_ELEMENT.search(before):
         return False
     return _is_password(value, position is Position.BARE) and not _ABOUT_A_PASSWORD.search(before)
 
 
 def _is_random(value: str, shortest: int) -> bool:
-    return len(value) >= shortest and len(_TURN.findall(value)) >= 3 and not _WORDS.fullmatch(value)
+    if len(value) < shortest:
+        return False
+    # Half of random letters are capitals, where a name has one to a word, or only capitals.
+    if len(value) >= 20 and value.isalpha() and 0.28 < sum(map(str.isupper, value)) / len(value) < 0.85:
+        return True
+    return len(_TURN.findall(value)) >= 3 and not _WORDS.fullmatch(value)
 
 
 def _is_password(value: str, may_be_code: bool) -> bool:

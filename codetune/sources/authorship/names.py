@@ -39,7 +39,8 @@ _BY_NAME = {
     VENDORED: re.compile(f"{_COPIED_SCRIPT}|{_COPIED_LIBRARY}"),
     GENERATED: re.compile(
         r".+\.(?:pb\.(?:go|cc|h)|pb\.gw\.go|g\.(?:cs|dart)|freezed\.dart|generated\.\w+|(?i:designer)\.(?:cs|vb))"
-        r"|.+_pb2(?:_grpc)?\.pyi?|zz_generated.*|.+ModelSnapshot\.cs"
+        r"|.+_pb2(?:_grpc)?\.pyi?|zz_generated.*"
+        r"|\d{14}_\w+\.cs|.+ModelSnapshot\.cs"  # Entity Framework's migrations.
     ),
     BUILT: re.compile(r".+[.-]min\.(?:m?js|css)|.+\.(?:bundle|umd)\.js|.+\.(?:js|css)\.map"),
 }

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from codetune.sources.authorship.texts import HEAD
-from codetune.sources.checkouts import LICENSE_FILE, remote_of
+from codetune.sources.checkouts import LICENSE_FILE, checkout_of, remote_of
 from codetune.sources.languages import code_languages, language_of_path
 from codetune.sources.walking import LocalFile
 
@@ -38,6 +38,8 @@ _NO_NAME = re.compile(
 )
 _FILES_READ = 12  # Of one package.
 _OWN_FILES_READ = 60
+_FEWEST_FILES = 4  # Fewer may be one contributor's.
+_SHARE_SIGNED = 0.25
 _NEARLY_ALL = 0.95  # Of the files of code. Such a folder is the project itself.
 
 
@@ -51,7 +53,7 @@ def vendored_places(files: list[LocalFile], root: Path) -> dict[str, str]:
         if prefix and _is_anothers_submodule(root / prefix, root):
             places |= {file.name: prefix.rstrip("/") for file in own_files}
         else:
-            places |= _Repository(own_files, prefix).vendored()
+            places |= _Repository(own_files, prefix, root / prefix).vendored()
     return places
 
 
@@ -67,7 +69,8 @@ def _is_anothers_submodule(folder: Path, root: Path) -> bool:
 
 
 class _Repository:
-    def __init__(self, files: list[LocalFile], prefix: str) -> None:
+    def __init__(self, files: list[LocalFile], prefix: str, folder: Path) -> None:
+        self._folder = folder
         self._files = {file.name: file for file in files}
         self._prefix = prefix  # Of its files' names.
         self._under: dict[str, list[LocalFile]] = defaultdict(list)  # By folder, the outer ones first.
@@ -93,7 +96,19 @@ class _Repository:
             return self._vendored_in_likely(folder, files, is_at_the_top=not above)
         if any(map(_POSSIBLE.fullmatch, above)) and self._has_anothers_licence(folder, files):
             return files
-        return []
+        return files if self._is_signed_by_others(files) else []
+
+    def _is_signed_by_others(self, files: list[LocalFile]) -> bool:
+        """Tell whether a folder of any name has only other people's notices, in a project that signs its files."""
+        code = _code(files)
+        if len(code) < _FEWEST_FILES or not self._signature:
+            return False
+        signed = []
+        for head in _heads(code, _FILES_READ):
+            if any(word in head.lower() for word in self._signature):
+                return False
+            signed.append(bool(_holders(head)))
+        return 2 * sum(signed) > len(signed)
 
     def _vendored_in_likely(
         self, folder: str, files: list[LocalFile], is_at_the_top: bool
@@ -152,6 +167,17 @@ class _Repository:
         return {head.strip() for head in _heads(list(filter(_is_licence, at_the_top)), _FILES_READ)}
 
     @functools.cached_property
+    def _signature(self) -> set[str]:
+        """Return the words of the project's name and its owner's, if a good part of its files has a notice with one."""
+        checkout = checkout_of(self._folder)
+        if checkout is None:
+            return set()
+        words = _words(remote_of(checkout) or checkout.name).union(*map(_holders, self._own_licences))
+        heads = list(_heads(self._all_code, _OWN_FILES_READ))
+        signed = sum(not words.isdisjoint(_holders(head)) for head in heads)
+        return words if signed > _SHARE_SIGNED * len(heads) else set()
+
+    @functools.cached_property
     def _own_holders(self) -> set[str]:
         """Return the words that name the team: in its licence, and in the headers of its surest files."""
 
@@ -187,5 +213,9 @@ def _heads(files: list[LocalFile], most: int) -> Iterator[str]:
 
 def _holders(head: str) -> set[str]:
     """Return the words of the names in a text's copyright notices."""
-    words = re.findall(r"[^\W\d_]{3,}", " ".join(_COPYRIGHT.findall(head)).lower())
+    return _words(" ".join(_COPYRIGHT.findall(head)))
+
+
+def _words(names: str) -> set[str]:
+    words = re.findall(r"[^\W\d_]{3,}", names.lower())
     return {word for word in words if not _NO_NAME.fullmatch(word)}
