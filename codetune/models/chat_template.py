@@ -12,7 +12,17 @@ from codetune.models.tokenizer import Json, Tokenizer
 
 TODAY = datetime(2025, 1, 1)  # What a template gets for the date, so that the clock changes no shard.
 # codetune gives these to a template, so neither a flag nor a record may.
-RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "chat_template")
+RESERVED_VARIABLES = (
+    *("messages", "tools", "bos_token", "eos_token"),
+    # These are the renderer's own arguments.
+    *(
+        "conversations",
+        "chat_template",
+        "add_generation_prompt",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+    ),
+)
 
 
 class RejectedError(Exception):

@@ -17,7 +17,7 @@ class Position(enum.Enum):
 
 _PLACEHOLDER = re.compile(
     r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z][a-z]))(?i:your|example|dummy|fake|sample|placeholder|change.?(?:me|it|this)"
-    r"|test|invalid|redacted)|(?i:xxx)"
+    r"|test(?![0-9][a-z])|invalid|redacted)|(?i:xxx)"
     r"|\{[\w.: ]*\}|<[\w-]*>|^\$\w+$|^\$[{(]|^%\w+%$|^@\w+@$|%\(\w+\)s|^%s|^#\{|^\{\{"  # Filled in later.
     r"|^[a-z_]+\.[a-z_]+\.[\w.]+$|^[a-z_]+#[a-z_]+$"  # A class or a route.
     r"|://|^(?:\.{0,2}|~)/[a-z_-]{2,}(?:[/.]|$)|^\.[a-z]|\.[a-z]{2,5}$"  # A place.
@@ -31,24 +31,25 @@ _PASSWORD = re.compile(r"pass|pwd", re.IGNORECASE)
 _OF_A_PLACE = re.compile(r"(?:[_-]?(?:prod|production|dev|staging|live|local|\d+))?", re.IGNORECASE)
 _ONE_WORD = re.compile(r"[A-Za-z]{4,}|[0-9]{6,}|[A-Za-z]+[_-][A-Za-z]+")
 _NO_ONES_WORD = re.compile(
-    r".*(?:pass|pwd|secret|foo|bar|wrong|hash|test).*|(.)\1+|0?1234\d*|abcd\w*|asdf\w*|(?-i:[A-Z]+_[A-Z]+)"
+    r".*(?:pass|pwd|secret|wrong|hash).*|(?:foo|bar|baz|[_-])+|test.*|.*[_-]test|(.)\1+|0?1234\d*|abcd\w*|asdf\w*|(?-i:[A-Z]+_[A-Z]+)"
     r"|none|null|nil|true|false|empty|blank|unset|unknown|undefined|default|todo|value|other|some\w*|any\w*|whatever"
-    r"|string|text|char|varchar|bytes|number|boolean|hidden|required|optional|nullable|confirmed|auto|plain(?:text)?"
-    r"|user(?:name)?|name|email|login|prompt|stdin|masked|filtered|encrypted|bcrypt|incorrect|correct|valid|short",
+    r"|string|text|char|varchar|bytes|number|boolean|hidden|enabled|disabled|mandatory|credentials|required|optional|nullable|confirmed|auto|plain(?:text)?"
+    r"|user(?:name)?|name|email|login|prompt|stdin|masked|filtered|encrypted|bcrypt|incorrect|correct|valid|short"
+    r"|kennwort|senha|contrasena|wachtwoord",
     re.IGNORECASE,
 )
 # Before a password's name, these make it the name of something else: `forgot_password`, `showPassword`.
 _ABOUT_A_PASSWORD = re.compile(
-    r"(?:forgot|reset|change|show|hide|has|is|ask|use|enter|edit|update|save|set|get|check|label|icon|render)[_.-]?$",
+    r"(?:forgot|reset|change|show|hide|has|is|ask|use|enter|edit|update|save|set|get|check|label|icon|render"
+    r"""|first|second|third|last|next|final|\? ["'])[_.-]?$""",
     re.IGNORECASE,
 )
 # What gives the next value to a name, where a list would only go on: a lookup with a default, a setter or a #define.
 _TAKES_A_VALUE = re.compile(
     r"""(?:env\w*|\.(?:get|put|set)\w*(?:<\w+>)?|fetch|config|define)\(\s*["'][\w.:-]*$"""
-    r"""|\.(?:set|with)_?$|#define \w*$""",
+    r"""|\.(?:set|with)_?$|#define \w*$|\bwith (?:encrypted )?$""",
     re.IGNORECASE,
 )
-_NAME_OF_A_SETTING = re.compile(r"(?:;\s*|(?:^|\n)(?:export |ENV |\s*- )?[A-Z_]*|-e [A-Z_]*|--)$")
 _OPENS_AN_ELEMENT = re.compile(
     r"<[\w:.-]*$|<(?:name|key|param-name)>[\w.-]*$|<(?:entry|property|prop|string) [^<>]*$"
 )
@@ -62,12 +63,8 @@ def looks_real(value: str, before: str, name: str, suffix: str, position: Positi
         or before.lower().endswith(("public", "public_", "publickey"))
     ):
         return False
-    if (
-        position is Position.BARE
-        and _NAME_OF_A_SETTING.search(before)
-        and (name.isupper() or ";" in before[-2:])
-    ):
-        position = Position.SETTING
+    if position is Position.SETTING and value.startswith(("&", "*", "!")):  # YAML's anchor, alias or tag.
+        return False
     if position is Position.BARE and ("." in value or _WORDS.fullmatch(value)):  # It may be a variable.
         return False
     if _is_random(value, shortest=16 if name.lower() == "token" else 10):

@@ -6,7 +6,6 @@ formatter may break the line between any two of their parts.
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import ahocorasick_rs
 
@@ -14,81 +13,91 @@ from codetune.redaction.likeness import Position, looks_real
 from codetune.redaction.shapes import REDACTED
 
 _KINDS_OF_KEY = (
-    "api access secret private auth signing encryption license app client master account subscription"
+    "api access secret private auth signing encryption license app client master account subscription "
+    "stripe openai anthropic sendgrid mailgun maps"
 )
 _KEYS = [f"{kind}{joint}key" for kind in _KINDS_OF_KEY.split() for joint in ("", "_", "-", ".")]
 _NAMES = ahocorasick_rs.BytesAhoCorasick(
     [
         name.encode()
-        for name in ("password", "passwd", "passphrase", "pass", "pwd", "secret", "token", *_KEYS)
+        for name in ("password", "passwd", "passphrase", "pass", "pwd", "secret", "token", "bearer", *_KEYS)
     ],
     matchkind=ahocorasick_rs.MatchKind.LeftmostLongest,
     implementation=ahocorasick_rs.Implementation.DFA,
 )
-_PASS_AS_A_NAME = re.compile(
-    r"(?<=[_.-])(?:pass|PASS)|(?<=[a-z])Pass"
-)  # Alone, it is a statement or a verdict.
-_SUFFIX = re.compile(
-    r"(?:[_-][A-Za-z0-9]{1,12}|[A-Z][a-z]{1,11}){0,2}\d{0,2}(?![A-Za-z0-9])"
-)  # DB_PASSWORD_PROD
+# Alone, `pass` is a statement or a verdict, unless it is an object's key.
+_PASS_AS_A_NAME = re.compile(r"""(?<=[_.-])(?:pass|PASS)|(?<=[a-z])Pass|(?<=[\s{,])pass(?=: ["'])""")
+# As in DB_PASSWORD_PROD.
+_SUFFIX = re.compile(r"(?:[_-][A-Za-z0-9]{1,12}|[A-Z][a-z]{1,11}){0,2}\d{0,2}(?![A-Za-z0-9])")
 
 _SPACE = r"(?:\s|\\\r?\n){0,120}+"
-_OPENING = rf"{_SPACE}(?:\({_SPACE})?"
+_OPENING = rf"{_SPACE}(?:\({_SPACE}(?:(?:#|//)[^\n]{{0,120}}+{_SPACE})?)?"
 _END_OF_NAME = r"""\\?["'`]?\]?"""
-_TYPE = r"(?:\??: ?[\w&'\[\]|?. ]{1,32}| string|\[\d*\]| \{ get; (?:\w+ ?){1,2}; \})?"
+_TYPE = r"(?:\??: ?[\w&'\[\]|?. ]{1,32}|: \w+\[[^=\n]{1,80}\]| string|\[\d*\]| \{ get; (?:\w+ ?){1,2}; \})?"
 _ASSIGNED = rf"{_END_OF_NAME}{_TYPE}{_SPACE}(?::=|=>|\|\|=|\?\?=|=(?!=)|:)"
-_WRAPPER = r"(?:new )?(?:String(?:::from|\.from)?|\[\]byte|Secret\w*(?:::new)?|Some|Buffer\.from|bytes|str)\("
+_WRAPPER = (
+    r"(?:new )?(?:String(?:::from|\.from)?|\[\]byte|Secret\w*(?:::new)?|Some|Field|Buffer\.from|bytes|str)\("
+)
 _FALLBACK = (
-    r"(?:\bor\b|\|\||\?\?|\?:|\.(?:orElse|unwrap_or|getOrElse|default)\("
+    r"(?:\bor\b|\belse\b|(?<= )\?(?= )|\|\||\?\?|\?:|\.(?:orElse|unwrap_or|getOrElse|default)\("
     r"|\.unwrap_or_else\(\s*\|_?\|(?: \{)?|\)\s*(?:\{|do\b))"
 )
 _QUOTED = (
     r"""(?:[bruBRU]{0,2}|@|r#)(?:(?:\"\"\"|''')\s{0,40}(?P<long>[^\s"'\\]{1,2000})\s{0,40}(?:\"\"\"|''')"""
     r"""|\\?(?P<quote>["'`])(?P<short>[^\s"'`\\]{1,2000})\\?(?P=quote))"""
 )
-_BARE = r"(?P<short>[^\s\"'`\\<>{}()\[\],;$]{4,2000})"
+_BARE = r"(?P<short>[^\s\"'`\\<>{}()\[\],;$]{4,400}+)"
 _IN_AN_ELEMENT = r"\s{0,120}(?:<!\[CDATA\[)?(?P<short>[^\s<>\]]{1,2000})(?:\]\]>)?\s{0,120}</"
 # What stands between a name and its fallback: the rest of a lookup by that name, or the lookup that is assigned to it.
-_ASSIGNED_LOOKUP = rf"{_ASSIGNED}{_OPENING}(?:[^\s;,]|(?<=\()\s+|\s+(?=[.)])){{1,160}}?"
+_SPACE_IN_A_LOOKUP = r"(?<=\()\s++|(?<!\()\s++(?=[.)])|(?<=[^\s(])\s++(?:or|if|\|\||\?\?)\s++(?=\w)"
+_ASSIGNED_LOOKUP = rf"{_ASSIGNED}{_OPENING}(?>{_SPACE_IN_A_LOOKUP}|[^\s;,]){{1,160}}?"
+_LOOKUP = rf"{_ASSIGNED}{_OPENING}(?:[^\s;,]|(?<=\()\s+|\s+(?=[.)])){{1,160}}?"
 _LOOKUP = rf"""(?:{_ASSIGNED_LOOKUP}|["'`]?,?(?:{_SPACE}[\])]){{0,3}}(?:\.\w+(?:\(\))?)?)"""
-_DEFAULT = rf"(?:{_ASSIGNED}{_SPACE}[\w.]+\()?[^;()]{{0,200}}?\b(?:default(?:Value|_value)?|fallback) ?[=:]"
+_ARGUMENTS = r"""(?>"[^"\n]{0,200}"(?=,)|[^;()]){0,200}?"""
+_DEFAULT = rf"(?:{_ASSIGNED}{_SPACE}[\w.]+\()?{_ARGUMENTS}\b(?:default(?:Value|_value)?|fallback) ?[=:]"
 
 
-class _Way(NamedTuple):
-    pattern: re.Pattern[str]
-    position: Position
+_END_OF_A_BARE_VALUE = r"""(?=;|[ \t]+[#\\-]|["']?[ \t]*(?:\r?\n|\Z))"""
+_REST_OF_A_TAG = r"""(?:["']?(?: [^<>]{0,80})?>|</\w+>\s*<(?:\w*[Vv]alue|string)>)"""
+_PARAMETER = r"""(?P<short>[^\s"'`\\<>{}()\[\],;$&]{4,400}+)(?=[ ;&"'])"""
 
-
+# The ways in which a value follows its name, each under an example.
 _WAYS = [
-    _Way(re.compile(pattern), position)
+    (re.compile(pattern), position)
     for pattern, position in [
+        # password = "…"
         (rf"{_ASSIGNED}{_OPENING}(?:{_WRAPPER}{_SPACE})?{_QUOTED}", Position.ASSIGNED),
-        # A shell script, YAML or a connection string.
-        (rf"{_END_OF_NAME}[ \t]*[=:][ \t]*{_BARE}(?=;|[ \t]+[#\\-]|[\"']?[ \t]*(?:\r?\n|\Z))", Position.BARE),
+        # password: …
+        (rf"{_END_OF_NAME}[ \t]*+[=:][ \t]*+{_BARE}{_END_OF_A_BARE_VALUE}", Position.BARE),
+        # password: >-
         (rf": *[>|][+-]?\r?\n +{_BARE}(?=\r?\n|\Z)", Position.BARE),
-        (
-            r":[-=]?(?P<short>[^\s{}$\"']{1,2000})\}",
-            Position.FALLBACK,
-        ),  # ${DB_PASSWORD:-…}, in a shell or in Spring.
-        (
-            rf"""(?:["']?(?: [^<>]{{0,80}})?>|</\w+>\s*<(?:\w*[Vv]alue|string)>){_IN_AN_ELEMENT}""",
-            Position.ELEMENT,
-        ),
+        # "host=db password=… port=5432"
+        (rf"={_PARAMETER}", Position.BARE),
+        # "Bearer …"
+        (rf"(?<=Bearer) {_PARAMETER}", Position.ASSIGNED),
+        # ${DB_PASSWORD:-…}
+        (r":[-=]?(?P<short>[^\s{}$\"']{1,400}+)\}", Position.FALLBACK),
+        # <password>…</password>
+        (rf"{_REST_OF_A_TAG}{_IN_AN_ELEMENT}", Position.ELEMENT),
+        # <add key="password" value="…" />
         (rf"""["']\s+(?:type="\w+"\s+)?[vV]alue={_QUOTED}""", Position.ASSIGNED),
-        (rf"""["']?,?\s+["']?value["']?:{_SPACE}{_QUOTED}""", Position.ASSIGNED),  # Kubernetes' variables.
+        # {name: PASSWORD, value: "…"}
+        (rf"""["']?,?\s+["']?value["']?:{_SPACE}{_QUOTED}""", Position.ASSIGNED),
         (rf"""["']?\s+value: *{_BARE}(?=\r?\n|\Z)""", Position.BARE),
-        (rf"""["'],{_SPACE}{_QUOTED}""", Position.PASSED),  # As the default of `getenv`.
-        (
-            rf"""(?:\(|[ \t](?:[ \t]|\\\r?\n)*){_SPACE}{_QUOTED}""",
-            Position.PASSED,
-        ),  # To a setter, or in a #define.
+        # getenv("PASSWORD", "…")
+        (rf"""["'](?:\)(?=, ["']))?,{_SPACE}{_QUOTED}""", Position.PASSED),
+        # setPassword("…") and #define PASSWORD "…"
+        (rf"""(?:\(|[ \t]){_SPACE}{_QUOTED}""", Position.PASSED),
+        # add_argument("--password", default="…")
         (rf"(?=[\"']|{_ASSIGNED}){_DEFAULT}{_OPENING}{_QUOTED}", Position.FALLBACK),
+        # password = env.PASSWORD || "…"
         (rf"{_LOOKUP}{_SPACE}{_FALLBACK}{_OPENING}{_QUOTED}", Position.FALLBACK),
     ]
 ]
-_CONTINUED = re.compile(
-    rf"{_SPACE}(?:[+.]{_SPACE})?{_QUOTED}(?!\s*:)"
-)  # A long literal may be cut into several.
+_OF_A_SHELL = re.compile(r"(?:(?:^|\n)(?:export |ENV |\s*- )?[A-Z_]*|-e [A-Z_]*|--)$")
+_OF_A_CONNECTION = re.compile(r"(?:\w=[^\s=;&,()]+(?:; ?|&| )|[\w/]\?)\w*$")
+# A long literal may be cut into several, with a sign between them or on indented lines.
+_CONTINUED = re.compile(rf"""(?<=["'`])(?!\r?\n["']){_SPACE}(?:[+.]{_SPACE})?{_QUOTED}(?!\s*:)""")
 
 
 def redact_named(text: str, is_settings: bool = False) -> str:
@@ -120,18 +129,27 @@ def _secret_after(text: str, start: int, suffix: re.Match[str], is_settings: boo
     """Return the spans of the secret that follows a name, if one does."""
     name = text[start : suffix.start()]
     before = text[max(start - 60, 0) : start]
-    for way in _WAYS:
-        found = way.pattern.match(text, suffix.end())
+    for pattern, position in _WAYS:
+        found = pattern.match(text, suffix.end())
         if not found:
             continue
         spans = [found.span(_value_group(found))]
-        while "quote" in way.pattern.groupindex and (found := _CONTINUED.match(text, found.end())):
+        while found := _CONTINUED.match(text, found.end()):
             spans.append(found.span(_value_group(found)))
         value = "".join(text[first:last] for first, last in spans)
-        position = Position.SETTING if way.position is Position.BARE and is_settings else way.position
+        if position is Position.BARE and (is_settings or _is_a_setting(before, name, text[suffix.end()])):
+            position = Position.SETTING
         if looks_real(value, before, name, suffix[0], position):
             return spans
     return []
+
+
+def _is_a_setting(before: str, name: str, after: str) -> bool:
+    """Tell whether a name without quotes is a shell's variable or part of a connection string."""
+    if after not in "=:":
+        return False
+    is_a_variable = name.isupper() and _OF_A_SHELL.search(before) is not None
+    return is_a_variable or (after == "=" and _OF_A_CONNECTION.search(before) is not None)
 
 
 def _value_group(found: re.Match[str]) -> str:

@@ -164,7 +164,8 @@ def _details_in(cell: Any, text: Any) -> dict[str, Any]:
     roles = with_details((("text", ""),), tuple(metadata))
     details = {role: metadata[key] for role, key in roles.items() if key}
     if _names_a_file_of_records(details.get("path"), roles.get("path", ""), text):
-        del details["path"]
+        del metadata[roles["path"]]
+        return _details_in(metadata, text)
     return details
 
 

@@ -39,8 +39,9 @@ _PAIR_DETAILS = {"input": "input", "context": "context", "history": "history"}
 GOOD_IF = ("accepted", "resolved", "passed", "success", "succeeded", "solved", "is_correct")
 BAD_IF = ("was_rejected", "dismissed")
 _MARKS = {
-    **{name: f"{name} is_{name} was_{name}" for name in (*GOOD_IF, *BAD_IF)},
+    **{name: f"{name} is_{name} was_{name}" for name in GOOD_IF},
     "was_rejected": "was_rejected is_rejected rejected",
+    "dismissed": "dismissed is_dismissed was_dismissed",
     "is_vendor": "is_vendor is_vendored",
     "is_generated": "is_generated",
     "metadata": "metadata meta",  # datatrove and RedPajama keep the details there.

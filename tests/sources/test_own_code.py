@@ -67,6 +67,11 @@ def test_preprocess_and_retrieval_keep_the_same_own_code(prepare, case, kept, dr
         ("app/vendor/orders/page.tsx", "export const page = 1\n", None),
         ("external/payments/client.py", "# Copyright 2024 Orchard Ltd\nclient = 1\n", None),
         ("src/cmd/dist/build.go", "package dist\n", None),
+        ("vendor/src/pages/orders.tsx", "export const orders = 1\n", None),
+        ("Assets/Plugins/Bridge.cs", "class Bridge {}\n", None),
+        ("otp.ts", "// This code is generated on the server and expires soon.\nlet otp = 1\n", None),
+        ("src/lang/is_type.rs", "fn is_type() {}\n", None),
+        ("docs/license-server.md", "Start it with make.\n", None),
         ("languages/go/lexer.js", "lexer = 1\n", None),
         ("tests/fixtures/users.py", "users = []\n", None),
         ("license.py", "LICENSE = 'MIT'\n", None),
@@ -88,6 +93,15 @@ def test_a_licence_tells_whose_package_it_is(fates):
         | {"libs/ui/LICENSE": OURS, "libs/ui/button.js": "button = 1\n"}
     )
     assert (found["libs/pad/pad.js"], found["libs/ui/button.js"]) == ("vendored", None)
+
+
+def test_without_a_licence_the_remotes_owner_is_the_team(fates):
+    tiny.git("repo", "init", "--quiet")
+    tiny.git("repo", "remote", "add", "origin", "git@example.com:orchard/shop.git")
+    files = {"app.py": tiny.program(0), "cart.py": tiny.program(1), "libs/ui/LICENSE": OURS}
+    files["libs/ui/button.js"] = "/** @version 1.2.0 @copyright 2024 Orchard Ltd */\nbutton = 1\n"
+    files["addons/sale/models.py"] = "# Copyright 2024 Orchard Ltd\nsale = 1\n"
+    assert [name for name, reason in fates(files).items() if reason] == ["libs/ui/LICENSE"]
 
 
 def test_a_submodule_is_vendored_if_it_has_another_owner(fates):

@@ -20,7 +20,7 @@ _ASSET_TYPES = {
 _ASSETS = frozenset(extension for line in _ASSET_TYPES.values() for extension in line.split())
 
 _COPIED_TEXT = re.compile(
-    r"(?:(?:un)?licen[cs]e|copying|code[-_]of[-_]conduct|ofl)(?:[-_.][\w.-]*)?", re.IGNORECASE
+    r"(?i:(?:un)?licen[cs]e|copying|code[-_]of[-_]conduct|ofl)(?:\.[\w.-]*)?|(?:LICEN[CS]E|COPYING|OFL)[-_][\w.-]*"
 )
 _COPIED_STYLES = re.compile(
     r"(?:^|/)(?:bootstrap|font-?awesome|bourbon|bulma|open-iconic)/.+\.(?:css|s[ac]ss|less)$"
@@ -30,7 +30,8 @@ _COPIED_SCRIPT = (
     r"|dotnet-install\.\w+|cpplint\.py|versioneer\.py|ez_setup\.py|get-pip\.py"
 )
 _COPIED_LIBRARY = (
-    r"stb_\w+\.h|(?:catch|catch_amalgamated|doctest|sqlite3|miniz|lodepng|cJSON|glad|tinyxml2)\.[ch](?:pp)?"
+    r"stb_\w+\.h|(?:catch|catch_amalgamated|doctest|sqlite3|miniz|lodepng|cJSON|glad|tinyxml2|httplib)\.[ch](?:pp)?"
+    r"|imstb_\w+\.h|json\.hpp|getopt\.[ch]"
     r"|(?:jquery|jquery-ui|bootstrap|angular|modernizr|d3|three|vue)[.-]v?\d+(?:\.\d+)*[\w.-]*\.(?:js|css)"
     r"|(?:normalize|font-?awesome)\.(?:css|scss|less)"
 )
@@ -54,7 +55,7 @@ _LOCALES = (
 )
 _TRANSLATION = re.compile(
     rf"(?:^|/)(?:(?:langs?|languages)/(?:{_LOCALES})|(?:locales?|i18n|l10n|translations)/(?:{_LOCALES}|cs|el|id|pl|sv))"
-    r"(?:[-_@][a-z]{2,5}){0,2}[./]",
+    r"(?:[-_@](?:(?-i:[A-Z]{2})|br|pt|cn|tw|hk|mx|es|han[st]|latn|latin|cyrl)){0,2}[./]",
     re.IGNORECASE,
 )
 

@@ -21,7 +21,7 @@ from codetune.sources.walking import LocalFile
 _SURE = re.compile(
     r"(?:^|/)(?:node_modules|bower_components|jspm_packages|site-packages|flow-typed|Pods|Carthage|Godeps|_vendored"
     r"|_vendor|vendored|wwwroot/lib|gradle/wrapper|Library/PackageCache|Standard Assets|TextMesh Pro"
-    r"|Assets/TutorialInfo|Assets/Plugins|[Pp]ackages/[\w.]+\.\d+\.\d+\.\d+)$"
+    r"|Assets/TutorialInfo|Assets/Plugins/[^/]+|[Pp]ackages/[\w.]+\.\d+\.\d+\.\d+)$"
 )
 _LIKELY = re.compile(
     r"vendors?|(?:3rd|third)[-_ ]?party|extern(?:als?)?|deps|dependencies|bundled|libs|libraries|addons|(?-i:Plugins)",
@@ -29,6 +29,9 @@ _LIKELY = re.compile(
 )
 _POSSIBLE = re.compile(r"lib|ext|contrib|plugins|assets|static|public|subprojects", re.IGNORECASE)
 _NAMES_OTHERS = re.compile(r"vendor|(?:3rd|third)[-_ ]?party", re.IGNORECASE)
+_PARTS_OF_A_PROJECT = frozenset(
+    ["src", "app", "pages", "components", "package.json", "pom.xml", "pubspec.yaml"]
+)
 _MANAGERS_RECORDS = ("modules.txt", "vendor.json", "vendor.txt", "autoload.php", "composer/installed.json")
 
 _COPYRIGHT = re.compile(r"(?:copyright|©)[ :]*(?:\(c\)|©|\d{4})([^\n]{0,100})", re.IGNORECASE)
@@ -131,9 +134,10 @@ class _Repository:
         if theirs or not (is_at_the_top and names_others):
             return theirs
         # A module of the team's has code of its own beside its subfolders, or speaks of what it is named for.
-        has_all_code = any(posixpath.dirname(file.name) == folder for file in _code(files))
+        has_own_code = any(posixpath.dirname(file.name) == folder for file in _code(files))
+        is_a_project = not _PARTS_OF_A_PROJECT.isdisjoint(packages)
         is_its_subject = any(_NAMES_OTHERS.search(head) for head in _heads(_code(files), _FILES_READ))
-        return [] if has_all_code or is_its_subject else files
+        return [] if has_own_code or is_a_project or is_its_subject else files
 
     def _is_anothers(self, package: list[LocalFile]) -> bool | None:
         """Tell whose a package is by its licence or its files' notices. The answer is None if it has neither."""
@@ -148,7 +152,7 @@ class _Repository:
     def _has_anothers_licence(self, folder: str, files: list[LocalFile]) -> bool:
         licences = [file for file in files if posixpath.dirname(file.name) == folder and _is_licence(file)]
         # A folder that is most of the repository is its subject, whoever began it.
-        is_a_part = 2 * len(_code(files)) < len(self._all_code) or bool(self._own_holders)
+        is_a_part = 2 * len(_code(files)) < len(self._all_code) or bool(self._own_holders - self._owner)
         return bool(licences) and is_a_part and self._are_anothers_licences(licences)
 
     def _are_anothers_licences(self, licences: list[LocalFile]) -> bool:
@@ -179,7 +183,7 @@ class _Repository:
 
     @functools.cached_property
     def _own_holders(self) -> set[str]:
-        """Return the words that name the team: in its licence, and in the headers of its surest files."""
+        """Return the words that name the team: in its licence, in the headers of its surest files, and as its owner."""
 
         def is_surely_own(file: LocalFile) -> bool:
             folders = file.name[len(self._prefix) :].split("/")[:-1]
@@ -188,7 +192,13 @@ class _Repository:
             )
 
         headers = _heads(list(filter(is_surely_own, self._all_code)), _OWN_FILES_READ)
-        return set().union(*map(_holders, itertools.chain(self._own_licences, headers)))
+        return self._owner.union(*map(_holders, itertools.chain(self._own_licences, headers)))
+
+    @functools.cached_property
+    def _owner(self) -> set[str]:
+        checkout = checkout_of(self._folder)
+        remote = remote_of(checkout) if checkout else None
+        return _words(posixpath.basename(posixpath.dirname(remote or "")))
 
 
 def _is_licence(file: LocalFile) -> bool:

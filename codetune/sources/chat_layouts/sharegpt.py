@@ -79,5 +79,8 @@ def _covers(details: list[dict[str, Any]], content: Any) -> bool:
     return bool(named >= len(str(content).strip()))
 
 
+_NO = ("false", "f", "no", "n", "0", "0.0", "-1", "-1.0", "rejected", "failed", "dismissed")
+
+
 def is_true(flag: Any) -> bool:
-    return str(flag).strip().lower() not in ("false", "0", "0.0", "-1", "-1.0", "no")
+    return str(flag).strip().lower() not in _NO

@@ -203,6 +203,16 @@ def test_a_token_is_found_after_a_long_run_of_its_openings():
         ("a.xml", "<password>\n  {}\n</password>"),
         ("a.xml", '<add key="DbPassword"\n     value="{}" />'),
         ("a.xml", "<name>db.password</name>\n<value>{}</value>"),
+        ("a.py", 'password = getenv("A") or getenv("B") or "{}"'),
+        ("a.py", 'password = given if given else "{}"'),
+        ("a.py", 'PASSWORD = (  # noqa\n    "{}"\n)'),
+        ("a.py", 'add_argument("--password", help="(for prod)", default="{}")'),
+        ("a.py", 'password: Annotated[str, Field()] = "{}"'),
+        ("a.js", 'mail({{ user: "ops", pass: "{}" }})'),
+        ("a.go", 'var p = cmp.Or(os.Getenv("DB_PASSWORD"), "{}")'),
+        ("a.go", 'var dsn = "host=db password={} dbname=shop"'),
+        ("a.java", 'String url = "jdbc:mysql://db/shop?user=root&password={}";'),
+        ("a.sql", "CREATE USER ops WITH PASSWORD '{}';"),
         ("a.cs", 'var c = "Server=db;Password={};";'),
     ],
 )
@@ -229,6 +239,12 @@ def test_a_key_in_several_literals_is_redacted_in_each():
         'password: env.DB_PASSWORD,\ndatabase: env.DB_NAME || "orders",',
         '<label for="password">Kennwort</label>',
         'password = input("Enter")',
+        "PASSWORD = config",
+        "API_KEY = settings.s3_b2_v4key",
+        "start(); password = input;",
+        'type = hidden ? "password" : "search"',
+        'first_pass = "lexing"',
+        "token = a" + "( )" * 60 + ";",  # A pattern that could split this space in many ways would never end.
     ],
 )
 def test_code_about_passwords_stays(line):
@@ -250,5 +266,11 @@ def test_addresses_are_replaced_everywhere_and_drop_no_file(prepare):
         "this@Outer.name",
         "a@b.T",
     ]
-    lines += ["https://ann@orchard.io/x", "aes128-gcm@openssh.com", '"\\n@app.io"', "left@1.2.3"]
+    lines += [
+        "https://ann@orchard.io/x",
+        "aes128-gcm@openssh.com",
+        '"\\n@app.io"',
+        "left@1.2.3",
+        "q@layer.net",
+    ]
     assert prepare(lines, "--filters", "none").texts() == lines
