@@ -51,7 +51,6 @@ _IN_AN_ELEMENT = r"\s{0,120}(?:<!\[CDATA\[)?(?P<short>[^\s<>\]]{1,2000})(?:\]\]>
 # What stands between a name and its fallback: the rest of a lookup by that name, or the lookup that is assigned to it.
 _SPACE_IN_A_LOOKUP = r"(?<=\()\s++|(?<!\()\s++(?=[.)])|(?<=[^\s(])\s++(?:or|if|\|\||\?\?)\s++(?=\w)"
 _ASSIGNED_LOOKUP = rf"{_ASSIGNED}{_OPENING}(?>{_SPACE_IN_A_LOOKUP}|[^\s;,]){{1,160}}?"
-_LOOKUP = rf"{_ASSIGNED}{_OPENING}(?:[^\s;,]|(?<=\()\s+|\s+(?=[.)])){{1,160}}?"
 _LOOKUP = rf"""(?:{_ASSIGNED_LOOKUP}|["'`]?,?(?:{_SPACE}[\])]){{0,3}}(?:\.\w+(?:\(\))?)?)"""
 _ARGUMENTS = r"""(?>"[^"\n]{0,200}"(?=,)|[^;()]){0,200}?"""
 _DEFAULT = rf"(?:{_ASSIGNED}{_SPACE}[\w.]+\()?{_ARGUMENTS}\b(?:default(?:Value|_value)?|fallback) ?[=:]"
