@@ -13,13 +13,13 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from benchmarks.corpus import SMOLLM2, WORK, from_npm, from_pypi
+from codetune.completion.prompts import Prompter
 from codetune.encode.documents import StoredDocuments
 from codetune.evaluate import intervals
 from codetune.evaluate.completion import Completer, without_layout
 from codetune.evaluate.gaps import read_gaps
 from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompter
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.preprocess import PreprocessSettings, preprocess

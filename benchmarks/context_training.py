@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from benchmarks.completion import STEPS, checks_of, folder_for, gaps_of, measure, report, shards_of
 from benchmarks.corpus import SMOLLM2
+from codetune.completion.code import Code, end_of
+from codetune.completion.prompts import Prompter
 from codetune.encode.documents import StoredDocuments
 from codetune.evaluate.completion import PREFIX
-from codetune.inference.code import Code, end_of
 from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompter
 from codetune.models.files import find_model
 from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.retrieval.index import Index

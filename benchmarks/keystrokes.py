@@ -15,10 +15,10 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import corpus
 from benchmarks.completion import own_code
+from codetune.completion.code import Code
+from codetune.completion.prompts import Prompter
 from codetune.cores import usable_cores
-from codetune.inference.code import Code
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompter
 from codetune.inference.remote import RemoteBackend
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model

@@ -8,11 +8,11 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 from transformers import set_seed
 
-from codetune.evaluate.completion import Completer, without_layout
+from codetune.completion.policy import policy_of
+from codetune.evaluate.completion import GapFiller, is_exact, without_layout
 from codetune.evaluate.gaps import Gap
 from codetune.evaluate.intervals import Estimate, difference
 from codetune.evaluate.settings import EvaluateSettings
-from codetune.inference.devices import usual_retrieval_tokens
 from codetune.inference.generator import Generator
 from codetune.progress import OnProgress, Progress
 
@@ -26,8 +26,7 @@ class Completions:
     sees_suffix: bool
 
     def marks(self, gaps: list[Gap]) -> Marks:
-        truths = [gap.middle for gap in gaps]
-        return marks_of(self.with_retrieval, truths) | marks_of(self.alone, truths, "_alone")
+        return marks_of(self.with_retrieval, gaps) | marks_of(self.alone, gaps, "_alone")
 
     def records(self, gaps: list[Gap]) -> list[dict[str, Any]]:
         return [
@@ -46,28 +45,31 @@ class Completions:
 def complete(
     generator: Generator, gaps: list[Gap], settings: EvaluateSettings, on_progress: OnProgress
 ) -> Completions:
-    completer = Completer(generator, settings, settings.suffix)
+    filler = GapFiller(
+        generator, policy_of(settings.suffix, retrieval_tokens=settings.retrieval_tokens), settings
+    )
     set_seed(settings.seed)
-    with_context = [gap for gap in gaps if gap.context]
-    answers: list[str] = []
-    for asked, tokens in ((gaps, 0), (with_context, settings.retrieval_tokens or usual_retrieval_tokens())):
-        for answer in completer.answers(asked, tokens, settings.batch_size):
-            answers.append(answer)
-            total = len(gaps) + len(with_context)
-            on_progress(Progress(f"Completing with {generator.files.id}", len(answers), total, "gaps"))
-    alone = answers[: len(gaps)]
-    later = iter(answers[len(gaps) :])
-    with_retrieval = [next(later) if gap.context else answer for gap, answer in zip(gaps, alone, strict=True)]
-    return Completions(with_retrieval, alone, completer.sees_suffix)
+    alone = [""] * len(gaps)
+    with_retrieval = [""] * len(gaps)
+    # Neighbours share the index of their repository and the model's cache.
+    order = sorted(enumerate(gaps), key=lambda pair: (pair[1].repo or "", pair[1].path or "", pair[1].line))
+    for done, (number, gap) in enumerate(order, 1):
+        alone[number] = filler.answer(gap, retrieves=False)
+        with_retrieval[number] = (
+            filler.answer(gap, retrieves=True) if gap.context or gap.repository else alone[number]
+        )
+        on_progress(Progress(f"Completing with {generator.files.id}", done, len(gaps), "gaps"))
+    return Completions(with_retrieval, alone, filler.sees_suffix)
 
 
-def marks_of(answers: list[str], truths: list[str], ending: str = "") -> Marks:
-    pairs = [
-        (without_layout(answer), without_layout(truth)) for answer, truth in zip(answers, truths, strict=True)
-    ]
+def marks_of(answers: list[str], gaps: list[Gap], ending: str = "") -> Marks:
+    pairs = list(zip(answers, gaps, strict=True))
     return {
-        f"exact_match{ending}": [float(answer == truth) for answer, truth in pairs],
-        f"edit_similarity{ending}": [Levenshtein.normalized_similarity(*pair) for pair in pairs],
+        f"exact_match{ending}": [float(is_exact(answer, gap)) for answer, gap in pairs],
+        f"edit_similarity{ending}": [
+            Levenshtein.normalized_similarity(without_layout(answer), without_layout(gap.middle))
+            for answer, gap in pairs
+        ],
     }
 
 

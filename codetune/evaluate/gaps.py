@@ -5,24 +5,19 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
-from pygments.lexer import Lexer
-from pygments.lexers import get_lexer_by_name, get_lexer_for_filename
-from pygments.token import Comment, String
-from pygments.util import ClassNotFound
 
+from codetune.completion.lexing import IN_COMMENT, IN_STRING, lexer_for, open_brackets, outline
 from codetune.encode.documents import StoredDocuments, is_folder
 from codetune.encode.gaps import KINDS, lines_of
 from codetune.errors import CodetuneError
 from codetune.evaluate.bits_per_byte import source_documents
 from codetune.models.trained_on import Names, names_of
 from codetune.progress import OnProgress
-from codetune.retrieval.index import Index
 from codetune.retrieval.windows import CodeFile, Snippet
 from codetune.sources.datafile import format_of
 from codetune.sources.document import Document
@@ -35,9 +30,6 @@ GAPS = 300
 _LONGEST = 160  # The characters of a gap.
 _SHORTEST = 4
 _TRIES = 50
-# In a file's outline, these stand for each character of a comment, and for each of a string.
-_IN_COMMENT = "\0"
-_IN_STRING = "\1"
 
 
 @dataclass(frozen=True)
@@ -49,12 +41,17 @@ class Gap:
     prefix: str
     middle: str
     suffix: str
-    context: list[Snippet]  # From other files, the best first.
+    context: list[Snippet]  # What a benchmark has retrieved for it, the best first.
     names: Names = ()  # Those of its file.
+    repository: tuple[CodeFile, ...] = field(default=(), repr=False)  # The files that retrieval may draw on.
 
     @property
     def line(self) -> int:
         return self.prefix.count("\n") + 1
+
+    @property
+    def cursor_line(self) -> str:
+        return self.prefix.rpartition("\n")[2]
 
     @property
     def file(self) -> Hashable:
@@ -100,7 +97,7 @@ def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) 
     gaps = cut_gaps(targets, count or GAPS, seed)
     if not gaps:
         raise CodetuneError(f"{name} has no line of code to leave out. Pass another --dataset.")
-    return with_retrieval(gaps, [*targets, *others])
+    return with_repositories(gaps, [*targets, *others])
 
 
 def cut_gaps(files: list[SourceFile], count: int, seed: int) -> list[Gap]:
@@ -109,22 +106,18 @@ def cut_gaps(files: list[SourceFile], count: int, seed: int) -> list[Gap]:
     return list(itertools.islice(_cut(files, count, random.Random(seed)), count)) if files else []
 
 
-def with_retrieval(gaps: list[Gap], files: list[SourceFile]) -> list[Gap]:
-    """Give each gap what is found among the files of its repository, apart from its own file and copies of that."""
+def with_repositories(gaps: list[Gap], files: list[SourceFile]) -> list[Gap]:
+    """Give each gap the files of its repository."""
     files_of_repo = defaultdict(list)
     for file in files:
         if file.path and file.may_be_code:
             files_of_repo[file.repo].append(file)
 
     @functools.cache
-    def index_of(repo: str | None) -> Index:
-        return Index.of(CodeFile(str(file.path), file.text()) for file in files_of_repo[repo])
+    def repository(repo: str | None) -> tuple[CodeFile, ...]:
+        return tuple(CodeFile(str(file.path), file.text()) for file in files_of_repo[repo])
 
-    def context_of(gap: Gap) -> list[Snippet]:
-        own_file = CodeFile(gap.path or "", gap.prefix + gap.middle + gap.suffix)
-        return index_of(gap.repo).search(gap.prefix, [own_file])
-
-    return [replace(gap, context=context_of(gap)) for gap in gaps]
+    return [replace(gap, repository=repository(gap.repo)) for gap in gaps]
 
 
 def _of_folder(name: str) -> tuple[list[SourceFile], list[SourceFile]]:
@@ -189,58 +182,35 @@ def _cut(files: list[SourceFile], count: int, chance: random.Random) -> Iterator
 
 
 def _outline(file: SourceFile) -> str:
-    """Return a file's text with its comments and strings blanked out, so that each place stays where it is."""
-    text = file.text()
-    outline = list(text)
-    for start, kind, token in _lexer_for(file).get_tokens_unprocessed(text + "\n"):
-        if kind in Comment or kind in String.Doc:
-            blank = _IN_COMMENT
-            token = token.rstrip("\n")
-        elif kind in String:
-            blank = _IN_STRING
-        else:
-            continue
-        outline[start : start + len(token)] = blank * len(token)
-    return "".join(outline)
+    return outline(file.text(), lexer_for(file.language, file.path))
 
 
-def _lexer_for(file: SourceFile) -> Lexer:
-    with suppress(ClassNotFound):
-        return get_lexer_by_name(file.language or "")
-    with suppress(ClassNotFound):
-        return get_lexer_for_filename(file.path or "")
-    return get_lexer_by_name("javascript")  # Most languages write comments and strings as it does.
-
-
-def _is_code(outline: str, start: int, end: int, is_python: bool) -> bool:
+def _is_code(code: str, start: int, end: int, is_python: bool) -> bool:
     """Tell whether a span can be a gap: whole statements after the first line, without comments.
 
     Layout then cannot decide where an answer ends.
     """
-    line_start = outline.rfind("\n", 0, start) + 1
-    lines = outline[line_start:end]
-    before = outline[:line_start].rstrip()
-    starts_in_string = outline[start - 1 : start + 1] == 2 * _IN_STRING
-    ends_in_string = outline[end : end + 1] == _IN_STRING
-    if not before or _IN_COMMENT in lines or starts_in_string or ends_in_string:
+    line_start = code.rfind("\n", 0, start) + 1
+    lines = code[line_start:end]
+    before = code[:line_start].rstrip()
+    starts_in_string = code[start - 1 : start + 1] == 2 * IN_STRING
+    ends_in_string = code[end : end + 1] == IN_STRING
+    if not before or IN_COMMENT in lines or starts_in_string or ends_in_string:
         return False
-    if is_python and line_start == start and before.endswith(_IN_COMMENT):
+    if is_python and line_start == start and before.endswith(IN_COMMENT):
         return False  # After a docstring, a SPy model is held to the docstring's block.
     if is_python:
-        is_in_brackets = _open_brackets(before, is_python) != 0
+        is_in_brackets = open_brackets(before, statement_brackets(is_python)) != 0
     else:
-        is_in_brackets = before.rstrip(f"{_IN_COMMENT} \t\n").endswith(("(", "[", ","))
+        is_in_brackets = before.rstrip(f"{IN_COMMENT} \t\n").endswith(("(", "[", ","))
     if is_in_brackets or before.endswith("\\"):
         return False
-    return not (_open_brackets(lines, is_python) or lines.endswith((",", "\\")))
+    return not (open_brackets(lines, statement_brackets(is_python)) or lines.endswith((",", "\\")))
 
 
-def _open_brackets(outline: str, is_python: bool) -> int:
-    """Return how many brackets are left open. In other languages than Python, braces are blocks and do not count."""
-    pairs = [("(", ")"), ("[", "]")]
-    if is_python:
-        pairs.append(("{", "}"))
-    return sum(outline.count(opening) - outline.count(closing) for opening, closing in pairs)
+def statement_brackets(is_python: bool) -> str:
+    """Return the brackets in which a statement goes on. In other languages than Python, braces are blocks."""
+    return "([{" if is_python else "(["
 
 
 def _of_record(record: dict[str, Any], name: str) -> Gap:

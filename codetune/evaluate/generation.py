@@ -9,13 +9,13 @@ from pathlib import Path
 import pydantic
 from transformers import set_seed
 
+from codetune.completion.answers import answer
+from codetune.completion.code import Code
+from codetune.completion.prompts import Prompt, Prompter
 from codetune.encode.chat.messages import Message
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.evaluate.settings import GenerateSettings
-from codetune.inference.answers import answer
-from codetune.inference.code import Code
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompt, Prompter
 from codetune.inference.sampling import Generation
 from codetune.inference.turns import Turn, messages_of
 from codetune.models.files import find_model
@@ -51,7 +51,9 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
     def send(piece: str) -> None:
         on_text((unsent.pop() if unsent else "") + piece)
 
-    result = answer(prompter, generator, prompt, settings, (), lambda piece: send(piece) if piece else None)
+    result = answer(
+        prompter, generator, prompt, settings, (), lambda piece, _: send(piece) if piece else None
+    )
     send(after)
     if is_chat:
         read = generator.text_of(prompt.request.ids) + prompt.healed

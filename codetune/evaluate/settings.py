@@ -58,12 +58,12 @@ class EvaluateSettings(Sampling):
         None, "Benchmark", "Show the text after a gap. By default, to each model that has learned FIM."
     )
     retrieval_tokens: int | None = option(
-        None, "Benchmark", "The most tokens to retrieve for a gap. By default 256, or 1,024 on a GPU.", low=1
+        None, "Benchmark", "The most tokens of snippets for a gap. By default 0, or 1,024 on a GPU.", low=0
     )
     chat: bool | None = option(
         None, "Benchmark", "Ask in a conversation. By default, as each model was trained."
     )
-    batch_size: int = option(8, "Benchmark", "Answers that are written at once.", low=1)
+    batch_size: int = option(8, "Benchmark", "Answers to tasks that are written at once.", low=1)
     allow_code_execution: bool = option(False, "Benchmark", "Run the answers, with no sandbox, for pass@k.")
     timeout: float = option(10.0, "Benchmark", "Seconds for an answer and its tests.", low=0.01, high=86_400)
     out: Path = option(Path("samples"), "Benchmark", "The folder for the answers.")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from transformers import set_seed
 
+from codetune.completion.answers import read_reply
+from codetune.completion.code import Code
+from codetune.completion.prompts import Prompt, Prompter
 from codetune.evaluate.settings import EvaluateSettings
 from codetune.evaluate.tasks import Task
-from codetune.inference.answers import read_reply
-from codetune.inference.code import Code
 from codetune.inference.generator import Generator, Reply
-from codetune.inference.prompts import Prompt, Prompter
 from codetune.progress import OnProgress, Progress
 from codetune.spy.prefix_state import advance
 

@@ -1,1 +1,1 @@
-"""Generating with a model, for `generate` and `evaluate`."""
+"""Runs a model, here or in another server. It takes ids, and gives ids with their chances."""

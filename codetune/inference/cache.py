@@ -1,11 +1,19 @@
-"""Keeps the keys and values of the last text, so that the start which the next one shares is not read again."""
+"""Keeps the keys and values of the last texts, so that the start which the next one shares is not read again."""
 
+import copy
 import inspect
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+_SLOTS = 3
+_SPARE_BYTES = (
+    2 * 2**30
+)  # For the texts that are not in use. Qwen2.5-Coder-7B takes 0.44 GiB for 8,192 tokens.
+_WORTH_KEEPING = 128  # Tokens.
 
 
 def can_reuse_cache(model: Any) -> bool:
@@ -23,33 +31,70 @@ def can_reuse_cache(model: Any) -> bool:
     return kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
 
-class CachedModel:
-    def __init__(self, model: Any) -> None:
-        self.ids: list[int] = []  # Those that the cache has.
-        self._model = model
-        self._cache = DynamicCache()
+@dataclass
+class _Slot:
+    ids: list[int] = field(default_factory=list)
+    # Without a config, a sliding window keeps its past too, and can be cut back.
+    cache: DynamicCache = field(default_factory=DynamicCache)
+    lasting: int = 0  # How many of its first ids a later prompt may have again.
 
     def known(self, ids: list[int]) -> int:
-        """Return how many of the first ids the cache has."""
         pairs = enumerate(zip(self.ids, ids, strict=False))
         return next(
             (place for place, (ours, theirs) in pairs if ours != theirs), min(len(self.ids), len(ids))
         )
 
+    def size(self) -> int:
+        return sum(keys.nbytes + values.nbytes for keys, values, *_ in self.cache)
+
+
+class CachedModel:
+    """It keeps a few texts, so that going back and forth between files does not have them read again."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._slots = [_Slot()]  # The one that was used last comes first.
+
+    def nearest(self, ids: list[int]) -> list[int]:
+        """Return the cached text that shares the longest start with these ids."""
+        return self._nearest(ids).ids
+
+    def known(self, ids: list[int]) -> int:
+        """Return how many of the first ids the cache has."""
+        return self._nearest(ids).known(ids)
+
     @torch.inference_mode()
-    def logits(self, ids: list[int], count: int) -> torch.Tensor:
-        """Return the logits after each of the last `count` ids."""
-        known = min(self.known(ids), len(ids) - count)
-        surplus = len(self.ids) - known
-        self.ids = []  # A failure must not leave half a cache to be trusted.
+    def logits(self, ids: list[int], count: int, lasting: int | None = None) -> torch.Tensor:
+        """Return the logits after each of the last `count` ids. Only the first `lasting` are worth keeping."""
+        slot = self._slot_for(ids)
+        known = min(slot.known(ids), len(ids) - count)
+        surplus = len(slot.ids) - known
+        slot.ids = []  # A failure must not leave half a cache to be trusted.
         if not known:
-            # Without a config, a sliding window keeps its past too, and can be cut back.
-            self._cache = DynamicCache()
+            slot.cache = DynamicCache()
         elif surplus:
-            self._cache.crop(-surplus)
+            slot.cache.crop(-surplus)
         new = torch.tensor([ids[known:]], device=self._model.device)
         logits: torch.Tensor = self._model(
-            new, cache=self._cache, use_cache=True, logits_to_keep=count
+            new, cache=slot.cache, use_cache=True, logits_to_keep=count
         ).logits[0]
-        self.ids = list(ids)
+        slot.ids = list(ids)
+        slot.lasting = min(lasting or len(ids), len(ids))
         return logits
+
+    def _nearest(self, ids: list[int]) -> _Slot:
+        return max(self._slots, key=lambda slot: slot.known(ids))
+
+    def _slot_for(self, ids: list[int]) -> _Slot:
+        """Return the slot to go on from. If much of it would be lost, that is a copy."""
+        slot = self._nearest(ids)
+        if slot.lasting - slot.known(ids) > _WORTH_KEEPING:
+            # A layer replaces its tensors and never writes to them, so the copy can share them.
+            cache = copy.copy(slot.cache)
+            cache.layers = list(map(copy.copy, cache.layers))
+            slot = _Slot(slot.ids, cache)
+        others = [other for other in self._slots if other is not slot and other.ids][: _SLOTS - 1]
+        while sum(other.size() for other in others) > _SPARE_BYTES:
+            others.pop()
+        self._slots = [slot, *others]
+        return slot

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from transformers import (
+    LogitsProcessor,
     LogitsProcessorList,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
@@ -17,24 +18,55 @@ from transformers import (
 )
 
 from codetune.inference.cache import CachedModel
-from codetune.inference.constraints import ConstrainedLogits
+from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
+from codetune.inference.requests import Request
 from codetune.inference.sampling import Sampling
 
 _GUESSED = 7
 _LONGEST_MATCH = 6
 
 
+class NextToken(LogitsProcessor):
+    """Applies a lone request's constraint and its memory, and keeps the chances that result."""
+
+    def __init__(self, request: Request, token_filter: TokenFilter) -> None:
+        self._request = request
+        self._token_filter = token_filter
+        self._constrained = ConstrainedLogits(token_filter, [request.constraint])
+        self._scores = torch.zeros(0)
+
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
+        scores = self._constrained(input_ids, scores)
+        if memory := self._request.memory:
+            written = input_ids[0, len(self._request.ids) :].tolist()
+            scores[0] = memory.mixed(written, scores[0].cpu())
+        self._scores = scores[0]
+        return scores
+
+    def chance_of(self, token: int) -> float:
+        """Return a token's chance in the last step, among those that were allowed and before any temperature."""
+        return float(self._scores.softmax(0)[token])
+
+    def remembered(self, written: list[int]) -> list[int]:
+        """Return the memory's guess at the next tokens."""
+        if not self._request.memory:
+            return []
+        allowed = self._token_filter.allowed(Constraint() if written else self._request.constraint)
+        return self._request.memory.guess(written, allowed.numpy(), _GUESSED)
+
+
 def decode(
-    model: CachedModel, prompt: list[int], constrained: ConstrainedLogits, sampling: Sampling, limit: int
+    model: CachedModel, request: Request, next_token: NextToken, sampling: Sampling, limit: int
 ) -> Iterator[int]:
     """Yield up to `limit` tokens."""
-    processors = _processors(constrained, sampling)
-    ids = list(prompt)
-    end = len(prompt) + limit
-    last_text = model.ids[-2 * limit :]
+    processors = _processors(next_token, sampling)
+    ids = list(request.ids)
+    end = len(ids) + limit
+    last_text = model.nearest(ids)[-2 * limit :]
     while len(ids) < end:
-        guess = _guess(ids, last_text)[: end - len(ids) - 1]
-        logits = model.logits([*ids, *guess], len(guess) + 1).float().cpu().clone()
+        guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
+        guess = guess[: end - len(ids) - 1]
+        logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu().clone()
         for row, guessed in zip(logits, [*guess, None], strict=True):
             scores = processors(torch.tensor([ids]), row[None])[0]  # type: ignore[arg-type]
             token = int(torch.multinomial(scores.softmax(0), 1) if sampling.temperature else scores.argmax())
@@ -44,12 +76,12 @@ def decode(
                 break
 
 
-def _processors(constrained: ConstrainedLogits, sampling: Sampling) -> LogitsProcessorList:
+def _processors(next_token: NextToken, sampling: Sampling) -> LogitsProcessorList:
     """Return the steps that transformers' own `generate` applies to logits, in its order."""
     steps = LogitsProcessorList()
     if sampling.repetition_penalty != 1:
         steps.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
-    steps.append(constrained)
+    steps.append(next_token)
     if sampling.temperature:
         steps.append(TemperatureLogitsWarper(float(sampling.temperature)))
     if sampling.top_k:

@@ -24,6 +24,7 @@ from codetune.models.quantization import nf4, require_bitsandbytes
 
 log = logging.getLogger(__name__)
 
+_FEWEST_WEIGHTS_FOR_BF16 = 50_000_000  # On a CPU, a smaller model gains no time from it.
 _SHARE_FOR_WEIGHTS = 0.85  # Of a card's free memory. The rest is for the cache and the logits.
 
 
@@ -44,7 +45,7 @@ def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[
     """Half precision is taken if the model's logits on `sample` are sound in it."""
     disable_progress_bar()
     if not _card_count():
-        return load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+        return _load_on_the_cpu(files, trust_remote_code, sample)
     halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
     with running(files.id):
         for dtype in halves:
@@ -55,14 +56,18 @@ def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[
         return _load_on_cards(files, torch.float32, trust_remote_code)
 
 
-def usual_prompt_tokens() -> int:
-    """Return the most tokens of a completion's prompt, so that reading it whole takes seconds at worst."""
-    return 8192 if _card_count() else 2048
+def has_cards() -> bool:
+    return _card_count() > 0
 
 
-def usual_retrieval_tokens() -> int:
-    """Return the budget for retrieved code. A CPU reads a few hundred tokens a second, and a card many thousands."""
-    return 1024 if _card_count() else 256
+def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
+    """A CPU that computes in bf16 reads a prompt three times as fast in it."""
+    if has_native_bf16(gpu=False) and _parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_BF16:
+        model = load_pretrained(files, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
+        if _is_sound(model, torch.bfloat16, sample):
+            return model
+        del model
+    return load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
 
 
 @torch.no_grad()

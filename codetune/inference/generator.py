@@ -14,8 +14,9 @@ from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.inference.cache import CachedModel, can_reuse_cache
 from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
-from codetune.inference.decoding import decode
+from codetune.inference.decoding import NextToken, decode
 from codetune.inference.devices import load_for_inference, running
+from codetune.inference.requests import Ending, Request
 from codetune.inference.sampling import Sampling
 from codetune.models.files import ModelFiles, stops_in
 from codetune.models.tokenizer import load_tokenizer
@@ -27,22 +28,9 @@ USUAL_CONTEXT = 4096  # Positions, for a model that states none.
 
 
 @dataclass(frozen=True)
-class Request:
-    ids: list[int]
-    constraint: Constraint
-    is_chat: bool = False  # In code, any control token ends the answer.
-
-
-@dataclass(frozen=True)
 class Reply:
     ids: list[int]  # Without the token that stopped it.
     has_ended: bool  # By itself, and not at the limit.
-
-
-class Ending(NamedTuple):
-    tokens: int
-    has_ended: bool  # By itself.
-    cached: int = 0  # The tokens of the prompt that did not have to be read, as far as is known.
 
 
 class Prediction(NamedTuple):
@@ -140,6 +128,7 @@ class Generator:
         requests: list[Request],
         sampling: Sampling,
         is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
+        next_token: NextToken | None = None,
     ) -> list[Reply]:
         """Generate one batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
         longest = max(len(request.ids) for request in requests)
@@ -150,16 +139,20 @@ class Generator:
                 f"The prompt has {longest:,} tokens, and the model has {self.files.context:,} positions. Shorten it."
             )
         limit = min(sampling.max_new_tokens, room)
-        constrained = ConstrainedLogits(self._token_filter, [request.constraint for request in requests])
-        if len(requests) == 1 and self._cached_model:
+        if len(requests) == 1:
+            next_token = next_token or NextToken(requests[0], self._token_filter)
+        if next_token and self._cached_model:
             new_ids = []
             with running(self.files.id):
-                for token in decode(self._cached_model, requests[0].ids, constrained, sampling, limit):
+                for token in decode(self._cached_model, requests[0], next_token, sampling, limit):
                     new_ids.append(token)
                     if token in self.stops or is_done(0, new_ids):
                         break
             return [self._reply(new_ids)]
 
+        constrained = next_token or ConstrainedLogits(
+            self._token_filter, [request.constraint for request in requests]
+        )
         drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
         config = self.model.generation_config = GenerationConfig(
             max_new_tokens=limit,
@@ -194,23 +187,30 @@ class Generator:
         ids = [*request.ids, *truth[:-1]]
         with torch.no_grad(), running(self.files.id):
             if self._cached_model:
-                logits = self._cached_model.logits(ids, len(truth))
+                logits = self._cached_model.logits(ids, len(truth), request.lasting)
             else:
                 logits = self.model(torch.tensor([ids], device=self.model.device), use_cache=False).logits[0]
         logits = logits[-len(truth) :].float().cpu()
         constraint = request.constraint
         nats = []
         likeliest = []
-        for scores, token in zip(logits, truth, strict=True):
+        for place, (scores, token) in enumerate(zip(logits, truth, strict=True)):
             allowed = self._token_filter.allowed(constraint).clone()
-            likeliest.append(int(scores.masked_fill(~allowed, -torch.inf).argmax()))
+            is_allowed = bool(allowed[token])
             allowed[token] = True
-            nats.append(-float(scores.masked_fill(~allowed, -torch.inf).log_softmax(0)[token]))
+            scores = scores.masked_fill(~allowed, -torch.inf)
+            if request.memory:
+                scores = request.memory.mixed(truth[:place], scores)
+            nats.append(-float(scores.log_softmax(0)[token]))
+            if not is_allowed:
+                scores[token] = -torch.inf
+            likeliest.append(int(scores.argmax()))
             constraint = self._token_filter.after(constraint, token)
         return Prediction(likeliest, nats)
 
-    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
-        """Call `on_text` after each token, with the text that it adds, until that returns True."""
+    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]) -> Ending:
+        """Call `on_text` after each token, with the text that it adds and its chance, until that returns True."""
+        next_token = NextToken(request, self._token_filter)
         sent = 0
         control = set() if request.is_chat else set(self.encoder.control.values())
 
@@ -221,11 +221,17 @@ class Generator:
                 return True
             new_text = text[sent:]
             sent += len(new_text)
-            return on_text(new_text)
+            return on_text(new_text, next_token.chance_of(ids[-1]))
 
         cached = self._cached_model.known(request.ids[:-1]) if self._cached_model else 0
-        reply = self.generate([request], sampling, is_done)[0]
+        reply = self.generate([request], sampling, is_done, next_token)[0]
         return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control, cached)
+
+    def read(self, request: Request) -> None:
+        """Read a prompt into the cache, if there is one."""
+        if self._cached_model and self._cached_model.known(request.ids) < len(request.ids):
+            with running(self.files.id):
+                self._cached_model.logits(request.ids, 1, request.lasting)
 
     def warm_up(self) -> None:
         """Generate one token, so that the first request need not wait for the weights."""
@@ -243,6 +249,11 @@ class Generator:
         """Return the ids that end an answer. A model without settings for generation names its own in its config."""
         ids = [*self.tokenizer.stops, *(self.files.stops or stops_in(self.files.config))]
         return [number for number in dict.fromkeys(ids) if number < self.tokenizer.size]
+
+    @functools.cached_property
+    def ends_of_code(self) -> list[int]:
+        """Return the ids that end an answer in code, which any control token does."""
+        return sorted({*self.stops, *self.encoder.control.values()})
 
     @functools.cached_property
     def _token_filter(self) -> TokenFilter:

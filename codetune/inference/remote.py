@@ -1,6 +1,7 @@
 """Generates with llama-server or vLLM. Both take token ids at /v1/completions, and ignore each other's fields."""
 
 import json
+import logging
 import re
 import ssl
 from collections.abc import Callable, Iterator
@@ -10,9 +11,13 @@ from typing import Any
 import httpx2
 
 from codetune.errors import CodetuneError, UsageError, first_line
-from codetune.inference.generator import Ending, Generator, Request
+from codetune.inference.generator import Generator
+from codetune.inference.logprobs import TOP_TOKENS, Chances
+from codetune.inference.requests import Ending, Request
 from codetune.inference.sampling import Sampling
 from codetune.network import redact_url
+
+log = logging.getLogger(__name__)
 
 _SECONDS_OF_SILENCE = 300
 _PROBE = "def f(x):\n    return 12 + x"
@@ -28,6 +33,7 @@ class RemoteBackend:
     def __init__(self, url: str, api_key: str | None, generator: Generator) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._generator = generator
+        self._has_warned = False
         # The key and the user's code go to the named server alone, through no proxy and no redirect.
         self._client = httpx2.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -63,13 +69,14 @@ class RemoteBackend:
                 f"{redact_url(self._url)} has another tokenizer than --model. Start it with that model."
             )
 
-    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending:
-        """Call `on_text` with each piece of the answer until it returns True.
+    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]) -> Ending:
+        """Call `on_text` with each piece of the answer and its chance, until it returns True.
 
         Closing the connection stops the backend.
         """
         tokens = 0
         reason = None
+        chances = Chances(request.constraint.starts)
         with self._request("/v1/completions", self._body(request, sampling)) as response:
             for message in httpx2.EventSource(response):
                 if message.data == "[DONE]":
@@ -81,12 +88,23 @@ class RemoteBackend:
                     if choice["text"]:
                         tokens += 1
                     reason = choice.get("finish_reason")
-                    if on_text(choice["text"]) and not reason:
+                    if request.wants_chances and choice["text"] and not choice.get("logprobs"):
+                        self._warn_of_no_chances()
+                    if on_text(choice["text"], chances.of(choice)) and not reason:
                         return Ending(tokens, False)
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
         if reason is None:
             raise BackendError(f"{redact_url(self._url)} broke off its answer. See its log.")
         return Ending(tokens, reason == "stop")
+
+    def read(self, request: Request) -> None:
+        """Have the backend read a prompt into its cache."""
+        self.stream(request, Sampling(max_new_tokens=1), lambda text, chance: True)
+
+    def _warn_of_no_chances(self) -> None:
+        if not self._has_warned:
+            log.warning("%s sent a token without its logprobs, so it counts as sure.", redact_url(self._url))
+        self._has_warned = True
 
     def _body(self, request: Request, sampling: Sampling) -> dict[str, Any]:
         generator = self._generator
@@ -112,6 +130,8 @@ class RemoteBackend:
             "preserved_tokens": stops,
             "cache_prompt": True,  # vLLM caches without being asked.
         }
+        if request.wants_chances:
+            body["logprobs"] = TOP_TOKENS
         if starts:
             body["grammar"] = f"root ::= ({' | '.join(map(_literal, starts))}) .*"
             body["structured_outputs"] = {"regex": "(" + "|".join(map(_escaped, starts)) + r")[\s\S]*"}

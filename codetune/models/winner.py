@@ -16,10 +16,13 @@ ROUNDS = "rounds.json"
 class Winner:
     model: str  # The base model, or the name of a run in the same folder.
     is_tuned: bool
-    suffix: bool
     repo: str | None  # None if it did best without retrieval.
     exclude: tuple[str, ...]
+    # The policy that was scored. What is None is left to the server.
+    suffix: bool
     retrieval_tokens: int
+    prompt_tokens: int | None = None
+    min_confidence: float | None = None
 
 
 def read_winner(folder: Path) -> Winner | None:

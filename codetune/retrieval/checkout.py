@@ -11,7 +11,7 @@ from codetune.errors import CodetuneError, first_line
 from codetune.preprocess.curation.exclusions import Exclusions
 from codetune.preprocess.curation.steps import curate
 from codetune.preprocess.recipe import Curation, Splitting
-from codetune.retrieval.index import Index
+from codetune.retrieval.index import Index, Indexing
 from codetune.retrieval.windows import CodeFile
 from codetune.sources.authorship.judging import judged
 from codetune.sources.checkouts import checkout_of
@@ -24,6 +24,7 @@ from codetune.sources.walking import LocalFile, printable, walk
 
 log = logging.getLogger(__name__)
 
+_FOR_SNIPPETS = Indexing()
 # Looking again and again works on every file system, where notifications miss network disks and run out of watches.
 _SHORTEST_PAUSE = 0.5  # Seconds.
 _PAUSE_FOR_A_SECOND_OF_LISTING = 10
@@ -52,9 +53,11 @@ def read_code(files: list[LocalFile]) -> list[Document]:
 
 
 class Checkout:
-    def __init__(self, folder: Path, exclude: tuple[str, ...] = ()) -> None:
-        self.index = Index.of([])
-        self.name = printable((checkout_of(folder.resolve()) or folder.resolve()).name)
+    def __init__(
+        self, folder: Path, exclude: tuple[str, ...] = (), indexing: Indexing = _FOR_SNIPPETS
+    ) -> None:
+        name = printable((checkout_of(folder.resolve()) or folder.resolve()).name)
+        self.index = Index.of([], indexing, name)
         self._folder = folder
         self._exclude = exclude
         self._listed: dict[str, LocalFile] = {}

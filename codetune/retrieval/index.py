@@ -1,185 +1,92 @@
-"""The retriever: BM25 over windows of lines.
+"""A repository's files, made ready to be searched for snippets and to have their tokens counted."""
 
-Code that resembles the lines above the cursor is often followed by the line that is wanted. BM25 finds such windows,
-and each is then lined up with the cursor, so that a small budget of tokens goes to the lines that follow the match.
-"""
-
-import functools
-import itertools
-import logging
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
-import bm25s
-import numpy as np
+from codetune.arrays import Array
+from codetune.retrieval.counts import TokenTable
+from codetune.retrieval.edited import edited_files
+from codetune.retrieval.search import Segment, search
+from codetune.retrieval.windows import CodeFile, Snippet
 
-from codetune.retrieval.windows import WINDOW, CodeFile, Snippet, code_lines, words_in
-
-logging.getLogger("bm25s").setLevel(logging.WARNING)  # It sets itself to DEBUG.
-
-_QUERY_LINES = 6
-_LONGEST_QUERY = 4000  # Characters.
-_CANDIDATES = 20
-_LINES_BEFORE = 2  # Of a snippet, up to and with the line that matches the one above the cursor.
-_LINES_AFTER = 4
-_DECAY = 0.6  # How much less a line counts for each step away from the cursor.
 _MOST_RECENT_FILES = 100
-_SHORTEST_TELLING_LINE = 8  # Characters. A line such as `}` is in every file.
-_LINES_TO_RECOGNISE = 200
-_SHARE_TO_RECOGNISE = 0.5
+_KEPT_SEARCHES = 64
 
 
-class Place(NamedTuple):
-    file: CodeFile
-    line: int
+class Indexing(NamedTuple):
+    """What an index is for. Each use costs time and memory of its own."""
+
+    searches: bool = True
+    encode: Callable[[list[CodeFile]], list[Array]] | None = None  # For counts.
 
 
-class _Segment:
-    """The windows of some files. bm25s cannot change an index, so neither can this."""
-
-    def __init__(self, files: Iterable[CodeFile]) -> None:
+class _Part:
+    def __init__(self, files: Iterable[CodeFile], indexing: Indexing) -> None:
         self.files = {file.path: file for file in files}
-        self._windows: list[Place] = []
-        vocabulary: dict[str, int] = defaultdict(itertools.count().__next__)
-        word_ids = []
-        for file in self.files.values():
-            for start in file.window_starts():
-                self._windows.append(Place(file, start))
-                word_ids.append([vocabulary[word] for word in words_in(file.lines[start : start + WINDOW])])
-        self._vocabulary = dict(vocabulary)
-        self._bm25 = bm25s.BM25()
-        if vocabulary:
-            self._bm25.index((word_ids, self._vocabulary), create_empty_token=False, show_progress=False)
-
-    def ranked(self, words: set[str]) -> Iterable[Place]:
-        """Yield the windows that have any of the words, the best first."""
-        ids = sorted(self._vocabulary[word] for word in words if word in self._vocabulary)
-        if not ids:
-            return
-        scores = self._bm25.get_scores_from_ids(ids)
-        matching = np.flatnonzero(scores)
-        # Nearly every search ends within the first few, so the others are sorted only if it goes on.
-        first = min(10 * _CANDIDATES, len(matching))
-        lowest = np.partition(scores[matching], -first)[-first]
-        for part in (matching[scores[matching] >= lowest], matching[scores[matching] < lowest]):
-            for number in part[np.argsort(-scores[part], kind="stable")]:
-                yield self._windows[number]
-
-    def rarity(self, word: str) -> float:
-        """Return a word's inverse document frequency."""
-        windows_with_it = 0
-        if word in self._vocabulary:
-            ends = self._bm25.scores["indptr"]
-            windows_with_it = ends[self._vocabulary[word] + 1] - ends[self._vocabulary[word]]
-        return math.log(1 + (len(self._windows) + 1) / (windows_with_it + 1))
+        listed = list(self.files.values())
+        self.segment = Segment(listed if indexing.searches else [])
+        self.table = TokenTable(
+            dict(zip(self.files, indexing.encode(listed), strict=True)) if indexing.encode else {}
+        )
 
 
 class Index:
-    """An index never changes, so one thread can search it while another makes the next.
+    """An index never changes, so one thread can use it while another makes the next.
 
-    Files that changed lately lie in a small segment of their own, which is quick to build again.
+    Files that changed lately lie in a small part of their own, which is quick to build again.
     """
 
-    def __init__(self, files: dict[str, CodeFile], main: _Segment) -> None:
+    def __init__(self, name: str | None, files: dict[str, CodeFile], indexing: Indexing, main: _Part) -> None:
+        self.name = name  # The repository's.
         self.files = files
+        self._indexing = indexing
         self._main = main
-        self._recent = _Segment(file for path, file in files.items() if main.files.get(path) is not file)
+        self._recent = _Part(
+            (file for path, file in files.items() if main.files.get(path) is not file), indexing
+        )
+        self._outdated = [path for path, file in main.files.items() if files.get(path) is not file]
+        self._found: dict[str, list[CodeFile]] = {}
 
     @classmethod
-    def of(cls, files: Iterable[CodeFile]) -> Self:
-        main = _Segment(files)
-        return cls(main.files, main)
+    def of(cls, files: Iterable[CodeFile], indexing: Indexing, name: str | None = None) -> Self:
+        main = _Part(files, indexing)
+        return cls(name, main.files, indexing, main)
 
     def updated(self, files: dict[str, CodeFile]) -> "Index":
         """Return the index of these files, of which most are the very ones that this index has."""
         changed = sum(self._main.files.get(path) is not file for path, file in files.items())
         if changed > min(_MOST_RECENT_FILES, len(files) // 2):
-            return Index.of(files.values())
-        return Index(files, self._main)
-
-    def search(self, prefix: str, edited: list[CodeFile]) -> list[Snippet]:
-        """Return snippets for the cursor after `prefix`, the best first. None is from an edited file or its copy."""
-        query = _query(prefix)
-
-        def is_wanted(place: Place) -> bool:
-            return not any(place.file.path == file.path or place.file.lines == file.lines for file in edited)
-
-        return _snippets_at(self._lined_up(self._windows(query, is_wanted), query))
-
-    def _windows(self, query: list[list[str]], is_wanted: Callable[[Place], bool]) -> list[Place]:
-        """Return the best windows of each segment. Their scores cannot be compared, but lining up scores them anew."""
-        words = set(itertools.chain(*query))
-        windows: list[Place] = []
-        for segment in (self._recent, self._main):
-            current = filter(self._is_current, segment.ranked(words))
-            windows += itertools.islice(filter(is_wanted, current), _CANDIDATES)
-        return windows
-
-    def _is_current(self, place: Place) -> bool:
-        return self.files.get(place.file.path) is place.file
-
-    def _lined_up(self, windows: list[Place], query: list[list[str]]) -> list[Place]:
-        """Return for each window the line that is most like the one above the cursor, the best match first."""
-        rarity = functools.cache(self._main.rarity)
-        wanted = [set(words) for words in reversed(query)]
-
-        @functools.cache
-        def words_at(place: Place) -> set[str]:
-            return set(words_in([place.file.lines[place.line]])) if place.line >= 0 else set()
-
-        def likeness(place: Place) -> float:
-            total = 0.0
-            for distance, words in enumerate(wanted):
-                others = words_at(Place(place.file, place.line - distance))
-                if shared := words & others:
-                    total += (
-                        _DECAY**distance * math.fsum(map(rarity, shared)) * len(shared) / len(words | others)
-                    )
-            return total
-
-        best = [
-            max((Place(file, line) for line in file.clipped(start, start + WINDOW)), key=likeness)
-            for file, start in windows
-        ]
-        return sorted(best, key=likeness, reverse=True)
+            return Index.of(files.values(), self._indexing, self.name)
+        return Index(self.name, files, self._indexing, self._main)
 
     def edited_files(self, prefix: str, suffix: str, path: str | None) -> list[CodeFile]:
-        """Return the saved file that an editor is showing. Most editors do not name it, so its lines tell it.
+        """Return the saved file that an editor is showing, and then its copies."""
+        found = edited_files(prefix, suffix, self._files_with)
+        if path not in self.files:  # An editor's path may count from another root.
+            return found
+        named = self.files[path]
+        copies = [file for file in self.files.values() if file.text == named.text]
+        return list(dict.fromkeys([named, *copies, *(found if named in found else [])]))
 
-        Only a file from which a snippet could come is looked at. If several have as many lines, all are returned.
-        """
-        # An editor's path may count from another root.
-        named = [self.files[path]] if path in self.files else []
-        above = prefix.rpartition("\n")[0]
-        below = suffix.partition("\n")[2]
-        near = [*code_lines(above)[-_LINES_TO_RECOGNISE:], *code_lines(below)[:_LINES_TO_RECOGNISE]]
-        telling = {line for line in near if len(line.strip()) >= _SHORTEST_TELLING_LINE} or set(near)
-        places = self._windows(_query(prefix), lambda place: True)
-        files = dict.fromkeys([*named, *(place.file for place in places)])
-        shared = {file: len(telling.intersection(file.lines)) for file in files}
-        most = max(shared.values(), default=0)
-        if most < _SHARE_TO_RECOGNISE * len(telling):
-            return named
-        return [*(file for file, count in shared.items() if count == most), *named]
+    def search(self, prefix: str, edited: list[CodeFile]) -> list[Snippet]:
+        """Return snippets for the cursor after `prefix`, the best first. None is from an edited file."""
 
+        def is_wanted(file: CodeFile) -> bool:
+            return self.files.get(file.path) is file and file not in edited
 
-def _query(prefix: str) -> list[list[str]]:
-    """Return the words of each line above the cursor. Its own line is left out, so that typing changes nothing."""
-    above = prefix.rpartition("\n")[0]
-    return [words_in([line]) for line in code_lines(above[-_LONGEST_QUERY:])[-_QUERY_LINES:]]
+        return search([self._recent.segment, self._main.segment], prefix, is_wanted)
 
+    def tables_without(self, edited: list[CodeFile]) -> list[tuple[TokenTable, Array]]:
+        """Return the tables of tokens, each with the mask of its files that are current and not edited."""
+        paths = [file.path for file in edited]
+        recent = self._recent.table
+        main = self._main.table
+        return [(recent, recent.mask_of(paths)), (main, main.mask_of([*paths, *self._outdated]))]
 
-def _snippets_at(matches: list[Place]) -> list[Snippet]:
-    """Return the lines around each match, without a snippet that overlaps or repeats a better one."""
-    snippets: dict[str, Snippet] = {}
-    taken: set[Place] = set()
-    for file, line in matches:
-        lines = file.clipped(line + 1 - _LINES_BEFORE, line + 1 + _LINES_AFTER)
-        places = {Place(file, number) for number in lines}
-        if taken.isdisjoint(places):
-            taken |= places
-            snippet = file.snippet(lines)
-            snippets.setdefault(snippet.text, snippet)
-    return list(snippets.values())
+    def _files_with(self, line: str) -> list[CodeFile]:
+        """Each key that is typed asks for the same few lines, so the last answers are kept."""
+        found = self._found.get(line)
+        if found is None:
+            found = [file for file in self.files.values() if line in file.text]
+            self._found = dict([*self._found.items(), (line, found)][-_KEPT_SEARCHES:])
+        return found

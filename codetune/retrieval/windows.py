@@ -1,5 +1,6 @@
 """A file as the retriever sees it: its lines, and the words on them."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,13 +17,14 @@ class Snippet(NamedTuple):
 
 
 class CodeFile:
-    """Blank lines are left out, since they would only take up the budget."""
-
-    __slots__ = ("lines", "path")
-
     def __init__(self, path: str, text: str) -> None:
         self.path = path
-        self.lines = code_lines(text)
+        self.text = text
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        """Blank lines are left out, since they would only take up the budget."""
+        return code_lines(self.text)
 
     def window_starts(self) -> range:
         return range(0, max(len(self.lines) - STRIDE, 1), STRIDE)

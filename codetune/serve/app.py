@@ -29,7 +29,7 @@ LARGEST_BODY = 1_000_000
 
 def make_app(engine: Engine, api_key: str | None) -> FastAPI:
     """Return the web application, with a route for each protocol."""
-    folder = Path(engine.answerer.generator.files.id)
+    folder = Path(engine.answerer.completer.generator.files.id)
     name = folder.parent.name if folder.name == "final" else folder.name
 
     async def admit(request: Request) -> None:
@@ -143,7 +143,9 @@ async def _logged(events: AsyncGenerator[str | Done], route: str) -> AsyncGenera
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Done):
-                tokens = f"{event.prompt_tokens:,} tokens read ({event.answer.cached:,} from the cache)"
+                tokens = (
+                    f"{event.answer.prompt_tokens:,} tokens read ({event.answer.cached:,} from the cache)"
+                )
                 log.info(
                     "%s: %s, %d written, in %.2f s.",
                     route,

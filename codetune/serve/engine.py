@@ -20,9 +20,10 @@ class BusyError(Exception):
 class Engine:
     def __init__(self, answerer: Answerer) -> None:
         self.answerer = answerer
-        at_once = 1 if answerer.is_in_process else AT_ONCE_WITH_A_BACKEND
+        at_once = 1 if answerer.completer.is_in_process else AT_ONCE_WITH_A_BACKEND
         self._threads = ThreadPoolExecutor(at_once)
         self._places = at_once + MOST_WAITING
+        self._warming = threading.Event()  # Setting it stops the reading ahead.
         self._newest: dict[str, Future[Done]] = {}  # The last completion that each editor has asked for.
 
     async def run(
@@ -41,6 +42,9 @@ class Engine:
         loop = asyncio.get_running_loop()
         queue = asyncio.Queue[str | None]()
         is_dropped = threading.Event()
+        self._warming.set()
+        if question.only_warms:
+            self._warming = is_dropped
 
         def send(text: str) -> bool:
             if text:

@@ -3,14 +3,14 @@
 import logging
 import socket
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import uvicorn
 
-from codetune.errors import CodetuneError
-from codetune.inference.answers import Backend
-from codetune.inference.devices import usual_prompt_tokens, usual_retrieval_tokens
+from codetune.completion.completer import Completer
+from codetune.completion.policy import Policy, policy_of
+from codetune.errors import CodetuneError, UsageError
 from codetune.inference.generator import Generator
 from codetune.inference.remote import BackendError, RemoteBackend
 from codetune.models.files import find_model
@@ -18,12 +18,14 @@ from codetune.models.winner import read_winner
 from codetune.retrieval.checkout import Checkout
 from codetune.serve.answering import Answerer
 from codetune.serve.app import make_app
-from codetune.serve.context import Retrieval
 from codetune.serve.engine import Engine
 from codetune.serve.settings import ServeSettings
 from codetune.units import counted
 
 log = logging.getLogger(__name__)
+
+_TOKENS_WITHOUT_COUNTS = 256  # Of snippets, which are all that a backend can take from a repository.
+_POLICY = [field.name for field in fields(Policy)]
 
 
 def run(settings: ServeSettings) -> None:
@@ -31,11 +33,20 @@ def run(settings: ServeSettings) -> None:
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))  # Before the slow steps.
-        retrieval = _retrieval(settings)
-        if retrieval:
-            stack.enter_context(retrieval.checkout.followed())
-        room = settings.prompt_tokens or usual_prompt_tokens()
-        engine = Engine(Answerer(generator, _backend(generator, settings), settings.suffix, retrieval, room))
+        backend = (
+            RemoteBackend(settings.backend, settings.backend_api_key, generator) if settings.backend else None
+        )
+        completer = Completer(generator, backend or generator, _policy(settings))
+        checkout = _checkout(settings, completer)
+        if checkout:
+            stack.enter_context(checkout.followed())
+        if backend:
+            _check(backend)
+        else:
+            generator.warm_up()
+        if not completer.takes_suffix:
+            log.info("This model does not fill in the middle, so it sees only the text before the cursor.")
+        engine = Engine(Answerer(completer, checkout))
         config = uvicorn.Config(
             make_app(engine, settings.api_key),
             log_level="warning",
@@ -60,13 +71,19 @@ def _as_it_won(settings: ServeSettings) -> ServeSettings:
     log.info(
         "Taking up what scored best: %s, %s retrieval.", winner.model, "with" if winner.repo else "without"
     )
-    return replace(
-        settings,
-        repo=repo,
-        exclude=(*winner.exclude, *settings.exclude),
-        retrieval_tokens=settings.retrieval_tokens or winner.retrieval_tokens,
-        suffix=winner.suffix if settings.suffix is None else settings.suffix,
-    )
+    policy = {name: getattr(winner, name) for name in _POLICY if getattr(settings, name) is None}
+    if settings.backend and policy.get("retrieval_tokens") == 0:
+        del policy["retrieval_tokens"]
+    return replace(settings, repo=repo, exclude=(*winner.exclude, *settings.exclude), **policy)
+
+
+def _policy(settings: ServeSettings) -> Policy:
+    policy = policy_of(**{name: getattr(settings, name) for name in _POLICY})
+    if not (settings.backend and settings.repo) or policy.retrieval_tokens:
+        return policy
+    if settings.retrieval_tokens == 0:
+        raise UsageError("With --backend, --repo gives only snippets. Set --retrieval-tokens above 0.")
+    return replace(policy, retrieval_tokens=_TOKENS_WITHOUT_COUNTS)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -78,27 +95,24 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _retrieval(settings: ServeSettings) -> Retrieval | None:
+def _checkout(settings: ServeSettings, completer: Completer) -> Checkout | None:
     if settings.repo is None:
         return None
-    checkout = Checkout(settings.repo, settings.exclude)
+    checkout = Checkout(settings.repo, settings.exclude, completer.indexing)
     if not checkout.index.files:
         raise CodetuneError(
             f"{settings.repo} has no code to retrieve. Check --repo, --exclude and any .gitignore."
         )
-    tokens = settings.retrieval_tokens or usual_retrieval_tokens()
-    files = counted(len(checkout.index.files), "file")
-    log.info("Each prompt gets up to %d tokens from the %s of %s.", tokens, files, settings.repo)
-    return Retrieval(checkout, tokens)
+    files = f"the {counted(len(checkout.index.files), 'file')} of {settings.repo}"
+    if completer.is_in_process:
+        log.info("Suggestions draw on counts of what follows what in %s.", files)
+    if tokens := completer.policy.retrieval_tokens:
+        log.info("Each prompt gets up to %d tokens from %s.", tokens, files)
+    return checkout
 
 
-def _backend(generator: Generator, settings: ServeSettings) -> Backend:
-    if not settings.backend:
-        generator.warm_up()
-        return generator
-    backend = RemoteBackend(settings.backend, settings.backend_api_key, generator)
+def _check(backend: RemoteBackend) -> None:
     try:
         backend.check()
     except BackendError as error:  # It may still be starting.
         log.warning("%s It was not checked that it has this model.", error)
-    return backend

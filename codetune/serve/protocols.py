@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from codetune.inference.code import Code, end_of
+from codetune.completion.code import Code, end_of
+from codetune.completion.completer import Limits
 from codetune.inference.sampling import Sampling
 from codetune.inference.turns import Turn, messages_of
 from codetune.serve.answering import Done, Question
@@ -51,7 +52,7 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         """Return the whole reply, or with `stream` one piece of it. Only the last piece has `done`."""
         raise NotImplementedError
 
-    def _question(self, content: Any, usual_limit: int) -> Question:
+    def _question(self, content: Any, usual_limit: int, wants_line_end: bool = True) -> Question:
         drawing: Json = {}
         temperature = self.temperature or 0
         if temperature >= 1e-4:
@@ -66,14 +67,14 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         asked = [count for count in (self.n_predict, self.max_tokens) if count and count > 0]
         limit = asked[0] if asked else usual_limit
         milliseconds = self.t_max_predict_ms or 0
-        return Question(
-            content,
+        limits = Limits(
             Sampling(max_new_tokens=limit, **drawing),
             stop,
-            only_warms=self.n_predict == 0,
             least_indent=self.n_indent or 0,
             seconds=milliseconds / 1000 if milliseconds > 0 else None,
+            wants_line_end=wants_line_end,
         )
+        return Question(content, limits, only_warms=self.n_predict == 0)
 
     def _openai_reply(self, kind: str, choice: Json, done: Done | None, name: str) -> Json:
         reason = done and ("length" if done.answer.is_cut_short else "stop")
@@ -85,7 +86,7 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         }
         reply["choices"] = [{"index": 0, **choice, "logprobs": None, "finish_reason": reason}]
         if done:
-            read = done.prompt_tokens
+            read = done.answer.prompt_tokens
             written = done.answer.tokens
             reply["usage"] = {
                 "prompt_tokens": read,
@@ -106,7 +107,7 @@ class Completion(Body):
             code = Code(prompt, self.suffix)
         # These editors insert all of the text, so a line that has its end already must not get another.
         has_line_end = "\n" in (code.suffix or "")
-        return replace(self._question(code, _CODE_TOKENS), wants_line_end=not has_line_end)
+        return self._question(code, _CODE_TOKENS, wants_line_end=not has_line_end)
 
     def reply(self, text: str, done: Done | None, name: str) -> Json:
         return self._openai_reply("text_completion", {"text": text}, done, name)
@@ -157,14 +158,14 @@ class Infill(Body):
         if done is None:
             return reply
         answer = done.answer
-        timings = _timings("prompt", done.prompt_tokens - answer.cached, done.reading_seconds)
-        timings |= _timings("predicted", answer.tokens, done.writing_seconds)
+        timings = _timings("prompt", answer.prompt_tokens - answer.cached, answer.reading_seconds)
+        timings |= _timings("predicted", answer.tokens, answer.writing_seconds)
         reply |= {
             "model": name,
             "stop_type": "limit" if answer.is_cut_short else "eos",
             "tokens_predicted": answer.tokens,
-            "tokens_evaluated": done.prompt_tokens,
-            "tokens_cached": done.prompt_tokens + answer.tokens,
+            "tokens_evaluated": answer.prompt_tokens,
+            "tokens_cached": answer.prompt_tokens + answer.tokens,
             "truncated": False,  # Editors take it for an error, and a shortened prompt is none.
             "timings": timings | {"cache_n": answer.cached},
             "generation_settings": {"n_ctx": done.context},

@@ -31,12 +31,20 @@ class ServeSettings(Options):
         "The most tokens of a completion's prompt. By default 2,048, or 8,192 on a GPU.",
         low=16,
     )
-    repo: Path | None = option(
-        None, "Retrieval", "Add code from this checkout to each prompt, and follow its edits."
+    min_confidence: float | None = option(
+        None,
+        "Model",
+        "End a completion where its chance of being right falls below this. By default 0.5; 0 for whole lines.",
+        low=0,
+        high=1,
     )
+    repo: Path | None = option(None, "Retrieval", "Draw on the code of this checkout, and follow its edits.")
     exclude: tuple[str, ...] = option((), "Retrieval", "Never retrieve from files that match: 'tests/'.")
     retrieval_tokens: int | None = option(
-        None, "Retrieval", "The most tokens to retrieve. By default 256, or 1,024 on a GPU.", low=1
+        None,
+        "Retrieval",
+        "The most tokens of snippets. By default 1,024 on a GPU; on a CPU 0, or 256 with --backend.",
+        low=0,
     )
     host: str = option("127.0.0.1", "Listening", "The address. Any but this machine's own needs --api-key.")
     port: int = option(8012, "Listening", "0 takes any that is free.", low=0, high=65_535)

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
+from codetune.completion.code import Code
 from codetune.encode import repository
-from codetune.inference.code import Code
 from codetune.models import fim_formats
 
 _GLM = fim_formats.FimFormat("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>")

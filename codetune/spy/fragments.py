@@ -32,6 +32,14 @@ _ONLY_PYTHON = re.compile(
     r"from +[\w.]+ +import |import +[a-z_][\w.]*\s*$|self\.\w+ = [^;]*$)"
 )
 _MOST_BROKEN_STRINGS = 50
+_TRIPLE_QUOTES = re.compile("\"\"\"|'''")
+_COMMENT = re.compile(r"(?:^|  )#.*", re.MULTILINE)
+_BEFORE_A_STRING = re.compile(r"(?:\A\n*|(?:[:=(\[,+\\]|\breturn)\s*)[rRbfu]{0,2}\Z")
+# Such a string opens where one would close, or closes where one would open.
+_CODE_BETWEEN_STRINGS = re.compile(
+    r"""\A...(?:[,)]+[ \t]*\n|\.(?:format|strip|split\w*)\(| % )"""
+    r"""|(?:(?: =|\w\(|\breturn) ?(?:\n +)?|\n *(?:def|class) \w.*:\n +)[rbf]?(?:\"\"\"|''')\Z"""
+)
 
 
 class Line(NamedTuple):
@@ -57,6 +65,25 @@ def lift_fragment(text: str) -> Lifted:
         return lifted
     after_docstring = _lift_whole_lines(text[quotes.end() :].partition("\n")[2])
     return after_docstring if len(NO_PYTHON.findall(after_docstring.skeleton)) < prose else lifted
+
+
+def is_doubtful(text: str, lifted: Lifted) -> bool:
+    """Tell whether a fragment may start inside a string although it was read as code, or the other way round."""
+    long_strings = [
+        literal for literal in (*lifted.literals, lifted.unclosed) if _TRIPLE_QUOTES.match(literal)
+    ]
+    if any(map(_CODE_BETWEEN_STRINGS.search, long_strings)):
+        return True
+    quotes = _TRIPLE_QUOTES.search(text)
+    if quotes and long_strings and text.startswith(long_strings[0], quotes.start()):
+        ends_its_line = re.match(r"[ \t]*\n", text[quotes.end() :])
+        before = _COMMENT.sub("", text[: quotes.start()])
+        if ends_its_line and not _BEFORE_A_STRING.search(before[-200:]):
+            return True
+    # A few such lines are typing mistakes, and are left out.
+    lines = [line for line in lifted.skeleton.split("\n")[1:-1] if line.strip(" \t#")]
+    prose = sum(NO_PYTHON.search(line) is not None for line in lines)
+    return prose > max(len(lines) / 20, 0 if len(lines) < 5 else 1)
 
 
 def _opens_with_prose(text: str, quotes: re.Match[str]) -> bool:

@@ -13,7 +13,15 @@ from typing import NamedTuple
 
 from codetune.spy.cursor import STATEMENT_FOLLOWS, spellings
 from codetune.spy.encoder import LazyImportError, encode_line, finish
-from codetune.spy.fragments import NO_PYTHON, Line, language_of, lift_fragment, logical_lines, width_of
+from codetune.spy.fragments import (
+    NO_PYTHON,
+    Line,
+    is_doubtful,
+    language_of,
+    lift_fragment,
+    logical_lines,
+    width_of,
+)
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, OPENERS, depth_change
 from codetune.spy.prefix_state import State, advance
 
@@ -45,6 +53,7 @@ class Window:
     has_tabs: bool
     previous: str  # The line before, and how many blank ones followed it.
     blanks: int
+    is_doubtful: bool  # Whether its strings and its code may have been taken for each other.
 
 
 def encode_window(text: str) -> Window:
@@ -96,6 +105,7 @@ def encode_window(text: str) -> Window:
         has_tabs=has_tabs,
         previous=above[-1].text if above else "",
         blanks=ending[0].count("\n") - 1 if ending else 0,
+        is_doubtful=is_doubtful(text, lifted),
     )
 
 

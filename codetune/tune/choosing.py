@@ -13,9 +13,9 @@ import orjson
 import torch
 from huggingface_hub import errors, snapshot_download, utils
 
+from codetune.completion.prompts import Prompter
 from codetune.errors import CodetuneError
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompter
 from codetune.models.files import find_model
 from codetune.options import choice_line
 from codetune.preprocess import PreprocessSettings, preprocess

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from codetune.completion.policy import Policy, policy_of
 from codetune.errors import CodetuneError, NothingNewError, UsageError
-from codetune.evaluate.gaps import SourceFile, cut_gaps, with_retrieval
+from codetune.evaluate.gaps import SourceFile, cut_gaps, with_repositories
 from codetune.files import ignore_in_git, locked
 from codetune.models.files import find_model
 from codetune.models.runs import FINAL, LOCK
@@ -24,7 +25,7 @@ from codetune.tune import verdict
 from codetune.tune.choosing import quietly, row_length
 from codetune.tune.page import write_page
 from codetune.tune.planning import announce, plan_round
-from codetune.tune.results import TuneResult
+from codetune.tune.results import TunePlan, TuneResult
 from codetune.tune.rounds import (
     ENTRIES,
     PAGE,
@@ -231,8 +232,8 @@ def _score(current: Round, documents: list[Document], out: Path, on_progress: On
         raise CodetuneError(
             f"The files that {out} held out are gone. Bring them back, or choose another --out."
         )
-    gaps = with_retrieval(gaps, list(map(SourceFile.of, apart_from(held_out, documents))))
-    scorer = Scorer(gaps, plan.retrieval_tokens, out, on_progress)
+    gaps = with_repositories(gaps, list(map(SourceFile.of, apart_from(held_out, documents))))
+    scorer = Scorer(gaps, _policy_of(plan), out, on_progress)
     gaps = scorer.gaps
 
     notes = []
@@ -285,13 +286,16 @@ def _conclude(current: Round, rounds: list[Round], out: Path) -> TuneResult:
     stored = current.result
     assert stored and stored.best and stored.run
     best = stored.best
+    policy = _policy_of(stored.plan)
     winner = Winner(
         model=stored.run.name if best.is_tuned else stored.plan.model,
         is_tuned=best.is_tuned,
         suffix=best.sees_suffix,
         repo=current.folder if best.has_retrieval else None,
         exclude=current.exclude,
-        retrieval_tokens=stored.plan.retrieval_tokens,
+        retrieval_tokens=policy.retrieval_tokens,
+        prompt_tokens=policy.prompt_tokens,
+        min_confidence=policy.min_confidence,
     )
     write_winner(out, winner)
     command = f"codetune serve --model {shlex.quote(str(out))}"
@@ -303,3 +307,7 @@ def _conclude(current: Round, rounds: list[Round], out: Path) -> TuneResult:
     write_rounds(out, [other for other in rounds if other.number >= first])
     (out / CHECKS).unlink(missing_ok=True)
     return result
+
+
+def _policy_of(plan: TunePlan) -> Policy:
+    return policy_of(retrieval_tokens=plan.retrieval_tokens)

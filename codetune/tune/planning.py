@@ -1,14 +1,16 @@
 """Plans a round: the model, the test, and how much training and scoring fit in the time."""
 
+import functools
 import logging
 import math
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
+from codetune.completion.policy import policy_of
 from codetune.errors import CodetuneError, UsageError
-from codetune.evaluate.completion import PREFIX, SUFFIX
+from codetune.evaluate.completion import LINES_BELOW
 from codetune.evaluate.gaps import GAPS, SourceFile, cut_gaps
-from codetune.inference.devices import usual_retrieval_tokens
 from codetune.models.files import find_model
 from codetune.models.trained_on import count_trained_on, names_of
 from codetune.options import choice_line
@@ -27,8 +29,8 @@ log = logging.getLogger(__name__)
 # These are checked against `make demo` on a CPU; see docs/benchmarks.md.
 _STARTING = 40  # Seconds.
 _WRITES_AND_READS = 4  # Of as much as a checkpoint: the last one, the export, and loading the models.
-_SECONDS_OF_A_PASS = 0.1  # Beside its arithmetic.
-_SHARE_OF_PREFIX_READ = 0.6  # A prefix is often shorter than its limit, or partly in the cache.
+_SECONDS_OF_A_GAP = 0.2  # Beside the arithmetic of its prompt.
+_TOKENS_OF_A_LINE = 10
 
 _SHARE_FOR_SCORING = 0.5  # Of the time, as is the next.
 _SHARE_FOR_VALIDATION = 0.04
@@ -59,20 +61,21 @@ def plan_round(
     _refuse_a_test_that_is_known(choice.model, held_out)
     overhead = _STARTING + _WRITES_AND_READS * choice.saving_seconds
     seconds = (settings.seconds or math.inf) - overhead
-    gap_seconds = _seconds_for_a_gap(choice, models=3 if earlier else 2)
-    gaps = most_gaps if settings.gaps else int(min(most_gaps, _SHARE_FOR_SCORING * seconds / gap_seconds))
-    gaps = max(gaps, FEWEST_GAPS)
+    seconds_for = functools.partial(_scoring_seconds, choice, held_out, 3 if earlier else 2)
+    gaps = most_gaps
+    while not settings.gaps and gaps > FEWEST_GAPS and seconds_for(gaps) > _SHARE_FOR_SCORING * seconds:
+        gaps -= 1
 
     # Training reads its validation before its first step and after its last. An update has none of its own.
     validation_seconds = 2 * choice.reading_seconds / choice.characters_per_token
     by_size = sorted(held_out, key=lambda document: document.characters)
     validation = [] if earlier else _within(by_size, _SHARE_FOR_VALIDATION * seconds / validation_seconds)
-    other_seconds = gaps * gap_seconds + validation_seconds * _characters(validation)
+    other_seconds = seconds_for(gaps) + validation_seconds * _characters(validation)
 
     affordable = (seconds - other_seconds) / choice.training_seconds
     fewest = _FEWEST_ROWS * row_length(choice.model)
     if affordable < fewest:
-        least = overhead + gaps * gap_seconds + fewest * choice.training_seconds
+        least = overhead + seconds_for(gaps) + fewest * choice.training_seconds
         raise UsageError(
             f"--time {settings.time} is too short for {choice.model} on this machine. "
             f"Allow at least {math.ceil(1.2 * least / 60)}m."
@@ -100,7 +103,7 @@ def plan_round(
         tokens=int(affordable) if settings.seconds else None,
         saving_seconds=choice.saving_seconds,
         gaps=gaps,
-        retrieval_tokens=usual_retrieval_tokens(),
+        retrieval_tokens=policy_of().retrieval_tokens,
         choices=choices,
     )
 
@@ -142,13 +145,17 @@ def _refuse_a_test_that_is_known(model: str, held_out: list[Document]) -> None:
         )
 
 
-def _seconds_for_a_gap(choice: ModelChoice, models: int) -> float:
-    """Return the time that each model takes for a gap alone and with retrieval, in all."""
-    prefix = _SHARE_OF_PREFIX_READ * PREFIX / choice.characters_per_token
-    prompts = [prefix, prefix + usual_retrieval_tokens()]  # In tokens.
+def _scoring_seconds(choice: ModelChoice, held_out: list[Document], models: int, gaps: int) -> float:
+    """Return the time that the models take for so many gaps, alone and with retrieval."""
+    policy = policy_of()
+    sizes = [document.characters / choice.characters_per_token for document in held_out]
+    apart = gaps * statistics.fmean(min(size / 2, policy.prompt_tokens) for size in sizes)
+    # The gaps of a file that fits in a prompt share what was read of it, unless snippets stand before that.
+    shared = min(apart, sum(size * max(size / policy.prompt_tokens, 1) for size in sizes))
+    tokens = [shared, apart + gaps * policy.retrieval_tokens if policy.retrieval_tokens else shared]
     if choice.fills_gaps:  # Such a model is asked once more with the suffix.
-        prompts += [tokens + SUFFIX / choice.characters_per_token for tokens in prompts]
-    return models * (sum(prompts) * choice.reading_seconds + len(prompts) * _SECONDS_OF_A_PASS)
+        tokens += [count + gaps * LINES_BELOW * _TOKENS_OF_A_LINE for count in tokens]
+    return models * (sum(tokens) * choice.reading_seconds + len(tokens) * gaps * _SECONDS_OF_A_GAP)
 
 
 def _within(documents: list[Document], characters: float) -> list[Document]:

@@ -7,14 +7,14 @@ import pyarrow.compute as pc
 import pytest
 
 from codetune import spy
+from codetune.completion.code import Code
+from codetune.completion.prompts import Prompter
 from codetune.encode.documents import StoredDocuments
 from codetune.evaluate.completion import Completer, answer_in, without_layout
 from codetune.evaluate.completion_scores import marks_of
 from codetune.evaluate.gaps import SourceFile, cut_gaps, read_gaps
-from codetune.inference.code import Code
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator, Reply, Request
-from codetune.inference.prompts import Prompter
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.progress import ignore_progress

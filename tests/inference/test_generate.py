@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from codetune.inference.code import Code
+from codetune.completion.code import Code
+from codetune.completion.prompts import Prompter
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompter
 from codetune.preprocess.vocabulary import find_tokenizer
 from codetune.spy.prefix_state import State, advance
 from tests import tiny

@@ -15,9 +15,9 @@ import torch
 from tokenizers import Regex, Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-from codetune.inference.code import Code
+from codetune.completion.code import Code
+from codetune.completion.prompts import Prompter
 from codetune.inference.generator import Generator
-from codetune.inference.prompts import Prompter
 from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
 from codetune.spy import encode

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from codetune.inference.code import Code
-from codetune.inference.endings import CompletionFilter
+from codetune.completion.code import Code
+from codetune.completion.endings import CompletionFilter
+from codetune.completion.language import is_surely_python
+from codetune.completion.prompts import Prompter
 from codetune.inference.generator import Ending, Generator
-from codetune.inference.prompts import Prompter
 from codetune.models.files import find_model
 from codetune.models.tokenizer import load_tokenizer
-from codetune.serve.language import is_surely_python
 from tests import tiny
 from tests.serve import clients
 from tests.serve.servers import eventually, post, serving

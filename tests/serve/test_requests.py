@@ -10,6 +10,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from codetune.serve.context import Retrieval
 from tokenizers import Tokenizer
 
 from codetune.inference.generator import Ending, Generator
@@ -17,7 +18,6 @@ from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
 from codetune.models.tokenizer import load_tokenizer
 from codetune.retrieval.checkout import Checkout
-from codetune.serve.context import Retrieval
 from codetune.serve.engine import MOST_WAITING
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny

@@ -1,6 +1,6 @@
 import pytest
 
-from codetune.inference.code import Code
+from codetune.completion.code import Code
 from codetune.serve.templates import taken_apart
 
 IN_A_REPOSITORY = Code("  a", "b", [("x.py", "x = 1\n")], "y.py", "team")

@@ -30,6 +30,10 @@ class Code:
     def cursor_line(self) -> str:
         return self.prefix.rpartition("\n")[2]
 
+    @property
+    def rest_of_line(self) -> str:
+        return (self.suffix or "").partition("\n")[0]
+
 
 def cleaned(code: Code) -> Code:
     """Return the code with newlines for line breaks, as in training."""
@@ -78,6 +82,24 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
     suffix = code.suffix and _start_within(code.suffix, suffix_room, count)
     prefix = _end_within(code.prefix, left - count(suffix or ""), count)
     return replace(code, prefix=prefix, suffix=suffix, others=others)
+
+
+def newest_within(
+    others: Sequence[tuple[str, str]], room: int, count: CountTokens, count_header: CountTokens
+) -> list[tuple[str, str]]:
+    """Return the last of an editor's other files, in the share of the room that any text at the cursor leaves them.
+
+    The prompt then opens with the same ones wherever the cursor is, and they can be read ahead.
+    """
+    left = int((1 - _SHARE_OF_PREFIX - _SHARE_OF_SUFFIX) * room)
+    chosen: list[tuple[str, str]] = []
+    for path, text in reversed(others):
+        shown = _start_within(text, int(_MOST_OF_ONE_FILE * room), count)
+        left -= count_header(path) + count(shown)
+        if left < 0:
+            break
+        chosen.insert(0, (path, shown))
+    return chosen
 
 
 def end_of(text: str, most: int, fewest: int) -> str:

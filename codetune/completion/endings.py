@@ -3,14 +3,14 @@
 import re
 import time
 
-from codetune.inference.code import Code
-from codetune.spy.grammar import depth_change
-from codetune.spy.literals import lift
+from pygments.lexer import Lexer
+
+from codetune.completion.code import Code
+from codetune.completion.lexing import open_brackets, outline
 
 _SHORTEST_TELLING_LINE = 8  # Characters. A line such as `}` rightly comes again and again.
 # A line at the margin, but of the last statement.
 _GOES_ON = re.compile(r"[{})\]]|(?:else|elif|except|finally|end)\b")
-_STRING = re.compile(r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?""")
 
 
 class CompletionFilter:
@@ -20,9 +20,10 @@ class CompletionFilter:
     at the top of a file one statement with its body. The first line is given out as it comes, and later ones whole.
     """
 
-    def __init__(self, code: Code, least_indent: int = 0, seconds: float | None = None) -> None:
+    def __init__(self, code: Code, lexer: Lexer, least_indent: int = 0, seconds: float | None = None) -> None:
         """No later line has less than `least_indent`, and none is begun more than `seconds` after the first text."""
         self.is_over = False
+        self._lexer = lexer
         self._least_indent = least_indent
         self._seconds = seconds
         self._started: float | None = None
@@ -30,6 +31,8 @@ class CompletionFilter:
         self._is_inside_line = bool(rest_of_line.strip())
         self._next_line = next((line.rstrip() for line in below.split("\n") if line.strip()), "")
         self._has_body = indent_of(self._next_line) > indent_of(code.cursor_line)
+        # An editor that closes brackets puts them on the next line, once the user breaks the line between them.
+        self._closed_below = int(self._next_line.lstrip().startswith((")", "]")) and not self._has_body)
         self._starts_in_docstring = code.prefix.removesuffix(code.cursor_line).count('"""') % 2 == 1
         self._takes_block = not code.cursor_line.strip()
         # The lines that are whole and not blank, from the first that the model added to.
@@ -114,22 +117,9 @@ class CompletionFilter:
         last = self._lines[-1] if self._lines else ""
         if last.endswith("\\") or (last.startswith("@") and self._takes_block):
             return True
-        code = _STRING.sub("", text)
-        has_open_brace = code.count("{") > code.count("}") and not self._has_body
-        return has_open_brace or bracket_depth(text, is_python=False) > 0
-
-
-def bracket_depth(text: str, is_python: bool) -> int:
-    """Return how many brackets a text leaves open.
-
-    In other languages than Python, braces are blocks and do not count.
-    """
-    if is_python:
-        lifted = lift(text)
-        depth = depth_change(lifted.skeleton)
-        return depth + 1 if lifted.unclosed else depth
-    bare = _STRING.sub("", text)
-    return sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
+        code = outline(text, self._lexer)
+        has_open_brace = open_brackets(code, "{") > 0 and not self._has_body
+        return has_open_brace or open_brackets(code, "([") > self._closed_below
 
 
 def indent_of(line: str) -> int:

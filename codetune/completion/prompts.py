@@ -1,18 +1,20 @@
 """Turns code or a conversation into the request that a model expects."""
 
+import functools
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from codetune.completion.code import Code, cleaned, fitted
 from codetune.encode.chat.messages import Message
 from codetune.encode.fim import Infiller
 from codetune.encode.repository import Headers, repo_format
 from codetune.encode.text import inner_encoder
 from codetune.errors import CodetuneError
-from codetune.inference.code import Code, cleaned, fitted
 from codetune.inference.constraints import Constraint
-from codetune.inference.generator import Generator, Request
+from codetune.inference.generator import Generator
+from codetune.inference.requests import Request
 from codetune.models.chat_template import RejectedError
 from codetune.models.fim_formats import fim_format
 from codetune.options import choice_line
@@ -60,6 +62,8 @@ class Prompter:
         self._infiller = Infiller(tokenizer, generator.encoder) if fim_format(tokenizer) else None
         self._headers = Headers(tokenizer, generator.encoder, 1024) if repo_format(tokenizer) else None
         self._inner = inner_encoder(tokenizer, generator.encoder)
+        # An editor sends the same other files with each key.
+        self._cached_ids = functools.lru_cache(64)(lambda text: self._inner.encode([text])[0].tolist())
 
     @property
     def fills_gaps(self) -> bool:
@@ -117,7 +121,7 @@ class Prompter:
         # The texts are counted first. The tokens around them and SPy change the count, which further rounds allow for.
         budget = room
         while True:
-            shown = fitted(whole, budget, lambda text: len(self.ids(text)), self._count_header)
+            shown = fitted(whole, budget, self.count, self.count_header)
             prompt = self._code(shown, is_spy)
             surplus = len(prompt.request.ids) - room
             if surplus <= 0 or budget == 1:
@@ -145,7 +149,12 @@ class Prompter:
             kept = self._before_healing(line_ids)
             healed = self.generator.text_after(line_ids[kept:])
             constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
-            return Prompt(Request(ids + line_ids[:kept], constraint), healed, hidden=hidden, sees_suffix=True)
+            # Between the prefix and the middle, a suffix is read again whenever the prefix grows.
+            lasting = (
+                None if self._infiller.puts_suffix_first else max(len(ids) - self.count(code.suffix or ""), 1)
+            )
+            request = Request(ids + line_ids[:kept], constraint, lasting=lasting)
+            return Prompt(request, healed, hidden=hidden, sees_suffix=True)
 
         encoder = self.generator.encoder if ids == self.generator.encoder.bos else self._inner
         file_ids = encoder.encode([window.spy if window else code.prefix])[0].tolist()
@@ -180,7 +189,10 @@ class Prompter:
         header, lead = headers.of_file(code.path, has_gap)
         return ids + header.tolist(), lead
 
-    def _count_header(self, path: str) -> int:
+    def count(self, text: str) -> int:
+        return len(self._cached_ids(text))
+
+    def count_header(self, path: str) -> int:
         return len(self._other_file(path, "", is_spy=False))
 
     def _other_file(self, path: str, text: str, is_spy: bool) -> list[int]:
@@ -191,7 +203,12 @@ class Prompter:
 
     def ids(self, text: str) -> list[int]:
         """Return the ids of a text that goes on from another."""
-        return list(self._inner.encode([text])[0].tolist())
+        return list(self._cached_ids(text))
+
+    def ids_of_part(self, text: str, is_spy: bool) -> list[int]:
+        """Return the ids of some lines of a file, in SPy if that is asked for and they are Python."""
+        window = _window_of(text) if is_spy else None
+        return self.ids(window.spy if window else text)
 
     def _before_healing(self, ids: list[int]) -> int:
         """Return how many ids stay. The last word or token is taken back, and the model writes its text again.

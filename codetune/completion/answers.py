@@ -1,17 +1,23 @@
 """Turns a model's text into the user's, piece by piece. Nothing that was given out is ever taken back."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from codetune.inference.generator import Ending, Generator, Reply, Request
-from codetune.inference.prompts import Prompt, Prompter
+from codetune.completion.prompts import Prompt, Prompter
+from codetune.inference.generator import Generator, Reply
+from codetune.inference.requests import Ending, Request
 from codetune.inference.sampling import Sampling
 from codetune.spy.continuation import Continuation
 
 
 class Backend(Protocol):
-    def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str], bool]) -> Ending: ...
+    def stream(
+        self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]
+    ) -> Ending: ...
+
+    def read(self, request: Request) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,10 @@ class Answer:
     tokens: int
     is_cut_short: bool  # By the limit of tokens.
     fault: str | None
-    cached: int = 0  # Tokens of the prompt.
+    prompt_tokens: int = 0
+    cached: int = 0  # Of those.
+    reading_seconds: float = 0.0  # Up to the first token.
+    writing_seconds: float = 0.0
 
 
 class Reader:
@@ -84,26 +93,44 @@ def answer(
     prompt: Prompt,
     sampling: Sampling,
     stop: Sequence[str],
-    on_text: Callable[[str], object],
+    on_text: Callable[[str, float], object],
 ) -> Answer:
-    """Generate an answer. `on_text` is called after each token, perhaps with no text, and ends it by returning True."""
+    """Generate an answer.
+
+    `on_text` gets each token's text, which may be empty, and its chance. It ends the answer by returning True.
+    """
     pieces: list[str] = []
+    times = [time.monotonic()]
 
     def attempt(request: Request, given: str) -> tuple[Reader, Ending]:
-        def take(text: str, **end: bool) -> bool:
+        def take(text: str, chance: float, **end: bool) -> bool:
             pieces.append(reader.feed(text, **end))
-            return on_text(pieces[-1]) is True or reader.has_stopped
+            return on_text(pieces[-1], 1.0 if reader.contradicts else chance) is True or reader.has_stopped
+
+        def take_token(text: str, chance: float) -> bool:
+            times.append(time.monotonic())
+            return take(text, chance)
 
         reader = Reader(prompt, stop)
-        ending = Ending(0, True) if take(given) else backend.stream(request, sampling, take)
-        take("", is_last=True, has_ended=ending.has_ended)
+        ending = Ending(0, True) if take(given, 1.0) else backend.stream(request, sampling, take_token)
+        take("", 1.0, is_last=True, has_ended=ending.has_ended)
         return reader, ending
 
     reader, ending = attempt(prompt.request, "")
     if reader.contradicts and not any(pieces):
         reader, ending = attempt(*prompter.unhealed(prompt))
-    is_cut_short = not (ending.has_ended or reader.has_stopped)
-    return Answer("".join(pieces), reader.raw, ending.tokens, is_cut_short, reader.fault, ending.cached)
+    times.append(time.monotonic())
+    return Answer(
+        text="".join(pieces),
+        raw=reader.raw,
+        tokens=ending.tokens,
+        is_cut_short=not (ending.has_ended or reader.has_stopped),
+        fault=reader.fault,
+        prompt_tokens=len(prompt.request.ids),
+        cached=ending.cached,
+        reading_seconds=times[1] - times[0],
+        writing_seconds=times[-1] - times[1],
+    )
 
 
 def read_reply(generator: Generator, prompt: Prompt, reply: Reply) -> str:

@@ -1,0 +1,151 @@
+"""Goes from a cursor to a suggestion: retrieve, fit, prompt, decode, end."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from codetune.arrays import Array
+from codetune.completion.answers import Answer, Backend, answer
+from codetune.completion.code import Code, cleaned, newest_within
+from codetune.completion.endings import CompletionFilter
+from codetune.completion.file_encoder import FileEncoder
+from codetune.completion.language import is_surely_python, language_of
+from codetune.completion.lexing import lexer_for
+from codetune.completion.memory import RepositoryMemory
+from codetune.completion.policy import Policy
+from codetune.completion.prompts import Prompt, Prompter
+from codetune.completion.suggestion import Suggestion
+from codetune.inference.generator import USUAL_CONTEXT, Generator
+from codetune.inference.sampling import Sampling
+from codetune.retrieval.counts import Counts, TokenTable
+from codetune.retrieval.edited import parts_not_sent
+from codetune.retrieval.index import Index, Indexing
+from codetune.retrieval.windows import CodeFile
+
+_NEARBY = 30_000  # The most characters that are counted of each text that an editor sends.
+_READ_AHEAD = 256  # Tokens, after which a waiting request may take over.
+NOTHING = Answer("", "", 0, is_cut_short=False, fault=None)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an editor asks of one answer."""
+
+    sampling: Sampling
+    stop: Sequence[str] = ()
+    least_indent: int = 0
+    seconds: float | None = None  # For writing, once a line is whole.
+    wants_line_end: bool = True
+
+
+class Completer:
+    def __init__(self, generator: Generator, backend: Backend, policy: Policy) -> None:
+        self.generator = generator
+        self.backend = backend
+        self.is_in_process = backend is generator
+        self.policy = policy
+        self.prompter = Prompter(generator)
+        self.context = generator.files.context or USUAL_CONTEXT
+        self.room = min(policy.prompt_tokens, self.context)
+        self.takes_suffix = self.prompter.takes_suffix(policy.suffix)
+        # A backend does not let its next token be changed, so it gets no counts.
+        self.indexing = Indexing(
+            policy.retrieval_tokens > 0, FileEncoder(generator).encode if self.is_in_process else None
+        )
+        self._nearby_table = functools.lru_cache(4)(self._table_of)
+        self._nearby_ids = functools.lru_cache(64)(self._ids_of)
+        self._last: tuple[Code, Sampling] | None = None
+
+    def complete(
+        self,
+        code: Code,
+        index: Index | None,
+        limits: Limits,
+        send: Callable[[str], bool] = lambda text: False,
+    ) -> Answer:
+        """Return the suggestion. `send` gets it piece by piece, and stops it by returning True."""
+        self._last = (code, limits.sampling)
+        prompt = self.prompt(code, index, limits.sampling)
+        min_confidence = self.policy.min_confidence
+        if min_confidence and prompt.window and prompt.window.is_doubtful:
+            return NOTHING
+        prompt = replace(prompt, request=replace(prompt.request, wants_chances=min_confidence > 0))
+        lexer = lexer_for(language_of(code), code.path)
+        ending = CompletionFilter(code, lexer, limits.least_indent, limits.seconds)
+        suggestion = Suggestion(code, lexer, ending, min_confidence)
+        pieces = []
+
+        def on_text(text: str, chance: float) -> bool:
+            pieces.append(suggestion.feed(text, chance))
+            return send(pieces[-1]) or suggestion.is_over
+
+        room = max(self.context - len(prompt.request.ids), 1)
+        sampling = replace(limits.sampling, max_new_tokens=min(limits.sampling.max_new_tokens, room))
+        result = answer(self.prompter, self.backend, prompt, sampling, limits.stop, on_text)
+        is_cut_short = result.is_cut_short and not suggestion.is_over
+        rest = suggestion.finish(is_cut_short)
+        pieces.append(rest if limits.wants_line_end else rest.rstrip("\r\n"))
+        send(pieces[-1])
+        return replace(result, text="".join(pieces), is_cut_short=is_cut_short)
+
+    def read_ahead(self, code: Code, index: Index | None, is_dropped: Callable[[], bool]) -> None:
+        """Read the likely next prompt into the cache: an editor's other files, and the text last asked about."""
+        sampling = Sampling()
+        if not (code.prefix or code.others):
+            return
+        if self._last and not code.prefix:
+            last_code, sampling = self._last
+            code = replace(last_code, others=code.others)
+        request = self.prompt(code, index, sampling).request
+        step = _READ_AHEAD if self.is_in_process else len(request.ids)
+        for end in range(step, len(request.ids) + step, step):
+            if not is_dropped():
+                self.backend.read(replace(request, ids=request.ids[:end]))
+
+    def prompt(self, code: Code, index: Index | None, sampling: Sampling) -> Prompt:
+        """Return the prompt for some code. With a suffix it is for a completion, and without for a continuation."""
+        is_completion = code.suffix is not None
+        room = self.context - min(sampling.max_new_tokens, self.context // 2)
+        clean = cleaned(code)
+        shown = code
+        if is_completion:
+            room = min(room, self.room)
+            shown = replace(
+                code,
+                others=newest_within(clean.others, room, self.prompter.count, self.prompter.count_header),
+            )
+        edited = index.edited_files(clean.prefix, clean.suffix or "", code.path) if index else []
+        if index:
+            found = self.prompter.within(index.search(clean.prefix, edited), self.policy.retrieval_tokens)
+            path = code.path or (edited[0].path if edited else None)
+            shown = replace(shown, others=[*shown.others, *found], path=path, repo=code.repo or index.name)
+        is_spy = self.generator.traits.spy and is_surely_python(shown)
+        prompt = self.prompter.code(
+            shown if self.takes_suffix else replace(shown, suffix=None), room, spy=is_spy
+        )
+        if not (index and is_completion and self.is_in_process):
+            return prompt
+        memory = self._memory(clean, index, edited, prompt)
+        return replace(prompt, request=replace(prompt.request, memory=memory))
+
+    def _memory(self, code: Code, index: Index, edited: list[CodeFile], prompt: Prompt) -> RepositoryMemory:
+        """Count in the repository and in what the editor sent, which takes the place of its saved counterpart."""
+        above = code.prefix.removesuffix(code.cursor_line)
+        below = (code.suffix or "").partition("\n")[2]
+        texts = [above[-_NEARBY:], below[:_NEARBY], *(text[:_NEARBY] for _, text in code.others)]
+        if edited:
+            texts += [part[:_NEARBY] for part in parts_not_sent(edited[0], code.prefix, code.suffix or "")]
+        nearby = self._nearby_table(tuple(texts), prompt.window is not None)
+        counts = Counts([(nearby, nearby.mask_of([])), *index.tables_without(edited)])
+        context = prompt.request.ids
+        if prompt.sees_suffix:  # Then the prompt does not end as the file does.
+            context = self.prompter.ids(code.prefix[-1000:].removesuffix(prompt.healed))
+        return RepositoryMemory(counts, context, self.generator.ends_of_code)
+
+    def _table_of(self, texts: tuple[str, ...], is_spy: bool) -> TokenTable:
+        return TokenTable({str(number): self._nearby_ids(text, is_spy) for number, text in enumerate(texts)})
+
+    def _ids_of(self, text: str, is_spy: bool) -> Array:
+        return np.array(self.prompter.ids_of_part(text, is_spy), np.int32)

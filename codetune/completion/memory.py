@@ -1,0 +1,58 @@
+"""Mixes a model's next token with what followed the same tokens in the repository. It takes no room in the prompt."""
+
+import math
+
+import torch
+
+from codetune.arrays import Array
+from codetune.retrieval.counts import LONGEST_CONTEXT, Counts, Followers
+
+# A logistic regression on `features` gives the counts' share. `python -m benchmarks.mixing` fits it.
+WEIGHTS = (-2.0, 1.0, 0.0, 0.0, 1.0, -2.0, 0.0, 0.0, -1.0, 0.0)
+
+
+def features(followers: Followers, chances: torch.Tensor) -> list[float]:
+    """Describe how far the counts can be trusted, beside the model's own chances."""
+    total = int(followers.counts.sum())
+    favourite = int(followers.tokens[followers.counts.argmax()])
+    return [
+        1.0,
+        math.log1p(followers.length),
+        float(followers.length == 0),
+        math.log(total),
+        int(followers.counts.max()) / total,
+        float(chances.max()),
+        math.log(float(chances[favourite]) + 1e-6),
+        math.log(len(followers.tokens)),
+        float(followers.is_only_nearby),
+        float(total == 1),
+    ]
+
+
+class RepositoryMemory:
+    def __init__(self, counts: Counts, context: list[int], stops: list[int]) -> None:
+        """`context` has the file's last ids before the answer. `stops` are those that end it."""
+        self.counts = counts
+        self._context = context[-LONGEST_CONTEXT:]
+        self._stops = stops
+
+    def mixed(self, written: list[int], scores: torch.Tensor) -> torch.Tensor:
+        """Return the next token's log-chances. A token whose score is minus infinity stays ruled out."""
+        followers = self.counts.followers([*self._context, *written], scores.isfinite().numpy())
+        if not len(followers.tokens):
+            return scores
+        chances = scores.softmax(0)
+        odds = math.exp(sum(map(math.prod, zip(WEIGHTS, features(followers, chances), strict=True))))
+        share = odds / (1 + odds)
+        # Only the model knows where a gap is filled, so its chance of stopping stays as it is.
+        stopping = chances[self._stops]
+        mixed = (1 - share) * chances
+        mixed[self._stops] = stopping
+        shares = torch.from_numpy(followers.counts / followers.counts.sum()).float()
+        mixed[torch.from_numpy(followers.tokens).long()] += share * (1 - stopping.sum()).clamp(min=0) * shares
+        return torch.maximum(
+            mixed.log(), scores.log_softmax(0) + math.log1p(-share)
+        )  # Where a chance underflows.
+
+    def guess(self, written: list[int], allowed: Array, most: int) -> list[int]:
+        return self.counts.continuation([*self._context, *written], allowed, most)

@@ -1,0 +1,71 @@
+"""Gathers a model's text into a suggestion, which ends where its confidence falls or where its line or block ends."""
+
+import re
+
+from pygments.lexer import Lexer
+
+from codetune.completion.code import Code
+from codetune.completion.endings import CompletionFilter
+from codetune.completion.line_fit import fitted_to_line
+
+_FEWEST_CHARACTERS = 3  # Fewer are typed sooner than they are read.
+_LAST_WORD = re.compile(r"\w+\Z")
+
+
+class Suggestion:
+    """Text is given out in whole lines, because an editor may stop reading a slow stream and show what it has."""
+
+    def __init__(self, code: Code, lexer: Lexer, ending: CompletionFilter, min_confidence: float) -> None:
+        self._code = code
+        self._lexer = lexer
+        self._ending = ending
+        self._min_confidence = min_confidence
+        self._confidence = 1.0  # The chance that all of the text is right.
+        self._doubted: str | None = None  # The text with which that chance fell too low.
+        self._text = ""
+        self._given = 0  # Characters.
+
+    @property
+    def is_over(self) -> bool:
+        return self._ending.is_over or self._doubted is not None
+
+    def feed(self, text: str, chance: float) -> str:
+        """Take the model's next text with its chance, and return the lines that are now sure to be shown."""
+        if self.is_over:
+            return ""
+        self._confidence *= chance
+        if self._confidence < self._min_confidence:
+            self._doubted = text
+            return ""
+        self._text += self._ending.feed(text)
+        # The filter gives out a later line only when it is whole, and the first is whole by then.
+        if "\n" not in self._text or self._is_too_short(self._text):
+            return ""
+        lines = self._text[self._given :]
+        self._given = len(self._text)
+        return lines
+
+    def finish(self, is_cut_short: bool) -> str:
+        """Return what was not given out yet."""
+        rest = self._ending.finish(is_cut_short or self._doubted is not None)
+        text = self._text
+        if self._doubted is not None and "\n" not in text + rest:
+            text = _up_to_a_stop(text, self._doubted)
+        elif self._doubted is not None and not text.strip():
+            rest = ""
+        if self._code.rest_of_line.strip():
+            text = fitted_to_line(self._code.cursor_line, text, self._code.rest_of_line, self._lexer)
+            rest = ""
+        if self._is_too_short(text + rest):
+            return ""
+        return (text + rest)[self._given :]
+
+    def _is_too_short(self, text: str) -> bool:
+        return self._min_confidence > 0 and len(text.strip()) < _FEWEST_CHARACTERS
+
+
+def _up_to_a_stop(text: str, doubted: str) -> str:
+    """Return a part of a line without half a word at its end. A SPy model's doubt may come with no text yet."""
+    if not doubted or re.match(r"\w", doubted):
+        text = _LAST_WORD.sub("", text)
+    return text.rstrip()

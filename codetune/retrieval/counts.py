@@ -1,0 +1,129 @@
+"""Counts which tokens followed the longest context that a repository shares with the text at the cursor."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from codetune.arrays import Array
+
+# Contexts are compared at these lengths, so that a match which is one token longer does not hide all the others.
+_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
+LONGEST_CONTEXT = _LENGTHS[-1]
+_SORTED_BY = 3  # Tokens of context.
+_BITS = 21  # Of an id.
+_BETWEEN_FILES = -1
+_MOST_PLACES = 50_000  # A context that occurs more often is judged by a sample.
+
+
+class Match(NamedTuple):
+    length: int  # Of the context, in tokens.
+    table: "TokenTable"
+    places: Array  # Of the tokens that followed it.
+
+
+class TokenTable:
+    """The tokens of some files, with their places sorted by the tokens before them, as in a suffix array."""
+
+    def __init__(self, files: dict[str, Array]) -> None:
+        gap = np.full(LONGEST_CONTEXT, _BETWEEN_FILES, np.int32)
+        self.ids = np.concatenate(
+            [gap, *(part for ids in files.values() for part in (ids, gap))], dtype=np.int32
+        )
+        self._numbers = {path: number for number, path in enumerate(files)}
+        self._ends = np.cumsum([len(gap) + len(ids) for ids in files.values()])
+        self.totals = np.bincount(self.ids + 1)[1:]  # How often each token occurs.
+        keys = np.zeros(len(self.ids), np.int64)
+        for distance in range(1, _SORTED_BY + 1):
+            keys <<= _BITS
+            keys[distance:] += self.ids[:-distance] + 1
+        order = np.argsort(keys).astype(np.int32)
+        self._order = order[self.ids[order] != _BETWEEN_FILES]
+
+    def mask_of(self, left_out: Iterable[str]) -> Array:
+        """Return for each file whether it may be counted."""
+        is_counted = np.ones(len(self._numbers), bool)
+        is_counted[[self._numbers[path] for path in left_out if path in self._numbers]] = False
+        return is_counted
+
+    def longest(self, context: Sequence[int], allowed: Array, is_counted: Array) -> Match:
+        """Return the places after the longest end of the context at which an allowed token follows."""
+        backwards = list(reversed(context[-LONGEST_CONTEXT:]))
+        for length in range(min(_SORTED_BY, len(backwards)), 0, -1):
+            places = self._after(backwards[:length])
+            places = places[allowed[self.ids[places]]]
+            if not is_counted.all():
+                places = places[is_counted[np.searchsorted(self._ends, places, "right")]]
+            if len(places):
+                return self._extended(Match(length, self, places), backwards)
+        return Match(0, self, self._order[:0])
+
+    def _after(self, backwards: list[int]) -> Array:
+        def context_at(place: int) -> list[int]:
+            before: list[int] = self.ids[place - len(backwards) : place][::-1].tolist()
+            return before
+
+        first = bisect.bisect_left(self._order, backwards, key=context_at)
+        last = bisect.bisect_right(self._order, backwards, first, key=context_at)
+        places: Array = self._order[first : last : (last - first) // _MOST_PLACES + 1]
+        return places
+
+    def _extended(self, match: Match, backwards: list[int]) -> Match:
+        places = match.places
+        for length in range(match.length + 1, len(backwards) + 1):
+            places = places[self.ids[places - length] == backwards[length - 1]]
+            if not len(places):
+                break
+            if length in _LENGTHS:
+                match = Match(length, self, places)
+        return match
+
+
+class Followers(NamedTuple):
+    length: int  # Of the context that they followed. With 0, they are counted wherever they stand.
+    tokens: Array
+    counts: Array
+    is_only_nearby: bool  # Whether only the first table had that context.
+
+
+class Counts:
+    """Some tables, each without the files that must not be counted. The first has the text near the cursor."""
+
+    def __init__(self, tables: list[tuple[TokenTable, Array]]) -> None:
+        self._tables = tables
+
+    def followers(self, context: Sequence[int], allowed: Array) -> Followers:
+        """Count the allowed tokens that followed the longest end of the context."""
+        matches = self._longest(context, allowed)
+        if matches:
+            following = np.concatenate([match.table.ids[match.places] for match in matches])
+            tokens, counts = np.unique(following, return_counts=True)
+            is_only_nearby = all(match.table is self._tables[0][0] for match in matches)
+            return Followers(matches[0].length, tokens, counts, is_only_nearby)
+        totals = np.zeros(len(allowed), np.int64)
+        for table, _ in self._tables:
+            totals[: len(table.totals)] += table.totals
+        tokens = np.flatnonzero(totals * allowed)
+        return Followers(0, tokens, totals[tokens], False)
+
+    def continuation(self, context: Sequence[int], allowed: Array, most: int) -> list[int]:
+        """Return how the text most often went on, in up to so many tokens."""
+        matches = self._longest(context, allowed)
+        if not matches:
+            return []
+        _, table, places = matches[0]
+        following = []
+        for distance in range(most):
+            tokens, counts = np.unique(table.ids[places + distance], return_counts=True)
+            token = int(tokens[counts.argmax()])
+            if token == _BETWEEN_FILES:
+                break
+            following.append(token)
+            places = places[table.ids[places + distance] == token]
+        return following
+
+    def _longest(self, context: Sequence[int], allowed: Array) -> list[Match]:
+        matches = [table.longest(context, allowed, is_counted) for table, is_counted in self._tables]
+        length = max(match.length for match in matches)
+        return [match for match in matches if length and match.length == length]

@@ -1,0 +1,66 @@
+"""Recognises the saved file that an editor is showing, so that its user is not handed the text that they replaced.
+
+Most editors do not name the file, so its lines tell it. A licence and imports tell nothing, since siblings share them.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+
+from codetune.retrieval.windows import CodeFile, code_lines
+
+_NEAR = 12_000  # Characters on each side of the cursor.
+_LINES = 40  # The nearest on each side.
+_PROBES = 3  # The longest of them, by which the files are searched.
+_SHORTEST_LINE = 8  # Characters. A line such as `}` is in every file.
+_MOST_CANDIDATES = 50
+_SHARE = 0.5  # Of the lines on a side.
+# With nothing below the cursor, a file must end about here, or else share all of so many lines.
+_LINES_TO_THE_END = 5
+_MANY_LINES = 10
+_LONG_COMMENT = re.compile(r'/\*.*?\*/|""".*?"""|<!--.*?-->', re.DOTALL)
+_PREAMBLE = re.compile(
+    r"""\s*(?:#|//|--|(?:import|from|use|using|package|require\w*)\b|(?:\w+ )?["'][^ ]+["']$)"""
+)
+
+
+def edited_files(prefix: str, suffix: str, files_with: Callable[[str], list[CodeFile]]) -> list[CodeFile]:
+    """Return the files that hold the text around the cursor, apart from what was typed since they were saved."""
+    above = _telling(prefix[-_NEAR:].rpartition("\n")[0])[-_LINES:]
+    below = _telling(suffix[:_NEAR].partition("\n")[2])[:_LINES]
+    probes = sorted(below or above, key=len)[-_PROBES:]
+    candidates = dict.fromkeys(file for probe in probes for file in files_with(probe)[:_MOST_CANDIDATES])
+    shared = {}
+    for file in candidates:
+        shared_above = _lines_in(file, above)
+        shared_below = _lines_in(file, below)
+        if len(shared_above) + len(shared_below) < _SHARE * (len(above) + len(below)):
+            continue
+        if below or _ends_after(file, shared_above[-1]) or len(shared_above) == len(above) >= _MANY_LINES:
+            shared[file] = len(shared_above) + len(shared_below)
+    most = max(shared.values(), default=0)
+    return [file for file, count in shared.items() if count == most]
+
+
+def parts_not_sent(file: CodeFile, prefix: str, suffix: str) -> list[str]:
+    """Return the saved text above what the editor sent, and that below it. Neither can hold what was replaced."""
+    above = _telling(prefix.rpartition("\n")[0][:_NEAR])
+    below = _telling(suffix.partition("\n")[2][-_NEAR:])
+    parts = []
+    if above and above[0] in file.text:
+        parts.append(file.text.partition(above[0])[0])
+    if below and below[-1] in file.text:
+        parts.append(file.text.rpartition(below[-1])[2])
+    return parts
+
+
+def _telling(text: str) -> list[str]:
+    lines = code_lines(_LONG_COMMENT.sub("", text))
+    return [line for line in lines if len(line.strip()) >= _SHORTEST_LINE and not _PREAMBLE.match(line)]
+
+
+def _lines_in(file: CodeFile, lines: Iterable[str]) -> list[str]:
+    return [line for line in lines if line in file.text]
+
+
+def _ends_after(file: CodeFile, line: str) -> bool:
+    return len(code_lines(file.text.rpartition(line)[2])) <= _LINES_TO_THE_END
