@@ -11,7 +11,11 @@ from pathlib import Path
 import bm25s
 
 from benchmarks import corpus
+from codetune.completion.file_encoder import RepositoryEncoder
+from codetune.inference.generator import Generator
+from codetune.models.files import find_model
 from codetune.retrieval.checkout import Checkout
+from codetune.retrieval.index import Indexing
 from codetune.retrieval.windows import WINDOW
 
 
@@ -22,11 +26,14 @@ def main(folder: Path) -> None:
         path.write_text(record["content"])
     subprocess.run(["git", "init", "--quiet", folder], check=True)
     lines = sum(text.count("\n") for text in corpus.texts())
+    generator = Generator(find_model(corpus.SMOLLM2), False)
+    indexing = Indexing(searches=True, encode=RepositoryEncoder(generator).encode)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     started = time.perf_counter()
-    checkout = Checkout(folder)
+    checkout = Checkout(folder, (), indexing)
     seconds = time.perf_counter() - started
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{lines:,} lines: ready in {seconds:.1f} s, and the process has taken {memory:.2f} GB")
+    memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6
+    print(f"{lines:,} lines: ready in {seconds:.1f} s, and the process has grown by {memory:.2f} GB")
 
     chance = random.Random(0)
     times = []

@@ -30,7 +30,7 @@ from tests.interop import runtimes
 
 WORK = corpus.WORK / "typist"
 FILES = 12
-LINES = 10  # Of each file's stretch, without blank ones.
+LINES = 6  # Of each file's stretch, without blank ones.
 FIRST_LINES = range(25, 130)  # Where a stretch may start.
 LINES_BELOW = 64  # As llama.vim sends them.
 WORD = re.compile(r"\w+|[^\w\s]+")

@@ -26,6 +26,8 @@ def outcome(text, start, cursor):
         window = encode_window(text[start:cursor])
     except NotPythonError:
         return "taken for another language"
+    if window.is_doubtful:
+        return "no suggestion"
     answer = Continuation(window).feed(true_answer(text, cursor, window), has_ended=True)
     try:
         return (

@@ -10,7 +10,7 @@ from codetune.arrays import Array
 from codetune.completion.answers import Answer, Backend, answer
 from codetune.completion.code import Code, cleaned, newest_within
 from codetune.completion.endings import CompletionFilter
-from codetune.completion.file_encoder import FileEncoder
+from codetune.completion.file_encoder import RepositoryEncoder
 from codetune.completion.language import is_surely_python, language_of
 from codetune.completion.lexing import lexer_for
 from codetune.completion.memory import RepositoryMemory
@@ -52,7 +52,7 @@ class Completer:
         self.takes_suffix = self.prompter.takes_suffix(policy.suffix)
         # A backend does not let its next token be changed, so it gets no counts.
         self.indexing = Indexing(
-            policy.retrieval_tokens > 0, FileEncoder(generator).encode if self.is_in_process else None
+            policy.retrieval_tokens > 0, RepositoryEncoder(generator).encode if self.is_in_process else None
         )
         self._nearby_table = functools.lru_cache(4)(self._table_of)
         self._nearby_ids = functools.lru_cache(64)(self._ids_of)

@@ -13,7 +13,7 @@ from codetune.sources.languages import PYTHON, language_of_path
 _FILES_AT_ONCE = 200
 
 
-class FileEncoder:
+class RepositoryEncoder:
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
 

@@ -8,7 +8,7 @@ from codetune.arrays import Array
 from codetune.retrieval.counts import LONGEST_CONTEXT, Counts, Followers
 
 # A logistic regression on `features` gives the counts' share. `python -m benchmarks.mixing` fits it.
-WEIGHTS = (-2.0, 1.0, 0.0, 0.0, 1.0, -2.0, 0.0, 0.0, -1.0, 0.0)
+WEIGHTS = (-2.13, 1.38, -0.04, 0.59, 1.29, -2.5, 0.18, -1.03, -0.18, -0.17)
 
 
 def features(followers: Followers, chances: torch.Tensor) -> list[float]:
@@ -50,9 +50,8 @@ class RepositoryMemory:
         mixed[self._stops] = stopping
         shares = torch.from_numpy(followers.counts / followers.counts.sum()).float()
         mixed[torch.from_numpy(followers.tokens).long()] += share * (1 - stopping.sum()).clamp(min=0) * shares
-        return torch.maximum(
-            mixed.log(), scores.log_softmax(0) + math.log1p(-share)
-        )  # Where a chance underflows.
+        least = scores.log_softmax(0) + math.log1p(-share)  # It counts where a chance underflows.
+        return torch.maximum(mixed.log(), least)
 
     def guess(self, written: list[int], allowed: Array, most: int) -> list[int]:
         return self.counts.continuation([*self._context, *written], allowed, most)

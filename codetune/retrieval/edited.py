@@ -13,7 +13,8 @@ _LINES = 40  # The nearest on each side.
 _PROBES = 3  # The longest of them, by which the files are searched.
 _SHORTEST_LINE = 8  # Characters. A line such as `}` is in every file.
 _MOST_CANDIDATES = 50
-_SHARE = 0.5  # Of the lines on a side.
+_SHARE = 0.5  # Of those lines.
+_SHARE_OF_ONE_SIDE = 0.75
 # With nothing below the cursor, a file must end about here, or else share all of so many lines.
 _LINES_TO_THE_END = 5
 _MANY_LINES = 10
@@ -29,11 +30,12 @@ def edited_files(prefix: str, suffix: str, files_with: Callable[[str], list[Code
     below = _telling(suffix[:_NEAR].partition("\n")[2])[:_LINES]
     probes = sorted(below or above, key=len)[-_PROBES:]
     candidates = dict.fromkeys(file for probe in probes for file in files_with(probe)[:_MOST_CANDIDATES])
+    fewest = _SHARE * (len(above) + len(below)) if below else _SHARE_OF_ONE_SIDE * len(above)
     shared = {}
     for file in candidates:
         shared_above = _lines_in(file, above)
         shared_below = _lines_in(file, below)
-        if len(shared_above) + len(shared_below) < _SHARE * (len(above) + len(below)):
+        if len(shared_above) + len(shared_below) < fewest:
             continue
         if below or _ends_after(file, shared_above[-1]) or len(shared_above) == len(above) >= _MANY_LINES:
             shared[file] = len(shared_above) + len(shared_below)

@@ -1,6 +1,7 @@
 """A repository's files, made ready to be searched for snippets and to have their tokens counted."""
 
 from collections.abc import Callable, Iterable
+from pathlib import PureWindowsPath
 from typing import NamedTuple, Self
 
 from codetune.arrays import Array
@@ -62,7 +63,10 @@ class Index:
     def edited_files(self, prefix: str, suffix: str, path: str | None) -> list[CodeFile]:
         """Return the saved file that an editor is showing, and then its copies."""
         found = edited_files(prefix, suffix, self._files_with)
-        if path not in self.files:  # An editor's path may count from another root.
+        # An editor's path may count from another root, but a file of another name is only a sibling.
+        if path and _name_of(path) not in {_name_of(file.path) for file in found}:
+            found = []
+        if path not in self.files:
             return found
         named = self.files[path]
         copies = [file for file in self.files.values() if file.text == named.text]
@@ -90,3 +94,7 @@ class Index:
             found = [file for file in self.files.values() if line in file.text]
             self._found = dict([*self._found.items(), (line, found)][-_KEPT_SEARCHES:])
         return found
+
+
+def _name_of(path: str) -> str:
+    return PureWindowsPath(path).name  # It knows both kinds of slash.

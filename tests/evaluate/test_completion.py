@@ -1,6 +1,7 @@
 """The completion benchmark: an oracle must score 1 in every form, and a model that has learned files must win."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -8,16 +9,19 @@ import pytest
 
 from codetune import spy
 from codetune.completion.code import Code
+from codetune.completion.policy import policy_of
 from codetune.completion.prompts import Prompter
 from codetune.encode.documents import StoredDocuments
-from codetune.evaluate.completion import Completer, answer_in, without_layout
+from codetune.evaluate.completion import GapFiller, is_exact
 from codetune.evaluate.completion_scores import marks_of
-from codetune.evaluate.gaps import SourceFile, cut_gaps, read_gaps
+from codetune.evaluate.gaps import Gap, SourceFile, cut_gaps, read_gaps
 from codetune.inference.constraints import Constraint
-from codetune.inference.generator import Generator, Reply, Request
+from codetune.inference.generator import Generator
+from codetune.inference.requests import Ending, Request
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.progress import ignore_progress
+from codetune.retrieval.windows import CodeFile
 from tests import tiny
 from tests.repositories import FILES, RECORDS
 
@@ -43,7 +47,7 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
     gaps = read_gaps(str(folder), 12, 0, ignore_progress)
     assert {(gap.repo, gap.path) for gap in gaps} <= held_out
     assert {gap.kind for gap in gaps} == {"rest of line", "line", "block"}
-    assert all(gap.context and gap.path not in dict(gap.context) for gap in gaps if gap.line > 4)
+    assert all(len(gap.repository) > 1 for gap in gaps)
     if "fim_rate" in form:
         assert "Bits per byte" in codetune("evaluate", "--model", model, "--dataset", folder).ok().out
 
@@ -53,25 +57,20 @@ def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypa
     final = learn(make_shards(RECORDS[:8], **HELD_OUT, **form), steps=1)
     source = tiny.write_jsonl("all.jsonl", RECORDS)
     gaps = read_gaps(str(source), 15, 3, ignore_progress)
-    gaps = iter(gaps + [gap for gap in gaps if gap.context])
+    gaps.sort(key=lambda gap: (gap.repo, gap.path, gap.line))
+    asked = (gap for gap in gaps for _ in ("alone", "with retrieval"))
 
-    def oracle(generator, requests, sampling, is_done):
-        for request in requests:
-            gap = next(gaps)
-            whole = gap.prefix + gap.middle + gap.suffix
-            read = (
-                ""
-                if "fim_rate" in form
-                else generator.text_of(Prompter(generator).code(Code(gap.prefix)).request.ids)
-            )
-            rest = (
-                "".join(request.constraint.starts) + gap.middle
-                if "fim_rate" in form
-                else (spy.encode(whole) if generator.traits.spy else whole)[len(read) :]
-            )
-            yield Reply(generator.encoder.encode([rest])[0].tolist(), True)
+    def oracle(generator, request, sampling, on_text):
+        gap = next(asked)
+        whole = gap.prefix + gap.middle + gap.suffix
+        rest = "".join(request.constraint.starts) + gap.middle
+        if "fim_rate" not in form:
+            read = generator.text_of(Prompter(generator).code(Code(gap.prefix)).request.ids)
+            rest = (spy.encode(whole) if generator.traits.spy else whole)[len(read) :]
+        any(on_text(character, 1.0) for character in rest)
+        return Ending(1, True)
 
-    monkeypatch.setattr(Generator, "generate", oracle)
+    monkeypatch.setattr(Generator, "stream", oracle)
     flags = (
         "--benchmark",
         "completion",
@@ -119,13 +118,10 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
 
     # One pass over the true text must tell the same as decoding does.
     gaps = read_gaps(str(source), 60, 0, ignore_progress)
-    completer = Completer(Generator(find_model(str(final)), False), Sampling(max_new_tokens=64), None)
-    for tokens in (0, 40):
-        answers = completer.answers(gaps, tokens, batch_size=8)
-        decoded = [
-            without_layout(a) == without_layout(gap.middle) for a, gap in zip(answers, gaps, strict=True)
-        ]
-        assert [completer.check(gap, tokens).is_exact for gap in gaps] == decoded
+    filler = GapFiller(Generator(find_model(str(final)), False), policy_of(), Sampling(max_new_tokens=64))
+    for retrieves in (False, True):
+        decoded = [is_exact(filler.answer(gap, retrieves), gap) for gap in gaps]
+        assert [filler.check(gap, retrieves).is_exact for gap in gaps] == decoded
         assert 0 < sum(decoded) < len(gaps)
 
 
@@ -150,15 +146,25 @@ def test_crosscodeevals_records_are_gaps(codetune, model):
     )
 
 
-def test_an_answer_ends_with_its_statement_or_block():
-    text = "if a:\n    x = f(1,\n  2)\n    y = ')'\nz = 3"
-    assert answer_in(text, 14, "rest of line") == ("f(1,\n  2)", True)
-    assert answer_in(text, 10, "block") == ("x = f(1,\n  2)\n    y = ')'", True)
-    assert answer_in(text[:17], 10, "line") == ("x = f(1", False)
+def gap_of(middle, prefix="x = ", path="a.py"):
+    return Gap("block", None, path, path.endswith(".py"), prefix, middle, "\n", [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "path", "is_right"),
+    [
+        ("if a:\n        f(1,\n 2)\n    g()", "a.py", True),
+        ("if a:\n        f(1, 2)\n        g()", "a.py", False),
+        ("    if a:\n        f(1, 2)\n    g()", "a.py", False),
+        ("if a:\n        f(1, 2)\n        g()", "a.ts", True),
+    ],
+)
+def test_only_pythons_indentation_counts_of_all_layout(answer, path, is_right):
+    assert is_exact(answer, gap_of("if a:\n        f(1, 2)\n    g()", "def f():\n    ", path)) == is_right
 
 
 def test_the_figures_are_the_usual_ones():
-    assert marks_of(["kit ten", "a = 1"], ["sitting", "a=1"]) == {
+    assert marks_of(["kit ten", "a = 1"], [gap_of("sitting"), gap_of("a=1")]) == {
         "exact_match": [0, 1],
         "edit_similarity": [1 - 3 / 7, 1],
     }
@@ -215,11 +221,18 @@ def test_cutting_reads_no_more_files_in_a_large_repository():
     assert len(read) < 200
 
 
-def test_a_gaps_own_file_and_its_copies_are_never_searched():
-    files = {"a.py": tiny.program(1, 3), "copy.py": tiny.program(1, 3), "b.py": tiny.program(2, 3)}
-    tiny.write_tree(files, "src")
-    gaps = [gap for gap in read_gaps("src", 30, 0, ignore_progress) if gap.path == "a.py"]
-    assert {path for gap in gaps for path, _ in gap.context} == {"b.py"}
+def test_a_gaps_own_file_and_its_copies_are_never_counted(model):
+    text = "".join(f"value_{number} = first_{number * 7919} + second\n" for number in range(12))
+    generator = Generator(find_model(str(model)), False)
+    filler = GapFiller(generator, policy_of(), Sampling(max_new_tokens=64))
+
+    gap = gap_of("first_0 + second", text[:10])
+
+    def bits_beside(other):
+        repository = (CodeFile("a.py", text), CodeFile("b.py", other))
+        return filler.check(replace(gap, suffix=text[26:], repository=repository), True).bits
+
+    assert bits_beside(text) == bits_beside("") > bits_beside(text.replace("value", "other"))
 
 
 def test_the_bits_of_a_gap_are_those_of_a_plain_model(model):

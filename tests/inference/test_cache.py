@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from codetune.inference.constraints import Constraint
-from codetune.inference.generator import Generator, Request
+from codetune.inference.generator import Generator
+from codetune.inference.requests import Request
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from tests import tiny
@@ -25,7 +26,7 @@ def test_the_cache_changes_no_answer(name, tokenizer, tmp_path):
     cached = []
     for prompt in (ids[:50], ids[:80], ids[:80], ids[:40], ids[5:60]):
         request = Request(prompt, Constraint())
-        cached.append(generator.stream(request, Sampling(max_new_tokens=1), lambda text: False).cached)
+        cached.append(generator.stream(request, Sampling(max_new_tokens=1), lambda text, chance: False).cached)
         sampling = Sampling(max_new_tokens=12)
         assert generator.generate([request], sampling) == plain.generate([request], sampling)
     assert cached == ([0] * 5 if name in ("longrope", "hybrid") else [0, 50, 79, 39, 0])
@@ -43,6 +44,20 @@ def test_a_lone_request_is_drawn_as_transformers_draws_it(model, drawing):
         torch.manual_seed(0)
         replies.append(generator.generate([request], Sampling(max_new_tokens=30, **drawing))[0])
     assert replies[0] == replies[1]
+
+
+def test_going_back_and_forth_between_two_files_reads_neither_again(model):
+    generator = Generator(find_model(str(model)), False)
+    plain = Generator(find_model(str(model)), trust_remote_code=True)
+    first, second = (ids.tolist() for ids in generator.encoder.encode([tiny.program(n, 4) for n in (1, 2)]))
+    second = first[:20] + second
+    sampling = Sampling(max_new_tokens=8)
+    cached = []
+    for ids in (first[:200], second[:200], first[:200], second[:200]):
+        request = Request(ids, Constraint())
+        cached.append(generator.stream(request, sampling, lambda text, chance: False).cached)
+        assert generator.generate([request], sampling) == plain.generate([request], sampling)
+    assert cached[2:] == [199, 199]
 
 
 def test_an_answer_that_is_typed_on_takes_few_passes(tokenizer, tmp_path):

@@ -1,5 +1,6 @@
 """What the retriever finds in a checkout, and what it must never find."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def test_typing_in_a_line_finds_the_same():
     assert found(checkout, prefix) == found(checkout, prefix + "    total = os.pa") != []
 
 
-@pytest.mark.parametrize("path", ["ship.py", "/home/someone/src/ship.py", "m1.py", None])
+@pytest.mark.parametrize("path", ["ship.py", "/home/someone/src/ship.py", "C:\\src\\ship.py", None])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_edited_file_does_not_return_its_stale_line(path, newline):
     saved = OTHER_CODE + ABOVE + WANTED
@@ -46,6 +47,23 @@ def test_the_edited_file_does_not_return_its_stale_line(path, newline):
     typed = (OTHER_CODE + "UNSAVED = 'a new line'\n" + ABOVE + "    cou").replace("\n", newline)
     snippets = found(Checkout(Path("src")), typed, path=path)
     assert (paths_with(WANTED, snippets), paths_with("log(label)", snippets)) == ([], ["post.py"])
+
+
+def test_a_new_file_that_starts_like_its_sibling_finds_that_sibling():
+    start = "".join(f"# Line {number} of the licence of this project.\n" for number in range(12))
+    start += "".join(f"import library_{number}\n" for number in range(8))
+    tiny.write_tree(FILLER | {"src/sibling.py": start + ABOVE + WANTED + tiny.program(9, 3)})
+    assert paths_with(WANTED, found(Checkout(Path("src")), start + ABOVE + "    ")) == ["sibling.py"]
+    tiny.write_tree({"src/sibling.py": start + ABOVE + WANTED})
+    assert paths_with(WANTED, found(Checkout(Path("src")), start + ABOVE, path="new.py")) == ["sibling.py"]
+
+
+def test_a_long_file_keeps_its_snippets_for_several_lines():
+    tiny.write_tree(FILLER)
+    checkout = Checkout(Path("src"))
+    lines = tiny.program(20, 30).splitlines(keepends=True)
+    snippets = [found(checkout, "".join(lines[:end]), path="new.py") for end in range(len(lines) - 60, len(lines))]
+    assert 0 < sum(before != after for before, after in itertools.pairwise(snippets)) <= 15
 
 
 def test_it_reads_what_preprocess_keeps_and_no_secret(prepare):

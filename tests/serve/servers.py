@@ -6,27 +6,30 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import openai
 import uvicorn
 
+from codetune.completion.completer import Completer
+from codetune.completion.policy import policy_of
 from codetune.inference.generator import Generator
 from codetune.inference.remote import RemoteBackend
 from codetune.models.files import find_model
+from codetune.retrieval.checkout import Checkout
 from codetune.serve.answering import Answerer
 from codetune.serve.app import make_app
 from codetune.serve.engine import Engine
 
 
 @contextmanager
-def serving(model, backend=None, api_key=None, generator=None, suffix=None, retrieval=None):
+def serving(model, backend=None, api_key=None, generator=None, repo=None, **policy):
     """Yields OpenAI's own client."""
     generator = generator or Generator(find_model(str(model)), False)
-    engine = Engine(
-        Answerer(
-            generator, RemoteBackend(backend, None, generator) if backend else generator, suffix, retrieval
-        )
-    )
+    backend = RemoteBackend(backend, None, generator) if backend else generator
+    completer = Completer(generator, backend, policy_of(**policy))
+    checkout = Checkout(Path(repo), (), completer.indexing) if repo else None
+    engine = Engine(Answerer(completer, checkout))
     server = uvicorn.Server(
         uvicorn.Config(
             make_app(engine, api_key), log_config=None, lifespan="off", timeout_graceful_shutdown=1
@@ -56,7 +59,10 @@ def eventually(condition):
 
 
 class Backend(ThreadingHTTPServer):
-    """It answers with `pieces`, and then ends as `reason` says. None breaks off."""
+    """It answers with `pieces`, and then ends as `reason` says. None breaks off.
+
+    A piece is a text, or a text with its `logprobs`.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -82,15 +88,14 @@ class _Handler(BaseHTTPRequestHandler):
             return
         with suppress(OSError):
             for piece in server.pieces:
-                self.send(piece, None)
+                self.send(piece if isinstance(piece, tuple) else (piece, None), None)
             if server.reason:
-                self.send("", server.reason)
+                self.send(("", None), server.reason)
         server.closed.set()
 
-    def send(self, text, reason):
-        self.wfile.write(
-            f"data: {json.dumps({'choices': [{'text': text, 'finish_reason': reason}]})}\n\n".encode()
-        )
+    def send(self, piece, reason):
+        choice = {"text": piece[0], "logprobs": piece[1], "finish_reason": reason}
+        self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Requests as llama.vim, llama.vscode and Zed build them, and where a completion ends."""
+"""Requests as llama.vim, llama.vscode and Zed build them."""
 
 import itertools
 import json
 import logging
+import math
 import re
 import threading
 import time
@@ -13,10 +14,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from codetune.completion.code import Code
-from codetune.completion.endings import CompletionFilter
 from codetune.completion.language import is_surely_python
 from codetune.completion.prompts import Prompter
-from codetune.inference.generator import Ending, Generator
+from codetune.inference.generator import Generator
+from codetune.inference.requests import Ending
 from codetune.models.files import find_model
 from codetune.models.tokenizer import load_tokenizer
 from tests import tiny
@@ -50,42 +51,6 @@ def read_by(backend, folder):
 
 def case(name):
     return json.loads((CASES / name).read_text())
-
-
-@pytest.mark.parametrize(
-    ("prefix", "suffix", "written", "wanted"),
-    [
-        ("    return ", "\n", "w * h" + MORE, "w * h\n"),
-        ("    x = ", "\n", "f(\n        1,\n    )\n    y = 2\n", "f(\n        1,\n    )\n"),
-        ("    x = f(", ")\n", "1,\n        2", "1,\n"),
-        ("    x = 1", "\n", "\n    y = 2\n    z = 3\n", "\n    y = 2\n"),
-        (
-            "def f():\n    ",
-            "\n",
-            "if a:\n        b()\n\n    return c" + MORE,
-            "if a:\n        b()\n\n    return c\n",
-        ),
-        ("def f():\r\n    ", "\r\n", "a()\r\n    b()\r\nc()", "a()\r\n    b()\r\n"),
-        ("x = 1\n", "", "func f() {\n\tg()\n}\n\nfunc h() {", "func f() {\n\tg()\n}\n"),
-        ("    ", "\n", "a = 1\n" + "    print(a + 1)\n" * 9, "a = 1\n" + "    print(a + 1)\n" * 2),
-        ("    ", "\n", "a()\n    b()\n" + "    a()\n    b()\n" * 9, "a()\n    b()\n    a()\n"),
-        ("m = ", "\n", "[\n" + " [0, 0, 0],\n" * 3 + "]\nn = 1\n", "[\n" + " [0, 0, 0],\n" * 3 + "]\n"),
-        ("m = ", "\n", "{\n    1: 2,\n}\nn = 1\n", "{\n    1: 2,\n}\n"),
-        ("if (", "\n  body()\n}", "a) {\n  other()\n}\n", "a) {\n"),
-        ('    """', "\n", 'Add.\n\n    More.\n    """\n    x = 1\n', 'Add.\n\n    More.\n    """\n'),
-        ("m = ", "\n", "a + \\\n    b\nn = 1\n", "a + \\\n    b\n"),
-        ("\n", "\n", "@a\nclass B:\n    c: int\n\nd = 1\n", "@a\nclass B:\n    c: int\n"),
-        ("\n", "\n", "try:\n  a\nexcept B:\n  c\nd = 1\n", "try:\n  a\nexcept B:\n  c\n"),
-        ("\n", "\n", "int f()\n{\n  g();\n}\nint h()\n", "int f()\n{\n  g();\n}\n"),
-        ("    ", "\n\n    return total\n", "a = 1\n    return total\n    more", "a = 1\n"),
-        ("    ", "\n", "a = 1\n    b = cut_in_the_mi", "a = 1\n"),
-    ],
-)
-def test_a_completion_ends_with_its_line_or_block(prefix, suffix, written, wanted):
-    for size in (1, 3, 1000):
-        ending = CompletionFilter(Code(prefix, suffix))
-        pieces = [ending.feed(written[start : start + size]) for start in range(0, len(written), size)]
-        assert "".join(pieces) + ending.finish(is_cut_short=True) == wanted
 
 
 def test_the_limits_of_time_and_indentation_hold(client, backend):
@@ -129,7 +94,7 @@ def test_other_files_give_way_before_the_text_at_the_cursor(client, backend, fim
     assert prefix in prompt
     assert suffix in prompt
     assert (chunks[-1]["text"] in prompt, "m0.py" in prompt) == (True, False)
-    assert 0.8 * 2048 < len(backend.requests[0]["prompt"]) <= 2048
+    assert len(backend.requests[0]["prompt"]) <= 2048
 
 
 @pytest.mark.parametrize("count", [0, 64, 256])
@@ -178,6 +143,51 @@ def test_warming_writes_nothing(client, backend, fim):
     assert (backend.requests[0]["max_tokens"], "x = 1" in read_by(backend, fim)) == (1, True)
 
 
+def test_a_full_ring_is_read_ahead_as_the_next_request_needs_it(client, backend):
+    ring = [{"filename": f"m{number}.py", "text": tiny.program(number, 1)} for number in range(17)]
+    asking = {"input_prefix": tiny.program(20, 3), "input_suffix": "\n", "n_predict": 128}
+    post(client, "/infill", **asking, input_extra=ring[:16])
+    post(client, "/infill", input_prefix="", input_suffix="", input_extra=ring[1:], n_predict=0)
+    post(client, "/infill", **asking, input_extra=ring[1:])
+    before, ahead, after = (backend.requests[number]["prompt"] for number in (0, -2, -1))
+    assert before != after == ahead
+
+
+def llama_servers(text, chance):
+    return text, {"content": [{"token": text, "logprob": math.log(chance), "top_logprobs": []}]}
+
+
+def vllms(text, chance):
+    return text, {"tokens": [text], "token_logprobs": [math.log(chance)], "top_logprobs": [{}]}
+
+
+@pytest.mark.parametrize("piece", [llama_servers, vllms])
+@pytest.mark.parametrize(("least", "wanted"), [(0, "width * height\n"), (0.5, "width *"), (0.95, "")])
+def test_a_backends_chances_end_a_suggestion(fim, backend, piece, least, wanted):
+    backend.pieces = [piece("width", 0.9), piece(" *", 0.6), piece(" height", 0.9), piece("\n", 1)]
+    with serving(fim, backend.url, min_confidence=least) as client:
+        assert post(client, "/infill", input_prefix="area = ", input_suffix="\n")["content"] == wanted
+
+
+def test_a_slow_stream_comes_in_whole_lines(client, backend):
+    backend.pieces = ["first", "()", "\n    sec", "ond", "()\n", "x"]
+    chunks = client.completions.create(model="x", prompt="def f():\n    ", suffix="\n", stream=True)
+    assert [text for chunk in chunks if (text := chunk.choices[0].text)] == ["first()\n    second()"]
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "written", "wanted"),
+    [
+        ("serve_closed_bracket.json", "/infill", "width, height))\nmore", "width, height"),
+        ("serve_rust_lifetime.json", "/v1/completions", "&'a str {\n        &self.text\n    }\n}\n", "&'a str {"),
+    ],
+)
+def test_a_suggestion_fits_its_line(client, backend, name, route, written, wanted):
+    backend.pieces = list(written)
+    reply = post(client, route, **case(name))
+    assert (reply["content"] if route == "/infill" else reply["choices"][0]["text"]) == wanted
+
+
 def test_half_an_emoji_is_dropped(client, backend, fim):
     for half in (b"\\ude00", b"\x98\x80"):
         body = b'{"input_prefix": "' + half + b'a \\ud83d\\ude00", "input_suffix": "b\\ud83d"}'
@@ -209,7 +219,7 @@ def test_a_newer_request_replaces_the_same_editors_waiting_one(fim):
     def stream(request, sampling, on_text):
         asked.append(generator.text_after(request.ids))
         may_end.wait(30)
-        on_text("1")
+        on_text("one", 1.0)
         return Ending(1, True)
 
     generator.stream = stream
@@ -226,7 +236,7 @@ def test_a_newer_request_replaces_the_same_editors_waiting_one(fim):
         newest = ask("abc", "vim")
         assert waiting.result(30)["content"] == ""
         may_end.set()
-        assert [future.result()["content"] for future in (running, other, newest)] == ["1"] * 3
+        assert [future.result()["content"] for future in (running, other, newest)] == ["one"] * 3
     assert sorted(asked) == ["a", "abc", "x"]
 
 

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import openai
 import pytest
-from codetune.serve.context import Retrieval
 from tokenizers import Tokenizer
 
-from codetune.inference.generator import Ending, Generator
+from codetune.inference.generator import Generator
 from codetune.inference.remote import RemoteBackend
+from codetune.inference.requests import Ending
 from codetune.models.files import find_model
 from codetune.models.tokenizer import load_tokenizer
-from codetune.retrieval.checkout import Checkout
 from codetune.serve.engine import MOST_WAITING
 from codetune.spy.grammar import PLACEHOLDERS
 from tests import tiny
@@ -118,7 +117,7 @@ def test_the_queue_is_bounded_and_a_closed_connection_gives_up_its_place(spy):
 
     def stream(request, sampling, on_text):
         calls.append(request)
-        while not (on_text("") or may_end.wait(0.01)):
+        while not (on_text("", 1.0) or may_end.wait(0.01)):
             pass
         return Ending(0, False)
 
@@ -184,7 +183,7 @@ def test_retrieved_code_follows_the_editors_own_within_its_budget(model, backend
     above = "parcel = pack(order)\nlabel = stamp(parcel)\n"
     tiny.write_tree({"src/best.py": above + "send(label)\n", "src/next.py": "stamp(other)\nkeep(it)\n"})
     tiny.write_tree({"src/last.py": "\n".join(f"unrelated_{n} = [order, {n}]" for n in range(9))})
-    with serving(model, backend.url, retrieval=Retrieval(Checkout(Path("src")), 100)) as client:
+    with serving(model, backend.url, repo="src", retrieval_tokens=100) as client:
         extra = [{"filename": "open.py", "text": "x = 1\n"}]
         prefix = "import one_thing\nimport another\nimport a_third\n" + above
         post(client, "/infill", input_prefix=prefix, input_suffix="", input_extra=extra, n_predict=8)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from codetune.evaluate.completion import Check, Completer
+from codetune.evaluate.completion import Check, GapFiller
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
 from codetune.serve import pipeline as serving
@@ -172,8 +172,8 @@ def test_it_ends_in_a_verdict_that_serve_takes_up_and_survives_kills(
     monkeypatch.setattr(serving, "make_app", lambda engine, key: engines.append(engine.answerer))
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
     codetune(*whole["serve_command"].split()[1:], "--port", 0).ok()
-    assert engines[0].generator.files.id == str(Path("whole/run-1/final").absolute())
-    assert (engines[0]._retrieval is not None) == whole["best"]["has_retrieval"]
+    assert engines[0].completer.generator.files.id == str(Path("whole/run-1/final").absolute())
+    assert (engines[0]._checkout is not None) == whole["best"]["has_retrieval"]
 
     def killed_at(owner, name, call):
         calls = iter(range(1, 10**6))
@@ -194,8 +194,8 @@ def test_it_ends_in_a_verdict_that_serve_takes_up_and_survives_kills(
     assert killed_at(ShardTrainer, "training_step", 5)[0].code == 1
     codetune("serve", "--model", "tuned").refused("not finished")
     tune("--exclude", "old/m1*").refused("no --exclude", code=2)
-    assert killed_at(Completer, "check", 30)[0].code == 1
-    outcome, checks = killed_at(Completer, "check", 0)
+    assert killed_at(GapFiller, "check", 30)[0].code == 1
+    outcome, checks = killed_at(GapFiller, "check", 0)
     assert checks == 24
     assert result_of(outcome)["cells"] == whole["cells"]
 
@@ -219,7 +219,7 @@ def test_new_commits_are_trained_on_top_and_kept_only_if_they_score_as_well(
     honest = scoring.Scorer.__init__
 
     def watched(scorer, gaps, *more):
-        searched.update(path for gap in gaps for path, _ in gap.context)
+        searched.update(file.path for gap in gaps for file in gap.repository)
         honest(scorer, gaps, *more)
 
     monkeypatch.setattr(scoring.Scorer, "__init__", watched)
