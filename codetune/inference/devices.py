@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
 
 from codetune.errors import CodetuneError
+from codetune.inference.half_weights import halve_weights
 from codetune.models.files import ModelFiles, find_model
 from codetune.models.loading import (
     auto_class,
@@ -24,7 +25,7 @@ from codetune.models.quantization import nf4, require_bitsandbytes
 
 log = logging.getLogger(__name__)
 
-_FEWEST_WEIGHTS_FOR_BF16 = 50_000_000  # On a CPU, a smaller model gains no time from it.
+_FEWEST_WEIGHTS_FOR_16_BITS = 50_000_000  # On a CPU, a smaller model gains no time from them.
 _SHARE_FOR_WEIGHTS = 0.85  # Of a card's free memory. The rest is for the cache and the logits.
 
 
@@ -62,12 +63,16 @@ def has_cards() -> bool:
 
 def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
     """A CPU that computes in bf16 reads a prompt three times as fast in it."""
-    if has_native_bf16(gpu=False) and _parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_BF16:
+    is_large = _parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
+    if is_large and has_native_bf16(gpu=False):
         model = load_pretrained(files, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
         if _is_sound(model, torch.bfloat16, sample):
             return model
         del model
-    return load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+    model = load_pretrained(files, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+    if is_large and not trust_remote_code:
+        halve_weights(model)
+    return model
 
 
 @torch.no_grad()

@@ -257,5 +257,5 @@ class Generator:
 
     @functools.cached_property
     def _token_filter(self) -> TokenFilter:
-        rows = range(len(self.model.get_output_embeddings().weight))
+        rows = range(self.model.get_output_embeddings().out_features)
         return TokenFilter([self.text_after([row]) for row in rows], self.stops)

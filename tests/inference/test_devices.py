@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from codetune import CodetuneError
 from codetune.inference import devices
+from codetune.inference.half_weights import halve_weights
 from codetune.models.files import find_model
+from tests import tiny
 
 
 @pytest.fixture
@@ -49,6 +52,19 @@ def test_a_lora_run_that_is_too_large_runs_as_its_adapter_on_four_bits(load_on, 
     layer = loaded.model.layers[0].mlp.up_proj
     assert type(layer.base_layer).__name__ == "Linear4bit"
     assert layer.lora_B["default"].weight.any()
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="no FBGEMM")
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_weights_in_fp16_give_the_logits_of_a_plain_model(tokenizer, tmp_path, kind):
+    folder = tiny.save_model(tmp_path / "model", tokenizer, kind)
+    model = AutoModelForCausalLM.from_pretrained(folder).bfloat16().float()
+    ids = torch.arange(40)[None]
+    with torch.no_grad():
+        plain = model(ids).logits
+        halve_weights(model)
+        assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
+        torch.testing.assert_close(model(ids).logits, plain, atol=1e-5, rtol=1e-4)
 
 
 def test_running_keeps_cudnn_out_and_explains_a_full_card():
