@@ -170,7 +170,7 @@ def test_the_commands_of_a_page_do_what_it_says(shell, page):
 
 
 def test_the_commands_that_tune_end_in_a_verdict(shell):
-    for number in range(14):
+    for number in range(24):
         Path(f"src/m{number}.py").write_text(tiny.program(200 + number, 3))
     first = next(line for line in commands("README.md") if " tune " in line)
     dry, *others = (shell(line, "--gaps", 12).out for line in [*commands("tune.md"), first])

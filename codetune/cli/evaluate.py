@@ -25,7 +25,7 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
     if scores[0].files:
         files = counted(scores[0].files, "file")
         say(
-            f"Changes are points over the first row, with 95% intervals over {files}. Verdicts are on exact match."
+            f"Changes are points over the first row, with 95% intervals over {files}. Verdicts are on characters saved."
         )
     if scores[0].samples:
         say(f"The answers are in {settings.out}.")
@@ -37,17 +37,20 @@ def _completion_rows(scores: Scores) -> list[dict[str, str]]:
     def cell(name: str) -> str:
         gain = (scores.gains or {}).get(name)
         change = " {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in gain)) if gain else ""
-        return f"{getattr(scores, name):.1%}{change}"
+        share = getattr(scores, name)
+        return "" if share is None else f"{share:.1%}{change}"
 
     sees = "both sides" if scores.sees_suffix else "left side"
     return [
         {
             "Model": scores.model,
             "Sees": sees + context,
-            "Gaps": f"{scores.gaps:,}",
+            "Lines": f"{scores.gaps:,}",
+            "Characters saved": cell(f"characters_saved{ending}"),
+            "Right": cell(f"right{ending}"),
             "Exact match": cell(f"exact_match{ending}"),
-            "Edit similarity": cell(f"edit_similarity{ending}"),
-            "Verdict": (scores.verdicts or {}).get(f"exact_match{ending}", "the baseline"),
+            "Edit similarity": cell(f"edit_similarity{ending}").partition(" ")[0],
+            "Verdict": (scores.verdicts or {}).get(f"characters_saved{ending}", "the baseline"),
         }
         for ending, context in (("_alone", ""), ("", ", retrieval"))
     ]

@@ -24,8 +24,7 @@ def command(settings: TuneSettings, json: Json = False) -> None:
                 ("Model", plan.model),
                 ("Download", "unknown" if plan.download is None else size_text(plan.download)),
                 ("Files to train on", f"{len(plan.training):,}"),
-                ("Files held out", ", ".join(plan.held_out)),
-                ("Gaps", plan.gaps),
+                ("Lines to score", f"up to {plan.gaps:,}, in {len(plan.held_out):,} files"),
                 ("Time", f"about {duration_text(plan.seconds)}"),
             ]
         )
@@ -40,6 +39,11 @@ def _print_verdict(result: TuneResult) -> None:
     header, *rows = table_of(result)
     print()
     print_table(header, rows)
-    lines = ["", caption_of(result), *result.notes, f"{result.page} shows completions side by side."]
+    lines = [
+        "",
+        caption_of(result),
+        *result.notes,
+        f"{result.page} shows lines as they would have been typed.",
+    ]
     lines += ["", str(result.verdict), f"  {result.serve_command}"]
     print(harmless("\n".join(lines)))

@@ -31,6 +31,7 @@ class Answer:
     cached: int = 0  # Of those.
     reading_seconds: float = 0.0  # Up to the first token.
     writing_seconds: float = 0.0
+    steps: tuple[tuple[str, float], ...] = ()  # Each token's text, as it could be shown, and its chance.
 
 
 class Reader:
@@ -99,13 +100,14 @@ def answer(
 
     `on_text` gets each token's text, which may be empty, and its chance. It ends the answer by returning True.
     """
-    pieces: list[str] = []
+    steps: list[tuple[str, float]] = []
     times = [time.monotonic()]
 
     def attempt(request: Request, given: str) -> tuple[Reader, Ending]:
         def take(text: str, chance: float, **end: bool) -> bool:
-            pieces.append(reader.feed(text, **end))
-            return on_text(pieces[-1], 1.0 if reader.contradicts else chance) is True or reader.has_stopped
+            shown = reader.feed(text, **end)
+            steps.append((shown, 1.0 if reader.contradicts else chance))
+            return on_text(*steps[-1]) is True or reader.has_stopped
 
         def take_token(text: str, chance: float) -> bool:
             times.append(time.monotonic())
@@ -117,11 +119,11 @@ def answer(
         return reader, ending
 
     reader, ending = attempt(prompt.request, "")
-    if reader.contradicts and not any(pieces):
+    if reader.contradicts and not any(text for text, _ in steps):
         reader, ending = attempt(*prompter.unhealed(prompt))
     times.append(time.monotonic())
     return Answer(
-        text="".join(pieces),
+        text="".join(text for text, _ in steps),
         raw=reader.raw,
         tokens=ending.tokens,
         is_cut_short=not (ending.has_ended or reader.has_stopped),
@@ -130,6 +132,7 @@ def answer(
         cached=ending.cached,
         reading_seconds=times[1] - times[0],
         writing_seconds=times[-1] - times[1],
+        steps=tuple(steps),
     )
 
 

@@ -9,10 +9,8 @@ import numpy as np
 from codetune.arrays import Array
 from codetune.completion.answers import Answer, Backend, answer
 from codetune.completion.code import Code, cleaned, newest_within
-from codetune.completion.endings import CompletionFilter
 from codetune.completion.file_encoder import RepositoryEncoder
-from codetune.completion.language import is_surely_python, language_of
-from codetune.completion.lexing import lexer_for
+from codetune.completion.language import is_surely_python
 from codetune.completion.memory import RepositoryMemory
 from codetune.completion.policy import Policy
 from codetune.completion.prompts import Prompt, Prompter
@@ -38,6 +36,7 @@ class Limits:
     least_indent: int = 0
     seconds: float | None = None  # For writing, once a line is whole.
     wants_line_end: bool = True
+    min_confidence: float | None = None  # In the place of the policy's.
 
 
 class Completer:
@@ -68,13 +67,13 @@ class Completer:
         """Return the suggestion. `send` gets it piece by piece, and stops it by returning True."""
         self._last = (code, limits.sampling)
         prompt = self.prompt(code, index, limits.sampling)
-        min_confidence = self.policy.min_confidence
+        min_confidence = (
+            self.policy.min_confidence if limits.min_confidence is None else limits.min_confidence
+        )
         if min_confidence and prompt.window and prompt.window.is_doubtful:
             return NOTHING
         prompt = replace(prompt, request=replace(prompt.request, wants_chances=min_confidence > 0))
-        lexer = lexer_for(language_of(code), code.path)
-        ending = CompletionFilter(code, lexer, limits.least_indent, limits.seconds)
-        suggestion = Suggestion(code, lexer, ending, min_confidence)
+        suggestion = Suggestion(code, min_confidence, limits.least_indent, limits.seconds)
         pieces = []
 
         def on_text(text: str, chance: float) -> bool:

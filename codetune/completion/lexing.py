@@ -1,6 +1,7 @@
 """Tells code from its comments and strings, with Pygments' lexers."""
 
 import functools
+import re
 from contextlib import suppress
 
 from pygments.lexer import Lexer
@@ -24,17 +25,16 @@ def lexer_for(language: str | None, path: str | None = None) -> Lexer:
 
 
 def outline(text: str, lexer: Lexer) -> str:
-    """Return a text with its comments and strings blanked out, so that each place stays where it is."""
+    """Return a text with its comments and strings blanked out, so that each place and line stays where it is."""
     characters = list(text)
     for start, kind, token in lexer.get_tokens_unprocessed(text + "\n"):
         if kind in Comment or kind in String.Doc:
             blank = IN_COMMENT
-            token = token.rstrip("\n")
         elif kind in String:
             blank = IN_STRING
         else:
             continue
-        characters[start : start + len(token)] = blank * len(token)
+        characters[start : start + len(token)] = re.sub(".", blank, token)
     return "".join(characters[: len(text)])
 
 

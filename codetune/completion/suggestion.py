@@ -2,10 +2,11 @@
 
 import re
 
-from pygments.lexer import Lexer
-
+from codetune.completion.answers import Answer
 from codetune.completion.code import Code
 from codetune.completion.endings import CompletionFilter
+from codetune.completion.language import language_of
+from codetune.completion.lexing import lexer_for
 from codetune.completion.line_fit import fitted_to_line
 
 _FEWEST_CHARACTERS = 3  # Fewer are typed sooner than they are read.
@@ -15,10 +16,12 @@ _LAST_WORD = re.compile(r"\w+\Z")
 class Suggestion:
     """Text is given out in whole lines, because an editor may stop reading a slow stream and show what it has."""
 
-    def __init__(self, code: Code, lexer: Lexer, ending: CompletionFilter, min_confidence: float) -> None:
+    def __init__(
+        self, code: Code, min_confidence: float, least_indent: int = 0, seconds: float | None = None
+    ) -> None:
         self._code = code
-        self._lexer = lexer
-        self._ending = ending
+        self._lexer = lexer_for(language_of(code), code.path)
+        self._ending = CompletionFilter(code, self._lexer, least_indent, seconds)
         self._min_confidence = min_confidence
         self._confidence = 1.0  # The chance that all of the text is right.
         self._doubted: str | None = None  # The text with which that chance fell too low.
@@ -62,6 +65,13 @@ class Suggestion:
 
     def _is_too_short(self, text: str) -> bool:
         return self._min_confidence > 0 and len(text.strip()) < _FEWEST_CHARACTERS
+
+
+def suggestion_in(answer: Answer, code: Code, min_confidence: float) -> str:
+    """Return what a completion would have been, had it been asked for with a higher least confidence."""
+    suggestion = Suggestion(code, min_confidence)
+    lines = "".join(suggestion.feed(text, chance) for text, chance in answer.steps)
+    return lines + suggestion.finish(answer.is_cut_short and not suggestion.is_over)
 
 
 def _up_to_a_stop(text: str, doubted: str) -> str:

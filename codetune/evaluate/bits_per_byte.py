@@ -23,7 +23,7 @@ from codetune.sources.document import Document
 from codetune.sources.languages import PYTHON
 from codetune.sources.open import open_sources
 from codetune.sources.settings import SourceSettings
-from codetune.spy import encode
+from codetune.spy import decode, encode
 from codetune.spy.syntax import is_python
 
 
@@ -64,6 +64,10 @@ def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
     """Return the data in a form that every model can read, cut to the shortest context so that all see as much."""
     if data.texts and data.tokenizer and not all(_cuts_alike(model, data.tokenizer) for model in generators):
         data = replace(data, tokenizer=None)  # Then all models get the files whole, without their gaps.
+    if len({generator.traits.spy for generator in generators}) > 1:
+        # SPy has no layout to predict, so its rivals get the one layout that SPy decodes to.
+        texts = [(decode(encode(text)) if is_code else text, is_code) for text, is_code in data.texts]
+        data = replace(data, texts=texts)
     if not data.tokenizer:
         shortest = min(generator.files.context or data.seq_length for generator in generators)
         data = replace(data, seq_length=min(data.seq_length, shortest))

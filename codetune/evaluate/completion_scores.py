@@ -1,7 +1,6 @@
 """Scores models on the completion benchmark, each with retrieval and without, and compares them."""
 
 import statistics
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,85 +8,99 @@ from rapidfuzz.distance import Levenshtein
 from transformers import set_seed
 
 from codetune.completion.policy import policy_of
-from codetune.evaluate.completion import GapFiller, is_exact, without_layout
-from codetune.evaluate.gaps import Gap
+from codetune.evaluate.figures import Typing
+from codetune.evaluate.gaps import Gap, by_file
 from codetune.evaluate.intervals import Estimate, difference
 from codetune.evaluate.settings import EvaluateSettings
+from codetune.evaluate.typist import TypedGap, Typist, without_layout
 from codetune.inference.generator import Generator
 from codetune.progress import OnProgress, Progress
 
-Marks = dict[str, list[float]]  # For each figure, every gap's value.
+_WAYS = {"": True, "_alone": False}  # The ending of a figure's name, and whether it is with retrieval.
 
 
 @dataclass(frozen=True)
 class Completions:
-    with_retrieval: list[str]
-    alone: list[str]
-    sees_suffix: bool
+    typing: Typing
+    lines: list[str]  # The whole line that is suggested at the start of each gap.
 
-    def marks(self, gaps: list[Gap]) -> Marks:
-        return marks_of(self.with_retrieval, gaps) | marks_of(self.alone, gaps, "_alone")
-
-    def records(self, gaps: list[Gap]) -> list[dict[str, Any]]:
+    @property
+    def similarities(self) -> list[float]:
         return [
-            {
-                "path": gap.path,
-                "line": gap.line,
-                "kind": gap.kind,
-                "truth": gap.middle,
-                "completion": answer,
-                "completion_alone": answer_alone,
-            }
-            for gap, answer, answer_alone in zip(gaps, self.with_retrieval, self.alone, strict=True)
+            Levenshtein.normalized_similarity(without_layout(line), without_layout(gap.middle))
+            for line, gap in zip(self.lines, self.typing.gaps, strict=True)
         ]
+
+    def figures(self) -> dict[str, float | None]:
+        return {
+            "characters_saved": self.typing.characters_saved().value,
+            "right": self.typing.right(),
+            "exact_match": statistics.fmean(self.typing.exact),
+            "edit_similarity": statistics.fmean(self.similarities),
+        }
+
+    def gains_over(self, other: "Completions") -> dict[str, Estimate]:
+        files = [gap.file for gap in self.typing.gaps]
+        return {
+            "characters_saved": self.typing.gain_over(other.typing),
+            "exact_match": difference(self.typing.exact, other.typing.exact, files),
+            "edit_similarity": difference(self.similarities, other.similarities, files),
+        }
 
 
 def complete(
     generator: Generator, gaps: list[Gap], settings: EvaluateSettings, on_progress: OnProgress
-) -> Completions:
-    filler = GapFiller(
-        generator, policy_of(settings.suffix, retrieval_tokens=settings.retrieval_tokens), settings
-    )
+) -> tuple[dict[str, Completions], bool]:
+    """Return the completions in both ways, and whether the model saw the text after the gaps."""
+    policy = policy_of(settings.suffix, None, settings.retrieval_tokens, settings.min_confidence)
+    typists = {way: Typist(generator, policy, settings, retrieves) for way, retrieves in _WAYS.items()}
+    typed: dict[str, list[TypedGap]] = {way: [] for way in _WAYS}
+    lines: dict[str, list[str]] = {way: [] for way in _WAYS}
     set_seed(settings.seed)
-    alone = [""] * len(gaps)
-    with_retrieval = [""] * len(gaps)
-    # Neighbours share the index of their repository and the model's cache.
-    order = sorted(enumerate(gaps), key=lambda pair: (pair[1].repo or "", pair[1].path or "", pair[1].line))
-    for done, (number, gap) in enumerate(order, 1):
-        alone[number] = filler.answer(gap, retrieves=False)
-        with_retrieval[number] = (
-            filler.answer(gap, retrieves=True) if gap.context or gap.repository else alone[number]
-        )
-        on_progress(Progress(f"Completing with {generator.files.id}", done, len(gaps), "gaps"))
-    return Completions(with_retrieval, alone, filler.sees_suffix)
+    for of_file in by_file(gaps):  # Both ways then find the file in the model's cache.
+        for way, typist in typists.items():
+            for gap in of_file:
+                typed[way].append(typist.type_gap(gap, [policy.min_confidence]))
+                lines[way].append(typist.whole_line(gap))
+        on_progress(Progress(f"Typing with {generator.files.id}", len(lines[""]), len(gaps), "lines"))
+    ways = {way: Completions(Typing(gaps, typed[way], policy.min_confidence), lines[way]) for way in _WAYS}
+    return ways, typists[""].sees_suffix
 
 
-def marks_of(answers: list[str], gaps: list[Gap], ending: str = "") -> Marks:
-    pairs = list(zip(answers, gaps, strict=True))
-    return {
-        f"exact_match{ending}": [float(is_exact(answer, gap)) for answer, gap in pairs],
-        f"edit_similarity{ending}": [
-            Levenshtein.normalized_similarity(without_layout(answer), without_layout(gap.middle))
-            for answer, gap in pairs
-        ],
+def records_of(ways: dict[str, Completions]) -> list[dict[str, Any]]:
+    return [
+        {"path": gap.path, "line": gap.line, "truth": gap.middle}
+        | {f"completion{way}": completions.lines[number] for way, completions in ways.items()}
+        for number, gap in enumerate(ways[""].typing.gaps)
+    ]
+
+
+def figures_of(ways: dict[str, Completions], first: dict[str, Completions]) -> dict[str, Any]:
+    """Return the fields of a model's `Scores`. `first` is of the model that the others are compared with."""
+    figures: dict[str, Any] = {}
+    gains: dict[str, Estimate] = {}
+    differences: dict[str, Estimate] = {}
+    for way, completions in ways.items():
+        figures |= _named(completions.figures(), way)
+        if completions is not first["_alone"]:
+            gains |= _named(completions.gains_over(first["_alone"]), way)
+        if ways is not first:
+            differences |= _named(completions.gains_over(first[way]), way)
+    gaps = ways[""].typing.gaps
+    return figures | {
+        "gains": gains,
+        "differences": differences or None,
+        "verdicts": {name: _verdict_on(gain) for name, gain in gains.items()},
+        "gaps": len(gaps),
+        "files": len({gap.file for gap in gaps}),
     }
 
 
-def figures_of(marks: Marks, first: Marks, files: list[Hashable]) -> dict[str, Any]:
-    """Return the fields of a model's `Scores`. `first` has the marks of the model that the others are compared with."""
-    figures: dict[str, Any] = {name: statistics.fmean(values) for name, values in marks.items()}
-    gains = {}
-    for name, values in marks.items():
-        baseline = first[name.removesuffix("_alone") + "_alone"]
-        if values is not baseline:
-            gains[name] = difference(values, baseline, files)
-    if marks is not first:
-        figures["differences"] = {name: difference(marks[name], first[name], files) for name in marks}
-    verdicts = {name: verdict_on(gain) for name, gain in gains.items()}
-    return figures | {"gains": gains, "verdicts": verdicts, "gaps": len(files), "files": len(set(files))}
+def _named(figures: dict[str, Any], way: str) -> dict[str, Any]:
+    return {name + way: figure for name, figure in figures.items()}
 
 
-def verdict_on(gain: Estimate) -> str:
+def _verdict_on(gain: Estimate) -> str:
     if gain.is_sure_gain:
         return "better"
-    return "worse" if gain.is_sure_loss else "no sure difference"
+    return "worse" if gain.is_sure_loss else "too little to tell"

@@ -1,46 +1,49 @@
-"""The gaps of the completion benchmark: cut in code, never in a comment or a string, each with what retrieval finds."""
+"""The gaps that a typist fills: lines of code without their indentation, in a stretch of each of many files."""
 
 import functools
 import itertools
+import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
 
-from codetune.completion.lexing import IN_COMMENT, IN_STRING, lexer_for, open_brackets, outline
+from codetune.completion.lexing import IN_COMMENT, IN_STRING, lexer_for, outline
 from codetune.encode.documents import StoredDocuments, is_folder
-from codetune.encode.gaps import KINDS, lines_of
 from codetune.errors import CodetuneError
 from codetune.evaluate.bits_per_byte import source_documents
 from codetune.models.trained_on import Names, names_of
 from codetune.progress import OnProgress
+from codetune.redaction.shapes import REDACTED
 from codetune.retrieval.windows import CodeFile, Snippet
 from codetune.sources.datafile import format_of
 from codetune.sources.document import Document
-from codetune.sources.languages import PYTHON, code_languages, language_of_path
+from codetune.sources.languages import code_languages
 from codetune.sources.open import read_records
 from codetune.spy import decode_leniently
 
 GAPS = 300
+GAPS_IN_A_FILE = 16  # Files differ more than lines, but each file must be read first.
+LINES_BELOW = 64  # Of the cursor, as llama.vim sends them.
 
+_FEWEST_FILES = 8
+_LINES_FOR_A_GAP = 8  # In a stretch, at most. Gaps that lie further apart would each need a prompt read.
 _LONGEST = 160  # The characters of a gap.
 _SHORTEST = 4
-_TRIES = 50
 
 
 @dataclass(frozen=True)
 class Gap:
-    kind: str
     repo: str | None
     path: str | None
-    is_python: bool
     prefix: str
     middle: str
-    suffix: str
+    suffix: str  # What stands below the cursor while the gap is typed.
+    following: str  # What follows it in the end, up to the last gap of its stretch.
     context: list[Snippet]  # What a benchmark has retrieved for it, the best first.
     names: Names = ()  # Those of its file.
     repository: tuple[CodeFile, ...] = field(default=(), repr=False)  # The files that retrieval may draw on.
@@ -48,10 +51,6 @@ class Gap:
     @property
     def line(self) -> int:
         return self.prefix.count("\n") + 1
-
-    @property
-    def cursor_line(self) -> str:
-        return self.prefix.rpartition("\n")[2]
 
     @property
     def file(self) -> Hashable:
@@ -66,6 +65,8 @@ class SourceFile:
     language: str | None
     content_hash: str | None
     text: Callable[[], str]  # A shard folder's file is decoded only if it is needed.
+    to_type: frozenset[int] | None = None  # The numbers of the only lines that may be gaps, from 0.
+    is_replayed: bool = False  # Then none of those lines stands below the cursor yet.
 
     @classmethod
     def of(cls, document: Document) -> "SourceFile":
@@ -80,6 +81,9 @@ class SourceFile:
     @property
     def may_be_code(self) -> bool:
         return self.language is None or self.language in code_languages()
+
+
+Stretch = tuple[SourceFile, list[int]]  # With the numbers of its lines.
 
 
 def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) -> list[Gap]:
@@ -97,13 +101,33 @@ def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) 
     gaps = cut_gaps(targets, count or GAPS, seed)
     if not gaps:
         raise CodetuneError(f"{name} has no line of code to leave out. Pass another --dataset.")
+    gaps.sort(key=lambda gap: gap.repo or "")  # Neighbours share the index of their repository.
     return with_repositories(gaps, [*targets, *others])
 
 
 def cut_gaps(files: list[SourceFile], count: int, seed: int) -> list[Gap]:
-    """Return up to `count` gaps, without context. Only the files that are drawn are read."""
+    """Return up to `count` gaps, file by file in a drawn order. Only the files that are needed are read."""
     files = [file for file in files if file.may_be_code]
-    return list(itertools.islice(_cut(files, count, random.Random(seed)), count)) if files else []
+    random.Random(seed).shuffle(files)
+    numbers_in = functools.cache(_lines_to_type)
+    length = min(GAPS_IN_A_FILE, math.ceil(count / _FEWEST_FILES))
+    while True:
+        stretches = ((file, _stretch(numbers_in(file), length, seed)) for file in files)
+        lines = (
+            (file, number) for file, stretch in _long_ones_first(stretches, length) for number in stretch
+        )
+        places = list(itertools.islice(lines, count))
+        if len(places) == count or len(places) == sum(len(numbers_in(file)) for file in files):
+            break
+        length += math.ceil(length / 2)
+    gaps = []
+    for file, of_file in itertools.groupby(places, lambda place: place[0]):
+        gaps += _gaps_at(file, [number for _, number in of_file])
+    return gaps
+
+
+def by_file(gaps: list[Gap]) -> list[list[Gap]]:
+    return [list(of_file) for _, of_file in itertools.groupby(gaps, lambda gap: gap.file)]
 
 
 def with_repositories(gaps: list[Gap], files: list[SourceFile]) -> list[Gap]:
@@ -145,72 +169,53 @@ def _of_folder(name: str) -> tuple[list[SourceFile], list[SourceFile]]:
     return held_out, list(map(file_of, trained))
 
 
-def _cut(files: list[SourceFile], count: int, chance: random.Random) -> Iterator[Gap]:
-    """Yield gaps of each kind in turn. No two end at one place, since their answers would go together."""
-    lines_in = functools.cache(lambda file: lines_of(file.text()))
-    outline_of = functools.cache(_outline)
-    seen = set()
-    for kind in itertools.islice(itertools.cycle(KINDS), 3 * count):
-        for _ in range(_TRIES):
-            file = files[chance.randrange(len(files))]
-            lines = lines_in(file)
-            if not lines:
-                continue
-            line = chance.randrange(len(lines))
-            share = chance.random()
-            span = KINDS[kind](lines, line, 0.0 if kind == "line" else share)
-            if span is None or (file, span[1]) in seen:
-                continue
-            start, end = span
-            is_python = file.language == PYTHON
-            if _SHORTEST <= end - start <= _LONGEST and _is_code(outline_of(file), start, end, is_python):
-                seen.add((file, end))
-                text = file.text()
-                names = names_of(file.content_hash, file.repo, file.path)
-                yield Gap(
-                    kind,
-                    file.repo,
-                    file.path,
-                    is_python,
-                    text[:start],
-                    text[start:end],
-                    text[end:],
-                    [],
-                    names,
-                )
-                break
+def _lines_to_type(file: SourceFile) -> list[int]:
+    """Return the numbers of the lines that have code, and not only a comment or a part of a long string."""
+    text = file.text()
+    outlines = outline(text, lexer_for(file.language, file.path)).split("\n")
+    return [
+        number
+        for number, (line, code) in enumerate(zip(text.split("\n"), outlines, strict=True))
+        if number > 0
+        and (file.to_type is None or number in file.to_type)
+        and _SHORTEST <= len(line.strip()) <= _LONGEST
+        and code.strip(f"{IN_COMMENT}{IN_STRING} \t\r")
+        and REDACTED not in line
+    ]
 
 
-def _outline(file: SourceFile) -> str:
-    return outline(file.text(), lexer_for(file.language, file.path))
+def _stretch(numbers: list[int], length: int, seed: int) -> list[int]:
+    """Return up to `length` neighbouring lines, from a drawn one on."""
+    first = random.Random(f"{seed} {numbers}").randint(0, max(len(numbers) - length, 0))
+    stretch = numbers[first : first + length]
+    return [number for number in stretch if number - stretch[0] < _LINES_FOR_A_GAP * length]
 
 
-def _is_code(code: str, start: int, end: int, is_python: bool) -> bool:
-    """Tell whether a span can be a gap: whole statements after the first line, without comments.
-
-    Layout then cannot decide where an answer ends.
-    """
-    line_start = code.rfind("\n", 0, start) + 1
-    lines = code[line_start:end]
-    before = code[:line_start].rstrip()
-    starts_in_string = code[start - 1 : start + 1] == 2 * IN_STRING
-    ends_in_string = code[end : end + 1] == IN_STRING
-    if not before or IN_COMMENT in lines or starts_in_string or ends_in_string:
-        return False
-    if is_python and line_start == start and before.endswith(IN_COMMENT):
-        return False  # After a docstring, a SPy model is held to the docstring's block.
-    if is_python:
-        is_in_brackets = open_brackets(before, statement_brackets(is_python)) != 0
-    else:
-        is_in_brackets = before.rstrip(f"{IN_COMMENT} \t\n").endswith(("(", "[", ","))
-    if is_in_brackets or before.endswith("\\"):
-        return False
-    return not (open_brackets(lines, statement_brackets(is_python)) or lines.endswith((",", "\\")))
+def _long_ones_first(stretches: Iterable[Stretch], length: int) -> Iterator[Stretch]:
+    """A file with few gaps takes as long to read as any, so it is the first to be left out."""
+    short = []
+    for file, numbers in stretches:
+        if 2 * len(numbers) >= length:
+            yield file, numbers
+        else:
+            short.append((file, numbers))
+    yield from short
 
 
-def statement_brackets(is_python: bool) -> str:
-    """Return the brackets in which a statement goes on. In other languages than Python, braces are blocks."""
-    return "([{" if is_python else "(["
+def _gaps_at(file: SourceFile, numbers: list[int]) -> list[Gap]:
+    lines = file.text().replace("\r\n", "\n").split("\n")
+    unwritten = file.to_type if file.to_type and file.is_replayed else frozenset()
+    names = names_of(file.content_hash, file.repo, file.path)
+    gaps = []
+    for number in numbers:
+        middle = lines[number].strip()
+        indentation = lines[number].partition(middle)[0]
+        older = (lines[below] for below in range(number + 1, len(lines)) if below not in unwritten)
+        suffix = "\n".join(["", *itertools.islice(older, LINES_BELOW)])
+        following = "\n".join(["", *lines[number + 1 : numbers[-1] + 1], ""])
+        prefix = "\n".join([*lines[:number], indentation])
+        gaps.append(Gap(file.repo, file.path, prefix, middle, suffix, following, [], names))
+    return gaps
 
 
 def _of_record(record: dict[str, Any], name: str) -> Gap:
@@ -231,12 +236,4 @@ def _of_record(record: dict[str, Any], name: str) -> Gap:
         raise CodetuneError(
             f"A record of {name} is not in CrossCodeEval's layout ({error!r}). Check the file."
         ) from error
-    return Gap(
-        "rest of line",
-        repo,
-        path,
-        language_of_path(path or "") == PYTHON,
-        *parts,
-        context,
-        names_of(None, repo, path),
-    )
+    return Gap(repo, path, *parts, "\n", context, names_of(None, repo, path))

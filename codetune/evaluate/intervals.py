@@ -44,21 +44,24 @@ def ratio(values: Sequence[float], sizes: Sequence[float], files: Sequence[Hasha
     return Estimate(value, value - margin, value + margin)
 
 
+def share_of_sizes(values: Sequence[float], sizes: Sequence[float], files: Sequence[Hashable]) -> Estimate:
+    """Return the ratio of values that are each, in either direction, at most their size."""
+    value, _, high = ratio(values, sizes, files)
+    # What never happened in n trials may still happen three times in n (the rule of three).
+    margin = max(high - value, 3 / len(values))
+    return Estimate(value, max(value - margin, -1.0), min(value + margin, 1.0))
+
+
 def share(marks: Sequence[float], files: Sequence[Hashable]) -> Estimate:
     """Return the mean of marks between 0 and 1."""
-    return _mean(marks, files, lowest=0.0)
+    mean = share_of_sizes(marks, [1] * len(marks), files)
+    return mean._replace(low=max(mean.low, 0.0))
 
 
 def difference(marks: Sequence[float], others: Sequence[float], files: Sequence[Hashable]) -> Estimate:
     """Return how far marks between 0 and 1 lie above other marks for the same gaps."""
-    return _mean([mark - other for mark, other in zip(marks, others, strict=True)], files, lowest=-1.0)
-
-
-def _mean(values: Sequence[float], files: Sequence[Hashable], lowest: float) -> Estimate:
-    value, _, high = ratio(values, [1] * len(values), files)
-    # What never happened in n trials may still happen three times in n (the rule of three).
-    margin = max(high - value, 3 / len(values))
-    return Estimate(value, max(value - margin, lowest), min(value + margin, 1.0))
+    differences = [mark - other for mark, other in zip(marks, others, strict=True)]
+    return share_of_sizes(differences, [1] * len(marks), files)
 
 
 def _standard_error(numerators: Array, denominators: Array) -> float:

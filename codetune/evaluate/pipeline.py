@@ -12,7 +12,7 @@ from typing import Any
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError
 from codetune.evaluate import bits_per_byte
-from codetune.evaluate.completion_scores import complete, figures_of
+from codetune.evaluate.completion_scores import complete, figures_of, records_of
 from codetune.evaluate.execution import passes
 from codetune.evaluate.gaps import read_gaps
 from codetune.evaluate.resolve import resolve
@@ -20,7 +20,7 @@ from codetune.evaluate.settings import COMPLETION, EvaluateSettings, Scores
 from codetune.evaluate.solve import TaskAnswer, pass_at, solve
 from codetune.evaluate.tasks import read_tasks
 from codetune.files import ignore_in_git, write_text
-from codetune.inference.generator import Generator
+from codetune.inference.generator import Generator, load_alike
 from codetune.models.files import find_model
 from codetune.models.trained_on import Names, count_trained_on
 from codetune.progress import OnProgress, Progress
@@ -34,6 +34,8 @@ _SAMPLES_FILE = re.compile(r".*-\d+-.*\.jsonl")
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
     settings = resolve(settings)
     generators = [Generator(find_model(name), settings.trust_remote_code) for name in settings.model]
+    if len(generators) > 1:
+        load_alike(generators, settings.trust_remote_code)
     if settings.benchmark == COMPLETION:
         return _completions(generators, settings, on_progress)
     data = (
@@ -78,12 +80,10 @@ def _completions(
     scores = []
     first = None
     for name, file in zip(settings.model, files, strict=True):
-        completions = complete(generators.pop(0), gaps, settings, on_progress)
-        _write(file, completions.records(gaps))
-        marks = completions.marks(gaps)
-        first = first or marks
-        figures = figures_of(marks, first, [gap.file for gap in gaps])
-        scores.append(Scores(model=name, sees_suffix=completions.sees_suffix, samples=file, **figures))
+        ways, sees_suffix = complete(generators.pop(0), gaps, settings, on_progress)
+        _write(file, records_of(ways))
+        first = first or ways
+        scores.append(Scores(model=name, sees_suffix=sees_suffix, samples=file, **figures_of(ways, first)))
     return scores
 
 

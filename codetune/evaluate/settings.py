@@ -46,9 +46,9 @@ class EvaluateSettings(Sampling):
         None, "What", "Code to predict: a source, or a shard folder's validation. By default, the run's."
     )
     benchmark: str | None = option(
-        None, "What", "completion, of gaps in --dataset; humaneval, mbpp, or such a file."
+        None, "What", "completion, of lines in --dataset; humaneval, mbpp, or such a file."
     )
-    limit: int | None = option(None, "What", "Take only this many documents, tasks or gaps.", low=1)
+    limit: int | None = option(None, "What", "Take only this many documents, tasks or lines.", low=1)
 
     samples: int = option(1, "Benchmark", "Answers to each task. More than one needs a --temperature.", low=1)
     max_new_tokens: int | None = option(  # type: ignore[assignment]
@@ -59,6 +59,9 @@ class EvaluateSettings(Sampling):
     )
     retrieval_tokens: int | None = option(
         None, "Benchmark", "The most tokens of snippets for a gap. By default 0, or 1,024 on a GPU.", low=0
+    )
+    min_confidence: float | None = option(
+        None, "Benchmark", "Where a suggestion ends, as in `serve`. By default 0.5.", low=0, high=1
     )
     chat: bool | None = option(
         None, "Benchmark", "Ask in a conversation. By default, as each model was trained."
@@ -92,9 +95,13 @@ class Scores:
     tokens_per_answer: float | None = None
     chat: bool | None = None  # Whether the tasks were asked in a conversation.
     samples: Path | None = None
-    exact_match: float | None = None  # Shares, with retrieval.
+    characters_saved: float | None = None  # Shares, with retrieval.
+    right: float | None = None  # Of the suggestions that were shown.
+    exact_match: float | None = None
     edit_similarity: float | None = None
-    exact_match_alone: float | None = None  # Without it.
+    characters_saved_alone: float | None = None  # Without it.
+    right_alone: float | None = None
+    exact_match_alone: float | None = None
     edit_similarity_alone: float | None = None
     gaps: int | None = None
     files: int | None = None  # That the gaps come from.

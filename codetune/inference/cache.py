@@ -54,6 +54,7 @@ class CachedModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._slots = [_Slot()]  # The one that was used last comes first.
+        self._rehearsal: tuple[list[int], torch.Tensor] = ([], torch.zeros(0))
 
     def nearest(self, ids: list[int]) -> list[int]:
         """Return the cached text that shares the longest start with these ids."""
@@ -81,6 +82,16 @@ class CachedModel:
         slot.ids = list(ids)
         slot.lasting = min(lasting or len(ids), len(ids))
         return logits
+
+    def rehearse(self, ids: list[int], count: int, lasting: int) -> None:
+        """Keep the logits after each of the last `count` ids, until the next rehearsal."""
+        self._rehearsal = (ids, self.logits(ids, count, lasting).float().cpu())
+
+    def rehearsed(self, ids: list[int]) -> torch.Tensor | None:
+        """Return the logits after these ids, if the rehearsal has them."""
+        rehearsed_ids, logits = self._rehearsal
+        row = len(logits) - 1 - (len(rehearsed_ids) - len(ids))
+        return logits[row] if 0 <= row < len(logits) and rehearsed_ids[: len(ids)] == ids else None
 
     def _nearest(self, ids: list[int]) -> _Slot:
         return max(self._slots, key=lambda slot: slot.known(ids))

@@ -70,21 +70,19 @@ class TokenFilter:
         allowed[sound or fits or self._stops] = True
         return allowed
 
+    def starting_with(self, text: str) -> list[int]:
+        return self._between(text, f"{text}\U0010ffff")
+
     def _fitting(self, starts: tuple[str, ...]) -> list[int]:
         """Return the tokens that are the start of one of these texts, or start with one."""
-        spans = [
-            (start[:end], start[:end]) for start in starts for end in range(1, min(len(start), _LONGEST))
-        ]
-        spans += [(start, f"{start}\U0010ffff") for start in starts]
+        parts = {start[:end] for start in starts for end in range(1, min(len(start), _LONGEST))}
+        shorter = [token for part in parts for token in self._between(part, part)]
+        return shorter + [token for start in starts for token in self.starting_with(start)]
+
+    def _between(self, low: str, high: str) -> list[int]:
         order = self._by_text
         key = self.texts.__getitem__
-        return [
-            token
-            for low, high in set(spans)
-            for token in order[
-                bisect.bisect_left(order, low, key=key) : bisect.bisect_right(order, high, key=key)
-            ]
-        ]
+        return order[bisect.bisect_left(order, low, key=key) : bisect.bisect_right(order, high, key=key)]
 
     def _allowed_in_state(self, state: State | None, banned: frozenset[str]) -> torch.Tensor:
         if state is None:

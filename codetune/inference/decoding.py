@@ -64,9 +64,13 @@ def decode(
     end = len(ids) + limit
     last_text = model.nearest(ids)[-2 * limit :]
     while len(ids) < end:
-        guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
-        guess = guess[: end - len(ids) - 1]
-        logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu().clone()
+        if (rehearsed := model.rehearsed(ids)) is not None:
+            guess = []
+            logits = rehearsed[None].clone()
+        else:
+            guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
+            guess = guess[: end - len(ids) - 1]
+            logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu().clone()
         for row, guessed in zip(logits, [*guess, None], strict=True):
             scores = processors(torch.tensor([ids]), row[None])[0]  # type: ignore[arg-type]
             token = int(torch.multinomial(scores.softmax(0), 1) if sampling.temperature else scores.argmax())

@@ -42,7 +42,9 @@ def running(name: str) -> Iterator[None]:
         ) from error
 
 
-def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
+def load_for_inference(
+    files: ModelFiles, trust_remote_code: bool, sample: list[int], in_four_bits: bool = False
+) -> Any:
     """Half precision is taken if the model's logits on `sample` are sound in it."""
     disable_progress_bar()
     if not _card_count():
@@ -50,20 +52,28 @@ def load_for_inference(files: ModelFiles, trust_remote_code: bool, sample: list[
     halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
     with running(files.id):
         for dtype in halves:
-            model = _load_on_cards(files, dtype, trust_remote_code)
+            model = _load_on_cards(files, dtype, trust_remote_code, in_four_bits)
             if _is_sound(model, dtype, sample):
                 return model
             del model
-        return _load_on_cards(files, torch.float32, trust_remote_code)
+        return _load_on_cards(files, torch.float32, trust_remote_code, in_four_bits)
 
 
 def has_cards() -> bool:
     return _card_count() > 0
 
 
+def needs_four_bits(files: ModelFiles, trust_remote_code: bool) -> bool:
+    """Tell whether a model is too large for the cards in half precision."""
+    if not has_cards():
+        return False
+    size = count_parameters(files, trust_remote_code) * torch.bfloat16.itemsize
+    return size > sum(_rooms_for(size))
+
+
 def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
     """A CPU that computes in bf16 reads a prompt three times as fast in it."""
-    is_large = _parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
+    is_large = count_parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
     if is_large and has_native_bf16(gpu=False):
         model = load_pretrained(files, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
         if _is_sound(model, torch.bfloat16, sample):
@@ -83,20 +93,17 @@ def _is_sound(model: Any, dtype: torch.dtype, sample: list[int]) -> bool:
     return bool(logits.isfinite().all())
 
 
-def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool, in_four_bits: bool) -> Any:
     """Take the first card if it is enough, else all of them, else 4 bits."""
-    gc.collect()  # A model that was scored before this one may still hold the card.
-    size = _parameters(files, trust_remote_code) * dtype.itemsize
-    rooms = [_SHARE_FOR_WEIGHTS * _free_memory(0)]
-    if size > rooms[0]:
-        # Asking a card opens a context on it, so the others are left alone until they are needed.
-        rooms += [_SHARE_FOR_WEIGHTS * _free_memory(card) for card in range(1, _card_count())]
+    size = count_parameters(files, trust_remote_code) * dtype.itemsize
+    rooms = _rooms_for(size)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     options["device_map"] = "auto" if len(rooms) > 1 else {"": 0}
-    if size <= sum(rooms):
+    if size <= sum(rooms) and not in_four_bits:
         return load_pretrained(files, **options).eval()
 
-    log.warning("%s is too large for the GPU in %d bits, and runs in 4.", files.id, 8 * dtype.itemsize)
+    if not in_four_bits:
+        log.warning("%s is too large for the GPU in %d bits, and runs in 4.", files.id, 8 * dtype.itemsize)
     require_bitsandbytes()
     # Rounding merged weights would round away much of what an adapter has learned.
     if (files.folder / "adapter").is_dir():
@@ -112,6 +119,16 @@ def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: boo
     return model.eval()
 
 
+def _rooms_for(size: int) -> list[float]:
+    """Return the bytes that weights may take on the first card, and on the others if that is not enough."""
+    gc.collect()  # A model that was scored before this one may still hold the card.
+    rooms = [_SHARE_FOR_WEIGHTS * _free_memory(0)]
+    if size > rooms[0]:
+        # Asking a card opens a context on it, so the others are left alone until they are needed.
+        rooms += [_SHARE_FOR_WEIGHTS * _free_memory(card) for card in range(1, _card_count())]
+    return rooms
+
+
 def _card_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
@@ -121,7 +138,7 @@ def _free_memory(card: int) -> int:
     return torch.cuda.mem_get_info(card)[0]
 
 
-def _parameters(files: ModelFiles, trust_remote_code: bool) -> int:
+def count_parameters(files: ModelFiles, trust_remote_code: bool) -> int:
     base = files.base or files
     try:
         config = AutoConfig.from_pretrained(

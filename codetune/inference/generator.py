@@ -1,6 +1,7 @@
 """A loaded model and tokenizer, and whether it expects SPy or chat prompts."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from codetune.errors import CodetuneError
 from codetune.inference.cache import CachedModel, can_reuse_cache
 from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
 from codetune.inference.decoding import NextToken, decode
-from codetune.inference.devices import load_for_inference, running
+from codetune.inference.devices import load_for_inference, needs_four_bits, running
 from codetune.inference.requests import Ending, Request
 from codetune.inference.sampling import Sampling
 from codetune.models.files import ModelFiles, stops_in
@@ -23,6 +24,8 @@ from codetune.models.tokenizer import load_tokenizer
 from codetune.models.traits import ModelTraits, read_traits
 from codetune.spy.grammar import PLACEHOLDERS
 from codetune.spy.prefix_state import State
+
+log = logging.getLogger(__name__)
 
 USUAL_CONTEXT = 4096  # Positions, for a model that states none.
 
@@ -34,14 +37,17 @@ class Reply:
 
 
 class Prediction(NamedTuple):
-    likeliest: list[int]  # At each place, the token that greedy decoding would write.
-    nats: list[float]  # The loss of the true token there.
+    greedy_start: list[int]  # What greedy decoding writes, up to and with its first wrong token.
+    nats: float
 
 
 class Generator:
     def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
         self.files = files
         self._trust_remote_code = trust_remote_code
+        self.in_four_bits = (
+            False  # Even if the cards hold it in more. It counts until the weights are loaded.
+        )
         self.tokenizer = load_tokenizer(files.folder, files.id)
         if self.tokenizer.config.get("eos_token") not in self.tokenizer.ids:
             raise CodetuneError(
@@ -73,7 +79,7 @@ class Generator:
     @functools.cached_property
     def model(self) -> Any:
         """Load the weights on first use, so that a wrong prompt is told at once."""
-        return load_for_inference(self.files, self._trust_remote_code, self._letter * 8)
+        return load_for_inference(self.files, self._trust_remote_code, self._letter * 8, self.in_four_bits)
 
     @functools.cached_property
     def _cached_model(self) -> CachedModel | None:
@@ -182,31 +188,60 @@ class Generator:
             )
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
-    def predict(self, request: Request, truth: list[int]) -> Prediction:
-        """Read a prompt and its true continuation in one pass, and return what the model makes of each token."""
-        ids = [*request.ids, *truth[:-1]]
-        with torch.no_grad(), running(self.files.id):
-            if self._cached_model:
-                logits = self._cached_model.logits(ids, len(truth), request.lasting)
-            else:
-                logits = self.model(torch.tensor([ids], device=self.model.device), use_cache=False).logits[0]
-        logits = logits[-len(truth) :].float().cpu()
+    def rehearse(self, request: Request, truth: list[int]) -> None:
+        """Read a prompt and its true continuation in one pass. An answer then needs no other while it follows that."""
+        if self._cached_model:
+            lasting = request.lasting or len(request.ids)
+            with running(self.files.id):
+                self._cached_model.rehearse([*request.ids, *truth], len(truth) + 1, lasting)
+
+    def has_rehearsed(self, request: Request, truth: list[int]) -> bool:
+        model = self._cached_model
+        ends = (request.ids, [*request.ids, *truth])
+        return model is not None and all(model.rehearsed(ids) is not None for ids in ends)
+
+    def predict(self, request: Request, truth: list[int], text: str) -> Prediction:
+        """Return what the model makes of a text, with which the tokens of `truth` start.
+
+        Any token that finishes the text counts, whatever else it holds. With Qwen's tokenizer, the choice between `)`
+        and `)\\n` would otherwise be scored, which says nothing of the text.
+        """
         constraint = request.constraint
-        nats = []
-        likeliest = []
-        for place, (scores, token) in enumerate(zip(logits, truth, strict=True)):
-            allowed = self._token_filter.allowed(constraint).clone()
-            is_allowed = bool(allowed[token])
-            allowed[token] = True
-            scores = scores.masked_fill(~allowed, -torch.inf)
+        greedy: list[int] = []
+        so_far = 0.0  # The log-chance of the true tokens.
+        endings = []  # That of each way to finish.
+        for place, logits in enumerate(self._logits_along(request, truth)):
+            token = truth[place]
+            scores = logits.masked_fill(~self._token_filter.allowed(constraint), -torch.inf)
+            scores[token] = logits[token]
             if request.memory:
                 scores = request.memory.mixed(truth[:place], scores)
-            nats.append(-float(scores.log_softmax(0)[token]))
-            if not is_allowed:
-                scores[token] = -torch.inf
-            likeliest.append(int(scores.argmax()))
+            scores = scores.log_softmax(0)
+            if greedy == truth[:place]:
+                greedy.append(int(scores.argmax()))
+            written = self.text_after(truth[:place])
+            rest = text[len(written) :]
+            finishing = self._token_filter.starting_with(rest) if rest and text.startswith(written) else []
+            is_last = place == len(truth) - 1 or self.text_after(truth[: place + 1]).startswith(text)
+            endings.append(
+                so_far + float(scores[list({*finishing, token}) if is_last else finishing].logsumexp(0))
+            )
+            if is_last:
+                break
+            so_far += float(scores[token])
             constraint = self._token_filter.after(constraint, token)
-        return Prediction(likeliest, nats)
+        return Prediction(greedy, -float(torch.tensor(endings).logsumexp(0)))
+
+    def _logits_along(self, request: Request, truth: list[int]) -> list[torch.Tensor]:
+        """Return the logits from which each true token would be chosen."""
+        if not self._cached_model:
+            ids = torch.tensor([[*request.ids, *truth[:-1]]], device=self.model.device)
+            with torch.no_grad(), running(self.files.id):
+                return list(self.model(ids, use_cache=False).logits[0, -len(truth) :].float().cpu())
+        if not self.has_rehearsed(request, truth[:-1]):
+            self.rehearse(request, truth[:-1])
+        rows = (self._cached_model.rehearsed([*request.ids, *truth[:place]]) for place in range(len(truth)))
+        return [row for row in rows if row is not None]
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]) -> Ending:
         """Call `on_text` after each token, with the text that it adds and its chance, until that returns True."""
@@ -259,3 +294,11 @@ class Generator:
     def _token_filter(self) -> TokenFilter:
         rows = range(self.model.get_output_embeddings().out_features)
         return TokenFilter([self.text_after([row]) for row in rows], self.stops)
+
+
+def load_alike(generators: list[Generator], trust_remote_code: bool) -> None:
+    """If one of some models that are compared must run in 4 bits, have them all do so."""
+    if any(needs_four_bits(generator.files, trust_remote_code) for generator in generators):
+        log.warning("A model is too large for the GPU in 16 bits. To be compared alike, all run in 4.")
+        for generator in generators:
+            generator.in_four_bits = True

@@ -28,6 +28,7 @@ class RunState:
     devices: int
     steps: int
     step: int = 0
+    skipped_steps: int = 0  # Of the schedule, to keep --time.
     tokens: int = 0
     best_step: int | None = None
     best_loss: float | None = None

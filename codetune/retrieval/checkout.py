@@ -75,7 +75,7 @@ class Checkout:
         unchanged = {path for path, file in by_path.items() if self._listed.get(path) == file}
         files = {path: file for path, file in self.index.files.items() if path in unchanged}
         for document in read_code([file for file in listed if _path_of(file) not in unchanged]):
-            path = _path_of_document(document)
+            path = path_in_repository(document)
             files[path] = CodeFile(path, document.text)
         self.index = self.index.updated(files)
         self._listed = by_path
@@ -108,6 +108,6 @@ def _path_of(file: LocalFile) -> str:
     return file.above + file.name
 
 
-def _path_of_document(document: Document) -> str:
+def path_in_repository(document: Document) -> str:
     """Return a file's path in its repository, as in training. In a nested checkout, that checkout's path opens it."""
     return max(str(document.path), document.location, key=len)

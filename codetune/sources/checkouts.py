@@ -1,4 +1,4 @@
-"""Asks git which files a checkout has, how old they are, and where it came from."""
+"""Asks git which files a checkout has, and where it came from."""
 
 import json
 import os
@@ -6,15 +6,12 @@ import re
 import subprocess
 import tempfile
 import tomllib
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from codetune.errors import CodetuneError
 from codetune.network import redact_url
 
-_MOST_COMMITS = 1000
 _REMOTE = re.compile(r"(?:(?!file:)[\w+]+://[^/]+/|[^/:]{2,}:(?!//))/?(.+?)(?:\.git)?/?")
 LICENSE_FILE = re.compile(r"(?:(?:UN)?LICEN[CS]E|COPYING)(?:[.-]\w+)*", re.IGNORECASE)
 
@@ -30,13 +27,13 @@ def listed_by_git(folder: Path) -> list[str] | None:
     A submodule or another nested checkout is one entry. The result is None if git has no say in the folder, because it
     ignores every file there or because the checkout's .git leads nowhere, as in a copied submodule.
     """
-    listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    listing = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if b"not a git repository" in listing.stderr:
         return None
     if listing.returncode:
         complaint = " ".join(os.fsdecode(listing.stderr).split())
         raise CodetuneError(f"git cannot list the files in {folder}. It says: {complaint}")
-    paths = _paths_in(listing)
+    paths = paths_in(listing)
     if not _is_ignored(folder):
         return paths
     # The user named a folder that git ignores. If most of it is tracked all the same, git's list holds.
@@ -49,7 +46,7 @@ def listed_by_git(folder: Path) -> list[str] | None:
 def _is_ignored(folder: Path) -> bool:
     if (folder / ".git").exists():
         return False
-    return _git(folder.parent, "check-ignore", "--no-index", "--quiet", f"./{folder.name}").returncode == 0
+    return git(folder.parent, "check-ignore", "--no-index", "--quiet", f"./{folder.name}").returncode == 0
 
 
 def _listed_as_its_own_checkout(folder: Path) -> list[str]:
@@ -59,65 +56,15 @@ def _listed_as_its_own_checkout(folder: Path) -> list[str]:
     options = [f"--exclude-from={file}" for file in rules if file.is_file()]
     places = [f"--git-dir={_answer(folder, 'rev-parse', '--absolute-git-dir')}", f"--work-tree={folder}"]
     with tempfile.TemporaryDirectory() as temporary:
-        empty_index = {"GIT_INDEX_FILE": str(Path(temporary, "index"))}
-        listing = _git(
-            folder, *places, "ls-files", "-z", "--others", "--exclude-standard", *options, **empty_index
+        empty_index = Path(temporary, "index")
+        listing = git(
+            folder, *places, "ls-files", "-z", "--others", "--exclude-standard", *options, index=empty_index
         )
-    return _paths_in(listing)
+    return paths_in(listing)
 
 
-def _paths_in(listing: subprocess.CompletedProcess[bytes]) -> list[str]:
+def paths_in(listing: subprocess.CompletedProcess[bytes]) -> list[str]:
     return [os.fsdecode(path).rstrip("/") for path in listing.stdout.split(b"\0") if path]
-
-
-class History(NamedTuple):
-    """For a file's path within a folder, how many commits ago something last happened to it."""
-
-    added: dict[str, int]  # Without the files of the first commit that git has, which may be of any age.
-    changed: dict[str, int]  # An edit that is not committed counts as -1.
-
-
-def history_of(folder: Path) -> History:
-    """Read the newest commits, following renames. A branch counts at its merge. Without git, nothing is known."""
-    history = History({}, {})
-    folder = folder.resolve()
-    checkout = checkout_of(folder)
-    if checkout is None:
-        return history
-    # The checkout's own settings could name programs to run for these.
-    safely = ["--no-show-signature", "--no-ext-diff", "--no-textconv"]
-    shape = ["--first-parent", "-m", "--find-renames", "--name-status", "-z", "--format=%x01%P"]
-    log = _git(checkout, "log", f"--max-count={_MOST_COMMITS}", *safely, *shape, GIT_NO_LAZY_FETCH="1")
-    inside = folder.relative_to(checkout)
-    # Each file's name at the commit that is being read, and its name today.
-    names = {
-        (inside / path).as_posix(): path for path in _paths_in(_git(folder, "ls-files", "-z", "--cached"))
-    }
-    for path in _paths_in(_git(folder, "ls-files", "-z", "--others", "--modified", "--exclude-standard")):
-        history.changed[path] = -1
-    for age, commit in enumerate(os.fsdecode(log.stdout).split("\x01")[1:]):
-        parents, _, changes = commit.partition("\0")
-        for path, earlier_path in _changes_in(changes):
-            if path not in names:
-                continue
-            name = names.pop(path)
-            history.changed.setdefault(name, age)
-            if earlier_path:
-                names[earlier_path] = name
-            elif parents:
-                history.added[name] = age
-    return history
-
-
-def _changes_in(listing: str) -> Iterator[tuple[str, str | None]]:
-    """Yield each path that a commit touched, with its path before that, which is None if it was added."""
-    fields = iter(listing.strip("\n\0").split("\0"))
-    for status in filter(None, fields):
-        path = next(fields, "")
-        if status.startswith("R"):
-            yield next(fields, ""), path
-        else:
-            yield path, None if status == "A" else path
 
 
 def origin_of(folder: Path) -> dict[str, str | None]:
@@ -162,10 +109,12 @@ def _license_in(folder: Path) -> str | None:
 
 def _answer(folder: Path, *arguments: str) -> str:
     """Return what git prints, which is nothing if it fails."""
-    return _git(folder, *arguments).stdout.decode(errors="replace").strip()
+    return git(folder, *arguments).stdout.decode(errors="replace").strip()
 
 
-def _git(folder: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
+def git(
+    folder: Path, *arguments: str, given: bytes = b"", index: Path | None = None
+) -> subprocess.CompletedProcess[bytes]:
     # The checkout's own settings could name a program to run as its monitor.
     command = ["git", "-c", "core.fsmonitor=false", "--no-optional-locks", *arguments]
     # Inside a git hook, these would point git at the hook's repository.
@@ -175,9 +124,12 @@ def _git(folder: Path, *arguments: str, **variables: str) -> subprocess.Complete
         if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     }
     environment["LC_ALL"] = "C"  # Its complaints are read.
+    environment["GIT_NO_LAZY_FETCH"] = "1"  # A partial clone would reach for its server.
+    if index:
+        environment["GIT_INDEX_FILE"] = str(index)
     try:
         return subprocess.run(
-            command, cwd=folder, env=environment | variables, capture_output=True, check=False
+            command, cwd=folder, env=environment, input=given, capture_output=True, check=False
         )
     except FileNotFoundError as error:
         raise CodetuneError(

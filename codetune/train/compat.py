@@ -103,11 +103,11 @@ class HookedTrainer(Trainer):
         if self.is_deepspeed_enabled and model.global_steps != steps:
             raise _unsupported("accelerate", "takes a step in the middle of a batch")
 
-    def follow_present_schedule(self) -> None:
+    def follow_present_schedule(self, steps_to_skip: int = 0) -> None:
         """Compute the rate anew. A checkpoint holds the next rate of its own curve, which at a run's end is 0."""
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            scheduler.last_epoch -= 1
+            scheduler.last_epoch += steps_to_skip - 1
             scheduler.step()
 
     def save_checkpoint(self) -> None:

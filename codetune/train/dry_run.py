@@ -2,14 +2,12 @@
 
 import math
 import shutil
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from codetune.train.distributed import speeds
 from codetune.train.distributed.hardware import ram_bytes
 from codetune.train.model.advice import estimate_fit
 from codetune.train.model.build import is_quantized
@@ -18,8 +16,7 @@ from codetune.train.model.memory import ModelShape, Setup, empty_model
 from codetune.train.plan import TrainPlan
 from codetune.units import size_text
 
-# These three are checked against runs of SmolLM2-135M on a CPU; see docs/benchmarks.md.
-_SHARE_OF_MATRIX_SPEED = 0.75
+# These two are checked against runs of SmolLM2-135M on a CPU; see docs/benchmarks.md.
 _BYTES_OF_LIBRARIES = 0.75e9
 _FRAGMENTATION = 1.1
 _OFFLOADED_WEIGHTS_A_SECOND = 1e9  # Assumed, not measured: to RAM, through Adam on the CPU, and back.
@@ -31,6 +28,7 @@ class Needs:
     memory: int  # Bytes on each device.
     offload_ram: int
     disk: int  # Bytes in --out, at the peak.
+    checkpoint_size: int
     fits: bool
     ways_to_fit: tuple[str, ...]
 
@@ -59,13 +57,13 @@ def estimate(plan: TrainPlan) -> Needs:
     disk = disk_needed(plan, shape)
     # With --gpu-memory the run is for another machine, and a resumed run holds some of its disk already.
     is_new_here = not (plan.settings.gpu_memory or plan.settings.resume)
-    if is_new_here and disk > (free := _free_disk(plan.settings.out)):
+    if is_new_here and disk > (free := free_disk(plan.settings.out)):
         fits = False
         ways.append(f"The disk has {size_text(free)} free. Try --keep-checkpoints 1, or another --out.")
     seconds = _seconds(plan, verdict.setup.checkpointing)
     if offload_ram:
         seconds += plan.steps * shape.trained(verdict.setup) / _OFFLOADED_WEIGHTS_A_SECOND
-    return Needs(seconds, memory, offload_ram, disk, bool(fits), tuple(ways))
+    return Needs(seconds, memory, offload_ram, disk, _checkpoint_size(plan, shape), bool(fits), tuple(ways))
 
 
 def _seconds(plan: TrainPlan, checkpointing: bool) -> float:
@@ -78,28 +76,21 @@ def _seconds(plan: TrainPlan, checkpointing: bool) -> float:
         training += forward
     held_out = sum(folder.manifest.splits["validation"].tokens for folder in plan.inputs.folders)
     evaluations = 1 + math.ceil(plan.steps / plan.steps_between(plan.eval_every))
-    speed = expected_speed(plan.hardware) if plan.hardware.gpu else _cpu_speed(plan.hardware.dtype)
+    hardware = plan.hardware
+    speed = expected_speed(hardware) if plan.settings.gpu_memory else speeds.training_speed(hardware)
     return (training * plan.tokens + forward * held_out * evaluations) / speed
 
 
-def _cpu_speed(dtype: torch.dtype) -> float:
-    """Time a matrix product, and return the operations per second that training reaches on this machine."""
-    size = 768
-    matrix = torch.ones(size, size, dtype=dtype)
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        torch.mm(matrix, matrix)
-        times.append(time.perf_counter() - started)
-    return _SHARE_OF_MATRIX_SPEED * 2 * size**3 / min(times)
+def _checkpoint_size(plan: TrainPlan, shape: ModelShape) -> int:
+    """A checkpoint has the weights in fp32 and Adam's two moments. DeepSpeed adds two copies in the run's precision."""
+    setup = Setup.of(plan)
+    return shape.trained(setup) * (12 + 2 * setup.width if setup.zero else 12)
 
 
 def disk_needed(plan: TrainPlan, shape: ModelShape) -> int:
     settings = plan.settings
     setup = Setup.of(plan)
-    # A checkpoint has the weights in fp32 and Adam's two moments. DeepSpeed adds two copies in the run's precision.
-    bytes_for_a_weight = 12 + 2 * setup.width if setup.zero else 12
-    checkpoint = shape.trained(setup) * bytes_for_a_weight
+    checkpoint = _checkpoint_size(plan, shape)
     saves = math.ceil(plan.steps / plan.steps_between(settings.save_every))
     kept = settings.keep_checkpoints + 1 if settings.keep_best else settings.keep_checkpoints
     if settings.lora_rank:  # Merging holds the result twice.
@@ -115,7 +106,7 @@ def spare_disk(plan: TrainPlan) -> int:
     """Return what the cache of remote shards may take: what it has, and half of what the checkpoints will leave."""
     caches = [folder.path for folder in plan.inputs.folders if folder.is_remote]
     out = plan.settings.out
-    free = _free_disk(caches[0])
+    free = free_disk(caches[0])
     if _existing(out).stat().st_dev == caches[0].stat().st_dev:
         free -= max(disk_needed(plan, ModelShape.of(plan)) - _bytes_of(out.glob("checkpoint-*/**/*")), 0)
     return sum(_bytes_of(cache.rglob("*.arrow")) for cache in caches) + max(free // 2, 0)
@@ -133,5 +124,5 @@ def _existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
 
 
-def _free_disk(out: Path) -> int:
+def free_disk(out: Path) -> int:
     return shutil.disk_usage(_existing(out)).free

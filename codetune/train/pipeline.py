@@ -31,6 +31,7 @@ from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.final import export
 from codetune.train.failures import explaining_failures
 from codetune.train.model.build import can_load_in_parts, check_quantization, freeze_all_but_text, load_model
+from codetune.train.pacing import Pace
 from codetune.train.plan import TrainPlan
 from codetune.train.resolve import announce, resolve
 from codetune.train.settings import TrainResult, TrainSettings
@@ -45,6 +46,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     start = checkpoints.find_start(settings)
     plan = resolve(settings, inputs, hardware, start[1] if start else None)
     state = _first_state(plan, start)
+    pace = Pace(settings.time, plan.steps)
     stale = checkpoints.in_the_way(settings, inputs.model.weights, start)
     other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
     deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
@@ -87,9 +89,10 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
                 _reader(plan, number, slots, state.step, stack) for number in range(len(inputs.folders))
             ]
             trainer = ShardTrainer(
-                model, arguments, plan, readers, state, stop, clear_the_way, stop.watching(on_progress)
+                model, arguments, plan, readers, state, stop, pace, clear_the_way, stop.watching(on_progress)
             )
             trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
+            plan = replace(plan, steps=state.steps)  # --time may have shortened it.
         else:
             clear_the_way()
         if state.step < plan.steps:
@@ -110,6 +113,7 @@ def _dry_run(plan: TrainPlan) -> TrainResult:
         seconds=needs.seconds,
         memory_per_device=needs.memory,
         disk=needs.disk,
+        checkpoint_size=needs.checkpoint_size,
         offload_ram=needs.offload_ram,
         fits=needs.fits,
         ways_to_fit=needs.ways_to_fit,

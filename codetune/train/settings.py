@@ -18,7 +18,7 @@ from codetune.options import (
     refuse_unused,
     required,
 )
-from codetune.units import parse_size
+from codetune.units import parse_duration, parse_size
 
 Scheduler = Literal[
     "cosine",
@@ -66,6 +66,9 @@ class TrainSettings(Options):
         high=1e9,
     )
     max_steps: Count | None = option(None, "Length", "Train for this many optimiser steps instead.", low=1)
+    time: str | None = option(
+        None, "Length", "End the steps within this time, such as 2h, if need be by a quicker schedule."
+    )
 
     batch_size: int | None = option(
         None, "Optimiser", "Rows that a device takes at once. By default, what fits.", low=1
@@ -142,9 +145,14 @@ class TrainSettings(Options):
             refuse_unused(self, "lora_alpha", "lora_dropout", "quantize", where="without --lora-rank")
         if not self.dry_run:
             refuse_unused(self, "gpu_memory", where="without --dry-run")
-        for name in ("gpu_memory", "cache_size"):
+        for name, parse in {
+            "gpu_memory": parse_size,
+            "cache_size": parse_size,
+            "time": parse_duration,
+        }.items():
             try:
-                parse_size(getattr(self, name) or "1")
+                if getattr(self, name) is not None:
+                    parse(getattr(self, name))
             except ValueError as error:
                 raise UsageError(f"{flag(name)}: {error}") from error
         if self.lr_scheduler == "constant" and self.warmup:
@@ -201,6 +209,7 @@ class TrainResult:
     choices: dict[str, str] = field(default_factory=dict)  # A line for each automatic choice.
     seconds: float | None = None  # A dry run's estimate, as is the next.
     disk: int | None = None  # In bytes, at the peak.
+    checkpoint_size: int | None = None  # In bytes; a dry run's estimate.
     offload_ram: int | None = None  # In bytes, over all ranks; a dry run's estimate.
     fits: bool | None = None  # A dry run's verdict, for this machine or the cards of --gpu-memory.
     ways_to_fit: tuple[str, ...] = ()  # If it does not: flags, with what they cost.

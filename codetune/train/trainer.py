@@ -26,6 +26,7 @@ from codetune.train.export.final import write_companions
 from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
 from codetune.train.model.flops import Flops
 from codetune.train.model.new_tokens import NewTokenRate
+from codetune.train.pacing import Pace
 from codetune.train.plan import TrainPlan
 from codetune.train.step.device import of_all_ranks
 from codetune.train.step.objective import Objective
@@ -52,6 +53,7 @@ class ShardTrainer(compat.HookedTrainer):
         readers: list[SplitReader],
         run: RunState,
         stop: StopRequest,
+        pace: Pace,
         on_ready: Callable[[], None],
         on_progress: OnProgress,
     ) -> None:
@@ -62,6 +64,7 @@ class ShardTrainer(compat.HookedTrainer):
         self._readers = readers
         self.run = run
         self.stop = stop
+        self._pace = pace
         self.on_progress = on_progress
         self._on_ready = on_ready
         self.loader = Loader(
@@ -208,14 +211,18 @@ class ShardTrainer(compat.HookedTrainer):
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
         """Check the step before anything is saved. Fetching its figures is its one wait for the device."""
         self._new_token_rate.after_step()
-        plan = self.plan
         step = self.state.global_step
         control = self.control
         totals = self._totals
         of_rank = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
-        ranks = of_all_ranks(self.args.device, *of_rank, peak_memory(self.args.device))
-        figures = torch.cat([ranks[:, :2].mean(dim=0), ranks[:, 2:].amax(dim=0), self._step_counts]).tolist()
-        mean_loss, norm, stopping, memory, trained, tokens, flops = figures
+        ranks = of_all_ranks(
+            self.args.device, *of_rank, peak_memory(self.args.device), self._pace.affordable_steps()
+        )
+        over_ranks = [ranks[:, :2].mean(dim=0), ranks[:, 2:4].amax(dim=0), ranks[:, 4:].amin(dim=0)]
+        figures = torch.cat([*over_ranks, self._step_counts]).tolist()
+        mean_loss, norm, stopping, memory, affordable, trained, tokens, flops = figures
+        self._keep_pace(step, int(affordable))
+        plan = self.plan
 
         self.run.step = step
         self.state.epoch = step / plan.order.steps_per_epoch
@@ -224,7 +231,7 @@ class ShardTrainer(compat.HookedTrainer):
         self._check_gradient(norm)
         control.should_evaluate = plan.is_due(plan.eval_every, step)
         control.should_save = bool(stopping) or plan.is_due(plan.settings.save_every, step)
-        control.should_training_stop |= bool(stopping)
+        control.should_training_stop |= bool(stopping) or step == plan.steps
 
         totals.add(mean_loss, trained, tokens, flops)
         note = f"loss {mean_loss:.3f}, {totals.tokens / totals.seconds:,.0f} tokens/s"
@@ -234,6 +241,17 @@ class ShardTrainer(compat.HookedTrainer):
             last = {"grad_norm": norm, "learning_rate": learning_rate, "tokens": self.run.tokens}
             self._record(totals.means(plan.hardware) | last | {"peak_memory": int(memory)})
             self._totals = StepTotals()
+
+    def _keep_pace(self, step: int, affordable: int) -> None:
+        """Skip steps of the schedule for which there is no time, and end the run where the schedule does."""
+        left = max(self.plan.steps - step - self.run.skipped_steps, 0)
+        if skipped := self._pace.steps_to_skip(left, affordable):
+            self.follow_present_schedule(skipped)
+            self.run.skipped_steps += skipped
+        if skipped == left and step < self.plan.steps:
+            log.info("The time is up, so the run ends after %d of its %d steps.", step, self.plan.steps)
+            self.plan = replace(self.plan, steps=step)
+            self.run.steps = step
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Ignore the Trainer's own summary, which would count an epoch that is not ours."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,8 @@ import orjson
 import torch
 from huggingface_hub import errors, snapshot_download, utils
 
-from codetune.completion.prompts import Prompter
 from codetune.errors import CodetuneError
+from codetune.inference.devices import count_parameters
 from codetune.inference.generator import Generator
 from codetune.models.files import find_model
 from codetune.options import choice_line
@@ -23,6 +24,8 @@ from codetune.preprocess.recipe import Packing
 from codetune.preprocess.settings import DEFAULT_MODEL
 from codetune.sources.document import Document
 from codetune.train import TrainResult, TrainSettings, train
+from codetune.train.distributed import speeds
+from codetune.train.dry_run import free_disk
 from codetune.tune.results import TunePlan
 
 # The bases under Apache-2.0 that are small enough for completion. The 3B is for research only.
@@ -31,6 +34,10 @@ GPU_MODELS = ("Qwen/Qwen2.5-Coder-7B", "Qwen/Qwen2.5-Coder-1.5B", "Qwen/Qwen2.5-
 _LORA_RANK = 16
 _SAMPLE_FILES = 40
 _DISK_BYTES_A_SECOND = 5e8  # Assumed.
+_BYTES_OF_A_WEIGHT = 2
+_SECONDS_TO_START = 15
+_SHARE_FOR_FINISHING = 0.25  # Of the time. If whole weights take longer to save, adapters are trained.
+_QUICK_FINISH = 60  # Seconds.
 _PROMPT_TOKENS = 1500
 _LONGEST_WAIT = 0.5  # Seconds for reading such a prompt, if a completion is to come while it is still wanted.
 
@@ -55,8 +62,9 @@ class ModelChoice:
     characters_per_token: float
     training_seconds: float  # For a token, as is the next.
     reading_seconds: float
-    saving_seconds: float
-    fills_gaps: bool
+    saving_seconds: float  # For one checkpoint.
+    finishing_seconds: float  # For training's start, its export, and loading that.
+    download: int | None
 
 
 def has_gpu() -> bool:
@@ -67,16 +75,22 @@ def row_length(model: str) -> int:
     return min(find_model(model).context or Packing.seq_length, Packing.seq_length)
 
 
-def choose_model(
-    asked: str | None, earlier: TunePlan | None, documents: list[Document], run: Path
-) -> ModelChoice:
-    """Take the first model that fits in any way and is quick enough. An update keeps its earlier model and method.
-
-    `run` is where the run will be, which must have the disk for it.
-    """
+def usual_methods() -> list[Method]:
+    """Return the ways to train, from the one that needs the most memory."""
     methods = [Method(), Method(_LORA_RANK)]
     if has_gpu() and importlib.util.find_spec("bitsandbytes"):
         methods.append(Method(_LORA_RANK, "4bit"))
+    return methods
+
+
+def choose_model(
+    asked: str | None, earlier: TunePlan | None, documents: list[Document], run: Path, seconds: float | None
+) -> ModelChoice:
+    """Take the first model that is quick enough and fits in any way. An update keeps its earlier model and method.
+
+    `run` is where the run will be, which must have the disk for it. `seconds` is the time of the whole round.
+    """
+    methods = usual_methods()
     if earlier:
         models = [earlier.model]
         reason = "it was tuned here before"
@@ -91,32 +105,55 @@ def choose_model(
         models = [DEFAULT_MODEL]
         reason = "there is no GPU"
 
-    advice: tuple[str, ...] = ()
     for model in models:
-        generator = Generator(find_model(model), trust_remote_code=False)
-        if generator.traits.spy:
+        if Generator(find_model(model), trust_remote_code=False).traits.spy:
             raise CodetuneError(
                 f"{model} reads SPy, which pays only for a large corpus. Pass another --model."
             )
-        with _sample_shards(model, documents) as (shards, characters_per_token):
-            for method in methods:
-                needs = _dry_run(shards, method, run)
-                advice = needs.ways_to_fit
-                training = float(needs.seconds or 0) / needs.tokens
-                # Training takes a forward pass and two backward ones, or only one for frozen weights.
-                reading = training * needs.devices / (2 if method.lora_rank else 3)
-                is_quick = model == models[-1] or reading * _PROMPT_TOKENS <= _LONGEST_WAIT
-                if needs.fits and is_quick:
-                    line = choice_line(f"{model} is trained {method.name}", reason, "--model")
-                    # At its peak, the disk has two checkpoints.
-                    saving = (needs.disk or 0) / 2 / _DISK_BYTES_A_SECOND
-                    fills_gaps = Prompter(generator).fills_gaps
-                    return ModelChoice(
-                        model, method, line, characters_per_token, training, reading, saving, fills_gaps
-                    )
+        if model != models[-1] and _reading_seconds(model) * _PROMPT_TOKENS > _LONGEST_WAIT:
+            continue
+        fitting = []
+        for choice in _ways_that_fit(model, methods, reason, documents, run):
+            if choice.finishing_seconds <= max(_SHARE_FOR_FINISHING * (seconds or math.inf), _QUICK_FINISH):
+                return choice
+            fitting.append(choice)
+        if fitting:
+            return min(fitting, key=lambda choice: choice.finishing_seconds)
     raise CodetuneError(
-        f"{models[-1]} cannot be trained on this machine. Pass a smaller --model. {' '.join(advice)}"
+        f"{models[-1]} cannot be trained with the memory and the disk that are free here. "
+        "Pass a smaller --model or another --out, or stop other programs."
     )
+
+
+def _ways_that_fit(
+    model: str, methods: list[Method], reason: str, documents: list[Document], run: Path
+) -> Iterator[ModelChoice]:
+    download = download_size(model)
+    weights = _BYTES_OF_A_WEIGHT * count_parameters(find_model(model), trust_remote_code=False)
+    with _sample_shards(model, documents) as (shards, characters_per_token):
+        for method in methods:
+            needs = _dry_run(shards, method, run)
+            disk = needs.disk or 0
+            if needs.fits and disk + (download or 0) <= free_disk(run):
+                yield ModelChoice(
+                    model=find_model(model).id,
+                    method=method,
+                    line=choice_line(f"The model is {model}, trained {method.name}", reason, "--model"),
+                    characters_per_token=characters_per_token,
+                    training_seconds=float(needs.seconds or 0) / needs.tokens,
+                    reading_seconds=_reading_seconds(model),
+                    saving_seconds=(needs.checkpoint_size or 0) / _DISK_BYTES_A_SECOND,
+                    finishing_seconds=_SECONDS_TO_START + (disk + 2 * weights) / _DISK_BYTES_A_SECOND,
+                    download=download,
+                )
+
+
+def _reading_seconds(model: str) -> float:
+    """Return the time that one device takes for a token of a prompt."""
+    operations = 2 * count_parameters(find_model(model), trust_remote_code=False)
+    if has_gpu():
+        return operations / (speeds.SHARE_ON_A_GPU * speeds.matrix_speed(True, torch.float16))
+    return operations / speeds.matrix_speed(False, torch.float32)
 
 
 def download_size(model: str) -> int | None:

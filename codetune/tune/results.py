@@ -14,28 +14,31 @@ class TunePlan:
     quantize: Literal["none", "4bit"]
     download: int | None  # In bytes; None if the Hub did not say.
     seconds: float  # Expected, without the download.
-    held_out: tuple[str, ...]  # The files of the test.
-    held_out_by: Literal["commit", "file"]
-    validation: tuple[str, ...]  # Those of them on which training reports its loss.
-    training: tuple[str, ...]  # The newest first.
-    tokens: int | None  # The most that --time leaves for training.
+    held_out: tuple[str, ...]  # The files in which the test lies.
+    since: str | None  # The commit after which its lines were added. None if whole files are held out.
+    training: tuple[str, ...]  # The newest first. With none, the round only scores.
+    left_out: int  # The files that wait for a later round.
     saving_seconds: float  # Expected, for one checkpoint.
-    gaps: int
-    retrieval_tokens: int
+    finishing_seconds: float  # Expected, for training's start, its export and loading that.
+    gaps: int  # The lines of the test. The time may allow fewer.
     choices: dict[str, str]  # A line for each automatic choice.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """The scores of one way of asking. Gains are over the base model alone, with or without the suffix as here."""
+    """The scores of one way of completing, on the part of the test that chose nothing."""
 
     is_tuned: bool
     has_retrieval: bool
     sees_suffix: bool
+    min_confidence: float
+    characters_saved: Figure
+    gain: Figure  # In that share, over the base model alone.
+    right: float | None  # The share of the suggestions, if any was shown.
+    mean_length: float | None
+    wait: float | None  # The median, in seconds.
     exact_match: Figure
     bits_per_byte: Figure
-    exact_match_gain: Figure
-    bits_saved: Figure  # As a share of the base model's.
 
     @property
     def is_baseline(self) -> bool:
@@ -43,18 +46,19 @@ class Cell:
 
     @property
     def name(self) -> str:
-        return ("Tuned" if self.is_tuned else "Base") + (" with retrieval" if self.has_retrieval else "")
+        return ("Tuned" if self.is_tuned else "Base") + (" with the repository" if self.has_retrieval else "")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """A gap, as the base model alone and another cell filled it."""
+    """A line of the test, as it would have been typed in each way."""
 
     place: str
     before: str
-    truth: str
-    answers: dict[str, str]  # By the cells' names.
-    outcome: Literal["win", "loss", "both right", "both wrong"]
+    typed: dict[
+        str, list[tuple[str, bool]]
+    ]  # By the cells' names: its parts, and whether each was suggested.
+    outcome: Literal["win", "loss", "tie"]  # Of the last way, against the one before it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +68,12 @@ class TuneResult:
     plan: TunePlan
     cells: tuple[Cell, ...] = ()
     best: Cell | None = None
-    gaps: int = 0
-    files: int = 0  # That the gaps come from.
+    gaps: int = 0  # The lines that the cells report on.
+    files: int = 0
+    gaps_for_choosing: int = 0
     notes: tuple[str, ...] = ()
     verdict: str | None = None
     comparisons: tuple[Comparison, ...] = field(default=(), repr=False)
-    run: Path | None = None  # That of the tuned cells.
+    run: Path | None = None  # That of the tuned cell.
     page: Path | None = None
     serve_command: str | None = None

@@ -1,19 +1,20 @@
 """rounds.json: what each call of `codetune tune` planned and found. Round N has the folders shards-N and run-N."""
 
+import json
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+import pyarrow.compute as pc
 import pydantic
 
+from codetune.encode.documents import StoredDocuments
 from codetune.errors import CodetuneError, first_line
 from codetune.files import write_text
 from codetune.models.winner import ROUNDS
-from codetune.preprocess.dedup.minhash import are_near, shingles_of, signatures_of
-from codetune.sources.document import Document
 from codetune.tune.results import TunePlan, TuneResult
+from codetune.tune.upgrade import FORMAT_VERSION, upgraded_rounds
 
 PAGE = "verdict.html"
 # All that tuning writes.
@@ -28,32 +29,26 @@ class Round:
     folder: str  # The source, as an absolute path.
     exclude: tuple[str, ...]
     time: str | None
+    gaps: int | None
+    code: str  # A hash of all the code that the source had.
     plan: TunePlan
-    hashes: frozenset[str]  # Of all the code that the source had, in this round and its parents.
-    test: dict[str, tuple[int, ...]]  # A MinHash sketch of each held-out file, by every path that it has had.
     parents: tuple[int, ...]  # The rounds that its model goes on from, the oldest first.
     length: dict[str, int] | None = None  # The run's steps and intervals, once they are settled.
+    is_done: bool = False
     result: TuneResult | None = None
     is_kept: bool = True  # False if its model scored below its parent's.
 
-    def changed_among(self, documents: list[Document]) -> list[Document]:
-        return [document for document in documents if document.content_hash not in self.hashes]
-
-    def held_out_among(self, documents: list[Document]) -> list[Document]:
-        """Return the files of the test. One that has moved is known by its likeness."""
-        paths = {document.location for document in documents}
-        moved = [sketch for path, sketch in self.test.items() if path not in paths]
-        held_out = set(self.test)
-        if moved:
-            for path, sketch in sketches_of(documents).items():
-                if are_near(np.array(sketch, np.uint64), np.array(moved, np.uint64)).any():
-                    held_out.add(path)
-        return [document for document in documents if document.location in held_out]
+    @property
+    def lineage(self) -> tuple[int, ...]:
+        """Return the rounds that trained the model from which the next one goes on."""
+        has_new_model = self.is_done and self.is_kept and self.plan.training
+        return (*self.parents, self.number) if has_new_model else self.parents
 
 
-def sketches_of(documents: list[Document]) -> dict[str, tuple[int, ...]]:
-    sketches = signatures_of([shingles_of(document.text) for document in documents])["sketch"].tolist()
-    return {document.location: tuple(sketch) for document, sketch in zip(documents, sketches, strict=True)}
+@dataclass
+class _StoredRounds:
+    format_version: int
+    rounds: list[Round]
 
 
 def shards_of(out: Path, number: int) -> Path:
@@ -64,19 +59,34 @@ def run_of(out: Path, number: int) -> Path:
     return out / f"run-{number}"
 
 
+def trained_texts(out: Path, numbers: tuple[int, ...]) -> list[str]:
+    """Return what some rounds trained on. Their shards are the one record of that."""
+    texts: list[str] = []
+    for number in numbers:
+        if not shards_of(out, number).exists():
+            raise CodetuneError(
+                f"{shards_of(out, number)} is gone, and an update must know what was trained on. "
+                "Bring it back, or start again with --overwrite."
+            )
+        stored = StoredDocuments(str(shards_of(out, number)), held_out_for=None)
+        texts += map(stored.text, stored.records(pc.field("split") == "train"))
+    return texts
+
+
 def read_rounds(out: Path) -> list[Round]:
-    if not (out / ROUNDS).exists():
+    file = out / ROUNDS
+    if not file.exists():
         return []
     try:
-        return pydantic.TypeAdapter(list[Round]).validate_json((out / ROUNDS).read_bytes())
-    except ValueError as error:
-        raise CodetuneError(
-            f"{out / ROUNDS} is damaged ({first_line(error)}). Choose another --out."
-        ) from error
+        stored = upgraded_rounds(json.loads(file.read_bytes()), file)
+        return pydantic.TypeAdapter(_StoredRounds).validate_python(stored).rounds
+    except (ValueError, LookupError, TypeError) as error:
+        raise CodetuneError(f"{file} is damaged ({first_line(error)}). Choose another --out.") from error
 
 
 def write_rounds(out: Path, rounds: list[Round]) -> None:
-    write_text(out / ROUNDS, pydantic.TypeAdapter(list[Round]).dump_json(rounds).decode())
+    stored = _StoredRounds(FORMAT_VERSION, rounds)
+    write_text(out / ROUNDS, pydantic.TypeAdapter(_StoredRounds).dump_json(stored).decode())
 
 
 def remove_folders(out: Path, rounds: list[Round]) -> None:

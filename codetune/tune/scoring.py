@@ -1,82 +1,125 @@
-"""Asks the models about the gaps. What is finished is kept in checks.json, so that a kill loses one cell at most."""
+"""Has the test typed with each model, for as long as the clock allows. checks.json keeps that over a kill."""
 
-import functools
 import hashlib
 import json
-from dataclasses import astuple, replace
+import math
+from collections.abc import Callable
+from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from codetune.completion.policy import Policy
-from codetune.completion.prompts import Prompter
-from codetune.evaluate.completion import Check, GapFiller
-from codetune.evaluate.gaps import Gap
+import pydantic
+
+from codetune.completion.policy import MIN_CONFIDENCE, policy_of
+from codetune.evaluate.figures import Typing
+from codetune.evaluate.gaps import Gap, by_file
+from codetune.evaluate.typist import TypedGap, Typist
 from codetune.files import read_json, write_text
 from codetune.inference.generator import Generator
 from codetune.inference.sampling import Sampling
-from codetune.models.files import find_model
 from codetune.progress import OnProgress, Progress
+from codetune.tune.clock import Clock
 
 CHECKS = "checks.json"
+CONFIDENCES = (0.3, 0.4, MIN_CONFIDENCE, 0.6, 0.7)
+GREEDY = Sampling(max_new_tokens=64)
 
-_GREEDY = Sampling(max_new_tokens=64)
+_FEWEST_RIGHT = 0.5  # Of the suggestions.
+_SHARE_FOR_CHOOSING = 0.25  # Of the files.
+_SECONDS_FOR_A_FILE_THAT_CHOOSES = 50  # Of --time.
+_FEWEST_FILES = 2  # In each part.
+_TIMED_FILES = 12  # The first line of so many is typed as in an editor, to learn the wait.
+_TYPED = pydantic.TypeAdapter(list[TypedGap])
 
 
-class Asking(NamedTuple):
-    model: str
-    has_retrieval: bool
+class Scored(NamedTuple):
+    """One way of completing, at the least confidence that the first part of the test chose for it."""
+
+    choosing: Typing
+    reporting: Typing
     sees_suffix: bool
 
 
 class Scorer:
-    def __init__(self, gaps: list[Gap], policy: Policy, out: Path, on_progress: OnProgress) -> None:
-        # Neighbours share the model's cache.
-        self.gaps = sorted(gaps, key=lambda gap: (gap.path, len(gap.prefix)))
-        self._policy = policy
-        self._file = out / CHECKS
+    def __init__(self, gaps: list[Gap], code: str, out: Path, clock: Clock, on_progress: OnProgress) -> None:
+        """`code` is a hash of the source."""
+        self._files = by_file(gaps)
+        choosing = min(
+            _SHARE_FOR_CHOOSING * len(self._files), clock.allowed / _SECONDS_FOR_A_FILE_THAT_CHOOSES
+        )
+        self._choosing = max(math.floor(choosing), _FEWEST_FILES)
+        self._clock = clock
         self._on_progress = on_progress
-        self._generator = functools.lru_cache(1)(lambda model: Generator(find_model(model), False))
-        self._digest = _digest(policy, self.gaps)
+        self._file = out / CHECKS
+        places = [(gap.path, gap.line) for gap in gaps]
+        self._digest = hashlib.sha256(json.dumps([code, places, astuple(policy_of())]).encode()).hexdigest()
         self._stored = read_json(self._file).get(self._digest, {})
 
-    def checks_of(self, model: str, name: str) -> dict[Asking, list[Check]]:
-        """Check a model in each way of asking. The first is the usual one: no retrieval, and any suffix it takes."""
-        takes_suffix = Prompter(self._generator(model)).takes_suffix(None)
-        suffixes = [True, False] if takes_suffix else [False]
-        askings = [Asking(model, retrieval, suffix) for suffix in suffixes for retrieval in (False, True)]
-        return {asking: self._checks(asking, name) for asking in askings}
+    def score(
+        self,
+        generator: Generator,
+        name: str,
+        retrievals: list[bool],
+        until: float,
+        on_file: Callable[[list[Typing]], None] = lambda typings: None,
+    ) -> list[Scored]:
+        """Score a model with retrieval or without, or both, until the clock shows `until`.
 
-    def answers(self, asking: Asking, gaps: list[Gap]) -> list[str]:
-        filler = self._filler(asking)
-        return [filler.answer(gap, asking.has_retrieval) for gap in gaps]
+        The test then ends with the last file that was typed. `on_file` gets each way's typing so far.
+        """
+        typists = [Typist(generator, policy_of(), GREEDY, retrieves) for retrieves in retrievals]
+        keys = [json.dumps([generator.files.id, retrieves]) for retrieves in retrievals]
+        total = sum(map(len, self._files))
+        gaps: list[Gap] = []
+        typed: list[list[TypedGap]] = [[] for _ in typists]
+        for file in self._files[: self._choosing]:
+            gaps += file
+            for typist, key, of_way in zip(typists, keys, typed, strict=True):
+                of_way += self._type_file(typist, key, file, CONFIDENCES, is_timed=False)
+            on_file([Typing(gaps, of_way, MIN_CONFIDENCE) for of_way in typed])
+            self._on_progress(Progress(f"Typing with the {name} model", len(gaps), total, "lines"))
+        chosen = [_at_the_best_confidence(gaps, of_way) for of_way in typed]
 
-    def _checks(self, asking: Asking, name: str) -> list[Check]:
-        key = json.dumps(asking)
+        reports = [Typing([], [], typing.min_confidence) for typing in chosen]
+        seconds_of_a_file = 0.0
+        for number, file in enumerate(self._files[self._choosing :]):
+            started = self._clock.used
+            if number >= _FEWEST_FILES and started + seconds_of_a_file > until:
+                del self._files[self._choosing + number :]
+                break
+            for typist, key, report in zip(typists, keys, reports, strict=True):
+                report.gaps.extend(file)
+                report.typed.extend(
+                    self._type_file(typist, key, file, (report.min_confidence,), number < _TIMED_FILES)
+                )
+            seconds_of_a_file = self._clock.used - started
+            on_file(reports if len(reports[0].gaps) > len(gaps) else chosen)
+            done = len(gaps) + len(reports[0].gaps)
+            self._on_progress(Progress(f"Typing with the {name} model", done, total, "lines"))
+        return [Scored(*parts, typists[0].sees_suffix) for parts in zip(chosen, reports, strict=True)]
+
+    def _type_file(
+        self, typist: Typist, way: str, gaps: list[Gap], confidences: tuple[float, ...], is_timed: bool
+    ) -> list[TypedGap]:
+        key = json.dumps([way, gaps[0].path, confidences])
         if key not in self._stored:
-            filler = self._filler(asking)
-            phase = f"Scoring the {name} model"
-            phase += " with retrieval" if asking.has_retrieval else " alone"
-            phase += ", on both sides" if asking.sees_suffix else ""
-            checks: list[Check] = []
-            for gap in self.gaps:
-                checks.append(filler.check(gap, asking.has_retrieval))
-                self._on_progress(Progress(phase, len(checks), len(self.gaps), "gaps"))
-            self._stored[key] = checks
+            typed = [typist.type_gap(gap, confidences, is_timed and gap is gaps[0]) for gap in gaps]
+            self._stored[key] = _TYPED.dump_python(typed, mode="json")
             write_text(self._file, json.dumps({self._digest: self._stored}))
-        return [Check(*check) for check in self._stored[key]]
-
-    def _filler(self, asking: Asking) -> GapFiller:
-        return GapFiller(
-            self._generator(asking.model), replace(self._policy, suffix=asking.sees_suffix), _GREEDY
-        )
+        return _TYPED.validate_python(self._stored[key])
 
 
-def _digest(policy: Policy, gaps: list[Gap]) -> str:
-    """Return a hash of all that the checks depend on, apart from the model."""
-    digest = hashlib.sha256(json.dumps(astuple(policy)).encode())
-    for gap in gaps:
-        digest.update(json.dumps([gap.path, gap.prefix, gap.middle, gap.suffix]).encode())
-    for repository in dict.fromkeys(gap.repository for gap in gaps):
-        for file in repository:
-            digest.update(json.dumps([file.path, file.text]).encode())
-    return digest.hexdigest()
+def on_the_same_lines(ways: list[Scored]) -> list[Scored]:
+    """Cut the reports to the shortest, since the time may have ended sooner for a later model."""
+    count = min(len(way.reporting.gaps) for way in ways)
+    return [way._replace(reporting=way.reporting.first(count)) for way in ways]
+
+
+def _at_the_best_confidence(gaps: list[Gap], typed: list[TypedGap]) -> Typing:
+    """Save the most characters while half of the suggestions are right. Of equals, take the nearest to the usual."""
+    typings = [Typing(gaps, typed, least) for least in CONFIDENCES]
+    sound = [typing for typing in typings if (right := typing.right()) is None or right >= _FEWEST_RIGHT]
+    return max(
+        sound or typings[-1:],
+        key=lambda typing: (sum(typing.saved), -abs(typing.min_confidence - MIN_CONFIDENCE)),
+    )

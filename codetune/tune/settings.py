@@ -8,6 +8,7 @@ from codetune.options import ARGUMENTS, MOST_USED, Options, option, required
 from codetune.units import parse_duration
 
 FEWEST_GAPS = 12
+USUAL_GAPS = 1600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +19,13 @@ class TuneSettings(Options):
         None, MOST_USED, "A Hub id or folder. By default, the largest that suits this machine."
     )
     time: str | None = option(
-        None, MOST_USED, "End within about this time, such as 20m, by training on less."
+        None, MOST_USED, "End within this time, such as 20m, by training and scoring less."
     )
     exclude: tuple[str, ...] = option(
         (), MOST_USED, "Neither train on nor retrieve files that match: 'tests/'."
     )
     gaps: int | None = option(
-        None, MOST_USED, "The gaps to score. By default 300, or as many as --time allows.", low=FEWEST_GAPS
+        None, MOST_USED, "The lines to score. By default 1,600, or as many as --time allows.", low=FEWEST_GAPS
     )
     dry_run: bool = option(False, MOST_USED, "Print the model, the download and the time. Loads no weights.")
     overwrite: bool = option(

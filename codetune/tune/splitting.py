@@ -1,45 +1,69 @@
-"""Chooses the files of the test, and keeps their copies from the model and the retriever."""
+"""Splits a checkout into the test, which is what the newest commits added, and the older code that may be used."""
 
-import itertools
-from collections.abc import Iterable
-from typing import Literal
+import functools
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from codetune.draws import draw
+from codetune.evaluate.gaps import GAPS_IN_A_FILE, Gap, SourceFile, cut_gaps
 from codetune.preprocess.curation.contamination import HeldOut, runs_of
 from codetune.preprocess.dedup.known import text_key
 from codetune.preprocess.dedup.minhash import NearSet, shingles_of, signatures_of
-from codetune.sources.checkouts import History
+from codetune.retrieval.checkout import path_in_repository
+from codetune.retrieval.windows import CodeFile
+from codetune.sources import history
 from codetune.sources.document import Document
+from codetune.sources.languages import code_languages, language_of_path
+from codetune.tune.novelty import COPIED, MOVED, Runs, changes_between, without_lines
 
-_WANTED_FILES = 10
-_FEWEST_NEW_FILES = 4  # With fewer, the intervals would be too wide to say anything.
+log = logging.getLogger(__name__)
+
+Added = dict[str, frozenset[int]]  # The numbers of some lines, by their file's path in the folder.
+
+FEWEST_FILES = 4  # With fewer, the intervals would be too wide to say anything.
 _LARGEST_SHARE = 0.2  # Of the characters.
-_FEWEST_CHARACTERS = 400  # A shorter file, such as an __init__.py that only imports, says little of a model.
+_MARGIN = 1.5  # Some of the added lines will turn out to be comments, or not to be new.
+_SHORTEST_FILE = 400  # A shorter one, such as an __init__.py that only imports, says little of a model.
 
 
-def hold_out(documents: list[Document], history: History) -> tuple[list[Document], Literal["commit", "file"]]:
-    """Return the files that the newest commits added, or if those are too few, some that are drawn by their paths."""
-    room = _LARGEST_SHARE * sum(document.characters for document in documents)
-    drawn = sorted(documents, key=lambda document: draw(0, "validation", document.location.encode()))
+@dataclass(frozen=True)
+class Split:
+    gaps: list[Gap]
+    older: list[Document]  # Without any line that is held out.
+    since: str | None = None  # The commit after which the test was added. None if whole files were drawn.
 
-    def age(document: Document) -> int:
-        return history.added[document.location]
+    @functools.cached_property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(str(gap.path) for gap in self.gaps))
 
-    added = sorted((document for document in drawn if document.location in history.added), key=age)
-    newest: list[Document] = []
-    for _, group in itertools.groupby(added, age):
-        of_commit = list(group)
-        fitting = _first_that_fit(of_commit, room, _WANTED_FILES - _long_files(newest))
-        newest += fitting
-        room -= sum(document.characters for document in fitting)
-        if len(fitting) < len(of_commit):  # Training would then see a file that is newer than the next ones.
-            break
-    if _long_files(newest) >= _FEWEST_NEW_FILES:
-        return newest, "commit"
-    room += sum(document.characters for document in newest)
-    return _first_that_fit(filter(_is_long, drawn), room, _WANTED_FILES), "file"
+
+def split(
+    folder: Path, documents: list[Document], trained: list[str], count: int, oldest: str | None
+) -> Split:
+    """Return a test of up to `count` lines that were never trained on, and are newer than the commit `oldest`."""
+    commits = history.commits_of(folder)
+    if oldest in commits:
+        commits = commits[: commits.index(oldest) + 1]
+    age, added = _newest_lines(folder, documents, commits, count)
+    if added:
+        extensions = {PurePosixPath(path).suffix for path in added}
+        reverted = Runs(history.replaced_until(folder, commits[age], sorted(extensions)), MOVED)
+        added = _outside(reverted, added, documents)
+        added = _outside(Runs(_texts(_without(added, documents)), COPIED), added, documents)
+        added = _untrained(added, documents, trained)
+        newest = _split_at(added, documents, count, is_replayed=True)
+        if len(newest.paths) >= FEWEST_FILES:
+            return replace(newest, since=commits[age])
+
+    drawn = _drawn_files(documents, count)
+    whole = {document.location: frozenset(range(document.text.count("\n") + 1)) for document in drawn}
+    apart = [*drawn, *apart_from(drawn, documents)] if drawn else documents
+    return _split_at(_untrained(whole, apart, trained), apart, count, is_replayed=False)
 
 
 def apart_from(held_out: list[Document], documents: list[Document]) -> list[Document]:
@@ -54,21 +78,108 @@ def apart_from(held_out: list[Document], documents: list[Document]) -> list[Docu
     ]
 
 
-def _first_that_fit(documents: Iterable[Document], room: float, wanted: int) -> list[Document]:
-    """Take files until `wanted` of them are long, and pass over one that would exceed `room` characters."""
-    chosen = []
-    for document in documents:
-        if wanted > 0 and document.characters <= room:
-            chosen.append(document)
+def _newest_lines(
+    folder: Path, documents: list[Document], commits: list[str], count: int
+) -> tuple[int, Added]:
+    """Go back until the commits have added enough lines in enough files. Return how far, and those lines."""
+    texts = {document.location: document.text for document in documents}
+    room = _LARGEST_SHARE * sum(map(len, texts.values()))
+    found: tuple[int, Added] = (0, {})
+    for age in _ages_to_try(len(commits)):
+        try:
+            versions = history.versions_at(folder, commits[age], _is_code)
+        except history.PartialCloneError:
+            log.warning(
+                "This partial clone lacks older versions of its files. A full clone gives a better test."
+            )
+            break
+        changes = {path: changes_between(old, texts.get(path, "")) for path, old in versions.items()}
+        deleted = Runs((passage for _, passages in changes.values() for passage in passages), MOVED)
+        added = _outside(deleted, {path: numbers for path, (numbers, _) in changes.items()}, documents)
+        size = sum(
+            len(texts[path]) - len(without_lines(texts[path], numbers)) for path, numbers in added.items()
+        )
+        if size > room:
+            break
+        found = (age, added)
+        full_files = sum(len(numbers) >= _MARGIN * GAPS_IN_A_FILE for numbers in added.values())
+        if full_files >= _files_for(count):
+            break
+    return found
+
+
+def _files_for(lines: int) -> int:
+    return max(math.ceil(lines / GAPS_IN_A_FILE), 2 * FEWEST_FILES)
+
+
+def _ages_to_try(commits: int) -> Iterator[int]:
+    """Yield each of the newest commits, then ever fewer, and the oldest."""
+    age = 0
+    while age < commits - 1:
+        yield age
+        age += max(age // 3, 1)
+    if commits:
+        yield commits - 1
+
+
+def _drawn_files(documents: list[Document], count: int) -> list[Document]:
+    """Return files that are drawn by their paths, and pass over one that would take too much of the code."""
+    room = _LARGEST_SHARE * sum(document.characters for document in documents)
+    drawn = []
+    for document in sorted(documents, key=lambda document: draw(0, "validation", document.location.encode())):
+        if _SHORTEST_FILE <= document.characters <= room:
+            drawn.append(document)
             room -= document.characters
-            if _is_long(document):
-                wanted -= 1
-    return chosen
+    return drawn[: _files_for(count)]
 
 
-def _is_long(document: Document) -> bool:
-    return document.characters >= _FEWEST_CHARACTERS
+def _untrained(added: Added, documents: list[Document], trained: list[str]) -> Added:
+    """Leave out lines that were trained on. What the older code has too is boilerplate, which says nothing of that."""
+    if not trained:
+        return added
+    runs = Runs(trained, MOVED)
+    runs.remove(Runs(_texts(_without(added, documents)), MOVED))
+    return _outside(runs, added, documents)
 
 
-def _long_files(documents: list[Document]) -> int:
-    return sum(map(_is_long, documents))
+def _outside(runs: Runs, added: Added, documents: list[Document]) -> Added:
+    outside = {
+        document.location: runs.lines_outside(document.text, added[document.location])
+        for document in documents
+        if document.location in added
+    }
+    return {path: numbers for path, numbers in outside.items() if numbers}
+
+
+def _without(added: Added, documents: list[Document]) -> list[Document]:
+    older = [
+        replace(document, text=without_lines(document.text, added[document.location]))
+        if document.location in added
+        else document
+        for document in documents
+    ]
+    return [document for document in older if document.text.strip()]
+
+
+def _split_at(added: Added, documents: list[Document], count: int, is_replayed: bool) -> Split:
+    older = _without(added, documents)
+    repository = tuple(CodeFile(path_in_repository(document), document.text) for document in older)
+    files = [
+        replace(
+            SourceFile.of(document),
+            path=path_in_repository(document),
+            to_type=added[document.location],
+            is_replayed=is_replayed,
+        )
+        for document in documents
+        if document.location in added
+    ]
+    return Split([replace(gap, repository=repository) for gap in cut_gaps(files, count, seed=0)], older)
+
+
+def _texts(documents: list[Document]) -> Iterator[str]:
+    return (document.text for document in documents)
+
+
+def _is_code(path: str) -> bool:
+    return language_of_path(path) in code_languages()

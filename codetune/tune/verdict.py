@@ -1,125 +1,128 @@
-"""Turns the checks into cells, chooses the best, and says in words what it shows."""
+"""Turns the scores into cells, chooses the way to recommend, and says in words what they show."""
 
-from typing import Literal
+import math
 
-from codetune.evaluate import intervals
-from codetune.evaluate.completion import Check
-from codetune.evaluate.gaps import Gap
+from codetune.evaluate.figures import Typing
 from codetune.evaluate.intervals import Estimate
 from codetune.tune.results import Cell, Comparison, Figure
-from codetune.tune.scoring import Asking, Scorer
+from codetune.tune.scoring import Scored
 
-_COMPARISONS = 6
-_LINES_SHOWN = 5
+# The ways are always in this order, the cheapest first.
+BASE, WITH_REPOSITORY, TUNED = range(3)
 
-
-def cell_of(
-    asking: Asking, is_tuned: bool, checks: list[Check], baseline: list[Check], gaps: list[Gap]
-) -> Cell:
-    files = [gap.file for gap in gaps]
-    sizes = [len(gap.middle.encode()) for gap in gaps]
-    gain, saved = gains(checks, baseline, gaps)
-    bits = intervals.ratio([check.bits for check in checks], sizes, files)
-    return Cell(
-        is_tuned=is_tuned,
-        has_retrieval=asking.has_retrieval,
-        sees_suffix=asking.sees_suffix,
-        exact_match=intervals.share([check.is_exact for check in checks], files),
-        bits_per_byte=bits._replace(low=max(bits.low, 0.0)),
-        exact_match_gain=gain,
-        bits_saved=saved,
-    )
+_COMPARISONS = 8
+_LINES_SHOWN = 4
+_GAIN_WORTH_TELLING = 0.02
 
 
-def gains(checks: list[Check], others: list[Check], gaps: list[Gap]) -> tuple[Estimate, Estimate]:
-    """Return the gain in exact match over other checks of the same gaps, and the share of their bits that is saved."""
-    files = [gap.file for gap in gaps]
-    gain = intervals.difference(
-        [check.is_exact for check in checks], [other.is_exact for other in others], files
-    )
-    saved = [other.bits - check.bits for check, other in zip(checks, others, strict=True)]
-    return gain, intervals.ratio(saved, [other.bits for other in others], files)
-
-
-def best_of(checks: dict[Asking, list[Check]], gaps: list[Gap]) -> Asking:
-    """Return the way that needs the fewest bits, among those that may fill as many gaps exactly as any.
-
-    A lead of a few exact matches is chance, but a way that fills fewer than the first one never wins.
-    """
-    exact = {way: sum(check.is_exact for check in checks[way]) for way in checks}
-    first = next(iter(checks))
-    leader = max(exact, key=exact.__getitem__)
-    contenders = [
-        way
-        for way in checks
-        if exact[way] >= exact[first] and not gains(checks[way], checks[leader], gaps)[0].is_sure_loss
+def cells_of(ways: list[Scored]) -> list[Cell]:
+    return [
+        Cell(
+            is_tuned=number == TUNED,
+            has_retrieval=number != BASE,
+            sees_suffix=way.sees_suffix,
+            min_confidence=way.reporting.min_confidence,
+            characters_saved=way.reporting.characters_saved(),
+            gain=way.reporting.gain_over(ways[BASE].reporting),
+            right=way.reporting.right(),
+            mean_length=way.reporting.mean_length(),
+            wait=way.reporting.wait(),
+            exact_match=way.reporting.exact_match(),
+            bits_per_byte=way.reporting.bits_per_byte(),
+        )
+        for number, way in enumerate(ways)
     ]
-    return min(contenders, key=lambda way: sum(check.bits for check in checks[way]))
 
 
-def scores_as_well(new: dict[Asking, list[Check]], old: dict[Asking, list[Check]], gaps: list[Gap]) -> bool:
-    """Compare two models, asked in the old one's best way. Exact match is noisy, so only a sure loss counts there."""
-    way = best_of(old, gaps)
-    same_way = next(asking for asking in new if asking._replace(model=way.model) == way)
-    gain, saved = gains(new[same_way], old[way], gaps)
-    return saved.value >= 0 and not gain.is_sure_loss
+def best_of(ways: list[Scored]) -> int:
+    """Return the way that leads in the test's first part, if the second confirms its lead over the cheaper ones."""
+
+    def leader(count: int) -> int:
+        return max(range(count), key=lambda number: sum(ways[number].choosing.saved))
+
+    best = leader(len(ways))
+    while best != BASE and not ways[best].reporting.gain_over(ways[leader(best)].reporting).is_sure_gain:
+        best = leader(best)
+    return best
 
 
-def sentence(best: Cell, baseline: Cell) -> str:
-    before = f"{baseline.exact_match[0]:.1%}"
-    if best is baseline:
-        return f"Neither tuning nor retrieval beat the base model, which fills {before} of the gaps exactly."
-    subject = "The tuned model" if best.is_tuned else "The untuned model"
-    if best.has_retrieval:
-        subject += " with retrieval"
-    figures = (
-        f"it fills {best.exact_match[0]:.1%} of the gaps exactly, against {before} for the base model alone"
-    )
-    if Estimate(*best.exact_match_gain).is_sure_gain:
-        return f"{subject} is better on your code: {figures}."
-    if Estimate(*best.bits_saved).is_sure_gain:
-        bits = f"in {best.bits_saved[0]:.1%} fewer bits"
-        return f"{subject} predicts your code better, {bits}, but its gain in exact completions is not sure: {figures}."
-    return f"{subject} scored best, but its gain is not sure: {figures}."
+def scores_as_well(new: Scored, old: Scored) -> bool:
+    """Compare two tuned models. Characters saved are noisy, so there only a sure loss counts."""
+    is_worse = new.choosing.gain_over(old.choosing).is_sure_loss
+    return sum(new.choosing.bits) <= sum(old.choosing.bits) and not is_worse
 
 
-def own_share_note(both: list[Check], retrieval_alone: list[Check], gaps: list[Gap]) -> str:
-    """Say what tuning adds, since a gain of the two together may all be retrieval's."""
-    gain, saved = gains(both, retrieval_alone, gaps)
-    return f"Over retrieval alone, tuning gains {points(gain)} points and saves {points(saved)} percent of the bits."
+def sentence(cell: Cell) -> str:
+    subject = "the tuned model" if cell.is_tuned else "the untuned model"
+    subject += " with your repository" if cell.has_retrieval else " alone"
+    words = f"Use {subject}: it saves {cell.characters_saved[0]:.0%} of the characters"
+    if cell.right is not None:
+        words += f", {cell.right:.0%} of its suggestions are right"
+    if cell.wait is not None:
+        words += f", and one takes {cell.wait:.2f} s"
+    return f"{words}."
+
+
+def notes_on(ways: list[Scored]) -> list[str]:
+    """Say what each dearer way adds to the one before it."""
+    subjects = {WITH_REPOSITORY: "Drawing on the repository", TUNED: "On top of that, tuning"}
+    notes = []
+    for number in range(1, len(ways)):
+        typing = ways[number].reporting
+        gain = typing.gain_over(ways[number - 1].reporting)
+        lines = len(typing.gaps) + len(ways[number].choosing.gaps)
+        notes.append(f"{subjects[number]} saves {points(gain)} points{_meaning(gain, lines)}")
+    return notes
+
+
+def _meaning(gain: Estimate, lines: int) -> str:
+    if gain.is_sure_gain:
+        return ", which is a sure gain."
+    if gain.is_sure_loss:
+        return ", which is a sure loss."
+    if gain.high < _GAIN_WORTH_TELLING:
+        return f", so any gain is under {100 * _GAIN_WORTH_TELLING:.0f} points."
+    # An interval narrows with the root of the lines.
+    needed = lines * ((gain.high - gain.value) / max(abs(gain.value), _GAIN_WORTH_TELLING)) ** 2
+    needed = 100 * math.ceil(1.5 * max(needed, lines) / 100)
+    return f", which is too little to tell. --gaps {needed} without --time should tell, and trains nothing."
 
 
 def points(figure: Figure) -> str:
     return "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in figure))
 
 
-def comparisons(
-    scorer: Scorer, ways: dict[str, Asking], checks: dict[Asking, list[Check]]
-) -> tuple[Comparison, ...]:
-    """Let the baseline and one other way write out some gaps: as many losses as wins, where there are so many."""
-    baseline, other = ways.values()
-    outcomes = list(map(_outcome, checks[other], checks[baseline]))
-    chosen: list[int] = []
-    for wanted in ("win", "loss", "both wrong", "both right"):
-        numbers = [number for number, outcome in enumerate(outcomes) if outcome == wanted]
-        count = min(_COMPARISONS // 2, _COMPARISONS - len(chosen))
-        chosen += numbers[:: max(len(numbers) // max(count, 1), 1)][:count]
-    gaps = [scorer.gaps[number] for number in chosen]
-    # The last way's model is still loaded, so it goes first.
-    answers = {name: scorer.answers(asking, gaps) for name, asking in reversed(ways.items())}
+def comparisons(typings: dict[str, Typing]) -> tuple[Comparison, ...]:
+    """Return some lines on which the last way wins against the one before it, and as many on which it loses."""
+    *_, cheaper, dearer = typings.values()
+    gains = [ours - theirs for ours, theirs in zip(dearer.saved, cheaper.saved, strict=True)]
+    wins = _spread([number for number, gain in enumerate(gains) if gain > 0], _COMPARISONS // 2)
+    losses = _spread([number for number, gain in enumerate(gains) if gain < 0], _COMPARISONS // 2)
+    ties = _spread(
+        [number for number, gain in enumerate(gains) if gain == 0], _COMPARISONS - len(wins + losses)
+    )
     return tuple(
         Comparison(
-            place=f"{gap.path}:{gap.line}",
-            before="\n".join(gap.prefix.split("\n")[-_LINES_SHOWN:]),
-            truth=gap.middle,
-            answers={name: answers[name][row] for name in ways},
-            outcome=outcomes[number],
+            place=f"{dearer.gaps[number].path}:{dearer.gaps[number].line}",
+            before="\n".join(dearer.gaps[number].prefix.split("\n")[-_LINES_SHOWN:]),
+            typed={name: _parts(typing, number) for name, typing in typings.items()},
+            outcome="win" if number in wins else "loss" if number in losses else "tie",
         )
-        for row, (number, gap) in enumerate(zip(chosen, gaps, strict=True))
+        for number in (*wins, *losses, *ties)
     )
 
 
-def _outcome(check: Check, baseline: Check) -> Literal["win", "loss", "both right", "both wrong"]:
-    if check.is_exact == baseline.is_exact:
-        return "both right" if check.is_exact else "both wrong"
-    return "win" if check.is_exact else "loss"
+def _spread(numbers: list[int], count: int) -> list[int]:
+    return numbers[:: max(len(numbers) // max(count, 1), 1)][:count]
+
+
+def _parts(typing: Typing, number: int) -> list[tuple[str, bool]]:
+    """Return a line in parts, each with whether a suggestion wrote it."""
+    line = typing.gaps[number].middle
+    parts = []
+    done = 0
+    for offer in typing.offers[number]:
+        if offer.is_right:
+            parts += [(line[done : offer.cursor], False), (offer.text, True)]
+            done = offer.cursor + len(offer.text)
+    return [(text, is_suggested) for text, is_suggested in [*parts, (line[done:], False)] if text]

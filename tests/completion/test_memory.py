@@ -1,4 +1,4 @@
-"""The repository's counts in a model's suggestions. The model has random weights, so all that is right comes from them."""
+"""The repository's counts in a model's suggestions. Its weights are random, so what is right comes from them."""
 
 import pytest
 import torch
@@ -42,7 +42,9 @@ def test_a_line_of_the_repository_is_finished_from_any_place(completer, checkout
 
 def test_the_counts_follow_saved_files_and_hold_no_secret(completer, checkout):
     token = "ghp_" + "a1B2" * 9
-    tiny.write_tree({path: text.replace(LINE, f"    login('{token}')\n") for path, text in OTHERS.items()}, "src")
+    tiny.write_tree(
+        {path: text.replace(LINE, f"    login('{token}')\n") for path, text in OTHERS.items()}, "src"
+    )
     checkout.refresh()
     assert rest_of(completer, checkout, "    login(") == "'REDACTED')\n"
     assert "promised" not in rest_of(completer, checkout, "    deadline = ")

@@ -4,7 +4,6 @@ import pytest
 
 from codetune.completion.code import Code
 from codetune.completion.endings import CompletionFilter
-from codetune.completion.language import language_of
 from codetune.completion.lexing import lexer_for
 from codetune.completion.suggestion import Suggestion
 
@@ -12,9 +11,7 @@ MORE = "\n\n\ndef other():\n    return 1\n"
 
 
 def suggested(prefix, suffix, tokens, min_confidence=0.5):
-    code = Code(prefix, suffix)
-    lexer = lexer_for(language_of(code))
-    suggestion = Suggestion(code, lexer, CompletionFilter(code, lexer), min_confidence)
+    suggestion = Suggestion(Code(prefix, suffix), min_confidence)
     return "".join(suggestion.feed(*token) for token in tokens) + suggestion.finish(is_cut_short=False)
 
 

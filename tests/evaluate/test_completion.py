@@ -1,20 +1,24 @@
 """The completion benchmark: an oracle must score 1 in every form, and a model that has learned files must win."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from codetune import spy
 from codetune.completion.code import Code
+from codetune.completion.completer import Completer
 from codetune.completion.policy import policy_of
 from codetune.completion.prompts import Prompter
 from codetune.encode.documents import StoredDocuments
-from codetune.evaluate.completion import GapFiller, is_exact
-from codetune.evaluate.completion_scores import marks_of
+from codetune.evaluate.figures import Typing
 from codetune.evaluate.gaps import Gap, SourceFile, cut_gaps, read_gaps
+from codetune.evaluate.typist import Typist, without_layout
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator
 from codetune.inference.requests import Ending, Request
@@ -23,7 +27,9 @@ from codetune.models.files import find_model
 from codetune.progress import ignore_progress
 from codetune.retrieval.windows import CodeFile
 from tests import tiny
+from tests.evaluate.typing_by_hand import type_through_infill
 from tests.repositories import FILES, RECORDS
+from tests.serve.servers import serving
 
 HELD_OUT = {"hold_out_by": "file", "validation_size": 6, "seq_length": 128}
 FORMS = [
@@ -46,7 +52,6 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
     held_out = {(row["repo"], row["path"]) for row in folder.kept if row["split"] == "validation"}
     gaps = read_gaps(str(folder), 12, 0, ignore_progress)
     assert {(gap.repo, gap.path) for gap in gaps} <= held_out
-    assert {gap.kind for gap in gaps} == {"rest of line", "line", "block"}
     assert all(len(gap.repository) > 1 for gap in gaps)
     if "fim_rate" in form:
         assert "Bits per byte" in codetune("evaluate", "--model", model, "--dataset", folder).ok().out
@@ -56,20 +61,25 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
 def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypatch, form):
     final = learn(make_shards(RECORDS[:8], **HELD_OUT, **form), steps=1)
     source = tiny.write_jsonl("all.jsonl", RECORDS)
-    gaps = read_gaps(str(source), 15, 3, ignore_progress)
-    gaps.sort(key=lambda gap: (gap.repo, gap.path, gap.line))
-    asked = (gap for gap in gaps for _ in ("alone", "with retrieval"))
+    wholes = {(record["repo"], record["path"]): record["content"] for record in RECORDS}
+    asked = []
+    honest = Completer.complete
+
+    def complete(completer, code, *more):
+        asked.append(code)
+        return honest(completer, code, *more)
 
     def oracle(generator, request, sampling, on_text):
-        gap = next(asked)
-        whole = gap.prefix + gap.middle + gap.suffix
-        rest = "".join(request.constraint.starts) + gap.middle
-        if "fim_rate" not in form:
-            read = generator.text_of(Prompter(generator).code(Code(gap.prefix)).request.ids)
-            rest = (spy.encode(whole) if generator.traits.spy else whole)[len(read) :]
+        code = asked[-1]
+        whole = wholes[code.repo, code.path]
+        rest = "".join(request.constraint.starts) + whole[len(code.prefix) :]
+        if generator.traits.spy:
+            read = generator.text_of(Prompter(generator).code(Code(code.prefix)).request.ids)
+            rest = spy.encode(whole)[len(read) :]
         any(on_text(character, 1.0) for character in rest)
         return Ending(1, True)
 
+    monkeypatch.setattr(Completer, "complete", complete)
     monkeypatch.setattr(Generator, "stream", oracle)
     flags = (
         "--benchmark",
@@ -85,9 +95,7 @@ def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypa
     )
     outcome = codetune("evaluate", "--model", final, *flags).ok()
     scores = json.loads(outcome.out)[0]
-    assert (scores["exact_match"], scores["edit_similarity_alone"]) == (1, 1), Path(
-        scores["samples"]
-    ).read_text()
+    assert (scores["right"], scores["edit_similarity_alone"]) == (1, 1), Path(scores["samples"]).read_text()
     assert scores["sees_suffix"] == ("fim_rate" in form)
 
 
@@ -116,13 +124,26 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
     assert outcome.err.count("was trained on") == 1
     assert (tuned["gaps"], tuned["verdicts"]["edit_similarity_alone"]) == (18, "better")
 
-    # One pass over the true text must tell the same as decoding does.
-    gaps = read_gaps(str(source), 60, 0, ignore_progress)
-    filler = GapFiller(Generator(find_model(str(final)), False), policy_of(), Sampling(max_new_tokens=64))
-    for retrieves in (False, True):
-        decoded = [is_exact(filler.answer(gap, retrieves), gap) for gap in gaps]
-        assert [filler.check(gap, retrieves).is_exact for gap in gaps] == decoded
-        assert 0 < sum(decoded) < len(gaps)
+    # A rehearsal must tell the same as decoding does, for each of several confidences at once.
+    gaps = read_gaps(str(source), 40, 0, ignore_progress)
+    typist = Typist(Generator(find_model(str(final)), False), policy_of(), Sampling(max_new_tokens=64), False)
+    typed = [typist.type_gap(gap, (0.2, 0.6)) for gap in gaps]
+    decoded = [without_layout(typist.whole_line(gap)) == without_layout(gap.middle) for gap in gaps]
+    assert [line.is_exact for line in typed] == decoded
+    assert 0 < sum(decoded) < len(gaps)
+
+
+@pytest.mark.slow
+def test_the_typist_saves_what_one_at_the_server_does(make_shards, learn):
+    final = learn(make_shards(RECORDS[:9], **HELD_OUT | {"validation_size": 1}, spy=False), steps=60)
+    gaps = read_gaps(str(tiny.write_jsonl("some.jsonl", RECORDS[6:12])), 24, 0, ignore_progress)
+    typist = Typist(Generator(find_model(str(final)), False), policy_of(), Sampling(max_new_tokens=64), False)
+    typed = [typist.type_gap(gap, (0.2, 0.6)) for gap in gaps]
+    for least in (0.2, 0.6):
+        typing = Typing(gaps, typed, least)
+        with serving(final, min_confidence=least) as client:
+            assert type_through_infill(client, gaps) == (typing.characters_saved().value, typing.right())
+    assert 0 < Typing(gaps, typed, 0.2).right() < typing.right()
 
 
 def test_crosscodeevals_records_are_gaps(codetune, model):
@@ -146,30 +167,6 @@ def test_crosscodeevals_records_are_gaps(codetune, model):
     )
 
 
-def gap_of(middle, prefix="x = ", path="a.py"):
-    return Gap("block", None, path, path.endswith(".py"), prefix, middle, "\n", [])
-
-
-@pytest.mark.parametrize(
-    ("answer", "path", "is_right"),
-    [
-        ("if a:\n        f(1,\n 2)\n    g()", "a.py", True),
-        ("if a:\n        f(1, 2)\n        g()", "a.py", False),
-        ("    if a:\n        f(1, 2)\n    g()", "a.py", False),
-        ("if a:\n        f(1, 2)\n        g()", "a.ts", True),
-    ],
-)
-def test_only_pythons_indentation_counts_of_all_layout(answer, path, is_right):
-    assert is_exact(answer, gap_of("if a:\n        f(1, 2)\n    g()", "def f():\n    ", path)) == is_right
-
-
-def test_the_figures_are_the_usual_ones():
-    assert marks_of(["kit ten", "a = 1"], [gap_of("sitting"), gap_of("a=1")]) == {
-        "exact_match": [0, 1],
-        "edit_similarity": [1 - 3 / 7, 1],
-    }
-
-
 @pytest.mark.parametrize("form", [{"fim_rate": 1.0}, {"repo_context": True, "spy": False}, FORMS[2]])
 def test_sentencepiece_gains_and_loses_no_space(make_shards, tmp_path, form):
     own = tiny.save_tokenizer(
@@ -182,13 +179,6 @@ def test_sentencepiece_gains_and_loses_no_space(make_shards, tmp_path, form):
     for record in records:
         assert stored.text(record) == FILES[record["repo"], record["path"]]
     assert not any("|> " in folder.tokenizer.decode(row["input_ids"], False) for row in folder.rows())
-
-
-def test_no_gap_lies_in_brackets_or_a_comment():
-    Path("a.py").write_text(
-        "import a\nx: (  # note\n    int\n    | str\n) = 1\nprint(x)  # shown\nlast = {1: 2}\n"
-    )
-    assert [gap.middle[-2:] for gap in read_gaps("a.py", 9, 0, ignore_progress)] == ["2}"]
 
 
 COMMENTED = {
@@ -206,7 +196,9 @@ def test_no_gap_lies_in_a_block_comment_or_a_long_string(name):
     )
     gaps = read_gaps("src", 30, 0, ignore_progress)
     last_line = COMMENTED[name].count("\n")
-    assert {(gap.path, gap.line) for gap in gaps} == {(name, last_line)}
+    assert {gap.path for gap in gaps} == {name}
+    assert gaps[-1].line == last_line
+    assert not any(re.search("some|more|stars|these", gap.middle) for gap in gaps)
 
 
 def test_cutting_reads_no_more_files_in_a_large_repository():
@@ -224,26 +216,29 @@ def test_cutting_reads_no_more_files_in_a_large_repository():
 def test_a_gaps_own_file_and_its_copies_are_never_counted(model):
     text = "".join(f"value_{number} = first_{number * 7919} + second\n" for number in range(12))
     generator = Generator(find_model(str(model)), False)
-    filler = GapFiller(generator, policy_of(), Sampling(max_new_tokens=64))
-
-    gap = gap_of("first_0 + second", text[:10])
+    typist = Typist(generator, policy_of(), Sampling(max_new_tokens=8), retrieves=True)
+    gap = Gap(None, "a.py", text[:10], "first_0 + second", text[26:], "\n", [])
 
     def bits_beside(other):
         repository = (CodeFile("a.py", text), CodeFile("b.py", other))
-        return filler.check(replace(gap, suffix=text[26:], repository=repository), True).bits
+        return typist.type_gap(replace(gap, repository=repository), [0.5]).bits
 
     assert bits_beside(text) == bits_beside("") > bits_beside(text.replace("value", "other"))
 
 
-def test_the_bits_of_a_gap_are_those_of_a_plain_model(model):
-    import torch
-    from transformers import AutoModelForCausalLM
-
+def test_the_bits_of_a_text_are_a_plain_models_for_every_token_that_finishes_it(model):
     generator = Generator(find_model(str(model)), False)
     ids = generator.encoder.encode([tiny.program(3, 1)])[0].tolist()
     plain = AutoModelForCausalLM.from_pretrained(model)
-    for cut in (30, 40, 20):  # The later ones find a part of their prompt in the cache.
-        labels = torch.tensor([[-100] * cut + ids[cut : cut + 9]])
-        loss = plain(torch.tensor([ids[: cut + 9]]), labels=labels).loss.item()
-        prediction = generator.predict(Request(ids[:cut], Constraint()), ids[cut : cut + 9])
-        assert sum(prediction.nats) / 9 == pytest.approx(loss, rel=1e-5)
+    texts = [generator.text_after([token]) for token in range(plain.config.vocab_size)]
+    rivals = 0
+    for cut in (30, 40, 20, 25, 35):  # The later ones find a part of their prompt in the cache.
+        *firsts, last = ids[cut : cut + 5]
+        text = generator.text_after(firsts) + texts[last][0]
+        chances = plain(torch.tensor([ids[: cut + 4]])).logits[0, cut - 1 :].softmax(1).detach().double()
+        finishing = [token for token, spelled in enumerate(texts) if spelled.startswith(texts[last][0])]
+        chance = chances[range(4), firsts].prod() * chances[4, finishing].sum()
+        prediction = generator.predict(Request(ids[:cut], Constraint()), ids[cut : cut + 7], text)
+        assert prediction.nats == pytest.approx(-chance.log().item(), rel=1e-4)
+        rivals += len(finishing) - 1
+    assert rivals

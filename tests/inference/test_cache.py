@@ -26,7 +26,9 @@ def test_the_cache_changes_no_answer(name, tokenizer, tmp_path):
     cached = []
     for prompt in (ids[:50], ids[:80], ids[:80], ids[:40], ids[5:60]):
         request = Request(prompt, Constraint())
-        cached.append(generator.stream(request, Sampling(max_new_tokens=1), lambda text, chance: False).cached)
+        cached.append(
+            generator.stream(request, Sampling(max_new_tokens=1), lambda text, chance: False).cached
+        )
         sampling = Sampling(max_new_tokens=12)
         assert generator.generate([request], sampling) == plain.generate([request], sampling)
     assert cached == ([0] * 5 if name in ("longrope", "hybrid") else [0, 50, 79, 39, 0])

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from codetune import CodetuneError
 from codetune.inference import devices
+from codetune.inference.generator import Generator, load_alike
 from codetune.inference.half_weights import halve_weights
 from codetune.models.files import find_model
 from tests import tiny
@@ -17,7 +18,7 @@ def load_on(monkeypatch):
 
     def run(folder, cards, has_bf16=True):
         files, maps = find_model(str(folder)), []
-        weights = devices._parameters(files, False)
+        weights = devices.count_parameters(files, False)
 
         def on_the_cpu(files, device_map, **options):
             maps.append(device_map)
@@ -65,6 +66,18 @@ def test_weights_in_fp16_give_the_logits_of_a_plain_model(tokenizer, tmp_path, k
         halve_weights(model)
         assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
         torch.testing.assert_close(model(ids).logits, plain, atol=1e-5, rtol=1e-4)
+
+
+def test_models_that_are_compared_all_run_in_four_bits_if_one_must(model, tokenizer, tmp_path, monkeypatch):
+    large = tiny.save_model(tmp_path / "large", tokenizer, num_hidden_layers=12)
+    monkeypatch.setattr(devices, "_card_count", lambda: 1)
+    monkeypatch.setattr(
+        devices, "_free_memory", lambda card: 3 * devices.count_parameters(find_model(str(model)), False)
+    )
+    for other, in_four_bits in ((model, False), (large, True)):
+        generators = [Generator(find_model(str(folder)), False) for folder in (model, other)]
+        load_alike(generators, False)
+        assert [generator.in_four_bits for generator in generators] == [in_four_bits] * 2
 
 
 def test_running_keeps_cudnn_out_and_explains_a_full_card():

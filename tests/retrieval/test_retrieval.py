@@ -62,7 +62,9 @@ def test_a_long_file_keeps_its_snippets_for_several_lines():
     tiny.write_tree(FILLER)
     checkout = Checkout(Path("src"))
     lines = tiny.program(20, 30).splitlines(keepends=True)
-    snippets = [found(checkout, "".join(lines[:end]), path="new.py") for end in range(len(lines) - 60, len(lines))]
+    snippets = [
+        found(checkout, "".join(lines[:end]), path="new.py") for end in range(len(lines) - 60, len(lines))
+    ]
     assert 0 < sum(before != after for before, after in itertools.pairwise(snippets)) <= 15
 
 

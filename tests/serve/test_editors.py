@@ -179,7 +179,12 @@ def test_a_slow_stream_comes_in_whole_lines(client, backend):
     ("name", "route", "written", "wanted"),
     [
         ("serve_closed_bracket.json", "/infill", "width, height))\nmore", "width, height"),
-        ("serve_rust_lifetime.json", "/v1/completions", "&'a str {\n        &self.text\n    }\n}\n", "&'a str {"),
+        (
+            "serve_rust_lifetime.json",
+            "/v1/completions",
+            "&'a str {\n        &self.text\n    }\n}\n",
+            "&'a str {",
+        ),
     ],
 )
 def test_a_suggestion_fits_its_line(client, backend, name, route, written, wanted):

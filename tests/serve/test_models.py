@@ -52,7 +52,10 @@ def test_a_spy_model_suggests_what_it_is_sure_of_and_nothing_where_a_string_may_
         sure = post(client, "/infill", input_prefix=PROGRAM[:10], input_suffix="\n")
         doubtful = 'a\n    b\n    """\n\n\ndef f():\n    """Add.'
         assert sure["content"] == PROGRAM[10:].partition("\n")[0] + "\n"
-        assert post(client, "/infill", input_prefix=doubtful, input_suffix="\nimport os\n")["tokens_predicted"] == 0
+        assert (
+            post(client, "/infill", input_prefix=doubtful, input_suffix="\nimport os\n")["tokens_predicted"]
+            == 0
+        )
 
 
 def test_the_command_serves_says_once_that_it_has_no_fim_and_ends_at_ctrl_c(spy):

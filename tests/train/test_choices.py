@@ -75,7 +75,7 @@ def test_a_dry_run_foresees_the_disk(shards, tokenizer):
     assert expected.seconds > 0
 
 
-@pytest.mark.parametrize(("limit", "words"), [("ram_bytes", "of RAM"), ("_free_disk", "free")])
+@pytest.mark.parametrize(("limit", "words"), [("ram_bytes", "of RAM"), ("free_disk", "free")])
 def test_a_dry_run_fails_where_the_run_would_not_fit(codetune, shards, monkeypatch, limit, words):
     monkeypatch.setattr(f"codetune.train.dry_run.{limit}", lambda *arguments: 1000)
     outcome = codetune("train", "--shards", shards, "--dry-run")

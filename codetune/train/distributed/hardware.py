@@ -97,9 +97,10 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
                 f"{problem}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
             )
         log.warning("%s.", problem)
-    return Hardware(
-        devices, count > 0, card, _precision(settings, count > 0), zero, deepspeed, card and card.memory
-    )
+    memory = card.memory if card else None
+    if count and settings.dry_run and not problem:
+        memory = gpus.free_memory()
+    return Hardware(devices, count > 0, card, _precision(settings, count > 0), zero, deepspeed, memory)
 
 
 def ram_bytes() -> int:

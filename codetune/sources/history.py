@@ -1,0 +1,87 @@
+"""Asks git what the newest commits did to a folder. A branch counts at its merge, and paths count from the folder."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from codetune.sources.checkouts import checkout_of, git, paths_in
+
+_MOST_COMMITS = 1000
+_COMMITS_FOR_REVERTS = 200
+# The checkout's own settings could name programs to run, or hide what a merge brought.
+_LOG = ["log", "--no-show-signature", "--no-ext-diff", "--no-textconv", "--no-color"]
+_LOG += ["--first-parent", "--diff-merges=first-parent", "--no-renames"]
+
+
+class PartialCloneError(Exception):
+    """The clone lacks a file's earlier version."""
+
+
+def commits_of(folder: Path) -> list[str]:
+    """Return the commits that changed a folder, the newest first. Without git there are none."""
+    if checkout_of(folder.resolve()) is None:
+        return []
+    listing = git(folder, "rev-list", "--first-parent", f"--max-count={_MOST_COMMITS}", "HEAD", "--", ".")
+    return listing.stdout.decode().split()
+
+
+def ages_of(folder: Path) -> dict[str, int]:
+    """Return for each path how many commits ago it last changed. An edit that is not committed counts as -1."""
+    if checkout_of(folder.resolve()) is None:
+        return {}
+    ages = dict.fromkeys(_uncommitted(folder), -1)
+    shape = ["--relative", "--name-only", "-z", "--format=%x01"]
+    log = git(folder, *_LOG, f"--max-count={_MOST_COMMITS}", *shape)
+    for age, commit in enumerate(os.fsdecode(log.stdout).split("\x01")[1:]):
+        for path in commit.strip("\n\0").split("\0"):
+            ages.setdefault(path, age)
+    return ages
+
+
+def versions_at(folder: Path, commit: str, is_wanted: Callable[[str], bool]) -> dict[str, str]:
+    """Return the text that each file had at a commit, if it has changed since. That of a new file is empty."""
+    then = _blobs(paths_in(git(folder, "ls-tree", "-r", "-z", commit)), field=2)
+    now = _blobs(paths_in(git(folder, "ls-files", "--stage", "-z")), field=1)
+    changed = {path for path in then.keys() | now.keys() if then.get(path) != now.get(path)}
+    paths = sorted(filter(is_wanted, changed.union(_uncommitted(folder))))
+    known = [path for path in paths if path in then]
+    texts = _contents(folder, [then[path] for path in known])
+    return dict.fromkeys(paths, "") | dict(zip(known, texts, strict=True))
+
+
+def replaced_until(folder: Path, commit: str, extensions: Iterable[str]) -> list[str]:
+    """Return the passages that a commit and those before it deleted or replaced, each with the lines around it."""
+    shape = [f"--max-count={_COMMITS_FOR_REVERTS}", "--unified=3", "--format=", "--diff-filter=MD"]
+    patterns = [f"*{extension}" for extension in extensions]
+    log = git(folder, *_LOG, *shape, commit, "--", *patterns)
+    passages = []
+    for hunk in log.stdout.decode(errors="replace").split("\n@@ ")[1:]:
+        lines = hunk.partition("\ndiff --git ")[0].split("\n")[1:]
+        if any(line.startswith("-") for line in lines):
+            passages.append("\n".join(line[1:] for line in lines if not line.startswith(("+", "\\"))))
+    return passages
+
+
+def _uncommitted(folder: Path) -> list[str]:
+    return paths_in(git(folder, "ls-files", "-z", "--others", "--modified", "--exclude-standard"))
+
+
+def _blobs(entries: list[str], field: int) -> dict[str, str]:
+    """Return the id of each file in one of git's listings. A submodule is no file."""
+    parts = (entry.partition("\t") for entry in entries if not entry.startswith("160000"))
+    return {path: details.split()[field] for details, _, path in parts}
+
+
+def _contents(folder: Path, blobs: list[str]) -> list[str]:
+    asked = "".join(f"{blob}\n" for blob in blobs).encode()
+    output = git(folder, "cat-file", "--batch", given=asked).stdout
+    texts = []
+    place = 0
+    for _ in blobs:
+        start = output.find(b"\n", place) + 1
+        size = output[place:start].rpartition(b" ")[2].strip()
+        if not size.isdigit():
+            raise PartialCloneError
+        texts.append(output[start : start + int(size)].decode("utf-8-sig", errors="replace"))
+        place = start + int(size) + 1
+    return texts

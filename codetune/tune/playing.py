@@ -1,0 +1,126 @@
+"""Plays a round by the clock: scores the untuned ways, trains, scores the tuned model, and judges."""
+
+import gc
+import logging
+import math
+import shlex
+from pathlib import Path
+
+import torch
+
+from codetune.evaluate.figures import Typing
+from codetune.inference.devices import needs_four_bits
+from codetune.inference.generator import Generator
+from codetune.models.files import find_model
+from codetune.progress import OnProgress
+from codetune.tune import verdict
+from codetune.tune.clock import Clock
+from codetune.tune.planning import SHARE_FOR_THE_BASE
+from codetune.tune.results import TuneResult
+from codetune.tune.rounds import Round, run_of
+from codetune.tune.scoring import Scored, Scorer, on_the_same_lines
+from codetune.tune.splitting import Split
+from codetune.tune.training import train_round
+
+log = logging.getLogger(__name__)
+
+_TUNED_AGAINST_BASE = (
+    0.65  # Of the time. A tuned model reads the same files, but types them once and not twice.
+)
+_SECONDS_TO_CONCLUDE = 5
+_SECONDS_TO_A_FIRST_RESULT = 90
+
+
+def play(
+    current: Round, test: Split, code: str, out: Path, clock: Clock, on_progress: OnProgress
+) -> TuneResult:
+    plan = current.plan
+    scorer = Scorer(test.gaps, code, out, clock, on_progress)
+    in_four_bits = needs_four_bits(find_model(plan.model), trust_remote_code=False)
+    end = clock.allowed - _SECONDS_TO_CONCLUDE
+
+    def load(model: str | Path) -> Generator:
+        generator = Generator(find_model(str(model)), trust_remote_code=False)
+        generator.in_four_bits = in_four_bits  # Models that are compared run alike.
+        return generator
+
+    base = load(plan.model)
+    if plan.download != 0:
+        started = clock.used
+        base.warm_up()
+        clock.set_back(clock.used - started)
+    started = clock.used
+    if plan.training:
+        until = SHARE_FOR_THE_BASE * clock.allowed
+    else:
+        until = started + (end - started) / (1 + _TUNED_AGAINST_BASE * bool(current.parents))
+    ways = scorer.score(base, "base", [False, True], until, _FirstResult(current, clock).tell)
+    seconds_for_tuned = _TUNED_AGAINST_BASE * (clock.used - started)
+    del base
+
+    run = run_of(out, current.parents[-1]) if current.parents else None
+    if run:
+        ways += scorer.score(load(run), "earlier" if plan.training else "tuned", [True], end)
+    notes = []
+    if plan.training:
+        _tell_untuned(ways[verdict.BASE].reporting, ways[verdict.WITH_REPOSITORY].reporting, current)
+        gc.collect()  # Training needs the memory of the models that were scored.
+        torch.cuda.empty_cache()
+        train_round(current, out, end - clock.used - plan.finishing_seconds - seconds_for_tuned, on_progress)
+        new_run = run_of(out, current.number)
+        (tuned,) = scorer.score(load(new_run), "tuned", [True], end)
+        current.is_kept = run is None or verdict.scores_as_well(tuned, ways[verdict.TUNED])
+        if run and current.is_kept:
+            notes.append(f"{new_run.name} scores as well as {run.name}, and takes its place.")
+        elif run:
+            notes.append(f"{new_run.name} scores below {run.name}, which stays and is shown as tuned.")
+        if current.is_kept:
+            ways[verdict.TUNED :] = [tuned]
+            run = new_run
+    elif plan.left_out:
+        notes.append(plan.choices["training"])
+    return _result(current, on_the_same_lines(ways), notes, run)
+
+
+def _result(current: Round, ways: list[Scored], notes: list[str], run: Path | None) -> TuneResult:
+    cells = verdict.cells_of(ways)
+    best = cells[verdict.best_of(ways)]
+    gaps = ways[verdict.BASE].reporting.gaps
+    typings = {cell.name: way.reporting for cell, way in zip(cells, ways, strict=True)}
+    return TuneResult(
+        plan=current.plan,
+        cells=tuple(cells),
+        best=best,
+        gaps=len(gaps),
+        files=len({gap.file for gap in gaps}),
+        gaps_for_choosing=len(ways[verdict.BASE].choosing.gaps),
+        notes=(*verdict.notes_on(ways), *notes),
+        verdict=verdict.sentence(best),
+        comparisons=verdict.comparisons(typings),
+        run=Path(run.name) if run else None,
+    )
+
+
+class _FirstResult:
+    """Tells once how the untuned model does, so that the user has something to use while the rest goes on."""
+
+    def __init__(self, current: Round, clock: Clock) -> None:
+        self._current = current
+        self._clock = clock
+        self._due: float = _SECONDS_TO_A_FIRST_RESULT
+
+    def tell(self, typings: list[Typing]) -> None:
+        if self._clock.used >= self._due:
+            self._due = math.inf
+            _tell_untuned(typings[verdict.BASE], typings[verdict.WITH_REPOSITORY], self._current)
+
+
+def _tell_untuned(alone: Typing, with_repository: Typing, current: Round) -> None:
+    command = ["codetune", "serve", "--model", current.plan.model, "--repo", current.folder]
+    for pattern in current.exclude:
+        command += ["--exclude", pattern]
+    log.info(
+        f"In {len(alone.gaps):,} lines so far, the untuned model saves {alone.characters_saved().value:.0%} of the "
+        f"characters alone, and {with_repository.characters_saved().value:.0%} with the repository. "
+        f"You can use that now: {shlex.join(command)}"
+    )
