@@ -173,6 +173,7 @@ def llama_server():
         script = runtimes.TOOLS / "llama.cpp/convert_hf_to_gguf.py"
         runtimes.with_transformers_4(script, weights, "--outtype", "q8_0", "--outfile", gguf)
     command = [runtimes.TOOLS / "llama/bin/llama-server", "-m", gguf, "--threads", usable_cores(), "-c", 4096]
+    command += ["--flash-attn", "off", "--parallel", 1]  # On a CPU, it is twice as fast so.
     with client_of(command) as post:
 
         def ask(prefix, suffix):

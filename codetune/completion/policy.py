@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from codetune.inference.devices import has_cards
 
-MIN_CONFIDENCE = 0.5
+MIN_CONFIDENCE = 0.6
 
 
 @dataclass(frozen=True)

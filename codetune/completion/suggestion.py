@@ -10,6 +10,8 @@ from codetune.completion.lexing import lexer_for
 from codetune.completion.line_fit import fitted_to_line
 
 _FEWEST_CHARACTERS = 3  # Fewer are typed sooner than they are read.
+# A lone word is judged at a glance and saves most of all keys, so it needs only this share of the least confidence.
+_SHARE_FOR_A_FIRST_WORD = 0.25
 _LAST_WORD = re.compile(r"\w+\Z")
 
 
@@ -37,7 +39,8 @@ class Suggestion:
         if self.is_over:
             return ""
         self._confidence *= chance
-        if self._confidence < self._min_confidence:
+        is_first_word = self._is_too_short(_up_to_a_stop(self._text, text))
+        if self._confidence < self._min_confidence * (_SHARE_FOR_A_FIRST_WORD if is_first_word else 1):
             self._doubted = text
             return ""
         self._text += self._ending.feed(text)

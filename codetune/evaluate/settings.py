@@ -61,7 +61,7 @@ class EvaluateSettings(Sampling):
         None, "Benchmark", "The most tokens of snippets for a gap. By default 0, or 1,024 on a GPU.", low=0
     )
     min_confidence: float | None = option(
-        None, "Benchmark", "Where a suggestion ends, as in `serve`. By default 0.5.", low=0, high=1
+        None, "Benchmark", "Where a suggestion ends, as in `serve`. By default 0.6.", low=0, high=1
     )
     chat: bool | None = option(
         None, "Benchmark", "Ask in a conversation. By default, as each model was trained."

@@ -31,6 +31,8 @@ class TokenFilter:
         self.texts = texts
         self._stops = stops
         self._in_state = functools.lru_cache(1024)(self._allowed_in_state)
+        # After a space, half of all tokens must be looked at.
+        self._with_starts = functools.lru_cache(128)(self._allowed_with_starts)
         self._by_text = sorted(range(len(texts)), key=texts.__getitem__)
 
     def after(self, constraint: Constraint, token: int) -> Constraint:
@@ -59,6 +61,9 @@ class TokenFilter:
         """Return a mask of the tokens that may come next."""
         if not constraint.starts:
             return self._in_state(constraint.state, constraint.banned)
+        return self._with_starts(constraint)
+
+    def _allowed_with_starts(self, constraint: Constraint) -> torch.Tensor:
         fits = self._fitting(constraint.starts)
         state = constraint.state
         rests = {token: self.texts[token][constraint.healed :] for token in fits}

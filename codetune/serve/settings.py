@@ -34,7 +34,7 @@ class ServeSettings(Options):
     min_confidence: float | None = option(
         None,
         "Model",
-        "End a completion where its chance of being right falls below this. By default 0.5; 0 for whole lines.",
+        "End a completion where its chance of being right falls below this. By default 0.6; 0 for whole lines.",
         low=0,
         high=1,
     )

@@ -21,7 +21,7 @@ from codetune.progress import OnProgress, Progress
 from codetune.tune.clock import Clock
 
 CHECKS = "checks.json"
-CONFIDENCES = (0.3, 0.4, MIN_CONFIDENCE, 0.6, 0.7)
+CONFIDENCES = (0.4, 0.5, MIN_CONFIDENCE, 0.7, 0.8)
 GREEDY = Sampling(max_new_tokens=64)
 
 _FEWEST_RIGHT = 0.5  # Of the suggestions.

@@ -162,7 +162,7 @@ def vllms(text, chance):
 
 
 @pytest.mark.parametrize("piece", [llama_servers, vllms])
-@pytest.mark.parametrize(("least", "wanted"), [(0, "width * height\n"), (0.5, "width *"), (0.95, "")])
+@pytest.mark.parametrize(("least", "wanted"), [(0, "width * height\n"), (0.5, "width *"), (0.95, "width")])
 def test_a_backends_chances_end_a_suggestion(fim, backend, piece, least, wanted):
     backend.pieces = [piece("width", 0.9), piece(" *", 0.6), piece(" height", 0.9), piece("\n", 1)]
     with serving(fim, backend.url, min_confidence=least) as client:
