@@ -48,7 +48,9 @@ def shards_of(documents, work):
     if not source.exists():
         source.write_text("".join(json.dumps({"content": document.text}) + "\n" for document in documents))
         preprocess(
-            PreprocessSettings(dataset=str(source), out=work / "shards", validation_fraction=0, filters="none")
+            PreprocessSettings(
+                dataset=str(source), out=work / "shards", validation_fraction=0, filters="none"
+            )
         )
     return str(work / "shards")
 
@@ -77,7 +79,12 @@ def main(folder, *recipes):
     print(f"{folder.name}: {len(test.gaps)} lines in {len(test.paths)} files")
     print("| Recipe | Tokens | Characters saved | Points gained | Right | Bits per byte |")
     for recipe, tokens, typing in [("Untuned", 0, base), *rows]:
-        cells = [recipe, f"{tokens:,}", f"{typing.characters_saved().value:.1%}", points(typing.gain_over(base))]
+        cells = [
+            recipe,
+            f"{tokens:,}",
+            f"{typing.characters_saved().value:.1%}",
+            points(typing.gain_over(base)),
+        ]
         cells += [f"{typing.right():.0%}", f"{typing.bits_per_byte().value:.3f}"]
         print("| " + " | ".join(cells) + " |", flush=True)
 

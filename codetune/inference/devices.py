@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -74,6 +75,9 @@ def needs_four_bits(files: ModelFiles, trust_remote_code: bool) -> bool:
 def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
     """A CPU that computes in bf16 reads a prompt three times as fast in it."""
     is_large = count_parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
+    if is_large:
+        # For the sake of CUDA's kernels, each pass would copy the cache for every head, in a third of its time.
+        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     if is_large and has_native_bf16(gpu=False):
         model = load_pretrained(files, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
         if _is_sound(model, torch.bfloat16, sample):
