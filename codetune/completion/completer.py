@@ -109,12 +109,12 @@ class Completer:
         room = self.context - min(sampling.max_new_tokens, self.context // 2)
         clean = cleaned(code)
         shown = code
+        has_counts = bool(index and is_completion and self.is_in_process)
         if is_completion:
             room = min(room, self.room)
-            shown = replace(
-                code,
-                others=newest_within(clean.others, room, self.prompter.count, self.prompter.count_header),
-            )
+            others = newest_within(clean.others, room, self.prompter.count, self.prompter.count_header)
+            # Where snippets do not repay their wait, nor do an editor's. Each new one has the prompt read again.
+            shown = replace(code, others=[] if has_counts and not self.policy.retrieval_tokens else others)
         edited = index.edited_files(clean.prefix, clean.suffix or "", code.path) if index else []
         if index:
             found = self.prompter.within(index.search(clean.prefix, edited), self.policy.retrieval_tokens)
@@ -124,7 +124,7 @@ class Completer:
         prompt = self.prompter.code(
             shown if self.takes_suffix else replace(shown, suffix=None), room, spy=is_spy
         )
-        if not (index and is_completion and self.is_in_process):
+        if not (index and has_counts):
             return prompt
         memory = self._memory(clean, index, edited, prompt)
         return replace(prompt, request=replace(prompt.request, memory=memory))

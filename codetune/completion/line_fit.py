@@ -1,5 +1,6 @@
 """Cuts from a suggestion what already stands after the cursor, such as the brackets that an editor closed."""
 
+import itertools
 import re
 
 from pygments.lexer import Lexer
@@ -20,8 +21,11 @@ def fitted_to_line(before: str, suggestion: str, after: str, lexer: Lexer) -> st
         inside = re.split(rf"(?<!\\){closing_quote[0]}", suggestion)[0]
         return _without_overlap(inside, after, inside)
 
-    # It may close only the brackets that the line leaves open.
-    may_close = max(open_brackets(line), 0)
+    # It may close only the brackets before the cursor that the rest of the line does not.
+    depths = itertools.accumulate(
+        map(open_brackets, line[len(before) :]), initial=open_brackets(line[: len(before)])
+    )
+    may_close = max(min(depths), 0)
     if any(sign in line[len(before) :] for sign in ")]}"):
         for end in range(len(suggestion)):
             if open_brackets(code[: end + 1]) < -may_close:

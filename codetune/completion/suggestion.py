@@ -27,7 +27,8 @@ class Suggestion:
         self._min_confidence = min_confidence
         self._confidence = 1.0  # The chance that all of the text is right.
         self._doubted: str | None = None  # The text with which that chance fell too low.
-        self._text = ""
+        self._written = ""  # By the model.
+        self._text = ""  # What the filter has let through of that.
         self._given = 0  # Characters.
 
     @property
@@ -39,10 +40,11 @@ class Suggestion:
         if self.is_over:
             return ""
         self._confidence *= chance
-        is_first_word = self._is_too_short(_up_to_a_stop(self._text, text))
+        is_first_word = self._is_too_short(_up_to_a_stop(self._written, text))
         if self._confidence < self._min_confidence * (_SHARE_FOR_A_FIRST_WORD if is_first_word else 1):
             self._doubted = text
             return ""
+        self._written += text
         self._text += self._ending.feed(text)
         # The filter gives out a later line only when it is whole, and the first is whole by then.
         if "\n" not in self._text or self._is_too_short(self._text):

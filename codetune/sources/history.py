@@ -39,10 +39,15 @@ def ages_of(folder: Path) -> dict[str, int]:
 
 
 def versions_at(folder: Path, commit: str, is_wanted: Callable[[str], bool]) -> dict[str, str]:
-    """Return the text that each file had at a commit, if it has changed since. That of a new file is empty."""
-    then = _blobs(paths_in(git(folder, "ls-tree", "-r", "-z", commit)), field=2)
-    now = _blobs(paths_in(git(folder, "ls-files", "--stage", "-z")), field=1)
+    """Return the text that each file had at a commit, if it has changed since. That of a new file is empty.
+
+    Files that were deleted elsewhere in the checkout count too, since they may have been moved into the folder.
+    """
+    root = str(checkout_of(folder.resolve()))
+    then = _blobs(paths_in(git(folder, "ls-tree", "-r", "-z", commit, "--", root)), field=2)
+    now = _blobs(paths_in(git(folder, "ls-files", "--stage", "-z", "--", ":/")), field=1)
     changed = {path for path in then.keys() | now.keys() if then.get(path) != now.get(path)}
+    changed -= {path for path in now if path.startswith("../")}
     paths = sorted(filter(is_wanted, changed.union(_uncommitted(folder))))
     known = [path for path in paths if path in then]
     texts = _contents(folder, [then[path] for path in known])

@@ -103,11 +103,14 @@ class HookedTrainer(Trainer):
         if self.is_deepspeed_enabled and model.global_steps != steps:
             raise _unsupported("accelerate", "takes a step in the middle of a batch")
 
-    def follow_present_schedule(self, steps_to_skip: int = 0) -> None:
-        """Compute the rate anew. A checkpoint holds the next rate of its own curve, which at a run's end is 0."""
+    def follow_present_schedule(self, furthest: int, steps_to_skip: int = 0) -> None:
+        """Compute the rate anew. A checkpoint holds the next rate of its own curve, which at a run's end is 0.
+
+        The schedule stands at the step `furthest` at most, before any that are skipped now.
+        """
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            scheduler.last_epoch += steps_to_skip - 1
+            scheduler.last_epoch = min(scheduler.last_epoch, furthest) + steps_to_skip - 1
             scheduler.step()
 
     def save_checkpoint(self) -> None:

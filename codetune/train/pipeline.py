@@ -127,7 +127,10 @@ def _first_state(plan: TrainPlan, start: Start) -> RunState:
         return state
     checkpoints.check_same_run(*start, state)
     log.info("Resuming from %s, at step %d of %d.", start[0], start[1].step, plan.steps)
-    return replace(start[1], devices=state.devices, steps=state.steps, choices=state.choices, folders=places)
+    resumed = replace(
+        start[1], devices=state.devices, steps=state.steps, choices=state.choices, folders=places
+    )
+    return resumed if start[1].steps == state.steps else replace(resumed, skipped_steps=0)
 
 
 def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:

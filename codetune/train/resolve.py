@@ -72,6 +72,8 @@ def resolve(
         steps = resumed.steps
     else:
         steps, choices["epochs"] = _choose_steps(order)
+    if resumed and resumed.step == resumed.steps == steps - resumed.skipped_steps:
+        steps = resumed.steps  # --time has ended this very schedule.
     _check_warmup(settings, steps)
 
     learning_rate = settings.learning_rate

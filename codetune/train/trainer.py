@@ -183,7 +183,7 @@ class ShardTrainer(compat.HookedTrainer):
             if self.run.step:
                 compat.repair_after_loading(self.model_wrapped, self._decays)
         if self.run.step:
-            self.follow_present_schedule()
+            self.follow_present_schedule(self.run.step + self.run.skipped_steps)
         self.objective, self.plan = choose_objective(
             self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
         )
@@ -246,7 +246,7 @@ class ShardTrainer(compat.HookedTrainer):
         """Skip steps of the schedule for which there is no time, and end the run where the schedule does."""
         left = max(self.plan.steps - step - self.run.skipped_steps, 0)
         if skipped := self._pace.steps_to_skip(left, affordable):
-            self.follow_present_schedule(skipped)
+            self.follow_present_schedule(step + self.run.skipped_steps, skipped)
             self.run.skipped_steps += skipped
         if skipped == left and step < self.plan.steps:
             log.info("The time is up, so the run ends after %d of its %d steps.", step, self.plan.steps)

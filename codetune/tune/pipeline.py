@@ -101,10 +101,14 @@ def _next_round(
         trained = (*last.parents, last.number)
         return last, _test_of(settings, documents, trained_texts(out, trained), last.plan.since)
 
-    if not (last.is_done and last.code == _hash_of(documents)):
+    if last.code != _hash_of(documents):
         return _new_round(settings, documents, rounds, last)
-    if last.gaps != settings.gaps:
+    has_no_new_time = settings.time in (None, last.time)
+    asks_for_more_test = last.gaps != settings.gaps if last.is_done else not last.may_train
+    if asks_for_more_test and has_no_new_time:
         return _new_round(settings, documents, rounds, last, may_train=False)
+    if not last.is_done or last.gaps != settings.gaps:
+        return _new_round(settings, documents, rounds, last)
     has_files_waiting = last.plan.left_out and last.is_kept
     if has_files_waiting and (last.plan.training or last.time != settings.time):
         return _new_round(settings, documents, rounds, last)
@@ -153,6 +157,7 @@ def _new_round(
         code=_hash_of(documents),
         plan=plan,
         parents=parents,
+        may_train=may_train,
     )
     return current, test
 

@@ -19,6 +19,7 @@ from codetune.tune.planning import SHARE_FOR_THE_BASE
 from codetune.tune.results import TuneResult
 from codetune.tune.rounds import Round, run_of
 from codetune.tune.scoring import Scored, Scorer, on_the_same_lines
+from codetune.tune.settings import USUAL_GAPS
 from codetune.tune.splitting import Split
 from codetune.tune.training import train_round
 
@@ -55,7 +56,7 @@ def play(
     else:
         until = started + (end - started) / (1 + _TUNED_AGAINST_BASE * bool(current.parents))
     ways = scorer.score(base, "base", [False, True], until, _FirstResult(current, clock).tell)
-    seconds_for_tuned = _TUNED_AGAINST_BASE * (clock.used - started)
+    seconds_for_tuned = _TUNED_AGAINST_BASE * scorer.seconds
     del base
 
     run = run_of(out, current.parents[-1]) if current.parents else None
@@ -87,6 +88,7 @@ def _result(current: Round, ways: list[Scored], notes: list[str], run: Path | No
     best = cells[verdict.best_of(ways)]
     gaps = ways[verdict.BASE].reporting.gaps
     typings = {cell.name: way.reporting for cell, way in zip(cells, ways, strict=True)}
+    has_more_lines = current.plan.gaps == (current.gaps or USUAL_GAPS) or len(gaps) < current.plan.gaps / 2
     return TuneResult(
         plan=current.plan,
         cells=tuple(cells),
@@ -94,7 +96,7 @@ def _result(current: Round, ways: list[Scored], notes: list[str], run: Path | No
         gaps=len(gaps),
         files=len({gap.file for gap in gaps}),
         gaps_for_choosing=len(ways[verdict.BASE].choosing.gaps),
-        notes=(*verdict.notes_on(ways), *notes),
+        notes=(*verdict.notes_on(ways, has_more_lines), *notes),
         verdict=verdict.sentence(best),
         comparisons=verdict.comparisons(typings),
         run=Path(run.name) if run else None,

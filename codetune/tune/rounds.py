@@ -33,6 +33,7 @@ class Round:
     code: str  # A hash of all the code that the source had.
     plan: TunePlan
     parents: tuple[int, ...]  # The rounds that its model goes on from, the oldest first.
+    may_train: bool = True  # False if only a larger test was asked for.
     length: dict[str, int] | None = None  # The run's steps and intervals, once they are settled.
     is_done: bool = False
     result: TuneResult | None = None

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
@@ -25,10 +24,10 @@ CONFIDENCES = (0.4, 0.5, MIN_CONFIDENCE, 0.7, 0.8)
 GREEDY = Sampling(max_new_tokens=64)
 
 _FEWEST_RIGHT = 0.5  # Of the suggestions.
-_SHARE_FOR_CHOOSING = 0.25  # Of the files.
-_SECONDS_FOR_A_FILE_THAT_CHOOSES = 50  # Of --time.
+_SHARE_FOR_CHOOSING = 0.25  # Of the files, and of the first model's time.
 _FEWEST_FILES = 2  # In each part.
 _TIMED_FILES = 12  # The first line of so many is typed as in an editor, to learn the wait.
+_CHOOSING = "choosing"  # The key under which the first model leaves the count of those files.
 _TYPED = pydantic.TypeAdapter(list[TypedGap])
 
 
@@ -44,16 +43,13 @@ class Scorer:
     def __init__(self, gaps: list[Gap], code: str, out: Path, clock: Clock, on_progress: OnProgress) -> None:
         """`code` is a hash of the source."""
         self._files = by_file(gaps)
-        choosing = min(
-            _SHARE_FOR_CHOOSING * len(self._files), clock.allowed / _SECONDS_FOR_A_FILE_THAT_CHOOSES
-        )
-        self._choosing = max(math.floor(choosing), _FEWEST_FILES)
         self._clock = clock
         self._on_progress = on_progress
         self._file = out / CHECKS
         places = [(gap.path, gap.line) for gap in gaps]
         self._digest = hashlib.sha256(json.dumps([code, places, astuple(policy_of())]).encode()).hexdigest()
         self._stored = read_json(self._file).get(self._digest, {})
+        self.seconds = 0.0  # That typing has taken, also before a kill.
 
     def score(
         self,
@@ -72,20 +68,32 @@ class Scorer:
         total = sum(map(len, self._files))
         gaps: list[Gap] = []
         typed: list[list[TypedGap]] = [[] for _ in typists]
-        for file in self._files[: self._choosing]:
+        choosing = self._stored.get(_CHOOSING) or max(
+            int(_SHARE_FOR_CHOOSING * len(self._files)), _FEWEST_FILES
+        )
+        end_of_choosing = self._clock.used + _SHARE_FOR_CHOOSING * (until - self._clock.used)
+        for number, file in enumerate(self._files[:choosing]):
+            if (
+                _CHOOSING not in self._stored
+                and number >= _FEWEST_FILES
+                and self._clock.used > end_of_choosing
+            ):
+                choosing = number
+                break
             gaps += file
             for typist, key, of_way in zip(typists, keys, typed, strict=True):
                 of_way += self._type_file(typist, key, file, CONFIDENCES, is_timed=False)
             on_file([Typing(gaps, of_way, MIN_CONFIDENCE) for of_way in typed])
             self._on_progress(Progress(f"Typing with the {name} model", len(gaps), total, "lines"))
+        self._stored[_CHOOSING] = choosing
         chosen = [_at_the_best_confidence(gaps, of_way) for of_way in typed]
 
         reports = [Typing([], [], typing.min_confidence) for typing in chosen]
         seconds_of_a_file = 0.0
-        for number, file in enumerate(self._files[self._choosing :]):
+        for number, file in enumerate(self._files[choosing:]):
             started = self._clock.used
             if number >= _FEWEST_FILES and started + seconds_of_a_file > until:
-                del self._files[self._choosing + number :]
+                del self._files[choosing + number :]
                 break
             for typist, key, report in zip(typists, keys, reports, strict=True):
                 report.gaps.extend(file)
@@ -103,10 +111,15 @@ class Scorer:
     ) -> list[TypedGap]:
         key = json.dumps([way, gaps[0].path, confidences])
         if key not in self._stored:
+            started = self._clock.used
             typed = [typist.type_gap(gap, confidences, is_timed and gap is gaps[0]) for gap in gaps]
-            self._stored[key] = _TYPED.dump_python(typed, mode="json")
+            self._stored[key] = {
+                "typed": _TYPED.dump_python(typed, mode="json"),
+                "seconds": self._clock.used - started,
+            }
             write_text(self._file, json.dumps({self._digest: self._stored}))
-        return _TYPED.validate_python(self._stored[key])
+        self.seconds += self._stored[key]["seconds"]
+        return _TYPED.validate_python(self._stored[key]["typed"])
 
 
 def on_the_same_lines(ways: list[Scored]) -> list[Scored]:

@@ -60,7 +60,7 @@ def split(
         if len(newest.paths) >= FEWEST_FILES:
             return replace(newest, since=commits[age])
 
-    drawn = _drawn_files(documents, count)
+    drawn = _drawn_files(documents, set(trained), count)
     whole = {document.location: frozenset(range(document.text.count("\n") + 1)) for document in drawn}
     apart = [*drawn, *apart_from(drawn, documents)] if drawn else documents
     return _split_at(_untrained(whole, apart, trained), apart, count, is_replayed=False)
@@ -122,12 +122,12 @@ def _ages_to_try(commits: int) -> Iterator[int]:
         yield commits - 1
 
 
-def _drawn_files(documents: list[Document], count: int) -> list[Document]:
-    """Return files that are drawn by their paths, and pass over one that would take too much of the code."""
+def _drawn_files(documents: list[Document], trained: set[str], count: int) -> list[Document]:
+    """Draw untrained files by their paths, and pass over one that would take too much of the code."""
     room = _LARGEST_SHARE * sum(document.characters for document in documents)
     drawn = []
     for document in sorted(documents, key=lambda document: draw(0, "validation", document.location.encode())):
-        if _SHORTEST_FILE <= document.characters <= room:
+        if _SHORTEST_FILE <= document.characters <= room and document.text not in trained:
             drawn.append(document)
             room -= document.characters
     return drawn[: _files_for(count)]

@@ -63,7 +63,7 @@ def sentence(cell: Cell) -> str:
     return f"{words}."
 
 
-def notes_on(ways: list[Scored]) -> list[str]:
+def notes_on(ways: list[Scored], has_more_lines: bool = True) -> list[str]:
     """Say what each dearer way adds to the one before it."""
     subjects = {WITH_REPOSITORY: "Drawing on the repository", TUNED: "On top of that, tuning"}
     notes = []
@@ -71,11 +71,11 @@ def notes_on(ways: list[Scored]) -> list[str]:
         typing = ways[number].reporting
         gain = typing.gain_over(ways[number - 1].reporting)
         lines = len(typing.gaps) + len(ways[number].choosing.gaps)
-        notes.append(f"{subjects[number]} saves {points(gain)} points{_meaning(gain, lines)}")
+        notes.append(f"{subjects[number]} saves {points(gain)} points{_meaning(gain, lines, has_more_lines)}")
     return notes
 
 
-def _meaning(gain: Estimate, lines: int) -> str:
+def _meaning(gain: Estimate, lines: int, has_more_lines: bool) -> str:
     if gain.is_sure_gain:
         return ", which is a sure gain."
     if gain.is_sure_loss:
@@ -85,6 +85,8 @@ def _meaning(gain: Estimate, lines: int) -> str:
     # An interval narrows with the root of the lines.
     needed = lines * ((gain.high - gain.value) / max(abs(gain.value), _GAIN_WORTH_TELLING)) ** 2
     needed = 100 * math.ceil(1.5 * max(needed, lines) / 100)
+    if not has_more_lines:
+        return f", which is too little to tell. That needs about {needed:,} new lines, so try after more commits."
     return f", which is too little to tell. --gaps {needed} without --time should tell, and trains nothing."
 
 

@@ -1,5 +1,7 @@
 """The repository's counts in a model's suggestions. Its weights are random, so what is right comes from them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -57,6 +59,16 @@ def test_the_counts_take_no_room_in_the_prompt_and_guess_for_the_decoder(complet
     answer = completer.complete(code, checkout.index, Limits(Sampling(max_new_tokens=40)))
     assert answer.prompt_tokens == len(completer.prompt(code, None, Sampling()).request.ids)
     assert len(passes) <= 1 + answer.tokens / 8
+
+
+def test_an_editors_other_files_are_counted_and_leave_the_prompt_as_it_is(completer, checkout):
+    ring = [("ring.py", "    courier = hire(label, city)\n" * 4)]
+    code = Code(ABOVE + "    courier = ", "\n", ring, path="new.py")
+    answer = completer.complete(code, checkout.index, Limits(Sampling(max_new_tokens=40)))
+    assert answer.text == "hire(label, city)\n"
+    assert answer.prompt_tokens == len(
+        completer.prompt(replace(code, others=[]), None, Sampling()).request.ids
+    )
 
 
 def test_the_mixture_sums_to_one_and_keeps_out_what_was_ruled_out(completer, checkout):

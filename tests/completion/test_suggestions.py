@@ -76,6 +76,11 @@ def test_a_confident_block_comes_whole_and_a_doubted_line_of_it_not_at_all():
     assert suggested("def f():\n    ", "\n", [*sure[:3], ("()", 0.1)]) == "if a:\n        b()\n"
 
 
+def test_only_the_first_word_of_a_next_line_may_be_unsure():
+    tokens = [("\n    return", 0.6), (" compute", 0.6), ("(x)", 1), ("\n", 1)]
+    assert suggested("def f(x):", "\n", tokens) == ""
+
+
 def test_without_a_least_confidence_the_line_is_whole():
     assert suggested("x = ", "\n", [("a", 0.01), ("\n", 0.01)], min_confidence=0) == "a\n"
 
@@ -90,6 +95,8 @@ def test_without_a_least_confidence_the_line_is_whole():
         ('log("', 'done (all)")', '")', "done (all)"),
         ("log(", '")", first)', ")", '")", first'),
         ("if (", "count > 0) {", ") {", "count > 0"),
+        ("func foo(", "a int) error {", ") {", "a int"),
+        ("if (", "a > b) return;", ") {", "a > b"),
         ("call(", "first, last)", ", last)", "first"),
         ("let x = ", "a + b;", ";", "a + b"),
         ("x = {", '"a": [1]}', "}", '"a": [1]'),

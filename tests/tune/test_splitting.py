@@ -64,6 +64,21 @@ def test_a_subfolder_has_its_own_history_and_paths_from_the_root(project):
     assert ages_of(Path("project/old"))["n1.py"] == 0
 
 
+def test_code_that_was_moved_into_the_folder_is_not_new(project):
+    commit({"lib/a.py": code(60, 2), "lib/b.py": code(61, 2), "old/more.py": code(62)})
+    commit({f"old/n{number}.py": code(50 + number, 2) for number in range(4)})
+    tiny.git("project", "mv", "lib", "old/lib")
+    commit({})
+    assert set(split_of("project/old").paths) == {f"old/n{number}.py" for number in range(4)}
+
+
+def test_after_a_commit_that_is_too_large_to_replay_its_files_are_drawn(project):
+    large = {f"large/{number}.py": code(number) for number in range(60, 70)}
+    commit(large)
+    test = split_of(trained=[*OLD.values(), *NEW.values()])
+    assert (test.since, len(test.paths) >= 4, set(test.paths) <= set(large)) == (None, True, True)
+
+
 def test_what_a_merge_brought_counts_whatever_the_settings_say(project):
     tiny.git("project", "config", "log.diffMerges", "combined")
     tiny.git("project", "switch", "--quiet", "--create", "side")

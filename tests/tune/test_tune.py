@@ -108,7 +108,9 @@ def test_after_a_kill_a_deleted_file_is_not_trained_on(project, tune, monkeypatc
 def test_each_round_has_a_fresh_test_and_trains_on_the_last(project, tune, monkeypatch):
     first = result_of(tune())
     assert result_of(tune()) == first
+    assert killed_at(monkeypatch, Typist, "type_gap", 1, lambda: tune("--gaps", 30))[0].code == 1
     larger = result_of(tune("--gaps", 30))
+    assert "Only --gaps" in larger["plan"]["choices"]["training"]
     assert (larger["gaps"] + larger["gaps_for_choosing"], larger["run"]) == (30, "tuned/run-1")
     assert not Path("tuned/run-2").exists()
 
