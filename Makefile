@@ -12,9 +12,9 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Tunes the model on codetune's own code, which it cannot have seen, and scores it on files that were held out.
+# Replays the newest commits of codetune's own code, which the model cannot have seen.
 demo: install
-	$(BIN)/codetune tune codetune/ --out demo/tuned --time 9m --overwrite
+	$(BIN)/codetune tune codetune/ --out demo/tuned --time 4m --overwrite
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

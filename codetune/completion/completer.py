@@ -11,6 +11,7 @@ from codetune.completion.answers import Answer, Backend, answer
 from codetune.completion.code import Code, cleaned, newest_within
 from codetune.completion.file_encoder import RepositoryEncoder
 from codetune.completion.language import is_surely_python
+from codetune.completion.line_fit import is_inside_word
 from codetune.completion.memory import RepositoryMemory
 from codetune.completion.policy import Policy
 from codetune.completion.prompts import Prompt, Prompter
@@ -71,6 +72,8 @@ class Completer:
             self.policy.min_confidence if limits.min_confidence is None else limits.min_confidence
         )
         if min_confidence and prompt.window and prompt.window.is_doubtful:
+            return NOTHING
+        if not prompt.sees_suffix and is_inside_word(code.prefix, code.rest_of_line):
             return NOTHING
         prompt = replace(prompt, request=replace(prompt.request, wants_chances=min_confidence > 0))
         suggestion = Suggestion(code, min_confidence, limits.least_indent, limits.seconds)

@@ -12,8 +12,6 @@ _QUOTE = re.compile(r"""(?<!\\)["'`]""")
 
 def fitted_to_line(before: str, suggestion: str, after: str, lexer: Lexer) -> str:
     """`before` and `after` are the two parts of the cursor's line."""
-    if _is_word(before[-1:] + after[:1]):
-        return ""  # The cursor is inside a word.
     line = outline(before + after, lexer)
     code = outline(before + suggestion + after, lexer)[len(before) :]
     closing_quote = _QUOTE.search(after)
@@ -32,6 +30,10 @@ def fitted_to_line(before: str, suggestion: str, after: str, lexer: Lexer) -> st
                 suggestion = suggestion[:end]
                 break
     return _without_overlap(suggestion, after, code[: len(suggestion)])
+
+
+def is_inside_word(before: str, after: str) -> bool:
+    return _is_word(before[-1:] + after[:1])
 
 
 def _without_overlap(suggestion: str, after: str, code: str) -> str:

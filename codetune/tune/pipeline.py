@@ -36,7 +36,7 @@ from codetune.tune.rounds import (
 )
 from codetune.tune.scoring import CHECKS
 from codetune.tune.settings import FEWEST_GAPS, USUAL_GAPS, TuneSettings
-from codetune.tune.splitting import FEWEST_FILES, Split, split
+from codetune.tune.splitting import FEWEST_FILES, Replay, split
 from codetune.tune.training import length_of, make_shards
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def _check_out(settings: TuneSettings) -> None:
 
 def _next_round(
     settings: TuneSettings, documents: list[Document], rounds: list[Round]
-) -> tuple[Round, Split | None]:
+) -> tuple[Round, Replay | None]:
     """Return a new round or the one that was cut short, with its test. A round without a test is done."""
     out = settings.out
     if not rounds or settings.overwrite:
@@ -129,7 +129,7 @@ def _new_round(
     rounds: list[Round],
     last: Round | None,
     may_train: bool = True,
-) -> tuple[Round, Split]:
+) -> tuple[Round, Replay]:
     """`last` is the round to go on from."""
     number = rounds[-1].number + 1 if rounds else 1
     if rounds and not rounds[-1].plan.training:  # That round has no folders, so its number is free.
@@ -164,7 +164,7 @@ def _new_round(
 
 def _test_of(
     settings: TuneSettings, documents: list[Document], trained: list[str], oldest: str | None
-) -> Split:
+) -> Replay:
     test = split(settings.folder, documents, trained, settings.gaps or USUAL_GAPS, oldest)
     if len(test.gaps) >= FEWEST_GAPS and len(test.paths) >= FEWEST_FILES:
         return test
@@ -179,7 +179,7 @@ def _test_of(
     )
 
 
-def _refuse_a_test_that_is_known(model: str, documents: list[Document], test: Split) -> None:
+def _refuse_a_test_that_is_known(model: str, documents: list[Document], test: Replay) -> None:
     """A model that knows an older version of a file has not seen its newest lines, so then only the content counts."""
     names = [
         names_of(document.content_hash, None if test.since else document.repo, document.path)

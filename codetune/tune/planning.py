@@ -11,7 +11,7 @@ from codetune.train.resolve import usual_epochs
 from codetune.tune.choosing import ModelChoice, row_length
 from codetune.tune.results import TunePlan
 from codetune.tune.settings import TuneSettings
-from codetune.tune.splitting import Split
+from codetune.tune.splitting import Replay
 from codetune.units import count_text, counted, duration_text, size_text
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _SECONDS_OF_A_LINE = 0.12
 
 
 def plan_round(
-    settings: TuneSettings, choice: ModelChoice, test: Split, untrained: list[Document], is_update: bool
+    settings: TuneSettings, choice: ModelChoice, test: Replay, untrained: list[Document], is_update: bool
 ) -> TunePlan:
     """`untrained` has the files that this round may train on."""
     ages = ages_of(settings.folder)
@@ -101,7 +101,7 @@ def _characters(documents: list[Document]) -> int:
     return sum(len(document.text) for document in documents)
 
 
-def _test_line(test: Split) -> str:
+def _test_line(test: Replay) -> str:
     lines = f"{len(test.gaps):,} lines in {counted(len(test.paths), 'file')}"
     if test.since:
         return f"The test is up to {lines}, all added since commit {test.since[:10]}."

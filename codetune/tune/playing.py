@@ -20,7 +20,7 @@ from codetune.tune.results import TuneResult
 from codetune.tune.rounds import Round, run_of
 from codetune.tune.scoring import Scored, Scorer, on_the_same_lines
 from codetune.tune.settings import USUAL_GAPS
-from codetune.tune.splitting import Split
+from codetune.tune.splitting import Replay
 from codetune.tune.training import train_round
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _SECONDS_TO_A_FIRST_RESULT = 90
 
 
 def play(
-    current: Round, test: Split, code: str, out: Path, clock: Clock, on_progress: OnProgress
+    current: Round, test: Replay, code: str, out: Path, clock: Clock, on_progress: OnProgress
 ) -> TuneResult:
     plan = current.plan
     scorer = Scorer(test.gaps, code, out, clock, on_progress)

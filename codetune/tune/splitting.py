@@ -32,7 +32,7 @@ _SHORTEST_FILE = 400  # A shorter one, such as an __init__.py that only imports,
 
 
 @dataclass(frozen=True)
-class Split:
+class Replay:
     gaps: list[Gap]
     older: list[Document]  # Without any line that is held out.
     since: str | None = None  # The commit after which the test was added. None if whole files were drawn.
@@ -44,7 +44,7 @@ class Split:
 
 def split(
     folder: Path, documents: list[Document], trained: list[str], count: int, oldest: str | None
-) -> Split:
+) -> Replay:
     """Return a test of up to `count` lines that were never trained on, and are newer than the commit `oldest`."""
     commits = history.commits_of(folder)
     if oldest in commits:
@@ -161,7 +161,7 @@ def _without(added: Added, documents: list[Document]) -> list[Document]:
     return [document for document in older if document.text.strip()]
 
 
-def _split_at(added: Added, documents: list[Document], count: int, is_replayed: bool) -> Split:
+def _split_at(added: Added, documents: list[Document], count: int, is_replayed: bool) -> Replay:
     older = _without(added, documents)
     repository = tuple(CodeFile(path_in_repository(document), document.text) for document in older)
     files = [
@@ -174,7 +174,7 @@ def _split_at(added: Added, documents: list[Document], count: int, is_replayed: 
         for document in documents
         if document.location in added
     ]
-    return Split([replace(gap, repository=repository) for gap in cut_gaps(files, count, seed=0)], older)
+    return Replay([replace(gap, repository=repository) for gap in cut_gaps(files, count, seed=0)], older)
 
 
 def _texts(documents: list[Document]) -> Iterator[str]:

@@ -42,6 +42,11 @@ def test_a_line_of_the_repository_is_finished_from_any_place(completer, checkout
     assert typed + rest_of(completer, None, typed) != LINE
 
 
+def test_a_model_that_cannot_see_the_rest_of_a_word_does_not_write_into_it(completer, checkout):
+    code = Code(ABOVE + "    dea", "dline\n", path="new.py")
+    assert completer.complete(code, checkout.index, Limits(Sampling())).text == ""
+
+
 def test_the_counts_follow_saved_files_and_hold_no_secret(completer, checkout):
     token = "ghp_" + "a1B2" * 9
     tiny.write_tree(

@@ -100,7 +100,6 @@ def test_without_a_least_confidence_the_line_is_whole():
         ("call(", "first, last)", ", last)", "first"),
         ("let x = ", "a + b;", ";", "a + b"),
         ("x = {", '"a": [1]}', "}", '"a": [1]'),
-        ("x = tot", "al_size", "al", ""),
     ],
 )
 def test_what_follows_the_cursor_is_not_written_again(before, written, after, wanted):

@@ -97,6 +97,7 @@ def test_a_model_trained_on_gaps_completes_code_and_its_folder_can_be_updated(co
     codetune("evaluate").ok()
     codetune("remove", folder, "--repo", "r1", "--out", "fewer").ok()
     codetune("verify", "fewer").ok()
-    tiny.write_jsonl("more.jsonl", [*records, {"prefix": "total = ", "middle": "sum(items)", "suffix": ""}])
+    new = [{"prefix": f"total_{number} = ", "middle": "sum(items)", "suffix": ""} for number in range(8)]
+    tiny.write_jsonl("more.jsonl", [*records, *new])
     codetune("preprocess", "--dataset", "more.jsonl", "--previous", "fewer", "--out", "week2").ok()
-    assert len(tiny.Folder("week2").kept) == 1
+    assert len(tiny.Folder("week2").kept) == 8

@@ -62,9 +62,12 @@ def test_the_command_serves_says_once_that_it_has_no_fim_and_ends_at_ctrl_c(spy)
     command = [COMMAND, "serve", "--model", spy.parent, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            url = next(
-                found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line))
-            )
+            said = ""
+            for line in process.stderr:
+                said += line
+                if "Serving" in line:
+                    break
+            url = re.search(r"http://127.0.0.1:\d+/v1", said)[0]
             client = openai.OpenAI(base_url=url, api_key="none")
             assert [model.id for model in client.models.list()] == [spy.parent.name]
             for _ in range(2):
@@ -72,7 +75,7 @@ def test_the_command_serves_says_once_that_it_has_no_fim_and_ends_at_ctrl_c(spy)
                 assert reply.choices[0].text == PROGRAM[23:].partition("\n")[0]
         finally:
             process.send_signal(signal.SIGINT)
-        said = process.stderr.read()
+        said += process.stderr.read()
     assert (process.returncode, said.count("fill in the middle"), "Traceback" in said) == (0, 1, False)
 
 

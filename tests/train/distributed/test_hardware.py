@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from codetune.train.distributed import gpus
+from codetune.train.distributed import gpus, speeds
 from tests.train.conftest import Run
 
 
@@ -22,6 +22,8 @@ def cards(monkeypatch):
             answers | {"get_arch_list": ["sm_75", "sm_90", "sm_120", "compute_120"]}
         ).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        monkeypatch.setattr(gpus, "free_memory", lambda: 79 * 10**9)
+        monkeypatch.setattr(speeds, "matrix_speed", lambda gpu, dtype: 790e12)
 
     return show
 
