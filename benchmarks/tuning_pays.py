@@ -1,8 +1,7 @@
 """Where tuning pays beside the repository's counts: python -m benchmarks.tuning_pays FOLDER [RECIPE ...]
 
 SmolLM2-135M is tuned on the checkout's older code, and types the lines that `tune` would hold out, with the counts.
-Each run is scored at its end and at the checkpoint of a third of its steps. What is finished is not repeated, so recipes
-can run side by side.
+Each run is scored at its end and after a third of its steps. What is finished is not repeated.
 """
 
 import json

@@ -88,7 +88,7 @@ def test_a_gap_is_filled_however_an_editor_asks(make_shards, learn):
     final = learn(folder, steps=100)
     with serving(final) as client:  # So few steps do not teach tokens that were added.
         replies = [
-            client.completions.create(model="x", prompt=prefix, suffix=text) for text in (suffix, None)
+            client.completions.create(model="x", prompt=prefix, suffix=text) for text in (f" {suffix}", None)
         ]
         assert replies[0].usage.prompt_tokens == replies[1].usage.prompt_tokens
     with serving(final, suffix=True) as client:
