@@ -83,14 +83,18 @@ class Completer:
             pieces.append(suggestion.feed(text, chance))
             return send(pieces[-1]) or suggestion.is_over
 
-        room = max(self.context - len(prompt.request.ids), 1)
-        sampling = replace(limits.sampling, max_new_tokens=min(limits.sampling.max_new_tokens, room))
+        sampling = self.within_context(limits.sampling, prompt)
         result = answer(self.prompter, self.backend, prompt, sampling, limits.stop, on_text)
         is_cut_short = result.is_cut_short and not suggestion.is_over
         rest = suggestion.finish(is_cut_short)
         pieces.append(rest if limits.wants_line_end else rest.rstrip("\r\n"))
         send(pieces[-1])
         return replace(result, text="".join(pieces), is_cut_short=is_cut_short)
+
+    def within_context(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        """Limit an answer to the positions that its prompt leaves."""
+        room = max(self.context - len(prompt.request.ids), 1)
+        return replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
 
     def read_ahead(self, code: Code, index: Index | None, is_dropped: Callable[[], bool]) -> None:
         """Read the likely next prompt into the cache: an editor's other files, and the text last asked about."""
@@ -115,12 +119,15 @@ class Completer:
         has_counts = bool(index and is_completion and self.is_in_process)
         if is_completion:
             room = min(room, self.room)
-            others = newest_within(clean.others, room, self.prompter.count, self.prompter.count_header)
+            others = []
             # Where snippets do not repay their wait, nor do an editor's. Each new one has the prompt read again.
-            shown = replace(code, others=[] if has_counts and not self.policy.retrieval_tokens else others)
+            if self.policy.retrieval_tokens or not has_counts:
+                others = newest_within(clean.others, room, self.prompter.count, self.prompter.count_header)
+            shown = replace(code, others=others)
         edited = index.edited_files(clean.prefix, clean.suffix or "", code.path) if index else []
         if index:
-            found = self.prompter.within(index.search(clean.prefix, edited), self.policy.retrieval_tokens)
+            tokens = self.policy.retrieval_tokens
+            found = self.prompter.within(index.search(clean.prefix, edited), tokens) if tokens else []
             path = code.path or (edited[0].path if edited else None)
             shown = replace(shown, others=[*shown.others, *found], path=path, repo=code.repo or index.name)
         is_spy = self.generator.traits.spy and is_surely_python(shown)

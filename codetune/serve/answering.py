@@ -1,7 +1,7 @@
 """Answers one request: with a completion, with the continuation of a text, or in a conversation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from transformers import set_seed
 
@@ -57,8 +57,7 @@ class Answerer:
         prompt = (
             completer.prompt(content, index, sampling) if isinstance(content, Code) else self._chat(content)
         )
-        room = max(completer.context - len(prompt.request.ids), 1)
-        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        sampling = completer.within_context(sampling, prompt)
         stop = question.limits.stop
         result = answer(
             completer.prompter, completer.backend, prompt, sampling, stop, lambda text, _: send(text)

@@ -15,7 +15,7 @@ import torch
 from huggingface_hub import errors, snapshot_download, utils
 
 from codetune.errors import CodetuneError
-from codetune.inference.devices import count_parameters
+from codetune.inference.devices import count_parameters, has_cards
 from codetune.inference.generator import Generator
 from codetune.models.files import find_model
 from codetune.options import choice_line
@@ -67,10 +67,6 @@ class ModelChoice:
     download: int | None
 
 
-def has_gpu() -> bool:
-    return torch.cuda.is_available()
-
-
 def row_length(model: str) -> int:
     return min(find_model(model).context or Packing.seq_length, Packing.seq_length)
 
@@ -78,7 +74,7 @@ def row_length(model: str) -> int:
 def usual_methods() -> list[Method]:
     """Return the ways to train, from the one that needs the most memory."""
     methods = [Method(), Method(_LORA_RANK)]
-    if has_gpu() and importlib.util.find_spec("bitsandbytes"):
+    if has_cards() and importlib.util.find_spec("bitsandbytes"):
         methods.append(Method(_LORA_RANK, "4bit"))
     return methods
 
@@ -98,7 +94,7 @@ def choose_model(
     elif asked:
         models = [asked]
         reason = "it was named"
-    elif has_gpu():
+    elif has_cards():
         models = list(GPU_MODELS)
         reason = "it is the largest that trains on this GPU and completes quickly"
     else:
@@ -129,6 +125,7 @@ def _ways_that_fit(
     model: str, methods: list[Method], reason: str, documents: list[Document], run: Path
 ) -> Iterator[ModelChoice]:
     download = download_size(model)
+    reading_seconds = _reading_seconds(model)
     weights = _BYTES_OF_A_WEIGHT * count_parameters(find_model(model), trust_remote_code=False)
     with _sample_shards(model, documents) as (shards, characters_per_token):
         for method in methods:
@@ -141,7 +138,7 @@ def _ways_that_fit(
                     line=choice_line(f"The model is {model}, trained {method.name}", reason, "--model"),
                     characters_per_token=characters_per_token,
                     training_seconds=float(needs.seconds or 0) / needs.tokens,
-                    reading_seconds=_reading_seconds(model),
+                    reading_seconds=reading_seconds,
                     saving_seconds=(needs.checkpoint_size or 0) / _DISK_BYTES_A_SECOND,
                     finishing_seconds=_SECONDS_TO_START + (disk + 2 * weights) / _DISK_BYTES_A_SECOND,
                     download=download,
@@ -151,7 +148,7 @@ def _ways_that_fit(
 def _reading_seconds(model: str) -> float:
     """Return the time that one device takes for a token of a prompt."""
     operations = 2 * count_parameters(find_model(model), trust_remote_code=False)
-    if has_gpu():
+    if has_cards():
         return operations / (speeds.SHARE_ON_A_GPU * speeds.matrix_speed(True, torch.float16))
     return operations / speeds.matrix_speed(False, torch.float32)
 
