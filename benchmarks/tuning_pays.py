@@ -13,7 +13,8 @@ import pydantic
 from benchmarks import corpus
 from codetune.completion.policy import MIN_CONFIDENCE, policy_of
 from codetune.evaluate.figures import Typing
-from codetune.evaluate.typist import TypedGap, Typist
+from codetune.evaluate.gaps import by_file
+from codetune.evaluate.typist import TypedGap, Typist, Way
 from codetune.inference.generator import Generator
 from codetune.models.files import find_model
 from codetune.models.runs import checkpoints_in, read_state
@@ -37,8 +38,10 @@ TYPED = pydantic.TypeAdapter(list[TypedGap])
 
 def typing_of(model, gaps, file):
     if not file.exists():
-        typist = Typist(Generator(find_model(str(model)), False), policy_of(), GREEDY, retrieves=True)
-        file.write_bytes(TYPED.dump_json([typist.type_gap(gap, [MIN_CONFIDENCE]) for gap in gaps]))
+        typist = Typist(Generator(find_model(str(model)), False), policy_of(), GREEDY)
+        way = Way(retrieves=True, confidences=[MIN_CONFIDENCE])
+        typed = [line for of_file in by_file(gaps) for line in typist.type_gaps(of_file, [way])[0]]
+        file.write_bytes(TYPED.dump_json(typed))
     return Typing(gaps, TYPED.validate_json(file.read_bytes()), MIN_CONFIDENCE)
 
 

@@ -24,6 +24,7 @@ from benchmarks import corpus
 from codetune.cores import usable_cores
 from codetune.draws import draw
 from codetune.evaluate import intervals
+from codetune.evaluate.typist import offers_in
 from codetune.retrieval.checkout import list_code, read_code
 from codetune.tune.splitting import apart_from
 from tests.interop import runtimes
@@ -33,7 +34,6 @@ FILES = 12
 LINES = 6  # Of each file's stretch, without blank ones.
 FIRST_LINES = range(25, 130)  # Where a stretch may start.
 LINES_BELOW = 64  # As llama.vim sends them.
-WORD = re.compile(r"\w+|[^\w\s]+")
 INDENTATION = re.compile(r"(?<=\n)[ \t]+")
 PROSE = re.compile(r"""\s*(?:#|//|/\*|\*|\"\"\"|[A-Za-z:]+ [a-z]+ [a-z]+ [a-z]+)""")
 # What llama.vim sends beside the text.
@@ -105,20 +105,19 @@ def type_stretch(stretch, ask):
     """`ask` takes the text on both sides of the cursor, and returns the suggestion."""
     text = stretch.text
     typing = Typing(characters=keys_for(text.lstrip()))
-    cursor = 0
-    while word := WORD.search(text, cursor):
-        cursor = word.start()
+
+    def suggest(cursor):
         started = time.perf_counter()
-        suggestion = ask(stretch.above + text[:cursor], stretch.below).rstrip()
+        suggestion = ask(stretch.above + text[:cursor], stretch.below)
         typing.waits.append(time.perf_counter() - started)
-        typing.shown += bool(suggestion)
-        typing.characters_shown += keys_for(suggestion)
-        if suggestion and text.startswith(suggestion, cursor):
+        return suggestion
+
+    for offer in offers_in(text, suggest):
+        typing.shown += 1
+        typing.characters_shown += keys_for(offer.text)
+        if offer.is_right:
             typing.right += 1
-            typing.saved += keys_for(suggestion) - 1
-            cursor += len(suggestion)
-        else:
-            cursor = word.end()
+            typing.saved += keys_for(offer.text) - 1
     return typing
 
 

@@ -12,6 +12,7 @@ _CHARACTERS_PER_TOKEN = 12  # No more text than this is looked at, for each toke
 _SHARE_OF_PREFIX = 0.5
 _SHARE_OF_SUFFIX = 0.125
 _MOST_OF_ONE_FILE = 0.25
+_LINE_TOKENS = 64  # The cursor's line gets its room in such steps, so that typing it moves no cut.
 _WHOLE_LINE = re.compile(r"(?<=\n)([ \t]*+)(\S).*\n")
 
 
@@ -55,7 +56,9 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
     `count_header` gives the tokens that introduce a file of some path.
     """
     longest = room * _CHARACTERS_PER_TOKEN
-    prefix_tokens = count(code.prefix[-longest:])
+    above = code.prefix.removesuffix(code.cursor_line)
+    line_tokens = count(code.cursor_line[-longest:])
+    prefix_tokens = count(above[-longest:]) + line_tokens
     suffix_tokens = count((code.suffix or "")[:longest])
     texts = [code.prefix, code.suffix or "", *(text for _, text in code.others)]
     if sum(map(len, texts)) <= longest:
@@ -80,7 +83,14 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
     spare = left - prefix_tokens
     suffix_room = suffix_tokens if suffix_tokens <= spare else max(spare // step * step, suffix_share)
     suffix = code.suffix and _start_within(code.suffix, suffix_room, count)
-    prefix = _end_within(code.prefix, left - count(suffix or ""), count)
+    left -= count(suffix or "")
+    line_room = _LINE_TOKENS * (line_tokens // _LINE_TOKENS + 1)
+    if prefix_tokens <= left and len(code.prefix) <= longest:
+        prefix = code.prefix
+    elif line_room <= left // 8:
+        prefix = _end_within(above, left - line_room, count) + code.cursor_line
+    else:
+        prefix = _end_within(code.prefix, left, count)
     return replace(code, prefix=prefix, suffix=suffix, others=others)
 
 
@@ -122,7 +132,7 @@ def _end_within(text: str, tokens: int, count: CountTokens) -> str:
     size = min(len(text), max(tokens, 1) * _CHARACTERS_PER_TOKEN)
     while size > 1 and (found := count(text[-size:])) > tokens:
         size = max(size * tokens // found, 1)
-    return end_of(text, size, size * 3 // 4)
+    return end_of(text, size, size // 2)
 
 
 def _start_within(text: str, tokens: int, count: CountTokens) -> str:

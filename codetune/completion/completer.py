@@ -38,6 +38,8 @@ class Limits:
     seconds: float | None = None  # For writing, once a line is whole.
     wants_line_end: bool = True
     min_confidence: float | None = None  # In the place of the policy's.
+    # It gets text with which the suggestion is sure to start, and ends the answer by returning True.
+    is_hopeless: Callable[[str], bool] = lambda start: False
 
 
 class Completer:
@@ -54,7 +56,7 @@ class Completer:
         self.indexing = Indexing(
             policy.retrieval_tokens > 0, RepositoryEncoder(generator).encode if self.is_in_process else None
         )
-        self._nearby_table = functools.lru_cache(4)(self._table_of)
+        self._nearby_table = functools.lru_cache(16)(self._table_of)
         self._nearby_ids = functools.lru_cache(64)(self._ids_of)
         self._last: tuple[Code, Sampling] | None = None
 
@@ -81,7 +83,7 @@ class Completer:
 
         def on_text(text: str, chance: float) -> bool:
             pieces.append(suggestion.feed(text, chance))
-            return send(pieces[-1]) or suggestion.is_over
+            return send(pieces[-1]) or suggestion.is_over or limits.is_hopeless(suggestion.sure_start)
 
         sampling = self.within_context(limits.sampling, prompt)
         result = answer(self.prompter, self.backend, prompt, sampling, limits.stop, on_text)

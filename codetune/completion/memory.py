@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from codetune.arrays import Array
@@ -38,20 +39,21 @@ class RepositoryMemory:
 
     def mixed(self, written: list[int], scores: torch.Tensor) -> torch.Tensor:
         """Return the next token's log-chances. A token whose score is minus infinity stays ruled out."""
-        followers = self.counts.followers([*self._context, *written], scores.isfinite().numpy())
+        followers = self.counts.followers([*self._context, *written], np.isfinite(scores.numpy()))
         if not len(followers.tokens):
             return scores
         chances = scores.softmax(0)
         odds = math.exp(sum(map(math.prod, zip(WEIGHTS, features(followers, chances), strict=True))))
         share = odds / (1 + odds)
+        own = scores.log_softmax(0)
+        mixed = own + math.log1p(-share)
         # Only the model knows where a gap is filled, so its chance of stopping stays as it is.
-        stopping = chances[self._stops]
-        mixed = (1 - share) * chances
-        mixed[self._stops] = stopping
-        shares = torch.from_numpy(followers.counts / followers.counts.sum()).float()
-        mixed[torch.from_numpy(followers.tokens).long()] += share * (1 - stopping.sum()).clamp(min=0) * shares
-        least = scores.log_softmax(0) + math.log1p(-share)  # It counts where a chance underflows.
-        return torch.maximum(mixed.log(), least)
+        mixed[self._stops] = own[self._stops]
+        going_on = (1 - chances[self._stops].sum()).clamp(min=0)
+        counted = share * going_on * torch.from_numpy(followers.counts / followers.counts.sum()).float()
+        tokens = torch.from_numpy(followers.tokens).long()
+        mixed[tokens] = torch.logaddexp(mixed[tokens], counted.log())
+        return mixed
 
     def guess(self, written: list[int], allowed: Array, most: int) -> list[int]:
         return self.counts.continuation([*self._context, *written], allowed, most)

@@ -63,7 +63,9 @@ class Prompter:
         self._headers = Headers(tokenizer, generator.encoder, 1024) if repo_format(tokenizer) else None
         self._inner = inner_encoder(tokenizer, generator.encoder)
         # An editor sends the same other files with each key.
-        self._cached_ids = functools.lru_cache(64)(lambda text: self._inner.encode([text])[0].tolist())
+        self._cached_ids = functools.lru_cache(256)(lambda text: self._inner.encode([text])[0].tolist())
+        # A typist asks for the same prompts again.
+        self._cached_prompts = functools.lru_cache(256)(self._within_room)
 
     @property
     def fills_gaps(self) -> bool:
@@ -112,6 +114,9 @@ class Prompter:
 
     def code(self, code: Code, room: int | None = None, *, spy: bool = True) -> Prompt:
         """Return the prompt for some code. To fit in `room` tokens, it loses what is furthest from the cursor."""
+        return self._cached_prompts(replace(code, others=tuple(code.others)), room, spy)
+
+    def _within_room(self, code: Code, room: int | None, spy: bool) -> Prompt:
         is_spy = spy and self.generator.traits.spy
         is_crlf = "\r\n" in code.prefix or ("\n" not in code.prefix and "\r\n" in (code.suffix or ""))
         whole = cleaned(code if self.fills_gaps else replace(code, suffix=None))

@@ -35,6 +35,13 @@ class Suggestion:
     def is_over(self) -> bool:
         return self._ending.is_over or self._doubted is not None
 
+    @property
+    def sure_start(self) -> str:
+        """Return text with which the suggestion will start, whatever the model writes next."""
+        start = _up_to_a_stop(self._text, "") if self._min_confidence else self._text
+        may_be_cut = self._code.rest_of_line.strip() or self._is_too_short(start)
+        return "" if may_be_cut else start
+
     def feed(self, text: str, chance: float) -> str:
         """Take the model's next text with its chance, and return the lines that are now sure to be shown."""
         if self.is_over:

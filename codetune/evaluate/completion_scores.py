@@ -12,7 +12,7 @@ from codetune.evaluate.figures import Typing
 from codetune.evaluate.gaps import Gap, by_file
 from codetune.evaluate.intervals import Estimate, difference
 from codetune.evaluate.settings import EvaluateSettings
-from codetune.evaluate.typist import TypedGap, Typist, without_layout
+from codetune.evaluate.typist import TypedGap, Typist, Way, without_layout
 from codetune.inference.generator import Generator
 from codetune.progress import OnProgress, Progress
 
@@ -53,18 +53,18 @@ def complete(
 ) -> tuple[dict[str, Completions], bool]:
     """Return the completions in both ways, and whether the model saw the text after the gaps."""
     policy = policy_of(settings.suffix, None, settings.retrieval_tokens, settings.min_confidence)
-    typists = {way: Typist(generator, policy, settings, retrieves) for way, retrieves in _WAYS.items()}
+    typist = Typist(generator, policy, settings)
+    asked = [Way(retrieves, [policy.min_confidence]) for retrieves in _WAYS.values()]
     typed: dict[str, list[TypedGap]] = {way: [] for way in _WAYS}
     lines: dict[str, list[str]] = {way: [] for way in _WAYS}
     set_seed(settings.seed)
-    for of_file in by_file(gaps):  # Both ways then find the file in the model's cache.
-        for way, typist in typists.items():
-            for gap in of_file:
-                typed[way].append(typist.type_gap(gap, [policy.min_confidence]))
-                lines[way].append(typist.whole_line(gap))
+    for of_file in by_file(gaps):
+        for way, of_way in zip(_WAYS, typist.type_gaps(of_file, asked), strict=True):
+            typed[way] += of_way
+            lines[way] += [typist.whole_line(gap, _WAYS[way]) for gap in of_file]
         on_progress(Progress(f"Typing with {generator.files.id}", len(lines[""]), len(gaps), "lines"))
     ways = {way: Completions(Typing(gaps, typed[way], policy.min_confidence), lines[way]) for way in _WAYS}
-    return ways, typists[""].sees_suffix
+    return ways, typist.sees_suffix
 
 
 def records_of(ways: dict[str, Completions]) -> list[dict[str, Any]]:

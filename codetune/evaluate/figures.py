@@ -52,7 +52,8 @@ class Typing(NamedTuple):
         return statistics.fmean(marks) if marks else None
 
     def mean_length(self) -> float | None:
-        lengths = [len(offer.text) for offers in self.offers for offer in offers]
+        """Return the mean length of the right suggestions. Wrong ones are not written to their end."""
+        lengths = [len(offer.text) for offers in self.offers for offer in offers if offer.is_right]
         return statistics.fmean(lengths) if lengths else None
 
     def wait(self) -> float | None:

@@ -31,7 +31,7 @@ GAPS_IN_A_FILE = 16  # Files differ more than lines, but each file must be read 
 LINES_BELOW = 64  # Of the cursor, as llama.vim sends them.
 
 _FEWEST_FILES = 8
-_LINES_FOR_A_GAP = 8  # In a stretch, at most. Gaps that lie further apart would each need a prompt read.
+_LINES_FOR_A_GAP = 3  # In a stretch, at most. Gaps that lie further apart would each need a prompt read.
 _LONGEST = 160  # The characters of a gap.
 _SHORTEST = 4
 
@@ -43,7 +43,6 @@ class Gap:
     prefix: str
     middle: str
     suffix: str  # What stands below the cursor while the gap is typed.
-    following: str  # What follows it in the end, up to the last gap of its stretch.
     context: list[Snippet]  # What a benchmark has retrieved for it, the best first.
     names: Names = ()  # Those of its file.
     repository: tuple[CodeFile, ...] = field(default=(), repr=False)  # The files that retrieval may draw on.
@@ -212,9 +211,8 @@ def _gaps_at(file: SourceFile, numbers: list[int]) -> list[Gap]:
         indentation = lines[number].partition(middle)[0]
         older = (lines[below] for below in range(number + 1, len(lines)) if below not in unwritten)
         suffix = "\n".join(["", *itertools.islice(older, LINES_BELOW)])
-        following = "\n".join(["", *lines[number + 1 : numbers[-1] + 1], ""])
         prefix = "\n".join([*lines[:number], indentation])
-        gaps.append(Gap(file.repo, file.path, prefix, middle, suffix, following, [], names))
+        gaps.append(Gap(file.repo, file.path, prefix, middle, suffix, [], names))
     return gaps
 
 
@@ -236,4 +234,4 @@ def _of_record(record: dict[str, Any], name: str) -> Gap:
         raise CodetuneError(
             f"A record of {name} is not in CrossCodeEval's layout ({error!r}). Check the file."
         ) from error
-    return Gap(repo, path, *parts, "\n", context, names_of(None, repo, path))
+    return Gap(repo, path, *parts, context, names_of(None, repo, path))

@@ -1,7 +1,7 @@
 """A typist, who is offered a suggestion before each word, and takes it with one key if it is wholly right.
 
-The suggestions are those of the completer that `serve` uses. To save time, the model first rehearses the true lines in
-one pass, and runs again only where it strays from them.
+The suggestions are those of the completer that `serve` uses. To save time, neighbouring lines are typed side by side on
+one rehearsal of their true text, and a suggestion is not written on once it is sure to be shown and to be wrong.
 """
 
 import functools
@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from codetune.completion.answers import read_reply
@@ -21,19 +21,27 @@ from codetune.completion.suggestion import suggestion_in
 from codetune.errors import CodetuneError
 from codetune.evaluate.gaps import Gap
 from codetune.inference.generator import Generator, Reply
+from codetune.inference.rehearsal import NotRehearsedError
 from codetune.inference.sampling import Sampling
 from codetune.retrieval.index import Index
 from codetune.retrieval.windows import CodeFile
 
 _WORD = re.compile(r"\w+|[^\w\s]+")  # A run of signs counts as a word too.
 _SHORTEST_PROMPT = 16  # Tokens.
-_REHEARSED = 600  # Characters after a gap, which serve the next gaps if those lie in them.
+_MOST_REHEARSED = 768  # Tokens, whose logits are held at once. Qwen's take 0.6 MB each.
 _CONTEXT_TOKENS = 256  # For the snippets that a benchmark brings, where the policy has no room for any.
+
+
+class Way(NamedTuple):
+    """One way of asking for suggestions."""
+
+    retrieves: bool
+    confidences: Sequence[float]  # Each gap is typed once with each of these as the least confidence.
 
 
 class Offer(NamedTuple):
     cursor: int  # In the line.
-    text: str
+    text: str  # Of a wrong one, this may be only the start.
     is_right: bool
 
 
@@ -42,7 +50,24 @@ class TypedGap:
     offers: dict[float, list[Offer]]  # The suggestions that were shown, for each least confidence.
     is_exact: bool  # Whether the model writes all of the gap when it is asked for a whole line.
     bits: float | None  # What the gap's text costs the model. In SPy it has no tokens of its own.
-    waits: list[float]  # Seconds, if it was typed without a rehearsal.
+    waits: Sequence[float] = ()  # Seconds, if it was also typed as in an editor.
+
+
+@dataclass(eq=False)
+class _Line:
+    """A gap while it is typed in one way."""
+
+    gap: Gap
+    way: Way
+    code: Code
+    index: Index | None
+    prompt: Prompt  # At its start.
+    truth: list[int]  # What should follow the prompt, with the line's end.
+    suggestions: dict[int, dict[float, str]] = field(default_factory=dict)  # By cursor and least confidence.
+
+    @property
+    def true_text(self) -> list[int]:
+        return self.prompt.request.ids + self.truth[:-1]
 
 
 def offers_in(text: str, suggest: Callable[[int], str]) -> list[Offer]:
@@ -64,70 +89,123 @@ def without_layout(text: str) -> str:
 
 
 class Typist:
-    def __init__(self, generator: Generator, policy: Policy, sampling: Sampling, retrieves: bool) -> None:
+    def __init__(self, generator: Generator, policy: Policy, sampling: Sampling) -> None:
         self._generator = generator
         self._completer = Completer(generator, generator, policy)
         self._sampling = sampling
-        self._retrieves = retrieves
         if self._completer.context - sampling.max_new_tokens < _SHORTEST_PROMPT:
             raise CodetuneError(f"{generator.files.id} has no room for a prompt. Lower --max-new-tokens.")
         # SPy cannot be cut between characters, so such a model has never seen a gap.
         self.sees_suffix = not generator.traits.spy and self._completer.takes_suffix
         self._index_of = functools.lru_cache(1)(self._index)
 
-    def type_gap(self, gap: Gap, confidences: Sequence[float], is_timed: bool = False) -> TypedGap:
-        """Type a gap once for each least confidence."""
-        code, index = self._question(gap)
-        limits = self._limits(gap, min(confidences))
-        prompt = self._completer.prompt(code, index, self._sampling)
-        truth = self._true_ids(prompt, gap.middle + "\n")
-        if is_timed:
-            self._generator.rehearse(prompt.request, [])  # It then knows the prompt, and nothing of the line.
-        elif not self._generator.has_rehearsed(prompt.request, truth[:-1]):
-            following = "\n" if prompt.sees_suffix else gap.following[:_REHEARSED]
-            self._generator.rehearse(prompt.request, self._true_ids(prompt, gap.middle + following))
+    def type_gaps(self, gaps: list[Gap], ways: list[Way]) -> list[list[TypedGap]]:
+        """Type some gaps of one file, and return them for each way."""
+        lines_by_gap = [[self._line(gap, way) for way in ways] for gap in gaps]
+        typed: dict[_Line, TypedGap] = {}
+        for lines in _in_rehearsals([line for of_gap in lines_by_gap for line in of_gap]):
+            typed |= self._type_side_by_side(lines)
+        return [[typed[of_gap[number]] for of_gap in lines_by_gap] for number in range(len(ways))]
+
+    def whole_line(self, gap: Gap, retrieves: bool) -> str:
+        """Return the suggestion at the start of a gap, however unsure it is."""
+        return self._completer.complete(*self._question(gap, retrieves), self._limits(gap, 0)).text.rstrip()
+
+    def waits_in(self, gap: Gap, way: Way) -> list[float]:
+        """Type a gap as in an editor, and return the seconds that each suggestion took once the prompt was read."""
+        code, index = self._question(gap, way.retrieves)
+        self._generator.read(self._completer.prompt(code, index, self._sampling).request, forgets_rest=True)
         waits = []
 
-        @functools.cache
-        def suggestions_at(cursor: int) -> dict[float, str]:
+        def suggest(cursor: int) -> str:
             typed = replace(code, prefix=code.prefix + gap.middle[:cursor])
             started = time.perf_counter()
-            answer = self._completer.complete(typed, index, limits)
-            if is_timed and cursor:
-                waits.append(time.perf_counter() - started)
-            return {least: suggestion_in(answer, typed, least) for least in confidences}
+            answer = self._completer.complete(typed, index, self._limits(gap, min(way.confidences)))
+            waits.append(time.perf_counter() - started)
+            return answer.text
 
-        def offers_at(least: float) -> list[Offer]:
-            return offers_in(gap.middle, lambda cursor: suggestions_at(cursor)[least])
+        offers_in(gap.middle, suggest)
+        return waits
 
-        offers = {least: offers_at(least) for least in confidences}
-        bits, may_be_exact = self._judge(gap, prompt, truth) if truth else (None, True)
-        is_exact = may_be_exact and without_layout(self.whole_line(gap)) == without_layout(gap.middle)
-        return TypedGap(offers, is_exact, bits, waits)
+    def _type_side_by_side(self, lines: list[_Line]) -> dict[_Line, TypedGap]:
+        """Type each line as far as it can go, and again after each pass of the model."""
+        first = lines[0].prompt.request
+        typed: dict[_Line, TypedGap] = {}
+        # An answer that is drawn by chance cannot be asked for again.
+        branches = not self._sampling.temperature
+        with self._generator.rehearsing(first, lines[-1].true_text, branches) as catch_up:
+            while len(typed) < len(lines):
+                catch_up()
+                for line in lines:
+                    if line not in typed and (finished := self._try_to_type(line)):
+                        typed[line] = finished
+        return typed
 
-    def whole_line(self, gap: Gap) -> str:
-        """Return the suggestion at the start of a gap, however unsure it is."""
-        return self._completer.complete(*self._question(gap), self._limits(gap, 0)).text.rstrip()
+    def _try_to_type(self, line: _Line) -> TypedGap | None:
+        """Return None if a suggestion must wait for the model.
 
-    def _judge(self, gap: Gap, prompt: Prompt, truth: list[int]) -> tuple[float, bool]:
-        """Return a gap's bits, and whether greedy decoding may write it, which rules out most without decoding."""
-        prediction = self._generator.predict(prompt.request, truth, prompt.healed + gap.middle)
-        start = read_reply(self._generator, prompt, Reply(prediction.greedy_start, has_ended=False))
-        start = without_layout(start).rstrip("\ufffd")
-        middle = without_layout(gap.middle)
-        return prediction.nats / math.log(2), middle.startswith(start) or start.startswith(middle)
+        Such a one is nearly always wrong, so typing goes on behind it, to find the others that the next pass can serve.
+        """
+        waiting = set()
 
-    def _true_ids(self, prompt: Prompt, text: str) -> list[int]:
-        return [] if prompt.window else self._completer.prompter.ids(prompt.healed + text)
+        def suggest(least: float, cursor: int) -> str:
+            if cursor not in line.suggestions and cursor not in waiting:
+                try:
+                    line.suggestions[cursor] = self._suggestions_at(line, cursor)
+                except NotRehearsedError:
+                    waiting.add(cursor)
+            return "" if cursor in waiting else line.suggestions[cursor][least]
+
+        offers = {
+            least: offers_in(line.gap.middle, functools.partial(suggest, least))
+            for least in line.way.confidences
+        }
+        if waiting:
+            return None
+        try:
+            bits, is_exact = self._judge(line)
+        except NotRehearsedError:
+            return None
+        return TypedGap(offers, is_exact, bits)
+
+    def _suggestions_at(self, line: _Line, cursor: int) -> dict[float, str]:
+        middle = line.gap.middle
+        typed = replace(line.code, prefix=line.code.prefix + middle[:cursor])
+        limits = self._limits(line.gap, min(line.way.confidences))
+        limits = replace(limits, is_hopeless=lambda start: not middle.startswith(start, cursor))
+        answer = self._completer.complete(typed, line.index, limits)
+        return {least: suggestion_in(answer, typed, least) for least in line.way.confidences}
+
+    def _judge(self, line: _Line) -> tuple[float | None, bool]:
+        """Return a line's bits, and whether it is written exactly. Its true tokens rule out most without decoding."""
+        middle = without_layout(line.gap.middle)
+        bits = None
+        if line.truth:
+            prompt = line.prompt
+            prediction = self._generator.predict(prompt.request, line.truth, prompt.healed + line.gap.middle)
+            bits = prediction.nats / math.log(2)
+            start = read_reply(self._generator, prompt, Reply(prediction.greedy_start, has_ended=False))
+            start = without_layout(start).rstrip("\ufffd")
+            if not middle.startswith(start) and not start.startswith(middle):
+                return bits, False
+        limits = self._limits(line.gap, 0)
+        limits = replace(limits, is_hopeless=lambda start: not middle.startswith(without_layout(start)))
+        return bits, without_layout(self._completer.complete(line.code, line.index, limits).text) == middle
+
+    def _line(self, gap: Gap, way: Way) -> _Line:
+        code, index = self._question(gap, way.retrieves)
+        prompt = self._completer.prompt(code, index, self._sampling)
+        truth = [] if prompt.window else self._completer.prompter.ids(f"{prompt.healed}{gap.middle}\n")
+        return _Line(gap, way, code, index, prompt, truth)
 
     def _limits(self, gap: Gap, min_confidence: float) -> Limits:
         """Each line is judged by itself, so a suggestion stops at its end."""
         stop = () if "\n" in gap.middle else ("\n",)
         return Limits(self._sampling, stop, min_confidence=min_confidence)
 
-    def _question(self, gap: Gap) -> tuple[Code, Index | None]:
+    def _question(self, gap: Gap, retrieves: bool) -> tuple[Code, Index | None]:
         code = Code(gap.prefix, gap.suffix, path=gap.path, repo=gap.repo)
-        if not self._retrieves:
+        if not retrieves:
             return code, None
         tokens = self._completer.policy.retrieval_tokens or _CONTEXT_TOKENS
         code = replace(code, others=self._completer.prompter.within(gap.context, tokens))
@@ -135,3 +213,21 @@ class Typist:
 
     def _index(self, repository: tuple[CodeFile, ...]) -> Index:
         return Index.of(repository, self._completer.indexing)
+
+
+def _in_rehearsals(lines: list[_Line]) -> list[list[_Line]]:
+    """Group the lines, so that the true text of each goes on from that of the one before it."""
+    groups: list[list[_Line]] = []
+    for line in lines:
+        group = next((group for group in groups if _can_join(line, group)), None)
+        if group:
+            group.append(line)
+        else:
+            groups.append([line])
+    return groups
+
+
+def _can_join(line: _Line, group: list[_Line]) -> bool:
+    text = line.true_text
+    so_far = group[-1].true_text
+    return text[: len(so_far)] == so_far and len(text) - len(group[0].prompt.request.ids) <= _MOST_REHEARSED

@@ -9,11 +9,13 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from codetune.inference.rehearsal import Rehearsal, can_branch, shared_length
+
 _SLOTS = 3
-_SPARE_BYTES = (
-    2 * 2**30
-)  # For the texts that are not in use. Qwen2.5-Coder-7B takes 0.44 GiB for 8,192 tokens.
+# For the texts that are not in use. Qwen2.5-Coder-7B takes 0.44 GiB for 8,192 tokens.
+_SPARE_BYTES = 2 * 2**30
 _WORTH_KEEPING = 128  # Tokens.
+_SHARE_WORTH_REUSING = 0.1  # Behind any cache, attention needs a mask, which doubles its work.
 
 
 def can_reuse_cache(model: Any) -> bool:
@@ -39,10 +41,7 @@ class _Slot:
     lasting: int = 0  # How many of its first ids a later prompt may have again.
 
     def known(self, ids: list[int]) -> int:
-        pairs = enumerate(zip(self.ids, ids, strict=False))
-        return next(
-            (place for place, (ours, theirs) in pairs if ours != theirs), min(len(self.ids), len(ids))
-        )
+        return shared_length(self.ids, ids)
 
     def size(self) -> int:
         return sum(keys.nbytes + values.nbytes for keys, values, *_ in self.cache)
@@ -54,7 +53,7 @@ class CachedModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._slots = [_Slot()]  # The one that was used last comes first.
-        self._rehearsal: tuple[list[int], torch.Tensor] = ([], torch.zeros(0))
+        self.rehearsal: Rehearsal | None = None
 
     def nearest(self, ids: list[int]) -> list[int]:
         """Return the cached text that shares the longest start with these ids."""
@@ -69,6 +68,8 @@ class CachedModel:
         """Return the logits after each of the last `count` ids. Only the first `lasting` are worth keeping."""
         slot = self._slot_for(ids)
         known = min(slot.known(ids), len(ids) - count)
+        if known < _SHARE_WORTH_REUSING * len(ids):
+            known = 0
         surplus = len(slot.ids) - known
         slot.ids = []  # A failure must not leave half a cache to be trusted.
         if not known:
@@ -83,15 +84,15 @@ class CachedModel:
         slot.lasting = min(lasting or len(ids), len(ids))
         return logits
 
-    def rehearse(self, ids: list[int], count: int, lasting: int) -> None:
-        """Keep the logits after each of the last `count` ids, until the next rehearsal."""
-        self._rehearsal = (ids, self.logits(ids, count, lasting).float().cpu())
+    def rehearse(self, ids: list[int], count: int, lasting: int | None, branches: bool) -> Rehearsal:
+        """Read a text, and keep the logits after each of its last `count` ids."""
+        logits = self.logits(ids, count, lasting).float().cpu()
+        cache = _copy_of(self._slots[0].cache)
+        self.rehearsal = Rehearsal(self._model, ids, cache, logits, branches and can_branch(self._model))
+        return self.rehearsal
 
     def rehearsed(self, ids: list[int]) -> torch.Tensor | None:
-        """Return the logits after these ids, if the rehearsal has them."""
-        rehearsed_ids, logits = self._rehearsal
-        row = len(logits) - 1 - (len(rehearsed_ids) - len(ids))
-        return logits[row] if 0 <= row < len(logits) and rehearsed_ids[: len(ids)] == ids else None
+        return self.rehearsal.logits(ids) if self.rehearsal else None
 
     def _nearest(self, ids: list[int]) -> _Slot:
         return max(self._slots, key=lambda slot: slot.known(ids))
@@ -100,12 +101,16 @@ class CachedModel:
         """Return the slot to go on from. If much of it would be lost, that is a copy."""
         slot = self._nearest(ids)
         if slot.lasting - slot.known(ids) > _WORTH_KEEPING:
-            # A layer replaces its tensors and never writes to them, so the copy can share them.
-            cache = copy.copy(slot.cache)
-            cache.layers = list(map(copy.copy, cache.layers))
-            slot = _Slot(slot.ids, cache)
+            slot = _Slot(slot.ids, _copy_of(slot.cache))
         others = [other for other in self._slots if other is not slot and other.ids][: _SLOTS - 1]
         while sum(other.size() for other in others) > _SPARE_BYTES:
             others.pop()
         self._slots = [slot, *others]
         return slot
+
+
+def _copy_of(cache: DynamicCache) -> DynamicCache:
+    """A layer replaces its tensors and never writes to them, so the copy can share them."""
+    copied = copy.copy(cache)
+    copied.layers = list(map(copy.copy, cache.layers))
+    return copied

@@ -62,6 +62,9 @@ def decode(
     processors = _processors(next_token, sampling)
     ids = list(request.ids)
     end = len(ids) + limit
+    as_tensor = torch.from_numpy(
+        np.array([ids + [0] * limit])
+    )  # Converting all ids for each token would take too long.
     last_text = model.nearest(ids)[-2 * limit :]
     while len(ids) < end:
         if (rehearsed := model.rehearsed(ids)) is not None:
@@ -72,12 +75,17 @@ def decode(
             guess = guess[: end - len(ids) - 1]
             logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu().clone()
         for row, guessed in zip(logits, [*guess, None], strict=True):
-            scores = processors(torch.tensor([ids]), row[None])[0]  # type: ignore[arg-type]
-            token = int(torch.multinomial(scores.softmax(0), 1) if sampling.temperature else scores.argmax())
+            scores = processors(as_tensor[:, : len(ids)], row[None])[0]  # type: ignore[arg-type]
+            token = _drawn(scores) if sampling.temperature else int(scores.numpy().argmax())
+            as_tensor[0, len(ids)] = token
             ids.append(token)
             yield token
             if token != guessed:
                 break
+
+
+def _drawn(scores: torch.Tensor) -> int:
+    return int(torch.multinomial(scores.softmax(0), 1))
 
 
 def _processors(next_token: NextToken, sampling: Sampling) -> LogitsProcessorList:

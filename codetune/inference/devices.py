@@ -17,6 +17,7 @@ from codetune.models.files import ModelFiles, find_model
 from codetune.models.loading import (
     auto_class,
     cannot_load,
+    free_memory,
     has_native_bf16,
     is_too_coarse_in_bf16,
     load_pretrained,
@@ -126,20 +127,15 @@ def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: boo
 def _rooms_for(size: int) -> list[float]:
     """Return the bytes that weights may take on the first card, and on the others if that is not enough."""
     gc.collect()  # A model that was scored before this one may still hold the card.
-    rooms = [_SHARE_FOR_WEIGHTS * _free_memory(0)]
+    rooms = [_SHARE_FOR_WEIGHTS * free_memory(0)]
     if size > rooms[0]:
         # Asking a card opens a context on it, so the others are left alone until they are needed.
-        rooms += [_SHARE_FOR_WEIGHTS * _free_memory(card) for card in range(1, _card_count())]
+        rooms += [_SHARE_FOR_WEIGHTS * free_memory(card) for card in range(1, _card_count())]
     return rooms
 
 
 def _card_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def _free_memory(card: int) -> int:
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(card)[0]
 
 
 def count_parameters(files: ModelFiles, trust_remote_code: bool) -> int:

@@ -3,7 +3,8 @@
 import functools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,9 +46,8 @@ class Generator:
     def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
         self.files = files
         self._trust_remote_code = trust_remote_code
-        self.in_four_bits = (
-            False  # Even if the cards hold it in more. It counts until the weights are loaded.
-        )
+        # Even if the cards hold it in more. It counts until the weights are loaded.
+        self.in_four_bits = False
         self.tokenizer = load_tokenizer(files.folder, files.id)
         if self.tokenizer.config.get("eos_token") not in self.tokenizer.ids:
             raise CodetuneError(
@@ -188,17 +188,21 @@ class Generator:
             )
         return [self._reply(row) for row in written[:, longest:].tolist()]
 
-    def rehearse(self, request: Request, truth: list[int]) -> None:
-        """Read a prompt and its true continuation in one pass. An answer then needs no other while it follows that."""
-        if self._cached_model:
-            lasting = request.lasting or len(request.ids)
-            with running(self.files.id):
-                self._cached_model.rehearse([*request.ids, *truth], len(truth) + 1, lasting)
+    @contextmanager
+    def rehearsing(self, first: Request, text: list[int], branches: bool) -> Iterator[Callable[[], None]]:
+        """Read a text that starts with a prompt. An answer then needs no pass of its own while it follows that.
 
-    def has_rehearsed(self, request: Request, truth: list[int]) -> bool:
+        With `branches`, one that strays raises NotRehearsedError, until the function that is yielded has been called.
+        """
         model = self._cached_model
-        ends = (request.ids, [*request.ids, *truth])
-        return model is not None and all(model.rehearsed(ids) is not None for ids in ends)
+        if not model:
+            yield lambda: None
+            return
+        with running(self.files.id):
+            try:
+                yield model.rehearse(text, len(text) - len(first.ids) + 1, first.lasting, branches).catch_up
+            finally:
+                model.rehearsal = None
 
     def predict(self, request: Request, truth: list[int], text: str) -> Prediction:
         """Return what the model makes of a text, with which the tokens of `truth` start.
@@ -234,14 +238,14 @@ class Generator:
 
     def _logits_along(self, request: Request, truth: list[int]) -> list[torch.Tensor]:
         """Return the logits from which each true token would be chosen."""
-        if not self._cached_model:
-            ids = torch.tensor([[*request.ids, *truth[:-1]]], device=self.model.device)
-            with torch.no_grad(), running(self.files.id):
-                return list(self.model(ids, use_cache=False).logits[0, -len(truth) :].float().cpu())
-        if not self.has_rehearsed(request, truth[:-1]):
-            self.rehearse(request, truth[:-1])
-        rows = (self._cached_model.rehearsed([*request.ids, *truth[:place]]) for place in range(len(truth)))
-        return [row for row in rows if row is not None]
+        if model := self._cached_model:
+            rows = [model.rehearsed([*request.ids, *truth[:place]]) for place in range(len(truth))]
+            rehearsed = [row for row in rows if row is not None]
+            if len(rehearsed) == len(truth):
+                return rehearsed
+        ids = torch.tensor([[*request.ids, *truth[:-1]]], device=self.model.device)
+        with torch.no_grad(), running(self.files.id):
+            return list(self.model(ids, use_cache=False).logits[0, -len(truth) :].float().cpu())
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]) -> Ending:
         """Call `on_text` after each token, with the text that it adds and its chance, until that returns True."""
@@ -262,9 +266,9 @@ class Generator:
         reply = self.generate([request], sampling, is_done, next_token)[0]
         return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control, cached)
 
-    def read(self, request: Request) -> None:
-        """Read a prompt into the cache, if there is one."""
-        if self._cached_model and self._cached_model.known(request.ids) < len(request.ids):
+    def read(self, request: Request, forgets_rest: bool = False) -> None:
+        """Read a prompt into the cache, if there is one. Text that the cache has after it would serve as a guess."""
+        if self._cached_model and (forgets_rest or self._cached_model.known(request.ids) < len(request.ids)):
             with running(self.files.id):
                 self._cached_model.logits(request.ids, 1, request.lasting)
 

@@ -95,6 +95,12 @@ def without_cudnn_attention() -> AbstractContextManager[Any]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
+def free_memory(card: int) -> int:
+    """Return the bytes of a card that other programs leave, as `serve` may be running there."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(card)[0]
+
+
 def has_native_bf16(gpu: bool) -> bool:
     """Tell whether the device computes in bf16. Without that, a CPU takes 4 to 20 times as long as in fp32."""
     if gpu:

@@ -3,6 +3,7 @@
 Most editors do not name the file, so its lines tell it. A licence and imports tell nothing, since siblings share them.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -26,7 +27,7 @@ _PREAMBLE = re.compile(
 
 def edited_files(prefix: str, suffix: str, files_with: Callable[[str], list[CodeFile]]) -> list[CodeFile]:
     """Return the files that hold the text around the cursor, apart from what was typed since they were saved."""
-    above = _telling(prefix[-_NEAR:].rpartition("\n")[0])[-_LINES:]
+    above = _telling(prefix.rpartition("\n")[0][-_NEAR:])[-_LINES:]
     below = _telling(suffix[:_NEAR].partition("\n")[2])[:_LINES]
     probes = sorted(below or above, key=len)[-_PROBES:]
     candidates = dict.fromkeys(file for probe in probes for file in files_with(probe)[:_MOST_CANDIDATES])
@@ -55,6 +56,7 @@ def parts_not_sent(file: CodeFile, prefix: str, suffix: str) -> list[str]:
     return parts
 
 
+@functools.lru_cache(64)  # They stay the same while a line is typed.
 def _telling(text: str) -> list[str]:
     lines = code_lines(_LONG_COMMENT.sub("", text))
     return [line for line in lines if len(line.strip()) >= _SHORTEST_LINE and not _PREAMBLE.match(line)]

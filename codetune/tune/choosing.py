@@ -106,10 +106,11 @@ def choose_model(
             raise CodetuneError(
                 f"{model} reads SPy, which pays only for a large corpus. Pass another --model."
             )
-        if model != models[-1] and _reading_seconds(model) * _PROMPT_TOKENS > _LONGEST_WAIT:
+        parameters = count_parameters(find_model(model), trust_remote_code=False)
+        if model != models[-1] and _reading_seconds(parameters) * _PROMPT_TOKENS > _LONGEST_WAIT:
             continue
         fitting = []
-        for choice in _ways_that_fit(model, methods, reason, documents, run):
+        for choice in _ways_that_fit(model, parameters, methods, reason, documents, run):
             if choice.finishing_seconds <= max(_SHARE_FOR_FINISHING * (seconds or math.inf), _QUICK_FINISH):
                 return choice
             fitting.append(choice)
@@ -122,11 +123,11 @@ def choose_model(
 
 
 def _ways_that_fit(
-    model: str, methods: list[Method], reason: str, documents: list[Document], run: Path
+    model: str, parameters: int, methods: list[Method], reason: str, documents: list[Document], run: Path
 ) -> Iterator[ModelChoice]:
     download = download_size(model)
-    reading_seconds = _reading_seconds(model)
-    weights = _BYTES_OF_A_WEIGHT * count_parameters(find_model(model), trust_remote_code=False)
+    reading_seconds = _reading_seconds(parameters)
+    weights = _BYTES_OF_A_WEIGHT * parameters
     with _sample_shards(model, documents) as (shards, characters_per_token):
         for method in methods:
             needs = _dry_run(shards, method, run)
@@ -145,9 +146,9 @@ def _ways_that_fit(
                 )
 
 
-def _reading_seconds(model: str) -> float:
+def _reading_seconds(parameters: int) -> float:
     """Return the time that one device takes for a token of a prompt."""
-    operations = 2 * count_parameters(find_model(model), trust_remote_code=False)
+    operations = 2 * parameters
     if has_cards():
         return operations / (speeds.SHARE_ON_A_GPU * speeds.matrix_speed(True, torch.float16))
     return operations / speeds.matrix_speed(False, torch.float32)

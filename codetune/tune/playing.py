@@ -25,11 +25,10 @@ from codetune.tune.training import train_round
 
 log = logging.getLogger(__name__)
 
-_TUNED_AGAINST_BASE = (
-    0.65  # Of the time. A tuned model reads the same files, but types them once and not twice.
-)
+# Of the time. A tuned model reads the same files, but types them once and not twice.
+_TUNED_AGAINST_BASE = 0.8
 _SECONDS_TO_CONCLUDE = 5
-_SECONDS_TO_A_FIRST_RESULT = 90
+_SECONDS_TO_A_FIRST_RESULT = 60
 
 
 def play(

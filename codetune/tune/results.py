@@ -35,7 +35,7 @@ class Cell:
     characters_saved: Figure
     gain: Figure  # In that share, over the base model alone.
     right: float | None  # The share of the suggestions, if any was shown.
-    mean_length: float | None
+    mean_length: float | None  # Of the right ones.
     wait: float | None  # The median, in seconds.
     exact_match: Figure
     bits_per_byte: Figure

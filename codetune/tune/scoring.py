@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pydantic
 from codetune.completion.policy import MIN_CONFIDENCE, policy_of
 from codetune.evaluate.figures import Typing
 from codetune.evaluate.gaps import Gap, by_file
-from codetune.evaluate.typist import TypedGap, Typist
+from codetune.evaluate.typist import TypedGap, Typist, Way
 from codetune.files import read_json, write_text
 from codetune.inference.generator import Generator
 from codetune.inference.sampling import Sampling
@@ -24,11 +24,15 @@ CONFIDENCES = (0.4, 0.5, MIN_CONFIDENCE, 0.7, 0.8)
 GREEDY = Sampling(max_new_tokens=64)
 
 _FEWEST_RIGHT = 0.5  # Of the suggestions.
-_SHARE_FOR_CHOOSING = 0.25  # Of the files, and of the first model's time.
+_SHARE_FOR_CHOOSING = 0.2  # Of the files, and of the first model's time.
 _FEWEST_FILES = 2  # In each part.
-_TIMED_FILES = 12  # The first line of so many is typed as in an editor, to learn the wait.
+_TIMED_FILES = 6  # The last line of so many is also typed as in an editor, to learn the wait.
 _CHOOSING = "choosing"  # The key under which the first model leaves the count of those files.
-_TYPED = pydantic.TypeAdapter(list[TypedGap])
+_TYPED = pydantic.TypeAdapter(list[list[TypedGap]])
+
+# It types a file in some ways, and times them if the third argument says so.
+TypeFile = Callable[[list[Gap], list[Way], bool], list[list[TypedGap]]]
+OnTypings = Callable[[list[Typing]], None]
 
 
 class Scored(NamedTuple):
@@ -57,62 +61,72 @@ class Scorer:
         name: str,
         retrievals: list[bool],
         until: float,
-        on_file: Callable[[list[Typing]], None] = lambda typings: None,
+        on_file: OnTypings = lambda typings: None,
     ) -> list[Scored]:
         """Score a model with retrieval or without, or both, until the clock shows `until`.
 
-        The test then ends with the last file that was typed. `on_file` gets each way's typing so far.
+        The test then ends with the last file that was typed. In the first part, `on_file` gets each way's typing.
         """
-        typists = [Typist(generator, policy_of(), GREEDY, retrieves) for retrieves in retrievals]
-        keys = [json.dumps([generator.files.id, retrieves]) for retrieves in retrievals]
+        typist = Typist(generator, policy_of(), GREEDY)
         total = sum(map(len, self._files))
-        gaps: list[Gap] = []
-        typed: list[list[TypedGap]] = [[] for _ in typists]
-        choosing = self._stored.get(_CHOOSING) or max(
-            int(_SHARE_FOR_CHOOSING * len(self._files)), _FEWEST_FILES
-        )
-        end_of_choosing = self._clock.used + _SHARE_FOR_CHOOSING * (until - self._clock.used)
-        for number, file in enumerate(self._files[:choosing]):
-            if (
-                _CHOOSING not in self._stored
-                and number >= _FEWEST_FILES
-                and self._clock.used > end_of_choosing
-            ):
-                choosing = number
-                break
-            gaps += file
-            for typist, key, of_way in zip(typists, keys, typed, strict=True):
-                of_way += self._type_file(typist, key, file, CONFIDENCES, is_timed=False)
-            on_file([Typing(gaps, of_way, MIN_CONFIDENCE) for of_way in typed])
-            self._on_progress(Progress(f"Typing with the {name} model", len(gaps), total, "lines"))
-        self._stored[_CHOOSING] = choosing
-        chosen = [_at_the_best_confidence(gaps, of_way) for of_way in typed]
+        done: list[Gap] = []
 
-        reports = [Typing([], [], typing.min_confidence) for typing in chosen]
+        def type_file(gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
+            typed = self._typed(typist, generator.files.id, gaps, ways, is_timed)
+            done.extend(gaps)
+            self._on_progress(Progress(f"Typing with the {name} model", len(done), total, "lines"))
+            return typed
+
+        chosen = self._choose(type_file, retrievals, until, on_file)
+        ways = [
+            Way(retrieves, (typing.min_confidence,))
+            for retrieves, typing in zip(retrievals, chosen, strict=True)
+        ]
+        reports = self._report(type_file, ways, until)
+        return [Scored(*parts, typist.sees_suffix) for parts in zip(chosen, reports, strict=True)]
+
+    def _choose(
+        self, type_file: TypeFile, retrievals: list[bool], until: float, on_file: OnTypings
+    ) -> list[Typing]:
+        """Type the first part of the test, and return it at each way's best confidence."""
+        ways = [Way(retrieves, CONFIDENCES) for retrieves in retrievals]
+        typings = [Typing([], [], MIN_CONFIDENCE) for _ in ways]
+        is_settled = _CHOOSING in self._stored
+        count = self._stored.get(_CHOOSING, max(int(_SHARE_FOR_CHOOSING * len(self._files)), _FEWEST_FILES))
+        end = self._clock.used + _SHARE_FOR_CHOOSING * (until - self._clock.used)
+        for number, file in enumerate(self._files[:count]):
+            if not is_settled and number >= _FEWEST_FILES and self._clock.used > end:
+                count = number
+                break
+            _extend(typings, file, type_file(file, ways, False))
+            on_file(typings)
+        self._stored[_CHOOSING] = count
+        return list(map(_at_the_best_confidence, typings))
+
+    def _report(self, type_file: TypeFile, ways: list[Way], until: float) -> list[Typing]:
+        """Type the rest of the test."""
+        first = self._stored[_CHOOSING]
+        typings = [Typing([], [], way.confidences[0]) for way in ways]
         seconds_of_a_file = 0.0
-        for number, file in enumerate(self._files[choosing:]):
+        for number, file in enumerate(self._files[first:]):
             started = self._clock.used
             if number >= _FEWEST_FILES and started + seconds_of_a_file > until:
-                del self._files[choosing + number :]
+                del self._files[first + number :]
                 break
-            for typist, key, report in zip(typists, keys, reports, strict=True):
-                report.gaps.extend(file)
-                report.typed.extend(
-                    self._type_file(typist, key, file, (report.min_confidence,), number < _TIMED_FILES)
-                )
+            _extend(typings, file, type_file(file, ways, number < _TIMED_FILES))
             seconds_of_a_file = self._clock.used - started
-            on_file(reports if len(reports[0].gaps) > len(gaps) else chosen)
-            done = len(gaps) + len(reports[0].gaps)
-            self._on_progress(Progress(f"Typing with the {name} model", done, total, "lines"))
-        return [Scored(*parts, typists[0].sees_suffix) for parts in zip(chosen, reports, strict=True)]
+        return typings
 
-    def _type_file(
-        self, typist: Typist, way: str, gaps: list[Gap], confidences: tuple[float, ...], is_timed: bool
-    ) -> list[TypedGap]:
-        key = json.dumps([way, gaps[0].path, confidences])
+    def _typed(
+        self, typist: Typist, model: str, gaps: list[Gap], ways: list[Way], is_timed: bool
+    ) -> list[list[TypedGap]]:
+        key = json.dumps([model, gaps[0].path, ways])
         if key not in self._stored:
             started = self._clock.used
-            typed = [typist.type_gap(gap, confidences, is_timed and gap is gaps[0]) for gap in gaps]
+            typed = typist.type_gaps(gaps, ways)
+            if is_timed:
+                for way, of_way in zip(ways, typed, strict=True):
+                    of_way[-1] = replace(of_way[-1], waits=typist.waits_in(gaps[-1], way))
             self._stored[key] = {
                 "typed": _TYPED.dump_python(typed, mode="json"),
                 "seconds": self._clock.used - started,
@@ -128,9 +142,15 @@ def on_the_same_lines(ways: list[Scored]) -> list[Scored]:
     return [way._replace(reporting=way.reporting.first(count)) for way in ways]
 
 
-def _at_the_best_confidence(gaps: list[Gap], typed: list[TypedGap]) -> Typing:
+def _extend(typings: list[Typing], gaps: list[Gap], typed: list[list[TypedGap]]) -> None:
+    for typing, of_way in zip(typings, typed, strict=True):
+        typing.gaps.extend(gaps)
+        typing.typed.extend(of_way)
+
+
+def _at_the_best_confidence(typing: Typing) -> Typing:
     """Save the most characters while half of the suggestions are right. Of equals, take the nearest to the usual."""
-    typings = [Typing(gaps, typed, least) for least in CONFIDENCES]
+    typings = [typing._replace(min_confidence=least) for least in CONFIDENCES]
     sound = [typing for typing in typings if (right := typing.right()) is None or right >= _FEWEST_RIGHT]
     return max(
         sound or typings[-1:],

@@ -17,8 +17,8 @@ from codetune.completion.policy import policy_of
 from codetune.completion.prompts import Prompter
 from codetune.encode.documents import StoredDocuments
 from codetune.evaluate.figures import Typing
-from codetune.evaluate.gaps import Gap, SourceFile, cut_gaps, read_gaps
-from codetune.evaluate.typist import Typist, without_layout
+from codetune.evaluate.gaps import Gap, SourceFile, by_file, cut_gaps, read_gaps
+from codetune.evaluate.typist import Typist, Way, without_layout
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator
 from codetune.inference.requests import Ending, Request
@@ -38,6 +38,18 @@ FORMS = [
     {"fim_rate": 0.7, "repo_context": True},
     {"repo_context": True, "spy": True},
 ]
+
+
+def typist_of(model, max_new_tokens=64):
+    return Typist(
+        Generator(find_model(str(model)), False), policy_of(), Sampling(max_new_tokens=max_new_tokens)
+    )
+
+
+def typed_alone(typist, gaps):
+    return [
+        line for of_file in by_file(gaps) for line in typist.type_gaps(of_file, [Way(False, (0.2, 0.6))])[0]
+    ]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -126,9 +138,9 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
 
     # A rehearsal must tell the same as decoding does, for each of several confidences at once.
     gaps = read_gaps(str(source), 40, 0, ignore_progress)
-    typist = Typist(Generator(find_model(str(final)), False), policy_of(), Sampling(max_new_tokens=64), False)
-    typed = [typist.type_gap(gap, (0.2, 0.6)) for gap in gaps]
-    decoded = [without_layout(typist.whole_line(gap)) == without_layout(gap.middle) for gap in gaps]
+    typist = typist_of(final)
+    typed = typed_alone(typist, gaps)
+    decoded = [without_layout(typist.whole_line(gap, False)) == without_layout(gap.middle) for gap in gaps]
     assert [line.is_exact for line in typed] == decoded
     assert 0 < sum(decoded) < len(gaps)
 
@@ -137,8 +149,7 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
 def test_the_typist_saves_what_one_at_the_server_does(make_shards, learn):
     final = learn(make_shards(RECORDS[:9], **HELD_OUT | {"validation_size": 1}, spy=False), steps=60)
     gaps = read_gaps(str(tiny.write_jsonl("some.jsonl", RECORDS[6:12])), 24, 0, ignore_progress)
-    typist = Typist(Generator(find_model(str(final)), False), policy_of(), Sampling(max_new_tokens=64), False)
-    typed = [typist.type_gap(gap, (0.2, 0.6)) for gap in gaps]
+    typed = typed_alone(typist_of(final), gaps)
     for least in (0.2, 0.6):
         typing = Typing(gaps, typed, least)
         with serving(final, min_confidence=least) as client:
@@ -215,13 +226,13 @@ def test_cutting_reads_no_more_files_in_a_large_repository():
 
 def test_a_gaps_own_file_and_its_copies_are_never_counted(model):
     text = "".join(f"value_{number} = first_{number * 7919} + second\n" for number in range(12))
-    generator = Generator(find_model(str(model)), False)
-    typist = Typist(generator, policy_of(), Sampling(max_new_tokens=8), retrieves=True)
-    gap = Gap(None, "a.py", text[:10], "first_0 + second", text[26:], "\n", [])
+    typist = typist_of(model, max_new_tokens=8)
+    gap = Gap(None, "a.py", text[:10], "first_0 + second", text[26:], [])
 
     def bits_beside(other):
         repository = (CodeFile("a.py", text), CodeFile("b.py", other))
-        return typist.type_gap(replace(gap, repository=repository), [0.5]).bits
+        ((typed,),) = typist.type_gaps([replace(gap, repository=repository)], [Way(True, [0.5])])
+        return typed.bits
 
     assert bits_beside(text) == bits_beside("") > bits_beside(text.replace("value", "other"))
 
@@ -238,7 +249,9 @@ def test_the_bits_of_a_text_are_a_plain_models_for_every_token_that_finishes_it(
         chances = plain(torch.tensor([ids[: cut + 4]])).logits[0, cut - 1 :].softmax(1).detach().double()
         finishing = [token for token, spelled in enumerate(texts) if spelled.startswith(texts[last][0])]
         chance = chances[range(4), firsts].prod() * chances[4, finishing].sum()
-        prediction = generator.predict(Request(ids[:cut], Constraint()), ids[cut : cut + 7], text)
+        request = Request(ids[:cut], Constraint())
+        with generator.rehearsing(request, ids[: cut + 6], branches=False):
+            prediction = generator.predict(request, ids[cut : cut + 7], text)
         assert prediction.nats == pytest.approx(-chance.log().item(), rel=1e-4)
         rivals += len(finishing) - 1
     assert rivals

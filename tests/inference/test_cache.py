@@ -1,10 +1,13 @@
 """A prompt that shares its start with the last one must get the answer that a fresh model gives."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
 from codetune.inference.constraints import Constraint
 from codetune.inference.generator import Generator
+from codetune.inference.rehearsal import NotRehearsedError
 from codetune.inference.requests import Request
 from codetune.inference.sampling import Sampling
 from codetune.models.files import find_model
@@ -32,6 +35,29 @@ def test_the_cache_changes_no_answer(name, tokenizer, tmp_path):
         sampling = Sampling(max_new_tokens=12)
         assert generator.generate([request], sampling) == plain.generate([request], sampling)
     assert cached == ([0] * 5 if name in ("longrope", "hybrid") else [0, 50, 79, 39, 0])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_answers_that_share_a_rehearsal_are_those_of_a_plain_model(name, tokenizer, tmp_path):
+    kind, changes = KINDS[name]
+    folder = tiny.save_model(tmp_path / "model", tokenizer, kind, initializer_range=0.5, **changes)
+    generator = Generator(find_model(str(folder)), False)
+    plain = Generator(find_model(str(folder)), trust_remote_code=True)
+    ids = generator.encoder.encode([tiny.program(1, 2)])[0].tolist()
+    prompts = [ids[:30], ids[:31], ids[:60], ids[:45] + ids[:5], ids[:20]]
+    requests = [Request(prompt, Constraint()) for prompt in prompts]
+    sampling = Sampling(max_new_tokens=6)
+    replies = {}
+    with generator.rehearsing(requests[0], ids[:70], branches=True) as catch_up:
+        passes = []
+        generator.model.register_forward_hook(lambda *_: passes.append(1))
+        while len(replies) < len(requests):
+            catch_up()
+            for number, request in enumerate(requests):
+                with suppress(NotRehearsedError):
+                    replies[number] = generator.generate([request], sampling)
+    assert replies == {number: plain.generate([request], sampling) for number, request in enumerate(requests)}
+    assert (len(passes) <= 6) == (name in ("qwen2", "gpt2", "gpt_bigcode"))
 
 
 @pytest.mark.parametrize(

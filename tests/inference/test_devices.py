@@ -28,7 +28,7 @@ def load_on(monkeypatch):
         monkeypatch.setattr(devices, "load_pretrained", on_the_cpu)
         monkeypatch.setattr(devices, "has_native_bf16", lambda gpu: has_bf16)
         monkeypatch.setattr(devices, "_card_count", lambda: len(cards))
-        monkeypatch.setattr(devices, "_free_memory", lambda card: cards[card] * weights)
+        monkeypatch.setattr(devices, "free_memory", lambda card: cards[card] * weights)
         return devices.load_for_inference(files, False, [5] * 8), maps[-1]
 
     return run
@@ -72,7 +72,7 @@ def test_models_that_are_compared_all_run_in_four_bits_if_one_must(model, tokeni
     large = tiny.save_model(tmp_path / "large", tokenizer, num_hidden_layers=12)
     monkeypatch.setattr(devices, "_card_count", lambda: 1)
     monkeypatch.setattr(
-        devices, "_free_memory", lambda card: 3 * devices.count_parameters(find_model(str(model)), False)
+        devices, "free_memory", lambda card: 3 * devices.count_parameters(find_model(str(model)), False)
     )
     for other, in_four_bits in ((model, False), (large, True)):
         generators = [Generator(find_model(str(folder)), False) for folder in (model, other)]

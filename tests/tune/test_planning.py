@@ -76,7 +76,7 @@ def test_a_gpu_gets_the_largest_model_that_trains_and_is_quick(
         folder = shutil.copytree(tokenizer, f"Qwen/Qwen2.5-Coder-{name}")
         Qwen2Config(vocab_size=152_064, **dict(zip(names, shape, strict=True))).save_pretrained(folder)
     monkeypatch.setattr(gpus, "find_card", lambda: gpus.Card("Any name", (9, 0), 96 * 2**30))
-    monkeypatch.setattr(gpus, "free_memory", lambda: int(free * 2**30))
+    monkeypatch.setattr("codetune.train.distributed.hardware.free_memory", lambda card: int(free * 2**30))
     monkeypatch.setattr(speeds, "matrix_speed", lambda gpu, dtype: speed * 1e12)
     monkeypatch.setattr(gpus, "why_unusable", lambda card: None)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)

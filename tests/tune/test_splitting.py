@@ -32,7 +32,7 @@ def test_the_test_is_the_added_lines_and_no_older_file_keeps_a_call_to_them(proj
     assert {document.location: document.text for document in test.older} == OLD
     assert {file.path: file.text for file in test.gaps[0].repository} == OLD
     first, second = (gap for gap in test.gaps if gap.path == EDITED)
-    assert first.prefix + first.middle + first.following[:1] + "    " == second.prefix
+    assert first.prefix + first.middle + "\n    " == second.prefix
     assert first.suffix == second.suffix == "\n" + OLD[EDITED][OLD[EDITED].index("    return check_2_1") :]
 
 

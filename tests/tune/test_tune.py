@@ -89,9 +89,9 @@ def test_a_kill_loses_no_finished_step_and_changes_no_figure(project, tune, code
     assert killed_at(monkeypatch, ShardTrainer, "training_step", 2, tune)[0].code == 1
     codetune("serve", "--model", "tuned").refused("not finished")
     tune("--exclude", "old/m1*").refused("no --exclude", code=2)
-    assert killed_at(monkeypatch, Typist, "type_gap", 9, tune)[0].code == 1
-    outcome, typed = killed_at(monkeypatch, Typist, "type_gap", 0, tune)
-    assert typed <= 20 - 5
+    assert killed_at(monkeypatch, Typist, "type_gaps", 3, tune)[0].code == 1
+    outcome, typed = killed_at(monkeypatch, Typist, "type_gaps", 0, tune)
+    assert typed == len(result_of(outcome)["plan"]["held_out"]) - 2
     assert figures(outcome) == whole
 
 
@@ -108,7 +108,7 @@ def test_after_a_kill_a_deleted_file_is_not_trained_on(project, tune, monkeypatc
 def test_each_round_has_a_fresh_test_and_trains_on_the_last(project, tune, monkeypatch):
     first = result_of(tune())
     assert result_of(tune()) == first
-    assert killed_at(monkeypatch, Typist, "type_gap", 1, lambda: tune("--gaps", 30))[0].code == 1
+    assert killed_at(monkeypatch, Typist, "type_gaps", 1, lambda: tune("--gaps", 30))[0].code == 1
     larger = result_of(tune("--gaps", 30))
     assert "Only --gaps" in larger["plan"]["choices"]["training"]
     assert (larger["gaps"] + larger["gaps_for_choosing"], larger["run"]) == (30, "tuned/run-1")

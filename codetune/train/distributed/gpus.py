@@ -53,12 +53,6 @@ def find_card() -> Card | None:
     return Card(torch.cuda.get_device_name(number), torch.cuda.get_device_capability(number), memory)
 
 
-def free_memory() -> int:
-    """Return the bytes of the first card that other programs leave, as `serve` may be running there."""
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
-
-
 def why_unusable(card: Card | None) -> str | None:
     """Return the cause and the cure, if this machine has an NVIDIA card on which torch cannot run."""
     if card:

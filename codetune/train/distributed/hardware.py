@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from codetune.errors import CodetuneError, UsageError
-from codetune.models.loading import has_native_bf16
+from codetune.models.loading import free_memory, has_native_bf16
 from codetune.train.distributed import gpus
 from codetune.train.settings import TrainSettings
 from codetune.units import counted, parse_size
@@ -99,7 +99,7 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
         log.warning("%s.", problem)
     memory = card.memory if card else None
     if count and settings.dry_run and not problem:
-        memory = gpus.free_memory()
+        memory = free_memory(0)
     return Hardware(devices, count > 0, card, _precision(settings, count > 0), zero, deepspeed, memory)
 
 

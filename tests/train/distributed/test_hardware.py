@@ -22,7 +22,7 @@ def cards(monkeypatch):
             answers | {"get_arch_list": ["sm_75", "sm_90", "sm_120", "compute_120"]}
         ).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-        monkeypatch.setattr(gpus, "free_memory", lambda: 79 * 10**9)
+        monkeypatch.setattr("codetune.train.distributed.hardware.free_memory", lambda card: 79 * 10**9)
         monkeypatch.setattr(speeds, "matrix_speed", lambda gpu, dtype: 790e12)
 
     return show
