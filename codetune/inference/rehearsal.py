@@ -10,7 +10,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-_LONGEST_BRANCH = 128  # Tokens. A prompt that differs by more is another text.
+_LONGEST_BRANCH = 10  # Tokens. A longer one is mostly a loop, which guessing finishes in fewer passes.
 
 
 class NotRehearsedError(Exception):

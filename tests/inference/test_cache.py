@@ -44,7 +44,7 @@ def test_answers_that_share_a_rehearsal_are_those_of_a_plain_model(name, tokeniz
     generator = Generator(find_model(str(folder)), False)
     plain = Generator(find_model(str(folder)), trust_remote_code=True)
     ids = generator.encoder.encode([tiny.program(1, 2)])[0].tolist()
-    prompts = [ids[:30], ids[:31], ids[:60], ids[:45] + ids[:5], ids[:20]]
+    prompts = [ids[:30], ids[:31], ids[:60], ids[:45] + ids[:3], ids[:20]]
     requests = [Request(prompt, Constraint()) for prompt in prompts]
     sampling = Sampling(max_new_tokens=6)
     replies = {}
