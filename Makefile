@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 BASE := HuggingFaceTB/SmolLM2-135M
 INTEROP := build/interop
+CLUSTER := build/cluster
 
-.PHONY: install demo test quick check oldest interop
+.PHONY: install demo test quick check oldest interop cluster
 
 install: .venv/installed
 
@@ -27,7 +28,7 @@ oldest: install
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3,serve]'
-	$(BIN)/uv pip install --quiet --python build/oldest 'aiobotocore[boto3]<3' pytest pytest-xdist 'moto[server]' playwright tensorboard grimp ijson trl openai
+	$(BIN)/uv pip install --quiet --python build/oldest 'aiobotocore[boto3]<3' pytest pytest-xdist 'moto[server]' playwright mlflow-skinny tensorboard grimp ijson trl openai
 	build/oldest/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 # llama.cpp, Ollama and transformers 4 on final/, and Vim on the server. Needs micromamba, Vim 9, tmux and curl.
@@ -46,6 +47,17 @@ $(INTEROP)/installed: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $(INTEROP)/transformers4 \
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 sentencepiece==0.2.3
 	$(BIN)/hf download --quiet $(BASE)-Instruct tokenizer.json tokenizer_config.json --local-dir $(INTEROP)/tokenizer
+	touch $@
+
+# SeaweedFS as S3, Dask, Slurm and MLflow, on four hosts that are network namespaces.
+# Needs root, micromamba, and Debian's slurmctld, slurmd, slurm-client and iproute2.
+cluster: $(CLUSTER)/installed
+	$(BIN)/pytest tests/cluster
+
+$(CLUSTER)/installed: | .venv/installed
+	micromamba create --yes --quiet --channel conda-forge --prefix $(CURDIR)/$(CLUSTER)/seaweedfs seaweedfs
+	$(PYTHON) -m venv $(CLUSTER)/mlflow
+	$(CLUSTER)/mlflow/bin/pip install --quiet mlflow
 	touch $@
 
 check: install

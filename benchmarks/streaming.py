@@ -1,6 +1,7 @@
 """Training from a remote folder beside a local one: `python -m benchmarks.streaming [mixed]`.
 
-The cache holds a tenth of the folder. The server is on loopback, waits 50 ms, and fails one request in twenty.
+The cache holds a third of the folder, and so a window of about 64 shards, the least that the default gives.
+ The server is on loopback, waits 50 ms, and fails one request in twenty.
 The corpus is in the order of its packages, so a poor shuffle would show. `mixed` puts its files in a random order.
 Local and streamed runs take turns, with three seeds, which also show how far two local runs differ by chance.
 """
@@ -85,13 +86,13 @@ def main(folder, order="sorted"):
     manifest = preprocess(PreprocessSettings(dataset=str(source), out=shards, model=str(model), **layout))
     print(f"{len(manifest.splits['train'].shards)} shards, {manifest.tokens:,} tokens")
 
-    a_tenth = f"{manifest.shard_bytes / 1e7:.4f}MB"
+    a_third = f"{manifest.shard_bytes / 3e6:.4f}MB"
     local = []
     streamed = []
     for seed in SEEDS:
         local.append(train_an_epoch(folder / f"local-{seed}", shards, seed=seed))
         with remote(shards) as url:
-            streamed.append(train_an_epoch(folder / f"streamed-{seed}", url, seed=seed, cache_size=a_tenth))
+            streamed.append(train_an_epoch(folder / f"streamed-{seed}", url, seed=seed, cache_size=a_third))
     report("Local", local, itertools.combinations(local, 2))
     report("Streamed", streamed, itertools.product(streamed, local))
 

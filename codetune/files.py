@@ -6,11 +6,14 @@ import json
 import logging
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from codetune.buckets import AnyPath, RemotePath
 from codetune.errors import CodetuneError
 
 log = logging.getLogger(__name__)
@@ -21,11 +24,16 @@ IGNORE_ALL = "# Written by codetune.\n*\n"
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
+def written_whole(path: AnyPath) -> Iterator[Path]:
     """Yield a temporary path that takes `path`'s name only if the block succeeds.
 
     The bytes reach the disk first, so that a power cut cannot leave an empty file either.
     """
+    if isinstance(path, RemotePath):
+        with tempfile.TemporaryDirectory(prefix="codetune-") as folder:
+            yield Path(folder, path.name)
+            path.upload(Path(folder, path.name))
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}{PARTIAL}")
     try:
@@ -37,9 +45,24 @@ def written_whole(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: AnyPath, text: str) -> None:
     with written_whole(path) as temporary:
         temporary.write_bytes(text.encode())
+
+
+def entries_of(folder: AnyPath) -> list[AnyPath]:
+    """Return what is in a folder, which is nothing if there is none."""
+    return list(folder.iterdir() if isinstance(folder, RemotePath) else folder.glob("*"))
+
+
+def remove_tree(path: AnyPath) -> None:
+    """Remove a file or a folder, if it is there."""
+    if isinstance(path, RemotePath):
+        path.remove_tree()
+    elif path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def set_aside(path: Path) -> None:
@@ -87,6 +110,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: AnyPath) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,14 +1,18 @@
 """fsspec filesystems with timeouts and retries, and their errors as CodetuneError."""
 
+from __future__ import annotations
+
+import errno
 import logging
 import re
 from collections.abc import Callable, Iterator
 from time import sleep
-from typing import Any, TypeVar
-
-import tenacity
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from codetune.errors import CodetuneError
+
+if TYPE_CHECKING:
+    import tenacity
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +69,22 @@ def filesystem_of(url: str, **options: Any) -> tuple[Any, str]:
     return filesystem, path
 
 
+Version = tuple[tuple[str, str], ...]
+
+_VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "Content-MD5", "Digest", "md5Hash", "mtime")
+
+
+def version_of(info: dict[str, Any]) -> Version:
+    """Return what a store says of a file that changes with its content."""
+    return tuple((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name) is not None)
+
+
+def has_changed(version: Version, info: dict[str, Any]) -> bool:
+    """Compare a file's earlier version with what a store says now. A listing may give other fields than a lookup."""
+    now = dict(version_of(info))
+    return any(now.get(name, value) != value for name, value in version)
+
+
 def limit_hub_waits() -> None:
     """Give the Hub's client a timeout, since most of its calls would wait for a silent server for ever."""
     from huggingface_hub import get_session
@@ -84,6 +104,7 @@ def with_retries(call: Callable[[], T], only_if_limited: bool = False, also_if_e
 
     With `also_if_explained`, such an error also counts when it has become a CodetuneError.
     """
+    import tenacity  # Late, so that `--help` need not wait for it.
 
     def may_pass(error: BaseException) -> bool:
         is_our_own = isinstance(error, CodetuneError) and not (also_if_explained and error.__cause__)
@@ -149,7 +170,7 @@ def _is_lasting(error: BaseException) -> bool:
 
     fsspec calls any failure of a web server a missing file, so causes decide.
     """
-    if _lacks_credentials(error):
+    if _lacks_credentials(error) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         return True
     if status := _status(error):
         return status < 500 and status not in (408, 429)
@@ -167,7 +188,11 @@ def _status(error: BaseException) -> int | None:
         if isinstance(response, dict):  # As botocore gives it.
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            status = getattr(response, "status_code", getattr(link, "status", None))
+            status = getattr(response, "status_code", None) or getattr(link, "status", None)
+        if type(link).__name__ == "HttpError":  # As gcsfs gives it, apart from the next.
+            status = getattr(link, "code", None)
+        elif type(link) is OSError and str(link).startswith("Forbidden"):
+            status = 403
         if isinstance(status, int) and status >= 400:
             return status
     return None

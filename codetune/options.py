@@ -10,12 +10,16 @@ import typing
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+from codetune.buckets import AnyPath, RemotePath
 from codetune.errors import UsageError
 
 T = TypeVar("T")
 
 Count = Annotated[int, "count"]
 """A whole number that the command line also takes as 500M or 2B."""
+
+Place = Annotated[AnyPath, "place"]
+"""A local path, or the URL of one in a bucket."""
 
 Interval = int | str
 """A number of steps, or "epoch"."""
@@ -105,7 +109,9 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
         items = [value] if isinstance(value, str | Path | float | int) else value
         item_type = typing.get_args(kind)[0]
         return tuple(item_type(item) for item in items)
-    if kind is Path:
+    if kind is Place and (isinstance(value, RemotePath) or "://" in str(value)):
+        return _in_a_bucket(field, value)
+    if kind in (Path, Place):
         if re.match(r"\w\w+:/", str(value)):
             raise UsageError(f"{flag(field.name)} takes a local path. `codetune copy` moves shards to a URL.")
         return Path(value).expanduser()
@@ -113,6 +119,15 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
         choices = ", ".join(typing.get_args(kind))
         raise UsageError(f"{flag(field.name)} takes one of {choices}, not {value!r}.")
     return value
+
+
+def _in_a_bucket(field: dataclasses.Field[Any], value: str | RemotePath) -> RemotePath:
+    url = value.url if isinstance(value, RemotePath) else value
+    if url.startswith(("hf://", "http://", "https://", "file://")):
+        raise UsageError(
+            f"{flag(field.name)} takes a path or a bucket. `codetune copy` moves shards elsewhere."
+        )
+    return RemotePath(url.rstrip("/"))
 
 
 def _number(field: dataclasses.Field[Any], value: Any) -> int | float:

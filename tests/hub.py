@@ -38,6 +38,7 @@ class Hub(ThreadingHTTPServer):
         self.commits = []  # The paths of each.
         self.cut_short = 0  # How many of the next large replies break off halfway.
         self.failures = {}  # The statuses that the next requests get, by action.
+        self.meanwhile = {}  # Files that someone else commits before the next commit arrives.
         self.requests = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0", "HF_TOKEN": TOKEN}
@@ -101,14 +102,19 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     def commit(self, name, repo, path):
-        changes = [(line["key"], line["value"]) for line in map(json.loads, self.body.splitlines())][1:]
+        (_, header), *changes = [
+            (line["key"], line["value"]) for line in map(json.loads, self.body.splitlines())
+        ]
+        repo.files |= self.server.meanwhile
+        if header.get("parentCommit", repo.commit) != repo.commit:
+            return self.fail(412, "A commit has happened since")
         for kind, change in changes:
             if kind == "file":
                 repo.files[change["path"]] = base64.b64decode(change["content"])
             else:
                 del repo.files[change["path"]]
         self.server.commits.append([change["path"] for _, change in changes])
-        self.reply(
+        return self.reply(
             {"commitOid": repo.commit, "commitUrl": f"{self.server.url}/datasets/{name}/commit/{repo.commit}"}
         )
 

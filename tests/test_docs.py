@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from codetune.shards import copy_folder
 from tests import tiny
 from tests.conftest import COMMAND, run_process
 from tests.train.conftest import Run
@@ -98,6 +99,9 @@ def shell(project, codetune, request):
         run_process("-c", condition, command=["bash"]).ok()
         if "s3://" in line:
             request.getfixturevalue("s3")
+        if "s3://team/shards" in line:
+            run("codetune preprocess --dataset more.jsonl --out shards")
+            codetune("copy", "shards", "s3://team/shards").ok()
         if "--cluster" in line:
             line = line.replace("tcp://scheduler:8786", request.getfixturevalue("cluster").scheduler_address)
         if "|" in line:
@@ -123,6 +127,9 @@ def check_output(line, out):
     _, command, *words = shlex.split(line.replace("/data/", "").rpartition(" && ")[2], comments=True)
     value = dict(itertools.pairwise(words)).get
     if command == "preprocess":
+        if "://" in value("--out"):
+            copy_folder(value("--out"), "fetched")
+            value = {"--out": "fetched"}.get
         rows = tiny.Folder(value("--out")).rows()
         assert f"{sum(len(row['input_ids']) for row in rows):,} tokens in {len(rows):,} row" in out
     elif command == "train" and "--dry-run" in words:

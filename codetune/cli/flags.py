@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from codetune.errors import UsageError
-from codetune.options import ARGUMENTS, MOST_USED, ConflictError, Count, Interval, flag, value_type
+from codetune.options import ARGUMENTS, MOST_USED, ConflictError, Count, Interval, Place, flag, value_type
 from codetune.units import parse_count
 
 _GROUPS = (
@@ -142,6 +142,9 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     elif kind is Count:
         kind = int | None
         details = details | {"parser": _count, "metavar": "<count>"}
+    elif kind is Place:
+        kind = str
+        details = details | {"metavar": "<path>"}
     elif kind is Interval:
         kind = str | None
         details = details | {"metavar": "<steps>"}

@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 from json import dumps
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -46,13 +47,14 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
     if json:
         print(manifest.model_dump_json(indent=2))
         return
-    shares = ", ".join(
-        f"{name} {share:.0%}" for name, share in outsize_shares(settings.out, manifest).items()
-    )
+    local_out = settings.out if isinstance(settings.out, Path) else None
+    outsize = outsize_shares(local_out, manifest) if local_out else {}
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in outsize.items())
     print_facts([*contents(manifest), *([("Large shares of the tokens", shares)] if shares else [])])
     if note := rewriting_note(manifest):
         print(f"\n{note}")
-    if "spy" in manifest.choices and not manifest.holds_spy and (saving := saving_in_folder(settings.out)):
+    may_gain = "spy" in manifest.choices and not manifest.holds_spy
+    if local_out and may_gain and (saving := saving_in_folder(local_out)):
         print(
             f"\n--spy would save about {saving.saved:.1%} of the Python's tokens, but takes a long run to learn."
         )

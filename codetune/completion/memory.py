@@ -1,6 +1,7 @@
 """Mixes a model's next token with what followed the same tokens in the repository. It takes no room in the prompt."""
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -54,6 +55,9 @@ class RepositoryMemory:
         tokens = torch.from_numpy(followers.tokens).long()
         mixed[tokens] = torch.logaddexp(mixed[tokens], counted.log())
         return mixed
+
+    def state(self, written: list[int]) -> Hashable:
+        return self.counts.tables, tuple([*self._context, *written][-LONGEST_CONTEXT:])
 
     def guess(self, written: list[int], allowed: Array, most: int) -> list[int]:
         return self.counts.continuation([*self._context, *written], allowed, most)

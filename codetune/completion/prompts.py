@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from codetune.completion.code import Code, cleaned, fitted
 from codetune.encode.chat.messages import Message
 from codetune.encode.fim import Infiller
-from codetune.encode.repository import Headers, repo_format
+from codetune.encode.repository import Headers
 from codetune.encode.text import inner_encoder
 from codetune.errors import CodetuneError
 from codetune.inference.constraints import Constraint
@@ -17,6 +17,7 @@ from codetune.inference.generator import Generator
 from codetune.inference.requests import Request
 from codetune.models.chat_template import RejectedError
 from codetune.models.fim_formats import fim_format
+from codetune.models.repo_formats import repo_format
 from codetune.options import choice_line
 from codetune.sources.languages import PYTHON, language_of_path
 from codetune.spy.grammar import PLACEHOLDERS

@@ -12,6 +12,7 @@ from codetune.completion.line_fit import fitted_to_line
 _FEWEST_CHARACTERS = 3  # Fewer are typed sooner than they are read.
 # A lone word is judged at a glance and saves most of all keys, so it needs only this share of the least confidence.
 _SHARE_FOR_A_FIRST_WORD = 0.25
+_MOST_SPACES = 8  # Beyond the cursor's indentation.
 _LAST_WORD = re.compile(r"\w+\Z")
 
 
@@ -52,6 +53,9 @@ class Suggestion:
             self._doubted = text
             return ""
         self._written += text
+        if self._is_lost_in_spaces():
+            self._doubted = text
+            return ""
         self._text += self._ending.feed(text)
         # The filter gives out a later line only when it is whole, and the first is whole by then.
         if "\n" not in self._text or self._is_too_short(self._text):
@@ -74,6 +78,11 @@ class Suggestion:
         if self._is_too_short(text + rest):
             return ""
         return (text + rest)[self._given :]
+
+    def _is_lost_in_spaces(self) -> bool:
+        """A model that wanted less indentation than the cursor has would write spaces up to its limit."""
+        is_indented = self._code.cursor_line.isspace()
+        return is_indented and len(self._written) > _MOST_SPACES and not self._written.strip(" ")
 
     def _is_too_short(self, text: str) -> bool:
         return self._min_confidence > 0 and len(text.strip()) < _FEWEST_CHARACTERS

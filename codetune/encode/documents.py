@@ -1,18 +1,20 @@
 """Reads the documents of a shard folder back from their tokens."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from codetune.arrays import Array
+from codetune.arrays import Array, offsets
 from codetune.encode.stored import StoredConversation, StoredText
 from codetune.errors import CodetuneError
 from codetune.network import is_url
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
-from codetune.shards.manifest import MANIFEST, SPLITS
+from codetune.shards.manifest import MANIFEST, SPLITS, Shard
 from codetune.shards.reader import SplitReader
+from codetune.shards.scored_rows import ScoredRows
 from codetune.shards.verify import check_file, check_shard, checked_tokenizer
 from codetune.spy.words import words_of
 
@@ -62,19 +64,28 @@ class StoredDocuments:
                 raise CodetuneError(
                     f"The ledger of {self.place} names rows that it does not have. Get it again."
                 )
-            shard = shards[piece["shard"]]
-            if shard.path not in self._checked:
-                check_shard(
-                    local_files(self.place, self.manifest, [shard.path]),
-                    self.manifest,
-                    shard,
-                    fingerprint=False,
-                )
-                self._checked.add(shard.path)
+            self._fetch(shards[piece["shard"]])
             row = self._readers[record["split"]].row(piece["shard"], piece["row"])
             span = slice(piece["start"], piece["start"] + piece["length"])
             pieces.append((row.tokens[span], None if row.mask is None else row.mask[span]))
         return pieces
+
+    def scored_pieces(self) -> list[Piece]:
+        """Return all pieces of the validation split, as training scores them."""
+        for shard in self.manifest.splits["validation"].shards:
+            self._fetch(shard)
+        rows = ScoredRows(self._folder, self.manifest, self.tokenizer)
+        pieces = []
+        for row in map(rows.__getitem__, range(len(rows))):
+            for start, end in itertools.pairwise(offsets(row.piece_lengths).tolist()):
+                pieces.append((row.tokens[start:end], None if row.mask is None else row.mask[start:end]))
+        return pieces
+
+    def _fetch(self, shard: Shard) -> None:
+        if shard.path not in self._checked:
+            folder = local_files(self.place, self.manifest, [shard.path])
+            check_shard(folder, self.manifest, shard, fingerprint=False)
+            self._checked.add(shard.path)
 
     def text(self, record: Record) -> str:
         """Return a document's text as it was tokenized, which may be SPy."""

@@ -1,34 +1,13 @@
 """How the files of a repository are laid out in one sequence."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from codetune.arrays import Array
 from codetune.encode.text import TextEncoder, inner_encoder
+from codetune.models.repo_formats import FORMATS, repo_format
 from codetune.models.tokenizer import Tokenizer
 
-
-class RepoFormat(NamedTuple):
-    repo: str | None  # None where the repository is not named.
-    file: str
-    after_name: str  # What follows the repository's name.
-    path_in_prefix: bool  # With a gap, the path follows the prefix's sentinel.
-
-
-# A tokenizer that has none of these gets the first, which is also what llama.cpp's /infill sends.
-FORMATS = [
-    RepoFormat("<|repo_name|>", "<|file_sep|>", "\n", False),  # Qwen2.5-Coder, arXiv:2409.12186
-    RepoFormat("<repo_name>", "<file_sep>", "", True),  # StarCoder2, arXiv:2402.19173
-]
-MELLUM = RepoFormat(None, "<filename>", "", False)  # By its model card.
-
 _LONGEST_NAME = 200
-
-
-def repo_format(tokenizer: Tokenizer) -> RepoFormat | None:
-    known = (form for form in FORMATS if form.repo in tokenizer.ids and form.file in tokenizer.ids)
-    return next(known, MELLUM if tokenizer.is_mellums else None)
 
 
 class Headers:

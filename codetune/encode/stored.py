@@ -5,9 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from codetune.arrays import Array
-from codetune.encode.repository import repo_format
 from codetune.models.chat_template import RejectedError, render
 from codetune.models.fim_formats import fim_format
+from codetune.models.repo_formats import repo_format
 from codetune.models.tokenizer import Tokenizer
 
 

@@ -1,6 +1,7 @@
 """Bits per byte: how well a model predicts some code, whatever its tokenizer and whether or not it reads SPy."""
 
 import itertools
+import logging
 import math
 from dataclasses import dataclass, replace
 
@@ -26,10 +27,12 @@ from codetune.sources.settings import SourceSettings
 from codetune.spy import decode, encode
 from codetune.spy.syntax import is_python
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class EvalData:
-    """Texts, which each model cuts into its own tokens. Conversations and gaps stay as `pieces`."""
+    """A folder's stored `pieces`, if all models can read them. Else each model cuts `texts` into its own tokens."""
 
     name: str
     source_bytes: int
@@ -62,8 +65,11 @@ def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tu
 
 def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
     """Return the data in a form that every model can read, cut to the shortest context so that all see as much."""
-    if data.texts and data.tokenizer and not all(_cuts_alike(model, data.tokenizer) for model in generators):
-        data = replace(data, tokenizer=None)  # Then all models get the files whole, without their gaps.
+    if data.texts and data.tokenizer and not all(_reads_the_pieces(model, data) for model in generators):
+        log.info(
+            "A model cannot read the stored rows, so all get each file alone. `train` prints other figures."
+        )
+        data = replace(data, tokenizer=None)
     if len({generator.traits.spy for generator in generators}) > 1:
         # SPy has no layout to predict, so its rivals get the one layout that SPy decodes to.
         texts = [(decode(encode(text)) if is_code else text, is_code) for text, is_code in data.texts]
@@ -92,6 +98,17 @@ def _check_fit(generator: Generator, data: EvalData) -> None:
             f"{generator.files.id} would cut the text of {data.name} into other tokens than are stored. "
             f"Make that folder again with `codetune preprocess --tokenizer {generator.files.id}`."
         )
+
+
+def _reads_the_pieces(generator: Generator, data: EvalData) -> bool:
+    assert data.tokenizer
+    has_python = any(is_code for _, is_code in data.texts)
+    is_too_long = (generator.files.context or math.inf) < data.seq_length
+    return (
+        _cuts_alike(generator, data.tokenizer)
+        and not (generator.traits.spy and has_python)
+        and not is_too_long
+    )
 
 
 def _cuts_alike(generator: Generator, stored: Tokenizer) -> bool:
@@ -147,7 +164,12 @@ def _of_folder(name: str, limit: int | None) -> EvalData:
     stored = StoredDocuments(name)
     manifest = stored.manifest
     records = list(itertools.islice(stored.records(pc.field("split") == "validation"), limit))
-    pieces = [piece for record in records for piece in stored.pieces(record)]
+    is_whole = len(records) == manifest.splits["validation"].documents
+    pieces = (
+        stored.scored_pieces()
+        if is_whole
+        else [piece for record in records for piece in stored.pieces(record)]
+    )
     size = max(sum(record["source_bytes"] for record in records), 1)
     names = [names_of(record["content_hash"], record["repo"], record["path"]) for record in records]
     data = EvalData(str(stored.place), size, manifest.seq_length, [], pieces, names)
@@ -158,7 +180,8 @@ def _of_folder(name: str, limit: int | None) -> EvalData:
         text = stored.text(record)
         is_plain_python = not manifest.holds_spy and record["language"] == PYTHON and is_python(text)
         texts.append((text, is_plain_python))
-    keeps_gaps = manifest.settings.get("fim_rate") and not manifest.shares_pieces
+    # Some files alone cannot be taken from pieces that they share with others.
+    keeps_pieces = is_whole or not manifest.shares_pieces
     return replace(
-        data, texts=texts, is_spy=manifest.holds_spy, tokenizer=stored.tokenizer if keeps_gaps else None
+        data, texts=texts, is_spy=manifest.holds_spy, tokenizer=stored.tokenizer if keeps_pieces else None
     )

@@ -27,7 +27,7 @@ from codetune.sources.open import read_records
 from codetune.spy import decode_leniently
 
 GAPS = 300
-GAPS_IN_A_FILE = 16  # Files differ more than lines, but each file must be read first.
+GAPS_IN_A_FILE = 24  # Files differ more than lines, but each file must be read first.
 LINES_BELOW = 64  # Of the cursor, as llama.vim sends them.
 
 _FEWEST_FILES = 8

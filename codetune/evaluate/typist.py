@@ -5,6 +5,7 @@ one rehearsal of their true text, and a suggestion is not written on once it is 
 """
 
 import functools
+import itertools
 import math
 import re
 import time
@@ -29,6 +30,7 @@ from codetune.retrieval.windows import CodeFile
 _WORD = re.compile(r"\w+|[^\w\s]+")  # A run of signs counts as a word too.
 _SHORTEST_PROMPT = 16  # Tokens.
 _MOST_REHEARSED = 768  # Tokens, whose logits are held at once. Qwen's take 0.6 MB each.
+_TOKENS_OF_A_START = 64
 _CONTEXT_TOKENS = 256  # For the snippets that a benchmark brings, where the policy has no room for any.
 
 
@@ -106,6 +108,15 @@ class Typist:
         for lines in _in_rehearsals([line for of_gap in lines_by_gap for line in of_gap]):
             typed |= self._type_side_by_side(lines)
         return [[typed[of_gap[number]] for of_gap in lines_by_gap] for number in range(len(ways))]
+
+    def most_with_one_start(self, gaps: list[Gap]) -> list[Gap]:
+        """Return as many gaps of a file as can be typed before a long prompt's start moves on, and it is read again."""
+
+        def start_of(gap: Gap) -> list[int]:
+            prompt = self._completer.prompt(*self._question(gap, retrieves=False), self._sampling)
+            return prompt.request.ids[:_TOKENS_OF_A_START] if prompt.is_shortened else []
+
+        return max((list(run) for _, run in itertools.groupby(gaps, start_of)), key=len)
 
     def whole_line(self, gap: Gap, retrieves: bool) -> str:
         """Return the suggestion at the start of a gap, however unsure it is."""

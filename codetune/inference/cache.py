@@ -91,9 +91,6 @@ class CachedModel:
         self.rehearsal = Rehearsal(self._model, ids, cache, logits, branches and can_branch(self._model))
         return self.rehearsal
 
-    def rehearsed(self, ids: list[int]) -> torch.Tensor | None:
-        return self.rehearsal.logits(ids) if self.rehearsal else None
-
     def _nearest(self, ids: list[int]) -> _Slot:
         return max(self._slots, key=lambda slot: slot.known(ids))
 

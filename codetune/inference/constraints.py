@@ -81,6 +81,11 @@ class TokenFilter:
     def _fitting(self, starts: tuple[str, ...]) -> list[int]:
         """Return the tokens that are the start of one of these texts, or start with one."""
         parts = {start[:end] for start in starts for end in range(1, min(len(start), _LONGEST))}
+        parts = {part for part in parts if self._between(part, part)}
+        if len(starts) == 1 and starts[0].isspace() and parts:
+            # A shorter token would be the model's wish for less indentation, after which it must write stray spaces.
+            fewest = min(len(starts[0]) - 1, max(map(len, parts)))
+            parts = {part for part in parts if len(part) >= fewest}
         shorter = [token for part in parts for token in self._between(part, part)]
         return shorter + [token for start in starts for token in self.starting_with(start)]
 

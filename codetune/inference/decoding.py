@@ -4,7 +4,8 @@ A pass over a few tokens costs little more than one over a single token. Code re
 what was suggested, the last answer is the next one too. A wrong guess costs time, but never changes the answer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from transformers import (
 )
 
 from codetune.inference.cache import CachedModel
-from codetune.inference.constraints import ConstrainedLogits, Constraint, TokenFilter
+from codetune.inference.constraints import Constraint, TokenFilter
+from codetune.inference.rehearsal import Rehearsal
 from codetune.inference.requests import Request
 from codetune.inference.sampling import Sampling
 
@@ -32,20 +34,41 @@ class NextToken(LogitsProcessor):
     def __init__(self, request: Request, token_filter: TokenFilter) -> None:
         self._request = request
         self._token_filter = token_filter
-        self._constrained = ConstrainedLogits(token_filter, [request.constraint])
+        self._constraints = [request.constraint]  # That after each count of tokens.
         self._scores = torch.zeros(0)
+        self._known_chance: float | None = None
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
-        scores = self._constrained(input_ids, scores)
+        written = input_ids[0, len(self._request.ids) :].tolist()
+        allowed = self._token_filter.allowed(self._constraint_after(written))
+        scores.masked_fill_(~allowed.to(scores.device), -torch.inf)
         if memory := self._request.memory:
-            written = input_ids[0, len(self._request.ids) :].tolist()
             scores[0] = memory.mixed(written, scores[0].cpu())
         self._scores = scores[0]
+        self._known_chance = None
         return scores
 
     def chance_of(self, token: int) -> float:
-        """Return a token's chance in the last step, among those that were allowed and before any temperature."""
-        return float(self._scores.softmax(0)[token])
+        """Return the last token's chance, among those that were allowed and before any temperature."""
+        if self._known_chance is None:
+            return float(self._scores.softmax(0)[token])
+        return self._known_chance
+
+    def likeliest(self, ids: torch.LongTensor, logits: torch.Tensor, rehearsal: Rehearsal) -> int:
+        """Return the likeliest token by a rehearsal's logits. It is worked out only once."""
+        written = ids[0, len(self._request.ids) :].tolist()
+        memory = self._request.memory
+        key = (id(logits), self._constraint_after(written), memory.state(written) if memory else None)
+        if key not in rehearsal.choices:
+            token = int(self(ids, logits[None].clone()).numpy().argmax())  # type: ignore[arg-type]
+            rehearsal.choices[key] = (token, self.chance_of(token))
+        token, self._known_chance = rehearsal.choices[key]
+        return token
+
+    def _constraint_after(self, written: list[int]) -> Constraint:
+        for token in written[len(self._constraints) - 1 :]:
+            self._constraints.append(self._token_filter.after(self._constraints[-1], token))
+        return self._constraints[len(written)]
 
     def remembered(self, written: list[int]) -> list[int]:
         """Return the memory's guess at the next tokens."""
@@ -62,26 +85,38 @@ def decode(
     processors = _processors(next_token, sampling)
     ids = list(request.ids)
     end = len(ids) + limit
-    as_tensor = torch.from_numpy(
-        np.array([ids + [0] * limit])
-    )  # Converting all ids for each token would take too long.
+    as_tensor: Any = torch.from_numpy(np.array([ids + [0] * limit]))  # So that ids are converted only once.
     last_text = model.nearest(ids)[-2 * limit :]
-    while len(ids) < end:
-        if (rehearsed := model.rehearsed(ids)) is not None:
-            guess = []
-            logits = rehearsed[None].clone()
-        else:
-            guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
-            guess = guess[: end - len(ids) - 1]
-            logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu().clone()
+    is_greedy = not sampling.temperature and sampling.repetition_penalty == 1
+    rehearsal = model.rehearsal
+
+    def chosen(logits: torch.Tensor) -> int:
+        scores = processors(as_tensor[:, : len(ids)], logits[None].clone())[0]
+        return _drawn(scores) if sampling.temperature else int(scores.numpy().argmax())
+
+    def tokens_of_a_pass() -> Iterator[int]:
+        guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
+        guess = guess[: end - len(ids) - 1]
+        logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu()
         for row, guessed in zip(logits, [*guess, None], strict=True):
-            scores = processors(as_tensor[:, : len(ids)], row[None])[0]  # type: ignore[arg-type]
-            token = _drawn(scores) if sampling.temperature else int(scores.numpy().argmax())
+            token = chosen(row)
+            yield token
+            if token != guessed:
+                return
+
+    while len(ids) < end:
+        rehearsed = rehearsal.logits(ids, lambda: _guess(ids, model.nearest(ids))) if rehearsal else None
+        tokens: Iterable[int]
+        if not rehearsal or rehearsed is None:
+            tokens = tokens_of_a_pass()
+        elif is_greedy:
+            tokens = [next_token.likeliest(as_tensor[:, : len(ids)], rehearsed, rehearsal)]
+        else:
+            tokens = [chosen(rehearsed)]
+        for token in tokens:
             as_tensor[0, len(ids)] = token
             ids.append(token)
             yield token
-            if token != guessed:
-                break
 
 
 def _drawn(scores: torch.Tensor) -> int:

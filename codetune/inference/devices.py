@@ -142,7 +142,7 @@ def count_parameters(files: ModelFiles, trust_remote_code: bool) -> int:
     base = files.base or files
     try:
         config = AutoConfig.from_pretrained(
-            base.id, revision=base.revision, trust_remote_code=trust_remote_code
+            base.source, revision=base.revision, trust_remote_code=trust_remote_code
         )
         with torch.device("meta"):
             model = auto_class(base.config).from_config(config, trust_remote_code=trust_remote_code)

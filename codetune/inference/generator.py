@@ -238,8 +238,8 @@ class Generator:
 
     def _logits_along(self, request: Request, truth: list[int]) -> list[torch.Tensor]:
         """Return the logits from which each true token would be chosen."""
-        if model := self._cached_model:
-            rows = [model.rehearsed([*request.ids, *truth[:place]]) for place in range(len(truth))]
+        if rehearsal := self._cached_model and self._cached_model.rehearsal:
+            rows = [rehearsal.logits([*request.ids, *truth[:place]]) for place in range(len(truth))]
             rehearsed = [row for row in rows if row is not None]
             if len(rehearsed) == len(truth):
                 return rehearsed

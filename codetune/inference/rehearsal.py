@@ -4,13 +4,15 @@ One pass reads the known text. Answers that stray from it must wait, and the nex
 They are branches of a tree, in which a mask lets each token see only its own ancestors.
 """
 
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-_LONGEST_BRANCH = 10  # Tokens. A longer one is mostly a loop, which guessing finishes in fewer passes.
+_LONGEST_BRANCH = 128  # Tokens. A prompt that differs by more is another text.
+_GUESSING_FROM = 4  # Tokens of a branch. Most end sooner, and the few others would each take many passes.
 
 
 class NotRehearsedError(Exception):
@@ -57,15 +59,22 @@ class Rehearsal:
         self._logits: dict[_Node, torch.Tensor] = dict(zip(nodes, logits, strict=True))
         self._columns: dict[_Node, int] = {}  # Where the cache has each node of a branch.
         self._wanted: list[_Node] = []
+        # Answers are asked for again and overlap, so decoding notes here what it has chosen from some logits.
+        self.choices: dict[Hashable, tuple[int, float]] = {}
 
-    def logits(self, ids: list[int]) -> torch.Tensor | None:
-        """Return the logits after these ids, or None if the caller must run the model itself."""
+    def logits(self, ids: list[int], guess: Callable[[], list[int]] = list) -> torch.Tensor | None:
+        """Return the logits after these ids, or None if the caller must run the model itself.
+
+        `guess` tells how they may go on.
+        """
         start = shared_length(self._ids, ids[:-1])
         node = _Node(start, tuple(ids[start:]))
         if node in self._logits:
             return self._logits[node]
         if not self._branches or len(node.branch) > _LONGEST_BRANCH:
             return None
+        if len(node.branch) >= _GUESSING_FROM:
+            node = _Node(start, (*node.branch, *guess()))
         self._wanted += node.path
         raise NotRehearsedError
 

@@ -1,5 +1,6 @@
 """What a model is asked, in ids, and how its answer ended."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,9 @@ class Memory(Protocol):
     """Knows how a text may go on, apart from the model. `written` has the answer's ids so far."""
 
     def mixed(self, written: list[int], scores: torch.Tensor) -> torch.Tensor: ...
+
+    def state(self, written: list[int]) -> Hashable:
+        """Return what decides the mixture, beside the scores."""
 
     def guess(self, written: list[int], allowed: Array, most: int) -> list[int]: ...
 

@@ -1,4 +1,4 @@
-"""Finds a model's small files, in a folder, in an earlier run or on the Hub. Weights are not fetched here."""
+"""Finds a model's small files, in a folder, in an earlier run, in a bucket or on the Hub."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import Any
 
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
+from codetune.models.remote import fetch_model
 from codetune.models.tokenizer import FILES, OLDER_FILES
 from codetune.models.trained_on import DOCUMENTS
 from codetune.models.traits import TRAITS
@@ -33,7 +34,7 @@ _OLDER_FILES = [*OLDER_FILES, "merges.txt", "added_tokens.json"]
 
 @dataclass(frozen=True)
 class ModelFiles:
-    id: str  # A Hub id, or the absolute path of a folder.
+    id: str  # A Hub id, the absolute path of a folder, or a URL.
     revision: str | None
     folder: Path
     stands_for: dict[str, str] = field(default_factory=dict)  # The texts of a shard folder's added tokens.
@@ -44,6 +45,11 @@ class ModelFiles:
     @property
     def weights(self) -> Path:
         return self.adapter or self.folder
+
+    @property
+    def source(self) -> str:
+        """Return the name under which transformers finds it."""
+        return str(self.weights) if is_url(self.id) else self.id
 
     @property
     def config(self) -> dict[str, Any]:
@@ -91,16 +97,17 @@ def looks_like_hub_id(name: str) -> bool:
 
 
 def is_shard_folder(name: str) -> bool:
-    return is_url(name) or all(
-        Path(name, part).expanduser().exists() for part in ("manifest.json", "tokenizer")
-    )
+    return all(Path(name, part).expanduser().exists() for part in ("manifest.json", "tokenizer"))
 
 
-def find_model(name: str, revision: str | None = None) -> ModelFiles:
-    """Return the files of a model folder, a LoRA adapter, the --out of a run or of `tune`, or a Hub id."""
+def find_model(name: str, revision: str | None = None, with_weights: bool = True) -> ModelFiles:
+    """Return the files of a model folder, a LoRA adapter, the --out of a run or of `tune`, a Hub id or a URL.
+
+    Only from a URL are weights fetched here, and only `with_weights`.
+    """
     if winner := read_winner(Path(name).expanduser()):
         name = str(Path(name, winner.model)) if winner.is_tuned else winner.model
-    files = _find(name, revision)
+    files = _find(name, revision, with_weights)
     if (files.folder / "config.json").exists():
         return files
     adapter = read_json(files.folder / _ADAPTER)
@@ -111,7 +118,7 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
             f"{name} is not a LoRA adapter that names its base. Merge it with peft, and pass that."
         )
     try:
-        base = _find(str(adapter["base_model_name_or_path"]), adapter.get("revision"))
+        base = _find(str(adapter["base_model_name_or_path"]), adapter.get("revision"), with_weights)
     except CodetuneError as error:
         raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
     weights = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
@@ -123,11 +130,15 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
     return replace(files, folder=next(found, base.folder), base=base, adapter=weights)
 
 
-def _find(name: str, revision: str | None) -> ModelFiles:
+def _find(name: str, revision: str | None, with_weights: bool) -> ModelFiles:
+    if name.startswith("hf://"):  # As `copy` names a model on the Hub.
+        name = name.removeprefix("hf://").rstrip("/")
+    if is_url(name):
+        return ModelFiles(redact_url(name).rstrip("/"), None, fetch_model(name, with_weights))
     if is_shard_folder(name):
         raise CodetuneError(
-            f"{redact_url(name)} is {'a URL' if is_url(name) else 'a shard folder'}, and --model takes a Hub id, "
-            "a model folder or a run. Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."
+            f"{name} is a shard folder, and --model takes a Hub id, a model folder or a run. "
+            "Shards go to `train --shards`, or lend their tokens to `preprocess --tokenizer`."
         )
     folder = Path(name).expanduser()
     if folder.is_dir():

@@ -62,7 +62,7 @@ def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
     try:
         model_class = auto_class(config)
         model, report = model_class.from_pretrained(
-            files.id,
+            files.source,
             revision=files.revision,
             output_loading_info=True,
             use_kernels=False,  # Or on a GPU, code from the Hub would replace some layers once training starts.

@@ -13,11 +13,15 @@ DEFAULT_RUN = Path("checkpoints")
 METRICS = "metrics.jsonl"
 FINAL = "final"
 EARLIER_FINAL = "final-earlier"  # The model that --overwrite replaces, until the new one is whole.
+TRACKING = "tracking.json"  # The ids of the run in the tools of --report-to.
+TENSORBOARD = "runs"
 LOCK = ".lock"
 STATE = "codetune_state.json"  # Written last, so a checkpoint that has it is whole.
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 # All that a run writes.
-ENTRIES = re.compile(r"\.lock|checkpoint-\d+|final-earlier|(?:metrics\.jsonl|final)(?:.*\.partial)?")
+ENTRIES = re.compile(
+    r"\.lock|checkpoint-\d+|final-earlier|runs|(?:tracking\.json|metrics\.jsonl|final)(?:.*\.partial)?"
+)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from typing import Any
 import orjson
 import tokenizers
 
+from codetune.buckets import AnyPath
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json, write_text
 from codetune.models import compat
@@ -158,7 +159,7 @@ class Tokenizer:
                 f"The tokenizer is damaged ({first_line(error)}). Get its files again."
             ) from error
 
-    def save(self, folder: Path) -> list[str]:
+    def save(self, folder: AnyPath) -> list[str]:
         """Write files that AutoTokenizer takes as they are, and return their names."""
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         texts = [orjson.dumps(_adding_bos(self)).decode(), json.dumps(config | self.config, indent=2) + "\n"]

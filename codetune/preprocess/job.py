@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from codetune.buckets import AnyPath
 from codetune.cores import usable_cores
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.files import ModelFiles, find_model
@@ -99,7 +100,8 @@ def open_inputs(
     previous = open_previous(settings)
     newest = previous[-1] if previous else None
     reading = Recipe.of(settled_values(settings, newest)).source
-    sources = open_sources(reading, on_progress, checksums=checksums, out=settings.out)
+    local_out = settings.out if isinstance(settings.out, Path) else None
+    sources = open_sources(reading, on_progress, checksums=checksums, out=local_out)
     for language in reading.languages:
         if canonical(language) not in known_languages():
             log.warning("--language %s is not one that codetune knows. Check its spelling.", language)
@@ -168,7 +170,7 @@ def _as_previous(
 
 def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple[Resolved, Model, Vocabulary]:
     model_name = settings.model or DEFAULT_MODEL
-    model = find_model(model_name)
+    model = find_model(model_name, with_weights=False)
     tokenizer_name = settings.tokenizer or model_name
     tokenizer_files = find_tokenizer(tokenizer_name) if settings.tokenizer else model
     vocabulary = read_vocabulary(tokenizer_files, tokenizer_name)
@@ -203,7 +205,7 @@ def _skills(files: ModelFiles, vocabulary: Vocabulary, context: int | None) -> M
     )
 
 
-def _existing_manifest(out: Path) -> Manifest | None:
+def _existing_manifest(out: AnyPath) -> Manifest | None:
     try:
         return read_manifest(out)
     except CodetuneError:  # There is none, or it is damaged, which claiming the folder will tell.

@@ -1,10 +1,11 @@
 """The whole of preprocessing, top to bottom."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from codetune.buckets import AnyPath
 from codetune.errors import NothingNewError
 from codetune.preprocess.execution.cluster import cluster_workers
 from codetune.preprocess.execution.disk import check_disk, disk_needed, room_in, unknown_share
@@ -21,7 +22,7 @@ from codetune.preprocess.settings import PreprocessSettings
 from codetune.progress import OnProgress
 from codetune.shards import destination
 from codetune.shards.finish import finish_folder
-from codetune.shards.manifest import Manifest
+from codetune.shards.manifest import WORK, Manifest
 
 log = logging.getLogger(__name__)
 
@@ -36,32 +37,39 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
         job = prepare_job(settings, sources, previous, workers, on_progress)
         for line in job.choices.values():
             log.info("%s", line)
-        work = locking.enter_context(destination.claim(settings.out.absolute()))
+        out = settings.out.absolute()
+        check_claim = locking.enter_context(destination.claim_anywhere(out))
         if settings.cluster:
-            workers = stack.enter_context(cluster_workers(settings.cluster, work))
-        return _make_folder(job, work, settings.overwrite, workers, on_progress)
+            workers = stack.enter_context(cluster_workers(settings.cluster, out / WORK))
+        return _make_folder(job, out, settings.overwrite, workers, check_claim, on_progress)
 
 
 @contextmanager
-def _leaving_no_empty_folder(out: Path) -> Iterator[None]:
+def _leaving_no_empty_folder(out: AnyPath) -> Iterator[None]:
     try:
         yield
     except NothingNewError:
-        with suppress(OSError):
-            out.rmdir()
+        if isinstance(out, Path):
+            with suppress(OSError):
+                out.rmdir()
         raise
 
 
 def _make_folder(
-    job: Job, work: Path, overwrite: bool, workers: Workers, on_progress: OnProgress
+    job: Job,
+    out: AnyPath,
+    overwrite: bool,
+    workers: Workers,
+    check_claim: Callable[[], None],
+    on_progress: OnProgress,
 ) -> Manifest:
-    out = work.parent
     tokenizer = job.vocabulary.tokenizer
     identity = job.identity()
     if not overwrite and (manifest := finished_already(out, identity)):
         return manifest
-    _check_disk(job, out, workers.count())
-    context = _write_context(job, out, start_or_resume(work, identity, overwrite))
+    if isinstance(out, Path):
+        _check_disk(job, out, workers.count())
+    context = _write_context(job, out, start_or_resume(out / WORK, identity, overwrite))
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
     shard_size = job.recipe.packing.shard_size
@@ -76,7 +84,9 @@ def _make_folder(
 
     staged = context.scratch.staged
     files += [f"tokenizer/{name}" for name in tokenizer.save(staged / "tokenizer")]
+    check_claim()
     destination.install(out, staged, [*files, *(shard.path for shard in shards)])
+    check_claim()
     return finish_folder(
         out,
         shards,
@@ -91,7 +101,7 @@ def _make_folder(
     )
 
 
-def _write_context(job: Job, out: Path, scratch: Scratch) -> WorkerContext:
+def _write_context(job: Job, out: AnyPath, scratch: Scratch) -> WorkerContext:
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
     job.exclusions.save(scratch.exclusions)

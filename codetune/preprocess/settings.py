@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from codetune.errors import UsageError
-from codetune.options import MOST_USED, Count, Options, option, refuse_together, required
+from codetune.options import MOST_USED, Count, Options, Place, option, refuse_together, required
 from codetune.preprocess.recipe import Recipe
 from codetune.sources.conditions import parse_conditions
 from codetune.sources.settings import CHAT_COLUMNS
@@ -28,7 +28,7 @@ class PreprocessSettings(Options):
     dataset: tuple[str, ...] = required(
         MOST_USED, "A Hub id, file, folder, glob or URL. Repeat it for several."
     )
-    out: Path = required(MOST_USED, "The folder to write.")
+    out: Place = required(MOST_USED, "The folder to write, or its URL in a bucket: s3://team/shards.")
     model: str | None = option(
         None, MOST_USED, f"The model to train: a Hub id or folder. By default, {DEFAULT_MODEL}."
     )

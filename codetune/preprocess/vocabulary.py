@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from codetune.encode import repository
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.chat.templates import CHATML_TOKENS, Template, choose_template, with_arguments
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
+from codetune.models import repo_formats
 from codetune.models.files import ModelFiles, find_model, is_shard_folder
 from codetune.models.fim_formats import FORMATS, fim_format
 from codetune.models.tokenizer import Tokenizer, load_tokenizer
@@ -81,7 +81,7 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
         form = fim_format(vocabulary.tokenizer) or FORMATS[0]
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
     if settings.repo_context:
-        layout = repository.repo_format(vocabulary.tokenizer) or repository.FORMATS[0]
+        layout = repo_formats.repo_format(vocabulary.tokenizer) or repo_formats.FORMATS[0]
         tokens = {layout.repo: "# Repository "} if layout.repo else {}
         vocabulary = vocabulary.adding(tokens | {layout.file: "\n\n# File "}, special=True)
         config = vocabulary.tokenizer.config | {"eof_token": layout.file}
@@ -151,8 +151,9 @@ def find_tokenizer(name: str) -> ModelFiles:
     folder = Path(name).expanduser()
     if not is_url(name) and folder.name == "tokenizer" and (folder.parent / MANIFEST).exists():
         name = str(folder.parent)
-    if not is_shard_folder(name):
-        return find_model(name)
+    has_manifest = is_url(name) and ShardFolder(name).manifest_bytes() is not None
+    if not (has_manifest or is_shard_folder(name)):
+        return find_model(name, with_weights=False)
     manifest = ShardFolder(name).manifest()
     folder = local_files(ShardFolder(name), manifest, manifest.tokenizer_files) / "tokenizer"
     return ModelFiles(str(folder.resolve()), None, folder, manifest.tokenizer.added_tokens)

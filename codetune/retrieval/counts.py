@@ -1,6 +1,7 @@
 """Counts which tokens followed the longest context that a repository shares with the text at the cursor."""
 
 import bisect
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,9 @@ class TokenTable:
             keys[distance:] += self.ids[:-distance] + 1
         order = np.argsort(keys).astype(np.int32)
         self._order = order[self.ids[order] != _BETWEEN_FILES]
+        self._after = functools.lru_cache(1024)(
+            self._places_after
+        )  # Typing asks for the same again and again.
 
     def mask_of(self, left_out: Iterable[str]) -> Array:
         """Return for each file whether it may be counted."""
@@ -51,7 +55,7 @@ class TokenTable:
         """Return the places after the longest end of the context at which an allowed token follows."""
         backwards = list(reversed(context[-LONGEST_CONTEXT:]))
         for length in range(min(_SORTED_BY, len(backwards)), 0, -1):
-            places = self._after(backwards[:length])
+            places = self._after(tuple(backwards[:length]))
             places = places[allowed[self.ids[places]]]
             if not is_counted.all():
                 places = places[is_counted[np.searchsorted(self._ends, places, "right")]]
@@ -59,10 +63,9 @@ class TokenTable:
                 return self._extended(Match(length, self, places), backwards)
         return Match(0, self, self._order[:0])
 
-    def _after(self, backwards: list[int]) -> Array:
-        def context_at(place: int) -> list[int]:
-            before: list[int] = self.ids[place - len(backwards) : place][::-1].tolist()
-            return before
+    def _places_after(self, backwards: tuple[int, ...]) -> Array:
+        def context_at(place: int) -> tuple[int, ...]:
+            return tuple(self.ids[place - len(backwards) : place][::-1].tolist())
 
         first = bisect.bisect_left(self._order, backwards, key=context_at)
         last = bisect.bisect_right(self._order, backwards, first, key=context_at)
@@ -92,6 +95,7 @@ class Counts:
 
     def __init__(self, tables: list[tuple[TokenTable, Array]]) -> None:
         self._tables = tables
+        self.tables = tuple(table for table, _ in tables)
 
     def followers(self, context: Sequence[int], allowed: Array) -> Followers:
         """Count the allowed tokens that followed the longest end of the context."""
@@ -99,10 +103,10 @@ class Counts:
         if matches:
             following = np.concatenate([match.table.ids[match.places] for match in matches])
             tokens, counts = np.unique(following, return_counts=True)
-            is_only_nearby = all(match.table is self._tables[0][0] for match in matches)
+            is_only_nearby = all(match.table is self.tables[0] for match in matches)
             return Followers(matches[0].length, tokens, counts, is_only_nearby)
         totals = np.zeros(len(allowed), np.int64)
-        for table, _ in self._tables:
+        for table in self.tables:
             totals[: len(table.totals)] += table.totals
         tokens = np.flatnonzero(totals * allowed)
         return Followers(0, tokens, totals[tokens], False)

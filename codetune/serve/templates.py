@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 
 from codetune.completion.code import Code
-from codetune.encode import repository
-from codetune.models import fim_formats
+from codetune.models import fim_formats, repo_formats
 
 _GLM = fim_formats.FimFormat("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>")
 
@@ -15,7 +14,7 @@ def taken_apart(prompt: str) -> Code:
 
     Text before the template is taken for another file's.
     """
-    layouts = [*repository.FORMATS, repository.MELLUM]
+    layouts = [*repo_formats.FORMATS, repo_formats.MELLUM]
     layout = next((form for form in layouts if _first_mark(prompt, form.file) >= 0), None)
     if layout is None:
         return _gap(prompt) or Code(prompt)
@@ -24,7 +23,7 @@ def taken_apart(prompt: str) -> Code:
     gap = _gap(last)
     if gap is None and before.strip():  # Only a gap shows that such a token is not just a part of the code.
         return _gap(prompt) or Code(prompt)
-    if gap and not gap.others and layout.file != repository.FORMATS[0].file:
+    if gap and not gap.others and layout.file != repo_formats.FORMATS[0].file:
         # The path follows the gap's first token.
         path, _, prefix = gap.prefix.partition("\n")
         code = replace(gap, prefix=prefix)

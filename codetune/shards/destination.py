@@ -1,24 +1,32 @@
-"""Locks and clears an output folder, without touching files that codetune did not write."""
+"""Locks and clears an output folder, on a disk or in a bucket, without touching files that codetune did not write."""
 
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from codetune.buckets import AnyPath, RemotePath
 from codetune.errors import CodetuneError
-from codetune.files import GITIGNORE, IGNORE_ALL, PARTIAL, ignore_in_git, locked
+from codetune.files import GITIGNORE, IGNORE_ALL, PARTIAL, entries_of, ignore_in_git, locked, remove_tree
+from codetune.leases import Lease, is_lease
 from codetune.shards.manifest import FOLDERS, LISTED_PATH, MANIFEST, WORK, read_manifest
 
 _OURS = re.compile(rf"(?:manifest\.json|{LISTED_PATH.pattern})(?:\.\w+{PARTIAL})?")
 _ENTRIES = re.compile("|".join([_OURS.pattern, *FOLDERS, re.escape(WORK)]))
 _LOCK = "lock"
+_THREADS = 16  # In a bucket, each move is two requests.
 
 
 @contextmanager
 def claim(folder: Path) -> Iterator[Path]:
     """Lock `folder` and yield its work folder, which is removed at the end unless it holds unfinished work."""
-    _refuse_foreign_files(folder)
+    if folder.exists() and not folder.is_dir():
+        raise CodetuneError(f"{folder} is a file. Name a folder to write into.")
+    for name in (*FOLDERS, WORK):
+        if (folder / name).is_symlink() or (folder / name).is_file():
+            raise CodetuneError(f"{folder / name} is in the way: it is not a folder. Choose another folder.")
+    _refuse_foreign_files(folder, is_begun=(folder / WORK).exists())
     with working_in(folder) as work:
         ignore_in_git(folder, _ENTRIES)
         try:
@@ -28,6 +36,19 @@ def claim(folder: Path) -> Iterator[Path]:
             is_unused = not holds_work(folder) and set(folder.iterdir()) == {work, ignore_file}
             if is_unused and ignore_file.read_bytes() == IGNORE_ALL.encode():
                 ignore_file.unlink()
+
+
+@contextmanager
+def claim_anywhere(folder: AnyPath) -> Iterator[Callable[[], None]]:
+    """Claim a folder on a disk or in a bucket. Yields a function that fails if the claim has been lost since."""
+    if isinstance(folder, Path):
+        with claim(folder):
+            yield lambda: None
+        return
+    _refuse_foreign_files(folder, is_begun=bool((folder / WORK).files()))
+    with Lease(folder / WORK).held() as lease:
+        yield lease.check
+        empty_work_folder(folder)
 
 
 @contextmanager
@@ -43,41 +64,40 @@ def working_in(folder: Path) -> Iterator[Path]:
                 (folder / name).exists() for name in FOLDERS
             )
             if not (is_half_written or has_unfinished_work(folder)):
-                shutil.rmtree(work, ignore_errors=True)
+                remove_tree(work)
             raise
-        shutil.rmtree(work, ignore_errors=True)
+        remove_tree(work)
 
 
-def discard_work(folder: Path) -> None:
+def discard_work(folder: AnyPath) -> None:
     """Remove unfinished work. A finished folder stays as it is, until `install` replaces it."""
     if not (folder / MANIFEST).exists():
         _remove_files(folder, keeping=set())
     empty_work_folder(folder)
 
 
-def empty_work_folder(folder: Path) -> None:
-    for path in (folder / WORK).iterdir():
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        elif path.name != _LOCK:
-            path.unlink()
+def empty_work_folder(folder: AnyPath) -> None:
+    for path in entries_of(folder / WORK):
+        if path.name != _LOCK and not is_lease(path.name):
+            remove_tree(path)
 
 
-def install(folder: Path, staged: Path, paths: list[str]) -> None:
+def install(folder: AnyPath, staged: AnyPath, paths: list[str]) -> None:
     """Move staged files into the folder, in the place of all that codetune wrote there before.
 
     The manifest goes first, so that a half-replaced folder never looks whole. After a crash this can be repeated.
     """
-    if missing := [path for path in paths if not ((staged / path).exists() or (folder / path).exists())]:
+    waiting = our_files(staged)
+    if missing := sorted(set(paths) - waiting - our_files(folder)):
         raise CodetuneError(
             f"{missing[0]} was deleted from the unfinished work in {folder}. Run the same command again."
         )
     (folder / MANIFEST).unlink(missing_ok=True)
-    _remove_files(folder, keeping={folder / path for path in paths})
-    for path in paths:
-        if (staged / path).exists():
-            (folder / path).parent.mkdir(exist_ok=True)
-            (staged / path).replace(folder / path)
+    _remove_files(folder, keeping=set(paths))
+    with ThreadPoolExecutor(_THREADS if isinstance(folder, RemotePath) else 1) as threads:
+        list(
+            threads.map(lambda path: _move(staged / path, folder / path), sorted(waiting.intersection(paths)))
+        )
 
 
 def holds_work(folder: Path) -> bool:
@@ -89,26 +109,30 @@ def has_unfinished_work(folder: Path) -> bool:
     return any(path.name != _LOCK for path in (folder / WORK).iterdir())
 
 
-def _remove_files(folder: Path, keeping: set[Path]) -> None:
-    for path in set(our_files(folder)) - keeping:
-        path.unlink()
-    for name in FOLDERS:
-        with suppress(OSError):  # It is not empty.
-            (folder / name).rmdir()
+def our_files(folder: AnyPath) -> set[str]:
+    """Return the paths in a folder that have the names of codetune's files."""
+    paths = [path.name for path in entries_of(folder)]
+    paths += [f"{name}/{path.name}" for name in FOLDERS for path in entries_of(folder / name)]
+    return set(filter(_OURS.fullmatch, paths))
 
 
-def our_files(folder: Path) -> list[Path]:
-    paths = [*folder.glob("*"), *(path for name in FOLDERS for path in (folder / name).glob("*"))]
-    return [path for path in paths if _OURS.fullmatch(path.relative_to(folder).as_posix())]
+def _move(file: AnyPath, target: AnyPath) -> None:
+    if isinstance(target, Path):
+        target.parent.mkdir(exist_ok=True)
+    file.replace(target)  # type: ignore[arg-type]  # Both are of one kind.
 
 
-def _refuse_foreign_files(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise CodetuneError(f"{folder} is a file. Name a folder to write into.")
-    for name in (*FOLDERS, WORK):
-        if (folder / name).is_symlink() or (folder / name).is_file():
-            raise CodetuneError(f"{folder / name} is in the way: it is not a folder. Choose another folder.")
-    if (folder / WORK).exists():
+def _remove_files(folder: AnyPath, keeping: set[str]) -> None:
+    for path in our_files(folder) - keeping:
+        (folder / path).unlink()
+    if isinstance(folder, Path):
+        for name in FOLDERS:
+            with suppress(OSError):  # It is not empty.
+                (folder / name).rmdir()
+
+
+def _refuse_foreign_files(folder: AnyPath, is_begun: bool) -> None:
+    if is_begun:
         return
     if (folder / MANIFEST).exists():
         with suppress(CodetuneError):
@@ -120,6 +144,6 @@ def _refuse_foreign_files(folder: Path) -> None:
         )
     if taken := our_files(folder):
         raise CodetuneError(
-            f"{taken[0]} is in the way, and no valid manifest says that codetune wrote it. "
+            f"{folder / min(taken)} is in the way, and no valid manifest says that codetune wrote it. "
             "Move it, or choose another folder."
         )

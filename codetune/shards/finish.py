@@ -1,9 +1,9 @@
 """Completes a folder whose shards, ledger and tokenizer are written: adds up, then writes card and manifest."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
+from codetune.buckets import AnyPath
 from codetune.files import sha256_of, write_text
 from codetune.shards.card import CARD, data_card
 from codetune.shards.manifest import (
@@ -20,7 +20,7 @@ from codetune.shards.tally import Tally
 
 
 def finish_folder(
-    folder: Path, shards: list[Shard], files: list[str], tally: Tally, **fields: Any
+    folder: AnyPath, shards: list[Shard], files: list[str], tally: Tally, **fields: Any
 ) -> Manifest:
     """Write the card and then the manifest. `fields` are those of the manifest that cannot be told from the files."""
     splits = {name: _split(name, shards, tally) for name in SPLITS}

@@ -2,17 +2,18 @@
 
 import functools
 import hashlib
-import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from codetune import cache
 from codetune.errors import CodetuneError, UsageError
 from codetune.files import sha256_of, written_whole
 from codetune.network import explained, filesystem_of, is_url, is_web_url, redact_url, with_retries
@@ -28,6 +29,7 @@ from codetune.shards.manifest import (
     read_manifest,
 )
 
+FETCHING_THREADS = 4
 _BLOCK = 16 << 20
 _LARGEST_OTHER_FILE = 2 << 30  # The manifest gives the size of shards only, and a server may never stop.
 
@@ -167,27 +169,25 @@ def local_files(
         return place.folder
     # Two folders of one fingerprint may still differ in their bytes or their chat template.
     files = hashlib.sha256(repr(sorted(manifest.listing.items())).encode()).hexdigest()
-    folder = _cache() / f"{manifest.fingerprint}-{files:.16}"
+    folder = cache.entry(f"{manifest.fingerprint}-{files:.16}")
     paths = list(paths)
-    folder.mkdir(parents=True, exist_ok=True)
-    for done, path in enumerate(paths):
-        on_progress(Progress("Fetching", done, len(paths), "files"))
-        with cache_lock(folder, path):
+
+    def fetch(path: str) -> None:
+        with cache.naming_a_full_disk(), cache_lock(folder, path):
             if not (folder / path).exists() or sha256_of(folder / path) != manifest.listing[path][0]:
                 for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
                     stale.unlink()
                 place.fetch_with_retries(path, manifest.listing[path], folder / path)
+
+    with ThreadPool(FETCHING_THREADS) as threads:  # Its threads do not hold up an exit.
+        for done, _ in enumerate(threads.imap(fetch, paths), 1):
+            on_progress(Progress("Fetching", done, len(paths), "files"))
     return folder
 
 
 def cache_lock(folder: Path, path: str) -> filelock.BaseFileLock:
     """Return the lock under which a cached file is fetched, opened or evicted."""
     return filelock.FileLock(folder / f".{path.replace('/', '-')}.lock", poll_interval=0.005)
-
-
-def _cache() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("CODETUNE_CACHE") or caches / "codetune").expanduser()
 
 
 def _read_fully(file: Any, size: int) -> bytes:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from codetune.arrays import Array
+from codetune.buckets import AnyPath
 from codetune.errors import CodetuneError, first_line
 from codetune.files import written_whole
 from codetune.shards.manifest import inside
@@ -45,7 +46,7 @@ def ledger_path(number: int) -> str:
     return f"documents/{number:05d}.parquet"
 
 
-def write_ledger(path: Path, table: pa.Table) -> None:
+def write_ledger(path: AnyPath, table: pa.Table) -> None:
     with written_whole(path) as temporary:
         pq.write_table(table.select(LEDGER.names).cast(LEDGER), temporary.absolute(), compression="zstd")
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Final, Literal, NoReturn, Self
 import pydantic
 from pydantic import AfterValidator, Field
 
+from codetune.buckets import AnyPath, RemotePath
 from codetune.errors import CodetuneError
 from codetune.files import write_text
 from codetune.shards.upgrade import upgraded_fields
@@ -260,7 +261,11 @@ def inside(folder: Path, path: str) -> Path:
     return file
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: AnyPath) -> Manifest:
+    if isinstance(folder, RemotePath):
+        if not (folder / MANIFEST).exists():
+            raise CodetuneError(f"{folder} has no manifest.json. Check the URL.")
+        return parse_manifest((folder / MANIFEST).read_bytes(0, MAX_MANIFEST_BYTES), str(folder / MANIFEST))
     if not (folder / MANIFEST).exists():
         raise CodetuneError(f"{folder} {_what_else(folder)}")
     with inside(folder, MANIFEST).open("rb") as file:
@@ -304,5 +309,5 @@ def _refuse_manifest(problem: Any, name: str) -> NoReturn:
     raise CodetuneError(f"{name} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again.")
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: AnyPath, manifest: Manifest) -> None:
     write_text(folder / MANIFEST, json.dumps(manifest.model_dump(mode="json"), indent=2) + "\n")

@@ -43,6 +43,10 @@ class SplitReader:
         shard = bisect.bisect_right(self._starts, number) - 1
         return self.row(shard, number - self._starts[shard])
 
+    def require(self, number: int) -> None:
+        """Open the shard that holds a row."""
+        self._mapped(bisect.bisect_right(self._starts, number) - 1)
+
     def row(self, shard: int, number: int) -> Row:
         starts, batches = self._mapped(shard)
         index = bisect.bisect_right(starts, number) - 1

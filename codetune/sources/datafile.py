@@ -16,9 +16,9 @@ from typing import Any, cast
 import pyarrow as pa
 
 from codetune.errors import CodetuneError, first_line
-from codetune.network import is_web_url
+from codetune.network import Version, is_web_url
 from codetune.sources.document import Document
-from codetune.sources.streams import RemoteFile, Stamp, UnchangingFile, Version
+from codetune.sources.streams import RemoteFile, Stamp, UnchangingFile
 from codetune.units import size_text
 
 TEXT_FORMATS = {

@@ -106,11 +106,7 @@ def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[Lo
         if not data:
             _refuse_misnamed_records(max(files, key=lambda file: file.size))
         return data
-    # Any project may have a large lock file or table, so those count for less.
-    weights = (
-        file.size / (10 if file.name.lower().endswith((".json", ".csv", ".tsv")) else 1) for file in data
-    )
-    if sum(weights) > sum(file.size for file in code):
+    if outweighs_code({file.name: file.size for file in data}, sum(file.size for file in code)):
         largest = max(data, key=lambda file: file.size).name
         if is_checkout:
             log.info("%s is read as code. For its data, pass --include '*%s'.", name, Path(largest).suffix)
@@ -120,6 +116,14 @@ def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[Lo
             f"--include '*{Path(largest).suffix}' or --include '*{Path(code[0].name).suffix}'."
         )
     return []
+
+
+def outweighs_code(data: dict[str, int], code_bytes: int) -> bool:
+    """`data` has the sizes of the files of records. Lock files and tables are common, so count less."""
+    weights = (
+        size / (10 if name.lower().endswith((".json", ".csv", ".tsv")) else 1) for name, size in data.items()
+    )
+    return sum(weights) > code_bytes
 
 
 def _refuse_misnamed_records(file: LocalFile) -> None:

@@ -108,7 +108,7 @@ def _open(
     if is_url(name):
         from codetune.sources.urls import open_url
 
-        return open_url(name, split, settings)
+        return open_url(name, split, settings, on_checksums)
     if format_of(name) or not looks_like_hub_id(name):
         raise CodetuneError(f"There is no file or folder at {name}. Check the path.")
     from codetune.sources.hub import open_hub  # Its libraries take a second to import.

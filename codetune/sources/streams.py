@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from codetune.errors import CodetuneError
-from codetune.network import explained, filesystem_of, is_web_url, with_retries
+from codetune.network import Version, explained, filesystem_of, has_changed, is_web_url, with_retries
 
 Stamp = tuple[int, int]
 
@@ -39,16 +39,6 @@ class UnchangingFile(io.FileIO):
             raise CodetuneError(
                 f"{self.name} changed while it was being read. Once it is at rest, run again with --overwrite."
             )
-
-
-Version = tuple[tuple[str, str], ...]
-
-_VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "Content-MD5", "Digest", "md5Hash", "mtime")
-
-
-def version_of(info: dict[str, Any]) -> Version:
-    """Return what a store says of a file that changes with its content."""
-    return tuple((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name) is not None)
 
 
 class RemoteFile(io.RawIOBase):
@@ -127,8 +117,7 @@ class RemoteFile(io.RawIOBase):
         filesystem, path = filesystem_of(self._url)
         if self._version:
             filesystem.invalidate_cache(path)
-            now = dict(version_of(filesystem.info(path)))
-            if any(now.get(name, value) != value for name, value in self._version):
+            if has_changed(self._version, filesystem.info(path)):
                 raise CodetuneError(
                     f"{self._name} changed while it was being read. Start again with --overwrite, or download it."
                 )

@@ -7,21 +7,25 @@ from functools import partial
 from urllib.parse import unquote, urlsplit
 
 from codetune.errors import CodetuneError
-from codetune.network import explained, filesystem_of, is_web_url, redact_url
+from codetune.network import explained, filesystem_of, is_web_url, redact_url, version_of
+from codetune.progress import OnProgress
 from codetune.shards import manifest
 from codetune.sources import formats
 from codetune.sources.datafile import DataFile
+from codetune.sources.formats.notebooks import is_notebook
+from codetune.sources.languages import PROGRAMMING_LANGUAGES, language_of_path
+from codetune.sources.local import outweighs_code
 from codetune.sources.patterns import path_filter
+from codetune.sources.remote_code import open_remote_code
 from codetune.sources.settings import SourceSettings
 from codetune.sources.splits import files_of_split, holds_records
-from codetune.sources.streams import version_of
 from codetune.sources.unit import Source
 
 _HUB_DATASET = "hf://datasets/"
 _HIDDEN = re.compile(r"(?:^|/)\.")
 
 
-def open_url(url: str, split: str, settings: SourceSettings) -> Source:
+def open_url(url: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None) -> Source:
     try:
         files, commit = _list(url)
     except CodetuneError:
@@ -29,14 +33,13 @@ def open_url(url: str, split: str, settings: SourceSettings) -> Source:
     except Exception as error:  # Each client has errors of its own.
         raise explained(redact_url(url), error) from error
     wanted = path_filter(settings)
-    files = [
-        entry
-        for entry in files
-        if holds_records(entry.name) and wanted(entry.name) and not _HIDDEN.search(entry.name)
-    ]
+    files = [entry for entry in files if wanted(entry.name) and not _HIDDEN.search(entry.name)]
+    if _is_folder_of_code(url, files):
+        return open_remote_code(url, split, settings, on_checksums)
+    files = [entry for entry in files if holds_records(entry.name)]
     if not files:
         raise CodetuneError(
-            f"{redact_url(url)} names no parquet, Arrow, JSON or CSV file. Check it, or download it."
+            f"{redact_url(url)} names no folder of code and no parquet, Arrow, JSON or CSV file. Check it."
         )
     of_split = files_of_split(redact_url(url), files, split, settings.split)
     files = [file.with_encoding(settings.encoding) for file in of_split or files]
@@ -52,6 +55,19 @@ def open_url(url: str, split: str, settings: SourceSettings) -> Source:
     return Source(
         description, size, partial(formats.chunks, files, settings), bool(of_split), formats.has_text(files)
     )
+
+
+def _is_folder_of_code(url: str, files: list[DataFile]) -> bool:
+    if is_web_url(url) or url.startswith(_HUB_DATASET) or glob.has_magic(url):
+        return False
+    code = [
+        file
+        for file in files
+        if language_of_path(file.name) in PROGRAMMING_LANGUAGES or is_notebook(file.name)
+    ]
+    data = {file.name: file.size for file in files if holds_records(file.name)}
+    is_one_file = len(files) == 1 and url.endswith(files[0].name)
+    return bool(code) and not is_one_file and not outweighs_code(data, sum(file.size for file in code))
 
 
 def _list(url: str) -> tuple[list[DataFile], str | None]:

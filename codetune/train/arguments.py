@@ -13,6 +13,7 @@ from codetune.errors import UsageError, first_line
 from codetune.train import compat
 from codetune.train.plan import TrainPlan
 
+_OWN_TRACKERS = ("mlflow", "tensorboard")  # See tracking.py.
 # Fields that cannot act as the Trainer documents them, and the flag that takes their place, if one does.
 _TAKEN = {
     "output_dir": "--out",
@@ -72,13 +73,11 @@ def extra_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
     return extra
 
 
-def reporters(names: tuple[str, ...]) -> list[str]:
-    wanted = [name for entry in names for name in entry.split(",") if name != "none"]
+def check_trackers(wanted: list[str]) -> None:
     if missing := [name for name in wanted if name not in get_available_reporting_integrations()]:
         raise UsageError(
             f"--report-to {missing[0]} is unknown or not installed. Check the name, or install it."
         )
-    return wanted
 
 
 def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> TrainingArguments:
@@ -104,6 +103,7 @@ def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> Tra
             per_device_train_batch_size=plan.batch_size,
             gradient_accumulation_steps=plan.accumulation,
             max_steps=plan.steps,
+            num_train_epochs=plan.epochs,  # The steps overrule it, but trackers show it.
             learning_rate=plan.learning_rate,
             lr_scheduler_type=settings.lr_scheduler,
             warmup_steps=plan.warmup_steps,
@@ -114,7 +114,7 @@ def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> Tra
             use_cpu=not hardware.gpu,
             deepspeed=deepspeed,
             activation_checkpointing=plan.checkpointing,
-            report_to=reporters(settings.report_to),
+            report_to=[name for name in settings.trackers if name not in _OWN_TRACKERS],
             run_name=settings.run_name,
             # ShardTrainer checks every step, and decides itself when to log, evaluate and save.
             logging_steps=1,

@@ -2,8 +2,6 @@
 
 import math
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -100,24 +98,6 @@ def disk_needed(plan: TrainPlan, shape: ModelShape) -> int:
     while_saving = min(saves, kept + 1) * checkpoint
     at_the_end = min(saves, kept) * checkpoint + final
     return max(while_saving, at_the_end)
-
-
-def spare_disk(plan: TrainPlan) -> int:
-    """Return what the cache of remote shards may take: what it has, and half of what the checkpoints will leave."""
-    caches = [folder.path for folder in plan.inputs.folders if folder.is_remote]
-    out = plan.settings.out
-    free = free_disk(caches[0])
-    if _existing(out).stat().st_dev == caches[0].stat().st_dev:
-        free -= max(disk_needed(plan, ModelShape.of(plan)) - _bytes_of(out.glob("checkpoint-*/**/*")), 0)
-    return sum(_bytes_of(cache.rglob("*.arrow")) for cache in caches) + max(free // 2, 0)
-
-
-def _bytes_of(files: Iterable[Path]) -> int:
-    total = 0
-    for file in files:
-        with suppress(FileNotFoundError):  # Another rank or run may be clearing up.
-            total += file.stat().st_size
-    return total
 
 
 def _existing(path: Path) -> Path:

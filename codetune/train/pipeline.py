@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import TrainingArguments
@@ -21,12 +21,13 @@ from codetune.shards.folder import local_files
 from codetune.shards.reader import SplitReader, map_shard
 from codetune.shards.verify import check_totals, damaged_shards
 from codetune.train import checkpoints, compat, dry_run
-from codetune.train.arguments import extra_arguments, reporters, training_arguments
+from codetune.train.arguments import check_trackers, extra_arguments, training_arguments
 from codetune.train.data.inputs import Folder, Inputs
 from codetune.train.data.streaming import StreamedReader
-from codetune.train.data.windows import share_out
+from codetune.train.data.windows import make_room
 from codetune.train.distributed import zero
 from codetune.train.distributed.hardware import Hardware, keep_freed_memory
+from codetune.train.distributed.shared_folder import require_shared
 from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.final import export
 from codetune.train.failures import explaining_failures
@@ -35,6 +36,7 @@ from codetune.train.pacing import Pace
 from codetune.train.plan import TrainPlan
 from codetune.train.resolve import announce, resolve
 from codetune.train.settings import TrainResult, TrainSettings
+from codetune.train.tracking import Tracking
 from codetune.train.trainer import ShardTrainer
 
 log = logging.getLogger(__name__)
@@ -51,8 +53,9 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
     deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
     check_quantization(settings, inputs, hardware.zero)
-    # This measures the model, so it comes before DeepSpeed shares the model out.
-    slots = _cache_slots(plan)
+    check_trackers(settings.trackers)
+    if not settings.gpu_memory:  # With that, the run is for another machine.
+        make_room(inputs.folders, plan.windows, settings.cache_bytes)
     announce(plan)
     if settings.dry_run:
         return _dry_run(plan)
@@ -63,14 +66,17 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     _check_ranks(arguments, hardware)
     is_first = arguments.process_index == 0
     stop = StopRequest()
-    with ExitStack() as stack, stop.listening(), explaining_failures(plan):
+    keeps_cache = arguments.local_process_index == 0
+    tracking = Tracking(plan)
+    with ExitStack() as stack, tracking.ending(), stop.listening(), explaining_failures(plan):
         if is_first:
             stack.enter_context(locked(settings.out, runs.LOCK))
             ignore_in_git(settings.out, runs.ENTRIES)
-        if arguments.local_process_index:
-            slots = None  # A node's first rank keeps its cache.
-        else:
-            _fetch_and_verify(plan, on_progress)
+            tracking.name_the_wandb_run()
+        require_shared(settings.out)
+        if keeps_cache:
+            with stop.waiting():
+                _fetch_and_verify(plan, on_progress)
             if not start:
                 _require_bos(inputs)
         model = _build_model(plan, arguments, start)
@@ -83,29 +89,48 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             _wait_for_all()
             if is_first:
                 checkpoints.prepare_folder(settings.out, stale, start)
+                tracking.start(state.step)
 
         if state.step < plan.steps:
             readers = [
-                _reader(plan, number, slots, state.step, stack) for number in range(len(inputs.folders))
+                _reader(plan, number, keeps_cache, stop, state.step, stack)
+                for number in range(len(inputs.folders))
             ]
             trainer = ShardTrainer(
-                model, arguments, plan, readers, state, stop, pace, clear_the_way, stop.watching(on_progress)
+                model,
+                arguments,
+                plan,
+                readers,
+                state,
+                stop,
+                pace,
+                tracking,
+                clear_the_way,
+                stop.watching(on_progress),
             )
             trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
             plan = replace(plan, steps=state.steps)  # --time may have shortened it.
+            tracking.plan = plan
         else:
             clear_the_way()
         if state.step < plan.steps:
-            if stop.is_ctrl_c:
-                raise KeyboardInterrupt
-            saved = runs.checkpoint_of(settings.out, state.step)
-            raise StoppedError(f"SIGTERM stopped the run after saving {saved}. Carry on with --resume.")
+            # A launcher may kill all ranks once one ends, and the first has yet to seal the checkpoint.
+            _wait_for_all()
+            _raise_stop(stop, runs.checkpoint_of(settings.out, state.step))
         return _finish(plan, state, start, is_first)
+
+
+def _raise_stop(stop: StopRequest, saved: Path) -> NoReturn:
+    if stop.is_ctrl_c:
+        raise KeyboardInterrupt
+    if stop.failure:
+        raise CodetuneError(f"{stop.failure} The run has saved {saved}, so carry on with --resume.")
+    cause = "SIGTERM" if stop.is_set else "Another rank"
+    raise StoppedError(f"{cause} stopped the run after saving {saved}. Carry on with --resume.")
 
 
 def _dry_run(plan: TrainPlan) -> TrainResult:
     extra_arguments(plan.settings.trainer_arg)
-    reporters(plan.settings.report_to)
     needs = dry_run.estimate(plan)
     return _result(
         plan,
@@ -141,16 +166,6 @@ def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
         )
 
 
-def _cache_slots(plan: TrainPlan) -> list[int] | None:
-    """Return how many shards of each remote folder this node may keep, and refuse a cache that is too small."""
-    if plan.settings.gpu_memory or not any(folder.is_remote for folder in plan.inputs.folders):
-        return None
-    given = plan.settings.cache_bytes
-    return share_out(
-        plan.inputs.folders, plan.windows, given or dry_run.spare_disk(plan), is_given=bool(given)
-    )
-
-
 def _fetch_and_verify(plan: TrainPlan, on_progress: OnProgress) -> None:
     """Check all that must be here from the start. A streamed shard is checked when it arrives."""
     for number, folder in enumerate(plan.inputs.folders):
@@ -167,13 +182,13 @@ def _fetch_and_verify(plan: TrainPlan, on_progress: OnProgress) -> None:
 
 
 def _reader(
-    plan: TrainPlan, number: int, slots: list[int] | None, step: int, stack: ExitStack
+    plan: TrainPlan, number: int, keeps_cache: bool, stop: StopRequest, step: int, stack: ExitStack
 ) -> SplitReader:
     """Return the reader of a folder's training rows. One that streams begins to fetch at once."""
     folder = plan.inputs.folders[number]
     if not plan.is_streamed(number):
         return SplitReader(folder.path, folder.manifest, "train")
-    reader = StreamedReader(folder, number, plan.order, plan.steps, slots[number] if slots else None)
+    reader = StreamedReader(folder, number, plan.order, plan.steps, keeps_cache, stop.waiting)
     stack.callback(reader.close)
     reader.start_step(step)
     return reader

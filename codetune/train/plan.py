@@ -66,6 +66,10 @@ class TrainPlan:
         ]
 
     @property
+    def epochs(self) -> float:
+        return self.order.rows_before(self.steps) / sum(self.order.draws)
+
+    @property
     def tokens(self) -> int:
         """Return the run's tokens: exactly for whole epochs without weights, and otherwise the expected number."""
         return round(sum(self.tokens_per_epoch) * self.order.rows_before(self.steps) / sum(self.order.draws))

@@ -61,7 +61,7 @@ def resolve(
     if order.windowed:
         choice = f"Rows are shuffled among {counted(max(windows), 'shard')} at a time"
         choices["cache_size"] = choice_line(
-            choice, "remote shards are fetched as they are needed", "--cache-size"
+            choice, "the remote shards do not fit in the cache", "--cache-size"
         )
 
     if settings.max_steps:
@@ -181,10 +181,9 @@ def _check_warmup(settings: TrainSettings, steps: int) -> None:
 
 
 def announce(plan: TrainPlan) -> None:
-    epochs = plan.order.rows_before(plan.steps) / sum(plan.order.draws)
     log.info(
         f"Training {plan.inputs.model.id} on about {plan.tokens:,} tokens "
-        f"in {counted(plan.steps, 'step')}, {epochs:.3g}x the data."
+        f"in {counted(plan.steps, 'step')}, {plan.epochs:.3g}x the data."
     )
     for line in plan.choices.values():
         log.info("%s", line)

@@ -40,7 +40,7 @@ class TrainSettings(Options):
     shards: tuple[str, ...] = required(MOST_USED, "A shard folder or its URL. Repeat it to mix several.")
     weight: tuple[float, ...] = option((), "Data", "Each folder's share of the tokens. By default, its size.")
     cache_size: str | None = option(
-        None, "Data", "The most disk for remote shards on a node: 50GB. By default, what it can spare."
+        None, "Data", "The most disk for remote shards on a node: 50GB. By default, 20GB."
     )
     cross_document_attention: bool = option(False, "Data", "Let the documents in a row see each other.")
 
@@ -173,6 +173,10 @@ class TrainSettings(Options):
     @property
     def cache_bytes(self) -> int | None:
         return parse_size(self.cache_size) if self.cache_size else None
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for entry in self.report_to for name in entry.split(",") if name != "none"]
 
     @property
     def warmup_amount(self) -> float:

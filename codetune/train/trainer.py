@@ -16,11 +16,12 @@ from codetune.models import runs
 from codetune.models.runs import RunState
 from codetune.progress import OnProgress, Progress
 from codetune.shards.reader import SplitReader
+from codetune.shards.scored_rows import ScoredRows
 from codetune.train import checkpoints, compat
 from codetune.train.data.batches import Loader
 from codetune.train.data.streaming import StreamedReader
 from codetune.train.distributed import zero
-from codetune.train.distributed.signals import StopRequest
+from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.check import sample_batch, token_losses
 from codetune.train.export.final import write_companions
 from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
@@ -31,6 +32,7 @@ from codetune.train.plan import TrainPlan
 from codetune.train.step.device import of_all_ranks
 from codetune.train.step.objective import Objective
 from codetune.train.step.probe import choose_objective
+from codetune.train.tracking import Tracking
 from codetune.units import duration_text
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ class ShardTrainer(compat.HookedTrainer):
         run: RunState,
         stop: StopRequest,
         pace: Pace,
+        tracking: Tracking,
         on_ready: Callable[[], None],
         on_progress: OnProgress,
     ) -> None:
@@ -65,6 +68,7 @@ class ShardTrainer(compat.HookedTrainer):
         self.run = run
         self.stop = stop
         self._pace = pace
+        self._tracking = tracking
         self.on_progress = on_progress
         self._on_ready = on_ready
         self.loader = Loader(
@@ -78,6 +82,7 @@ class ShardTrainer(compat.HookedTrainer):
         self._flops = Flops.of(model)
         self._step_counts: torch.Tensor  # Over all ranks: trained tokens, tokens and flops.
         self._skipped = 0
+        self._fetched_step: int | None = None
         self._totals = StepTotals()
         self._compiled = ExitStack()
         self._decays: list[float] = []
@@ -97,15 +102,39 @@ class ShardTrainer(compat.HookedTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
     ) -> tuple[list[Any], Any]:
         self.check_accumulation(num_batches)
-        for reader in self._readers:
-            if isinstance(reader, StreamedReader):
-                reader.start_step(self.run.step)
+        self._fetch_rows_of(self.run.step)
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         counts = map(
             sum, zip(*((batch.trained, batch.size, self._flops(batch)) for batch in batches), strict=True)
         )
         self._step_counts = of_all_ranks(self.args.device, *counts).sum(dim=0)
         return [{"batch": batch} for batch in batches], self._step_counts[0].clamp(min=1).float()
+
+    def _fetch_rows_of(self, step: int) -> None:
+        """Wait until this rank has the streamed shards that a step needs. Steps count from 0."""
+        streamed = {
+            number: reader
+            for number, reader in enumerate(self._readers)
+            if isinstance(reader, StreamedReader)
+        }
+        if not streamed or step == self._fetched_step:
+            return
+        for reader in streamed.values():
+            reader.start_step(step)
+        (pairs,) = self.plan.order.steps(step, 1)
+        for folder, row in pairs[self.loader.rank :: self.loader.ranks]:
+            if folder in streamed:
+                streamed[folder].require(row)
+        self._fetched_step = step
+
+    def _stop_unless_rows_arrive(self, step: int) -> None:
+        """Fetch for the next step while the last can still be saved."""
+        try:
+            self._fetch_rows_of(step)
+        except StoppedError:
+            return
+        except CodetuneError as error:
+            self.stop.failure = error
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
         """Run a batch's passes. All but the last only add to the gradient."""
@@ -133,7 +162,7 @@ class ShardTrainer(compat.HookedTrainer):
         sums = {}
         self.model_wrapped.eval()
         for folder in self.plan.inputs.folders:
-            reader = SplitReader(folder.path, folder.manifest, "validation")
+            reader = ScoredRows(folder.path, folder.manifest, folder.tokenizer)
             loss: Any = 0.0
             trained = 0
             split = folder.manifest.splits["validation"]
@@ -214,7 +243,9 @@ class ShardTrainer(compat.HookedTrainer):
         step = self.state.global_step
         control = self.control
         totals = self._totals
-        of_rank = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set)
+        if step < self.plan.steps:
+            self._stop_unless_rows_arrive(step)
+        of_rank = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set or bool(self.stop.failure))
         ranks = of_all_ranks(
             self.args.device, *of_rank, peak_memory(self.args.device), self._pace.affordable_steps()
         )
@@ -289,6 +320,7 @@ class ShardTrainer(compat.HookedTrainer):
     def _record(self, metrics: dict[str, float]) -> None:
         if self.is_world_process_zero():
             append_line(self.plan.settings.out, self.run.step, metrics)
+            self._tracking.log(self.run.step, metrics)
         super().log(dict(metrics))
 
     def _check_gradient(self, norm: float) -> None:

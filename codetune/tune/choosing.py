@@ -195,7 +195,7 @@ def _sample_shards(model: str, documents: list[Document]) -> Iterator[tuple[Path
             validation_fraction=0,
             workers=1,
         )
-        yield settings.out, preprocess(settings).characters_per_token
+        yield Path(folder, "shards"), preprocess(settings).characters_per_token
 
 
 def _dry_run(shards: Path, method: Method, run: Path) -> TrainResult:

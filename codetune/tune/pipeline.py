@@ -17,6 +17,8 @@ from codetune.progress import OnProgress
 from codetune.retrieval.checkout import list_code, path_in_repository, read_code
 from codetune.shards.manifest import MANIFEST
 from codetune.sources.document import Document
+from codetune.train import TrainSettings
+from codetune.train.arguments import check_trackers
 from codetune.tune.choosing import choose_model
 from codetune.tune.clock import Clock
 from codetune.tune.page import write_page
@@ -50,6 +52,7 @@ def run(settings: TuneSettings, clock: Clock, on_progress: OnProgress) -> TuneRe
             f"{settings.folder} has no source code. Check the path, --exclude and any .gitignore."
         )
     _check_out(settings)
+    check_trackers(TrainSettings(shards=(str(out),), report_to=settings.report_to).trackers)
     rounds = read_rounds(out)
     current, test = _next_round(settings, documents, rounds)
     if settings.dry_run:
@@ -66,7 +69,7 @@ def run(settings: TuneSettings, clock: Clock, on_progress: OnProgress) -> TuneRe
                 make_shards(current, test.older, out, on_progress)
                 current.length = length_of(current, out)
                 write_rounds(out, rounds)
-            current.result = play(current, test, _hash_of(documents), out, clock, on_progress)
+            current.result = play(current, test, _hash_of(documents), settings, clock, on_progress)
             current.is_done = True
             write_rounds(out, rounds)
         return _conclude(current, rounds, out)

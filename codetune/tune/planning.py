@@ -21,7 +21,7 @@ SHARE_FOR_THE_BASE = 0.22
 _SHARE_FOR_TRAINING = 0.62
 _TOKENS_THAT_MATTER = 200_000  # Five times what did not matter in docs/benchmarks.md.
 _TOKENS_READ_FOR_A_LINE = 100  # As is the next, this is only for the estimate of a run without --time.
-_SECONDS_OF_A_LINE = 0.12  # On a CPU. A card takes less.
+_SECONDS_OF_A_LINE = 0.18  # On a CPU. A card takes less.
 
 
 def plan_round(

@@ -19,7 +19,7 @@ from codetune.tune.planning import SHARE_FOR_THE_BASE
 from codetune.tune.results import TuneResult
 from codetune.tune.rounds import Round, run_of
 from codetune.tune.scoring import Scored, Scorer, on_the_same_lines
-from codetune.tune.settings import USUAL_GAPS
+from codetune.tune.settings import USUAL_GAPS, TuneSettings
 from codetune.tune.splitting import Replay
 from codetune.tune.training import train_round
 
@@ -32,9 +32,10 @@ _SECONDS_TO_A_FIRST_RESULT = 60
 
 
 def play(
-    current: Round, test: Replay, code: str, out: Path, clock: Clock, on_progress: OnProgress
+    current: Round, test: Replay, code: str, settings: TuneSettings, clock: Clock, on_progress: OnProgress
 ) -> TuneResult:
     plan = current.plan
+    out = settings.out
     scorer = Scorer(test.gaps, code, out, clock, on_progress)
     in_four_bits = needs_four_bits(find_model(plan.model), trust_remote_code=False)
     end = clock.allowed - _SECONDS_TO_CONCLUDE
@@ -66,7 +67,8 @@ def play(
         _tell_untuned(ways[verdict.BASE].reporting, ways[verdict.WITH_REPOSITORY].reporting, current)
         gc.collect()  # Training needs the memory of the models that were scored.
         torch.cuda.empty_cache()
-        train_round(current, out, end - clock.used - plan.finishing_seconds - seconds_for_tuned, on_progress)
+        seconds = end - clock.used - plan.finishing_seconds - seconds_for_tuned
+        train_round(current, out, seconds, settings.report_to, on_progress)
         new_run = run_of(out, current.number)
         (tuned,) = scorer.score(load(new_run), "tuned", [True], end)
         current.is_kept = run is None or verdict.scores_as_well(tuned, ways[verdict.TUNED])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -30,7 +31,7 @@ _TIMED_FILES = 6  # The last line of so many is also typed as in an editor, to l
 _CHOOSING = "choosing"  # The key under which the first model leaves the count of those files.
 _TYPED = pydantic.TypeAdapter(list[list[TypedGap]])
 
-# It types a file in some ways, and times them if the third argument says so.
+# It types a file in some ways, and times them if the third argument says so. It may shorten the list of gaps.
 TypeFile = Callable[[list[Gap], list[Way], bool], list[list[TypedGap]]]
 OnTypings = Callable[[list[Typing]], None]
 
@@ -72,6 +73,10 @@ class Scorer:
         done: list[Gap] = []
 
         def type_file(gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
+            if (
+                self._clock.allowed < math.inf
+            ):  # The other lines of a long file would cost several times as much.
+                gaps[:] = typist.most_with_one_start(gaps)
             typed = self._typed(typist, generator.files.id, gaps, ways, is_timed)
             done.extend(gaps)
             self._on_progress(Progress(f"Typing with the {name} model", len(done), total, "lines"))
@@ -98,7 +103,8 @@ class Scorer:
             if not is_settled and number >= _FEWEST_FILES and self._clock.used > end:
                 count = number
                 break
-            _extend(typings, file, type_file(file, ways, False))
+            typed = type_file(file, ways, False)
+            _extend(typings, file, typed)
             on_file(typings)
         self._stored[_CHOOSING] = count
         return list(map(_at_the_best_confidence, typings))
@@ -113,14 +119,15 @@ class Scorer:
             if number >= _FEWEST_FILES and started + seconds_of_a_file > until:
                 del self._files[first + number :]
                 break
-            _extend(typings, file, type_file(file, ways, number < _TIMED_FILES))
+            typed = type_file(file, ways, number < _TIMED_FILES)
+            _extend(typings, file, typed)
             seconds_of_a_file = self._clock.used - started
         return typings
 
     def _typed(
         self, typist: Typist, model: str, gaps: list[Gap], ways: list[Way], is_timed: bool
     ) -> list[list[TypedGap]]:
-        key = json.dumps([model, gaps[0].path, ways])
+        key = json.dumps([model, gaps[0].path, gaps[0].line, len(gaps), ways])
         if key not in self._stored:
             started = self._clock.used
             typed = typist.type_gaps(gaps, ways)

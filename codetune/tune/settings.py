@@ -27,6 +27,9 @@ class TuneSettings(Options):
     gaps: int | None = option(
         None, MOST_USED, "The lines to score. By default 1,600, or as many as --time allows.", low=FEWEST_GAPS
     )
+    report_to: tuple[str, ...] = option(
+        (), MOST_USED, "Also log training to tensorboard, wandb, mlflow or the like."
+    )
     dry_run: bool = option(False, MOST_USED, "Print the model, the download and the time. Loads no weights.")
     overwrite: bool = option(
         False, MOST_USED, "Start again from the base model, and replace what --out holds."

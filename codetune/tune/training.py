@@ -74,14 +74,18 @@ def length_of(current: Round, out: Path) -> dict[str, int]:
     }
 
 
-def train_round(current: Round, out: Path, seconds: float, on_progress: OnProgress) -> None:
+def train_round(
+    current: Round, out: Path, seconds: float, report_to: tuple[str, ...], on_progress: OnProgress
+) -> None:
     settings = _settings_of(current, out)
     if (settings.out / FINAL).exists():
         return
     length: dict[str, Any] = current.length or {}
     allowed = None if seconds == math.inf else f"{max(seconds, _LEAST_SECONDS):.0f}s"
     with _in_tunes_words():
-        result = train(replace(settings, resume=True, time=allowed, **length), on_progress)
+        result = train(
+            replace(settings, resume=True, time=allowed, report_to=report_to, **length), on_progress
+        )
     for line in result.choices.values():
         log.info("%s", _without_other_flags(line))
     if result.steps < length["max_steps"]:

@@ -6,6 +6,7 @@ from codetune.completion.code import Code
 from codetune.completion.endings import CompletionFilter
 from codetune.completion.lexing import lexer_for
 from codetune.completion.suggestion import Suggestion
+from codetune.inference.constraints import Constraint, TokenFilter
 
 MORE = "\n\n\ndef other():\n    return 1\n"
 
@@ -104,3 +105,23 @@ def test_without_a_least_confidence_the_line_is_whole():
 )
 def test_what_follows_the_cursor_is_not_written_again(before, written, after, wanted):
     assert suggested(before, after + "\n", [(written + "\n", 1)]) == wanted
+
+
+def test_a_typed_indentation_is_written_again_as_training_cut_it():
+    texts = ["\n", " ", "\n ", "\n   ", "\n       ", "\n        ", " x", "x"]
+    token_filter = TokenFilter(texts, [])
+
+    def allowed(start):
+        return [
+            text for text, fits in zip(texts, token_filter.allowed(Constraint((start,))), strict=True) if fits
+        ]
+
+    assert allowed("\n" + 8 * " ") == ["\n       ", "\n        "]
+    assert allowed("\n" + 20 * " ") == ["\n        "]
+    assert allowed(" ") == [" ", " x"]
+
+
+def test_a_suggestion_of_nothing_but_spaces_ends_soon():
+    suggestion = Suggestion(Code("if a:\n    ", "\n"), 0.5)
+    fed = next(count for count in range(1, 64) if suggestion.feed(" ", 1.0) or suggestion.is_over)
+    assert (fed, suggestion.finish(False)) == (9, "")

@@ -11,10 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from codetune.encode.documents import StoredDocuments
 from codetune.evaluate.execution import passes
 from codetune.evaluate.solve import pass_at
 from codetune.evaluate.tasks import Task
 from tests import tiny
+from tests.repositories import RECORDS
 from tests.train.conftest import Run
 
 TEXTS = [tiny.program(number) for number in range(12)]
@@ -215,3 +217,25 @@ def test_a_model_with_a_template_converses_only_if_it_stops_where_a_turn_ends(
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     flags = ("--model", folder, "--benchmark", tiny.write_jsonl("t.jsonl", TASKS), "--max-new-tokens", 1)
     assert evaluate(*flags)[0]["chat"] is is_chat
+
+
+@pytest.mark.parametrize(
+    "form", [{"repo_context": True}, {"packing": "concat"}, {"spy": True}, {"fim_rate": 0.5}]
+)
+def test_train_and_evaluate_print_the_same_bits_per_byte(codetune, make_shards, form):
+    folder = make_shards(RECORDS[:12], **{"spy": False} | form)
+    trained = json.loads(
+        codetune("train", "--shards", folder, "--max-steps", 2, "--precision", "fp32", "--json").ok().out
+    )
+    (scores,) = json.loads(
+        codetune("evaluate", "--model", "checkpoints", "--dataset", folder, "--json").ok().out
+    )
+    assert scores["bits_per_byte"] == pytest.approx(trained["eval_bits_per_byte"], rel=1e-5)
+
+
+def test_the_names_of_repositories_and_files_are_not_scored(make_shards):
+    folder = make_shards(RECORDS[:12], spy=False, repo_context=True, seq_length=256)
+    pieces = StoredDocuments(str(folder)).scored_pieces()
+    masked = "".join(folder.tokenizer.decode(ids[~mask].tolist()) for ids, mask in pieces)
+    held_out = [row for row in folder.kept if row["split"] == "validation"]
+    assert set(masked.split()) == {row[name] for row in held_out for name in ("repo", "path")}

@@ -98,6 +98,11 @@ def test_the_hub_gets_a_private_repository_and_gated_data_a_reminder(own_shards,
         hub.repos["datasets/team/open"] = Repo({".gitattributes": b""})
         run_process("copy", url, "hf://datasets/team/open/v1", env=hub.env).refused("--public")
         assert list(hub.repos["datasets/team/open"].files) == [".gitattributes"]
+        hub.meanwhile = {"v1/train/00000.arrow": b"Another copy's"}
+        run_process("copy", url, "hf://datasets/team/open/v1", "--public", env=hub.env).refused(
+            "Someone else"
+        )
+        del hub.repos["datasets/team/open"].files[hub.meanwhile.popitem()[0]]
         hub.failures["commit"] = [400, 503]
         run_process("copy", url, "hf://datasets/team/open/v1", "--public", env=hub.env).refused(
             "400", "Trouble"

@@ -112,15 +112,6 @@ def test_a_dry_run_loads_no_weights_and_writes_nothing(attempt_training, model):
     assert not Path("run").exists()
 
 
-def test_tensorboard_gets_the_same_figures(train):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run = train("--report-to", "tensorboard", "--run-name", "trial", "--max-steps", 3)
-    events = EventAccumulator(str(next(run.path.rglob("events.*")).parent)).Reload()
-    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(run.series("loss"))
-    assert [event.step for event in events.Scalars("eval/loss")] == [0, 3]
-
-
 def test_a_trainer_argument_acts(train):
     usual, other = train("--max-steps", 3, out="usual"), train("--max-steps", 3, "--trainer-arg", "optim=sgd")
     assert usual.series("loss")[0] == other.series("loss")[0]

@@ -14,7 +14,7 @@ GAPS = [Gap(None, f"{number // 10}.py", "\n" * number, "x = 1", "", []) for numb
 
 
 def test_both_parts_of_the_test_end_in_time_and_a_rerun_knows_their_cost(model, monkeypatch):
-    clock = SimpleNamespace(used=0)
+    clock = SimpleNamespace(used=0, allowed=200)
 
     def type_gaps(typist, gaps, ways):
         clock.used += len(gaps)

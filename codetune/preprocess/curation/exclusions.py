@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import orjson
 
+from codetune.buckets import AnyPath
 from codetune.files import write_text, written_whole
 from codetune.preprocess.curation.contamination import Benchmarks, HeldOut
 from codetune.preprocess.dedup.known import PreviousIndex
@@ -29,7 +30,7 @@ class Exclusions:
     def benchmarks(self) -> Benchmarks | None:
         return Benchmarks(self.passages) if self.passages else None
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: AnyPath) -> None:
         present = [name for name in _INDEXES if getattr(self, name)]
         for name in present:
             arrays = dict(vars(getattr(self, name)))

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from codetune import __version__
+from codetune.buckets import AnyPath
 from codetune.errors import CodetuneError, UsageError, first_line
 from codetune.files import write_text
 from codetune.preprocess.execution.workers import Workers
@@ -18,10 +18,11 @@ from codetune.preprocess.execution.workers import Workers
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_CONNECT = 15
+_RETRIES = 2  # Of a task, whose worker may have been cut off from the bucket.
 
 
 @contextmanager
-def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
+def cluster_workers(address: str, work: AnyPath) -> Iterator[Workers]:
     try:
         import distributed
     except ImportError as error:
@@ -48,7 +49,8 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
     with client:
         _check_workers(client, work)
         try:
-            yield Workers(client.get_executor(pure=False), lambda: threads(int(time.monotonic())))
+            executor = client.get_executor(pure=False, retries=_RETRIES)
+            yield Workers(executor, lambda: threads(int(time.monotonic())))
         except (distributed.KilledWorker, distributed.comm.CommClosedError, CancelledError) as error:
             raise CodetuneError(
                 f"The cluster lost a task ({type(error).__name__}). Look at its workers' memory and its scheduler, "
@@ -56,7 +58,7 @@ def cluster_workers(address: str, work: Path) -> Iterator[Workers]:
             ) from error
 
 
-def _check_workers(client: Any, work: Path) -> None:
+def _check_workers(client: Any, work: AnyPath) -> None:
     """Refuse a worker that has another codetune, or that does not see the output folder."""
     if not client.nthreads():
         log.info("Waiting for the cluster's first worker.")
@@ -76,9 +78,11 @@ def _check_workers(client: Any, work: Path) -> None:
                 f"Worker {worker} has codetune {version}, not {__version__}. Install the same."
             )
         if seen != word:
-            raise CodetuneError(f"Worker {worker} does not see {work.parent}. Put --out on shared storage.")
+            raise CodetuneError(
+                f"Worker {worker} does not see {work.parent}. Put --out in a bucket or on a shared disk."
+            )
     log.info("Running on %d workers of the cluster.", len(answers))
 
 
-def _report(note: Path) -> tuple[str, str | None]:
-    return __version__, note.read_text() if note.exists() else None
+def _report(note: AnyPath) -> tuple[str, str | None]:
+    return __version__, note.read_bytes().decode() if note.exists() else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from codetune import __version__
+from codetune.buckets import AnyPath
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of, write_text
 from codetune.options import first_change
@@ -26,7 +27,7 @@ _DIFFERENCES = {
 Identity = dict[str, Any]  # The manifest's fields that are known before any work: all that decides the bytes.
 
 
-def finished_already(out: Path, identity: Identity) -> Manifest | None:
+def finished_already(out: AnyPath, identity: Identity) -> Manifest | None:
     """Return the manifest if this very run is complete, and refuse a folder that another run made."""
     if not (out / MANIFEST).exists():
         return None
@@ -46,8 +47,9 @@ def finished_already(out: Path, identity: Identity) -> Manifest | None:
         _plain({name: getattr(manifest, name) for name in identity}),
         _plain(identity),
     )
+    is_read = isinstance(out, Path)  # For a bucket, that is left to `verify`.
     for path, (sha256, _) in manifest.listing.items():
-        if not (out / path).exists() or (path != CARD and sha256_of(out / path) != sha256):
+        if not (out / path).exists() or (is_read and path != CARD and sha256_of(out / path) != sha256):
             raise CodetuneError(
                 f"{out / path} is missing or damaged. Pass --overwrite to make the folder again."
             )
@@ -55,7 +57,7 @@ def finished_already(out: Path, identity: Identity) -> Manifest | None:
     return manifest
 
 
-def start_or_resume(work: Path, identity: Identity, overwrite: bool) -> Scratch:
+def start_or_resume(work: AnyPath, identity: Identity, overwrite: bool) -> Scratch:
     """Return the run's scratch folder, with its unfinished work if it has any, even with `overwrite`.
 
     The folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
@@ -65,10 +67,10 @@ def start_or_resume(work: Path, identity: Identity, overwrite: bool) -> Scratch:
     out = work.parent
     scratch = Scratch(work / _folder_name(wanted))
     before = None
-    if any(work.glob("*/units/*.records")):
-        with suppress(FileNotFoundError, ValueError):  # Without its note, nobody can use the work.
-            before = json.loads(note.read_bytes())
-    if not (work / _folder_name(before)).is_dir():  # Then the note is damaged.
+    with suppress(FileNotFoundError, ValueError):  # Without its note, nobody can use the work.
+        before = json.loads(note.read_bytes())
+    finished = Scratch(work / _folder_name(before)).finished()
+    if not any(path.name.endswith(".records") for path in finished):  # Or the note is damaged.
         before = None
     if before == wanted:
         log.info("Carrying on with the unfinished work in %s.", out)
@@ -98,7 +100,7 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _refuse_change(out: Path, state: str, before: Identity, now: Identity) -> None:
+def _refuse_change(out: AnyPath, state: str, before: Identity, now: Identity) -> None:
     """Raise an error that names the first difference between two identities, if there is one."""
     others = [
         name

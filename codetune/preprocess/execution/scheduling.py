@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import numpy as np
 
 from codetune.encode.text import FastTokenizerDiffersError
 from codetune.errors import CodetuneError, NothingNewError
+from codetune.files import remove_tree, write_text
 from codetune.network import redact_url
 from codetune.preprocess.advice import FILTER_REASONS, CorpusStats, warn_of_unread
 from codetune.preprocess.ambiguity import AmbiguousCorpusError, count_doubts, refuse_ambiguous
@@ -61,8 +61,8 @@ def map_and_plan(
             raise
         except FastTokenizerDiffersError:
             log.warning("The fast tokenizer disagreed with `tokenizers`. Starting again with the slower one.")
-            shutil.rmtree(context.scratch.records(0).parent, ignore_errors=True)
-            distrusted.touch()
+            remove_tree(context.scratch.records(0).parent)
+            write_text(distrusted, "")
     return _in_order(replace(context, fast=False), sources, workers, on_progress)
 
 
@@ -77,8 +77,9 @@ def _in_order(
     units_done = 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
+        finished = context.scratch.finished()
         for number, unit in enumerate(unit for source in sources for unit in source.units()):
-            is_done = context.scratch.records(number).exists()
+            is_done = context.scratch.records(number) in finished
             yield (number, unit), None if is_done else partial(map_unit, context, number, unit)
 
     def share_done() -> float:

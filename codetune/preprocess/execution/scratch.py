@@ -1,14 +1,14 @@
 """Temporary files between the phases. Each is written atomically, and ends with a checksum of the rest."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import xxhash
 
 from codetune.arrays import Array
+from codetune.buckets import AnyPath, RemotePath
 from codetune.errors import CodetuneError
-from codetune.files import written_whole
+from codetune.files import entries_of, written_whole
 from codetune.preprocess.ambiguity import Consents
 from codetune.preprocess.recipe import Recipe
 from codetune.shards.ledger import LEDGER
@@ -38,34 +38,34 @@ RECORDS = pa.schema(
 
 @dataclass(frozen=True)
 class Scratch:
-    folder: Path
+    folder: AnyPath
 
     @property
-    def tokenizer(self) -> Path:
+    def tokenizer(self) -> AnyPath:
         return self.folder / "tokenizer"
 
     @property
-    def exclusions(self) -> Path:
+    def exclusions(self) -> AnyPath:
         return self.folder / "exclusions"
 
     @property
-    def staged(self) -> Path:
+    def staged(self) -> AnyPath:
         """Return where workers write shards and the ledger. Only the holder of the lock moves them into the folder."""
         return self.folder / "staged"
 
-    def records(self, unit: int) -> Path:
+    def records(self, unit: int) -> AnyPath:
         return self.folder / "units" / f"{unit}.records"
 
-    def tokens(self, unit: int) -> Path:
+    def tokens(self, unit: int) -> AnyPath:
         return self.folder / "units" / f"{unit}.tokens"
 
-    def mask(self, unit: int) -> Path:
+    def mask(self, unit: int) -> AnyPath:
         return self.folder / "units" / f"{unit}.mask"
 
-    def placements(self, split: str, number: int) -> Path:
+    def placements(self, split: str, number: int) -> AnyPath:
         return self.folder / "packed" / f"{split}-{number}.pieces"
 
-    def packed(self, split: str, number: int) -> Path:
+    def packed(self, split: str, number: int) -> AnyPath:
         return self.folder / "packed" / f"{split}-{number}.json"
 
     def write_records(self, unit: int, records: pa.Table) -> None:
@@ -77,9 +77,17 @@ class Scratch:
     def read_records(self, unit: int) -> pa.Table:
         return pa.ipc.open_file(pa.py_buffer(read_checked(self.records(unit)))).read_all()
 
+    def finished(self) -> set[AnyPath]:
+        """Return the files that the map and pack phases have written. A bucket lists them sooner than it finds each."""
+        return {*entries_of(self.folder / "units"), *entries_of(self.folder / "packed")}
+
     def discard_damaged(self) -> None:
         """Delete the files that fail their checksum, so that they are made again."""
-        for path in [*self.folder.glob("units/*"), *self.folder.glob("packed/*")]:
+        if isinstance(
+            self.folder, RemotePath
+        ):  # An object is whole or absent, and reading all would take hours.
+            return
+        for path in self.finished():
             if _payload(path) is None:
                 path.unlink(missing_ok=True)
 
@@ -90,7 +98,7 @@ class WorkerContext:
 
     recipe: Recipe
     kind: str
-    out: Path
+    out: AnyPath
     scratch: Scratch
     vocab_size: int
     bos: tuple[int, ...]  # The ids that open each piece of code.
@@ -102,24 +110,25 @@ class WorkerContext:
     consents: Consents
 
 
-def write_array(path: Path, values: Array) -> None:
+def write_array(path: AnyPath, values: Array) -> None:
     write_checked(path, values.data)
 
 
-def write_checked(path: Path, data: bytes | memoryview) -> None:
+def write_checked(path: AnyPath, data: bytes | memoryview) -> None:
     with written_whole(path) as temporary, temporary.open("wb") as file:
         file.write(data)
         file.write(xxhash.xxh3_64_digest(data))
 
 
-def read_checked(path: Path) -> memoryview:
+def read_checked(path: AnyPath) -> memoryview:
     data = _payload(path)
     if data is None:
+        path.unlink(missing_ok=True)
         raise CodetuneError(f"{path} was damaged or deleted. Run the same command again to redo that part.")
     return data
 
 
-def _payload(path: Path) -> memoryview | None:
+def _payload(path: AnyPath) -> memoryview | None:
     """Return a file's content without its checksum, or None if it is missing or damaged."""
     try:
         data = memoryview(path.read_bytes())

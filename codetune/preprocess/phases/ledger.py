@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from codetune.arrays import Array
+from codetune.buckets import AnyPath, on_this_machine
 from codetune.preprocess import advice
 from codetune.preprocess.dedup.exact import NONE
 from codetune.preprocess.execution.scratch import WorkerContext, read_checked
@@ -147,11 +147,12 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
 
 
 def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArray:
-    def of_window(path: Path) -> Array:
+    def of_window(path: AnyPath) -> Array:
         if not context.recipe.packing.repo_context:
             return np.frombuffer(read_checked(path), PLACEMENT)
         # Every window may touch every part, so only its own stretch is read. They are in the order of the ids.
-        mapped = np.memmap(path, PLACEMENT, "r", shape=path.stat().st_size // PLACEMENT.itemsize)
+        file = on_this_machine(path)
+        mapped = np.memmap(file, PLACEMENT, "r", shape=file.stat().st_size // PLACEMENT.itemsize)
         first, last = (
             bisect.bisect_left(mapped["id"], bound) for bound in (part.first_id, part.first_id + len(ids))
         )

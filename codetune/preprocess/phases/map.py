@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from codetune.arrays import Array
+from codetune.buckets import on_this_machine
 from codetune.encode.chat.masking import ChatEncoder
 from codetune.encode.fim import FimOptions, Infiller
 from codetune.encode.text import TextEncoder
@@ -215,8 +216,8 @@ def _mapper(context: WorkerContext) -> Mapper:
     return Mapper(
         context.recipe,
         context.kind,
-        load_tokenizer(context.scratch.tokenizer),
-        Exclusions.load(context.scratch.exclusions),
+        load_tokenizer(on_this_machine(context.scratch.tokenizer)),
+        Exclusions.load(on_this_machine(context.scratch.exclusions)),
         context.template_name,
         context.first_idiom,
         context.fast,

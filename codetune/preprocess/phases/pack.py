@@ -1,14 +1,14 @@
 """Phase three, in a worker: packs a window of kept documents into one shard."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
 from codetune.arrays import Array, joined, offsets
+from codetune.buckets import AnyPath, RemotePath
 from codetune.files import sha256_of
 from codetune.preprocess.execution.scratch import WorkerContext, read_checked, write_array, write_checked
 from codetune.preprocess.execution.workers import Task, Workers
@@ -32,26 +32,37 @@ class Sequences(NamedTuple):
     owners: Array
 
 
+class _Spans(NamedTuple):
+    """Where some documents lie among the tokens of their unit."""
+
+    unit: int
+    starts: Array
+    lengths: Array
+
+
 def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow]) -> set[int]:
     """Forget an earlier attempt's shards that are not whole, and return the units whose tokens are needed but gone."""
     scratch = context.scratch
+    finished = scratch.finished()
     needed: set[int] = set()
     for window in windows:
-        if not _is_packed(context, window):
-            scratch.packed(window.split, window.number).unlink(missing_ok=True)
+        note = scratch.packed(window.split, window.number)
+        is_noted = {note, scratch.placements(window.split, window.number)} <= finished
+        if not (is_noted and _is_whole(context, _shard_of(context, window))):
+            if note in finished:
+                note.unlink()
             needed.update(np.unique(units_of(window.ids, plan.unit_starts)).tolist())
     parts = (scratch.tokens, scratch.mask) if context.kind != "code" else (scratch.tokens,)
-    return {unit for unit in needed if not all(part(unit).exists() for part in parts)}
+    return {unit for unit in needed if not all(part(unit) in finished for part in parts)}
 
 
-def _is_packed(context: WorkerContext, window: ShardWindow) -> bool:
-    scratch = context.scratch
-    if not all(part(window.split, window.number).exists() for part in (scratch.packed, scratch.placements)):
-        return False
-    shard = _shard_of(context, window)
-    for folder in (scratch.staged, context.out):
-        if (folder / shard.path).exists():
-            return sha256_of(folder / shard.path) == shard.sha256
+def _is_whole(context: WorkerContext, shard: Shard) -> bool:
+    for folder in (context.scratch.staged, context.out):
+        file = folder / shard.path
+        if file.exists():
+            # Only the staged object is sure to be this run's.
+            is_trusted = isinstance(file, RemotePath) and folder == context.scratch.staged
+            return is_trusted or sha256_of(file) == shard.sha256
     return False
 
 
@@ -76,8 +87,10 @@ def pack_windows(
     total = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64))
     done = 0
 
+    finished = scratch.finished()
+
     def task(window: ShardWindow) -> Task:
-        is_packed = scratch.packed(window.split, window.number).exists()
+        is_packed = scratch.packed(window.split, window.number) in finished
         return None if is_packed else partial(pack_window, context, window, plan.unit_starts)
 
     tasks = ((window, task(window)) for window in windows)
@@ -86,8 +99,8 @@ def pack_windows(
         if window.split == "train" and window.places is None:
             current = int(units_of(window.ids[-1:], plan.unit_starts)[0])
             for unit in range(freed, current):
-                scratch.tokens(unit).unlink(missing_ok=True)
-                scratch.mask(unit).unlink(missing_ok=True)
+                for path in finished & {scratch.tokens(unit), scratch.mask(unit)}:
+                    path.unlink(missing_ok=True)
             freed = current
         done += shards[-1].tokens
         on_progress(Progress("Packing", done, total, "tokens"))
@@ -116,7 +129,12 @@ def units_of(ids: Array, unit_starts: Array) -> Array:
 
 
 def write_sequences(
-    folder: Path, window: ShardWindow, sequences: Sequences, seq_length: int, mode: str, bos: tuple[int, ...]
+    folder: AnyPath,
+    window: ShardWindow,
+    sequences: Sequences,
+    seq_length: int,
+    mode: str,
+    bos: tuple[int, ...],
 ) -> tuple[Shard, Array]:
     """Pack and write a shard, and return it with where each piece went."""
     if bos and mode == "concat":  # In the other modes, the map phase has given each piece its BOS.
@@ -160,7 +178,7 @@ def write_sequences(
 
 
 def write_shared_pieces(
-    folder: Path, window: ShardWindow, pieces: list[list[Part]], seq_length: int, mode: str
+    folder: AnyPath, window: ShardWindow, pieces: list[list[Part]], seq_length: int, mode: str
 ) -> tuple[Shard, Array]:
     """Write a shard whose pieces hold several documents, and return it with where each of their parts went."""
     parts = [part for piece in pieces for part in piece]
@@ -181,7 +199,7 @@ def write_shared_pieces(
 def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences:
     """Read the tokens of these documents from their units' scratch files."""
     units = units_of(ids, unit_starts)
-    spans = []
+    spans: list[_Spans] = []
     lengths = []
     owners = []
     for unit in np.unique(units).tolist():
@@ -190,21 +208,20 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
         rows = unit_ids - unit_starts[unit]
         sizes = records["tokens"].to_numpy()
         sequences = records["lengths"].take(rows)
-        spans.append((unit, offsets(sizes)[rows], sizes[rows]))
+        spans.append(_Spans(unit, offsets(sizes)[rows], sizes[rows]))
         lengths.append(pc.list_flatten(sequences).to_numpy())
         owners.append(np.repeat(unit_ids, pc.list_value_length(sequences).to_numpy()))
-    scratch = context.scratch
-    tokens = _read([(scratch.tokens(unit), *span) for unit, *span in spans], token_type(context.vocab_size))
-    has_mask = context.kind != "code"
-    mask = _read([(scratch.mask(unit), *span) for unit, *span in spans], np.dtype(bool)) if has_mask else None
+    tokens = _read(context.scratch.tokens, spans, token_type(context.vocab_size))
+    mask = None if context.kind == "code" else _read(context.scratch.mask, spans, np.dtype(bool))
     return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))
 
 
-def _read(spans: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> Array:
-    values = np.empty(sum(int(sizes.sum()) for _, _, sizes in spans), dtype)
+def _read(file_of: Callable[[int], AnyPath], spans: list[_Spans], dtype: np.dtype[Any]) -> Array:
+    values = np.empty(sum(int(of_unit.lengths.sum()) for of_unit in spans), dtype)
     position = 0
-    for path, starts, sizes in spans:
-        part = joined(np.frombuffer(read_checked(path), dtype), starts, sizes)
+    for of_unit in spans:
+        stored = np.frombuffer(read_checked(file_of(of_unit.unit)), dtype)
+        part = joined(stored, of_unit.starts, of_unit.lengths)
         values[position : position + len(part)] = part
         position += len(part)
     return values

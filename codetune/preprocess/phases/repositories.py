@@ -78,14 +78,14 @@ class FileEncoder:
 def read_files(scratch: Scratch, places: Array, dtype: np.dtype[np.generic]) -> Iterator[StoredFile]:
     """Yield stored files. `places` has each one's unit, offset and size, in the order of the units."""
     for in_unit in np.split(places, np.flatnonzero(np.diff(places[:, 0])) + 1):
-        with scratch.tokens(int(in_unit[0, 0])).open("rb") as file:
+        path = scratch.tokens(int(in_unit[0, 0]))
+        with path.open("rb") as file:
             for _, offset, size in in_unit.tolist():
                 file.seek(offset)
                 data = file.read(size)
                 if xxhash.xxh3_64_digest(data[:-8]) != data[-8:]:
-                    raise CodetuneError(
-                        f"{file.name} was damaged. Run the same command again to redo that part."
-                    )
+                    path.unlink(missing_ok=True)
+                    raise CodetuneError(f"{path} was damaged. Run the same command again to redo that part.")
                 facts, _, tokens = data[:-8].partition(b"\n")
                 yield StoredFile(*orjson.loads(facts), tokens=np.frombuffer(tokens, dtype))  # type: ignore[misc]
 

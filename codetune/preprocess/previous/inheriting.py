@@ -78,7 +78,7 @@ def open_previous(settings: PreprocessSettings) -> list[Previous]:
     """Open the folders, and sort them so that the newest, whose settings count, comes last."""
     folders = {}
     for place in map(ShardFolder, settings.previous):
-        if place.folder and place.folder.resolve() == settings.out.resolve():
+        if place.location == ShardFolder(str(settings.out)).location:
             raise UsageError(f"--out is {place}, and a folder of --previous stays as it is. Name a new one.")
         manifest = place.manifest()
         tokenizer = checked_tokenizer(local_files(place, manifest, manifest.tokenizer_files), manifest)
@@ -179,7 +179,7 @@ def inherited_vocabulary(
     stored = newest.tokenizer
     model = newest.manifest.model
     if given.model and given.model != model.id:
-        files = find_model(given.model)
+        files = find_model(given.model, with_weights=False)
         model = Model(id=files.id, revision=files.revision)
         of_model = stored if given.tokenizer else load_tokenizer(files.folder, files.id)
         if not (stored.has_ids_of(of_model) or of_model.has_ids_of(stored)):

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from codetune.arrays import Array, offsets
-from codetune.encode.repository import repo_format
 from codetune.errors import CodetuneError
+from codetune.models.repo_formats import repo_format
 from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.phases.pack import write_shared_pieces
 from codetune.preprocess.phases.plan import ShardWindow

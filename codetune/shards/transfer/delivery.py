@@ -7,7 +7,7 @@ last, so that a half-replaced folder never looks whole.
 import hashlib
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +67,8 @@ def deliver(parcel: Parcel, target: ShardFolder, public: bool, on_progress: OnPr
     else:
         uploader = Uploader(target, parcel.kind)
         uploader.prepare(public)
-        _to_remote(parcel, target, uploader, on_progress)
+        with uploader.alone() as check_alone:
+            _to_remote(parcel, target, uploader, check_alone, on_progress)
 
 
 def _compare(
@@ -119,7 +120,13 @@ def _to_folder(parcel: Parcel, folder: Path, work: Path, on_progress: OnProgress
             inner.rmdir()
 
 
-def _to_remote(parcel: Parcel, target: ShardFolder, uploader: Uploader, on_progress: OnProgress) -> None:
+def _to_remote(
+    parcel: Parcel,
+    target: ShardFolder,
+    uploader: Uploader,
+    check_alone: Callable[[], None],
+    on_progress: OnProgress,
+) -> None:
     new, old = _compare(parcel, target, False, on_progress)
     if not new:
         return
@@ -133,12 +140,14 @@ def _to_remote(parcel: Parcel, target: ShardFolder, uploader: Uploader, on_progr
             uploader.replace(parcel.source.folder or Path(staged), new, old)
         return
 
+    check_alone()
     uploader.remove(old)
     done = 0
     for batch in [*_batches(new[:-1], parcel), [parcel.marker]]:
         on_progress(Progress("Copying", done, len(new), "files"))
         with tempfile.TemporaryDirectory() as staged:
             _fetch(parcel, batch, Path(staged))
+            check_alone()
             uploader.put(Path(staged), batch)
             lost = [path for path in batch if target.sha256(path) != sha256_of(Path(staged, path))]
         if lost:

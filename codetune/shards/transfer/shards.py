@@ -51,9 +51,7 @@ class _Shards(Parcel):
 
     def names_at(self, target: ShardFolder) -> set[str]:
         if target.folder:
-            names = {
-                path.relative_to(target.folder).as_posix() for path in destination.our_files(target.folder)
-            }
+            names = destination.our_files(target.folder)
         else:
             names = target.names()
             if target.manifest_bytes() is not None:

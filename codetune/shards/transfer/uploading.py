@@ -4,13 +4,19 @@ import copy
 import logging
 import posixpath
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from codetune.buckets import RemotePath
 from codetune.errors import CodetuneError, UsageError
+from codetune.leases import Lease
 from codetune.network import is_web_url, limit_hub_waits, with_retries
 from codetune.shards.folder import ShardFolder
+from codetune.shards.manifest import WORK
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,7 @@ class Uploader:
     def __init__(self, place: ShardFolder, kind: Kind) -> None:
         self._place = place
         self._kind = kind
+        self._parent: str | None = None  # The Hub's commit on which ours must build.
         self._hub = re.fullmatch(kind.pattern, place.name)
         if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
             raise UsageError(f"{place} cannot be written. For the Hub, name {kind.form}.")
@@ -55,8 +62,20 @@ class Uploader:
             with self._place.errors_named():
                 self._create_repository(self._hub["repo"], public)
 
+    @contextmanager
+    def alone(self) -> Iterator[Callable[[], None]]:
+        """Keep other writers out, and yield a function that fails if one has come all the same.
+
+        The Hub needs no lease, since it refuses a commit that does not follow our last.
+        """
+        if self._hub:
+            yield lambda: None
+            return
+        with Lease(RemotePath(self._place.name.rstrip("/")) / WORK).held() as lease:
+            yield lease.check
+
     def put(self, folder: Path, paths: list[str]) -> None:
-        filesystem, root = self._place.remote
+        filesystem, _ = self._place.remote
         with self._place.errors_named():
             if self._hub:
                 from huggingface_hub import CommitOperationAdd
@@ -64,7 +83,7 @@ class Uploader:
                 self._commit([CommitOperationAdd(self._in_repo(path), folder / path) for path in paths])
             else:
                 for path in paths:
-                    self._put_file(folder / path, f"{root}/{path}")
+                    (RemotePath(self._place.name.rstrip("/")) / path).upload(folder / path)
             filesystem.invalidate_cache()
 
     def remove(self, paths: list[str]) -> None:
@@ -92,17 +111,6 @@ class Uploader:
                 [*removals, *(CommitOperationAdd(self._in_repo(path), folder / path) for path in paths)]
             )
 
-    def _put_file(self, file: Path, target: str) -> None:
-        filesystem, _ = self._place.remote
-        if "s3" not in filesystem.protocol:  # There it would make a bucket, which is for the user to do.
-            filesystem.makedirs(posixpath.dirname(target), exist_ok=True)
-        try:
-            filesystem.put_file(str(file), target)
-        except FileNotFoundError as error:
-            raise CodetuneError(
-                f"{self._place} is in a bucket that does not exist. Make it first."
-            ) from error
-
     def _create_repository(self, name: str, public: bool) -> None:
         from huggingface_hub import HfApi, errors
 
@@ -114,7 +122,9 @@ class Uploader:
                 f"The Hub would not make {name} (status {error.response.status_code}). "
                 "Run `hf auth login` with a token that may write there."
             ) from error
-        if not (public or HfApi().repo_info(name, repo_type=self._kind.repo_type).private):
+        repository = HfApi().repo_info(name, repo_type=self._kind.repo_type)
+        self._parent = repository.sha
+        if not (public or repository.private):
             raise CodetuneError(
                 f"{name} is a public repository, so anyone could read these {self._kind.contents} and the code in "
                 "them. Pass --public if they may, or name a private or a new repository."
@@ -133,12 +143,17 @@ class Uploader:
             self._hub["repo"],
             repo_type=self._kind.repo_type,
             commit_message=f"Copy {self._kind.contents}",
+            parent_commit=self._parent,
         )
         try:
             with utils.disable_progress_bars():
                 # A copy, because the client marks the operations that it has used.
-                with_retries(lambda: commit(copy.deepcopy(operations)))
+                self._parent = with_retries(lambda: commit(copy.deepcopy(operations))).oid
         except errors.HfHubHTTPError as error:
+            if error.response.status_code == HTTPStatus.PRECONDITION_FAILED:
+                raise CodetuneError(
+                    f"Someone else has written to {self._place} meanwhile. Wait for them, then run the same command."
+                ) from error
             raise CodetuneError(
                 f"The Hub refused a commit to {self._place} (status {error.response.status_code}: "
                 f"{error.server_message}). Mend that, then run the same command again to carry on."

@@ -198,7 +198,8 @@ def _model_of(folders: list[Folder]) -> ModelFiles:
         raise UsageError(
             f"The folders name two models, {model.id} and {others[0].manifest.model.id}. Pass --model."
         )
-    if not looks_like_hub_id(model.id) and not Path(model.id).is_dir():
+    # A folder is untrusted, so it may not send us to just any URL.
+    if not (looks_like_hub_id(model.id) or model.id.startswith("s3://") or Path(model.id).is_dir()):
         raise CodetuneError(
             f"{folders[0].place} was made for the model in {model.id}, which is not here. Pass --model."
         )

@@ -6,26 +6,39 @@ so no rank has to trust another's timing.
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import Any
 
+from codetune import cache
 from codetune.errors import CodetuneError
-from codetune.shards.folder import cache_lock
+from codetune.shards.folder import FETCHING_THREADS, cache_lock
+from codetune.shards.manifest import Shard
 from codetune.shards.reader import MappedBatch, SplitReader
 from codetune.shards.verify import check_shard
 from codetune.train.data.inputs import Folder
 from codetune.train.data.order import Order
-from codetune.train.data.shuffles import FIRST_SHARDS
+from codetune.train.data.windows import slots_needed
 
 log = logging.getLogger(__name__)
 
 _PAUSES = (0.05, 0.5, 3, 10, 30, 60, 120, 300)  # Seconds. A long run should outlast a short outage.
-_THREADS = 4
+_LONG_PAUSE = 10
 
 
 class StreamedReader(SplitReader):
-    def __init__(self, folder: Folder, number: int, order: Order, steps: int, slots: int | None) -> None:
-        """`slots` is how many shards the cache may hold. It is None for a rank that leaves the cache to another."""
+    def __init__(
+        self,
+        folder: Folder,
+        number: int,
+        order: Order,
+        steps: int,
+        keeps_cache: bool,
+        waiting: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Only a rank that `keeps_cache` fetches ahead and evicts. `waiting` surrounds each wait for a shard."""
         # Other commands count on what they have fetched, so shards that may be evicted lie apart.
         super().__init__(folder.path / "streamed", folder.manifest, "train")
         (self._folder / "train").mkdir(parents=True, exist_ok=True)
@@ -36,12 +49,15 @@ class StreamedReader(SplitReader):
         self._order = order
         self._shuffle = order.windowed[number]
         self._end = self._shuffle.live_at(max(order.draws_before(steps, number) - 1, 0)).stop
-        self._slots = slots
+        self._keeps_cache = keeps_cache
+        self._waiting = waiting
         self._live = range(0)
         self._mapped: Any = self._open
         self._checked: set[int] = set()
         self._asked = {0}
-        self._threads = ThreadPoolExecutor(_THREADS)
+        # These threads do not hold up an exit, and the main one only waits for them, so that it can take a signal.
+        self._ahead = ThreadPool(FETCHING_THREADS)
+        self._urgent = ThreadPool(1)
         self._is_closed = threading.Event()
 
     def start_step(self, step: int) -> None:
@@ -53,21 +69,22 @@ class StreamedReader(SplitReader):
         in_use = {0, *map(self._shuffle.shard_at, live)}
         # A deleted shard keeps its disk space for as long as it is mapped.
         self._maps = {shard: mapped for shard, mapped in self._maps.items() if shard in in_use}
-        if self._slots is None:
+        if not self._keeps_cache:
             return
-        ahead = min(self._slots, self._shuffle.window + 2 * FIRST_SHARDS)
+        ahead = slots_needed(self._shuffle.window)
         wanted = [
             self._shuffle.shard_at(place) for place in range(live.start, min(live.start + ahead, self._end))
         ]
-        self._make_room(set(wanted), self._slots)
+        self._make_room(set(wanted), ahead)
         for shard in wanted:
             if shard not in self._asked:
                 self._asked.add(shard)
-                self._threads.submit(self._fetch_ahead, shard)
+                self._ahead.apply_async(self._fetch_ahead, [shard])
 
     def close(self) -> None:
         self._is_closed.set()
-        self._threads.shutdown(cancel_futures=True)
+        self._ahead.terminate()
+        self._urgent.terminate()
 
     def _make_room(self, wanted: set[int], slots: int) -> None:
         """Evict only as much as is needed, since the next epoch may use the rest."""
@@ -78,7 +95,7 @@ class StreamedReader(SplitReader):
             if shard.path in present and number not in wanted
         ]
         for number in spare[: max(len(spare) + len(wanted - {0}) - slots, 0)]:
-            with cache_lock(self._folder, self._shards[number].path):
+            with self._waiting(), cache_lock(self._folder, self._shards[number].path):
                 (self._folder / self._shards[number].path).unlink(missing_ok=True)
             self._asked.discard(number)
             self._checked.discard(number)
@@ -90,11 +107,15 @@ class StreamedReader(SplitReader):
 
     def _open(self, shard: int) -> tuple[list[int], list[MappedBatch]]:
         if shard not in self._maps:
-            with cache_lock(self._folder, self._shards[shard].path):
-                self._fetch(shard)
-                self._maps[shard] = self._map(shard)
+            with self._waiting():
+                self._maps[shard] = self._urgent.apply(self._fetch_and_map, [shard])
             self._checked.discard(shard)  # Another process may replace the file before it is next needed.
         return self._maps[shard]
+
+    def _fetch_and_map(self, shard: int) -> tuple[list[int], list[MappedBatch]]:
+        with cache_lock(self._folder, self._shards[shard].path):
+            self._fetch(shard)
+            return self._map(shard)
 
     def _fetch(self, number: int) -> None:
         """See to it that the cache has a shard whose checksum, layout and ids are right."""
@@ -104,18 +125,23 @@ class StreamedReader(SplitReader):
             return
         for stale in self._folder.glob(f"{shard.path}.*"):  # Of a run that was killed.
             stale.unlink()
+        with cache.naming_a_full_disk():
+            self._fetch_patiently(shard, file)
+        check_shard(self._folder, self._manifest, shard, fingerprint=False)
+        self._checked.add(number)
+
+    def _fetch_patiently(self, shard: Shard, file: Path) -> None:
+        """Try again after any failure. Even credentials that have run out may be renewed meanwhile."""
         for pause in (*_PAUSES, None):
             try:
                 self._place.fetch(shard.path, (shard.sha256, shard.bytes), file)
-                break
+                return
             except CodetuneError as error:
                 if pause is None or self._is_closed.is_set():
-                    raise CodetuneError(f"{error} --resume goes on from the last checkpoint.") from error
-                if pause >= _PAUSES[3]:
+                    raise
+                if pause >= _LONG_PAUSE:
                     log.warning("%s Trying again in %d s.", error, pause)
                 self._is_closed.wait(pause)
-        check_shard(self._folder, self._manifest, shard, fingerprint=False)
-        self._checked.add(number)
 
     def _is_sound(self, number: int) -> bool:
         try:

@@ -1,25 +1,30 @@
-"""Decides which folders are streamed, and how many of their shards the cache must hold."""
+"""Decides which remote folders are streamed, and how many of their shards the cache must hold."""
 
+import shutil
+
+from codetune import cache
 from codetune.errors import CodetuneError
 from codetune.train.data.inputs import Folder
 from codetune.train.data.shuffles import FIRST_SHARDS
 from codetune.units import size_text
 
-# It must not depend on the free disk, since every node has to arrive at the same order.
-_USUAL_WINDOW = 32
+_LARGEST_WINDOW = 128
+_SMALLEST_USUAL_WINDOW = 64  # Without --cache-size, the cache grows to hold this many.
 _SMALLEST_WINDOW = 4  # With fewer, training would follow the order of the source.
 
 
 def choose_windows(folders: list[Folder], cache_size: int | None) -> list[int]:
-    """Return how many shards of each folder are shuffled together. 0 stands for all, which are then fetched at once."""
+    """Return how many shards of each folder are shuffled together.
+
+    0 stands for all, which are then fetched at once and trained on in the order of a local folder.
+    """
     counts = [len(folder.manifest.splits["train"].shards) if folder.is_remote else 0 for folder in folders]
-    windows = [_USUAL_WINDOW if count > FIRST_SHARDS else 0 for count in counts]
-    if cache_size is None or cache_needed(folders, windows) <= cache_size:
-        return windows
-    for window in reversed(range(_SMALLEST_WINDOW, _USUAL_WINDOW + 1)):
-        windows = [window if count > slots_needed(window) else 0 for count in counts]
-        if cache_needed(folders, windows) <= cache_size:
+    smallest = _SMALLEST_WINDOW if cache_size else _SMALLEST_USUAL_WINDOW
+    windows = [0] * len(folders)
+    for window in reversed(range(smallest, _LARGEST_WINDOW + 1)):
+        if cache_needed(folders, windows) <= (cache_size or cache.USUAL_SIZE):
             break
+        windows = [window if count > slots_needed(window) else 0 for count in counts]
     return windows
 
 
@@ -34,22 +39,26 @@ def cache_needed(folders: list[Folder], windows: list[int]) -> int:
     )
 
 
-def share_out(folders: list[Folder], windows: list[int], cache_size: int, is_given: bool) -> list[int]:
-    """Return how many shards of each streamed folder the cache holds, or refuse a cache that is too small."""
+def make_room(folders: list[Folder], windows: list[int], cache_size: int | None) -> None:
+    """Evict what earlier runs have left, and refuse a cache or a disk that is too small for this one."""
     needed = cache_needed(folders, windows)
-    if needed > cache_size:
-        cure = (
-            "Raise --cache-size" if is_given else "Set CODETUNE_CACHE to a larger disk, or pass --cache-size"
-        )
-        enough = size_text(1.01 * needed)  # Even if it is rounded down, a user can pass it as it stands.
+    if not needed:
+        return
+    enough = size_text(1.01 * needed)  # Even if it is rounded down, a user can pass it as it stands.
+    if cache_size and needed > cache_size:
         raise CodetuneError(
-            f"The order of this run needs a cache of {enough}, and has {size_text(cache_size)}. {cure}."
+            f"The order of this run needs a cache of {enough}, and has {size_text(cache_size)}. Raise --cache-size."
         )
-    streamed = [
-        folder for folder, window in zip(folders, windows, strict=True) if window and folder.is_remote
-    ]
-    spare = (cache_size - needed) // max(sum(map(_largest_shard, streamed)), 1)
-    return [slots_needed(window) + spare for window in windows]
+    cache.evict(keeping=max((cache_size or cache.USUAL_SIZE) - needed, 0))
+    missing = needed - sum(cache.size_of(folder.path) for folder in folders if folder.is_remote)
+    if missing > shutil.disk_usage(cache.root()).free:
+        cache.evict(keeping=0)
+    free = shutil.disk_usage(cache.root()).free
+    if missing > free:
+        raise CodetuneError(
+            f"This run needs a cache of {enough} in {cache.root()}, which has {size_text(free)} free. "
+            "Set CODETUNE_CACHE to a larger disk, or start with a lower --cache-size."
+        )
 
 
 def _bytes_with(folder: Folder, slots: int) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from codetune.errors import CodetuneError, UsageError
@@ -105,7 +106,7 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
 
 def ram_bytes() -> int:
     """Return the machine's memory, or its container's limit if that is lower."""
-    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    ram: int = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return ram

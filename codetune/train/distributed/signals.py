@@ -11,12 +11,16 @@ from codetune.progress import OnProgress, Progress
 
 log = logging.getLogger(__name__)
 
+_WHILE_WAITING = "SIGTERM stopped the run while it waited for shards. Carry on with --resume."
+
 
 class StopRequest:
     def __init__(self, pass_on: Callable[[], None] = lambda: None) -> None:
         self.is_set = False
         self.is_ctrl_c = False
+        self.failure: CodetuneError | None = None  # That of fetching, if it is why the run stops.
         self._has_work = False
+        self._is_waiting = False
         self._pass_on = pass_on
 
     def watching(self, on_progress: OnProgress) -> OnProgress:
@@ -44,6 +48,17 @@ class StopRequest:
             for number, handler in usual.items():
                 signal.signal(number, handler)
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Surround a wait for the network, which a request to stop must cut short with a StoppedError."""
+        self._is_waiting = True
+        try:
+            if self.is_set:
+                raise StoppedError(_WHILE_WAITING)
+            yield
+        finally:
+            self._is_waiting = False
+
     def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
             if self.is_ctrl_c or not self._has_work:
@@ -52,6 +67,9 @@ class StopRequest:
             log.warning("Saving a checkpoint after this step. Ctrl-C again stops at once.")
         self.is_set = True
         self._pass_on()
+        if self._is_waiting:
+            self._is_waiting = False
+            raise StoppedError(_WHILE_WAITING)
 
 
 class StoppedError(CodetuneError):

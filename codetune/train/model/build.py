@@ -21,7 +21,7 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
     files = inputs.model.base or inputs.model
     try:
         return AutoConfig.from_pretrained(
-            files.id, revision=files.revision, trust_remote_code=settings.trust_remote_code
+            files.source, revision=files.revision, trust_remote_code=settings.trust_remote_code
         )
     except (OSError, ValueError) as error:
         raise cannot_load(inputs.model.id, error) from error

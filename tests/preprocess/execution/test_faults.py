@@ -180,5 +180,5 @@ def test_a_task_that_outlives_its_run_cannot_write_into_the_next(attempt, prepar
 def test_a_refusal_comes_before_anything_is_overwritten(attempt, prepare):
     before = prepare(TEXTS[:9]).files()
     attempt("corpus.jsonl", "--overwrite", "--cluster", "nonsense://127.0.0.1:1").refused("--cluster", code=2)
-    attempt("corpus.jsonl", out="s3://team/shards").refused("codetune copy", code=2)
+    attempt("corpus.jsonl", out="hf://datasets/team/shards").refused("codetune copy", code=2)
     assert tiny.Folder("out").files() == before

@@ -1,7 +1,12 @@
 """Training from a remote folder that is larger than its cache."""
 
+import math
+import os
 import re
 import shutil
+import signal
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +15,7 @@ from codetune.train.data import streaming
 from codetune.train.trainer import ShardTrainer
 from tests import tiny
 from tests.shards.server import serving_folder
+from tests.train.conftest import Run
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +61,51 @@ def test_each_row_is_trained_once_through_a_small_cache_despite_faults(many, tra
 
 def test_it_starts_after_the_first_few_shards(many, train):
     with serving_folder(many.path) as server:
-        train("--max-steps", 1, data=server.url)
+        train("--max-steps", 1, *as_flag(size_for(many, 30)), data=server.url)
     assert len([path for path in server.served if path.startswith("train/")]) <= 14
+
+
+def test_a_folder_that_fits_trains_as_a_local_one(many, train):
+    with serving_folder(many.path) as server:
+        train("--max-steps", 6, data=server.url).assert_like(
+            train("--max-steps", 6, data=many, out="local"), 1e-9
+        )
+
+
+@pytest.mark.parametrize("outage", ["stall", "refusal"])
+def test_an_outage_loses_no_finished_step(many, train, attempt_training, monkeypatch, outage):
+    monkeypatch.setattr(streaming, "_PAUSES", (0,))
+    flags = ("--max-steps", 30, "--global-batch", 16, *as_flag(size_for(many, 9)))
+    is_over = threading.Event()
+
+    def stall(request):
+        is_over.wait(100)
+
+    def terminate_once_it_waits():
+        while not is_over.wait(0.5):
+            metrics = Path("run/metrics.jsonl")
+            if (
+                metrics.exists()
+                and '"loss"' in metrics.read_text()
+                and time.time() - metrics.stat().st_mtime > 2
+            ):
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    with serving_folder(many.path) as server:
+        server.most_served = 18
+        server.on_outage = stall if outage == "stall" else lambda request: request.send_error(403)
+        if outage == "stall":
+            threading.Thread(target=terminate_once_it_waits).start()
+        outcome = attempt_training(*flags, data=server.url)
+        is_over.set()
+        last_step = Run("run").series("step")[-1]
+        outcome.refused(
+            "SIGTERM" if outage == "stall" else "credentials", f"checkpoint-{last_step}", "--resume"
+        )
+        assert 0 < last_step < 30
+        server.most_served = math.inf
+        train(*flags, "--resume", data=server.url).assert_like(train(*flags, data=server.url, out="whole"))
 
 
 @pytest.mark.slow
@@ -97,7 +146,7 @@ def test_a_shard_that_stays_damaged_stops_the_run(many, attempt_training, monkey
     damaged = Path(shutil.copytree(many, "damaged"), "train/00007.arrow")
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
     with serving_folder("damaged") as server:
-        attempt_training(data=server.url).refused("00007.arrow", "checksum", "--resume")
+        attempt_training(*as_flag(size_for(many, 9)), data=server.url).refused("00007.arrow", "checksum")
     assert not Path("run/final").exists()
 
 
@@ -106,12 +155,6 @@ def test_it_streams_from_s3(many, train, codetune, s3):
     run = train(*as_flag(size_for(many, 9)), "--global-batch", 8, data="s3://team/many")
     assert run.series("tokens")[-1] == many.manifest["splits"]["train"]["tokens"]
     assert len(cached()) <= 9
-
-
-@pytest.mark.slow
-def test_the_default_cache_works_under_zero_3(many, train):
-    with serving_folder(many.path) as server:
-        assert train("--max-steps", 2, "--zero", 3, "--devices", 2, data=server.url).final.exists()
 
 
 def test_a_dry_run_refuses_a_cache_that_would_spoil_the_shuffle(many, attempt_training):

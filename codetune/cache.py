@@ -1,0 +1,95 @@
+"""The cache of remote shard folders and models. What no running process uses is evicted, the oldest first."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from codetune.errors import CodetuneError
+
+USUAL_SIZE = (
+    20 * 10**9
+)  # Bytes. It does not follow the free disk, since all nodes must arrive at the same order.
+
+_ENTRY = re.compile(r"(?:[0-9a-f]{64}|model)-[0-9a-f]{16}")  # The folder may also hold things of the user's.
+_USER = ".user-"  # A process locks a file of this name in each entry that it uses.
+_held: dict[Path, Any] = {}  # This process's locks.
+
+
+def root() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("CODETUNE_CACHE") or caches / "codetune").expanduser().absolute()
+
+
+def entry(name: str) -> Path:
+    """Return a folder in the cache, which is safe from eviction until this process ends."""
+    import filelock  # Late, so that `--help` need not wait for asyncio.
+
+    folder = root() / name
+    if folder not in _held or not folder.exists():
+        with naming_a_full_disk(), _locked():
+            folder.mkdir(exist_ok=True)
+            _held[folder] = filelock.FileLock(folder / f"{_USER}{os.urandom(8).hex()}", thread_local=False)
+            _held[folder].acquire()
+        evict(keeping=USUAL_SIZE)
+    return folder
+
+
+def evict(keeping: int) -> None:
+    """Remove entries that nobody uses, until the rest of those take at most so many bytes."""
+    with _locked():
+        entries = [folder for folder in root().iterdir() if _ENTRY.fullmatch(folder.name)]
+        newest_first = sorted(entries, key=lambda folder: folder.stat().st_mtime, reverse=True)
+        for folder in newest_first:
+            if not _is_in_use(folder):
+                keeping -= size_of(folder)
+                if keeping < 0:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def size_of(folder: Path) -> int:
+    total = 0
+    for file in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # Another process may be clearing up.
+            total += file.stat().st_size if file.is_file() else 0
+    return total
+
+
+@contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise CodetuneError(
+            f"The cache in {root()} is full ({error.strerror}). Set CODETUNE_CACHE to a larger disk, "
+            "or give `train` a lower --cache-size."
+        ) from None
+
+
+def _locked() -> Any:
+    import filelock
+
+    root().mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(root() / ".lock", poll_interval=0.005)
+
+
+def _is_in_use(folder: Path) -> bool:
+    import filelock
+
+    if folder in _held:
+        return True
+    used = folder.stat()
+    try:
+        for file in folder.glob(f"{_USER}*"):
+            with filelock.FileLock(file, blocking=False):
+                file.unlink(missing_ok=True)
+        os.utime(folder, ns=(used.st_atime_ns, used.st_mtime_ns))  # Looking is no use of it.
+    except (filelock.Timeout, PermissionError):
+        return True
+    return False
