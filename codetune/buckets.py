@@ -61,7 +61,10 @@ class RemotePath:
 
     def files(self) -> dict[str, dict[str, Any]]:
         """Return what the store knows of each file below this path, by the path from here."""
-        found = self._call(lambda store, path: store.find(path, detail=True))
+        try:
+            found = self._call(lambda store, path: store.find(path, detail=True))
+        except FileNotFoundError:  # There is no such bucket.
+            return {}
         root = filesystem_of(self.url)[1].rstrip("/")
         return {
             name.removeprefix(f"{root}/"): info
@@ -119,8 +122,15 @@ class RemotePath:
 
     def _call(self, action: Callable[[Any, str], T]) -> T:
         store, path = filesystem_of(self.url, use_listings_cache=False)
+
+        def attempt() -> T:
+            try:
+                return action(store, path)
+            except FileNotFoundError:
+                raise FileNotFoundError from None  # Whatever its cause, it is no passing fault.
+
         try:
-            return with_retries(lambda: action(store, path))
+            return with_retries(attempt)
         except FileNotFoundError:
             failure: Exception = FileNotFoundError(str(self))
         except Exception as error:  # Each client has errors of its own.
