@@ -15,7 +15,7 @@ install: .venv/installed
 
 # Replays the newest commits of codetune's own code, which the model cannot have seen.
 demo: install
-	$(BIN)/codetune tune codetune/ --out demo/tuned --time 4m --overwrite
+	$(BIN)/codetune tune codetune/ --out demo/tuned --time 10m --overwrite
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -1,6 +1,6 @@
 """Preprocessing beside its peers, whole processes with two workers: python -m benchmarks.preprocessing [PART ...]
 
-The parts are speed, scripts, models, memory, near and plan. All of them run by default.
+The parts are speed, scripts, models, memory, near, plan and scale. All but the last run by default.
 """
 
 import sys
@@ -62,6 +62,16 @@ def memory():
         sizes = f"{measured.disk / 1e6:.0f} MB of disk at the peak, {size_of(OUT) / 1e6:.0f} MB at the end"
         print(
             f"{copies}x the corpus: {measured.memory / 1e6:.0f} MB in the largest process; {sizes}",
+            flush=True,
+        )
+
+
+def scale():
+    for copies in (13, 130):
+        measured = codetune(corpus.parquet(copies=copies), "--no-spy", watch_disk=True)
+        sizes = f"{measured.disk / 1e6:.0f} MB of disk at the peak, {size_of(OUT) / 1e6:.0f} MB at the end"
+        print(
+            f"{copies}x: {measured.seconds:.0f} s, {measured.memory / 1e6:.0f} MB of memory, {sizes}",
             flush=True,
         )
 

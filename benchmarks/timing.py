@@ -39,7 +39,7 @@ def run(*arguments, watch_disk=False):
                 )
                 disk = max(disk, size_of(OUT)) if watch_disk else 0
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.05 if watch_disk else 0.25)
+                process.wait(0.25)
                 break
         seconds = time.monotonic() - started
         output.seek(0)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _READ_AHEAD = 2 << 20  # Bytes.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RemotePath:
     """Each call asks the store afresh, is repeated after a passing fault, and fails as a CodetuneError."""
 
@@ -27,12 +27,16 @@ class RemotePath:
     def __str__(self) -> str:
         return redact_url(self.url)
 
+    def __repr__(self) -> str:
+        return f"RemotePath({str(self)!r})"
+
     def __truediv__(self, name: str) -> "RemotePath":
         return RemotePath(f"{self.url}/{name}")
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.url)
+        is_root = "/" not in self.url.partition("://")[2]  # Its host may come with a password.
+        return posixpath.basename(str(self) if is_root else self.url)
 
     @property
     def parent(self) -> "RemotePath":
@@ -82,10 +86,11 @@ class RemotePath:
         file.parent.mkdir(parents=True, exist_ok=True)
         self._call(lambda store, path: store.get_file(path, str(file)))
 
-    def upload(self, file: Path) -> None:
+    def upload(self, file: Path, before_each_try: Callable[[], None] = lambda: None) -> None:
         """Store a local file here. An object appears whole or not at all."""
 
         def put(store: Any, path: str) -> None:
+            before_each_try()
             _make_parent(store, path)
             store.put_file(str(file), path)
 
@@ -133,6 +138,8 @@ class RemotePath:
             return with_retries(attempt)
         except FileNotFoundError:
             failure: Exception = FileNotFoundError(str(self))
+        except CodetuneError:
+            raise
         except Exception as error:  # Each client has errors of its own.
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):  # This machine's disk is full.
                 raise

@@ -34,6 +34,7 @@ class Lease:
         self._work = work
         self._file = work / f"{_PREFIX}{os.urandom(8).hex()}"
         self._is_over = threading.Event()
+        self._renewed = 0.0  # When the last renewal that arrived was sent.
 
     @contextmanager
     def held(self) -> Iterator["Lease"]:
@@ -49,7 +50,12 @@ class Lease:
                 self._file.unlink()
 
     def check(self) -> None:
-        """Refuse to go on if another writer has taken this one for dead, as it may during an outage."""
+        """Refuse to go on if another writer has taken this one for dead, as it may during an outage.
+
+        That takes no request while the last renewal is recent, so a writer checks before each file.
+        """
+        if time.monotonic() - self._renewed < SECONDS_OF_SILENCE / 2:
+            return
         if not self._file.exists() or self._others():
             raise CodetuneError(
                 f"Another run has begun to write {self._work.parent}. Wait for it, then run the same command again."
@@ -92,7 +98,9 @@ class Lease:
         return found
 
     def _renew(self) -> None:
+        started = time.monotonic()
         write_text(self._file, os.urandom(8).hex())
+        self._renewed = started
 
     def _keep_renewing(self) -> None:
         while not self._is_over.wait(SECONDS_OF_SILENCE / _RENEWALS):

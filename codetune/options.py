@@ -123,9 +123,9 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
 
 def _in_a_bucket(field: dataclasses.Field[Any], value: str | RemotePath) -> RemotePath:
     url = value.url if isinstance(value, RemotePath) else value
-    if url.startswith(("hf://", "http://", "https://", "file://")):
+    if url.startswith(("hf://", "http://", "https://", "file://")) or "?" in url:
         raise UsageError(
-            f"{flag(field.name)} takes a path or a bucket. `codetune copy` moves shards elsewhere."
+            f"{flag(field.name)} takes a path, or a bucket's URL with no query. `codetune copy` goes elsewhere."
         )
     return RemotePath(url.rstrip("/"))
 

@@ -42,6 +42,7 @@ class Typing(NamedTuple):
 
     def gain_over(self, other: "Typing") -> Estimate:
         """Return the share of the characters that are saved here beyond those of the same gaps there."""
+        assert [gap.middle for gap in self.gaps] == [gap.middle for gap in other.gaps]
         return self._per_character(
             [ours - theirs for ours, theirs in zip(self.saved, other.saved, strict=True)]
         )

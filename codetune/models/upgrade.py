@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 # What a checkpoint's identity was before it had these keys. None is unknown. They must not follow today's defaults.
-_MISSING_IDENTITY: dict[str, Any] = {"config": None, "quantize": "none", "text_only": False, "windows": []}
+_MISSING_IDENTITY: dict[str, Any] = {
+    "config": None,
+    "quantize": "none",
+    "text_only": False,
+    "windows": [],
+    "scores_names": True,
+}
 _ADDED_FIM_TOKENS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 
 

@@ -84,8 +84,7 @@ def _make_folder(
 
     staged = context.scratch.staged
     files += [f"tokenizer/{name}" for name in tokenizer.save(staged / "tokenizer")]
-    check_claim()
-    destination.install(out, staged, [*files, *(shard.path for shard in shards)])
+    destination.install(out, staged, [*files, *(shard.path for shard in shards)], check_claim)
     check_claim()
     return finish_folder(
         out,

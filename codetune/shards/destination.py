@@ -82,7 +82,9 @@ def empty_work_folder(folder: AnyPath) -> None:
             remove_tree(path)
 
 
-def install(folder: AnyPath, staged: AnyPath, paths: list[str]) -> None:
+def install(
+    folder: AnyPath, staged: AnyPath, paths: list[str], check_claim: Callable[[], None] = lambda: None
+) -> None:
     """Move staged files into the folder, in the place of all that codetune wrote there before.
 
     The manifest goes first, so that a half-replaced folder never looks whole. After a crash this can be repeated.
@@ -92,12 +94,16 @@ def install(folder: AnyPath, staged: AnyPath, paths: list[str]) -> None:
         raise CodetuneError(
             f"{missing[0]} was deleted from the unfinished work in {folder}. Run the same command again."
         )
+
+    def move(path: str) -> None:
+        check_claim()
+        _move(staged / path, folder / path)
+
+    check_claim()
     (folder / MANIFEST).unlink(missing_ok=True)
     _remove_files(folder, keeping=set(paths))
     with ThreadPoolExecutor(_THREADS if isinstance(folder, RemotePath) else 1) as threads:
-        list(
-            threads.map(lambda path: _move(staged / path, folder / path), sorted(waiting.intersection(paths)))
-        )
+        list(threads.map(move, sorted(waiting.intersection(paths))))
 
 
 def holds_work(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import posixpath
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from codetune.buckets import RemotePath, is_safe_name
+from codetune.errors import CodetuneError
 from codetune.progress import OnProgress
 from codetune.sources.formats import notebooks
 from codetune.sources.local import open_local
@@ -40,7 +42,11 @@ def open_remote_code(
 
 
 def _copy(place: RemotePath, folder: Path, largest: int) -> None:
-    sizes = {name: info["size"] for name, info in place.files().items() if is_safe_name(name)}
+    sizes = {name: info["size"] for name, info in place.files().items()}
+    if odd := [name for name in sizes if not is_safe_name(name)]:
+        raise CodetuneError(
+            f"{place} has an object named {odd[0]!r}, which no file can be. Rename or remove it."
+        )
     log.info("Fetching %s from %s.", counted(len(sizes), "file"), place)
 
     def copy_file(name: str) -> None:
@@ -51,7 +57,7 @@ def _copy(place: RemotePath, folder: Path, largest: int) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as file:
                 file.truncate(sizes[name])
-        elif not name.endswith(".git"):
+        elif posixpath.basename(name) != ".git":
             (place / name).download(folder / name)
 
     with ThreadPoolExecutor(_THREADS) as threads:

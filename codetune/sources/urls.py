@@ -33,8 +33,9 @@ def open_url(url: str, split: str, settings: SourceSettings, on_checksums: OnPro
     except Exception as error:  # Each client has errors of its own.
         raise explained(redact_url(url), error) from error
     wanted = path_filter(settings)
+    is_checkout = any(entry.name.startswith(".git/") for entry in files)
     files = [entry for entry in files if wanted(entry.name) and not _HIDDEN.search(entry.name)]
-    if _is_folder_of_code(url, files):
+    if _is_folder_of_code(url, files, is_checkout):
         return open_remote_code(url, split, settings, on_checksums)
     files = [entry for entry in files if holds_records(entry.name)]
     if not files:
@@ -57,7 +58,7 @@ def open_url(url: str, split: str, settings: SourceSettings, on_checksums: OnPro
     )
 
 
-def _is_folder_of_code(url: str, files: list[DataFile]) -> bool:
+def _is_folder_of_code(url: str, files: list[DataFile], is_checkout: bool) -> bool:
     if is_web_url(url) or url.startswith(_HUB_DATASET) or glob.has_magic(url):
         return False
     code = [
@@ -67,7 +68,15 @@ def _is_folder_of_code(url: str, files: list[DataFile]) -> bool:
     ]
     data = {file.name: file.size for file in files if holds_records(file.name)}
     is_one_file = len(files) == 1 and url.endswith(files[0].name)
-    return bool(code) and not is_one_file and not outweighs_code(data, sum(file.size for file in code))
+    if not code or is_one_file:
+        return False
+    if outweighs_code(data, sum(file.size for file in code)) and not is_checkout:
+        largest = max(data, key=data.__getitem__)
+        raise CodetuneError(
+            f"{redact_url(url)} holds both data ({largest}) and source files ({code[0].name}). Choose with "
+            f"--include '*{posixpath.splitext(largest)[1]}' or --include '*{posixpath.splitext(code[0].name)[1]}'."
+        )
+    return True
 
 
 def _list(url: str) -> tuple[list[DataFile], str | None]:

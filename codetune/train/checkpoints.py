@@ -124,7 +124,8 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
     if _has_moved(earlier, now.identity):
         earlier["model"] = now.identity["model"]
     earlier["config"] = now.identity["config"]  # In its own place, a model's settings may be mended.
-    earlier["text_only"] = now.identity["text_only"]  # The run goes on as it began.
+    for name in ("text_only", "scores_names"):  # The run goes on as it began.
+        earlier[name] = now.identity[name]
     if change := first_change(earlier, now.identity):
         unnamed = {
             "shards": "other --shards",

@@ -55,7 +55,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     check_quantization(settings, inputs, hardware.zero)
     check_trackers(settings.trackers)
     if not settings.gpu_memory:  # With that, the run is for another machine.
-        make_room(inputs.folders, plan.windows, settings.cache_bytes)
+        make_room(inputs.folders, plan.windows, settings.cache_bytes, may_evict=not settings.dry_run)
     announce(plan)
     if settings.dry_run:
         return _dry_run(plan)
@@ -67,8 +67,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     is_first = arguments.process_index == 0
     stop = StopRequest()
     keeps_cache = arguments.local_process_index == 0
-    tracking = Tracking(plan)
-    with ExitStack() as stack, tracking.ending(), stop.listening(), explaining_failures(plan):
+    tracking = Tracking(plan, start[0] if start else None)
+    with ExitStack() as stack, stop.listening(), tracking.ending(), explaining_failures(plan):
         if is_first:
             stack.enter_context(locked(settings.out, runs.LOCK))
             ignore_in_git(settings.out, runs.ENTRIES)
@@ -88,8 +88,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             """Remove the earlier run, once every rank has good shards and a model that has passed the probe."""
             _wait_for_all()
             if is_first:
-                checkpoints.prepare_folder(settings.out, stale, start)
                 tracking.start(state.step)
+                checkpoints.prepare_folder(settings.out, stale, start)
 
         if state.step < plan.steps:
             readers = [

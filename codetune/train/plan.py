@@ -113,6 +113,7 @@ class TrainPlan:
             "windows": self.windows if self.order.windowed else [],
             "quantize": self.settings.quantize,
             "text_only": True,  # Whether the optimiser leaves out a vision tower.
+            "scores_names": False,  # Whether the validation loss counts the names of files.
             "precision": self.hardware.precision,
             **{name: getattr(self.settings, name) for name in names},
         }

@@ -7,10 +7,11 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Protocol
 
-from codetune.errors import CodetuneError, first_line
+from codetune.errors import CodetuneError
 from codetune.files import read_json, write_text
 from codetune.models.runs import TENSORBOARD, TRACKING
 from codetune.train.distributed.signals import StoppedError
@@ -28,19 +29,22 @@ class Tracker(Protocol):
 class Tracking:
     """The trackers of the first rank."""
 
-    def __init__(self, plan: TrainPlan) -> None:
+    def __init__(self, plan: TrainPlan, checkpoint: Path | None) -> None:
+        """`checkpoint` is the one that the run resumes from."""
         self.plan = plan  # --time may shorten it.
         self._trackers: list[Tracker] = []
         self._file = plan.settings.out / TRACKING
-        self._ids = read_json(self._file) if plan.settings.resume or plan.settings.resume_from else {}
+        self._ids = read_json(checkpoint.parent / TRACKING) if checkpoint else {}
 
     def start(self, step: int) -> None:
         """Open the run, or the one that `--out` already belongs to. `step` is the last that is finished."""
         names = self.plan.settings.trackers
         if "mlflow" in names:
-            tracker = _MLflow(self.plan, self._ids.get("mlflow"))
-            self._ids["mlflow"] = tracker.run_id
-            self._trackers.append(tracker)
+            # A job that is requeued during an outage of the server must go on.
+            with _not_stopping_the_run() if "mlflow" in self._ids else nullcontext():
+                tracker = _MLflow(self.plan, self._ids.get("mlflow"))
+                self._ids["mlflow"] = tracker.run_id
+                self._trackers.append(tracker)
         if "tensorboard" in names:
             self._trackers.append(_TensorBoard(self.plan, step))
         if self._ids:
@@ -90,9 +94,8 @@ class _MLflow:
             mlflow.set_tags(_length_of(plan))  # A resume may change it, and a parameter cannot be changed.
         except mlflow.MlflowException as error:
             raise CodetuneError(
-                f"MLflow refuses the run ({first_line(error)}). Check MLFLOW_TRACKING_URI. "
-                f"If the run was deleted there, delete {plan.settings.out / TRACKING} too."
-            ) from error
+                f"MLflow refuses the run ({error.error_code}). Check MLFLOW_TRACKING_URI."
+            ) from None
         self.run_id: str = mlflow.active_run().info.run_id
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
@@ -148,7 +151,7 @@ def _length_of(plan: TrainPlan) -> dict[str, str]:
 def _not_stopping_the_run() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Each tracker has errors of its own.
+    except Exception as error:  # Its text may hold the server's password.
         log.warning(
-            "A tracker of --report-to failed (%s). metrics.jsonl has every figure.", first_line(error)
+            "A tracker of --report-to failed (%s). metrics.jsonl has every figure.", type(error).__name__
         )

@@ -162,7 +162,9 @@ class ShardTrainer(compat.HookedTrainer):
         sums = {}
         self.model_wrapped.eval()
         for folder in self.plan.inputs.folders:
-            reader = ScoredRows(folder.path, folder.manifest, folder.tokenizer)
+            reader: SplitReader = ScoredRows(folder.path, folder.manifest, folder.tokenizer)
+            if self.run.identity["scores_names"]:  # Its losses must compare with those that it has stored.
+                reader = SplitReader(folder.path, folder.manifest, "validation")
             loss: Any = 0.0
             trained = 0
             split = folder.manifest.splits["validation"]

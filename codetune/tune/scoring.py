@@ -73,10 +73,8 @@ class Scorer:
         done: list[Gap] = []
 
         def type_file(gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
-            if (
-                self._clock.allowed < math.inf
-            ):  # The other lines of a long file would cost several times as much.
-                gaps[:] = typist.most_with_one_start(gaps)
+            if self._clock.allowed < math.inf:
+                gaps[:] = self._affordable(typist, gaps)
             typed = self._typed(typist, generator.files.id, gaps, ways, is_timed)
             done.extend(gaps)
             self._on_progress(Progress(f"Typing with the {name} model", len(done), total, "lines"))
@@ -123,6 +121,13 @@ class Scorer:
             _extend(typings, file, typed)
             seconds_of_a_file = self._clock.used - started
         return typings
+
+    def _affordable(self, typist: Typist, gaps: list[Gap]) -> list[Gap]:
+        """Leave out the lines of a long file that need it read again. The first model decides that for all."""
+        key = json.dumps(["lines", gaps[0].path])
+        if key not in self._stored:
+            self._stored[key] = [gap.line for gap in typist.most_with_one_start(gaps)]
+        return [gap for gap in gaps if gap.line in self._stored[key]]
 
     def _typed(
         self, typist: Typist, model: str, gaps: list[Gap], ways: list[Way], is_timed: bool

@@ -147,9 +147,9 @@ def _to_remote(
         on_progress(Progress("Copying", done, len(new), "files"))
         with tempfile.TemporaryDirectory() as staged:
             _fetch(parcel, batch, Path(staged))
-            check_alone()
-            uploader.put(Path(staged), batch)
+            uploader.put(Path(staged), batch, check_alone)
             lost = [path for path in batch if target.sha256(path) != sha256_of(Path(staged, path))]
+        check_alone()
         if lost:
             uploader.remove(lost)
             raise CodetuneError(f"{target}/{lost[0]} did not arrive whole. Run the same command again.")

@@ -74,7 +74,7 @@ class Uploader:
         with Lease(RemotePath(self._place.name.rstrip("/")) / WORK).held() as lease:
             yield lease.check
 
-    def put(self, folder: Path, paths: list[str]) -> None:
+    def put(self, folder: Path, paths: list[str], check_alone: Callable[[], None]) -> None:
         filesystem, _ = self._place.remote
         with self._place.errors_named():
             if self._hub:
@@ -83,7 +83,7 @@ class Uploader:
                 self._commit([CommitOperationAdd(self._in_repo(path), folder / path) for path in paths])
             else:
                 for path in paths:
-                    (RemotePath(self._place.name.rstrip("/")) / path).upload(folder / path)
+                    (RemotePath(self._place.name.rstrip("/")) / path).upload(folder / path, check_alone)
             filesystem.invalidate_cache()
 
     def remove(self, paths: list[str]) -> None:

@@ -6,16 +6,15 @@ so no rank has to trust another's timing.
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any
 
 from codetune import cache
 from codetune.errors import CodetuneError
 from codetune.shards.folder import FETCHING_THREADS, cache_lock
-from codetune.shards.manifest import Shard
 from codetune.shards.reader import MappedBatch, SplitReader
 from codetune.shards.verify import check_shard
 from codetune.train.data.inputs import Folder
@@ -26,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _PAUSES = (0.05, 0.5, 3, 10, 30, 60, 120, 300)  # Seconds. A long run should outlast a short outage.
 _LONG_PAUSE = 10
+_SECONDS_FOR_THE_TRIES = 120  # A silent server makes each of them long.
+
+Mapped = tuple[list[int], list[MappedBatch]]
 
 
 class StreamedReader(SplitReader):
@@ -102,17 +104,16 @@ class StreamedReader(SplitReader):
 
     def _fetch_ahead(self, shard: int) -> None:
         """A failure here is not told, since the step that needs the shard tries again."""
-        with cache_lock(self._folder, self._shards[shard].path):
-            self._fetch(shard)
+        self._patiently(lambda: self._fetch_and_map(shard))
 
-    def _open(self, shard: int) -> tuple[list[int], list[MappedBatch]]:
+    def _open(self, shard: int) -> Mapped:
         if shard not in self._maps:
             with self._waiting():
-                self._maps[shard] = self._urgent.apply(self._fetch_and_map, [shard])
+                self._maps[shard] = self._urgent.apply(self._patiently, [lambda: self._fetch_and_map(shard)])
             self._checked.discard(shard)  # Another process may replace the file before it is next needed.
         return self._maps[shard]
 
-    def _fetch_and_map(self, shard: int) -> tuple[list[int], list[MappedBatch]]:
+    def _fetch_and_map(self, shard: int) -> Mapped:
         with cache_lock(self._folder, self._shards[shard].path):
             self._fetch(shard)
             return self._map(shard)
@@ -126,18 +127,20 @@ class StreamedReader(SplitReader):
         for stale in self._folder.glob(f"{shard.path}.*"):  # Of a run that was killed.
             stale.unlink()
         with cache.naming_a_full_disk():
-            self._fetch_patiently(shard, file)
+            self._place.fetch(shard.path, (shard.sha256, shard.bytes), file)
         check_shard(self._folder, self._manifest, shard, fingerprint=False)
         self._checked.add(number)
 
-    def _fetch_patiently(self, shard: Shard, file: Path) -> None:
-        """Try again after any failure. Even credentials that have run out may be renewed meanwhile."""
-        for pause in (*_PAUSES, None):
+    def _patiently(self, fetch: Callable[[], Mapped]) -> Mapped:
+        """Try again after any failure, since even credentials may be renewed. No lock is held in a pause."""
+        deadline = time.monotonic() + sum(_PAUSES) + _SECONDS_FOR_THE_TRIES
+        pauses = iter(_PAUSES)
+        while True:
             try:
-                self._place.fetch(shard.path, (shard.sha256, shard.bytes), file)
-                return
+                return fetch()
             except CodetuneError as error:
-                if pause is None or self._is_closed.is_set():
+                pause = next(pauses, None)
+                if pause is None or self._is_closed.is_set() or time.monotonic() > deadline:
                     raise
                 if pause >= _LONG_PAUSE:
                     log.warning("%s Trying again in %d s.", error, pause)

@@ -39,7 +39,7 @@ def cache_needed(folders: list[Folder], windows: list[int]) -> int:
     )
 
 
-def make_room(folders: list[Folder], windows: list[int], cache_size: int | None) -> None:
+def make_room(folders: list[Folder], windows: list[int], cache_size: int | None, may_evict: bool) -> None:
     """Evict what earlier runs have left, and refuse a cache or a disk that is too small for this one."""
     needed = cache_needed(folders, windows)
     if not needed:
@@ -49,6 +49,8 @@ def make_room(folders: list[Folder], windows: list[int], cache_size: int | None)
         raise CodetuneError(
             f"The order of this run needs a cache of {enough}, and has {size_text(cache_size)}. Raise --cache-size."
         )
+    if not may_evict:
+        return
     cache.evict(keeping=max((cache_size or cache.USUAL_SIZE) - needed, 0))
     missing = needed - sum(cache.size_of(folder.path) for folder in folders if folder.is_remote)
     if missing > shutil.disk_usage(cache.root()).free:

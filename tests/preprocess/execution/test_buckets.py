@@ -115,5 +115,6 @@ def test_a_writer_that_was_taken_for_dead_writes_no_more(place):
     with Lease(RemotePath(place)).held() as lease:
         lease.check()
         RemotePath(place).remove_tree()
+        threading.Event().wait(leases.SECONDS_OF_SILENCE)
         with pytest.raises(CodetuneError, match="Another run has begun"):
             lease.check()

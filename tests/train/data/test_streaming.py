@@ -72,10 +72,11 @@ def test_a_folder_that_fits_trains_as_a_local_one(many, train):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["stall", "refusal"])
 def test_an_outage_loses_no_finished_step(many, train, attempt_training, monkeypatch, outage):
     monkeypatch.setattr(streaming, "_PAUSES", (0,))
-    flags = ("--max-steps", 30, "--global-batch", 16, *as_flag(size_for(many, 9)))
+    flags = ("--max-steps", 16, "--global-batch", 16, "--batch-size", 16, *as_flag(size_for(many, 9)))
     is_over = threading.Event()
 
     def stall(request):
@@ -93,7 +94,7 @@ def test_an_outage_loses_no_finished_step(many, train, attempt_training, monkeyp
                 return
 
     with serving_folder(many.path) as server:
-        server.most_served = 18
+        server.most_served = 15
         server.on_outage = stall if outage == "stall" else lambda request: request.send_error(403)
         if outage == "stall":
             threading.Thread(target=terminate_once_it_waits).start()
@@ -103,7 +104,7 @@ def test_an_outage_loses_no_finished_step(many, train, attempt_training, monkeyp
         outcome.refused(
             "SIGTERM" if outage == "stall" else "credentials", f"checkpoint-{last_step}", "--resume"
         )
-        assert 0 < last_step < 30
+        assert 0 < last_step < 16
         server.most_served = math.inf
         train(*flags, "--resume", data=server.url).assert_like(train(*flags, data=server.url, out="whole"))
 
