@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 BUILD = Path(__file__).parents[2] / "build/cluster"
@@ -19,6 +19,7 @@ VARIABLES = {
     "MLFLOW_TRACKING_URI": "http://head:5000",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "GLOO_SOCKET_IFNAME": "eth0",
+    "PYTHONPATH": str(Path(__file__).parents[2]),
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
 
@@ -82,8 +83,13 @@ class Hosts:
             with suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
 
-    def set_cable(self, host, state):
-        ip("-n", self._prefix + "head", "link", "set", host, state)
+    @contextmanager
+    def cut_off(self, host):
+        ip("-n", self._prefix + "head", "link", "set", host, "down")
+        try:
+            yield
+        finally:
+            ip("-n", self._prefix + "head", "link", "set", host, "up")
 
     def start(self, host, *command, log, **variables):
         with (self.folder / f"{log}.log").open("ab") as file:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from tests import tiny
 from tests.cluster.hosts import wait_until
 
-FILES = 24
+FILES = 60
 FLAGS = ("--shard-size", 200_000, "--no-spy", "--json")
 
 
@@ -33,12 +33,12 @@ def test_dask_goes_from_bucket_to_bucket_with_one_worker_killed_and_one_cut_off(
     places = ("--dataset", "s3://team/corpus", "--out", "s3://team/shards", "--cluster", "tcp://head:8786")
     run = hosts.start("head", *preprocess, *places, log="preprocess")
     log = hosts.folder / "preprocess.log"
-    wait_until(lambda: "Tokenizing" in log.read_text() or run.poll() is not None, 120, "the first unit")
+    is_begun = "lambda: s3.invalidate_cache() or s3.glob('team/shards/.codetune/*/units/3.records')"
+    bucket(f"from tests.cluster.hosts import wait_until; wait_until({is_begun}, 120, 'the first units')")
     hosts.kill("node3")
-    hosts.set_cable("node2", "down")
-    time.sleep(40)
-    assert "manifest.json" not in bucket("print(s3.ls('team/shards'))"), "The faults came too late."
-    hosts.set_cable("node2", "up")
+    with hosts.cut_off("node2"):
+        assert "manifest.json" not in bucket("print(s3.ls('team/shards'))"), "The faults came too late."
+        time.sleep(40)
     assert run.wait(400) == 0, log.read_text()
 
     hosts.run("node1", "codetune", "verify", "s3://team/shards")

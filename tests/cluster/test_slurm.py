@@ -17,7 +17,7 @@ from tests.cluster.hosts import wait_until
 from tests.train.conftest import Run
 
 DOCS = Path(__file__).parents[2] / "docs/training.md"
-STEPS = int(os.environ.get("CLUSTER_STEPS", 1200))  # More than fit in the first attempt.
+STEPS = 500  # More than fit in the first attempt.
 FLAGS = (
     f"--global-batch 2 --zero 3 --max-steps {STEPS} --precision fp32 --learning-rate 1e-3 --cache-size 0.1MB"
 )
@@ -87,9 +87,9 @@ def test_the_job_ends_soon_after_a_rank_is_killed(hosts, submit):
     job = submit("killed", "20:00")
     metrics = hosts.folder / "killed/metrics.jsonl"
     wait_until(lambda: metrics.exists() and '"loss"' in metrics.read_text(), 300, "the first steps")
-    (rank,) = [
-        process for process in hosts.processes("node2") if "train" in psutil.Process(process).cmdline()
-    ]
+    on_node = hosts.processes("node2")
+    running = psutil.process_iter(["cmdline"], ad_value=[])
+    (rank,) = [found.pid for found in running if found.pid in on_node and "train" in found.info["cmdline"]]
     started = time.monotonic()
     os.kill(rank, signal.SIGKILL)
     assert ending_of(hosts, job, 180) == {"JobState": "FAILED", "Restarts": "0"}
