@@ -4,7 +4,7 @@ BASE := HuggingFaceTB/SmolLM2-135M
 INTEROP := build/interop
 CLUSTER := build/cluster
 
-.PHONY: install demo test quick check oldest interop cluster
+.PHONY: install demo test thorough quick check oldest interop cluster
 
 install: .venv/installed
 
@@ -18,10 +18,14 @@ demo: install
 	$(BIN)/codetune tune codetune/ --out demo/tuned --time 10m --overwrite
 
 test: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not thorough'
+
+# Every test, with the sweeps over model families, launchers and seeds.
+thorough: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not thorough'
 
 # The quick tests, on the oldest version of each dependency that pyproject.toml allows.
 oldest: install
@@ -29,7 +33,7 @@ oldest: install
 	$(BIN)/uv venv --quiet --clear build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[cluster,quantize,s3,serve]'
 	$(BIN)/uv pip install --quiet --python build/oldest 'aiobotocore[boto3]<3' pytest pytest-xdist 'moto[server]' playwright mlflow-skinny tensorboard grimp ijson trl openai
-	build/oldest/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	build/oldest/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow and not thorough'
 
 # llama.cpp, Ollama and transformers 4 on final/, and Vim on the server. Needs micromamba, Vim 9, tmux and curl.
 interop: $(INTEROP)/installed

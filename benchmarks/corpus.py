@@ -61,6 +61,23 @@ def parquet(name="corpus", copies=1):
     return folder
 
 
+def with_qwens_pattern():
+    """A folder with SmolLM2's vocabulary under Qwen2.5-Coder's normaliser and pattern."""
+    from huggingface_hub import snapshot_download
+    from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    folder = WORK / "qwens-pattern"
+    snapshot_download(SMOLLM2, allow_patterns=["config.json", "tokenizer_config.json"], local_dir=folder)
+    tokenizer = Tokenizer.from_pretrained(SMOLLM2)
+    tokenizer.normalizer = normalizers.NFC()
+    split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def pairs(count=400):
     """A JSONL file of short functions, each with its docstring as the prompt."""
     found = {}

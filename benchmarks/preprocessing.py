@@ -1,14 +1,15 @@
 """Preprocessing beside its peers, whole processes with two workers: python -m benchmarks.preprocessing [PART ...]
 
-The parts are speed, scripts, models, memory, near, plan and scale. All but the last run by default.
+The parts are speed, qwen, scripts, models, memory, near, plan and scale. All but the last run by default.
 """
 
+import statistics
 import sys
 
 from benchmarks import corpus
 from benchmarks.timing import OUT, run, size_of
 
-STEPS = "read+hash+filters+secrets+tokenize+pack, write"
+ROUNDS = 3
 
 
 def codetune(source, *flags, model=corpus.SMOLLM2, workers=2, watch_disk=False):
@@ -27,18 +28,21 @@ def show(name, measured, baseline, note=""):
     return measured
 
 
-def speed():
+def speed(model=corpus.SMOLLM2):
+    """The ways take turns, so that a slow spell of the machine hits them alike."""
     source = corpus.parquet(copies=10)
-    baseline = peer("datatrove", source)
-    show("datatrove, only tokenizing", baseline, baseline)
-    for name, flags, steps in (("--no-spy", ["--no-spy"], STEPS), ("with SPy", ["--spy"], STEPS + "+SPy")):
-        whole = show(f"codetune {name}", codetune(source, *flags), baseline)
-        bare = peer("bare", source, steps)
-        excess = f"the whole takes {whole.seconds / bare.seconds - 1:.0%} longer"
-        show("  its steps run bare", bare, baseline, f"{excess}; {bare.output.splitlines()[-1]}")
-        alone = codetune(source, *flags, workers=1)
-        show("  one worker", alone, baseline, f"two are {alone.seconds / whole.seconds:.2f}x as fast")
-    show("the limit: read and tokenize", peer("bare", source, "read+tokenize"), baseline)
+    seconds = {"datatrove": [], "--no-spy": [], "--spy": []}
+    for _ in range(ROUNDS):
+        seconds["datatrove"].append(peer("datatrove", source, model=model).seconds)
+        for flag in ("--no-spy", "--spy"):
+            seconds[flag].append(codetune(source, flag, model=model).seconds)
+    for name, times in seconds.items():
+        ratio = statistics.median(seconds["datatrove"]) / statistics.median(times)
+        print(f"{name:<12}{ratio:5.1f}x  " + ", ".join(f"{time:.1f} s" for time in sorted(times)), flush=True)
+
+
+def qwen():
+    speed(corpus.with_qwens_pattern())
 
 
 def scripts():
@@ -89,5 +93,5 @@ def plan():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["speed", "scripts", "models", "memory", "near", "plan"]:
+    for part in sys.argv[1:] or ["speed", "qwen", "scripts", "models", "memory", "near", "plan"]:
         globals()[part]()

@@ -1,21 +1,31 @@
 """Training beside TRL and a plain Trainer, on a GPU if there is one: python -m benchmarks.training [PART ...]
 
-The parts are code, memory, instructions and loader. All of them run by default.
+The parts are step, code, memory, instructions and loader. All of them run by default.
 """
 
 import itertools
+import statistics
 import sys
 import time
+import timeit
 import tracemalloc
+from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM
 
+import codetune
 from benchmarks import corpus
-from benchmarks.trainers import Job
+from benchmarks.timing import OUT
+from benchmarks.trainers import Job, rows_of_the_steps
+from codetune.models.loading import has_native_bf16
+from codetune.models.runs import read_metrics
 from codetune.preprocess import PreprocessSettings, preprocess
 from codetune.shards.reader import SplitReader
-from codetune.train.data.batches import Loader
+from codetune.train import TrainSettings, train
+from codetune.train.data.batches import Loader, make_batch
 from codetune.train.data.order import Order
+from codetune.train.model.flops import Flops
 
 GPU = torch.cuda.is_available()
 STEPS, SCALE = (40, 8) if GPU else (6, 1)
@@ -37,6 +47,30 @@ def compare(title, ways, folder, batch, steps=STEPS):
             f"{result['speed']:9,.0f}{ours['speed'] / result['speed']:7.2f}x{result['memory'] / 1e9:7.1f} GB"
         )
         print(f"  {way:<18}{figures}{result['loss']:8.3f}", flush=True)
+
+
+def step():
+    """The step that `tune` takes on a CPU, which has one row, beside the fastest of some matrix products."""
+    folder, _ = shards(Path(codetune.__file__).parent)
+    flops_of = Flops.of(AutoModelForCausalLM.from_pretrained(corpus.SMOLLM2))
+    batches = [make_batch(rows, False) for rows in rows_of_the_steps(folder, 1, 12)]
+    for precision, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        if precision == "bf16" and not has_native_bf16(gpu=False):
+            continue
+        settings = {"global_batch": 1, "max_steps": len(batches), "log_every": 1, "precision": precision}
+        train(TrainSettings(shards=str(folder), out=OUT, overwrite=True, **settings))
+        speeds = [line["tokens_per_second"] for line in read_metrics(OUT) if "loss" in line]
+        flops = statistics.median(
+            speed * flops_of(batch) / batch.size for speed, batch in zip(speeds, batches, strict=True)
+        )
+        limit = max(matrix_product(size, dtype) for size in (768, 1024, 2048))
+        share = f"{flops / 1e9:.0f} of {limit / 1e9:.0f} GFLOP/s, {flops / limit:.0%}"
+        print(f"{precision}: {statistics.median(speeds):.0f} tokens/s, {share}", flush=True)
+
+
+def matrix_product(size, dtype):
+    matrix = torch.randn(size, size, dtype=dtype)
+    return 2 * size**3 / statistics.median(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=15))
 
 
 def code():
@@ -76,5 +110,5 @@ def loader():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["code", "memory", "instructions", "loader"]:
+    for part in sys.argv[1:] or ["step", "code", "memory", "instructions", "loader"]:
         globals()[part]()

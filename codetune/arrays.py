@@ -13,6 +13,11 @@ def offsets(lengths: Array) -> Array:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+def containing(positions: Array, starts: Array) -> Array:
+    """Return the number of the sequence in which each position lies, given where the sequences start."""
+    return np.searchsorted(starts, positions, side="right") - 1
+
+
 def joined(values: Array, starts: Array, lengths: Array) -> Array:
     """Return the slices of `values` with these starts and lengths, end to end."""
     return np.concatenate(

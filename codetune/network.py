@@ -1,18 +1,13 @@
 """fsspec filesystems with timeouts and retries, and their errors as CodetuneError."""
 
-from __future__ import annotations
-
 import errno
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import sleep
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from codetune.errors import CodetuneError
-
-if TYPE_CHECKING:
-    import tenacity
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +19,7 @@ _NO_CREDENTIALS = re.compile(
     r"(?:No|Partial)CredentialsError|CredentialRetrievalError|ProfileNotFound|\w*(?:SSO|TokenRetrieval)\w*"
 )
 _PAUSES = (1, 3, 10, 30)
+_LONG_PAUSE = 10  # The user is told of one that lasts this many seconds.
 _PAUSE_WHEN_LIMITED = 100  # The Hub counts requests in windows of five minutes.
 _SECONDS_OF_SILENCE = 300
 _LONGEST_PAUSE = 3600
@@ -104,36 +100,38 @@ def with_retries(call: Callable[[], T], only_if_limited: bool = False, also_if_e
 
     With `also_if_explained`, such an error also counts when it has become a CodetuneError.
     """
-    import tenacity  # Late, so that `--help` need not wait for it.
 
     def may_pass(error: BaseException) -> bool:
         is_our_own = isinstance(error, CodetuneError) and not (also_if_explained and error.__cause__)
-        if not isinstance(error, Exception) or is_our_own or _is_lasting(error):
+        if is_our_own or _is_lasting(error):
             return False
         return _status(error) == 429 or not only_if_limited
 
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
-        stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
-        wait=_pause,
-        before_sleep=_announce_pause,
-        sleep=sleep,
-        reraise=True,
-    )
-    return retrying(call)
+    return retried(call, may_pass, _PAUSES, sleep)
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    if error and _status(error) == 429:
-        return _pause_asked_for(error)
-    return _PAUSES[min(state.attempt_number, len(_PAUSES)) - 1]
-
-
-def _announce_pause(state: tenacity.RetryCallState) -> None:
-    error = state.outcome and state.outcome.exception()
-    if error and _status(error) == 429:
-        log.info("The server limits requests. Waiting %d s.", state.upcoming_sleep)
+def retried(
+    call: Callable[[], T],
+    may_pass: Callable[[BaseException], bool],
+    pauses: Sequence[float],
+    wait: Callable[[float], object],
+) -> T:
+    """Repeat a call once after each of the pauses, for as long as its error may pass."""
+    for pause in pauses:
+        try:
+            return call()
+        except Exception as error:
+            if not may_pass(error):
+                raise
+            if _status(error) == 429:
+                pause = _pause_asked_for(error)
+                log.info("The server limits requests. Waiting %d s.", pause)
+            elif pause >= _LONG_PAUSE and isinstance(
+                error, CodetuneError
+            ):  # A client's text may hold a token.
+                log.warning("%s Trying again in %d s.", error, pause)
+        wait(pause)
+    return call()
 
 
 def _pause_asked_for(error: BaseException) -> int:

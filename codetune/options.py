@@ -54,18 +54,9 @@ class Options:
         """Refuse values that make no sense together."""
 
 
-def option(
-    default: T,
-    group: str,
-    help: str,
-    *,
-    low: float | None = None,
-    high: float | None = None,
-    joined: bool = False,
-) -> T:
-    """Declare a setting. A `joined` flag may be repeated, and its values are kept as one text with commas."""
+def option(default: T, group: str, help: str, *, low: float | None = None, high: float | None = None) -> T:
     return dataclasses.field(
-        default=default, metadata={"group": group, "help": help, "low": low, "high": high, "joined": joined}
+        default=default, metadata={"group": group, "help": help, "low": low, "high": high}
     )
 
 
@@ -98,13 +89,11 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
         return None if field.default is dataclasses.MISSING else field.default
     kind = value_type(field)
     if kind is bool:
-        if isinstance(value, str) and value.lower() not in ("", "true", "yes", "on", "1"):
+        if isinstance(value, str):
             raise UsageError(f"{field.name} takes True or False, not {value!r}.")
         return bool(value)
     if kind in (int, float, Count):
         return _number(field, value)
-    if field.metadata.get("joined") and not isinstance(value, str):
-        return ",".join(value) or None
     if typing.get_origin(kind) is tuple:
         items = [value] if isinstance(value, str | Path | float | int) else value
         item_type = typing.get_args(kind)[0]

@@ -42,6 +42,11 @@ class Outcome(NamedTuple):
         assert all(str(word) in message for word in words), message
 
 
+def thorough(*values):
+    """A case of a sweep that only `make thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def run_process(*arguments, env=None, input=None, command=(COMMAND,)):
     done = subprocess.run(
         [*command, *map(str, arguments)],

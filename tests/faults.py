@@ -81,10 +81,10 @@ def run(command, fault=None, moment=0, size=0):
             if counts and count == moment:
                 if fault == "kill":
                     os.kill(os.getpid(), signal.SIGKILL)
-                signal.signal(signal.SIGXFSZ, signal.SIG_IGN if fault == "failed write" else signal.SIG_DFL)
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                 resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN if fault == "failed write" else signal.SIG_DFL)
         sys.addaudithook(strike)
         sys.argv, json_records.UNIT_BYTES = ["codetune", *command.split()], 3000
         try:

@@ -10,16 +10,18 @@ import pytest
 from codetune.preprocess.execution import scheduling
 from codetune.preprocess.phases import ledger
 from tests import tiny
-from tests.conftest import run_process
+from tests.conftest import run_process, thorough
 
 pytestmark = pytest.mark.slow
 
 TEXTS = [tiny.program(number) for number in range(60)]
 
 
-def test_seeded_kills_failed_writes_and_damage_change_no_byte():
+@pytest.mark.parametrize(("trials", "first_seed"), [(10, 0), thorough(30, 10)])
+def test_seeded_kills_failed_writes_and_damage_change_no_byte(trials, first_seed):
     harness, root = (sys.executable, "-m", "tests.faults"), {"PYTHONPATH": str(Path(__file__).parents[1])}
-    assert sum(json.loads(run_process(20, command=harness, env=root).ok().out).values()) == 20
+    endings = json.loads(run_process(trials, first_seed, command=harness, env=root).ok().out)
+    assert sum(endings.values()) == trials
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "src"])

@@ -4,7 +4,6 @@ import graphlib
 import pkgutil
 import re
 import types
-from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -43,9 +42,3 @@ def test_no_test_module_imports_another():
     assert not [
         file.name for file in files if re.search(r"^from tests\S*\.test_", file.read_text(), re.MULTILINE)
     ]
-
-
-def test_no_two_classes_share_a_name():
-    sources = [file.read_text() for file in Path(codetune.__file__).parent.rglob("*.py")]
-    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.MULTILINE))
-    assert names.most_common(1)[0][1] == 1

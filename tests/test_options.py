@@ -27,6 +27,7 @@ def test_an_option_that_cannot_act_is_an_error_unless_it_asks_for_the_default(at
     "values",
     [
         {"spy": "no"},
+        {"spy": "yes"},
         {"overwrite": "false"},
         {"idioms": True},
         {"validation_size": 2.5},

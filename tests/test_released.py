@@ -18,6 +18,23 @@ RELEASED = Path(__file__).parent / "released"
 FOLDERS = ["spy-with-idioms", "fill-in-the-middle", "conversations", "repositories", "format-3"]
 
 
+def scored_rows(folder):
+    """The validation rows, with a mask that leaves out the names of repositories and files."""
+    rows = folder.rows("validation")
+    if not folder.manifest["settings"].get("repo_context"):
+        return rows
+    for row in rows:
+        row["completion_mask"] = []
+        is_in_a_name = False
+        for token in row["input_ids"]:
+            text = folder.tokenizer.decode([token], skip_special_tokens=False)
+            is_control = text.startswith("<") and len(text) > 5
+            row["completion_mask"].append(is_control or not is_in_a_name)
+            if is_control or "\n" in text:
+                is_in_a_name = text in ("<|repo_name|>", "<|file_sep|>")
+    return rows
+
+
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_released_folder_opens_verifies_and_trains(codetune, name):
     folder, model = tiny.Folder(RELEASED / name), RELEASED / "model"
@@ -33,7 +50,7 @@ def test_a_released_folder_opens_verifies_and_trains(codetune, name):
     ).ok()
     run = Run("run")
     assert run.series("tokens")[-1] == folder.manifest["splits"]["train"]["tokens"]
-    total, targets = summed_loss(load(run.final), folder.rows("validation"))
+    total, targets = summed_loss(load(run.final), scored_rows(folder))
     assert run.series("eval_loss")[-1] == pytest.approx(total.item() / targets, rel=1e-5)
 
 

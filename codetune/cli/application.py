@@ -1,9 +1,11 @@
 """The list of commands, and how a failure reaches the user."""
 
+import functools
 import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -65,13 +67,9 @@ def main() -> None:
             os.environ.setdefault(name, "error")
         for name in ("distributed", "distributed.client", "distributed.batched", "tornado.application"):
             logging.getLogger(name).disabled = True
-    command = typer.main.get_command(app)
     # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
     words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
-    if words and not words[0].startswith("-"):
-        # No option of its own was given, and checking their defaults would double the time of `train --help`.
-        command.params = []
-        command.add_help_option = False
+    command = _built_command(has_own_options=not words or words[0].startswith("-"))
     try:
         command(words, "codetune")
     except Exception as error:
@@ -81,6 +79,16 @@ def main() -> None:
 
         say(f"Error: {_explain(error)}", logging.ERROR)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+@functools.cache
+def _built_command(has_own_options: bool) -> Callable[[list[str], str], object]:
+    """Leave out its own options if none is given. Checking their defaults would double the time of `train --help`."""
+    command = typer.main.get_command(app)
+    if not has_own_options:
+        command.params = []
+        command.add_help_option = False
+    return command
 
 
 def _explain(error: Exception) -> str:

@@ -129,10 +129,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     if field.metadata["group"] == ARGUMENTS:
         return _keyword(field.name, Annotated[kind, typer.Argument(help=field.metadata["help"])], default)
     details = {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
-    if field.metadata.get("joined"):
-        kind = list[str] | None
-        details = details | {"metavar": "<str>"}
-    elif typing.get_origin(kind) is tuple:
+    if typing.get_origin(kind) is tuple:
         kind = list[typing.get_args(kind)[0]] | None  # type: ignore[misc]
         default = default or None
         details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"

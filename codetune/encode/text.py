@@ -18,13 +18,8 @@ from codetune.models.tokenizer import Json, Tokenizer
 from codetune.shards.rows import token_type
 
 _USUAL = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
-_PROBE = (
-    f"  def f(x1, y):\r\n\t'''It's 12345 or ٣²½ 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
-)
+_PROBE = f"  def f(x1, y):\r\n\t'''It's 12345 or 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
 _SAMPLE_CHARACTERS = 2000
-
-# Digits followed by ByteLevel, as SmolLM2 and StarCoder have it, in one pass instead of two.
-_DIGITS_THEN_BYTES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 
 
 class FastTokenizerDiffersError(Exception):
@@ -113,7 +108,9 @@ class TextEncoder:
         try:
             import fastokens
 
-            self._fast = fastokens.Tokenizer.from_json_str(orjson.dumps(_with_one_split(definition)).decode())
+            self._fast = fastokens.Tokenizer.from_json_str(
+                orjson.dumps(_with_digits_added(definition)).decode()
+            )
             return self._fast if self._same(probes) else None
         except Exception:  # Whatever it does not support, the reference does.
             return None
@@ -135,19 +132,29 @@ def _unusual_characters(text: str) -> set[str]:
     return set(data.translate(None, _USUAL).decode())
 
 
-def _with_one_split(definition: Json) -> Json:
-    """Replace SmolLM2's and StarCoder's two pre-tokenizers with one equal pattern, which is faster."""
+def _with_digits_added(definition: Json) -> Json:
+    """Replace the pre-tokenizer that isolates digits, as SmolLM2 and StarCoder have it, by ten added tokens.
+
+    What remains is gpt2's pattern, for which `fastokens` has a scanner that is three times as fast. A text with a
+    digit of another script fails the check of its unusual characters, and goes to the reference.
+    """
     match (definition.get("pre_tokenizer") or {}).get("pretokenizers"):
         case [
             {"type": "Digits", "individual_digits": True},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True} as byte_level,
-        ]:
-            split = {
-                "type": "Split",
-                "pattern": {"Regex": _DIGITS_THEN_BYTES},
-                "behavior": "Isolated",
-                "invert": False,
+        ] if not definition.get("normalizer"):
+            ids = definition["model"]["vocab"]
+            plain = {
+                "single_word": False,
+                "lstrip": False,
+                "rstrip": False,
+                "normalized": True,
+                "special": False,
             }
-            steps = [split, {**byte_level, "use_regex": False}]
-            return {**definition, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+            digits = [{"id": ids[digit], "content": digit, **plain} for digit in string.digits]
+            return {
+                **definition,
+                "pre_tokenizer": byte_level,
+                "added_tokens": [*definition["added_tokens"], *digits],
+            }
     return definition

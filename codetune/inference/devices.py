@@ -49,7 +49,7 @@ def load_for_inference(
 ) -> Any:
     """Half precision is taken if the model's logits on `sample` are sound in it."""
     disable_progress_bar()
-    if not _card_count():
+    if not torch.cuda.device_count():
         return _load_on_the_cpu(files, trust_remote_code, sample)
     halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
     with running(files.id):
@@ -62,7 +62,7 @@ def load_for_inference(
 
 
 def has_cards() -> bool:
-    return _card_count() > 0
+    return torch.cuda.device_count() > 0
 
 
 def needs_four_bits(files: ModelFiles, trust_remote_code: bool) -> bool:
@@ -130,12 +130,8 @@ def _rooms_for(size: int) -> list[float]:
     rooms = [_SHARE_FOR_WEIGHTS * free_memory(0)]
     if size > rooms[0]:
         # Asking a card opens a context on it, so the others are left alone until they are needed.
-        rooms += [_SHARE_FOR_WEIGHTS * free_memory(card) for card in range(1, _card_count())]
+        rooms += [_SHARE_FOR_WEIGHTS * free_memory(card) for card in range(1, torch.cuda.device_count())]
     return rooms
-
-
-def _card_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def count_parameters(files: ModelFiles, trust_remote_code: bool) -> int:

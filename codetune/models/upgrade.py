@@ -12,11 +12,23 @@ _MISSING_IDENTITY: dict[str, Any] = {
     "windows": [],
     "scores_names": True,
 }
+KEPT_WAYS = ("text_only", "scores_names")  # In these, a resumed run goes on as it began.
 _ADDED_FIM_TOKENS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 
 
 def upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
     return _MISSING_IDENTITY | identity
+
+
+def comparable_identity(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's identity without the differences that come only from the release that stored it."""
+    identity = before | {name: now[name] for name in KEPT_WAYS}
+    has_local_weights = not before.get("revision") and not now["revision"]
+    if has_local_weights and not before.get("base"):  # Their digest was not stored.
+        identity["base"] = now["base"]
+    if before["config"] is None and Path(str(before.get("model"))).name == Path(now["model"]).name:
+        identity["config"] = now["config"]  # It was not stored, so the name of the model's folder decides.
+    return identity
 
 
 def upgraded_traits(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -79,21 +79,21 @@ def _make_folder(
             context.scratch.records(unit).unlink()
         map_and_plan(context, job.sources, workers, on_progress)
     shards = pack_windows(context, plan, windows, workers, on_progress)
-    files, tally, savings, stats = write_parts(context, plan, windows, workers)
-    job.without.report(stats.opted_out_by, stats.documents["unnamed"])
+    ledger = write_parts(context, plan, windows, workers)
+    job.without.report(ledger.stats.opted_out_by, ledger.stats.documents["unnamed"])
 
     staged = context.scratch.staged
-    files += [f"tokenizer/{name}" for name in tokenizer.save(staged / "tokenizer")]
+    files = [*ledger.files, *(f"tokenizer/{name}" for name in tokenizer.save(staged / "tokenizer"))]
     destination.install(out, staged, [*files, *(shard.path for shard in shards)], check_claim)
     check_claim()
     return finish_folder(
         out,
         shards,
         files,
-        tally,
-        savings=savings,
+        ledger.tally,
+        savings=ledger.savings,
         parent=None,
-        removed=stats.removed.joined(*(folder.manifest.removed for folder in job.previous)),
+        removed=ledger.stats.removed.joined(*(folder.manifest.removed for folder in job.previous)),
         choices=job.choices,
         decontaminated=job.avoided.digests,
         **identity,

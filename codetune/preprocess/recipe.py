@@ -104,6 +104,8 @@ class Recipe:
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
         """Sort settings into the groups. One that `values` lacks gets its default."""
+        language = ",".join(values.get("language", ()))  # The manifest holds them as one text.
+        values = values | {"language": language or None}
         return cls(
             _group_of(SourceSettings, values),
             _group_of(Curation, values),

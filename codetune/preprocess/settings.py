@@ -32,8 +32,8 @@ class PreprocessSettings(Options):
     model: str | None = option(
         None, MOST_USED, f"The model to train: a Hub id or folder. By default, {DEFAULT_MODEL}."
     )
-    language: str | None = option(
-        None, MOST_USED, "Keep these languages: python,go. One is assumed where none is known.", joined=True
+    language: tuple[str, ...] = option(
+        (), MOST_USED, "Keep these languages: python,go. One is assumed where none is known."
     )
     exclude: tuple[str, ...] = option((), MOST_USED, "Skip files, and records whose path matches: 'tests/'.")
     max_tokens: Count | None = option(None, MOST_USED, "Stop at this many training tokens: 500M, 2B.", low=1)

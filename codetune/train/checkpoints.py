@@ -25,6 +25,7 @@ from codetune.models.runs import (
     read_metrics,
     read_state,
 )
+from codetune.models.upgrade import comparable_identity
 from codetune.options import first_change
 from codetune.train.settings import TrainSettings
 
@@ -118,14 +119,10 @@ def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
 
 def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
     """Refuse to resume a checkpoint that was trained with other shards, weights or settings."""
-    earlier = dict(before.identity)
-    if not earlier.get("revision") and not now.identity["revision"]:
-        earlier["base"] = earlier.get("base") or now.identity["base"]  # None is unknown.
+    earlier = comparable_identity(before.identity, now.identity)
     if _has_moved(earlier, now.identity):
         earlier["model"] = now.identity["model"]
     earlier["config"] = now.identity["config"]  # In its own place, a model's settings may be mended.
-    for name in ("text_only", "scores_names"):  # The run goes on as it began.
-        earlier[name] = now.identity[name]
     if change := first_change(earlier, now.identity):
         unnamed = {
             "shards": "other --shards",
@@ -147,10 +144,10 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
 
 
 def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Tell whether a local model has left its place. Where its config is unknown, its folder's name decides."""
+    """Tell whether a local model has left its place."""
     old = Path(str(before.get("model")))
     new = Path(now["model"])
-    is_same = before["config"] == now["config"] if before["config"] else old.name == new.name
+    is_same = before["config"] == now["config"]
     return is_same and old.is_absolute() and new.is_absolute() and not (old / "config.json").exists()
 
 

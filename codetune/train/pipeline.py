@@ -11,22 +11,22 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.utils.logging import disable_progress_bar
 
-from codetune.arrays import offsets
+from codetune.allocator import keep_freed_memory
 from codetune.errors import CodetuneError
 from codetune.files import ignore_in_git, locked
 from codetune.models import runs
 from codetune.models.runs import RunState
 from codetune.progress import OnProgress
 from codetune.shards.folder import local_files
-from codetune.shards.reader import SplitReader, map_shard
+from codetune.shards.reader import SplitReader
 from codetune.shards.verify import check_totals, damaged_shards
 from codetune.train import checkpoints, compat, dry_run
 from codetune.train.arguments import check_trackers, extra_arguments, training_arguments
-from codetune.train.data.inputs import Folder, Inputs
+from codetune.train.data.inputs import Inputs
 from codetune.train.data.streaming import StreamedReader
 from codetune.train.data.windows import make_room
 from codetune.train.distributed import zero
-from codetune.train.distributed.hardware import Hardware, keep_freed_memory
+from codetune.train.distributed.hardware import Hardware
 from codetune.train.distributed.shared_folder import require_shared
 from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.final import export
@@ -38,6 +38,7 @@ from codetune.train.resolve import announce, resolve
 from codetune.train.settings import TrainResult, TrainSettings
 from codetune.train.tracking import Tracking
 from codetune.train.trainer import ShardTrainer
+from codetune.train.upgrade import require_bos
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             with stop.waiting():
                 _fetch_and_verify(plan, on_progress)
             if not start:
-                _require_bos(inputs)
+                require_bos(inputs)
         model = _build_model(plan, arguments, start)
         if is_first and start and other_ranks:
             zero.convert_to_universal(start[0])
@@ -192,28 +193,6 @@ def _reader(
     stack.callback(reader.close)
     reader.start_step(step)
     return reader
-
-
-def _require_bos(inputs: Inputs) -> None:
-    """Refuse to train Gemma on a folder whose later pieces have no BOS, as the first releases made them."""
-    if not str(inputs.model.config.get("model_type")).startswith("gemma"):
-        return
-    for folder in filter(_lacks_bos, inputs.folders):
-        raise CodetuneError(
-            f"In {folder.place}, the later pieces of long documents have no BOS, which ruins Gemma. "
-            "Make the shards again with `codetune preprocess --overwrite`."
-        )
-
-
-def _lacks_bos(folder: Folder) -> bool:
-    manifest = folder.manifest
-    bos = folder.tokenizer.bos
-    if manifest.kind != "code" or not bos or manifest.settings.get("bos_in_each_piece"):
-        return False
-    batches = map_shard(folder.path, manifest, manifest.splits["train"].shards[0])
-    return any(
-        (batch.rows.tokens[offsets(batch.rows.piece_lengths)[:-1]] != bos[0]).any() for batch in batches
-    )
 
 
 def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:

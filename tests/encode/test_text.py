@@ -1,6 +1,8 @@
 import json
 import random
+from types import SimpleNamespace
 
+import fastokens
 import pytest
 from tokenizers import Tokenizer, normalizers, processors
 
@@ -50,15 +52,17 @@ def test_stored_ids_equal_the_reference_on_odd_strings(prepare, tokenizer):
 @pytest.mark.parametrize("wrong_on", ["def f(x1", "Module"], ids=["the probe", "real documents"])
 def test_a_fast_tokenizer_that_differs_changes_no_byte(prepare, monkeypatch, wrong_on):
     expected = prepare(TEXTS, "--no-spy").files()
-    honest = TextEncoder._by_fast
+    honest = fastokens.Tokenizer
 
-    def wrong(self, texts):
-        return [
-            ids[::-1] if wrong_on in text else ids
-            for text, ids in zip(texts, honest(self, texts), strict=True)
-        ]
+    def load_wrong(definition):
+        encode = honest.from_json_str(definition).encode_batch_flat
 
-    monkeypatch.setattr(TextEncoder, "_by_fast", wrong)
+        def encode_wrongly(texts, **options):
+            return encode([text[::-1] if wrong_on in text else text for text in texts], **options)
+
+        return SimpleNamespace(encode_batch_flat=encode_wrongly)
+
+    monkeypatch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=load_wrong))
     assert prepare(TEXTS, "--no-spy", out="again").files() == expected
 
 

@@ -130,9 +130,10 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
         "--json",
     ).ok()
     base, tuned = json.loads(outcome.out)
-    gain, low, _ = tuned["differences"]["edit_similarity"]
+    # With the repository, its counts let even the untrained model write much of these lines.
+    gain, low, _ = tuned["differences"]["characters_saved_alone"]
     assert low > 0
-    assert gain == pytest.approx(tuned["edit_similarity"] - base["edit_similarity"])
+    assert gain == pytest.approx(tuned["characters_saved_alone"] - base["characters_saved_alone"])
     assert outcome.err.count("was trained on") == 1
     assert (tuned["gaps"], tuned["verdicts"]["edit_similarity_alone"]) == (18, "better")
 
@@ -145,7 +146,7 @@ def test_a_model_that_learned_the_files_wins_and_is_suspected(codetune, make_sha
     assert 0 < sum(decoded) < len(gaps)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_typist_saves_what_one_at_the_server_does(make_shards, learn):
     final = learn(make_shards(RECORDS[:9], **HELD_OUT | {"validation_size": 1}, spy=False), steps=60)
     gaps = read_gaps(str(tiny.write_jsonl("some.jsonl", RECORDS[6:12])), 24, 0, ignore_progress)

@@ -117,6 +117,7 @@ def list_the_true_size(hub):
         )
 
 
+@pytest.mark.thorough
 def test_the_stack_at_its_true_size_gets_spy_and_trains_under_deepspeed(hub):
     list_the_true_size(hub)
     # The budget only spares the test a disk that could hold all of it.

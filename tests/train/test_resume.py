@@ -11,6 +11,7 @@ import pytest
 from codetune.files import locked
 from codetune.models import runs
 from tests import tiny
+from tests.conftest import thorough
 from tests.forked import ForkedCommand
 from tests.train.conftest import BASE, Run
 
@@ -106,6 +107,7 @@ def start_and_wait_for_a_step(shards, *flags):
     return command
 
 
+@pytest.mark.thorough
 def test_kill_9_at_random_moments_changes_nothing(train, shards):
     chance = random.Random(0)
     for _ in range(3):
@@ -150,7 +152,7 @@ def test_adapters_do_not_resume_on_other_weights_or_arguments(train, attempt_tra
     attempt_training(*flags, "--max-steps", 2, "--resume").refused("other weights")
 
 
-@pytest.mark.parametrize(("devices", "presses"), [(1, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize(("devices", "presses"), [(1, 1), (1, 2), thorough(2, 1)])
 def test_ctrl_c_saves_a_checkpoint_unless_it_is_repeated(shards, devices, presses):
     command = start_and_wait_for_a_step(
         shards, "--max-steps", 400, "--global-batch", 64, "--devices", devices
@@ -208,7 +210,7 @@ def test_the_default_of_chat_or_code_follows_the_weights(train, make_shards, sha
     assert json.loads((final / "codetune.json").read_text())["chat"] == converses
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(("--zero", 2), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [(), thorough(("--zero", 2))])
 def test_a_finished_run_that_is_extended_takes_its_next_step_on_the_new_curve(train, flags):
     train("--max-steps", 2, *flags)
     longer = train("--max-steps", 3, "--resume", "--keep-checkpoints", 9, *flags)

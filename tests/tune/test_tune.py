@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,13 @@ from codetune.evaluate.typist import Typist
 from codetune.models.files import find_model
 from codetune.retrieval.checkout import list_code, read_code
 from codetune.serve import pipeline as serve
+from codetune.train import train
 from codetune.train.trainer import ShardTrainer
 from codetune.tune import choosing
 from codetune.tune.rounds import trained_texts
 from codetune.tune.splitting import split
 from tests import tiny
+from tests.conftest import thorough
 from tests.evaluate.typing_by_hand import type_through_infill
 from tests.serve.servers import serving
 from tests.train.conftest import Run
@@ -26,6 +29,13 @@ pytestmark = pytest.mark.slow
 
 TESTS = Path(__file__).parents[1]
 FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>")
+
+
+def train_at_the_rate(monkeypatch, rate):
+    def train_badly(settings, *more):
+        return train(replace(settings, learning_rate=rate), *more)
+
+    monkeypatch.setattr("codetune.tune.training.train", train_badly)
 
 
 def served(codetune, monkeypatch, folder):
@@ -117,7 +127,7 @@ def test_each_round_has_a_fresh_test_and_trains_on_the_last(project, tune, monke
     later = {f"later/{number}.py": code(number, 2) for number in range(200, 205)}
     commit(later)
     with monkeypatch.context() as patch:
-        patch.setattr("codetune.train.resolve._choose_learning_rate", lambda *_: (1.0, "Ruinous."))
+        train_at_the_rate(patch, 1.0)
         second = result_of(tune())
     assert (second["run"], trained("tuned/shards-2")) == ("tuned/run-1", set(NEW))
     assert set(second["plan"]["held_out"]) <= set(later)
@@ -135,7 +145,7 @@ def test_each_round_has_a_fresh_test_and_trains_on_the_last(project, tune, monke
     assert sorted(path.name for path in Path("tuned").glob("*-*")) == ["run-4", "shards-4"]
 
 
-@pytest.mark.parametrize("quantize", ["none", "4bit"])
+@pytest.mark.parametrize("quantize", ["4bit", thorough("none")])
 def test_adapters_on_a_model_with_fim_are_tuned_scored_and_served(
     project, tune, codetune, monkeypatch, tmp_path, quantize
 ):
@@ -155,7 +165,7 @@ def test_adapters_on_a_model_with_fim_are_tuned_scored_and_served(
 
 
 def test_a_stages_error_advises_no_flag_that_tune_lacks(project, tune, monkeypatch):
-    monkeypatch.setattr("codetune.train.resolve._choose_learning_rate", lambda *_: (1e30, "Ruinous."))
+    train_at_the_rate(monkeypatch, 1e30)
     outcome = tune()
     outcome.refused("not finite")
     assert "--learning-rate" not in outcome.err

@@ -43,22 +43,26 @@ def is_allowed(licenses: list[str] | None, allowed: tuple[str, ...]) -> bool:
 
 
 def _long_lines(text: str, settings: Curation) -> str | None:
-    if text.isascii() and "\r" not in text:  # Most files, for which no list of lines need be made.
-        between_breaks = "\n" + text.removesuffix("\n") + "\n"
-        breaks = np.flatnonzero(np.frombuffer(between_breaks.encode(), np.uint8) == ord("\n"))
-        lines = len(breaks) - 1
-        longest = (breaks[1:] - breaks[:-1]).max() - 1
-        total = breaks[-1] - lines
-    else:
-        lengths = list(
-            map(len, text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n"))
-        )
-        lines = len(lengths)
-        longest = max(lengths)
-        total = sum(lengths)
-    if longest > settings.max_line_length:
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if _has_line_over(text, settings.max_line_length):
         return "long_line"
-    return "long_mean_line" if total > settings.max_mean_line_length * lines else None
+    breaks = int(
+        np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n"))
+    )  # Faster than str.count.
+    lines = breaks if text.endswith("\n") else breaks + 1
+    return "long_mean_line" if len(text) - breaks > settings.max_mean_line_length * lines else None
+
+
+def _has_line_over(text: str, longest: int) -> bool:
+    """Jump to the last line break within reach each time, which passes over most lines."""
+    start = 0
+    while len(text) - start > longest:
+        line_break = text.rfind("\n", start, start + longest + 1)
+        if line_break < 0:
+            return True
+        start = line_break + 1
+    return False
 
 
 def _has_usual_limits(settings: Curation) -> bool:

@@ -43,6 +43,11 @@ def name_key(name: str) -> int:
     return xxhash.xxh3_64_intdigest(name.encode()) & ~_STANDING_BITS
 
 
+def with_standing(key: int, standing: Standing) -> int:
+    """Return a key as the index stores it, with the standing in the bits that a key leaves free."""
+    return key | standing
+
+
 def group_name(kind: str, repo: str | None, path: str | None) -> str:
     """Return what --hold-out-by hashes."""
     path = {"file": path, "folder": posixpath.dirname(path or ""), "repo": ""}[kind]
@@ -67,8 +72,9 @@ class PreviousIndex:
     keys: Array
     near: NearSet  # Of the held-out documents, and after them perhaps of the trained ones.
     is_held_out: Array  # For each of those.
-    names: Array  # With --dedup near: their file keys, sorted, and whose each is.
-    owners: Array
+    # With --dedup near: the file keys of those documents, sorted, and for each key the number of its document.
+    version_keys: Array
+    version_numbers: Array
 
     def holds(self, content_hash: str) -> bool:
         return standing_of(self.keys, text_key(content_hash)) is not None
@@ -84,14 +90,18 @@ class PreviousIndex:
         """Drop the near copies of stored documents. A file that is like its own earlier version stays."""
         signatures = _signatures_of(documents)
         for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
-            if other == NONE:
-                continue
-            keys = np.array(_keys_of(document), np.uint64)
-            spans = map(slice, self.names.searchsorted(keys), self.names.searchsorted(keys, "right"))
-            versions = (self.near.sketches[self.owners[span]] for span in spans)
-            if not any(are_near(signature["sketch"], sketches).any() for sketches in versions):
+            if other != NONE and not self._is_like_its_earlier_version(document, signature["sketch"]):
                 document.dropped = NEAR_KNOWN
                 self._mark(document, bool(self.is_held_out[other]))
+
+    def _is_like_its_earlier_version(self, document: Document, sketch: Array) -> bool:
+        for key in map(np.uint64, _keys_of(document)):
+            first = self.version_keys.searchsorted(key, "left")
+            end = self.version_keys.searchsorted(key, "right")
+            versions = self.version_numbers[first:end]
+            if are_near(sketch, self.near.sketches[versions]).any():
+                return True
+        return False
 
     def place_near_copies(self, documents: list[Document]) -> None:
         """Put a document that no name identifies in the split of the earlier one that it was edited from."""

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from codetune.allocator import keep_freed_memory
 from codetune.errors import CodetuneError
 
 Label = TypeVar("Label")
@@ -90,6 +91,7 @@ def _start_worker(*imports: str) -> None:
     _use_one_thread()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends its workers.
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    keep_freed_memory()
     for name in imports:
         importlib.import_module(name)
     gc.freeze()  # The work makes many objects and hardly a cycle, so searching for cycles is kept rare.

@@ -18,6 +18,7 @@ class Pieces:
 
 
 def pack(lengths: Array, seq_length: int, mode: str) -> Pieces:
+    """Pack sequences as --packing says: end to end, one piece to a row, or by best fit."""
     if mode == "concat":
         boundaries = offsets(lengths)
         cuts = np.union1d(boundaries, np.arange(0, boundaries[-1], seq_length))
@@ -48,7 +49,7 @@ def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
 
 def _cut(lengths: Array, seq_length: int) -> Array:
     """Return the lengths of the pieces: for each sequence, full rows and then a remainder."""
-    counts = -(-lengths // seq_length)
+    counts = (lengths + seq_length - 1) // seq_length
     last = np.cumsum(counts) - 1
     pieces = np.full(counts.sum(), seq_length)
     pieces[last] = lengths - (counts - 1) * seq_length
@@ -83,5 +84,7 @@ def _best_fit(lengths: Array, seq_length: int) -> Array:
                 bisect.insort(rooms, left)
             rows_with_room[left].append(row)
     # Number the rows by their first piece, so that a shard reads roughly in the order of the source.
-    first_pieces = np.unique(rows, return_index=True)[1]
-    return np.asarray(np.argsort(np.argsort(first_pieces))[rows])
+    _, first_pieces = np.unique(rows, return_index=True)
+    rows_in_order = np.argsort(first_pieces)
+    new_number_of = np.argsort(rows_in_order)
+    return np.asarray(new_number_of[rows])

@@ -15,7 +15,7 @@ from codetune.arrays import Array
 from codetune.buckets import AnyPath, on_this_machine
 from codetune.preprocess import advice
 from codetune.preprocess.dedup.exact import NONE
-from codetune.preprocess.execution.scratch import WorkerContext, read_checked
+from codetune.preprocess.execution.scratch import Scratch, WorkerContext, read_checked
 from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.phases.pack import PLACEMENT
 from codetune.preprocess.phases.plan import FATES, VALIDATION, CorpusPlan, ShardWindow
@@ -44,7 +44,7 @@ class LedgerPart:
     first_id: int
     fates: Array
     duplicate_of: Array
-    windows: list[tuple[str, int]]
+    placement_files: list[AnyPath]  # Of the shards that may hold its documents.
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,25 @@ class LedgerTotals:
     first_unreadable: dict[str, str]  # For each reason, the place of the first record that had it.
 
 
+@dataclass(frozen=True)
+class WrittenLedger:
+    files: list[str]
+    tally: Tally
+    savings: Savings | None
+    stats: advice.CorpusStats
+
+
 def write_parts(
     context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow], workers: Workers
-) -> tuple[list[str], Tally, Savings | None, advice.CorpusStats]:
+) -> WrittenLedger:
+    """Write the whole ledger, sum up what it holds, and warn of what the user may not expect."""
     files = []
     tally = Tally()
     savings = Counter[str]()
     unreadable: dict[str, str] = {}
     stats = advice.CorpusStats()
-    tasks = ((part.number, partial(write_part, context, part)) for part in ledger_parts(plan, windows))
+    parts = ledger_parts(plan, windows, context.scratch)
+    tasks = ((part.number, partial(write_part, context, part)) for part in parts)
     for number, totals in workers.in_order(tasks):
         files.append(ledger_path(number))
         tally.add(totals.tally)
@@ -78,35 +88,38 @@ def write_parts(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
         )
     advice.warn(stats, context.recipe)
-    return files, tally, Savings(**savings) if savings["plain_tokens"] else None, stats
+    measured = Savings(**savings) if savings["plain_tokens"] else None
+    return WrittenLedger(files, tally, measured, stats)
 
 
-def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow]) -> Iterator[LedgerPart]:
+def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow], scratch: Scratch) -> Iterator[LedgerPart]:
     """Yield runs of whole units, each of which becomes one file of the ledger."""
     starts = plan.unit_starts
-    unit = 0
+    unit_count = len(starts) - 1
+    first_unit = 0
     number = 0
-    while unit < len(starts) - 1:
-        last = min(int(np.searchsorted(starts, starts[unit] + _DOCUMENTS_IN_A_FILE)), len(starts) - 1)
-        start = int(starts[unit])
-        end = int(starts[last])
-        touched = [
-            (window.split, window.number)
-            for window in windows
-            if window.ids[0] < end and window.ids[-1] >= start
-        ]
+    while first_unit < unit_count:
+        first_id = int(starts[first_unit])
+        end_unit = min(int(np.searchsorted(starts, first_id + _DOCUMENTS_IN_A_FILE)), unit_count)
+        end_id = int(starts[end_unit])
+        touched = [window for window in windows if window.ids[0] < end_id and window.ids[-1] >= first_id]
         yield LedgerPart(
-            number, range(unit, last), start, plan.fates[start:end], plan.duplicate_of[start:end], touched
+            number=number,
+            units=range(first_unit, end_unit),
+            first_id=first_id,
+            fates=plan.fates[first_id:end_id],
+            duplicate_of=plan.duplicate_of[first_id:end_id],
+            placement_files=[scratch.placements(window.split, window.number) for window in touched],
         )
-        unit = last
+        first_unit = end_unit
         number += 1
 
 
 def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
+    """Write one file of the ledger, and return what it adds to the totals."""
     ids = np.arange(part.first_id, part.first_id + len(part.fates))
-    records = (
-        pa.concat_tables(map(context.scratch.read_records, part.units)).slice(0, len(ids)).combine_chunks()
-    )
+    of_units = pa.concat_tables(map(context.scratch.read_records, part.units))
+    records = of_units.slice(0, len(ids)).combine_chunks()  # A limit may end inside the last unit.
     fates = pa.array(FATES).take(part.fates)
     is_kept = part.fates <= VALIDATION
     columns = {name: records[name] for name in records.column_names} | {
@@ -124,17 +137,25 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     stats = advice.CorpusStats()
     tally.count(ledger)
     stats.count(records, is_kept)
+    return LedgerTotals(tally, stats, _savings(records, is_kept), _first_unreadable(ledger, tally))
+
+
+def _savings(records: pa.Table, is_kept: Array) -> Counter[str]:
+    """Return the tokens of the documents that were also tokenized without SPy, in both forms."""
     plain = records["plain_tokens"].to_numpy()
     stored = records["tokens"].to_numpy()
-    measured = is_kept & (plain > 0)
-    savings = Counter(plain_tokens=int(plain[measured].sum()), stored_tokens=int(stored[measured].sum()))
+    is_measured = is_kept & (plain > 0)
+    return Counter(plain_tokens=int(plain[is_measured].sum()), stored_tokens=int(stored[is_measured].sum()))
 
-    first_unreadable = {
-        reason: ledger["location"][pc.index(ledger["dropped"], reason).as_py()].as_py()
-        for reason in _UNREADABLE
-        if tally.dropped[reason]
-    }
-    return LedgerTotals(tally, stats, savings, first_unreadable)
+
+def _first_unreadable(ledger: pa.Table, tally: Tally) -> dict[str, str]:
+    """Return the place of the first record that had each of the reasons for being unreadable."""
+    locations = {}
+    for reason in _UNREADABLE:
+        if tally.dropped[reason]:
+            row = pc.index(ledger["dropped"], reason).as_py()
+            locations[reason] = ledger["location"][row].as_py()
+    return locations
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
@@ -147,16 +168,20 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
 
 
 def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArray:
-    def of_window(path: AnyPath) -> Array:
-        if not context.recipe.packing.repo_context:
-            return np.frombuffer(read_checked(path), PLACEMENT)
-        # Every window may touch every part, so only its own stretch is read. They are in the order of the ids.
-        file = on_this_machine(path)
-        mapped = np.memmap(file, PLACEMENT, "r", shape=file.stat().st_size // PLACEMENT.itemsize)
-        first, last = (
-            bisect.bisect_left(mapped["id"], bound) for bound in (part.first_id, part.first_id + len(ids))
-        )
-        return np.array(mapped[first:last])
+    """Return the ledger's column that says where each of a part's documents is stored."""
+    placements = [np.empty(0, PLACEMENT)]
+    for path in part.placement_files:
+        if context.recipe.packing.repo_context:
+            placements.append(_placements_between(path, part.first_id, part.first_id + len(ids)))
+        else:
+            placements.append(np.frombuffer(read_checked(path), PLACEMENT))
+    return pieces_column(np.concatenate(placements), ids)
 
-    placements = [of_window(context.scratch.placements(*window)) for window in part.windows]
-    return pieces_column(np.concatenate([np.empty(0, PLACEMENT), *placements]), ids)
+
+def _placements_between(path: AnyPath, first_id: int, end_id: int) -> Array:
+    """Read only a stretch of a file that is sorted by id. With --repo-context, every part may need every file."""
+    file = on_this_machine(path)
+    mapped = np.memmap(file, PLACEMENT, "r", shape=file.stat().st_size // PLACEMENT.itemsize)
+    first = bisect.bisect_left(mapped["id"], first_id)
+    end = bisect.bisect_left(mapped["id"], end_id)
+    return np.array(mapped[first:end])

@@ -23,6 +23,7 @@ from codetune.sources.document import Document
 from codetune.sources.unit import Unit
 
 _SAVINGS_SAMPLE = 128_000  # This many characters of each unit are also tokenized as they came.
+_NEAR_AN_END = 200  # Characters.
 
 
 @dataclass(frozen=True)
@@ -123,25 +124,27 @@ class Mapper:
                 parts += examples
                 document.lengths = tuple(map(len, examples))
                 continue
-            if self._keeps_control:  # The text may bring its own.
-                ids = _without_bos_and_eos(ids, bos, encoder.eos)
-            length = len(bos) + len(ids) + 1
-            row = self._recipe.packing.seq_length
-            if len(bos) and length > row and self._recipe.packing.packing != "concat":
-                pieces = pieces_with_bos(np.append(ids, eos), bos, row)
-                parts += pieces
-                document.lengths = tuple(map(len, pieces))
-            else:
-                parts += (bos, ids, eos)
-                document.lengths = (length,)
+            pieces = self._framed(ids, bos, eos)
+            parts += pieces
+            document.lengths = tuple(map(len, pieces))
         return parts
+
+    def _framed(self, ids: Array, bos: Array, eos: Array) -> list[Array]:
+        """Return a document between its BOS and EOS. Where each piece needs a BOS, it is already cut into those."""
+        packing = self._recipe.packing
+        if self._keeps_control:  # The text may bring its own.
+            ids = _without_bos_and_eos(ids, bos, int(eos[0]))
+        is_too_long = len(bos) + len(ids) + len(eos) > packing.seq_length
+        if len(bos) and is_too_long and packing.packing != "concat":
+            return pieces_with_bos(np.concatenate([ids, eos]), bos, packing.seq_length)
+        return [np.concatenate([bos, ids, eos])]
 
     def _spells_control(self, document: Document) -> bool:
         """Tell whether a text seems formatted for a model, by control tokens near its ends."""
         if document.path_in_source and document.is_code:
             return False
         text = document.plain_text
-        return bool(self._control.search(f"{text[:200]} {text[-200:]}"))
+        return bool(self._control.search(f"{text[:_NEAR_AN_END]} {text[-_NEAR_AN_END:]}"))
 
     def _conversations(self, documents: list[Document], chat: ChatEncoder) -> tuple[list[Array], list[Array]]:
         """Return the tokens and the masks of the conversations that can be trained on, and drop the others."""

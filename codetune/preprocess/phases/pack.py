@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from codetune.arrays import Array, joined, offsets
+from codetune.arrays import Array, containing, joined, offsets
 from codetune.buckets import AnyPath, RemotePath
 from codetune.files import sha256_of
 from codetune.preprocess.execution.scratch import WorkerContext, read_checked, write_array, write_checked
 from codetune.preprocess.execution.workers import Task, Workers
-from codetune.preprocess.phases.bin_packing import concat_cuts, pack
+from codetune.preprocess.phases.bin_packing import Pieces, concat_cuts, pack
 from codetune.preprocess.phases.plan import VALIDATION, CorpusPlan, ShardWindow
 from codetune.preprocess.phases.repositories import Part, joined_files, read_files
 from codetune.progress import OnProgress, Progress
@@ -30,6 +30,30 @@ class Sequences(NamedTuple):
     mask: Array | None
     lengths: Array
     owners: Array
+
+
+class _Layout(NamedTuple):
+    """A shard's pieces in the order in which they are written, which is row by row."""
+
+    order: Array  # The number that each has in the order of the tokens.
+    sources: Array  # Where each starts among the tokens.
+    lengths: Array
+    row_bounds: Array  # The first piece of each row, and then the number of pieces.
+
+    @classmethod
+    def of(cls, pieces: Pieces) -> "_Layout":
+        order = np.argsort(pieces.rows, kind="stable")
+        return cls(
+            order=order,
+            sources=offsets(pieces.lengths)[order],
+            lengths=pieces.lengths[order],
+            row_bounds=offsets(np.bincount(pieces.rows)),
+        )
+
+    def starts_in_rows(self) -> Array:
+        starts_in_shard = offsets(self.lengths)[:-1]
+        first_piece_of_its_row = np.repeat(self.row_bounds[:-1], np.diff(self.row_bounds))
+        return np.asarray(starts_in_shard - starts_in_shard[first_piece_of_its_row])
 
 
 class _Spans(NamedTuple):
@@ -51,12 +75,13 @@ def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardW
         if not (is_noted and _is_whole(context, _shard_of(context, window))):
             if note in finished:
                 note.unlink()
-            needed.update(np.unique(units_of(window.ids, plan.unit_starts)).tolist())
+            needed.update(np.unique(containing(window.ids, plan.unit_starts)).tolist())
     parts = (scratch.tokens, scratch.mask) if context.kind != "code" else (scratch.tokens,)
     return {unit for unit in needed if not all(part(unit) in finished for part in parts)}
 
 
 def _is_whole(context: WorkerContext, shard: Shard) -> bool:
+    """Tell whether an earlier attempt's shard is staged, or already in its place, with the right bytes."""
     for folder in (context.scratch.staged, context.out):
         file = folder / shard.path
         if file.exists():
@@ -96,8 +121,8 @@ def pack_windows(
     tasks = ((window, task(window)) for window in windows)
     for window, _ in workers.in_order(tasks):
         shards.append(_shard_of(context, window))
-        if window.split == "train" and window.places is None:
-            current = int(units_of(window.ids[-1:], plan.unit_starts)[0])
+        if window.split == "train" and window.spans is None:
+            current = int(containing(window.ids[-1:], plan.unit_starts)[0])
             for unit in range(freed, current):
                 for path in finished & {scratch.tokens(unit), scratch.mask(unit)}:
                     path.unlink(missing_ok=True)
@@ -108,24 +133,21 @@ def pack_windows(
 
 
 def pack_window(context: WorkerContext, window: ShardWindow, unit_starts: Array) -> None:
+    """Write a window's shard and its placements, and last the note that marks both as done."""
     settings = context.recipe.packing
     staged = context.scratch.staged
-    if window.places is None:
+    if window.spans is None:
         sequences = _gather(context, window.ids, unit_starts)
         shard, placements = write_sequences(
             staged, window, sequences, settings.seq_length, settings.packing, context.bos
         )
     else:
-        files = list(read_files(context.scratch, window.places, token_type(context.vocab_size)))
+        files = list(read_files(context.scratch, window.spans, token_type(context.vocab_size)))
         pieces = list(joined_files(window.ids, files, settings.seq_length, context.eos))
         shard, placements = write_shared_pieces(staged, window, pieces, settings.seq_length, settings.packing)
         placements = placements[np.argsort(placements["id"], kind="stable")]
     write_array(context.scratch.placements(window.split, window.number), placements)
     write_checked(context.scratch.packed(window.split, window.number), shard.model_dump_json().encode())
-
-
-def units_of(ids: Array, unit_starts: Array) -> Array:
-    return np.searchsorted(unit_starts, ids, side="right") - 1
 
 
 def write_sequences(
@@ -138,43 +160,49 @@ def write_sequences(
 ) -> tuple[Shard, Array]:
     """Pack and write a shard, and return it with where each piece went."""
     if bos and mode == "concat":  # In the other modes, the map phase has given each piece its BOS.
-        cuts = concat_cuts(sequences.lengths, len(bos), seq_length)
-        added = np.bincount(
-            units_of(cuts, offsets(sequences.lengths)), minlength=len(sequences.lengths)
-        ) * len(bos)
-        with_bos = np.insert(sequences.tokens, np.repeat(cuts, len(bos)), np.tile(bos, len(cuts)))
-        sequences = sequences._replace(tokens=with_bos, lengths=sequences.lengths + added)
-    tokens = sequences.tokens
-    mask = sequences.mask
+        sequences = _with_bos_at_cuts(sequences, bos, seq_length)
     pieces = pack(sequences.lengths, seq_length, mode)
-    order = np.argsort(pieces.rows, kind="stable")
-    lengths = pieces.lengths[order]
-    sources = offsets(pieces.lengths)[order]
-    piece_ends = offsets(np.bincount(pieces.rows))
-    token_ends = offsets(lengths)
-
-    def batches() -> Iterator[Rows]:
-        step = max(BATCH_TOKENS // seq_length, 1)
-        for first_row in range(0, len(piece_ends) - 1, step):
-            cuts = piece_ends[first_row : first_row + step + 1]
-            of_batch = slice(cuts[0], cuts[-1])
-            yield Rows(
-                tokens=joined(tokens, sources[of_batch], lengths[of_batch]),
-                row_ends=token_ends[cuts] - token_ends[cuts[0]],
-                piece_lengths=lengths[of_batch],
-                piece_ends=cuts - cuts[0],
-                mask=None if mask is None else joined(mask, sources[of_batch], lengths[of_batch]),
-            )
-
+    layout = _Layout.of(pieces)
     path = shard_path(window.split, window.number)
-    shard = write_shard(folder, path, schema(tokens.dtype, mask is not None), batches())
-    placements = np.zeros(len(order), PLACEMENT)
+    columns = schema(sequences.tokens.dtype, sequences.mask is not None)
+    shard = write_shard(folder, path, columns, _batches(sequences, layout, seq_length))
+
+    piece_starts = offsets(pieces.lengths)[:-1]
+    sequence_of_piece = containing(piece_starts, offsets(sequences.lengths))
+    placements = np.zeros(len(piece_starts), PLACEMENT)
+    placements["id"] = sequences.owners[sequence_of_piece]
     placements["shard"] = window.number
     placements["row"] = pieces.rows
+    placements["start"][layout.order] = layout.starts_in_rows()
     placements["length"] = pieces.lengths
-    placements["start"][order] = token_ends[:-1] - token_ends[piece_ends[pieces.rows[order]]]
-    placements["id"] = sequences.owners[units_of(offsets(pieces.lengths)[:-1], offsets(sequences.lengths))]
     return shard, placements
+
+
+def _with_bos_at_cuts(sequences: Sequences, bos: tuple[int, ...], seq_length: int) -> Sequences:
+    """Put a BOS at each place where a row's end will cut a sequence."""
+    cuts = concat_cuts(sequences.lengths, len(bos), seq_length)
+    sequence_of_cut = containing(cuts, offsets(sequences.lengths))
+    cuts_in_each = np.bincount(sequence_of_cut, minlength=len(sequences.lengths))
+    tokens = np.insert(sequences.tokens, np.repeat(cuts, len(bos)), np.tile(bos, len(cuts)))
+    return sequences._replace(tokens=tokens, lengths=sequences.lengths + cuts_in_each * len(bos))
+
+
+def _batches(sequences: Sequences, layout: _Layout, seq_length: int) -> Iterator[Rows]:
+    """Yield a shard's rows a few at a time, so that its tokens are never held twice."""
+    rows_at_once = max(BATCH_TOKENS // seq_length, 1)
+    token_ends = offsets(layout.lengths)
+    for first_row in range(0, len(layout.row_bounds) - 1, rows_at_once):
+        bounds = layout.row_bounds[first_row : first_row + rows_at_once + 1]
+        first_piece = bounds[0]
+        sources = layout.sources[first_piece : bounds[-1]]
+        lengths = layout.lengths[first_piece : bounds[-1]]
+        yield Rows(
+            tokens=joined(sequences.tokens, sources, lengths),
+            row_ends=token_ends[bounds] - token_ends[first_piece],
+            piece_lengths=lengths,
+            piece_ends=bounds - first_piece,
+            mask=None if sequences.mask is None else joined(sequences.mask, sources, lengths),
+        )
 
 
 def write_shared_pieces(
@@ -182,28 +210,35 @@ def write_shared_pieces(
 ) -> tuple[Shard, Array]:
     """Write a shard whose pieces hold several documents, and return it with where each of their parts went."""
     parts = [part for piece in pieces for part in piece]
-    counts = np.array(list(map(len, pieces)))
-    lengths = np.array([len(tokens) for _, tokens in parts])
-    firsts = offsets(counts)[:-1]
-    tokens = np.concatenate([tokens for _, tokens in parts])
-    sequences = Sequences(tokens, None, np.add.reduceat(lengths, firsts), np.arange(len(pieces)))
-    shard, whole = write_sequences(folder, window, sequences, seq_length, mode, ())
-    placements = np.repeat(whole, counts)
-    starts = offsets(lengths)[:-1]
-    placements["start"] += (starts - np.repeat(starts[firsts], counts)).astype(np.uint32)
-    placements["id"] = [number for number, _ in parts]
-    placements["length"] = lengths
+    parts_in_each = np.array([len(piece) for piece in pieces])
+    part_lengths = np.array([len(part.tokens) for part in parts])
+    first_parts = offsets(parts_in_each)[:-1]
+    sequences = Sequences(
+        tokens=np.concatenate([part.tokens for part in parts]),
+        mask=None,
+        lengths=np.add.reduceat(part_lengths, first_parts),
+        owners=np.arange(len(pieces)),
+    )
+    shard, of_pieces = write_sequences(folder, window, sequences, seq_length, mode, bos=())
+
+    part_starts = offsets(part_lengths)[:-1]
+    starts_in_pieces = part_starts - np.repeat(part_starts[first_parts], parts_in_each)
+    placements = np.repeat(of_pieces, parts_in_each)
+    placements["id"] = [part.id for part in parts]
+    placements["start"] += starts_in_pieces.astype(np.uint32)
+    placements["length"] = part_lengths
     return shard, placements
 
 
 def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences:
     """Read the tokens of these documents from their units' scratch files."""
-    units = units_of(ids, unit_starts)
+    units = containing(ids, unit_starts)
     spans: list[_Spans] = []
     lengths = []
     owners = []
     for unit in np.unique(units).tolist():
-        unit_ids = ids[slice(*np.searchsorted(units, [unit, unit + 1]))]
+        first, end = np.searchsorted(units, [unit, unit + 1])
+        unit_ids = ids[first:end]
         records = context.scratch.read_records(unit)
         rows = unit_ids - unit_starts[unit]
         sizes = records["tokens"].to_numpy()
@@ -217,6 +252,7 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
 
 
 def _read(file_of: Callable[[int], AnyPath], spans: list[_Spans], dtype: np.dtype[Any]) -> Array:
+    """Return the values in these spans end to end. `file_of` gives the scratch file of a unit."""
     values = np.empty(sum(int(of_unit.lengths.sum()) for of_unit in spans), dtype)
     position = 0
     for of_unit in spans:

@@ -6,11 +6,12 @@ The result is that of looking at one document after another. Records are gathere
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from codetune.arrays import Array, offsets
+from codetune.arrays import Array, containing, offsets
 from codetune.preprocess.dedup.exact import NONE, KeyIndex
 from codetune.preprocess.dedup.minhash import SIGNATURE, NearIndex
 from codetune.preprocess.phases.validation import held_out_files
@@ -21,8 +22,14 @@ from codetune.sources.document import ALWAYS, NEVER
 FATES = ("train", "validation", None, "duplicate", "near_duplicate", "not_sampled", "copy_of_held_out")
 TRAIN, VALIDATION, MAPPED_OUT, DUPLICATE, NEAR_DUPLICATE, NOT_SAMPLED, COPY_OF_HELD_OUT = range(len(FATES))
 
-_ALWAYS_VALIDATE_FROM = 20
+# Where a file lies in the scratch file of its unit, in bytes.
+SPAN = np.dtype([("unit", "<i8"), ("start", "<i8"), ("length", "<i8")])
+
+_ALWAYS_VALIDATE_FROM = 20  # Documents.
 _SMALLEST_BLOCK = 20_000
+_BLOCKS_IN_THE_SETTLED = (
+    24  # Blocks grow with the corpus, since each is merged into the index of all before it.
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class ShardWindow:
     split: str
     number: int
     ids: Array
-    places: Array | None = None  # With --repo-context: each file's unit, offset and size.
+    spans: Array | None = None  # With --repo-context: the SPAN of each file.
 
 
 @dataclass(frozen=True)
@@ -47,24 +54,30 @@ class CorpusPlan:
     stored_bytes: Array | None = None
 
     def windows(self, split: int, shard_size: int) -> Iterator[ShardWindow]:
+        """Cut a split's documents into shards. With --repo-context, a repository's files are first put together."""
+        name = str(FATES[split])
         ids = np.flatnonzero(self.fates == split)
-        if self.repo_keys is not None:
-            ids = ids[np.argsort(self.repo_keys[ids], kind="stable")]
-        repos = None if self.repo_keys is None else self.repo_keys[ids]
-        file_starts = None if self.stored_bytes is None else offsets(self.stored_bytes)
-        for number, span in enumerate(_spans(self.tokens[ids], repos, shard_size)):
-            members = np.sort(ids[span])
-            places = None if file_starts is None else self._places(members, file_starts)
-            yield ShardWindow(str(FATES[split]), number, members, places)
+        if self.repo_keys is None or self.stored_bytes is None:
+            for number, cut in enumerate(_cuts(self.tokens[ids], None, shard_size)):
+                yield ShardWindow(name, number, ids[cut])
+            return
+        ids = ids[np.argsort(self.repo_keys[ids], kind="stable")]
+        file_starts = offsets(self.stored_bytes)
+        for number, cut in enumerate(_cuts(self.tokens[ids], self.repo_keys[ids], shard_size)):
+            members = np.sort(ids[cut])
+            yield ShardWindow(name, number, members, self._spans(members, file_starts))
 
-    def _places(self, ids: Array, file_starts: Array) -> Array:
-        """Return each file's unit, its offset in that unit's tokens, and its size."""
-        units = np.searchsorted(self.unit_starts, ids, side="right") - 1
-        in_unit = file_starts[ids] - file_starts[self.unit_starts[units]]
-        return np.column_stack([units, in_unit, file_starts[ids + 1] - file_starts[ids]])
+    def _spans(self, ids: Array, file_starts: Array) -> Array:
+        """Return each file's span. `file_starts` counts the bytes before each file, over all units."""
+        spans = np.zeros(len(ids), SPAN)
+        spans["unit"] = containing(ids, self.unit_starts)
+        first_of_unit = self.unit_starts[spans["unit"]]
+        spans["start"] = file_starts[ids] - file_starts[first_of_unit]
+        spans["length"] = file_starts[ids + 1] - file_starts[ids]
+        return spans
 
 
-def _spans(tokens: Array, repos: Array | None, shard_size: int) -> Iterator[slice]:
+def _cuts(tokens: Array, repos: Array | None, shard_size: int) -> Iterator[slice]:
     """Cut documents into windows. One ends with a repository, unless that would leave it under half full."""
     totals = np.cumsum(tokens, dtype=np.int64)
     start = 0
@@ -79,6 +92,14 @@ def _spans(tokens: Array, repos: Array | None, shard_size: int) -> Iterator[slic
         start = end
 
 
+def _point_at_documents_that_stay(duplicate_of: Array, fates: Array) -> None:
+    """Make an exact copy of a near duplicate name the document that was kept for both."""
+    copies = np.flatnonzero(fates == DUPLICATE)
+    of_near_duplicates = copies[fates[duplicate_of[copies]] == NEAR_DUPLICATE]
+    near_duplicates = duplicate_of[of_near_duplicates]
+    duplicate_of[of_near_duplicates] = duplicate_of[near_duplicates]
+
+
 def _share_splits(draws: Array, originals: Array) -> Array:
     """Give copies one draw, and return the documents that cannot have it.
 
@@ -90,15 +111,34 @@ def _share_splits(draws: Array, originals: Array) -> Array:
         return copies
     firsts = originals[copies]
     is_free = (draws != ALWAYS) & (draws != NEVER)
-    with_held_out_copy = firsts[draws[copies] == ALWAYS]
-    with_trained_copy = firsts[draws[copies] == NEVER]
-    draws[with_trained_copy[is_free[with_trained_copy]]] = NEVER
-    draws[with_held_out_copy[is_free[with_held_out_copy]]] = ALWAYS
-    draws[copies[is_free[copies]]] = draws[firsts[is_free[copies]]]
 
-    held_out_groups = np.union1d(with_held_out_copy, firsts[draws[firsts] == ALWAYS])
-    members = np.union1d(held_out_groups, copies[np.isin(firsts, held_out_groups)])
+    # A first that is free takes the split of a fixed copy, and then each free copy takes the draw of its first.
+    with_trained_copy = firsts[draws[copies] == NEVER]
+    with_held_out_copy = firsts[draws[copies] == ALWAYS]
+    for of_copies, fixed_draw in ((with_trained_copy, NEVER), (with_held_out_copy, ALWAYS)):
+        free_firsts = of_copies[is_free[of_copies]]
+        draws[free_firsts] = fixed_draw
+    free_copies = copies[is_free[copies]]
+    draws[free_copies] = draws[originals[free_copies]]
+
+    firsts_of_held_out = np.union1d(with_held_out_copy, firsts[draws[firsts] == ALWAYS])
+    their_copies = copies[np.isin(firsts, firsts_of_held_out)]
+    members = np.union1d(firsts_of_held_out, their_copies)
     return np.asarray(members[draws[members] == NEVER])
+
+
+class _KeptCopies(NamedTuple):
+    """Copies that --dedup none keeps."""
+
+    ids: Array
+    firsts: Array  # For each, the id of the first document with its text.
+
+
+class _HeldOutSoFar(NamedTuple):
+    """An entry in the heap of --validation-size, whose top is the highest draw."""
+
+    negated_draw: float
+    tokens: int
 
 
 class Planner:
@@ -111,7 +151,7 @@ class Planner:
         self._exact = KeyIndex(1, np.uint64)
         self._near = NearIndex()
         self._copies = KeyIndex(1, np.uint64)  # This and the next only with --dedup none.
-        self._kept_copies: list[tuple[Array, Array]] = []  # Their ids, and those of their first copies.
+        self._kept_copies: list[_KeptCopies] = []
         self._unit_starts = [0]
         self._waiting: list[dict[str, Array]] = []
         self._waiting_tokens = 0
@@ -123,7 +163,7 @@ class Planner:
         }
         self._by_repo = ("repo_key", "stored_bytes") if recipe.packing.repo_context else ()
         self._columns |= {name: [] for name in self._by_repo}
-        self._lowest_draws: list[tuple[float, int]] = []  # A heap of (-draw, tokens), for --validation-size.
+        self._lowest_draws: list[_HeldOutSoFar] = []
 
     @property
     def tokens_so_far(self) -> int:
@@ -137,45 +177,68 @@ class Planner:
         if not held_out:
             records = records.slice(0, limit - self.read) if limit else records
             self.read += len(records)
-        names = ("key", "tokens", "validation_draw", "sampled", "is_code", *self._by_repo)
-        unit = {name: np.array(records[name].to_numpy()) for name in names}
-        unit["fates"] = np.where(records["dropped"].is_valid().to_numpy(), MAPPED_OUT, TRAIN).astype(np.uint8)
-        if self._dedup == "near":
-            signatures = records["signature"].fill_null(bytes(SIGNATURE.itemsize)).to_pylist()
-            unit["signature"] = np.frombuffer(b"".join(signatures), SIGNATURE)
+        unit = self._columns_of(records)
         self._unsampled += records["dropped"].drop_null().to_pylist().count("not_sampled")
         self._waiting.append(unit)
         self._waiting_tokens += int(unit["tokens"][unit["sampled"]].sum())
         self._unit_starts.append(self._unit_starts[-1] + len(records))
-        block = max(_SMALLEST_BLOCK, self._settled // 24)
-        if self._unit_starts[-1] - self._settled >= block or (budget and self.tokens_so_far > budget):
+        waiting = self._unit_starts[-1] - self._settled
+        has_full_block = waiting >= max(_SMALLEST_BLOCK, self._settled // _BLOCKS_IN_THE_SETTLED)
+        may_exceed_budget = budget and self.tokens_so_far > budget
+        if has_full_block or may_exceed_budget:
             self._settle()
         self.is_full |= self.read == limit
 
+    def _columns_of(self, records: pa.Table) -> dict[str, Array]:
+        """Return what the plan needs of a unit's records. Each document that is not dropped starts as trained."""
+        names = ("key", "tokens", "validation_draw", "sampled", "is_code", *self._by_repo)
+        unit = {name: np.array(records[name].to_numpy()) for name in names}
+        is_dropped = records["dropped"].is_valid().to_numpy()
+        unit["fates"] = np.where(is_dropped, MAPPED_OUT, TRAIN).astype(np.uint8)
+        if self._dedup == "near":
+            signatures = records["signature"].fill_null(bytes(SIGNATURE.itemsize)).to_pylist()
+            unit["signature"] = np.frombuffer(b"".join(signatures), SIGNATURE)
+        return unit
+
     def finish(self) -> CorpusPlan:
+        """Decide the split, which needs all documents, and return the plan."""
         self._settle()
-        del self._exact, self._near, self._copies
-        fates, duplicate_of, tokens, draws, sampled, is_code, *by_repo = (
-            np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)]) for name in list(self._columns)
-        )
-        copies = np.flatnonzero(fates == DUPLICATE)
-        copies = copies[fates[duplicate_of[copies]] == NEAR_DUPLICATE]
-        duplicate_of[copies] = duplicate_of[duplicate_of[copies]]  # So that each names a document that stays.
-        originals = duplicate_of
-        if self._kept_copies:
-            originals = duplicate_of.copy()
-            for ids, firsts in self._kept_copies:
-                originals[ids[ids < len(fates)]] = firsts[ids < len(fates)]
-        in_neither = _share_splits(draws, originals)
-        fates[in_neither[fates[in_neither] == TRAIN]] = COPY_OF_HELD_OUT
+        del self._exact, self._near, self._copies  # Their memory is needed for what follows.
+        fates = self._whole_column("fates")
+        duplicate_of = self._whole_column("duplicate_of")
+        tokens = self._whole_column("tokens")
+        draws = self._whole_column("validation_draw")
+        is_sampled = self._whole_column("sampled").astype(bool)
+        is_code = self._whole_column("is_code").astype(bool)
+
+        _point_at_documents_that_stay(duplicate_of, fates)
+        in_neither_split = _share_splits(draws, self._originals(duplicate_of))
+        kept_in_neither = in_neither_split[fates[in_neither_split] == TRAIN]
+        fates[kept_in_neither] = COPY_OF_HELD_OUT
         kept = fates == TRAIN
-        fates[kept & (sampled == 0)] = NOT_SAMPLED
+        fates[kept & ~is_sampled] = NOT_SAMPLED
         if self._settings.validation_files and not self._is_update:
-            self._hold_out_files(fates, kept, draws, tokens, is_code.astype(bool))
+            self._hold_out_files(fates, kept, draws, tokens, is_code)
         else:
             fates[kept & self._held_out(draws, kept)] = VALIDATION
+
         starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
+        by_repo = [self._whole_column(name) for name in self._by_repo]
         return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]), *by_repo)
+
+    def _whole_column(self, name: str) -> Array:
+        """Join a column's blocks, and let go of them."""
+        return np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)])
+
+    def _originals(self, duplicate_of: Array) -> Array:
+        """Return the first copy of each document that has one, whether the document is dropped or kept."""
+        if not self._kept_copies:
+            return duplicate_of
+        originals = duplicate_of.copy()
+        for copies in self._kept_copies:
+            is_within_budget = copies.ids < len(originals)
+            originals[copies.ids[is_within_budget]] = copies.firsts[is_within_budget]
+        return originals
 
     def _settle(self) -> None:
         """Decide the duplicates and the budget for the waiting records, as one block."""
@@ -191,20 +254,28 @@ class Planner:
         self._settled += count
 
     def _mark_duplicates(self, block: dict[str, Array]) -> None:
-        first = block["duplicate_of"] = np.full(len(block["fates"]), NONE, np.int64)
-        rows = np.flatnonzero(block["fates"] == TRAIN)
+        """Fill in the block's `duplicate_of`, and change the fates of the duplicates."""
+        fates = block["fates"]
+        duplicate_of = np.full(len(fates), NONE, np.int64)
+        block["duplicate_of"] = duplicate_of
+        ids = np.arange(len(fates)) + self._settled
+        keys = block["key"][:, None]
+        rows = np.flatnonzero(fates == TRAIN)
         if self._dedup != "none":
-            first[rows] = self._exact.admit(block["key"][rows, None], rows + self._settled)
+            duplicate_of[rows] = self._exact.admit(keys[rows], ids[rows])
         else:  # Even so, a copy of a document in --validation-dataset is never trained on.
-            held_out = block["validation_draw"][rows] < 0
-            self._exact.store(block["key"][rows[held_out], None], rows[held_out] + self._settled)
-            first[rows[~held_out]] = self._exact.find(block["key"][rows[~held_out], None], rows[~held_out])
-            self._give_copies_one_draw(block, rows[first[rows] == NONE])
-        block["fates"][first != NONE] = DUPLICATE
+            is_held_out = block["validation_draw"][rows] == ALWAYS
+            held_out = rows[is_held_out]
+            others = rows[~is_held_out]
+            self._exact.store(keys[held_out], ids[held_out])
+            duplicate_of[others] = self._exact.find(keys[others], others)
+            self._give_copies_one_draw(block, rows[duplicate_of[rows] == NONE])
+        fates[duplicate_of != NONE] = DUPLICATE
         if self._dedup == "near":
-            rows = np.flatnonzero(block["fates"] == TRAIN)
-            first[rows] = self._near.admit(block["signature"][rows], rows + self._settled)
-            block["fates"][rows[first[rows] != NONE]] = NEAR_DUPLICATE
+            rows = np.flatnonzero(fates == TRAIN)
+            duplicate_of[rows] = self._near.admit(block["signature"][rows], ids[rows])
+            near_duplicates = rows[duplicate_of[rows] != NONE]
+            fates[near_duplicates] = NEAR_DUPLICATE
 
     def _give_copies_one_draw(self, block: dict[str, Array], rows: Array) -> None:
         """Give each copy the draw of the first, and with it its split, since copies may have different names."""
@@ -212,11 +283,12 @@ class Planner:
         is_copy = originals != NONE
         if not is_copy.any():
             return
-        self._kept_copies.append((rows[is_copy] + self._settled, originals[is_copy]))
+        self._kept_copies.append(_KeptCopies(rows[is_copy] + self._settled, originals[is_copy]))
         # The budget needs the draws now. Those that an earlier folder fixed are settled at the end.
         draws = np.concatenate([*self._columns["validation_draw"], block["validation_draw"]])
         is_free = ~np.isin(block["validation_draw"][rows], (ALWAYS, NEVER))
-        block["validation_draw"][rows[is_copy & is_free]] = draws[originals[is_copy & is_free]]
+        follows_its_first = is_copy & is_free
+        block["validation_draw"][rows[follows_its_first]] = draws[originals[follows_its_first]]
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
         """Return how many of the block's documents come before the one that would exceed --max-tokens.
@@ -233,19 +305,20 @@ class Planner:
         costs = np.where(block["sampled"][rows], block["tokens"][rows], 0)
         for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
             if size and len(lowest) < size and draw < NEVER:
-                heapq.heappush(lowest, (-draw, tokens))
+                heapq.heappush(lowest, _HeldOutSoFar(-draw, tokens))
                 continue
-            displaces = lowest and draw < -lowest[0][0]
-            spent = lowest[0][1] if displaces else tokens
+            displaces = lowest and draw < -lowest[0].negated_draw
+            spent = lowest[0].tokens if displaces else tokens
             if budget and self._train_tokens + spent > budget:
                 self.is_full = True
                 return int(row)
             if displaces:
-                heapq.heapreplace(lowest, (-draw, tokens))
+                heapq.heapreplace(lowest, _HeldOutSoFar(-draw, tokens))
             self._train_tokens += spent
         return len(block["fates"])
 
     def _hold_out_files(self, fates: Array, kept: Array, draws: Array, tokens: Array, is_code: Array) -> None:
+        """Hold out enough files of code to score a model on, even where the share would give fewer."""
         settings = self._settings
         held_out = held_out_files(kept, draws, tokens, is_code, fates == TRAIN, settings)
         fates[held_out] = VALIDATION
@@ -257,13 +330,13 @@ class Planner:
     def _held_out(self, draws: Array, kept: Array) -> Array:
         """Return a mask of the draws below a threshold, so that copies, whose draws are equal, share a split."""
         if self._lowest_draws:
-            return np.asarray(draws <= -self._lowest_draws[0][0])
+            return np.asarray(draws <= -self._lowest_draws[0].negated_draw)
         share = self._settings.held_out_share
         kept = kept & (draws < NEVER)
         has_many = kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM
         if share and has_many and not self._settings.validation_files:
             lowest = draws[kept].min()
             highest = draws[kept].max()
-            if share <= lowest < highest:
+            if share <= lowest < highest:  # No draw is low enough, so the lowest is held out all the same.
                 return np.asarray(draws <= lowest)
         return draws < share

@@ -22,9 +22,15 @@ from codetune.preprocess.execution.scratch import Scratch
 from codetune.sources.document import Document
 from codetune.sources.imports import imports_of, in_order
 
-Part = tuple[int, Array]  # A document's id, and its tokens in one piece.
-
 _LEAST_START = 16  # Tokens of a file that are worth starting it with, at the end of a row.
+_CHECKSUM_BYTES = 8
+
+
+class Part(NamedTuple):
+    """The tokens that one document has in one piece."""
+
+    id: int
+    tokens: Array
 
 
 class StoredFile(NamedTuple):
@@ -35,6 +41,17 @@ class StoredFile(NamedTuple):
     header: list[int]  # Of each part.
     gaps: list[int]  # The lengths of its fill-in-the-middle examples, which are never cut.
     tokens: Array
+
+    def sequences(self) -> list[Array]:
+        """Return its fill-in-the-middle examples, or else all its tokens as one."""
+        if not self.gaps:
+            return [self.tokens]
+        return np.split(self.tokens, np.cumsum(self.gaps)[:-1])
+
+
+class _NumberedFile(NamedTuple):
+    id: int
+    file: StoredFile
 
 
 class FileEncoder:
@@ -54,83 +71,102 @@ class FileEncoder:
         """Return a file's facts, tokens and checksum as bytes, and note on the document what the plan needs."""
         repo = document.repo or (document.source if document.path else None)
         document.repo_key = xxhash.xxh3_64_intdigest(repo.encode()) if repo else document.key
-        header = self._headers.of_file(document.path)[0]
-        gaps = []
-        if self._infiller:
-            short, lead = self._headers.of_file(document.path, has_gap=True)
-            # Half a row at most, so that a gap has other files before it.
-            options = self._fim._replace(seq_length=self._fim.seq_length // 2, as_editors=True)
-            if examples := self._infiller.examples(document.text, len(ids), document.key, options, lead):
-                end = -1 if self._infiller.ends_with_eos else None
-                examples = [example[self._bos_length : end] for example in examples]
-                header = short
-                gaps = list(map(len, examples))
-                ids = np.concatenate(examples)
-                document.changes.append("fim")
+        if examples := self._examples(document, len(ids)):
+            header, _ = self._headers.of_file(document.path, has_gap=True)
+            ids = np.concatenate(examples)
+            document.changes.append("fim")
+        else:
+            header, _ = self._headers.of_file(document.path)
+        gaps = [len(example) for example in examples]
         path = document.path or ""
-        facts = (document.repo_key, path, imports_of(path, document.plain_text), self._opening(repo))
-        data = orjson.dumps([*facts, header.tolist(), gaps]) + b"\n" + ids.tobytes()
+        facts = {
+            "repo": document.repo_key,
+            "path": path,
+            "imports": imports_of(path, document.plain_text),
+            "opening": self._opening(repo),
+            "header": header.tolist(),
+            "gaps": gaps,
+        }
+        data = orjson.dumps(facts) + b"\n" + ids.tobytes()
         document.lengths = (len(ids) + len(header) * max(len(gaps), 1),)
-        document.stored_bytes = len(data) + 8
+        document.stored_bytes = len(data) + _CHECKSUM_BYTES
         return np.frombuffer(data + xxhash.xxh3_64_digest(data), np.uint8)
 
+    def _examples(self, document: Document, length: int) -> list[Array]:
+        """Return a file's fill-in-the-middle examples if it draws any, without the BOS and EOS that a piece has."""
+        if not self._infiller:
+            return []
+        _, lead = self._headers.of_file(document.path, has_gap=True)
+        # Half a row at most, so that a gap has other files before it.
+        options = self._fim._replace(seq_length=self._fim.seq_length // 2, as_editors=True)
+        examples = self._infiller.examples(document.text, length, document.key, options, lead)
+        end = -1 if self._infiller.ends_with_eos else None
+        return [example[self._bos_length : end] for example in examples or []]
 
-def read_files(scratch: Scratch, places: Array, dtype: np.dtype[np.generic]) -> Iterator[StoredFile]:
-    """Yield stored files. `places` has each one's unit, offset and size, in the order of the units."""
-    for in_unit in np.split(places, np.flatnonzero(np.diff(places[:, 0])) + 1):
-        path = scratch.tokens(int(in_unit[0, 0]))
+
+def read_files(scratch: Scratch, spans: Array, dtype: np.dtype[np.generic]) -> Iterator[StoredFile]:
+    """Yield the stored files in these spans, which are in the order of their units."""
+    changes_of_unit = np.flatnonzero(np.diff(spans["unit"])) + 1
+    for in_unit in np.split(spans, changes_of_unit):
+        path = scratch.tokens(int(in_unit["unit"][0]))
         with path.open("rb") as file:
-            for _, offset, size in in_unit.tolist():
-                file.seek(offset)
-                data = file.read(size)
-                if xxhash.xxh3_64_digest(data[:-8]) != data[-8:]:
+            for start, length in in_unit[["start", "length"]].tolist():
+                file.seek(start)
+                data = file.read(length - _CHECKSUM_BYTES)
+                if xxhash.xxh3_64_digest(data) != file.read(_CHECKSUM_BYTES):
                     path.unlink(missing_ok=True)
                     raise CodetuneError(f"{path} was damaged. Run the same command again to redo that part.")
-                facts, _, tokens = data[:-8].partition(b"\n")
-                yield StoredFile(*orjson.loads(facts), tokens=np.frombuffer(tokens, dtype))  # type: ignore[misc]
+                facts, _, tokens = data.partition(b"\n")
+                yield StoredFile(**orjson.loads(facts), tokens=np.frombuffer(tokens, dtype))
 
 
 def joined_files(ids: Array, files: list[StoredFile], seq_length: int, eos: int) -> Iterator[list[Part]]:
-    """Yield the pieces of a window, one repository after another."""
+    """Yield the pieces of a window, one repository after another, with each file after those that it imports."""
     repos = defaultdict(list)
     for number, file in zip(ids.tolist(), files, strict=True):
-        repos[file.repo].append((number, file))
+        repos[file.repo].append(_NumberedFile(number, file))
     for members in repos.values():
-        order = in_order([file.path for _, file in members], [file.imports for _, file in members])
-        yield from _pieces([members[index] for index in order], seq_length, eos)
+        paths = [member.file.path for member in members]
+        imports = [member.file.imports for member in members]
+        ordered = [members[index] for index in in_order(paths, imports)]
+        yield from _pieces(ordered, seq_length, eos)
 
 
-def _pieces(files: list[tuple[int, StoredFile]], seq_length: int, eos: int) -> Iterator[list[Part]]:
+def _pieces(files: list[_NumberedFile], seq_length: int, eos: int) -> Iterator[list[Part]]:
     """Yield pieces that fill rows with one repository's files. A piece ends with EOS unless it cuts a file."""
-    dtype = files[0][1].tokens.dtype
-    opening = files[0][1].opening
+    dtype = files[0].file.tokens.dtype
+    opening = np.array(files[0].file.opening, dtype)
     piece: list[Part] = []
-    used = len(opening)
     for number, file in files:
         header = np.array(file.header, dtype)
-        for rest in np.split(file.tokens, np.cumsum(file.gaps)[:-1]) if file.gaps else [file.tokens]:
+        for rest in file.sequences():
             while len(rest):
-                room = seq_length - used - len(header)
-                if piece and room <= len(rest) and (file.gaps or room < _LEAST_START):
-                    yield closed(piece, np.array(opening, dtype), eos)
-                    piece = []
+                if not piece:
                     used = len(opening)
+                room = seq_length - used - len(header)
+                fits_with_eos = len(rest) < room
+                may_be_cut_here = not file.gaps and room >= _LEAST_START
+                if piece and not fits_with_eos and not may_be_cut_here:
+                    yield closed(piece, opening, eos)
+                    piece = []
                     continue
-                count = len(rest) if len(rest) < room else min(room, len(rest) - 1)
-                piece.append((number, np.concatenate([header, rest[:count]])))
+                # A cut leaves at least one token to stand before the EOS.
+                count = len(rest) if fits_with_eos else min(room, len(rest) - 1)
+                piece.append(Part(number, np.concatenate([header, rest[:count]])))
                 used += len(header) + count
                 rest = rest[count:]
                 if len(rest):
-                    yield closed(piece, np.array(opening, dtype), None)
+                    yield closed(piece, opening, None)
                     piece = []
-                    used = len(opening)
     if piece:
-        yield closed(piece, np.array(opening, dtype), eos)
+        yield closed(piece, opening, eos)
 
 
 def closed(parts: list[Part], opening: Array, eos: int | None) -> list[Part]:
     """Return a piece's parts with its opening before the first, and any EOS after the last."""
-    parts[0] = parts[0][0], np.concatenate([opening, parts[0][1]])
+    first = parts[0]
+    parts[0] = Part(first.id, np.concatenate([opening, first.tokens]))
     if eos is not None:
-        parts[-1] = parts[-1][0], np.append(parts[-1][1], opening.dtype.type(eos))
+        last = parts[-1]
+        parts[-1] = Part(last.id, np.append(last.tokens, opening.dtype.type(eos)))
     return parts

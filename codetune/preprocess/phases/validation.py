@@ -21,6 +21,7 @@ def held_out_files(
     if (is_drawn & is_code).sum() >= settings.validation_files and tokens[is_drawn].sum() <= most_tokens:
         return np.asarray(is_drawn)
 
+    # Too few or too many were drawn, so groups of equal draws are chosen one by one.
     kept = np.flatnonzero(is_kept)
     group_draws, group_of = np.unique(draws[kept], return_inverse=True)
     group_tokens = np.bincount(group_of, tokens[kept])

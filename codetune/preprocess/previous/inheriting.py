@@ -23,33 +23,19 @@ log = logging.getLogger(__name__)
 
 # A model would learn two ways of writing, or be judged on rows of two lengths.
 _FIXED = ("spy", "idioms", "repo_context", "control_tokens", "eos_token", "template_arg", "seq_length")
-# Each line is inherited together, unless the user sets any of it. Revision and limit are not inherited, because they
+# A group is inherited only if the user sets none of it. Revision and limit are not inherited, because they
 # would skip new files. The folder's tokenizer already holds its end token, idioms and template.
-_INHERITED = (
+_INHERITED_TOGETHER = (
     ("subset", "data_dir"),
     ("text_column", *CHAT_COLUMNS),
     ("validation_fraction", "validation_size", "validation_dataset", "validation_files", "hold_out"),
-    *(
-        (name,)
-        for name in (
-            *(
-                "split",
-                "where",
-                "include",
-                "exclude",
-                "language",
-                "encoding",
-                "license",
-                "max_document_bytes",
-            ),
-            *("filters", "max_line_length", "max_mean_line_length", "min_alphanumeric", "keep_generated"),
-            *("min_comment_share", "max_comment_share", "dedup", "secrets", "require_syntax"),
-            *("clean_responses", "max_tokens", "sample", "hold_out_by", "seed"),
-            *("control_tokens", "spy", "spy_check", "repo_context", "fim_rate", "fim_spm_rate"),
-            *("train_on_eos", "too_long", "seq_length", "packing", "shard_size"),
-        )
-    ),
 )
+_INHERITED_ALONE = """
+    split where include exclude language encoding license max_document_bytes
+    filters max_line_length max_mean_line_length min_alphanumeric keep_generated min_comment_share max_comment_share
+    dedup secrets require_syntax clean_responses max_tokens sample hold_out_by seed
+    control_tokens spy spy_check repo_context fim_rate fim_spm_rate train_on_eos too_long seq_length packing shard_size
+""".split()  # noqa: SIM905
 _FIELDS = {field.name: field for field in dataclasses.fields(PreprocessSettings)}
 
 
@@ -93,18 +79,20 @@ def open_previous(settings: PreprocessSettings) -> list[Previous]:
 
 
 def _refuse_unlike(folder: Previous, newest: Previous) -> None:
-    differences = {
-        "what they hold": folder.manifest.kind != newest.manifest.kind,
-        **{
-            flag(name): folder.setting(name) != newest.setting(name)
-            for name in ("spy", "repo_context", "template")
-        },
-        "their tokenizers": not newest.tokenizer.extends(folder.tokenizer),
-    }
-    if what := next((what for what, differs in differences.items() if differs), None):
+    if what := _first_difference(folder, newest):
         raise UsageError(
             f"{folder.place} and {newest.place} differ in {what}. Pass --previous only folders that mix."
         )
+
+
+def _first_difference(folder: Previous, newest: Previous) -> str | None:
+    """Return words for what keeps two folders from being trained on together, if anything does."""
+    if folder.manifest.kind != newest.manifest.kind:
+        return "what they hold"
+    for name in ("spy", "repo_context", "template"):
+        if folder.setting(name) != newest.setting(name):
+            return flag(name)
+    return None if newest.tokenizer.extends(folder.tokenizer) else "their tokenizers"
 
 
 def _check_history(folder: Previous, folders: list[Previous], settings: PreprocessSettings) -> None:
@@ -136,7 +124,11 @@ def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str
     if settings.fim_rate and newest.setting("spy"):
         _refuse_flag(newest, "fim_rate", settings.fim_rate)
 
-    names = [name for together in _INHERITED if given.keys().isdisjoint(together) for name in together]
+    names: list[str] = []
+    for group in _INHERITED_TOGETHER:
+        if given.keys().isdisjoint(group):
+            names += group
+    names += [name for name in _INHERITED_ALONE if name not in given]
     values = {name: newest.setting(name) for name in names}
     if "validation_size" in values:
         values |= _validation_share(newest.manifest)
@@ -176,30 +168,40 @@ def inherited_vocabulary(
     --model may name another model that has the same tokenizer, such as the run that the folder trained.
     """
     manifest = newest.manifest
-    stored = newest.tokenizer
-    model = newest.manifest.model
-    if given.model and given.model != model.id:
-        files = find_model(given.model, with_weights=False)
-        model = Model(id=files.id, revision=files.revision)
-        of_model = stored if given.tokenizer else load_tokenizer(files.folder, files.id)
-        if not (stored.has_ids_of(of_model) or of_model.has_ids_of(stored)):
-            _refuse_flag(newest, "model", given.model)
-    if given.tokenizer and not stored.extends(
-        load_tokenizer(find_tokenizer(given.tokenizer).folder, given.tokenizer)
-    ):
-        _refuse_flag(newest, "tokenizer", given.tokenizer)
-    if given.template and manifest.kind == "conversations":
-        asked = choose_template(given.template, None, "")
-        is_chatml = asked.name == "chatml" and str(newest.setting("template")).startswith("chatml (")
-        if not (is_chatml or str(stored.chat_template).endswith(asked.jinja)):
-            _refuse_flag(newest, "template", given.template)
-    plain = replace(encoding, template=None, template_arg=())
-    vocabulary = vocabulary_from(
-        Vocabulary(stored, manifest.tokenizer.added_tokens), plain, str(newest.place), manifest.kind
-    )
-    if vocabulary.tokenizer.size != stored.size:
+    model = _model_for(given, newest)
+    if given.tokenizer:
+        asked = load_tokenizer(find_tokenizer(given.tokenizer).folder, given.tokenizer)
+        if not newest.tokenizer.extends(asked):
+            _refuse_flag(newest, "tokenizer", given.tokenizer)
+    if given.template and manifest.kind == "conversations" and not _has_template(newest, given.template):
+        _refuse_flag(newest, "template", given.template)
+    stored = Vocabulary(newest.tokenizer, manifest.tokenizer.added_tokens)
+    with_stored_template = replace(encoding, template=None, template_arg=())
+    vocabulary = vocabulary_from(stored, with_stored_template, str(newest.place), manifest.kind)
+    needs_new_fim_tokens = vocabulary.tokenizer.size != newest.tokenizer.size
+    if needs_new_fim_tokens:
         _refuse_flag(newest, "fim_rate", encoding.fim_rate)
     return model, vocabulary
+
+
+def _model_for(given: PreprocessSettings, newest: Previous) -> Model:
+    """Return the folder's model, or that of --model if its ids are the folder's."""
+    if not given.model or given.model == newest.manifest.model.id:
+        return newest.manifest.model
+    files = find_model(given.model, with_weights=False)
+    if not given.tokenizer:
+        of_model = load_tokenizer(files.folder, files.id)
+        if not (newest.tokenizer.has_ids_of(of_model) or of_model.has_ids_of(newest.tokenizer)):
+            _refuse_flag(newest, "model", given.model)
+    return Model(id=files.id, revision=files.revision)
+
+
+def _has_template(folder: Previous, name: str) -> bool:
+    """Tell whether a folder's conversations were rendered with the template that --template names."""
+    asked = choose_template(name, None, "")
+    if asked.name == "chatml" and str(folder.setting("template")).startswith("chatml ("):
+        return True
+    return str(folder.tokenizer.chat_template).endswith(asked.jinja)
 
 
 def _refuse_flag(folder: Previous, name: str, value: object) -> NoReturn:

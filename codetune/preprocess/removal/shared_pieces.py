@@ -10,7 +10,7 @@ from codetune.models.repo_formats import repo_format
 from codetune.models.tokenizer import Tokenizer
 from codetune.preprocess.phases.pack import write_shared_pieces
 from codetune.preprocess.phases.plan import ShardWindow
-from codetune.preprocess.phases.repositories import closed
+from codetune.preprocess.phases.repositories import Part, closed
 from codetune.shards.manifest import Manifest, Shard
 
 
@@ -38,22 +38,20 @@ def rewrite_shared(
     bounds = offsets(piece_lengths)
     pieces = []
     for members in np.split(np.arange(len(old)), np.searchsorted(starts[order], bounds[1:-1])):
-        ends = starts[order[members]] + old["length"][order[members]]
+        placed = order[members]  # The numbers that this piece's parts have in `old`.
+        ends = starts[placed] + old["length"][placed]
         has_eos = tokens[ends[-1] - 1] == eos
         if has_eos:
             ends[-1] -= 1
         parts = [
-            (int(order[member]), tokens[separators[member] : end])
-            for member, end in zip(members, ends, strict=True)
-            if stays[order[member]]
+            Part(int(number), tokens[separator:end])
+            for number, separator, end in zip(placed, separators[members], ends, strict=True)
+            if stays[number]
         ]
         if parts:
-            is_cut = not has_eos and stays[order[members[-1]]]
-            pieces.append(
-                closed(
-                    parts, tokens[starts[order[members[0]]] : separators[members[0]]], None if is_cut else eos
-                )
-            )
+            opening = tokens[starts[placed[0]] : separators[members[0]]]
+            is_cut = not has_eos and stays[placed[-1]]
+            pieces.append(closed(parts, opening, None if is_cut else eos))
     mode = "none" if manifest.settings.get("packing") == "none" else "best-fit"
     shard, placements = write_shared_pieces(out, window, pieces, manifest.seq_length, mode)
     placements = placements[np.argsort(placements["id"])]

@@ -4,7 +4,6 @@ A node's first rank fetches ahead and evicts. Any rank fetches a shard that it f
 so no rank has to trust another's timing.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 
 from codetune import cache
 from codetune.errors import CodetuneError
+from codetune.network import retried
 from codetune.shards.folder import FETCHING_THREADS, cache_lock
 from codetune.shards.reader import MappedBatch, SplitReader
 from codetune.shards.verify import check_shard
@@ -21,10 +21,7 @@ from codetune.train.data.inputs import Folder
 from codetune.train.data.order import Order
 from codetune.train.data.windows import slots_needed
 
-log = logging.getLogger(__name__)
-
-_PAUSES = (0.05, 0.5, 3, 10, 30, 60, 120, 300)  # Seconds. A long run should outlast a short outage.
-_LONG_PAUSE = 10
+PAUSES = (0.05, 0.5, 3, 10, 30, 60, 120, 300)  # Seconds. A long run should outlast a short outage.
 _SECONDS_FOR_THE_TRIES = 120  # A silent server makes each of them long.
 
 Mapped = tuple[list[int], list[MappedBatch]]
@@ -133,18 +130,16 @@ class StreamedReader(SplitReader):
 
     def _patiently(self, fetch: Callable[[], Mapped]) -> Mapped:
         """Try again after any failure, since even credentials may be renewed. No lock is held in a pause."""
-        deadline = time.monotonic() + sum(_PAUSES) + _SECONDS_FOR_THE_TRIES
-        pauses = iter(_PAUSES)
-        while True:
-            try:
-                return fetch()
-            except CodetuneError as error:
-                pause = next(pauses, None)
-                if pause is None or self._is_closed.is_set() or time.monotonic() > deadline:
-                    raise
-                if pause >= _LONG_PAUSE:
-                    log.warning("%s Trying again in %d s.", error, pause)
-                self._is_closed.wait(pause)
+        deadline = time.monotonic() + sum(PAUSES) + _SECONDS_FOR_THE_TRIES
+
+        def may_pass(error: BaseException) -> bool:
+            return (
+                isinstance(error, CodetuneError)
+                and not self._is_closed.is_set()
+                and time.monotonic() < deadline
+            )
+
+        return retried(fetch, may_pass, PAUSES, self._is_closed.wait)
 
     def _is_sound(self, number: int) -> bool:
         try:

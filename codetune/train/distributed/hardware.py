@@ -1,10 +1,8 @@
 """The devices, precision and ZeRO stage of a run, from the flags and the machine."""
 
-import ctypes
 import json
 import logging
 import os
-import platform
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,15 +108,6 @@ def ram_bytes() -> int:
     with suppress(OSError, ValueError):
         ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return ram
-
-
-def keep_freed_memory() -> None:
-    """Keep glibc from handing each large tensor back to the kernel, which must zero it again for the next step."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
-        trim_threshold = -1
-        mmap_max = -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def _precision(settings: TrainSettings, gpu: bool) -> str:

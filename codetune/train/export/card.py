@@ -9,6 +9,7 @@ from codetune.markdown import code, table
 from codetune.models.runs import RunState
 from codetune.models.tokenizer import Tokenizer
 from codetune.models.traits import ModelTraits
+from codetune.models.upgrade import KEPT_WAYS
 from codetune.shards.card import sources_table
 from codetune.train.plan import TrainPlan
 
@@ -117,7 +118,7 @@ def model_card(
     facts |= {
         key: value
         for key, value in (evaluation | run.identity).items()
-        if key not in ("step", "shards", "model", "base", "config", "text_only")
+        if key not in ("step", "shards", "model", "base", "config", *KEPT_WAYS)
     }
     start = "with the architecture of" if plan.settings.from_scratch else "from"
     verdict = ""

@@ -11,6 +11,9 @@ from codetune.units import size_text
 _CONTEXT_BYTES = 0.7e9  # CUDA's own share of a card, and what fragments leave of the rest.
 _USABLE = 0.92
 _RANK = 16
+_CLEARLY_LESS = 0.9  # Of the memory of a run that has failed.
+_CARD_COUNTS = (2, 4, 8, 16, 32, 64)
+_ROW_LENGTHS = tuple(1 << power for power in range(17, 8, -1))  # From 131,072 down to 512.
 
 
 class Verdict(NamedTuple):
@@ -18,6 +21,13 @@ class Verdict(NamedTuple):
     memory: int
     fits: bool | None  # None without a GPU.
     ways: tuple[str, ...]
+
+
+class Way(NamedTuple):
+    """Flags that would make a run fit, and what they cost."""
+
+    flags: str
+    cost: str
 
 
 def fits(shape: ModelShape, setup: Setup, memory: int) -> bool:
@@ -35,74 +45,107 @@ def estimate_fit(plan: TrainPlan, has_failed: bool = False) -> Verdict:
     memory = plan.hardware.memory
     if not memory:
         return Verdict(setup, shape.peak_bytes(setup), None, ())
-    length = plan.inputs.seq_length
-    choices = [setup]
-    if plan.fits_itself:
-        choices = [
-            replace(setup, tokens=size * length, checkpointing=checkpointing)
-            for checkpointing in plan.checkpointing_choices()
-            for size in reversed(plan.batch_sizes())
-        ]
+    choices = _setups_to_try(plan, setup)
     best = _first_that_fits(shape, choices, memory)
     if best and not has_failed:
         return Verdict(best, shape.peak_bytes(best), True, ())
-    needed = shape.peak_bytes(choices[-1])
+    smallest = choices[-1]
+    needed = shape.peak_bytes(smallest)
     if has_failed:
-        memory = min(memory, int(0.9 * needed / _USABLE + _CONTEXT_BYTES))
-    least = replace(setup, tokens=length, checkpointing=True)
+        memory = min(memory, int(_CLEARLY_LESS * needed / _USABLE + _CONTEXT_BYTES))
+    advice = tuple(f"{way.flags}: {way.cost}." for way in _ways_from(plan, shape, smallest, memory))
+    return Verdict(smallest, needed, False, advice)
+
+
+def _setups_to_try(plan: TrainPlan, setup: Setup) -> list[Setup]:
+    """Return the setups among which the run would choose, from the fastest to the smallest."""
+    if not plan.fits_itself:
+        return [setup]
+    return [
+        replace(setup, tokens=size * plan.inputs.seq_length, checkpointing=checkpointing)
+        for checkpointing in plan.checkpointing_choices()
+        for size in reversed(plan.batch_sizes())
+    ]
+
+
+def _ways_from(plan: TrainPlan, shape: ModelShape, smallest: Setup, memory: int) -> list[Way]:
+    """Return the ways to fit a run that cannot make itself smaller than `smallest`."""
+    least = replace(smallest, tokens=plan.inputs.seq_length, checkpointing=True)
     global_batch = plan.order.global_batch
-    # Flags that were given would keep the run from fitting itself.
-    small = (
-        ""
-        if least == choices[-1]
-        else f"--batch-size 1 --global-batch {global_batch} --gradient-checkpointing "
-    )
-    if small and fits(shape, least, memory):
-        return Verdict(
-            choices[-1], needed, False, (f"{small.strip()}: the same result, up to a third slower.",)
-        )
-    is_batch_free = "global_batch" in plan.choices and not (small or plan.settings.resume)
-    found = ways(shape, least, memory, None if is_batch_free else global_batch)
-    if "--global-batch" in small:
-        found = ((flags.replace(f" --global-batch {global_batch}", ""), cost) for flags, cost in found)
-    return Verdict(choices[-1], needed, False, tuple(f"{small}{flags}: {cost}." for flags, cost in found))
+    if least == smallest:
+        is_batch_free = "global_batch" in plan.choices and not plan.settings.resume
+        return list(_ways(shape, least, memory, None if is_batch_free else global_batch))
+
+    # Flags that were given keep the run from shrinking to `least` by itself.
+    batch_flag = f" --global-batch {global_batch}"
+    shrinking = f"--batch-size 1{batch_flag} --gradient-checkpointing"
+    if fits(shape, least, memory):
+        return [Way(shrinking, "the same result, up to a third slower")]
+    further = _ways(shape, least, memory, global_batch)
+    return [Way(f"{shrinking} {way.flags.replace(batch_flag, '')}", way.cost) for way in further]
 
 
-def ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int | None) -> Iterator[tuple[str, str]]:
-    """Yield flags and their cost, for a `setup` of one row with checkpointing.
+def _ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int | None) -> Iterator[Way]:
+    """Yield the ways to fit a `setup` of one row with checkpointing. Those that keep the result come first."""
+    yield from _by_offload(shape, setup, memory)
+    yield from _by_more_cards(shape, setup, memory, global_batch)
+    yield from _by_training_less(shape, setup, memory)
 
-    Those that keep the result come first.
-    """
-    stages = [stage for stage in (2, 3) if stage >= setup.zero and not (setup.quantized and stage == 3)]
-    offloaded = (
-        replace(setup, zero=stage, offload_optimizer=True, offload_weights=stage == 3) for stage in stages
-    )
+
+def _possible_stages(setup: Setup) -> list[int]:
+    """Return the stages of ZeRO that split no less than the present one. ZeRO-3 cannot split quantised weights."""
+    stages = [2] if setup.quantized else [2, 3]
+    return [stage for stage in stages if stage >= setup.zero]
+
+
+def _by_offload(shape: ModelShape, setup: Setup, memory: int) -> Iterator[Way]:
+    offloaded = [
+        replace(setup, zero=stage, offload_optimizer=True, offload_weights=stage == 3)
+        for stage in _possible_stages(setup)
+    ]
     if fitting := _first_that_fits(shape, offloaded, memory):
-        yield (
+        ram = size_text(shape.host_bytes(fitting))
+        yield Way(
             f"--zero {fitting.zero} --offload",
-            f"all is trained as before, with {size_text(shape.host_bytes(fitting))} of RAM and a slower step",
+            f"all is trained as before, with {ram} of RAM and a slower step",
         )
-    counts = [count for count in (2, 4, 8, 16, 32, 64) if count > setup.devices]
+
+
+def _by_more_cards(shape: ModelShape, setup: Setup, memory: int, global_batch: int | None) -> Iterator[Way]:
+    """If the run must keep its `global_batch`, only a number of cards that divides it will do."""
+    counts = [count for count in _CARD_COUNTS if count > setup.devices]
     if global_batch:
         counts = [count for count in counts if global_batch % count == 0]
-    shared = (replace(setup, devices=count, zero=stage) for count in counts for stage in stages)
+    shared = [
+        replace(setup, devices=count, zero=stage) for count in counts for stage in _possible_stages(setup)
+    ]
     if fitting := _first_that_fits(shape, shared, memory):
         flags = f"--devices {fitting.devices} --zero {fitting.zero}"
         if global_batch:
             flags += f" --global-batch {global_batch}"
-        yield flags, f"all is trained as before, on {fitting.devices} such cards"
+        yield Way(flags, f"all is trained as before, on {fitting.devices} such cards")
+
+
+def _by_training_less(shape: ModelShape, setup: Setup, memory: int) -> Iterator[Way]:
+    """Yield LoRA and QLoRA where they fit. Shorter rows are advised only if even QLoRA does not."""
     lora = replace(setup, lora_rank=setup.lora_rank or _RANK)
     if not setup.lora_rank and fits(shape, lora, memory):
-        yield f"--lora-rank {_RANK}", "trains adapters alone, which learn less of a large corpus"
+        yield Way(f"--lora-rank {_RANK}", "trains adapters alone, which learn less of a large corpus")
     qlora = replace(lora, quantized=True, zero=min(setup.zero, 2), offload_weights=False)
-    flags = f"--lora-rank {qlora.lora_rank} --quantize 4bit"
+    qlora_flags = f"--lora-rank {qlora.lora_rank} --quantize 4bit"
     if setup.zero == 3:
-        flags += " --zero 2"
+        qlora_flags += " --zero 2"
     if not setup.quantized and fits(shape, qlora, memory):
-        yield flags, "trains adapters on rounded weights, a little less exactly and more slowly than LoRA"
-        return
-    for start, shortened in (("", setup), (f"{flags}, and ", qlora)):
-        lengths = (1 << power for power in range(17, 8, -1) if 1 << power < setup.tokens)
-        if length := next((n for n in lengths if fits(shape, replace(shortened, tokens=n), memory)), None):
-            yield f"{start}shards made with --seq-length {length}", "the model sees less at once"
-            return
+        yield Way(
+            qlora_flags, "trains adapters on rounded weights, a little less exactly and more slowly than LoRA"
+        )
+    elif length := _longest_row_that_fits(shape, setup, memory):
+        yield Way(f"shards made with --seq-length {length}", "the model sees less at once")
+    elif length := _longest_row_that_fits(shape, qlora, memory):
+        yield Way(f"{qlora_flags}, and shards made with --seq-length {length}", "the model sees less at once")
+
+
+def _longest_row_that_fits(shape: ModelShape, setup: Setup, memory: int) -> int | None:
+    shorter = [replace(setup, tokens=length) for length in _ROW_LENGTHS if length < setup.tokens]
+    fitting = _first_that_fits(shape, shorter, memory)
+    return fitting.tokens if fitting else None

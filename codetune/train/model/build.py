@@ -65,11 +65,8 @@ def check_quantization(settings: TrainSettings, inputs: Inputs, zero: int) -> No
             f"{model.id} is quantised with {model.quantization}, into which nothing can be merged. "
             "Pass the model that it was made from, with --lora-rank and --quantize 4bit."
         )
-    if (
-        model.is_quantized
-        and not settings.from_scratch
-        and (zero == 3 or not (settings.lora_rank or model.base))
-    ):
+    has_adapters = bool(settings.lora_rank or model.base)
+    if model.is_quantized and not settings.from_scratch and (zero == 3 or not has_adapters):
         raise UsageError(
             f"{model.id} is quantised, so only adapters can be trained. Pass --lora-rank, and no --zero 3."
         )

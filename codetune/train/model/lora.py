@@ -62,6 +62,7 @@ def with_adapters(
 
 
 def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
+    """Return the config of new adapters on every matrix that text passes through."""
     assert settings.lora_rank
     text = {module for part in text_modules(model) or [model] for module in part.modules()}
     others = [
@@ -95,11 +96,18 @@ def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> An
             )
         return config
     assert files.base
-    earlier = config.trainable_token_indices or []
-    earlier = [n for ids in earlier.values() for n in ids] if isinstance(earlier, dict) else earlier
+    earlier = _trained_ids(config)
     added = range(load_tokenizer(files.base.folder, ignore_code=True).size, inputs.model_tokenizer.size)
     config.trainable_token_indices = _rows(model, sorted({*earlier, *added, *inputs.untaught_ids}))
     return config
+
+
+def _trained_ids(config: Any) -> list[int]:
+    """Return the tokens whose rows an adapter trains. peft keeps them as one list, or as a list for each layer."""
+    ids = config.trainable_token_indices or []
+    if isinstance(ids, dict):
+        return [number for of_layer in ids.values() for number in of_layer]
+    return list(ids)
 
 
 def _load_earlier(adapted: Any, folder: Path) -> None:
@@ -117,6 +125,7 @@ def _load_earlier(adapted: Any, folder: Path) -> None:
 
 
 def _rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
+    """Return the ids whose rows peft is to train, under the name of each embedding layer."""
     layers = embedding_layers(model)
     return {name: ids for name, module in model.named_modules() if module in layers} if ids else None
 

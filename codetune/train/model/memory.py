@@ -10,9 +10,20 @@ from codetune.train.model.build import is_quantized, load_config, text_modules
 from codetune.train.plan import TrainPlan
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}  # Each with a copy or two in fp32.
+_CHUNK_MULTIPLE = 256  # The tokens whose logits are computed at once are a multiple of this.
+HEAD_ALIGNMENT = 64  # Tensor cores are far slower on other widths, such as SPy's 49,226.
 
 _NF4_BYTES = 0.516  # Half a byte, and a byte of scale for each 64.
 _GPU_BUCKETS = 2e9  # DeepSpeed's default buckets for gradients.
+
+_FP32 = 4  # Bytes of a number.
+_HALF = 2
+_ADAM_MOMENTS = 2 * _FP32  # For each trained weight.
+_HEAD_INPUT_BYTES = (
+    5 * _FP32
+)  # For each hidden value: the last norm's tensors, the trained positions and their gradient.
+_LAYERS_GATHERED = 2  # By ZeRO-3, at once.
+_BACKWARD_LAYERS = 0.5  # A layer's backward pass needs about this share of what its forward pass kept.
 
 
 @dataclass(frozen=True)
@@ -33,17 +44,17 @@ class Setup:
     @property
     def autocasts(self) -> bool:
         """Tell whether fp32 weights are cast to half precision in each pass."""
-        return self.width == 2 and not self.zero and not self.lora_rank
+        return self.width == _HALF and not self.zero and not self.lora_rank
+
+    @property
+    def share_of_a_rank(self) -> float:
+        """Return the share that one rank holds of whatever ZeRO splits."""
+        return 1 / self.devices
 
     @classmethod
     def of(cls, plan: TrainPlan) -> "Setup":
         settings = plan.settings
         hardware = plan.hardware
-        zero = (hardware.own_deepspeed or {}).get("zero_optimization", {})
-        optimizer, weights = (
-            hardware.gpu and (settings.offload or zero.get(name, {}).get("device") in ("cpu", "nvme"))
-            for name in ("offload_optimizer", "offload_param")
-        )
         return cls(
             tokens=plan.batch_size * plan.inputs.seq_length,
             checkpointing=plan.checkpointing,
@@ -51,11 +62,18 @@ class Setup:
             quantized=is_quantized(settings, plan.inputs),
             devices=hardware.devices,
             zero=hardware.zero,
-            offload_optimizer=optimizer,
-            offload_weights=weights and hardware.zero == 3,
-            width=4 if hardware.precision == "fp32" else 2,
+            offload_optimizer=_offloads(plan, "offload_optimizer"),
+            offload_weights=_offloads(plan, "offload_param") and hardware.zero == 3,
+            width=_FP32 if hardware.precision == "fp32" else _HALF,
             gpu=hardware.gpu,
         )
+
+
+def _offloads(plan: TrainPlan, section: str) -> bool:
+    """Tell whether --offload, or this section of the user's own DeepSpeed config, moves something off the card."""
+    zero = (plan.hardware.own_deepspeed or {}).get("zero_optimization", {})
+    in_config = zero.get(section, {}).get("device") in ("cpu", "nvme")
+    return plan.hardware.gpu and (plan.settings.offload or in_config)
 
 
 def empty_model(plan: TrainPlan) -> Any:
@@ -95,20 +113,23 @@ class ModelShape:
         text = model.config.get_text_config()
         head = model.get_output_embeddings().weight
         text_weights = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
-        inner = [
-            matrix.shape
-            for matrix in text_weights - {head, model.get_input_embeddings().weight}
-            if matrix.dim() > 1
-        ]
-        plain = sum(sum(size) for size in inner if len(size) == 2)
-        stacks = [size for size in inner if len(size) == 3]
+        in_layers = text_weights - {head, model.get_input_embeddings().weight}
+        matrices = [weight for weight in in_layers if weight.dim() == 2]
+        matrix_edges = sum(rows + columns for rows, columns in (matrix.shape for matrix in matrices))
+        expert_edges = 0
+        active_expert_edges = 0
+        for stack in (
+            weight for weight in in_layers if weight.dim() == 3
+        ):  # It holds a matrix for each expert.
+            experts, rows, columns = stack.shape
+            expert_edges += experts * (rows + columns)
+            active_expert_edges += getattr(text, "num_experts_per_tok", 0) * (rows + columns)
         return cls(
             parameters=sum(weight.numel() for weight in model.parameters()),
             frozen=sum(weight.numel() for weight in model.parameters() if weight not in text_weights),
-            linear=sum(shape.numel() for shape in inner if len(shape) == 2),
-            edges=plain + sum(shape[0] * sum(shape[1:]) for shape in stacks),
-            active_edges=plain
-            + getattr(text, "num_experts_per_tok", 0) * sum(sum(shape[1:]) for shape in stacks),
+            linear=sum(matrix.numel() for matrix in matrices),
+            edges=matrix_edges + expert_edges,
+            active_edges=matrix_edges + active_expert_edges,
             hidden=head.shape[1],
             layers=text.num_hidden_layers,
             vocabulary=head.shape[0],
@@ -118,6 +139,7 @@ class ModelShape:
         return int(self.lasting_bytes(setup) + max(self.passing_bytes(setup), self.start_bytes(setup)))
 
     def trained(self, setup: Setup) -> int:
+        """Return the number of weights that are trained."""
         return setup.lora_rank * self.edges if setup.lora_rank else self.parameters - self.frozen
 
     def host_bytes(self, setup: Setup) -> int:
@@ -125,78 +147,91 @@ class ModelShape:
         each_rank = 0
         if setup.offload_optimizer:
             share = self.trained(setup) // setup.devices
-            # Weights and gradients, each in fp32 and in the run's precision. Only Adam's moments are not pinned.
-            each_rank += 2 * _pinned(4 * share) + 2 * _pinned(setup.width * share) + 8 * share
+            in_both_precisions = _pinned(_FP32 * share) + _pinned(setup.width * share)
+            weights_and_gradients = 2 * in_both_precisions
+            each_rank += weights_and_gradients + _ADAM_MOMENTS * share
         if setup.offload_weights:
             each_rank += _pinned(setup.width * self.parameters // setup.devices)
         return each_rank * setup.devices
 
     def lasting_bytes(self, setup: Setup) -> float:
         """Return the bytes of the weights, the gradients and the optimiser's state."""
-        trained = self.trained(setup)
-        width = setup.width
-        share = 1 / setup.devices
-        weights: float = self.parameters * (width if setup.zero or setup.lora_rank else 4)
-        if setup.quantized:
-            weights -= (width - _NF4_BYTES) * self.linear
-        if not setup.zero:
-            per_trained_weight = 12  # A gradient and Adam's two moments, in fp32.
-            if setup.lora_rank:  # The adapter itself.
-                per_trained_weight += 4
-            if setup.devices > 1:  # DDP keeps the gradients once more.
-                per_trained_weight += 4
-            return weights + trained * per_trained_weight
+        return self._weight_bytes(setup) + self._gradient_bytes(setup) + self._optimizer_bytes(setup)
 
+    def _weight_bytes(self, setup: Setup) -> float:
+        """Without DeepSpeed, the weights that are trained stay in fp32."""
+        trained_width = setup.width if setup.zero else _FP32
+        total: float
         if setup.lora_rank:
-            weights += width * trained
-        if setup.zero == 3:
-            weights = 0 if setup.offload_weights else weights * share
-        # An fp32 copy, and Adam's moments.
-        optimizer = 0 if setup.offload_optimizer else 12 * trained * share
-        if setup.zero == 1:
-            gradients: float = width * trained
+            total = setup.width * self.parameters + trained_width * self.trained(setup)
         else:
-            gradients = 0 if setup.offload_optimizer else width * trained * share
-        return weights + optimizer + gradients
+            total = trained_width * self.parameters
+        if setup.quantized:
+            total -= (setup.width - _NF4_BYTES) * self.linear
+        if setup.zero == 3:
+            return 0 if setup.offload_weights else total * setup.share_of_a_rank
+        return total
+
+    def _gradient_bytes(self, setup: Setup) -> float:
+        trained = self.trained(setup)
+        if not setup.zero:
+            copies = 2 if setup.devices > 1 else 1  # DDP keeps the gradients once more.
+            return copies * _FP32 * trained
+        if setup.zero == 1:
+            return setup.width * trained
+        return 0 if setup.offload_optimizer else setup.width * trained * setup.share_of_a_rank
+
+    def _optimizer_bytes(self, setup: Setup) -> float:
+        """Under ZeRO, the optimiser also has its own copy of the weights in fp32."""
+        trained = self.trained(setup)
+        if not setup.zero:
+            return _ADAM_MOMENTS * trained
+        return 0 if setup.offload_optimizer else (_FP32 + _ADAM_MOMENTS) * trained * setup.share_of_a_rank
 
     def passing_bytes(self, setup: Setup) -> float:
         """Return the most that a forward and backward pass, or the optimiser's step, adds."""
-        width = setup.width
-        # For each token, a layer keeps about its matrices' inputs and outputs, and its norms' in fp32.
-        norm_bytes = 16 if setup.autocasts else 8
-        layer = setup.tokens * (width * self.active_edges / self.layers + norm_bytes * self.hidden)
-        casts = 2 * self.linear if setup.autocasts else 0
+        layer = self._layer_bytes(setup)
+        cast_weights = _HALF * self.linear if setup.autocasts else 0
         if setup.checkpointing:
-            kept: float = setup.tokens * self.hidden * self.layers * (4 if setup.autocasts else width)
-            backward = kept + 1.5 * layer + casts / self.layers
+            input_width = _FP32 if setup.autocasts else setup.width
+            kept: float = setup.tokens * self.hidden * self.layers * input_width
+            recomputed = layer + cast_weights / self.layers
         else:
-            kept = layer * self.layers + casts
-            backward = kept + 0.5 * layer
-        in_a_pass = max(backward, kept + self._loss_bytes(setup)) + self.reducing_bytes(setup)
-        if setup.zero == 3:  # The head and two layers are gathered at once.
-            in_a_pass += width * (self.vocabulary * self.hidden + 2 * self.linear / self.layers)
+            kept = layer * self.layers + cast_weights
+            recomputed = 0
+        in_the_layers = recomputed + _BACKWARD_LAYERS * layer
+        in_a_pass = kept + max(in_the_layers, self._loss_bytes(setup)) + self.reducing_bytes(setup)
+        if setup.zero == 3:
+            gathered = self.vocabulary * self.hidden + _LAYERS_GATHERED * self.linear / self.layers
+            in_a_pass += setup.width * gathered
         return max(in_a_pass, self.step_bytes(setup))
+
+    def _layer_bytes(self, setup: Setup) -> float:
+        """Return what one layer keeps for the backward pass: its matrices' inputs and outputs, and its norms'."""
+        of_matrices = setup.width * self.active_edges / self.layers
+        norm_tensors = 4 if setup.autocasts else 2
+        of_norms = norm_tensors * _FP32 * self.hidden
+        return setup.tokens * (of_matrices + of_norms)
 
     def _loss_bytes(self, setup: Setup) -> float:
         """Return what the fused loss holds: a chunk of logits, the hidden states, and the head's gradient."""
         head = self.vocabulary * self.hidden
-        chunk = max(LOGITS_AT_ONCE["cuda" if setup.gpu else "cpu"] // self.vocabulary // 256, 1) * 256
-        total = (4 + setup.width) * min(
-            chunk, setup.tokens
-        ) * self.vocabulary + 20 * setup.tokens * self.hidden
-        if not setup.lora_rank:
-            total += (4 + setup.width) * head
-        is_padded = setup.gpu and self.vocabulary % 64 > 0
-        if setup.autocasts or is_padded:  # Either takes a copy of the head.
-            total += setup.width * head
-        return total
+        at_once = LOGITS_AT_ONCE["cuda" if setup.gpu else "cpu"]
+        chunk = min(tokens_in_a_chunk(at_once, self.vocabulary), setup.tokens)
+        in_both_precisions = _FP32 + setup.width
+        logits = in_both_precisions * chunk * self.vocabulary
+        head_input = _HEAD_INPUT_BYTES * setup.tokens * self.hidden
+        head_gradient = 0 if setup.lora_rank else in_both_precisions * head
+        is_padded = setup.gpu and self.vocabulary % HEAD_ALIGNMENT > 0
+        head_copy = setup.width * head if setup.autocasts or is_padded else 0
+        return logits + head_input + head_gradient + head_copy
 
     def reducing_bytes(self, setup: Setup) -> float:
         """Return DeepSpeed's buckets, and at stage 2 a batch's gradients beside the sum of the earlier ones."""
         trained = self.trained(setup)
-        buckets = min(_GPU_BUCKETS, 4 * trained) if setup.gpu and setup.zero else 0
+        buckets = min(_GPU_BUCKETS, _FP32 * trained) if setup.gpu and setup.zero else 0
         if setup.zero == 2 and not setup.offload_optimizer:
-            return buckets + setup.width * trained / setup.devices
+            return buckets + setup.width * trained * setup.share_of_a_rank
         return buckets
 
     def start_bytes(self, setup: Setup) -> float:
@@ -204,13 +239,19 @@ class ModelShape:
 
         ZeRO 1 and 2 clone a rank's weights on its device, even to offload them.
         """
-        return setup.width * self.trained(setup) / setup.devices if setup.zero in (1, 2) else 0
+        return setup.width * self.trained(setup) * setup.share_of_a_rank if setup.zero in (1, 2) else 0
 
     def step_bytes(self, setup: Setup) -> float:
         """Return what the optimiser's step adds. ZeRO 1 and 2 turn all of a rank's gradients into fp32 at once."""
         if setup.zero in (1, 2) and not setup.offload_optimizer:
-            return 4 * self.trained(setup) / setup.devices
+            return _FP32 * self.trained(setup) * setup.share_of_a_rank
         return 0
+
+
+def tokens_in_a_chunk(logits_at_once: int, vocabulary: int) -> int:
+    """Return for how many tokens the loss computes logits at once."""
+    multiples = logits_at_once // vocabulary // _CHUNK_MULTIPLE
+    return max(multiples, 1) * _CHUNK_MULTIPLE
 
 
 def _pinned(size: int) -> int:

@@ -28,8 +28,9 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
     """
 
     def on_disk(tensor: torch.Tensor) -> torch.Tensor:
+        as_bytes = tensor.detach().contiguous().view(-1).view(torch.uint8)
         with tempfile.NamedTemporaryFile(dir=folder) as file:
-            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.write(as_bytes.numpy().data)
             file.flush()
             return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
@@ -55,11 +56,13 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
             for weight in weights:
                 weight.data = on_disk(weight.data.to(dtype))
         model = adapted.merge_and_unload()
-    for weight in model.parameters():
-        if weight.is_floating_point() and weight.dtype != dtype == torch.float32:
-            weight.data = on_disk(weight.data.float())
+    if dtype == torch.float32:  # The weights that had no adapter are still in the base's type.
+        for weight in model.parameters():
+            if weight.is_floating_point() and weight.dtype != dtype:
+                weight.data = on_disk(weight.data.float())
     model.save_pretrained(folder, max_shard_size=_SHARD)
 
 
 def _on_cpu(inputs: Inputs) -> dict[str, Any]:
+    """Return the options that keep a quantised model off the card, where it would load by default."""
     return {"device_map": {"": "cpu"}} if inputs.model.is_quantized else {}

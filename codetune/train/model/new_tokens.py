@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # The default peak rate, as a share of a typical weight in the old rows, whose size varies much between models.
 _RATE_BY_SIZE = 0.04
+_STEP_BETWEEN_SAMPLED_ROWS = 8
 
 
 def grow_embeddings(model: Any, inputs: Inputs) -> None:
@@ -30,29 +31,31 @@ def grow_embeddings(model: Any, inputs: Inputs) -> None:
         model.resize_token_embeddings(inputs.tokenizer.size, mean_resizing=False)
     if not inputs.new_ids:
         return
-    stands_for = {
-        added: text
-        for folder in inputs.folders
-        for added, text in folder.manifest.tokenizer.added_tokens.items()
-    }
-    known = inputs.model_tokenizer.build()
-    texts = {
-        new_id: stands_for.get(token, token)
-        for token, new_id in inputs.tokenizer.ids.items()
-        if new_id in inputs.new_ids
-    }
-    parts = {
-        number: [
-            known.encode(form, add_special_tokens=False).ids or [0]
-            for form in (text, text.strip(" ") or text)
-        ]
-        for number, text in texts.items()
-    }
+    tensors = [layer.weight for layer in embedding_layers(model)]
     bias = getattr(model.get_output_embeddings(), "bias", None)
-    for tensor in [*(layer.weight for layer in embedding_layers(model)), *([] if bias is None else [bias])]:
+    if bias is not None:
+        tensors.append(bias)
+    spellings = _old_spellings(inputs)
+    for tensor in tensors:
         with torch.no_grad(), partitions.gathered(tensor):
-            for number, forms in parts.items():
-                tensor[number] = sum(tensor[ids].float().mean(dim=0) for ids in forms) / len(forms)
+            for new_id, forms in spellings.items():
+                means = [tensor[old_ids].float().mean(dim=0) for old_ids in forms]
+                tensor[new_id] = sum(means) / len(means)
+
+
+def _old_spellings(inputs: Inputs) -> dict[int, list[list[int]]]:
+    """Return for each new id the model's own ids for its text, with and without the outer spaces."""
+    stands_for: dict[str, str] = {}
+    for folder in inputs.folders:
+        stands_for |= folder.manifest.tokenizer.added_tokens
+    known = inputs.model_tokenizer.build()
+    spellings = {}
+    for token, new_id in inputs.tokenizer.ids.items():
+        if new_id in inputs.new_ids:
+            text = stands_for.get(token, token)
+            forms = (text, text.strip(" ") or text)
+            spellings[new_id] = [known.encode(form, add_special_tokens=False).ids or [0] for form in forms]
+    return spellings
 
 
 def embedding_layers(model: Any) -> list[Any]:
@@ -92,17 +95,21 @@ class NewTokenRate:
         self._before = {matrix: partitions.exact_rows(matrix, self._rows, self._zero) for matrix in matrices}
 
     def after_step(self) -> None:
+        """Stretch the change that the optimiser has just made to the new rows."""
         for matrix, rows in self._before.items():
-            rows.add_(partitions.exact_rows(matrix, self._rows, self._zero) - rows, alpha=self._stretch)
+            change = partitions.exact_rows(matrix, self._rows, self._zero) - rows
+            rows.add_(change, alpha=self._stretch)
             partitions.set_exact_rows(matrix, self._rows, rows, self._zero)
 
 
 def _rate(model: Any, plan: TrainPlan) -> float:
-    settings = plan.settings
+    """Return --new-token-rate, or else a rate that suits the size of the old rows."""
+    if plan.settings.new_token_rate is not None:
+        return plan.settings.new_token_rate
     sizes = []
-    if settings.new_token_rate is not None:
-        return settings.new_token_rate
     for layer in embedding_layers(model):
         with partitions.gathered(layer.weight):
-            sizes.append(float(layer.weight.detach()[: plan.inputs.new_ids.start : 8].float().std()))
-    return max(float(f"{_RATE_BY_SIZE * min(sizes):.1g}"), plan.learning_rate)
+            old_rows = layer.weight.detach()[: plan.inputs.new_ids.start]
+            sizes.append(float(old_rows[::_STEP_BETWEEN_SAMPLED_ROWS].float().std()))
+    to_one_digit = float(f"{_RATE_BY_SIZE * min(sizes):.1g}")
+    return max(to_one_digit, plan.learning_rate)

@@ -22,6 +22,7 @@ from codetune.models.loading import without_cudnn_attention
 from codetune.train import compat
 from codetune.train.data.batches import Batch
 from codetune.train.distributed.hardware import Hardware
+from codetune.train.step.blockwise import BLOCK, attend_blockwise
 from codetune.train.step.device import to_device
 
 Arguments = dict[str, Any]
@@ -151,7 +152,7 @@ def _attend_per_piece(
     piece_lengths: _PieceLengths | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Attend with transformers' own sdpa, once for each piece."""
+    """Attend once for each piece: with transformers' own sdpa, or blockwise where that is faster."""
     if piece_lengths is None or attention_mask is not None:
         raise PiecesLostError
     window = kwargs.get("sliding_window")
@@ -164,12 +165,16 @@ def _attend_per_piece(
     layer: Any = SimpleNamespace(is_causal=True, num_key_value_groups=groups)
     pieces = (states.split(piece_lengths.values, dim=2) for states in (query, key, value))
     with without_cudnn_attention():
-        for piece in zip(*pieces, strict=True):
-            length = piece[0].shape[2]
+        for piece_query, piece_key, piece_value in zip(*pieces, strict=True):
+            length = piece_query.shape[2]
             mask = None
             if window and length > window:
                 mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
-            outputs.append(sdpa_attention_forward(layer, piece[0], piece[1], piece[2], mask, **kwargs)[0])
+            if query.is_cpu and length > BLOCK and mask is None and not features_in(kwargs):
+                output = attend_blockwise(piece_query, piece_key, piece_value, kwargs.get("scaling"))
+            else:
+                output, _ = sdpa_attention_forward(layer, piece_query, piece_key, piece_value, mask, **kwargs)
+            outputs.append(output)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
 
 

@@ -64,11 +64,11 @@ def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelSha
     if plan.hardware.zero == 3:  # A rank that ran out of memory in a pass would leave the others waiting.
         return lasting + shape.passing_bytes(setup) <= _USABLE * room
     try:
-        _reset_peak(device)
+        torch.cuda.reset_peak_memory_stats(device)
         trials.worst_pass(objective, plan.batch_size)
     except torch.OutOfMemoryError:
         return False
-    passing = _peak(device) - in_use + shape.reducing_bytes(setup)
+    passing = torch.cuda.max_memory_allocated(device) - in_use + shape.reducing_bytes(setup)
     return lasting + max(passing, shape.step_bytes(setup)) <= _USABLE * room
 
 
@@ -77,11 +77,3 @@ def _room_and_use(device: torch.device) -> tuple[int, int]:
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0]
     return free + torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
-
-
-def _reset_peak(device: torch.device) -> None:
-    torch.cuda.reset_peak_memory_stats(device)
-
-
-def _peak(device: torch.device) -> int:
-    return torch.cuda.max_memory_allocated(device)

@@ -18,14 +18,14 @@ from torch.nn import functional
 from codetune.arrays import Array
 from codetune.train.compat import replaced_forward
 from codetune.train.data.batches import IGNORED
-from codetune.train.model.memory import LOGITS_AT_ONCE
+from codetune.train.model.memory import HEAD_ALIGNMENT, LOGITS_AT_ONCE, tokens_in_a_chunk
 from codetune.train.step.device import to_device
 
 Forward = Callable[..., Any]
 
 
 _SAFE_IN_FP16 = 2.0**14
-_ALIGNMENT = 64  # Tensor cores are far slower on other widths, such as SPy's 49,226.
+_MORE_LOGITS_IF_COMPILED = 2.5  # No copy of them in fp32 is stored then.
 
 
 def linear_head(model: Any) -> Any:
@@ -167,7 +167,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias, rows), context.needs_input_grad, strict=False)
         ]
         for_hidden, for_weight, for_bias, for_rows = gradients
-        width = size + -size % _ALIGNMENT if fused.compiled_for or device == "cuda" else size
+        width = size + -size % HEAD_ALIGNMENT if fused.compiled_for or device == "cuda" else size
         hidden = hidden.to(dtype)
         weight = _padded(weight, width, dtype)
         bias = None if bias is None else _padded(bias, width, dtype)
@@ -228,9 +228,12 @@ def _add_product(total: torch.Tensor, slope: torch.Tensor, hidden: torch.Tensor)
 
 def _chunk_rows(device: str, width: int, compiled_for: int | None) -> int:
     """Return how many tokens' logits are computed at once. Compiled, they take less memory, and chunks are equal."""
-    at_once = LOGITS_AT_ONCE.get(device, 1 << 24) * (10 if compiled_for else 4) // 4
-    rows = max(at_once // width // 256, 1) * 256
-    return math.ceil(compiled_for / math.ceil(compiled_for / rows)) if compiled_for else rows
+    at_once = LOGITS_AT_ONCE.get(device, LOGITS_AT_ONCE["cpu"])
+    if not compiled_for:
+        return tokens_in_a_chunk(at_once, width)
+    most = tokens_in_a_chunk(int(at_once * _MORE_LOGITS_IF_COMPILED), width)
+    chunks = math.ceil(compiled_for / most)
+    return math.ceil(compiled_for / chunks)
 
 
 def _padded(tensor: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tensor:

@@ -16,6 +16,7 @@ from codetune.train.step.compile import layers_of
 from codetune.train.step.loss import Forward
 from codetune.train.step.objective import Objective
 
+_LONGER_THAN_A_TILE = 136  # Tokens.
 _COMPARED_VALUES = 1 << 18  # Of each gradient, at most.
 
 
@@ -44,8 +45,8 @@ class Trials:
         # What seeing another piece does to the logits is the yardstick for "no difference".
         self.logits = self._second_logits(self.own, self._first, apart=False)
         self._yardstick = _distance(self.logits, self._second_logits(self.own, self._other, apart=False))
-        # Real text, on which half precision is steadier. On a GPU, pieces are longer than a kernel's tile.
-        length = min(plan.inputs.seq_length // 2, 136 if plan.hardware.gpu else 8)
+        # Real text, on which half precision is steadier. Its pieces are longer than a kernel's tile.
+        length = min(plan.inputs.seq_length // 2, _LONGER_THAN_A_TILE)
         folder = plan.inputs.folders[0]
         tokens = np.resize(SplitReader(folder.path, folder.manifest, "train").row(0, 0).tokens, 2 * length)
         self.batch = make_batch([Row(tokens, np.array([length] * 2), None)], False)

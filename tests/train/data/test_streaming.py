@@ -75,7 +75,7 @@ def test_a_folder_that_fits_trains_as_a_local_one(many, train):
 @pytest.mark.slow
 @pytest.mark.parametrize("outage", ["stall", "refusal"])
 def test_an_outage_loses_no_finished_step(many, train, attempt_training, monkeypatch, outage):
-    monkeypatch.setattr(streaming, "_PAUSES", (0,))
+    monkeypatch.setattr(streaming, "PAUSES", (0,))
     flags = ("--max-steps", 16, "--global-batch", 16, "--batch-size", 16, *as_flag(size_for(many, 9)))
     is_over = threading.Event()
 
@@ -143,7 +143,7 @@ def test_a_run_that_began_on_a_local_folder_keeps_its_order(many, train, attempt
 
 
 def test_a_shard_that_stays_damaged_stops_the_run(many, attempt_training, monkeypatch):
-    monkeypatch.setattr(streaming, "_PAUSES", (0,) * 4)
+    monkeypatch.setattr(streaming, "PAUSES", (0,) * 4)
     damaged = Path(shutil.copytree(many, "damaged"), "train/00007.arrow")
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
     with serving_folder("damaged") as server:

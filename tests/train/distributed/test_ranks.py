@@ -17,7 +17,7 @@ from codetune.train import TrainSettings
 from codetune.train import train as train_from_python
 from codetune.train.distributed import zero
 from tests import tiny
-from tests.conftest import run_process
+from tests.conftest import run_process, thorough
 from tests.shards.damage import SHARD, flip
 from tests.train.conftest import BASE, Run, execution, load, summed_loss
 
@@ -48,7 +48,9 @@ def engine_config(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (2, True), (3, True)])
+@pytest.mark.parametrize(
+    ("stage", "offload"), [(0, False), (2, False), (3, True), thorough(1, False), thorough(2, True)]
+)
 def test_two_ranks_give_a_plain_runs_losses_and_weights(
     attempt_training, plain, shards, monkeypatch, stage, offload
 ):
@@ -72,7 +74,7 @@ def test_two_ranks_give_a_plain_runs_losses_and_weights(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "before", "after"), [(2, 2, 2), (2, 2, 1), (3, 1, 2)])
+@pytest.mark.parametrize(("stage", "before", "after"), [(3, 1, 2), thorough(2, 2, 2), thorough(2, 2, 1)])
 def test_a_run_resumes_on_another_number_of_devices(train, stage, before, after):
     flags = (*FLAGS, "--epochs", 4, "--zero", stage)
     whole = train(*flags, "--devices", before, out="whole")
@@ -122,7 +124,7 @@ def test_two_nodes_under_torchrun(plain, shards):
     Run("run").assert_like(plain)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_deepspeed_launcher_with_a_config_of_ones_own(plain, shards):
     config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}, "bf16": {"enabled": "auto"}}
     Path("ds.json").write_text(json.dumps(config))
@@ -133,7 +135,7 @@ def test_the_deepspeed_launcher_with_a_config_of_ones_own(plain, shards):
     assert engine_config(Run("run"))["stage"] == 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_tasks_started_by_srun_join_up(plain, shards):
     shared = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests import tiny
+from tests.conftest import thorough
 from tests.train.conftest import Run, load, summed_loss
 
 pytestmark = pytest.mark.slow
@@ -55,12 +56,13 @@ def test_qlora_trains_on_rounded_weights_and_merges_into_the_exact_ones(train, b
     )
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [2, thorough(0)])
 def test_qlora_on_two_ranks_is_the_same(train, other_model, stage):
     flags = ("--model", other_model(hidden_size=64), *QLORA)
     train(*flags, "--devices", 2, "--zero", stage).assert_like(train(*flags, out="one"), tolerance=1e-3)
 
 
+@pytest.mark.thorough
 def test_lora_in_half_precision_loads_in_parts_under_zero_3(train):
     flags = (*LORA, "--precision", "bf16", "--devices", 2)
     assert train(*flags, "--zero", 3).series("loss") == pytest.approx(

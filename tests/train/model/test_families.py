@@ -13,6 +13,7 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from tests import tiny
+from tests.conftest import thorough
 from tests.encode.conftest import CASES
 from tests.train.conftest import FROZEN, Run, execution, load, summed_loss
 
@@ -181,8 +182,8 @@ def wrapper(kind, tokenizer):
     [
         ("gemma3", ("--lora-rank", 2)),
         ("mistral3", ()),
-        ("mistral3", ("--lora-rank", 2)),
-        pytest.param("gemma3", ("--devices", 2), marks=pytest.mark.slow),
+        thorough("mistral3", ("--lora-rank", 2)),
+        thorough("gemma3", ("--devices", 2)),
     ],
 )
 def test_only_the_text_part_of_a_model_for_pictures_is_trained(
@@ -239,7 +240,7 @@ def test_gpt_oss_is_unpacked_whatever_the_device(train, other_model, monkeypatch
     assert load(final).model.layers[0].mlp.experts.down_proj.unique().tolist() == [2**-6]
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["mixtral", thorough("qwen3_moe")])
 def test_lora_dropout_works_on_a_mixture_of_experts(train, attempt_training, other_model, kind):
     experts = (
         {"num_local_experts": 4}
@@ -284,7 +285,7 @@ def test_lora_teaches_a_base_model_the_token_that_ends_its_own_template(
     assert not moved[3:].any()
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gemma3", "gpt_neox"])
+@pytest.mark.parametrize("kind", ["mixtral", thorough("gemma3"), thorough("gpt_neox")])
 @pytest.mark.parametrize("flags", [(), ("--lora-rank", 2)])
 def test_a_model_whose_weights_are_saved_under_other_names_resumes(
     train, other_model, tokenizer, kind, flags

@@ -5,6 +5,7 @@ import torch
 from tokenizers import Tokenizer
 
 from codetune.spy.grammar import PLACEHOLDERS
+from tests.conftest import thorough
 from tests.train.conftest import FROZEN, load, summed_loss
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,7 @@ def test_new_rows_start_from_their_text_and_old_rows_stay(train, other_model, ti
     assert_grown(source, train("--model", source, *FROZEN).final)
 
 
-@pytest.mark.parametrize(("tied", "rows"), [(True, 600), (False, 410)])
+@pytest.mark.parametrize(("tied", "rows"), [(True, 600), thorough(False, 410)])
 def test_new_rows_under_zero_3(train, other_model, tied, rows):
     source = other_model(tie_word_embeddings=tied, vocab_size=rows)
     assert_grown(source, train("--model", source, "--zero", 3, "--devices", 2, *FROZEN).final)
@@ -86,10 +87,10 @@ def test_the_default_rate_follows_the_size_of_the_old_rows(train, other_model, s
 @pytest.mark.parametrize(
     "flags",
     [
-        ("--zero", 1, "--devices", 2),
         ("--zero", 2, "--devices", 2, "--offload", "--lora-rank", 2),
         ("--zero", 3, "--devices", 2),
-        ("--zero", 3, "--devices", 2, "--offload", "--lora-rank", 2),
+        thorough(("--zero", 1, "--devices", 2)),
+        thorough(("--zero", 3, "--devices", 2, "--offload", "--lora-rank", 2)),
     ],
 )
 def test_the_rate_holds_under_zero_also_where_the_ranks_do_not_divide_the_rows(train, other_model, flags):

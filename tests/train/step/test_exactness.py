@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.conftest import thorough
 from tests.train.conftest import Run, execution, load, summed_loss
 
 GEMMA = {"head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": None}
@@ -132,7 +133,7 @@ def mixed(make_shards):
     return make_shards([tiny.program(n, 1)[: 20 + 30 * n] for n in range(10)], spy=False, seq_length=96)
 
 
-@pytest.mark.parametrize("kind", LEAKING)
+@pytest.mark.parametrize("kind", ["qwen3_5_text", *map(thorough, ["mamba", "bloom", "qwen3_next"])])
 def test_a_model_whose_pieces_would_leak_gets_each_as_its_own_sequence(
     attempt_training, other_model, mixed, kind
 ):
@@ -150,7 +151,7 @@ def test_a_model_whose_pieces_would_leak_gets_each_as_its_own_sequence(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [3, thorough(0)])
 def test_ranks_with_unequal_numbers_of_passes_stay_in_step(train, other_model, mixed, stage):
     flags = ("--model", other_model("qwen3_5_text", **HYBRID), "--max-steps", 3, "--batch-size", 1)
     two = train(*flags, "--devices", 2, "--zero", stage, data=mixed)
@@ -167,7 +168,7 @@ def test_a_back_end_that_leaks_is_passed_over(train, monkeypatch):
     train("--max-steps", 2).assert_like(expected)
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(("--compile",), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [(), thorough(("--compile",))])
 def test_the_routers_loss_is_added_as_the_model_adds_it(
     traced_only, attempt_training, other_model, make_shards, flags
 ):
@@ -192,7 +193,7 @@ def test_a_model_that_adds_another_term_keeps_its_own_loss(attempt_training, mon
     assert Run("run").series("loss")[0] > 100
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_compiling_changes_nothing_also_under_zero(train, attempt_training):
     flags = ("--zero", 2, "--devices", 2)
     attempt_training("--max-steps", 3, "--compile", *flags).ok()

@@ -11,7 +11,6 @@ import torch
 from transformers import AutoConfig
 
 from codetune.train.distributed import gpus
-from codetune.train.step import fitting
 from codetune.train.step.trials import Trials
 from tests.conftest import run_process
 from tests.train.conftest import BASE, Run, execution
@@ -38,9 +37,11 @@ def card(monkeypatch):
 
     monkeypatch.setattr(Trials, "worst_pass", measured)
     monkeypatch.setattr(gpus, "find_card", lambda: gpus.Card("Card", (7, 5), 10**9))
-    monkeypatch.setattr(fitting, "_room_and_use", lambda _: (room[0], 0))
-    monkeypatch.setattr(fitting, "_reset_peak", lambda _: saved.__setitem__(0, 0))
-    monkeypatch.setattr(fitting, "_peak", lambda _: saved[0])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (room[0], room[0]))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: saved.__setitem__(0, 0))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: saved[0])
     return lambda size: room.__setitem__(0, size)
 
 
@@ -61,7 +62,12 @@ def test_the_card_decides_the_batch_and_not_the_result(train, attempt_training, 
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_every_step_is_whole_whatever_batch_is_found(train, card, monkeypatch, rows):
-    monkeypatch.setattr(fitting, "_fits", lambda trials, objective, plan, shape: plan.batch_size <= rows)
+    def run_out_of_memory(trials, objective, tried_rows):
+        if tried_rows > rows:
+            raise torch.OutOfMemoryError
+
+    card(10**9)
+    monkeypatch.setattr(Trials, "worst_pass", run_out_of_memory)
     train(*STEPS).assert_like(train(*STEPS, "--batch-size", 2, out="given"))
 
 
@@ -69,6 +75,7 @@ def test_flags_are_obeyed(attempt_training, card):
     assert "as 2 x 6" in attempt_training(*STEPS, "--batch-size", 2).ok().err
 
 
+@pytest.mark.thorough
 def test_deepspeed_follows_the_batch_that_was_found(train, shards):
     script = (
         "from codetune.train.distributed import gpus; from codetune.train.step import fitting; import os;"
