@@ -19,7 +19,6 @@ _NO_CREDENTIALS = re.compile(
     r"(?:No|Partial)CredentialsError|CredentialRetrievalError|ProfileNotFound|\w*(?:SSO|TokenRetrieval)\w*"
 )
 _PAUSES = (1, 3, 10, 30)
-_LONG_PAUSE = 10  # The user is told of one that lasts this many seconds.
 _PAUSE_WHEN_LIMITED = 100  # The Hub counts requests in windows of five minutes.
 _SECONDS_OF_SILENCE = 300
 _LONGEST_PAUSE = 3600
@@ -107,14 +106,20 @@ def with_retries(call: Callable[[], T], only_if_limited: bool = False, also_if_e
             return False
         return _status(error) == 429 or not only_if_limited
 
-    return retried(call, may_pass, _PAUSES, sleep)
+    def wait(error: Exception, pause: float) -> None:
+        if _status(error) == 429:
+            pause = _pause_asked_for(error)
+            log.info("The server limits requests. Waiting %d s.", pause)
+        sleep(pause)
+
+    return retried(call, may_pass, _PAUSES, wait)
 
 
 def retried(
     call: Callable[[], T],
     may_pass: Callable[[BaseException], bool],
     pauses: Sequence[float],
-    wait: Callable[[float], object],
+    wait: Callable[[Exception, float], None],
 ) -> T:
     """Repeat a call once after each of the pauses, for as long as its error may pass."""
     for pause in pauses:
@@ -123,14 +128,7 @@ def retried(
         except Exception as error:
             if not may_pass(error):
                 raise
-            if _status(error) == 429:
-                pause = _pause_asked_for(error)
-                log.info("The server limits requests. Waiting %d s.", pause)
-            elif pause >= _LONG_PAUSE and isinstance(
-                error, CodetuneError
-            ):  # A client's text may hold a token.
-                log.warning("%s Trying again in %d s.", error, pause)
-        wait(pause)
+            wait(error, pause)
     return call()
 
 

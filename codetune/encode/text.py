@@ -55,15 +55,17 @@ class TextEncoder:
             return self._by_reference(texts)
         try:
             encoded = self._by_fast(texts)
-            middle = texts[len(texts) // 2]
-            agreed = not sampled or self._same([texts[0][:_SAMPLE_CHARACTERS], middle[-_SAMPLE_CHARACTERS:]])
+            trusted = []
+            for index, text in enumerate(texts):
+                if text.isascii() or all(map(self._agrees, _unusual_characters(text))):
+                    trusted.append(text)
+                else:
+                    encoded[index] = self._by_reference([text])[0]
+            agreed = not sampled or self._same(_sample_of(trusted))
         except Exception:  # Such as a pattern that runs out of stack on one odd text.
             return self._by_reference(texts)
         if not agreed:
             raise FastTokenizerDiffersError
-        for index, text in enumerate(texts):
-            if not text.isascii() and not all(map(self._agrees, _unusual_characters(text))):
-                encoded[index] = self._by_reference([text])[0]
         return encoded
 
     def alters(self, text: str) -> bool:
@@ -121,6 +123,13 @@ def inner_encoder(tokenizer: Tokenizer, encoder: TextEncoder) -> TextEncoder:
     inner = tokenizer.without_stray_spaces(opening="never")
     is_same = inner.definition["pre_tokenizer"] == tokenizer.definition.get("pre_tokenizer")
     return encoder if is_same else TextEncoder(inner, fast=encoder.is_fast)
+
+
+def _sample_of(texts: list[str]) -> list[str]:
+    """Return the start of the first text, and the end of the one in the middle."""
+    if not texts:
+        return []
+    return [texts[0][:_SAMPLE_CHARACTERS], texts[len(texts) // 2][-_SAMPLE_CHARACTERS:]]
 
 
 def _unusual_characters(text: str) -> set[str]:

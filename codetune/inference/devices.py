@@ -49,7 +49,7 @@ def load_for_inference(
 ) -> Any:
     """Half precision is taken if the model's logits on `sample` are sound in it."""
     disable_progress_bar()
-    if not torch.cuda.device_count():
+    if not has_cards():
         return _load_on_the_cpu(files, trust_remote_code, sample)
     halves = [torch.bfloat16, torch.float16] if has_native_bf16(gpu=True) else [torch.float16]
     with running(files.id):
@@ -62,7 +62,7 @@ def load_for_inference(
 
 
 def has_cards() -> bool:
-    return torch.cuda.device_count() > 0
+    return torch.cuda.is_available()
 
 
 def needs_four_bits(files: ModelFiles, trust_remote_code: bool) -> bool:

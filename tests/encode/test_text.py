@@ -49,6 +49,14 @@ def test_stored_ids_equal_the_reference_on_odd_strings(prepare, tokenizer):
     assert [folder.ids(row) for row in folder.kept] == [[*plain_ids(reference, text), 0] for text in texts]
 
 
+@pytest.mark.parametrize("texts", [["x  ½ y"], ["n =  ①", "m =  12"], ["a  ٣٣", "b  ²"]])
+def test_a_digit_of_another_script_does_not_cost_the_fast_tokenizer(tokenizer, texts):
+    reference = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+    encoder = TextEncoder(load_tokenizer(tokenizer), fast=True)
+    assert [ids.tolist() for ids in encoder.encode(texts)] == [plain_ids(reference, text) for text in texts]
+    assert encoder.is_fast
+
+
 @pytest.mark.parametrize("wrong_on", ["def f(x1", "Module"], ids=["the probe", "real documents"])
 def test_a_fast_tokenizer_that_differs_changes_no_byte(prepare, monkeypatch, wrong_on):
     expected = prepare(TEXTS, "--no-spy").files()

@@ -27,6 +27,7 @@ def load_on(monkeypatch):
         load_pretrained = devices.load_pretrained
         monkeypatch.setattr(devices, "load_pretrained", on_the_cpu)
         monkeypatch.setattr(devices, "has_native_bf16", lambda gpu: has_bf16)
+        monkeypatch.setattr(devices, "has_cards", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
         monkeypatch.setattr(devices, "free_memory", lambda card: cards[card] * weights)
         return devices.load_for_inference(files, False, [5] * 8), maps[-1]
@@ -70,6 +71,7 @@ def test_weights_in_fp16_give_the_logits_of_a_plain_model(tokenizer, tmp_path, k
 
 def test_models_that_are_compared_all_run_in_four_bits_if_one_must(model, tokenizer, tmp_path, monkeypatch):
     large = tiny.save_model(tmp_path / "large", tokenizer, num_hidden_layers=12)
+    monkeypatch.setattr(devices, "has_cards", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(
         devices, "free_memory", lambda card: 3 * devices.count_parameters(find_model(str(model)), False)

@@ -11,7 +11,7 @@ from codetune.buckets import AnyPath
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of, write_text
 from codetune.options import first_change
-from codetune.preprocess.execution.scratch import RECORDS, Scratch
+from codetune.preprocess.execution.scratch import SCRATCH_FORMAT, Scratch
 from codetune.shards import destination
 from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manifest
@@ -62,7 +62,7 @@ def start_or_resume(work: AnyPath, identity: Identity, overwrite: bool) -> Scrat
 
     The folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
     """
-    wanted = _plain(identity) | {"codetune version": [__version__, *RECORDS.names]}
+    wanted = _plain(identity) | {"codetune version": [__version__, SCRATCH_FORMAT]}
     note = work / "run.json"
     out = work.parent
     scratch = Scratch(work / _folder_name(wanted))

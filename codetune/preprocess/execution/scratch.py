@@ -13,6 +13,7 @@ from codetune.preprocess.ambiguity import Consents
 from codetune.preprocess.recipe import Recipe
 from codetune.shards.ledger import LEDGER
 
+SCRATCH_FORMAT = 2  # Raise it with any change to these files, so that older unfinished work is begun again.
 _CHECKSUM_BYTES = 8
 
 # What the map phase knows of a document: the ledger's columns that need no plan, then what the plan needs.

@@ -152,10 +152,12 @@ def _validation_share(manifest: Manifest) -> dict[str, Any]:
 
 def announce_inherited(settings: PreprocessSettings, newest: Previous) -> None:
     defaults = Recipe.of({}).values()
+    inherited = inherited_values(settings, newest)
+    values = Recipe.of(inherited).values()
     taken = [
-        as_typed(name, value)
-        for name, value in inherited_values(settings, newest).items()
-        if name in _FIELDS and value != defaults[name]
+        as_typed(name, values[name])
+        for name in inherited
+        if name in _FIELDS and values[name] != defaults[name]
     ]
     log.info("Taken from %s: %s.", newest.place, ", ".join(["its tokenizer", *taken]))
 

@@ -4,6 +4,7 @@ A node's first rank fetches ahead and evicts. Any rank fetches a shard that it f
 so no rank has to trust another's timing.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,10 @@ from codetune.train.data.inputs import Folder
 from codetune.train.data.order import Order
 from codetune.train.data.windows import slots_needed
 
+log = logging.getLogger(__name__)
+
 PAUSES = (0.05, 0.5, 3, 10, 30, 60, 120, 300)  # Seconds. A long run should outlast a short outage.
+_LONG_PAUSE = 10  # The user is told of one that lasts this long.
 _SECONDS_FOR_THE_TRIES = 120  # A silent server makes each of them long.
 
 Mapped = tuple[list[int], list[MappedBatch]]
@@ -139,7 +143,12 @@ class StreamedReader(SplitReader):
                 and time.monotonic() < deadline
             )
 
-        return retried(fetch, may_pass, PAUSES, self._is_closed.wait)
+        def wait(error: Exception, pause: float) -> None:
+            if pause >= _LONG_PAUSE:
+                log.warning("%s Trying again in %d s.", error, pause)
+            self._is_closed.wait(pause)
+
+        return retried(fetch, may_pass, PAUSES, wait)
 
     def _is_sound(self, number: int) -> bool:
         try:

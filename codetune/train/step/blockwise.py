@@ -32,23 +32,27 @@ class _BlockwiseAttention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         output = value.new_empty(*query.shape[:3], value.shape[2])
+        peaks = query.new_zeros(*query.shape[:3], 1)
         for block in _blocks(query):
-            weights = _weights(query, key, block)
+            if query.dtype != torch.float32:
+                rough_scores = _scores(query, key, peaks, block)
+                _rows(peaks, block).copy_(rough_scores.amax(dim=-1, keepdim=True))
+            weights = _scores(query, key, peaks, block).softmax(dim=-1)
             _rows(output, block).copy_(weights @ value[:, : block.stop])
-        context.save_for_backward(query, key, value)
+        context.save_for_backward(query, key, value, peaks)
         return output
 
     @staticmethod
     def backward(context: Any, for_output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Each `for_x` is the gradient of the loss by x."""
-        query, key, value = context.saved_tensors
+        query, key, value, peaks = context.saved_tensors
         for_output = for_output.contiguous()
         for_query = torch.empty_like(query)
         for_key = torch.zeros_like(key, dtype=torch.float32)
         for_value = torch.zeros_like(value, dtype=torch.float32)
         for block in _blocks(query):
             seen = slice(block.stop)
-            weights = _weights(query, key, block)
+            weights = _scores(query, key, peaks, block).softmax(dim=-1)
             for_weights = _rows(for_output, block) @ value[:, seen].mT
             for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
             _rows(for_query, block).copy_(for_scores @ key[:, seen])
@@ -67,10 +71,13 @@ def _rows(states: torch.Tensor, block: slice) -> torch.Tensor:
     return states[:, block].flatten(1, 2)
 
 
-def _weights(query: torch.Tensor, key: torch.Tensor, block: slice) -> torch.Tensor:
-    """Return how much each row of a block attends to each token up to the block's end."""
-    scores = _rows(query, block) @ key[:, : block.stop].mT
+def _scores(query: torch.Tensor, key: torch.Tensor, peaks: torch.Tensor, block: slice) -> torch.Tensor:
+    """Return each row's score for each token up to the block's end, less the row's peak.
+
+    The product takes the peak off before it rounds. Large scores, as Qwen2.5 has, would be too coarse in bf16.
+    """
+    scores = torch.baddbmm(_rows(peaks, block), _rows(query, block), key[:, : block.stop].mT, beta=-1)
     size = block.stop - block.start
     future = scores.new_full((size, size), -torch.inf).triu(1)
     scores[:, :, block] += future.repeat_interleave(query.shape[2], dim=0)
-    return scores.softmax(dim=-1)
+    return scores

@@ -33,3 +33,15 @@ def test_outputs_and_gradients_are_torchs(tokens, key_heads, value_width, scale,
     for found, right in zip(output_and_gradients(attend, states, scale), expected, strict=True):
         assert found.shape == right.shape
         assert (found - right).norm() < tolerance * right.norm()
+
+
+@pytest.mark.parametrize("bias", [0, 2, 5, 16])
+def test_large_scores_lose_no_more_in_bf16_than_in_torchs_kernel(bias):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, 2, 2 * BLOCK, 16) for _ in range(3))
+    states = [(query + bias).bfloat16(), (key / (1 + bias) + bias).bfloat16(), value.bfloat16()]
+    exact = output_and_gradients(by_torch, [part.double() for part in states], None)
+    ours = output_and_gradients(attend_blockwise, states, None)
+    theirs = output_and_gradients(by_torch, states, None)
+    for found, of_torch, right in zip(ours, theirs, exact, strict=True):
+        assert (found - right).norm() < 3 * (of_torch - right).norm()
