@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 FILTER_REASONS = ("long_line", "long_mean_line", "low_alphanumeric")
 
+_MOST = 0.95  # The share of the conversations that a suggested row holds whole.
+_ROW_STEP = 64
+
 
 @dataclass
 class CorpusStats:
@@ -34,6 +37,7 @@ class CorpusStats:
     removed: Removed = Removed()
 
     def count(self, records: pa.Table, is_kept: Array) -> None:
+        """Add records to the counts. `is_kept` tells for each of them whether it is in a split."""
         kept = records.filter(is_kept)
         reasons = records["dropped"].drop_null().to_pylist()
         self.documents.update(
@@ -60,11 +64,12 @@ class CorpusStats:
     def length_for_most(self) -> int:
         """Return the shortest row, in steps of 64, that holds 95% of the conversations."""
         lengths, counts = np.array(sorted(self.lengths.items())).T
-        needed = lengths[np.searchsorted(counts.cumsum(), 0.95 * counts.sum())]
-        return math.ceil(int(needed) / 64) * 64
+        needed = lengths[np.searchsorted(counts.cumsum(), _MOST * counts.sum())]
+        return math.ceil(int(needed) / _ROW_STEP) * _ROW_STEP
 
 
 def warn(stats: CorpusStats, recipe: Recipe) -> None:
+    """Warn if the filters drop over a third, over 5% of the conversations exceed a row, or over a third is data."""
     filtered = stats.documents["filtered"]
     passed = stats.documents["kept"] + stats.documents["known"]  # The known ones passed in an earlier run.
     judged = filtered + passed
@@ -81,7 +86,9 @@ def warn(stats: CorpusStats, recipe: Recipe) -> None:
             f"--seq-length {stats.length_for_most()} would keep 95% of them whole."
         )
     data = Counter({name: count for name, count in stats.languages.items() if name in DATA_AND_TRANSLATIONS})
-    if not recipe.curation.language and not stats.lengths and data.total() > stats.languages.total() / 3:
+    has_conversations = bool(stats.lengths)
+    is_much_data = data.total() > stats.languages.total() / 3
+    if is_much_data and not recipe.curation.language and not has_conversations:
         names = [name for name, _ in data.most_common(3)]
         log.warning(
             f"{data.total() / stats.languages.total():.0%} of the tokens are data or translations "
@@ -93,7 +100,7 @@ def warn_of_unread(sources: list[Source], last_read: tuple[str, str], amounts: S
     """Say what --max-tokens or --limit left unread, given the source and location of the last document."""
     source_name, location = last_read
     names = [source.description.name for source in sources]
-    number = len(names) - 1 - names[::-1].index(source_name)
+    number = len(names) - 1 - names[::-1].index(source_name)  # The last source of that name.
     files = sources[number].code_files
     unread = []
     if location in files:

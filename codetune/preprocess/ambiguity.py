@@ -23,6 +23,7 @@ class Consents(NamedTuple):
 
 
 def count_doubts(records: pa.Table) -> Counter[str]:
+    """Count the kept documents, those that spell a control token, and those whose tools the template leaves out."""
     kept = records.filter(pc.field("dropped").is_null())
     changes = pc.list_flatten(kept["changes"])
     return Counter(

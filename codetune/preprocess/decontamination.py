@@ -23,10 +23,14 @@ class Avoided:
     digests: dict[str, str] = field(default_factory=dict)  # Of each of both, by a name that finds it again.
 
     def add(self, name: str) -> set[str]:
-        """Return the digests that it stands for. A folder that `remove` made stands for its parent too."""
+        """Read a benchmark or note a shard folder, and return the digests that it stands for.
+
+        A folder that `remove` made stands for its parent too.
+        """
         path = Path(name).expanduser()
         stored_name = str(path.resolve()) if path.exists() else redact_url(name)
-        if not format_of(redact_url(name)) and is_folder(name):
+        is_data_file = format_of(redact_url(name))
+        if not is_data_file and is_folder(name):
             manifest = ShardFolder(name).manifest()
             self.folders.append(name)
             self.digests[stored_name] = manifest.fingerprint
@@ -38,6 +42,7 @@ class Avoided:
 
 
 def read_avoided(names: Iterable[str], previous: list[Previous]) -> Avoided:
+    """Read `names`, and then whatever else the previous folders avoided, which must still have the same digest."""
     avoided = Avoided()
     covered: set[str] = set()
     for name in names:
@@ -55,7 +60,10 @@ def read_avoided(names: Iterable[str], previous: list[Previous]) -> Avoided:
 
 
 def _read_again(name: str, avoided: Avoided) -> set[str]:
-    """Read a benchmark that a manifest names. That may be a stranger's, so no URL is fetched and no error quoted."""
+    """Add what a manifest names to `avoided`, and return its digests, or none if it cannot be read.
+
+    The manifest may be a stranger's, so no URL is fetched and no error is quoted.
+    """
     if is_url(name) or not (looks_like_hub_id(name) or Path(name).exists()):
         return set()
     try:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from codetune.arrays import Array
 from codetune.errors import CodetuneError
 from codetune.preprocess import advice
 from codetune.preprocess.ambiguity import count_doubts, refuse_ambiguous
 from codetune.preprocess.execution.disk import disk_for
 from codetune.preprocess.execution.workers import Workers
-from codetune.preprocess.job import open_inputs, prepare_job, worker_count
+from codetune.preprocess.job import Job, open_inputs, prepare_job, worker_count
 from codetune.preprocess.phases.map import Mapper
-from codetune.preprocess.phases.plan import FATES, TRAIN, VALIDATION, Planner
+from codetune.preprocess.phases.plan import FATES, MAPPED_OUT, TRAIN, VALIDATION, Planner
 from codetune.preprocess.results import Forecast
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.progress import OnProgress, Progress
@@ -29,15 +30,25 @@ class _Sample:
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     sources, previous = open_inputs(settings, on_progress, checksums=False)
-    job = prepare_job(settings, sources, previous, Workers(None, lambda: 1), on_progress)
+    job = prepare_job(settings, sources, previous, Workers(executor=None, count=lambda: 1), on_progress)
     workers = worker_count(settings, sources)
+    samples, fates = _take_samples(job, on_progress)
+    records = pa.concat_tables(sample.records for sample in samples)
+    stats = advice.CorpusStats()
+    stats.count(records, is_kept=fates <= VALIDATION)
+    advice.warn(stats, job.recipe)
+    refuse_ambiguous(count_doubts(records), job.consents)
+    return _scaled_up(job, samples, fates, workers)
+
+
+def _take_samples(job: Job, on_progress: OnProgress) -> tuple[list[_Sample], Array]:
+    """Map a few units of each source, and return them with each record's fate in a plan that has no limits."""
     recipe = job.recipe
     amounts = recipe.splitting
-    tokenizer = job.vocabulary.tokenizer
     mapper = Mapper(
         recipe,
         job.sources[0].kind,
-        tokenizer,
+        job.vocabulary.tokenizer,
         job.exclusions,
         job.vocabulary.template_name,
         job.vocabulary.first_idiom,
@@ -51,35 +62,38 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
         if units := source.spread_units(amounts.limit):
             started = time.monotonic()
             records = pa.concat_tables(mapper.map(unit).records for unit in units)
-            scale = max(source.size / max(sum(unit.size for unit in units), 1), 1)
+            sampled_size = max(sum(unit.size for unit in units), 1)
+            scale = max(source.size / sampled_size, 1)
             records = records.slice(0, amounts.limit)
             samples.append(_Sample(records, scale, time.monotonic() - started))
             planner.add(records, units[0].held_out)
     if not any(len(sample.records) for sample in samples):
         raise CodetuneError("The source is empty, so there is nothing to train on. Check --dataset.")
+    return samples, planner.finish().fates
 
-    plan = planner.finish()
-    documents = Counter[str]()
+
+def _scaled_up(job: Job, samples: list[_Sample], fates: Array, workers: int) -> Forecast:
+    """Scale the samples' counts to the whole sources, and then to the share that --limit and --max-tokens leave."""
+    amounts = job.recipe.splitting
+    documents = Counter[str]()  # This and the next are by outcome: a split, or the reason for dropping.
     tokens = Counter[str]()
     languages = Counter[str]()
-    stats = advice.CorpusStats()
-    fates = iter(plan.fates.tolist())
-    stats.count(pa.concat_tables(sample.records for sample in samples), plan.fates <= VALIDATION)
-    advice.warn(stats, recipe)
-    refuse_ambiguous(count_doubts(pa.concat_tables(sample.records for sample in samples)), job.consents)
+    remaining_fates = iter(fates.tolist())
     for sample in samples:
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
         for reason, count, language in zip(*columns, strict=True):
-            number = next(fates)
-            fate = FATES[number] or reason
-            documents[fate] += sample.scale  # type: ignore[assignment]
-            tokens[fate] += count * sample.scale
-            if number <= VALIDATION:
+            fate = next(remaining_fates)
+            outcome = reason if fate == MAPPED_OUT else str(FATES[fate])
+            documents[outcome] += sample.scale  # type: ignore[assignment]
+            tokens[outcome] += count * sample.scale
+            if fate in (TRAIN, VALIDATION):
                 languages[language or UNKNOWN_LANGUAGE] += count * sample.scale
     read = documents.total()
-    train = max(tokens[str(FATES[TRAIN])], 1)
-    held_out = (amounts.validation_size or 0) * train / max(documents[str(FATES[TRAIN])], 1)
-    share = min(1, (amounts.limit or read) / read, ((amounts.max_tokens or train) + held_out) / train)
+    train_tokens = max(tokens[str(FATES[TRAIN])], 1)
+    held_out_tokens = (amounts.validation_size or 0) * train_tokens / max(documents[str(FATES[TRAIN])], 1)
+    share_by_limit = (amounts.limit or read) / read
+    share_by_budget = ((amounts.max_tokens or train_tokens) + held_out_tokens) / train_tokens
+    share = min(1, share_by_limit, share_by_budget)
     splits = [str(FATES[split]) for split in (TRAIN, VALIDATION)]
     stored = sum(tokens[split] for split in splits) * share
     return Forecast(
@@ -87,10 +101,10 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
         documents=round(read * share),
         dropped={name: round(count * share) for name, count in documents.most_common() if name not in splits},
         tokens=round(stored),
-        disk=disk_for(read * share, stored, recipe.packing, tokenizer.size, workers),
+        disk=disk_for(read * share, stored, job.recipe.packing, job.vocabulary.tokenizer.size, workers),
         seconds=sum(sample.seconds * sample.scale for sample in samples) * share / workers,
         workers=workers,
         choices=job.choices,
         share_read=share,
-        languages={name: round(count * share) for name, count in (+languages).most_common()},
+        languages={name: round(count * share) for name, count in languages.most_common() if count > 0},
     )

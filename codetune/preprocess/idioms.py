@@ -28,8 +28,11 @@ _SAMPLE = 8_000_000  # Those of them from which idioms are learned.
 _FROM_ONE_DOCUMENT = 12_000
 _WIDESPREAD = 3  # An idiom occurs in this many repositories, so that it is nobody's own name or data.
 _CANDIDATES_FOR_EACH = 4
-_ROUNDS = 24
-_LONGEST = 80
+_FEWEST_CANDIDATES = 2048
+_ROUNDS = 24  # Of merging, if each round finds its full share of the candidates.
+_MOST_ROUNDS = 4 * _ROUNDS
+_LONGEST = 80  # Characters of an idiom.
+_NO_PAIR = 0  # Stands where two neighbouring tokens belong to different documents.
 _ID_BITS = 20  # Two ids, and then an owner, are packed into one integer, so that numpy can count them.
 _PLACEHOLDER = re.compile("|".join(PLACEHOLDERS))
 _UNUSUAL = re.compile(r"[^\n\t -~]+")
@@ -52,24 +55,23 @@ def learn_idioms(
     pieces = _pieces(TextEncoder(tokenizer, fast=False), tokenizer.size)
 
     def tokenize(idioms: list[str]) -> _Tokens:
-        encoded = TextEncoder(tokenizer.with_tokens(idioms, special=False), fast=True).encode(
-            texts, sampled=False
-        )
+        encoder = TextEncoder(tokenizer.with_tokens(idioms, special=False), fast=True)
+        encoded = encoder.encode(texts, sampled=False)
         ids = np.concatenate([np.empty(0, np.int64), *encoded], dtype=np.int64)
-        return _Tokens(
-            ids, np.array(list(map(len, [*pieces, *idioms])))[ids].cumsum(), list(map(len, encoded))
-        )
+        characters_by_id = np.array(list(map(len, [*pieces, *idioms])))
+        return _Tokens(ids, ends=characters_by_id[ids].cumsum(), lengths=list(map(len, encoded)))
 
     def is_usable(text: str) -> bool:
-        """A stray `<` could take the start of a placeholder or a control token."""
+        """Accept a short, new text with no stray `<`, which could take the start of a placeholder or control token."""
         return len(text) <= _LONGEST and text not in tokenizer.ids and "<" not in _PLACEHOLDER.sub("", text)
 
     stock = tokenize([])
-    wanted = max(recipe.encoding.idioms * _CANDIDATES_FOR_EACH, 2048)
+    wanted = max(recipe.encoding.idioms * _CANDIDATES_FOR_EACH, _FEWEST_CANDIDATES)
     idioms = _candidates(stock, _owners(documents), pieces, wanted, is_usable)
     while idioms:
         scores = _scores(tokenize(idioms), stock, len(pieces), len(idioms))
-        best = np.argsort(-scores, kind="stable")[: max(len(idioms) * 2 // 3, recipe.encoding.idioms)]
+        survivors = max(len(idioms) * 2 // 3, recipe.encoding.idioms)
+        best = np.argsort(-scores, kind="stable")[:survivors]
         idioms = [idioms[index] for index in best if scores[index] > 0]
         if len(idioms) <= recipe.encoding.idioms:
             break
@@ -86,7 +88,7 @@ def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> li
     More documents can only lower the threshold for validation, so none of these will be held out.
     """
     planner = Planner(recipe)
-    share = _READ // sum(source.description.split == "train" for source in sources)
+    characters_each = _READ // sum(source.description.split == "train" for source in sources)
     read: list[Document] = []
     for source in sources:
         characters = 0
@@ -96,8 +98,10 @@ def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> li
             for document in curate(documents, recipe.curation, recipe.splitting, exclusions, unit.held_out):
                 document.lengths = (len(document.text) // 3 + 1,)  # On the high side, for --max-tokens.
             planner.add(records_of(documents), unit.held_out)
+            # Blanks stand for held-out documents, so that an index in `read` is an id in the plan.
             read += [Document("")] * len(documents) if unit.held_out else documents
-            has_enough = characters >= share and planner.read >= 2 * (recipe.splitting.validation_size or 0)
+            fewest_documents = 2 * (recipe.splitting.validation_size or 0)
+            has_enough = characters >= characters_each and planner.read >= fewest_documents
             if planner.is_full or (has_enough and not unit.held_out):
                 break
         if planner.is_full:
@@ -109,9 +113,10 @@ def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> li
 
 
 def _pieces(encoder: TextEncoder, size: int) -> list[str]:
-    """Return the text of every token."""
+    """Return the text of every token. Each is decoded after an "a", since a decoder may strip a leading space."""
     before = encoder.encode(["a"])[0].tolist()
-    return [text[1:] for text in encoder.reference.decode_batch([[*before, n] for n in range(size)], False)]
+    sequences = [[*before, token] for token in range(size)]
+    return [text[1:] for text in encoder.reference.decode_batch(sequences, skip_special_tokens=False)]
 
 
 def _owners(documents: list[Document]) -> Array:
@@ -131,15 +136,17 @@ def _candidates(
     ids = stock.ids
     texts = list(pieces)
     documents = np.repeat(np.arange(len(owners)), stock.lengths)
-    for _ in range(4 * _ROUNDS):
+    for _ in range(_MOST_ROUNDS):
         in_one_document = documents[:-1] == documents[1:]
-        pairs = np.where(in_one_document, ids[:-1] << _ID_BITS | ids[1:], 0)
+        pairs = np.where(in_one_document, ids[:-1] << _ID_BITS | ids[1:], _NO_PAIR)
         merged: dict[int, int] = {}  # The new id of each pair.
         lefts: set[int] = set()
         rights: set[int] = set()
-        for pair in _by_use(pairs, owners[documents[:-1]])[: count // 4].tolist():
+        commonest = _by_use(pairs, owners[documents[:-1]])[: count // 4]
+        for pair in commonest.tolist():
             left, right = divmod(pair, 1 << _ID_BITS)
-            if left not in rights and right not in lefts and is_usable(texts[left] + texts[right]):
+            may_overlap = left in rights or right in lefts
+            if not may_overlap and is_usable(texts[left] + texts[right]):
                 merged[pair] = len(texts)
                 texts.append(texts[left] + texts[right])
                 lefts.add(left)
@@ -149,7 +156,7 @@ def _candidates(
         if not merged or len(texts) - len(pieces) >= count:
             break
         positions = np.flatnonzero(np.isin(pairs, list(merged)))
-        # In a run of one token, only the first pair.
+        # In a run of one token the pairs overlap, so only the first is merged. The -2 lets position 0 pass.
         positions = positions[np.diff(positions, prepend=-2) > 1]
         ids = ids.copy()
         ids[positions] = list(map(merged.__getitem__, pairs[positions].tolist()))
@@ -159,18 +166,22 @@ def _candidates(
 
 
 def _by_use(pairs: Array, owners: Array) -> Array:
-    """Return the widespread pairs, most used first. Use within one owner counts for less and less."""
+    """Return the pairs that enough owners use, most used first. Each owner adds the square root of its count."""
     keys, counts = np.unique(pairs << _ID_BITS | owners, return_counts=True)
     distinct, firsts, spread = np.unique(keys >> _ID_BITS, return_index=True, return_counts=True)
     use = np.add.reduceat(np.sqrt(counts), firsts) if len(firsts) else counts
-    wanted = (spread >= _WIDESPREAD) & (distinct > 0)
+    wanted = (spread >= _WIDESPREAD) & (distinct > _NO_PAIR)
     return np.asarray(distinct[wanted][np.argsort(-use[wanted], kind="stable")])
 
 
 def _scores(tokens: _Tokens, stock: _Tokens, first: int, count: int) -> Array:
-    """Score each idiom by its matches that respect the stock tokens' bounds, less those that cut a token."""
+    """Score each idiom by its matches that respect the stock tokens' bounds, less those that cut a token.
+
+    The `count` idioms have the ids from `first` on. `tokens` is the sample with them, and `stock` without them.
+    """
     is_boundary = np.zeros(max(stock.ends[-1], tokens.ends[-1]) + 1, bool)
     is_boundary[0] = is_boundary[stock.ends] = True
     positions = np.flatnonzero(tokens.ids >= first)
-    fits = is_boundary[tokens.ends[positions]] & is_boundary[np.append(0, tokens.ends)[positions]]
-    return np.bincount(tokens.ids[positions] - first, np.where(fits, 1, -1), count)
+    starts = np.append(0, tokens.ends)
+    fits = is_boundary[tokens.ends[positions]] & is_boundary[starts[positions]]
+    return np.bincount(tokens.ids[positions] - first, weights=np.where(fits, 1, -1), minlength=count)

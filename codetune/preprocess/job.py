@@ -123,6 +123,7 @@ def prepare_job(
     workers: Workers,
     on_progress: OnProgress,
 ) -> Job:
+    """Resolve the settings, prepare the tokenizer, gather what must be left out, and learn any idioms."""
     if previous:
         resolved, model, vocabulary = _as_previous(settings, sources, previous[-1])
     else:
@@ -135,10 +136,12 @@ def prepare_job(
         passages=sorted(avoided.passages),
         held_out=index_held_out(avoided.folders, workers, on_progress) if avoided.folders else None,
         opt_outs=without.hashes,
-        patterns=with_stored(patterns, []),
+        patterns=with_stored(earlier=patterns, patterns=[]),
         known=index_previous(previous, recipe, sources, workers, on_progress) if previous else None,
     )
-    consents = Consents(settings.control_tokens is not None, settings.allow_unlisted_tools)
+    consents = Consents(
+        control_tokens=settings.control_tokens is not None, unlisted_tools=settings.allow_unlisted_tools
+    )
     if recipe.encoding.idioms and not previous:
         log.info("Learning idioms from a sample.")
         idioms = learn_idioms(sources, vocabulary.tokenizer, exclusions, recipe)
@@ -162,13 +165,19 @@ def prepare_job(
 def _as_previous(
     settings: PreprocessSettings, sources: list[Source], newest: Previous
 ) -> tuple[Resolved, Model, Vocabulary]:
-    skills = ModelSkills(fim_format(newest.tokenizer) is not None, newest.manifest.holds_spy, None)
+    """Resolve the settings of an update, which takes its model and tokenizer from the newest previous folder."""
+    skills = ModelSkills(
+        has_fim_tokens=fim_format(newest.tokenizer) is not None,
+        reads_spy=newest.manifest.holds_spy,
+        context=None,
+    )
     resolved = resolve(settings, sources, skills, newest, existing=None)
     model, vocabulary = inherited_vocabulary(settings, resolved.recipe.encoding, newest)
     return resolved, model, vocabulary
 
 
 def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple[Resolved, Model, Vocabulary]:
+    """Resolve the settings of a run without --previous. A rerun keeps the choices that --out has stored."""
     model_name = settings.model or DEFAULT_MODEL
     model = find_model(model_name, with_weights=False)
     tokenizer_name = settings.tokenizer or model_name
@@ -182,7 +191,8 @@ def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple
             settings.out,
         )
         existing = None
-    resolved = resolve(settings, sources, _skills(tokenizer_files, vocabulary, model.context), None, existing)
+    skills = _skills(tokenizer_files, vocabulary, model.context)
+    resolved = resolve(settings, sources, skills, previous=None, existing=existing)
     seq_length = resolved.recipe.packing.seq_length
     if model.context and seq_length > model.context:
         log.warning(

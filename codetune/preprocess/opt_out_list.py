@@ -30,7 +30,10 @@ class OptOutList:
     moved: frozenset[str] = frozenset()  # The listed paths that were found further down in a source.
 
     def report(self, matched: Collection[str], without_repo: int) -> None:
-        """Say what could not be honoured, given the hashes that matched and the kept documents without a repository."""
+        """Warn of the listed names that matched nothing, and of the documents that could not be checked.
+
+        `matched` has the hashes that dropped a document. `without_repo` counts the kept ones that name no repository.
+        """
         if not self.file:
             return
         if without_repo:
@@ -48,12 +51,13 @@ class OptOutList:
 
 
 def read_opt_outs(file: Path | None, sources: list[Source], previous: list[Manifest]) -> OptOutList:
+    """Hash the names in `file`, and add the previous folders' opt-outs and the files that have moved since."""
     names = read_list(file) if file else []
     if patterns := [name for name in names if "*" in name.removesuffix("/*")]:
         raise UsageError(
             f"{file} lists the pattern {patterns[0]}, and takes only names. Pass that as --exclude."
         )
-    hashes = hashed(wanted_values(names, names, names))
+    hashes = hashed(wanted_values(repos=names, paths=names, hashes=names))
     if any(source.code_files for source in sources):  # Among records, `name/` is an owner.
         hashes |= hashed_folders(names)
     earlier_sources: set[str] = set()
@@ -63,9 +67,8 @@ def read_opt_outs(file: Path | None, sources: list[Source], previous: list[Manif
     moved: dict[str, str] = {}
     if hashes:
         for source in sources:
-            moved |= moved_paths(
-                source.code_files, names, hashes, earlier_sources - {source.description.name}
-            )
+            other_sources = earlier_sources - {source.description.name}
+            moved |= moved_paths(source.code_files, names, hashes, other_sources)
     hashes.update(hash_of("path", path) for path in moved)
     return OptOutList(frozenset(within_limit(hashes)), file, names, frozenset(moved.values()))
 

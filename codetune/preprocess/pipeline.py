@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
+    """Start the workers, prepare the job, claim --out, and make the folder."""
     sources, previous = open_inputs(settings, on_progress, checksums=True)
     with _leaving_no_empty_folder(settings.out), ExitStack() as stack:
         # Local workers do their imports while the tokenizer is fetched. They end before the lock is given up.
@@ -46,6 +47,7 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
 
 @contextmanager
 def _leaving_no_empty_folder(out: AnyPath) -> Iterator[None]:
+    """Remove a local --out that is left empty because an update found nothing new."""
     try:
         yield
     except NothingNewError:
@@ -63,18 +65,24 @@ def _make_folder(
     check_claim: Callable[[], None],
     on_progress: OnProgress,
 ) -> Manifest:
+    """Map, plan and pack the documents, write the ledger, and move all into `out`, unless it is there already.
+
+    `check_claim` raises an error if this run no longer holds the folder.
+    """
     tokenizer = job.vocabulary.tokenizer
     identity = job.identity()
     if not overwrite and (manifest := finished_already(out, identity)):
         return manifest
     if isinstance(out, Path):
         _check_disk(job, out, workers.count())
-    context = _write_context(job, out, start_or_resume(out / WORK, identity, overwrite))
+    scratch = start_or_resume(out / WORK, identity, overwrite)
+    context = _write_context(job, out, scratch)
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
     shard_size = job.recipe.packing.shard_size
     windows = [*plan.windows(VALIDATION, shard_size), *plan.windows(TRAIN, shard_size)]
     if lost := units_to_redo(context, plan, windows):
+        # These units' tokens are needed but gone. Without its records, a unit is mapped again.
         for unit in lost:
             context.scratch.records(unit).unlink()
         map_and_plan(context, job.sources, workers, on_progress)
@@ -101,6 +109,7 @@ def _make_folder(
 
 
 def _write_context(job: Job, out: AnyPath, scratch: Scratch) -> WorkerContext:
+    """Save the tokenizer and the exclusions where workers read them, and return what each task is given."""
     tokenizer = job.vocabulary.tokenizer
     tokenizer.save(scratch.tokenizer)
     job.exclusions.save(scratch.exclusions)
@@ -109,11 +118,11 @@ def _write_context(job: Job, out: AnyPath, scratch: Scratch) -> WorkerContext:
         job.sources[0].kind,
         out,
         scratch,
-        tokenizer.size,
-        tuple(tokenizer.bos),
-        tokenizer.ids[tokenizer.config["eos_token"]],
-        job.vocabulary.template_name,
-        job.vocabulary.first_idiom,
+        vocab_size=tokenizer.size,
+        bos=tuple(tokenizer.bos),
+        eos=tokenizer.ids[tokenizer.config["eos_token"]],
+        template_name=job.vocabulary.template_name,
+        first_idiom=job.vocabulary.first_idiom,
         fast=True,
         is_update=bool(job.previous),
         consents=job.consents,

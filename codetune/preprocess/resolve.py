@@ -95,6 +95,7 @@ def resolve(
 
 
 def _choose_fim(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
+    """Turn fill-in-the-middle on for code, unless SPy, the tokenizer or the packing stands in the way."""
     if sources[0].kind != "code":
         return None
     if values.get("spy") or values.get("spy_check"):
@@ -112,6 +113,8 @@ def _choose_fim(values: dict[str, Any], sources: list[Source], skills: ModelSkil
 
 
 def _choose_spy(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
+    """Turn SPy on for Python if it is asked for, if the model reads it, or if there is enough to learn it from."""
+
     def on(reason: str) -> _Choice:
         return _Choice(True, choice_line("SPy is on", reason, "--no-spy"))
 
@@ -136,6 +139,7 @@ def _choose_spy(values: dict[str, Any], sources: list[Source], skills: ModelSkil
 def _choose_repo_context(
     values: dict[str, Any], sources: list[Source], skills: ModelSkills
 ) -> _Choice | None:
+    """Turn repository context on if every source is a folder of code, and the packing allows it."""
     if sources[0].kind != "code":
         return None
     if all(source.is_folder and not source.holds_records for source in sources):
@@ -149,6 +153,7 @@ def _choose_repo_context(
 
 
 def _choose_hold_out_by(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
+    """Split by file where documents have paths, and else by text, unless no validation is drawn at random."""
     if values.get("validation_dataset") or values.get("hold_out") or values.get("validation_fraction") == 0:
         return None
     if any(source.sample.has_paths for source in sources):
@@ -160,6 +165,7 @@ def _choose_hold_out_by(values: dict[str, Any], sources: list[Source], skills: M
 def _choose_validation_files(
     values: dict[str, Any], sources: list[Source], skills: ModelSkills
 ) -> _Choice | None:
+    """Choose how many files a small corpus holds out, unless a setting already says what validation gets."""
     if values.keys() & {"validation_fraction", "validation_size", "validation_dataset", "hold_out"}:
         return None
     share = f"Validation gets {Recipe.of(values).splitting.validation_fraction:.1%} of the documents"
@@ -171,7 +177,7 @@ def _choose_validation_files(
 
 
 def _choose_seq_length(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
-    """Code is cut into pieces of any length, but a conversation that exceeds a row is lost."""
+    """Double the row until long conversations fit, since one that exceeds a row is lost. Code is simply cut."""
     if sources[0].kind != "conversations":
         return None
     needed = max(source.sample.long_document for source in sources) / _FEWEST_CHARACTERS_PER_TOKEN
@@ -214,9 +220,8 @@ def _python_tokens(recipe: Recipe, sources: list[Source]) -> float:
     """Estimate the training tokens of Python from the size of each source and its first unit."""
     splitting = recipe.splitting
     characters = sum(source.characters for source in sources)
-    python_share = sum(source.characters * source.sample.python_share for source in sources) / max(
-        characters, 1
-    )
+    python_characters = sum(source.characters * source.sample.python_share for source in sources)
+    python_share = python_characters / max(characters, 1)
     tokens = characters / _CHARACTERS_PER_TOKEN * splitting.sample
     if splitting.limit:
         documents = sum(source.documents for source in sources)
@@ -268,6 +273,7 @@ def _refuse_unused_flags(asked: Recipe, sources: list[Source]) -> None:
 
 
 def _refuse_conflicts(recipe: Recipe, asked: Recipe, kind: str) -> None:
+    """Refuse settings that cannot work together. `recipe` has them all, and `asked` only the user's own flags."""
     encoding = recipe.encoding
     if recipe.curation.filters == "none":
         refuse_unused(asked.curation, *_THRESHOLDS, where="with --filters none")

@@ -28,18 +28,20 @@ _SAMPLE_CHARACTERS = 200_000
 def run(
     sources: tuple[str, ...], tokenizers: Sequence[str], limit: int | None, on_progress: OnProgress
 ) -> list[Saving]:
+    """Count the tokens of the sources' Python with each tokenizer, once as it is and once as SPy."""
     encoders = [_encoders(read_vocabulary(find_tokenizer(name), name), name) for name in tokenizers]
     pairs = _pairs(sources, limit, on_progress)
     documents = 0
-    counts = [[0, 0] for _ in tokenizers]
+    python_tokens = [0] * len(tokenizers)
+    spy_tokens = [0] * len(tokenizers)
     while batch := list(itertools.islice(pairs, _BATCH)):
         documents += len(batch)
-        for pair, count in zip(encoders, counts, strict=True):
-            for form, texts in enumerate(zip(*batch, strict=True)):
-                count[form] += sum(map(len, pair[form].encode(list(texts))))
+        for number, (plain_encoder, spy_encoder) in enumerate(encoders):
+            python_tokens[number] += sum(map(len, plain_encoder.encode([python for python, _ in batch])))
+            spy_tokens[number] += sum(map(len, spy_encoder.encode([spy for _, spy in batch])))
     if not documents:
         raise CodetuneError(f"{', '.join(sources)} holds no Python that parses. Name other code.")
-    return [Saving(name, documents, *count) for name, count in zip(tokenizers, counts, strict=True)]
+    return [Saving(name, documents, python_tokens[n], spy_tokens[n]) for n, name in enumerate(tokenizers)]
 
 
 def saving_in_folder(folder: Path) -> Saving | None:
@@ -79,7 +81,8 @@ def _pairs(names: tuple[str, ...], limit: int | None, on_progress: OnProgress) -
     done = 0
     read = 0
     for unit in (unit for source in sources for unit in source.units()):
-        documents = unit.documents()[: limit and limit - read]
+        still_wanted = limit - read if limit else limit
+        documents = unit.documents()[:still_wanted]
         for document in curate(documents, Curation(spy=True), Splitting(), Exclusions(), unit.held_out):
             if document.language == PYTHON:
                 yield document.plain_text, document.text

@@ -21,6 +21,7 @@ from codetune.spy.grammar import PLACEHOLDERS
 log = logging.getLogger(__name__)
 
 _PYTHON_PROBE = 'def f(a, b):\n    if a  == B:\n\t\treturn "x" , a .b\n\n\n        pass \n'
+# What the FIM tokens stand for, in the order of a format's tokens. A format may have fewer.
 _SENTINEL_TEXTS = ("\n# Before\n", "\n# After\n", "\n# Between\n", "\n")
 _SPY_PROBE = "<def_stmt>f a b<block_start><return>a <line_sep>x<is><none><block_end>"
 
@@ -35,11 +36,9 @@ class Vocabulary:
     def template_name(self) -> str | None:
         if self.template is None:
             return None
-        return (
-            "tokenizer's chat template"
-            if self.template.name == "tokenizer"
-            else f"template {self.template.name!r}"
-        )
+        if self.template.name == "tokenizer":
+            return "tokenizer's chat template"
+        return f"template {self.template.name!r}"
 
     @property
     def idioms(self) -> list[int]:
@@ -77,6 +76,7 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
         vocabulary = vocabulary.adding(PLACEHOLDERS, special=False)
     has_gaps = settings.fim_rate or kind == "gaps"
+    # A tokenizer keeps its own format for gaps and for repositories. One that has none gets the first.
     if has_gaps:
         form = fim_format(vocabulary.tokenizer) or FORMATS[0]
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
@@ -88,7 +88,7 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
         vocabulary = replace(vocabulary, tokenizer=replace(vocabulary.tokenizer, config=config))
     if settings.spy or has_gaps or settings.idioms or settings.repo_context:
         vocabulary = replace(vocabulary, tokenizer=vocabulary.tokenizer.without_stray_spaces())
-    _check(vocabulary.tokenizer, name, bool(settings.spy))
+    _check(vocabulary.tokenizer, name, spy=bool(settings.spy))
     return _with_template(vocabulary, settings) if kind == "conversations" else vocabulary
 
 
@@ -111,12 +111,14 @@ def _with_template(vocabulary: Vocabulary, settings: Encoding) -> Vocabulary:
             "Add {{ eos_token }} there, or pass --no-train-on-eos."
         )
     config = tokenizer.config | {"eot_token": end_token or tokenizer.config["eos_token"]}
-    if chat.call_ending not in ("", config["eot_token"]):
+    calls_have_own_ending = chat.call_ending not in ("", config["eot_token"])
+    if calls_have_own_ending:
         config["eoc_token"] = chat.call_ending
     return replace(vocabulary, tokenizer=replace(tokenizer, config=config))
 
 
 def _with_eos(vocabulary: Vocabulary, chosen: str | None, name: str) -> Vocabulary:
+    """Make `chosen`, or else the tokenizer's own choice, the token that ends a document, and add it if need be."""
     eos = chosen or vocabulary.tokenizer.config.get("eos_token")
     if not eos:
         raise CodetuneError(
@@ -129,11 +131,11 @@ def _with_eos(vocabulary: Vocabulary, chosen: str | None, name: str) -> Vocabula
     return replace(vocabulary, tokenizer=tokenizer)
 
 
-def _check(tokenizer: Tokenizer, name: str, spy: bool) -> None:
+def _check(tokenizer: Tokenizer, name: str, *, spy: bool) -> None:
+    """Refuse a tokenizer whose ids have gaps, or that does not give a probe of code back unchanged."""
     built = tokenizer.build()
-    if any(
-        built.token_to_id(token["content"]) != token["id"] for token in tokenizer.definition["added_tokens"]
-    ):
+    added = tokenizer.definition["added_tokens"]
+    if any(built.token_to_id(token["content"]) != token["id"] for token in added):
         raise CodetuneError(f"The tokenizer of {name} has gaps in its ids. Pass another with --tokenizer.")
     cures = {_PYTHON_PROBE: "Pass another with --tokenizer"}
     if spy:
@@ -150,10 +152,10 @@ def find_tokenizer(name: str) -> ModelFiles:
     """Return the files of a shard folder's tokenizer, or of whatever `find_model` takes."""
     folder = Path(name).expanduser()
     if not is_url(name) and folder.name == "tokenizer" and (folder.parent / MANIFEST).exists():
-        name = str(folder.parent)
+        name = str(folder.parent)  # The shard folder around it knows what the added tokens stand for.
     has_manifest = is_url(name) and ShardFolder(name).manifest_bytes() is not None
     if not (has_manifest or is_shard_folder(name)):
         return find_model(name, with_weights=False)
     manifest = ShardFolder(name).manifest()
-    folder = local_files(ShardFolder(name), manifest, manifest.tokenizer_files) / "tokenizer"
-    return ModelFiles(str(folder.resolve()), None, folder, manifest.tokenizer.added_tokens)
+    local = local_files(ShardFolder(name), manifest, manifest.tokenizer_files) / "tokenizer"
+    return ModelFiles(str(local.resolve()), None, local, manifest.tokenizer.added_tokens)

@@ -46,14 +46,16 @@ def clean(answer: str, language: str | None = None) -> str:
         is_emptied = code != found["code"] and not code.strip()
         return "" if is_emptied else found["open"] + code + found["close"]
 
-    cleaned, blocks = _FENCED.subn(block, answer)
-    return cleaned if blocks or usual != PYTHON else _cleaned(answer, is_labelled=False)
+    cleaned, block_count = _FENCED.subn(block, answer)
+    if block_count or usual != PYTHON:
+        return cleaned
+    return _cleaned(answer, is_labelled=False)  # It may be an indented body, which does not parse by itself.
 
 
 def _cleaned(code: str, is_labelled: bool) -> str:
-    """Clean a piece of code.
+    """Clean a piece of code, or return it as it is if it does not parse.
 
-    A heading and a word parse too, so code that no fence calls Python must show that it is.
+    `is_labelled` says that a fence calls it Python. Other text must look like code, since a heading parses too.
     """
     if not _WORTH_PARSING.search(code) or not (is_labelled or _SURELY_CODE.search(code)):
         return code
@@ -67,6 +69,7 @@ def _cleaned(code: str, is_labelled: bool) -> str:
 
 @functools.cache
 def _cleaner() -> Any:
+    """Return a libcst transformer that removes print calls, asserts and full-line comments."""
     import libcst  # A third of a second, which only this option should cost.
     from libcst import matchers
 
@@ -84,7 +87,7 @@ def _cleaner() -> Any:
                 if not body and isinstance(node, libcst.SimpleStatementLine):
                     return libcst.RemoveFromParent()
                 if len(body) < len(node.body):
-                    if body:
+                    if body:  # The statement that is now last must not keep its semicolon.
                         body[-1] = body[-1].with_changes(semicolon=libcst.MaybeSentinel.DEFAULT)
                     return node.with_changes(body=body)
             return node

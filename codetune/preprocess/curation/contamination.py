@@ -55,15 +55,18 @@ class HeldOut:
         ]
 
     def _holds(self, shingles: Array, lowest: Array) -> bool:
-        """Tell whether the shingles contain a whole held-out run, found by its lowest and checked by its sum."""
+        """Tell whether a document's shingles contain all those of a held-out document, in a row.
+
+        `lowest` has the lowest shingle of each RUN. Where one occurs, the shingles around it must have the RUN's sum.
+        """
         firsts = lowest.searchsorted(shingles)
         lasts = lowest.searchsorted(shingles, "right")
-        sums = np.append(np.uint64(0), shingles.cumsum())
+        sums_before = np.append(np.uint64(0), shingles.cumsum())
         for position in np.flatnonzero(firsts < lasts):
             runs = self.runs[firsts[position] : lasts[position]]
             starts = position - runs["before"]
             ends = starts + runs["length"]
-            totals = sums.take(ends, mode="clip") - sums.take(starts, mode="clip")
+            totals = sums_before.take(ends, mode="clip") - sums_before.take(starts, mode="clip")
             if (totals == runs["sum"]).any():
                 return True
         return False

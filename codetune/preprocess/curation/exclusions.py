@@ -31,21 +31,23 @@ class Exclusions:
         return Benchmarks(self.passages) if self.passages else None
 
     def save(self, folder: AnyPath) -> None:
+        """Write each index as a folder with a file for each array, and all the rest as lists.json."""
         present = [name for name in _INDEXES if getattr(self, name)]
         for name in present:
             arrays = dict(vars(getattr(self, name)))
-            arrays |= {f"near_{part}": array for part, array in arrays.pop("near")._asdict().items()}
+            near = arrays.pop("near")  # The one field that is itself a group of arrays.
+            arrays |= {f"near_{part}": array for part, array in near._asdict().items()}
             for part, array in arrays.items():
                 with written_whole(folder / name / part) as temporary, temporary.open("wb") as file:
                     np.save(file, array)
         patterns = [pattern.model_dump() for pattern in self.patterns]
-        write_text(
-            folder / "lists.json",
-            orjson.dumps([self.passages, list(self.opt_outs), patterns, present]).decode(),
-        )
+        lists = [self.passages, list(self.opt_outs), patterns, present]
+        write_text(folder / "lists.json", orjson.dumps(lists).decode())
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read what `save` wrote. The arrays are mapped into memory, not copied."""
+
         def index(name: str) -> Any:
             def mapped(part: str) -> Any:
                 return np.asarray(np.load(folder / name / part, mmap_mode="r"))

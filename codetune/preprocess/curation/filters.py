@@ -10,11 +10,17 @@ from codetune.spy.literals import lift
 
 _COMMENT_MARK = re.compile(r"\s*(?:\*|//[/!]?|#|--|;+)\s|\s*/\*(?!.*\*/\s*\S)")
 _LONGEST_COMMENT = 10  # Times the longest line of code. A longer comment holds data, such as a picture.
+_PROSE_CHARACTERS_PER_WORD = 12  # On average, at most.
 _SHARE_OF_LONG_LINES = 0.5  # Of the characters of a source file, at most.
+# Finds the mark that `lift` leaves for each literal. The group is set for a comment or a string alone on its line.
 _LITERAL = re.compile(r'(^[ \t]*[rRuU]?"(?=[ \t]*(?:#|\r?$))|#)|"', re.MULTILINE)
 
 
 def low_quality(document: Document, settings: Curation) -> str | None:
+    """Return the reason to drop a document for long lines or few letters, or None.
+
+    Long lines are judged again, more mildly: a source file by its bulk, and other code without its long comments.
+    """
     text = document.text
     reason = _long_lines(text, settings)
     if reason and document.path_in_source and _has_usual_limits(settings):
@@ -30,7 +36,8 @@ def comment_share(python: str, settings: Curation) -> str | None:
         return None
     lifted = lift(python)
     marks = _LITERAL.findall(lifted.skeleton)
-    share = sum(len(text) for text, mark in zip(lifted.literals, marks, strict=True) if mark) / len(python)
+    comments = (text for text, is_comment in zip(lifted.literals, marks, strict=True) if is_comment)
+    share = sum(map(len, comments)) / len(python)
     if share < settings.min_comment_share:
         return "few_comments"
     return "mostly_comments" if share > settings.max_comment_share else None
@@ -43,19 +50,19 @@ def is_allowed(licenses: list[str] | None, allowed: tuple[str, ...]) -> bool:
 
 
 def _long_lines(text: str, settings: Curation) -> str | None:
+    """Return the reason to drop a text if one line, or the mean of its lines, is too long."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if _has_line_over(text, settings.max_line_length):
         return "long_line"
-    breaks = int(
-        np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n"))
-    )  # Faster than str.count.
+    # This is faster than str.count.
+    breaks = int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n")))
     lines = breaks if text.endswith("\n") else breaks + 1
     return "long_mean_line" if len(text) - breaks > settings.max_mean_line_length * lines else None
 
 
 def _has_line_over(text: str, longest: int) -> bool:
-    """Jump to the last line break within reach each time, which passes over most lines."""
+    """Tell whether a line exceeds `longest`. Jumping to the last line break within reach passes over most lines."""
     start = 0
     while len(text) - start > longest:
         line_break = text.rfind("\n", start, start + longest + 1)
@@ -76,13 +83,17 @@ def _long_lines_of_own_file(text: str, settings: Curation) -> str | None:
         line for line in text.split("\n") if len(line) <= settings.max_mean_line_length or not _is_prose(line)
     ]
     usual = [line for line in lines if len(line) <= settings.max_line_length]
-    if sum(map(len, lines)) - sum(map(len, usual)) > _SHARE_OF_LONG_LINES * len(text):
+    in_long_lines = sum(map(len, lines)) - sum(map(len, usual))
+    if in_long_lines > _SHARE_OF_LONG_LINES * len(text):
         return "long_line"
     return _long_lines("\n".join(usual), settings)
 
 
 def _without_long_comments(text: str, settings: Curation) -> str:
-    """Leave out the long lines that people write, such as a paragraph or a link in a doc comment."""
+    """Leave out the long lines that people write, such as a paragraph or a link in a doc comment.
+
+    If no more than two lines would be left, the text is returned whole.
+    """
     longest = _LONGEST_COMMENT * settings.max_line_length
     lines = [
         line
@@ -99,12 +110,13 @@ def _is_comment(line: str) -> bool:
 
 def _is_prose(line: str) -> bool:
     words = line.split()
-    has_short_words = len(words) >= len(line) / 12
+    has_short_words = len(words) >= len(line) / _PROSE_CHARACTERS_PER_WORD
     is_mostly_letters = sum(map(str.isalpha, words)) > len(words) / 2
     return has_short_words and is_mostly_letters
 
 
 def _few_letters(text: str, settings: Curation) -> str | None:
+    """Return the reason to drop a text if too small a share of it is letters and digits."""
     needed = settings.min_alphanumeric * len(text)
     values = np.frombuffer(text.encode(), np.uint8)
     in_ascii = 0

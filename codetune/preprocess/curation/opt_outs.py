@@ -31,10 +31,12 @@ _ADDRESS_STEPS = (
 _DEEPEST = 4  # Parts of a name that are matched alone: an owner, a repository, a checkout inside it.
 _DEEPEST_FOLDER = 8  # Parts of a folder's name.
 _MOST_HASHES = 1_500_000  # They go into the manifest, whose size has a limit.
+_SHA256_DIGITS = 64
 _NAMES = pa.schema({"repo": pa.string(), "path": pa.string(), "content_hash": pa.string()})
 
 
 def read_list(file: Path) -> list[str]:
+    """Return the names in a file, one from each line, without `#` comments and surrounding quotes."""
     content = file.read_bytes()
     try:
         lines = content.decode(json.detect_encoding(content)).splitlines()
@@ -53,7 +55,7 @@ def wanted_values(
     return {
         "repo": {printable(_repository_of(name)): name for name in repos},
         "path": {printable(name): name for name in paths},
-        "hash": {printable(name.lower()): name for name in hashes if len(name) == 64},
+        "hash": {printable(name.lower()): name for name in hashes if len(name) == _SHA256_DIGITS},
     }
 
 
@@ -65,13 +67,13 @@ def _repository_of(address: str) -> str:
 
 
 def names_of(documents: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    """Yield each kind of name with every document's value of it."""
+    """Yield each kind of name with a column of every document's value. A kind comes once for each of its forms."""
     repos = pc.utf8_lower(documents["repo"])
     for pattern, replacement in _ADDRESS_STEPS:
         repos = pc.replace_substring_regex(repos, pattern, replacement)
     yield "repo", repos
-    for parts in range(_DEEPEST):
-        yield "repo", pc.replace_substring_regex(repos, f"^((?:[^/]*/){{{parts}}}[^/]*)/.*", r"\1")
+    for slashes in range(_DEEPEST):  # The name's first part alone, then its first two, and so on.
+        yield "repo", pc.replace_substring_regex(repos, f"^((?:[^/]*/){{{slashes}}}[^/]*)/.*", r"\1")
     yield "path", documents["path"]
     yield "path", pc.binary_join_element_wise(documents["repo"], documents["path"], "/")
     yield "hash", documents["content_hash"]
@@ -109,9 +111,10 @@ def within_limit(hashes: set[str]) -> list[str]:
 def moved_paths(
     files: tuple[str, ...], listed: list[str], hashes: set[str], earlier_sources: set[str]
 ) -> dict[str, str]:
-    """Return the source files that opted out under a name which counted from a folder further down, with that name.
+    """Find the files that opted out under a shorter path, and return each with the name that opted out.
 
-    That folder is an earlier source. A listed path that names no file here may have counted from any folder.
+    A file `app/a.py` was `a.py` while `app` was itself the source, so it is found if `app` is among `earlier_sources`
+    and `hashes` has that path or that repository. A `listed` path that names no file matches below any folder.
     """
     unmatched = set(listed) - set(files)
     moved = {}
@@ -119,13 +122,12 @@ def moved_paths(
         parts = file.split("/")
         for depth in range(1, len(parts)):
             inner = "/".join(parts[depth:])
-            was_in_a_source = parts[depth - 1] in earlier_sources and hash_of("path", inner) in hashes
-            is_repository = (
-                parts[depth - 1] in earlier_sources and hash_of("repo", parts[depth - 1].lower()) in hashes
-            )
-            if is_repository:
-                moved[file] = parts[depth - 1]
-            elif inner in unmatched or was_in_a_source:
+            folder = parts[depth - 1]
+            was_a_source = folder in earlier_sources
+            path_opted_out = was_a_source and hash_of("path", inner) in hashes
+            if was_a_source and hash_of("repo", folder.lower()) in hashes:
+                moved[file] = folder
+            elif inner in unmatched or path_opted_out:
                 log.info("%s is left out, because %s has opted out.", file, inner)
                 moved[file] = inner
     return moved
@@ -137,8 +139,8 @@ def drop_opted_out(
     matches_a_pattern: Callable[[str | None, str | None], bool],
 ) -> None:
     """Drop the documents that have opted out under any of their names."""
-    owners = []
-    rows = []
+    owners = []  # The document of each row.
+    rows = []  # One for each name of each document.
     for document in documents:
         names = {(document.repo, document.path), *document.other_names}
         if document.path_in_source:
@@ -149,7 +151,7 @@ def drop_opted_out(
     listed_folders = functools.cache(lambda folder: _listed_folders(folder, hashes))
     for document, row in zip(owners, rows, strict=True):
         if matches_a_pattern(row["repo"], row["path"]):
-            _drop(document, [])
+            _drop(document, hashes=[])
         folder = posixpath.dirname(f"{row['repo'] or ''}/{row['path'] or ''}")
         if _HAS_FOLDERS in hashes and listed_folders(folder):
             _drop(document, listed_folders(folder))
@@ -175,7 +177,10 @@ def _drop(document: Document, hashes: list[str]) -> None:
 
 
 def _listed_folders(folder: str, hashes: frozenset[str]) -> list[str]:
-    """Return the hash of each run of a path's folders that has opted out, since a source may start anywhere."""
+    """Return the opted-out hashes among those of all runs of consecutive folders in `folder`.
+
+    A run may begin at any depth, since the source in which it opted out may have had another root.
+    """
     parts = [part for part in folder.split("/") if part]
     runs = (
         parts[start : start + length]

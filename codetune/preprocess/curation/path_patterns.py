@@ -24,7 +24,10 @@ def matches(pattern: str, repo: str | None, path: str | None) -> bool:
 
 
 def with_stored(earlier: list[StoredPattern], patterns: list[str]) -> list[StoredPattern]:
-    """Return the earlier patterns and the new ones. One without a wildcard is a folder, which its hash keeps out."""
+    """Return the earlier patterns and the new ones, each split into its hashed leading folders and the rest.
+
+    A pattern that is nothing but folders is left out, because the folder's hash among the opt-outs covers it.
+    """
     stored = list(earlier)
     for pattern in patterns:
         if len(pattern) > LONGEST_PATTERN:
@@ -33,10 +36,11 @@ def with_stored(earlier: list[StoredPattern], patterns: list[str]) -> list[Store
             )
         found = _PLAIN_FOLDERS.match(pattern)
         assert found
-        if not found[1]:
+        folders = found[1]
+        if not folders:
             stored.append(StoredPattern(start=None, rest=pattern))
         elif rest := pattern[found.end() :]:
-            stored.append(StoredPattern(start=hash_of("start", found[1]), rest=f"/{rest}"))
+            stored.append(StoredPattern(start=hash_of("start", folders), rest=f"/{rest}"))
     if len(set(stored)) > MOST_PATTERNS:
         raise UsageError(
             f"A folder keeps up to {MOST_PATTERNS:,} patterns. Name the files in a --list instead."
@@ -45,9 +49,10 @@ def with_stored(earlier: list[StoredPattern], patterns: list[str]) -> list[Store
 
 
 def matches_stored(patterns: list[StoredPattern], repo: str | None, path: str | None) -> bool:
+    """Tell whether a path, with or without its repository before it, matches one of a manifest's patterns."""
     if not (path and patterns):
         return False
-    # What is left of the path after each of the starts that it has.
+    # For the hash of each run of leading folders, what follows it. Patterns without such a start are under None.
     rests: dict[str | None, str] = {None: path}
     for name in (path, f"{repo}/{path}"):
         for slash in re.finditer("/", name):

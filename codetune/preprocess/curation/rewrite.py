@@ -21,6 +21,7 @@ def rewrite(document: Document, settings: Curation) -> str | None:
     try:
         spy = encode(document.text)
     except SourceError:
+        # Only --no-require-syntax keeps it, as plain Python. The default, None, drops it.
         return None if settings.require_syntax is False else "syntax_error"
     if settings.spy_check and (reason := _round_trip_fault(document.text, spy)):
         return reason
@@ -29,6 +30,7 @@ def rewrite(document: Document, settings: Curation) -> str | None:
 
 
 def _round_trip_fault(python: str, spy: str) -> str | None:
+    """Return the reason to drop a document whose SPy does not decode to the same program, or cannot be checked."""
     decoded = decode_leniently(spy)
     is_same = decoded.is_complete and same_program(python, decoded.python)
     if is_same is None:

@@ -1,4 +1,7 @@
-"""Redacts the secrets and e-mail addresses in documents, and the secrets in the names of their origins."""
+"""Redacts the secrets and e-mail addresses in documents, and the secrets in the names of their origins.
+
+A "shaped" secret is known by its own form, as an API key is. A "named" one is known by the name that it is given.
+"""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,9 +19,9 @@ _SETTINGS = frozenset(["yaml", "ini", "properties", "cfg", "conf", "env", "toml"
 
 def handle(documents: list[Document], mode: str) -> list[Document]:
     """Redact or drop the documents that have a secret, and return those that stay. Addresses are always redacted."""
-    may_hold_shaped = _may_hold_shaped(
-        [document.text.replace("\x1e", "") if document.gap else document.text for document in documents]
-    )
+    # A gap's parts are joined without their separator, so that a secret which the gap cuts through is seen.
+    texts = [document.text.replace("\x1e", "") if document.gap else document.text for document in documents]
+    may_hold_shaped = _may_hold_shaped(texts)
     for document, has_shaped in zip(documents, may_hold_shaped, strict=True):
         if document.conversation:
             _redact_conversation(document, document.conversation, has_shaped)
@@ -43,11 +46,16 @@ def redact_origins(documents: list[Document]) -> None:
 
 
 def _without_secrets(text: str, document: Document, has_shaped: bool) -> str:
-    return redact_named(redact_shaped(text) if has_shaped else text, document.language in _SETTINGS)
+    if has_shaped:
+        text = redact_shaped(text)
+    return redact_named(text, is_settings=document.language in _SETTINGS)
 
 
 def _redact_conversation(document: Document, conversation: Conversation, has_shaped: bool) -> None:
-    """In a tool call, a secret and its name are separate strings, so it is first looked for in the whole."""
+    """Redact each string of a conversation.
+
+    Secrets are first looked for in the whole text, since a tool call has a secret and its name in separate strings.
+    """
     if has_shaped or redact_named(document.text) != document.text:
         secrets = secrets_in(document.text)
         conversation = conversation.edited(lambda text: REDACTED if text in secrets else redact(text))
@@ -57,7 +65,10 @@ def _redact_conversation(document: Document, conversation: Conversation, has_sha
 
 
 def _redact_gap(document: Document, gap: GapRecord, has_shaped: bool) -> None:
-    """A record is dropped if the gap cuts through a secret or parts it from its name, as no part shows it then."""
+    """Redact each part of a gap record, and drop the record if redacting it as one text gives another result.
+
+    That happens where the gap cuts through a secret or parts it from its name, so that no part shows it.
+    """
     whole = redact_emails(_without_secrets("".join(gap), document, has_shaped))
     gap = gap.edited(lambda text: _without_secrets(text, document, has_shaped))
     document.change(gap, "secret_redacted")
@@ -68,7 +79,7 @@ def _redact_gap(document: Document, gap: GapRecord, has_shaped: bool) -> None:
 
 
 def _may_hold_shaped(texts: list[str]) -> list[bool]:
-    """Tell of each text whether it may hold a shaped secret. One pass of RE2 spares nearly all Python's slower `re`."""
+    """Tell of each text whether it may hold a shaped secret. Arrow's RE2 spares most texts Python's slower `re`."""
     if not texts:  # Compiling the pattern takes milliseconds.
         return []
     return list(

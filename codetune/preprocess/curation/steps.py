@@ -37,6 +37,7 @@ def curate(
     """Run every step in order. Each document that is dropped is marked, and the others are returned."""
 
     def passing(step: Callable[[Document, Curation], str | None]) -> list[Document]:
+        """Run a step on the documents that `kept` holds by now, and return those that it does not drop."""
         for document in kept:
             document.dropped = step(document, settings)
         return _staying(kept)
@@ -94,16 +95,11 @@ def _screen(document: Document, settings: Curation) -> str | None:
     """Settle a document's language, and apply the filters that need nothing but the document."""
     wanted = settings.languages
     label = document.language
+    # The source's label comes before the file's extension, and a match with --language before both.
     named = canonical(label or "") or language_of_path(document.path or "")
     matched = among(wanted, label, document.path)
     if wanted and not (named or matched):
-        if len(wanted) == 1:
-            assumed = wanted[0]
-        else:
-            assumed = PYTHON if is_python(document.text) else ""
-        if document.path_in_source and not _may_be(assumed, document.text):  # A checkout has its LICENSE.
-            assumed = ""
-        matched = among(wanted, assumed, None)
+        matched = among(wanted, _assumed_language(document, wanted), path=None)
     document.language = matched or named
     if not document.text or document.text.isspace():
         return "empty"
@@ -128,8 +124,19 @@ def _screen(document: Document, settings: Curation) -> str | None:
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
+def _assumed_language(document: Document, wanted: tuple[str, ...]) -> str:
+    """Guess the language of a document whose label and path name none. The result is empty if there is no guess."""
+    if len(wanted) == 1:
+        assumed = wanted[0]
+    else:
+        assumed = PYTHON if is_python(document.text) else ""
+    if document.path_in_source and not _may_be(assumed, document.text):  # Such as a checkout's LICENSE.
+        return ""
+    return assumed
+
+
 def _name(document: Document, settings: Splitting) -> str | None:
-    """Return what --hold-out-by hashes in the place of the text."""
+    """Return the name that --hold-out-by hashes in the place of the text, or None if the text itself is hashed."""
     kind = settings.hold_out_by
     if kind == "text" or (kind == "file" and not document.path):
         return None
@@ -143,24 +150,28 @@ def _name(document: Document, settings: Splitting) -> str | None:
 
 def _may_be(language: str, text: str) -> bool:
     """Tell whether a file without an extension is in a language, by its shebang or its syntax."""
-    opening = text.partition("\n")[0] if text.startswith("#!") else ""
-    names = {"javascript": "node", "shell": "sh"}.get(canonical(language), language)
-    return (bool(language) and names in opening) or (canonical(language) == PYTHON and is_python(text))
+    shebang = text.partition("\n")[0] if text.startswith("#!") else ""
+    interpreter = {"javascript": "node", "shell": "sh"}.get(canonical(language), language)
+    if language and interpreter in shebang:
+        return True
+    return canonical(language) == PYTHON and is_python(text)
 
 
 def _assign_draws(
     document: Document, settings: Splitting, held_out: bool, known: PreviousIndex | None
 ) -> str | None:
-    """Draw for the split and the sample.
+    """Set a document's key and its draws for the split and the sample, and return any reason to drop it.
 
     The draws come from the curated text, so that files that differ only in a secret are copies and share them.
+    `held_out` says that the document comes from --validation-dataset.
     """
     digest = bytes.fromhex(str(document.content_hash))
-    if document.text is not document.plain_text:
+    if document.text is not document.plain_text:  # A step has changed the text since it was hashed.
         digest = hashlib.sha256(document.text.encode()).digest()
         document.plain_text = document.text
     document.key = int.from_bytes(digest[:8])
     name = None if held_out else _name(document, settings)
+    # The previous folders may fix the split, or else --hold-out. None leaves it to chance.
     must_be_held_out = known.must_be_held_out(document, name) if known else None
     if must_be_held_out is None and settings.hold_out:
         path = document.location if document.path_in_source else document.path

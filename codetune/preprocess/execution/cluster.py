@@ -18,11 +18,13 @@ from codetune.preprocess.execution.workers import Workers
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_CONNECT = 15
+_ALL_WORKERS = -1
 _RETRIES = 2  # Of a task, whose worker may have been cut off from the bucket.
 
 
 @contextmanager
 def cluster_workers(address: str, work: AnyPath) -> Iterator[Workers]:
+    """Yield the workers of the Dask scheduler at `address`, once each is known to see the folder `work`."""
     try:
         import distributed
     except ImportError as error:
@@ -37,7 +39,7 @@ def cluster_workers(address: str, work: AnyPath) -> Iterator[Workers]:
     @functools.lru_cache(1)
     def threads(second: int) -> int:
         """Count the running threads. The argument is only the cache's key, so the scheduler is asked once a second."""
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        workers = client.scheduler_info(n_workers=_ALL_WORKERS)["workers"].values()
         count = sum(worker["nthreads"] for worker in workers if worker["status"] == "running")
         if not count:
             log.warning(

@@ -23,20 +23,22 @@ _BYTES_PER_ENTRY = 30  # Of the tokenizer, which is also among the scratch files
 def disk_needed(
     sources: list[Source], recipe: Recipe, vocab_size: int, workers: int, new_share: float = 1.0
 ) -> int:
+    """Estimate the bytes that a run needs at its peak. `new_share` is the part that no previous folder has."""
     settings = recipe.splitting
     documents = sum(source.documents for source in sources)
     tokens = sum(source.characters for source in sources) / _CHARACTERS_PER_TOKEN * new_share
     if not settings.validation_size:
         tokens *= min(settings.sample + settings.held_out_share, 1)
-    share = min(
-        1, (settings.limit or documents) / max(documents, 1), (settings.max_tokens or tokens) / max(tokens, 1)
-    )
+    share_by_limit = (settings.limit or documents) / max(documents, 1)
+    share_by_budget = (settings.max_tokens or tokens) / max(tokens, 1)
+    share = min(1, share_by_limit, share_by_budget)
     return disk_for(documents * share, tokens * share, recipe.packing, vocab_size, workers)
 
 
 def disk_for(documents: float, tokens: float, settings: Packing, vocab_size: int, workers: int) -> int:
     """Return the bytes on disk at the peak. Scratch files go as they are packed, so few tokens exist twice."""
-    at_peak = tokens + min(tokens, (2 * workers + 1) * settings.shard_size)
+    shards_in_flight = 2 * workers + 1  # As many as `Workers.in_order` runs ahead.
+    at_peak = tokens + min(tokens, shards_in_flight * settings.shard_size)
     if settings.repo_context:  # Any window may need any unit, so all stay to the end.
         at_peak = 2 * tokens
     stored = at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD

@@ -41,15 +41,12 @@ def finished_already(out: AnyPath, identity: Identity) -> Manifest | None:
         raise CodetuneError(
             f"{out} was made by `codetune remove`, and this would undo that. Choose another --out."
         )
-    _refuse_change(
-        out,
-        "was made with",
-        _plain({name: getattr(manifest, name) for name in identity}),
-        _plain(identity),
-    )
-    is_read = isinstance(out, Path)  # For a bucket, that is left to `verify`.
+    stored = {name: getattr(manifest, name) for name in identity}
+    _refuse_change(out, "was made with", _plain(stored), _plain(identity))
+    is_local = isinstance(out, Path)  # The checksums in a bucket are left to `verify`.
     for path, (sha256, _) in manifest.listing.items():
-        if not (out / path).exists() or (is_read and path != CARD and sha256_of(out / path) != sha256):
+        is_checked = is_local and path != CARD
+        if not (out / path).exists() or (is_checked and sha256_of(out / path) != sha256):
             raise CodetuneError(
                 f"{out / path} is missing or damaged. Pass --overwrite to make the folder again."
             )
@@ -70,7 +67,8 @@ def start_or_resume(work: AnyPath, identity: Identity, overwrite: bool) -> Scrat
     with suppress(FileNotFoundError, ValueError):  # Without its note, nobody can use the work.
         before = json.loads(note.read_bytes())
     finished = Scratch(work / _folder_name(before)).finished()
-    if not any(path.name.endswith(".records") for path in finished):  # Or the note is damaged.
+    # Either no unit was finished, or the note is damaged and names the wrong folder.
+    if not any(path.name.endswith(".records") for path in finished):
         before = None
     if before == wanted:
         log.info("Carrying on with the unfinished work in %s.", out)
@@ -108,8 +106,9 @@ def _refuse_change(out: AnyPath, state: str, before: Identity, now: Identity) ->
         if name not in ("settings", "codetune version") and before.get(name, []) != now[name]
     ]
     if change := first_change(before.get("settings", {}), now["settings"]):
-        difference = change[1]
+        _, difference = change
     elif others:
+        # A difference that has words of its own is named before any other.
         name = next((name for name in _DIFFERENCES if name in others), others[0])
         difference = _DIFFERENCES.get(name, f"another {name}")
     else:

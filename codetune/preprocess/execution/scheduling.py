@@ -69,6 +69,7 @@ def map_and_plan(
 def _in_order(
     context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> CorpusPlan:
+    """Have the workers map the units, and feed their records to the planner in order, until it is full."""
     settings = context.recipe.splitting
     planner = Planner(context.recipe, context.is_update)
     doubts: Counter[str] = Counter()
@@ -77,12 +78,14 @@ def _in_order(
     units_done = 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
+        """Yield each unit with its number, and the task that maps it, or None if an earlier run has done that."""
         finished = context.scratch.finished()
         for number, unit in enumerate(unit for source in sources for unit in source.units()):
             is_done = context.scratch.records(number) in finished
             yield (number, unit), None if is_done else partial(map_unit, context, number, unit)
 
     def share_done() -> float:
+        """Return the progress towards whichever ends the reading first: the sources, --limit or --max-tokens."""
         amounts = [
             (done, total),
             (planner.read, settings.limit),
@@ -94,7 +97,9 @@ def _in_order(
         """Estimate the units that are still needed, so that a small budget fetches little more than that."""
         if not settings.limit and not settings.max_tokens:
             return float("inf")
-        return units_done * (1 / share_done() - 1) if share_done() else units_done + 1
+        if not share_done():  # There is nothing to estimate from yet.
+            return units_done + 1
+        return units_done * (1 / share_done() - 1)
 
     with closing(workers.in_order(tasks(), units_left)) as results:
         for (number, unit), _ in results:
@@ -115,30 +120,36 @@ def _in_order(
         _refuse_empty(context, plan)
     if planner.is_full:
         warn_of_unread(sources, _last_read(context, plan), settings)
-    if context.is_update:  # The previous folders may have all the validation.
-        return plan
-    if (settings.held_out_share or settings.validation_size) and not (plan.fates == VALIDATION).any():
+    # An update needs no validation, since the previous folders may have all of it.
+    if not context.is_update and not (plan.fates == VALIDATION).any():
+        _report_no_validation(context)
+    return plan
+
+
+def _report_no_validation(context: WorkerContext) -> None:
+    """Say that nothing is held out. That is an error if the user named the documents to hold out."""
+    settings = context.recipe.splitting
+    if settings.held_out_share or settings.validation_size:
         log.info(
             "The corpus is too small to hold anything out, so a model cannot be scored on it. "
             "--validation-size 1 holds out one %s all the same.",
             "document" if settings.hold_out_by == "text" else settings.hold_out_by,
         )
-    if settings.hold_out and not (plan.fates == VALIDATION).any():
+    if settings.hold_out:
         destination.discard_work(context.out)
         raise CodetuneError(
             "--hold-out matches no file that is kept. Write it as in .gitignore, from the source's root."
         )
-    if settings.validation_dataset and not (plan.fates == VALIDATION).any():
+    if settings.validation_dataset:
         destination.discard_work(context.out)
         raise CodetuneError(
             f"Every document of {redact_url(settings.validation_dataset)} was dropped. Check --validation-dataset."
         )
-    return plan
 
 
 def _last_read(context: WorkerContext, plan: CorpusPlan) -> tuple[str, str]:
     """Return the source and the location of the last document that the plan took."""
-    unit = len(plan.unit_starts) - 2
+    unit = len(plan.unit_starts) - 2  # The last entry is the end of the last unit.
     row = int(plan.unit_starts[-1] - plan.unit_starts[-2]) - 1
     records = context.scratch.read_records(unit)
     return records["source"][row].as_py(), records["location"][row].as_py()
@@ -147,13 +158,14 @@ def _last_read(context: WorkerContext, plan: CorpusPlan) -> tuple[str, str]:
 def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     """Raise an error that says why no document is left to train on."""
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
-    first = ""
+    first_location = ""
     stats = CorpusStats()
     for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
         records = context.scratch.read_records(unit).slice(0, count)
         reasons.update(records["dropped"].drop_null().to_pylist())
-        stats.count(records, np.zeros(len(records), bool))
-        first = first or "".join(records["location"][:1].to_pylist())
+        stats.count(records, is_kept=np.zeros(len(records), bool))
+        if not first_location:
+            first_location = "".join(records["location"][:1].to_pylist())
     destination.discard_work(context.out)
     if not reasons:
         cause = (
@@ -165,8 +177,9 @@ def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
     listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
     if context.is_update and not reasons.keys().isdisjoint((KNOWN, NEAR_KNOWN, OPTED_OUT, "validation")):
         raise NothingNewError(f"Nothing new to train on ({listed}), so no folder was written.")
-    cure = _CURES.get(str(reasons.most_common()[0][0]), "Look at the first, {first}")
-    cure = cure.format(first=first, length=stats.lengths and stats.length_for_most())
+    commonest, _ = reasons.most_common()[0]
+    template = _CURES.get(str(commonest), "Look at the first, {first}")
+    cure = template.format(first=first_location, length=stats.lengths and stats.length_for_most())
     raise CodetuneError(f"None of the {len(plan.fates):,} documents is left to train on: {listed}. {cure}.")
 
 

@@ -84,9 +84,8 @@ class Scratch:
 
     def discard_damaged(self) -> None:
         """Delete the files that fail their checksum, so that they are made again."""
-        if isinstance(
-            self.folder, RemotePath
-        ):  # An object is whole or absent, and reading all would take hours.
+        # In a bucket, an object is whole or absent, and reading all would take hours.
+        if isinstance(self.folder, RemotePath):
             return
         for path in self.finished():
             if _payload(path) is None:

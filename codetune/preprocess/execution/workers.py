@@ -22,6 +22,7 @@ Task = Callable[[], Any] | None  # None stands for work that an earlier run fini
 
 _SECONDS_TO_DRAIN = 60
 _SECONDS_BETWEEN_COUNTS = 30
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Workers:
         running: deque[tuple[Label, Future[Any] | None]] = deque()
 
         def oldest() -> tuple[Label, Any]:
+            """Wait for the task that was submitted first, and return its label and result."""
             label, future = running.popleft()
             while future and not future.done() and wait([future], _SECONDS_BETWEEN_COUNTS).not_done:
                 self.count()  # A cluster says so if it has no workers left.
@@ -62,11 +64,13 @@ def local_workers(count: int, imports: tuple[str, ...]) -> Iterator[Workers]:
     """Yield a pool whose workers start at once, and import the modules that `imports` names."""
     if count == 1:
         _use_one_thread()
-        yield Workers(None, lambda: 1)
+        yield Workers(executor=None, count=lambda: 1)
         return
     others = set(multiprocessing.active_children())
     # Spawned, not forked: the tokenizers and pyarrow run threads, which a fork would leave deadlocked.
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker, imports)
+    pool = ProcessPoolExecutor(
+        count, multiprocessing.get_context("spawn"), initializer=_start_worker, initargs=imports
+    )
     try:
         for _ in range(count):
             pool.submit(int)  # A pool starts a process only for a task.
@@ -95,7 +99,7 @@ def _start_worker(*imports: str) -> None:
     for name in imports:
         importlib.import_module(name)
     gc.freeze()  # The work makes many objects and hardly a cycle, so searching for cycles is kept rare.
-    gc.set_threshold(100_000)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _end_with_parent() -> None:

@@ -37,6 +37,7 @@ from codetune.shards.writer import shard_path
 
 log = logging.getLogger(__name__)
 
+_ABOVE_ALL_IDS = 2**62
 _INHERITED = (
     "kind",
     "model",
@@ -52,6 +53,7 @@ _INHERITED = (
 
 
 def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal:
+    """Write the folder `name` again at --out, without the documents that the settings select."""
     place = ShardFolder(name)
     out = settings.out
     manifest = place.manifest()
@@ -62,9 +64,8 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
     selection = select(folder, manifest, settings)
     without = within_limit({*manifest.without, *selection.opt_outs})
     by_shard = _placements(folder, manifest)
-    if all(
-        np.isin(old["id"], selection.ids).all() for (split, _), old in by_shard.items() if split == "train"
-    ):
+    in_training = (old["id"] for (split, _), old in by_shard.items() if split == "train")
+    if all(np.isin(ids, selection.ids).all() for ids in in_training):
         raise CodetuneError("That would remove every training document. Delete the folder instead.")
     if not place.folder:
         log.warning(
@@ -72,7 +73,7 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
         )
 
     with destination.claim(out) as work:
-        note = work / "removing"
+        note = work / "removing"  # It marks unfinished work as a removal's, which may be replaced.
         if (out / MANIFEST).exists():
             is_free = _is_result(out, folder, manifest, selection)
         else:
@@ -142,15 +143,15 @@ def _write_shards(
     moved = [np.empty(0, PLACEMENT)]
     done = itertools.count(1)
     for split in SPLITS:
-        first = len(shards)
+        in_earlier_splits = len(shards)
         for number, shard in enumerate(manifest.splits[split].shards):
             old = by_shard.pop((split, number), np.empty(0, PLACEMENT))
-            window = ShardWindow(split, len(shards) - first, old["id"])
-            if written := _rewrite(
-                folder, manifest, shard, old, ~np.isin(old["id"], selection.ids), window, out, tokenizer
-            ):
-                shards.append(written[0])
-                moved.append(written[1])
+            window = ShardWindow(split, len(shards) - in_earlier_splits, old["id"])
+            stays = ~np.isin(old["id"], selection.ids)
+            if written := _rewrite(folder, manifest, shard, old, stays, window, out, tokenizer):
+                new_shard, new_placements = written
+                shards.append(new_shard)
+                moved.append(new_placements)
             on_progress(Progress("Rewriting", next(done), len(manifest.shards), "shards"))
     if by_shard:
         raise CodetuneError(
@@ -172,21 +173,14 @@ def _rewrite(
 ) -> tuple[Shard, Array] | None:
     """Write one shard with only the pieces that stay, and return it with their placements, or None if none stays.
 
-    `old` has the ledger's placements in this shard, which are first checked against the shard itself.
+    `old` has the ledger's placements in this shard, which are first checked against the shard itself. `stays` tells
+    for each of them whether its document stays.
     """
     batches = map_shard(folder, manifest, shard)
     row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
     starts = row_starts[np.minimum(old["row"], shard.rows)] + old["start"]
     lengths = np.concatenate([batch.rows.piece_lengths for batch in batches])
-    order = np.argsort(starts)
-    spans = offsets(old["length"][order])
-    bounds = offsets(lengths)
-    are_pieces = (
-        np.isin(bounds, spans).all()
-        if manifest.shares_pieces
-        else len(bounds) == len(spans) and (bounds == spans).all()
-    )
-    if not (are_pieces and spans[-1] == bounds[-1] and np.array_equal(starts[order], spans[:-1])):
+    if not _describes(starts, old["length"], lengths, shares_pieces=manifest.shares_pieces):
         raise CodetuneError(f"The ledger does not describe {folder / shard.path}. Get the folder again.")
     if stays.all():
         path = shard_path(window.split, window.number)
@@ -200,22 +194,43 @@ def _rewrite(
     if manifest.shares_pieces:
         return rewrite_shared(manifest, tokenizer, tokens, lengths, starts, old, stays, window, out)
     bos = tuple(tokenizer.bos) if manifest.settings.get("bos_in_each_piece") else ()
-    starts = starts[stays]
-    lengths = old["length"][stays].astype(np.int64)
-    owners = old["id"][stays]
-    tokens = joined(tokens, starts, lengths)
+    kept_starts = starts[stays]
+    kept_lengths = old["length"][stays].astype(np.int64)
+    tokens = joined(tokens, kept_starts, kept_lengths)
     masks = [mask for batch in batches if (mask := batch.mask(0, len(batch.rows.tokens))) is not None]
-    mask = joined(np.concatenate(masks), starts, lengths) if masks else None
+    mask = joined(np.concatenate(masks), kept_starts, kept_lengths) if masks else None
+    owners = old["id"][stays]
     mode = str(manifest.settings.get("packing"))
     if mode == "concat":  # Its cuts fall where rows end, so its documents are made whole and cut again.
-        is_later = np.append(False, owners[1:] == owners[:-1])
-        tokens = np.delete(tokens, (offsets(lengths)[:-1][is_later, None] + np.arange(len(bos))).ravel())
-        lengths = np.where(is_later, lengths - len(bos), lengths)
-        owners, firsts = np.unique(owners, return_index=True)
-        lengths = np.add.reduceat(lengths, firsts)
-    return write_sequences(
-        out, window, Sequences(tokens, mask, lengths, owners), manifest.seq_length, mode, bos
-    )
+        sequences = _whole_documents(tokens, mask, kept_lengths, owners, len(bos))
+    else:
+        sequences = Sequences(tokens, mask, kept_lengths, owners)
+    return write_sequences(out, window, sequences, manifest.seq_length, mode, bos)
+
+
+def _describes(starts: Array, lengths: Array, piece_lengths: Array, *, shares_pieces: bool) -> bool:
+    """Tell whether the ledger's `starts` and `lengths` cover a shard without gaps, and end where its pieces do."""
+    order = np.argsort(starts)
+    in_ledger = offsets(lengths[order])
+    in_shard = offsets(piece_lengths)
+    if shares_pieces:  # A piece may hold several of the ledger's entries.
+        bounds_agree = bool(np.isin(in_shard, in_ledger).all())
+    else:
+        bounds_agree = np.array_equal(in_shard, in_ledger)
+    ends_agree = bool(in_ledger[-1] == in_shard[-1])
+    return bounds_agree and ends_agree and np.array_equal(starts[order], in_ledger[:-1])
+
+
+def _whole_documents(
+    tokens: Array, mask: Array | None, lengths: Array, owners: Array, bos_length: int
+) -> Sequences:
+    """Join the pieces that have one owner, without the BOS tokens that open each piece after the first."""
+    is_later = np.append(False, owners[1:] == owners[:-1])
+    later_starts = offsets(lengths)[:-1][is_later]
+    bos_positions = (later_starts[:, None] + np.arange(bos_length)).ravel()
+    without_bos = np.where(is_later, lengths - bos_length, lengths)
+    ids, firsts = np.unique(owners, return_index=True)
+    return Sequences(np.delete(tokens, bos_positions), mask, np.add.reduceat(without_bos, firsts), ids)
 
 
 def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array]:
@@ -238,13 +253,14 @@ def _write_ledger(folder: Path, manifest: Manifest, selection: Selection, moved:
     """Write the ledger without the removed documents. The others keep their ids, so that `duplicate_of` stays true."""
     tally = Tally()
     gone = pa.array(selection.ids)
-    for path, ledger in zip(manifest.ledger_files, _ledgers(folder, manifest, None), strict=True):
+    for path, ledger in zip(manifest.ledger_files, _ledgers(folder, manifest, columns=None), strict=True):
         ledger = ledger.filter(pc.invert(pc.is_in(ledger["id"], gone)))
         ids = ledger["id"].to_numpy()
         first = ledger["duplicate_of"]
-        nearby = moved[slice(*np.searchsorted(moved["id"], [ids.min(initial=2**62), ids.max(initial=0) + 1]))]
+        # The placements of this file's documents. The range is empty if none of them is left.
+        start, end = np.searchsorted(moved["id"], [ids.min(initial=_ABOVE_ALL_IDS), ids.max(initial=0) + 1])
         changed = {
-            "pieces": pieces_column(nearby, ids),
+            "pieces": pieces_column(moved[start:end], ids),
             "duplicate_of": pc.if_else(pc.is_in(first, gone), None, first),
         }
         ledger = pa.table({name: ledger[name] for name in ledger.column_names} | changed)

@@ -52,9 +52,10 @@ class Selection:
 
 
 def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Selection:
+    """Find the ledger's rows that the settings name, and the hashes that keep them out of later folders."""
     listed = read_list(settings.list) if settings.list else []
     wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
-    known = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
+    value_sets = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
     patterns = [name for name in settings.path if is_pattern(name)]
     opt_outs = hashed(wanted) | hashed_folders(patterns)
     selected = []
@@ -66,7 +67,7 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
         names = _under_every_name(ledger, manifest)
         hits = np.zeros(len(names), bool)
         for kind, values in names_of(names):
-            found = pc.is_in(values, known[kind])
+            found = pc.is_in(values, value_sets[kind])
             matched.update(wanted[kind][value] for value in values.filter(found).unique().to_pylist())
             hits |= found.to_numpy()
         for pattern in patterns:
@@ -75,7 +76,8 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
                 matched.add(pattern)
             opt_outs |= _hashed_paths(names.filter(found))  # These stay out if they move to another source.
             hits |= found
-        selected.append(ledger.filter(pc.field("id").isin(names["id"].filter(hits).combine_chunks())))
+        hit_ids = names["id"].filter(hits).combine_chunks()
+        selected.append(ledger.filter(pc.field("id").isin(hit_ids)))
 
     if without_repo and wanted["repo"]:
         log.warning("%d stored documents name no repository, so they could not be checked.", without_repo)
@@ -88,7 +90,7 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
         )
 
     rows = pa.concat_tables(selected)
-    # A later source may lack the other names.
+    # A document with several names also opts out by its own path, since a later source may lack the others.
     opt_outs |= _hashed_paths(rows.filter(pc.field("also_in").is_valid()))
     copies = _copies(folder, manifest, rows)
     stored_copies = copies.filter(pc.field("dropped").is_null())
@@ -124,12 +126,10 @@ def _under_every_name(ledger: pa.Table, manifest: Manifest) -> pa.Table:
     others = pa.table([owners["id"], repos, paths, owners["content_hash"]], columns)
     tables = [ledger.select(columns), others]
     # A checkout is known by its address too, which only the manifest has in older folders.
-    for source, origin in {
-        source.name: source.repository for source in manifest.sources if source.repository
-    }.items():
-        is_nested = pc.equal(
-            pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/"), ledger["location"]
-        )
+    origins = {source.name: source.repository for source in manifest.sources if source.repository}
+    for source, origin in origins.items():
+        full_paths = pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/")
+        is_nested = pc.equal(full_paths, ledger["location"])  # In another checkout inside the source.
         own = ledger.filter(pc.and_not(pc.equal(ledger["source"], source), is_nested)).select(columns)
         tables.append(own.set_column(columns.index("repo"), "repo", pa.repeat(origin, len(own))))
     return pa.concat_tables(tables)

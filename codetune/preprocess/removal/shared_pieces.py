@@ -25,9 +25,10 @@ def rewrite_shared(
     window: ShardWindow,
     out: Path,
 ) -> tuple[Shard, Array]:
-    """Write a shard again with only the files that stay.
+    """Write a shard again with only the files that stay, and return it with their placements.
 
-    `old` has the placement of each part in the ledger's order, which the result keeps. `starts` and `stays` go with it.
+    A part is what one file has in one piece, and opens with a separator token. `old` has each part's placement in the
+    ledger's order, which the result keeps. `starts` has where each begins in `tokens`, and `stays` whether it stays.
     """
     layout = repo_format(tokenizer)
     eos = tokenizer.ids[tokenizer.config["eos_token"]]
@@ -37,7 +38,8 @@ def rewrite_shared(
     order = np.argsort(starts)
     bounds = offsets(piece_lengths)
     pieces = []
-    for members in np.split(np.arange(len(old)), np.searchsorted(starts[order], bounds[1:-1])):
+    first_parts = np.searchsorted(starts[order], bounds[1:-1])  # Of each piece after the first.
+    for members in np.split(np.arange(len(old)), first_parts):
         placed = order[members]  # The numbers that this piece's parts have in `old`.
         ends = starts[placed] + old["length"][placed]
         has_eos = tokens[ends[-1] - 1] == eos
@@ -50,10 +52,11 @@ def rewrite_shared(
         ]
         if parts:
             opening = tokens[starts[placed[0]] : separators[members[0]]]
-            is_cut = not has_eos and stays[placed[-1]]
+            is_cut = not has_eos and stays[placed[-1]]  # Its last file goes on in another piece.
             pieces.append(closed(parts, opening, None if is_cut else eos))
     mode = "none" if manifest.settings.get("packing") == "none" else "best-fit"
     shard, placements = write_shared_pieces(out, window, pieces, manifest.seq_length, mode)
     placements = placements[np.argsort(placements["id"])]
+    # The ids are still the parts' numbers in `old`, and now become those of the documents.
     placements["id"] = old["id"][placements["id"]]
     return shard, placements
