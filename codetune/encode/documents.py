@@ -34,7 +34,10 @@ class StoredDocuments:
     def __init__(
         self, name: str, held_out_for: str | None = "--dataset", ledger_files: list[str] | None = None
     ) -> None:
-        """`held_out_for` is the flag that named the folder for its validation split, which it must then have."""
+        """Open the folder `name`. Given `ledger_files`, only those parts of its ledger are read.
+
+        Unless `held_out_for` is None, the folder must have a validation split, and the error names that flag.
+        """
         self.place = ShardFolder(name)
         manifest = self.place.manifest()
         self.manifest = manifest
@@ -57,6 +60,7 @@ class StoredDocuments:
             yield from read_ledger(self._folder, path).filter(wanted).to_pylist()
 
     def pieces(self, record: Record) -> list[Piece]:
+        """Return the stretches of rows in which the ledger says that a document is stored."""
         pieces = []
         for piece in record["pieces"]:
             shards = self.manifest.splits[record["split"]].shards
@@ -91,7 +95,7 @@ class StoredDocuments:
         """Return a document's text as it was tokenized, which may be SPy."""
         parts = [ids for ids, _ in self.pieces(record)]
         has_gaps = "fim" in record["changes"] or self.manifest.kind == "gaps"
-        return self._text(parts, has_gaps, bool(record["path"]))
+        return self._text(parts, has_gaps=has_gaps, has_path=bool(record["path"]))
 
     def words(self, record: Record) -> str:
         """Return a text with the document's words as it was curated: without SPy, a template or a system prompt."""

@@ -15,6 +15,8 @@ from codetune.models.tokenizer import Tokenizer
 
 _SHARE_OF_THE_SUFFIX = 0.25  # Of the room beside a middle, where both sides must be cut.
 _LEAST_CONTEXT = 0.125  # Of a row. A middle that leaves less would be trained without its grounds.
+_MARKS = 4  # An example has a token before its prefix, its suffix and its middle, and one at its end.
+_SPARE_PARTS = 1.1  # A long text is cut into a tenth more parts than it would fill rows.
 
 
 class RecordedGap(NamedTuple):
@@ -32,13 +34,15 @@ class FimOptions(NamedTuple):
 
 
 class Infiller:
+    """Builds examples and prompts with a gap, in the tokenizer's own format or else the default one."""
+
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder) -> None:
         self._encoder = inner_encoder(tokenizer, encoder)
         self._format = fim_format(tokenizer) or FORMATS[0]
         self._ids = tokenizer.ids
         self._prefix_encoder = encoder if self._format.opens_prefix else self._encoder
         self._bos = encoder.bos
-        self._end = self._ids.get(self._format.end or "", encoder.eos)
+        self._end = self._ids.get(self._format.end or "", encoder.eos)  # The token after the middle.
 
     @property
     def ends_with_eos(self) -> bool:
@@ -59,10 +63,12 @@ class Infiller:
         prefix, middle, suffix = self._encoded(*gap)
         if any(map(self._encoder.has_control, (prefix, middle, suffix))):
             return "untokenizable"
-        room = seq_length - len(self._joined(prefix[:0], middle, suffix[:0], spm=False))
+        without_context = self._joined(prefix[:0], middle, suffix[:0], spm=False)
+        room = seq_length - len(without_context)
         if room < min(len(prefix) + len(suffix), seq_length * _LEAST_CONTEXT):
             return "too_long"
-        from_suffix = min(len(suffix), max(int(room * _SHARE_OF_THE_SUFFIX), room - len(prefix)))
+        room_for_suffix = max(int(room * _SHARE_OF_THE_SUFFIX), room - len(prefix))
+        from_suffix = min(len(suffix), room_for_suffix)
         from_prefix = min(len(prefix), room - from_suffix)
         ids = self._joined(prefix[len(prefix) - from_prefix :], middle, suffix[:from_suffix], spm=False)
         mask = np.zeros(len(ids), bool)
@@ -74,29 +80,33 @@ class Infiller:
     ) -> list[Array] | None:
         """Return a document's examples with gaps, or None if it is not chosen and stays as it is.
 
-        A long document becomes several, so that each lies whole in a row. `lead` opens each prefix.
+        A long document becomes several, so that each lies whole in a row. `tokens` is the text's length in tokens,
+        `key` is the document's own seed for the draws, and `lead` opens each prefix.
         """
-        room = max(options.seq_length - len(self._bos) - 4, 1)
+        room = max(options.seq_length - len(self._bos) - _MARKS, 1)
         if draw(options.seed, "fim", key.to_bytes(8)) >= options.rate:
             return None
         examples: list[Array] = []
-        waiting = _divided(text, tokens / room)[::-1]
+        waiting = _divided(text, tokens / room)[::-1]  # A stack, with the earliest part on top.
         while waiting:
-            text = waiting.pop()
-            example = self._example(text, f"{key} {len(examples)}".encode(), options, lead)
+            part = waiting.pop()
+            example = self._example(part, f"{key} {len(examples)}".encode(), options, lead)
             if len(example) <= options.seq_length:
                 examples.append(example)
-            elif len(text) > 1:
-                waiting += _divided(text, len(example) / room)[::-1]
+            elif len(part) > 1:
+                waiting += _divided(part, len(example) / room)[::-1]
             else:
                 return None
         return examples
 
     def _example(self, text: str, key: bytes, options: FimOptions, lead: str) -> Array:
-        start, end = sorted(int(draw(options.seed, f"cut {n}", key) * (len(text) + 1)) for n in (1, 2))
+        """Return one example of a text. Its gap lies between two random places, unless an editor's gap is drawn."""
+        cuts = [draw(options.seed, f"cut {n}", key) for n in (1, 2)]
+        start, end = sorted(int(cut * (len(text) + 1)) for cut in cuts)
         if options.as_editors:
-            draws = [draw(options.seed, f"gap {n}", key) for n in range(3)]
-            start, end = editors_gap(text, *draws) or (start, end)
+            kind, place, share = (draw(options.seed, f"gap {n}", key) for n in range(3))
+            if gap := editors_gap(text, kind, place, share):
+                start, end = gap
         spm = draw(options.seed, "order", key) < options.spm_rate
         return self._laid_out(lead + text[:start], text[start:end], text[end:], spm)
 
@@ -114,6 +124,7 @@ class Infiller:
         return prefix_ids, middle_ids, suffix_ids
 
     def _joined(self, prefix_ids: Array, middle_ids: Array, suffix_ids: Array, spm: bool) -> Array:
+        """Join the parts with the format's marks. For `spm`, the caller has put the middle into `prefix_ids`."""
         form = self._format
         prefix_mark, suffix_mark, middle_mark = (
             [self._ids[token]] if token else [] for token in (form.prefix, form.suffix, form.middle)
@@ -133,8 +144,10 @@ def _divided(text: str, rows: float) -> list[str]:
     """Cut a text that would fill `rows` rows into parts of about a row, each ending with a line if one ends nearby."""
     if rows <= 1:
         return [text]
-    step = max(int(len(text) / (int(rows * 1.1) + 1)), 1)
-    cuts = [
-        text.rfind("\n", cut - step // 4, cut) + 1 or cut for cut in range(step, len(text) - step // 2, step)
-    ]
+    part_count = int(rows * _SPARE_PARTS) + 1
+    step = max(int(len(text) / part_count), 1)
+    cuts = []
+    for cut in range(step, len(text) - step // 2, step):  # A rest of up to half a step joins the last part.
+        line_break = text.rfind("\n", cut - step // 4, cut)
+        cuts.append(line_break + 1 if line_break >= 0 else cut)
     return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]

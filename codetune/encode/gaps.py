@@ -29,12 +29,14 @@ def some_lines(lines: list[re.Match[str]], index: int, share: float) -> Span | N
 
 def block(lines: list[re.Match[str]], index: int, share: float) -> Span | None:
     """Return the span of the first indented block that opens at `index` or after it."""
-    first = next(
-        (n for n in range(max(index, 1), len(lines)) if len(lines[n][1]) > len(lines[n - 1][1])), None
-    )
+
+    def indent(number: int) -> int:
+        return len(lines[number][1])
+
+    first = next((n for n in range(max(index, 1), len(lines)) if indent(n) > indent(n - 1)), None)
     if first is None:
         return None
-    end = next((n for n in range(first, len(lines)) if len(lines[n][1]) < len(lines[first][1])), len(lines))
+    end = next((n for n in range(first, len(lines)) if indent(n) < indent(first)), len(lines))
     return lines[first].end(1), lines[end - 1].end()
 
 

@@ -14,7 +14,7 @@ class Headers:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, seq_length: int) -> None:
         self.format = repo_format(tokenizer) or FORMATS[0]
         self.encoder = inner_encoder(tokenizer, encoder)
-        self._most = seq_length // 8
+        self._most_name_tokens = seq_length // 8
         self._repo = tokenizer.ids.get(self.format.repo or "")
         self.separator = tokenizer.ids[self.format.file]
 
@@ -29,13 +29,14 @@ class Headers:
         """Return the ids that come before a file's text, and the text that opens the prefix of its gap."""
         ids = self._ids(f"{_one_line(path)}\n") if path else []
         if has_gap and self.format.path_in_prefix:
-            lead = f"{_one_line(path)}\n"[-self._most * 2 :] if path else ""
+            most_characters = 2 * self._most_name_tokens
+            lead = f"{_one_line(path)}\n"[-most_characters:] if path else ""
             return np.array([self.separator], self.encoder.dtype), lead
         return np.array([self.separator, *ids], self.encoder.dtype), ""
 
     def _ids(self, name: str) -> list[int]:
         """Return a name's ids. A long name keeps its end."""
-        ids = self.encoder.reference.encode(name, add_special_tokens=False).ids[-self._most :]
+        ids = self.encoder.reference.encode(name, add_special_tokens=False).ids[-self._most_name_tokens :]
         return [number for number in ids if number not in (self._repo, self.separator, self.encoder.eos)]
 
 

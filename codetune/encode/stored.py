@@ -10,6 +10,8 @@ from codetune.models.fim_formats import fim_format
 from codetune.models.repo_formats import repo_format
 from codetune.models.tokenizer import Tokenizer
 
+_CONTENT = "\uf8f0"  # A private character, which shows where a template puts a message.
+
 
 class StoredText:
     def __init__(self, tokenizer: Tokenizer, has_headers: bool) -> None:
@@ -20,6 +22,7 @@ class StoredText:
         self._letter = self._built.encode("a", add_special_tokens=False).ids
 
     def __call__(self, parts: list[Array], has_gaps: bool, has_path: bool) -> str:
+        """Return the text of a document's pieces. With `has_path`, a piece's header holds a line with the path."""
         if not (has_gaps or self._layout):
             return str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=True))
         texts = []
@@ -77,12 +80,10 @@ class StoredConversation:
         self._before_system, self._after_system, *_ = self._around("system", "user", "assistant")
 
     def __call__(self, parts: list[Array]) -> str:
+        """Return what was said in a conversation's pieces, with each message's role after it."""
         text = str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=False))
-        if (
-            self._after_system
-            and self._before_system != self._opening
-            and text.startswith(self._before_system)
-        ):
+        can_tell_system = bool(self._after_system) and self._before_system != self._opening
+        if can_tell_system and text.startswith(self._before_system):
             text = text[len(self._before_system) :].split(self._after_system, 1)[-1]
         text = text.removeprefix(self._opening).rstrip().removesuffix(self._ending.rstrip())
         for between, role in ((self._after_user, " user "), (self._after_answer, " assistant ")):
@@ -90,10 +91,10 @@ class StoredConversation:
         return f"{text} assistant"
 
     def _around(self, *roles: str) -> list[str]:
-        """Return the template's own text before, between and after messages of these roles."""
-        messages = [{"role": role, "content": "\uf8f0"} for role in roles]
+        """Return the template's own text before, between and after messages of these roles. Empty if it fails."""
+        messages = [{"role": role, "content": _CONTENT} for role in roles]
         with suppress(RejectedError):
-            texts = render(self._tokenizer, messages).split("\uf8f0")
+            texts = render(self._tokenizer, messages).split(_CONTENT)
             if len(texts) == len(roles) + 1:
                 return texts
         return [""] * (len(roles) + 1)

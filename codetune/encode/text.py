@@ -20,6 +20,7 @@ from codetune.shards.rows import token_type
 _USUAL = (string.ascii_letters + string.digits + string.punctuation + " \n").encode()
 _PROBE = f"  def f(x1, y):\r\n\t'''It's 12345 or 中文 e\u0301 🙂'''  \n\n   7  +x \x0c{string.printable}  "
 _SAMPLE_CHARACTERS = 2000
+_PROBED_ADDED_TOKENS = 500
 
 
 class FastTokenizerDiffersError(Exception):
@@ -27,6 +28,8 @@ class FastTokenizerDiffersError(Exception):
 
 
 class TextEncoder:
+    """Encodes plain text. A control token that a text spells stays text, unless `keep_control` is set."""
+
     def __init__(self, tokenizer: Tokenizer, *, fast: bool, keep_control: bool = False) -> None:
         controls = tokenizer.control_tokens
         added = [
@@ -35,7 +38,7 @@ class TextEncoder:
         ]
         definition = {**tokenizer.definition, "added_tokens": added}
         self.reference = tokenizers.Tokenizer.from_buffer(orjson.dumps(definition))
-        self.reference.encode_special_tokens = not keep_control  # Then a document that spells one is text.
+        self.reference.encode_special_tokens = not keep_control
         self.control = {token["content"]: token["id"] for token in added if token["special"]}
         self.dtype = token_type(tokenizer.size)
         self.eos = tokenizer.ids[tokenizer.config["eos_token"]]
@@ -50,7 +53,10 @@ class TextEncoder:
         return self._fast is not None
 
     def encode(self, texts: list[str], *, sampled: bool = True) -> list[Array]:
-        """Return each text's ids, with no BOS or EOS. Pass `sampled=False` for parts of a batch that was checked."""
+        """Return each text's ids, with no BOS or EOS. Pass `sampled=False` for parts of a batch that was checked.
+
+        Raises FastTokenizerDiffersError if the two tokenizers disagree on a sample of the texts.
+        """
         if self._fast is None or not texts:
             return self._by_reference(texts)
         try:
@@ -102,11 +108,13 @@ class TextEncoder:
 
     def _survives_round_trip(self, character: str) -> bool:
         text = f"a{character}a"
-        return bool(self.reference.decode(self._by_reference([text])[0].tolist(), False) == text)
+        ids = self._by_reference([text])[0].tolist()
+        return bool(self.reference.decode(ids, skip_special_tokens=False) == text)
 
     def _checked_fast(self, definition: Json) -> Any:
         """Return the fast tokenizer if it agrees with the reference on a probe, and else None."""
-        probes = [_PROBE, "x".join(token["content"] for token in definition["added_tokens"][-500:])]
+        added = definition["added_tokens"][-_PROBED_ADDED_TOKENS:]
+        probes = [_PROBE, "x".join(token["content"] for token in added)]
         try:
             import fastokens
 
@@ -136,7 +144,9 @@ def _unusual_characters(text: str) -> set[str]:
     """Return the characters of a text that are neither printable ASCII nor a newline."""
     data = text.encode()
     values = np.frombuffer(data, np.uint8)
-    if np.count_nonzero(values - 32 >= 95) == np.count_nonzero(values == 10):  # Most texts, told quickly.
+    # Printable ASCII is the 95 bytes from 32 on. Lower bytes wrap around, so one comparison finds all the others.
+    unprintable = np.count_nonzero(values - 32 >= 95)
+    if unprintable == np.count_nonzero(values == ord("\n")):  # Most texts, told quickly.
         return set()
     return set(data.translate(None, _USUAL).decode())
 

@@ -34,7 +34,7 @@ _NOBODYS_MAILBOX = re.compile(
 def redact_emails(text: str) -> str:
     """Return a text without its addresses. Placeholders and those of example domains stay."""
     parts = []
-    done = 0
+    done = 0  # The text up to here is in `parts`.
     for domain in _DOMAIN.finditer(text):
         before = text[max(domain.start() - _LONGEST_MAILBOX, done) : domain.start()]
         found = _MAILBOX.search(before)

@@ -26,6 +26,10 @@ _PLACEHOLDER = re.compile(
 _WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z]))[0-9]*+[_.:/-]?)++")
 # A key is random, so its letters and digits take turns, where a name has at most a number or two.
 _TURN = re.compile(r"[0-9][A-Za-z]|[A-Za-z][0-9]|[a-z][A-Z](?![a-z]{2})")
+_TURNS_OF_A_KEY = 3
+_SHORTEST_KEY = 10
+_SHORTEST_TOKEN = 16
+_SHORTEST_PASSWORD = 6  # Unless it is one word.
 
 _PASSWORD = re.compile(r"pass|pwd", re.IGNORECASE)
 _OF_A_PLACE = re.compile(r"(?:[_-]?(?:prod|production|dev|staging|live|local|\d+))?", re.IGNORECASE)
@@ -56,18 +60,19 @@ _OPENS_AN_ELEMENT = re.compile(
 
 
 def looks_real(value: str, before: str, name: str, suffix: str, position: Position) -> bool:
-    """Judge a value. Its name is `name` and then `suffix`, and `before` is the text that leads up to those."""
-    if (
-        _PLACEHOLDER.search(value)
-        or not value.isascii()
-        or before.lower().endswith(("public", "public_", "publickey"))
-    ):
+    """Tell whether a value is a real secret: a random one under any name, or a chosen one under a password's.
+
+    In `DB_PASSWORD_PROD = ...`, `before` ends with "DB_", `name` is "PASSWORD" and `suffix` is "_PROD".
+    """
+    if _PLACEHOLDER.search(value) or not value.isascii():
+        return False
+    if before.lower().endswith(("public", "public_", "publickey")):
         return False
     if position is Position.SETTING and value.startswith(("&", "*", "!")):  # YAML's anchor, alias or tag.
         return False
     if position is Position.BARE and ("." in value or _WORDS.fullmatch(value)):  # It may be a variable.
         return False
-    if _is_random(value, shortest=16 if name.lower() == "token" else 10):
+    if _is_random(value, shortest=_SHORTEST_TOKEN if name.lower() == "token" else _SHORTEST_KEY):
         return True
     if not (_PASSWORD.match(name) and _OF_A_PLACE.fullmatch(suffix)):
         return False
@@ -75,29 +80,29 @@ def looks_real(value: str, before: str, name: str, suffix: str, position: Positi
         return _TAKES_A_VALUE.search(before) is not None and _is_password(value, may_be_code=False)
     if position is Position.ELEMENT and not _OPENS_AN_ELEMENT.search(before):
         return False
-    return _is_password(value, position is Position.BARE) and not _ABOUT_A_PASSWORD.search(before)
+    return _is_password(value, may_be_code=position is Position.BARE) and not _ABOUT_A_PASSWORD.search(before)
 
 
 def _is_random(value: str, shortest: int) -> bool:
+    """Tell whether a value looks generated, by its mix of capitals, small letters and digits."""
     if len(value) < shortest:
         return False
     # Half of random letters are capitals, where a name has one to a word, or only capitals.
     if len(value) >= 20 and value.isalpha() and 0.28 < sum(map(str.isupper, value)) / len(value) < 0.85:
         return True
-    return len(_TURN.findall(value)) >= 3 and not _WORDS.fullmatch(value)
+    return len(_TURN.findall(value)) >= _TURNS_OF_A_KEY and not _WORDS.fullmatch(value)
 
 
 def _is_password(value: str, may_be_code: bool) -> bool:
-    """Tell whether a person may have chosen a value as a password."""
+    """Tell whether a person may have chosen a value as a password. One that `may_be_code` needs stronger signs."""
     if _ONE_WORD.fullmatch(value):
         return not may_be_code and not _NO_ONES_WORD.fullmatch(value)
-    if len(value) < 6 or not re.search("[A-Za-z]", value):
+    if len(value) < _SHORTEST_PASSWORD or not re.search("[A-Za-z]", value):
         return False
     turns = len(_TURN.findall(value))
     if may_be_code:
         return value[0].isalnum() and (bool(re.search("[!@#]", value)) or turns >= 2)
     has_sign = re.search("[!@#$%^&*]", value) is not None
-    is_phrase = len(re.findall("[a-z]+", value.lower())) >= 3 and not re.search(
-        r"(?i)pass|pwd|secret|\.", value
-    )
+    words = re.findall("[a-z]+", value.lower())
+    is_phrase = len(words) >= 3 and not re.search(r"(?i)pass|pwd|secret|\.", value)
     return has_sign or is_phrase or turns >= 1

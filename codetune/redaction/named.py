@@ -27,6 +27,7 @@ _NAMES = ahocorasick_rs.BytesAhoCorasick(
 )
 # Alone, `pass` is a statement or a verdict, unless it is an object's key.
 _PASS_AS_A_NAME = re.compile(r"""(?<=[_.-])(?:pass|PASS)|(?<=[a-z])Pass|(?<=[\s{,])pass(?=: ["'])""")
+_LOOK_BACK = 60  # The characters before a name that are judged with it.
 # As in DB_PASSWORD_PROD.
 _SUFFIX = re.compile(r"(?:[_-][A-Za-z0-9]{1,12}|[A-Z][a-z]{1,11}){0,2}\d{0,2}(?![A-Za-z0-9])")
 
@@ -110,8 +111,8 @@ def redact_named(text: str, is_settings: bool = False) -> str:
 
 
 def named_secrets(text: str, is_settings: bool = False) -> Iterator[tuple[int, int]]:
-    """Yield the start and the end of each, in order."""
-    done = 0
+    """Yield the start and the end of each secret that is known by its name, in order."""
+    done = 0  # The end of the last secret. A name inside a secret is passed over.
     # Each character stays one byte, so that the places are those in the text.
     for _, start, end in _NAMES.find_matches_as_indexes(text.encode("ascii", "replace").lower()):
         is_pass = end - start == len("pass")
@@ -125,9 +126,9 @@ def named_secrets(text: str, is_settings: bool = False) -> Iterator[tuple[int, i
 
 
 def _secret_after(text: str, start: int, suffix: re.Match[str], is_settings: bool) -> list[tuple[int, int]]:
-    """Return the spans of the secret that follows a name, if one does."""
+    """Return the spans of the secret after the name at `start`: none, one, or several if its literal is cut up."""
     name = text[start : suffix.start()]
-    before = text[max(start - 60, 0) : start]
+    before = text[max(start - _LOOK_BACK, 0) : start]
     for pattern, position in _WAYS:
         found = pattern.match(text, suffix.end())
         if not found:

@@ -3,6 +3,7 @@
 import re
 
 REDACTED = "REDACTED"
+_LONG_ENOUGH_ALONE = 31  # Characters.
 
 # The group of each is the secret. They must also be valid for RE2, which has no look-around.
 _TOKENS = [
@@ -56,21 +57,23 @@ def redact_shaped(text: str) -> str:
 
 
 def shaped_secrets(text: str) -> set[str]:
-    """Return those that are long enough to be known again without what stands around them."""
+    """Return the secrets that are long enough to be known again without what stands around them."""
     secrets = {found[found.lastindex or 0] for found in _TOKEN.finditer(text)}
     if _AWS_ID.search(text):
         secrets.update(_AWS_SECRET.findall(text))
-    return {secret for secret in secrets if len(secret) > 30}
+    return {secret for secret in secrets if len(secret) >= _LONG_ENOUGH_ALONE}
 
 
 def _without_token(found: re.Match[str]) -> str:
-    start, end = (place - found.start() for place in found.span(found.lastindex or 0))
-    return (
-        found[0] if _STAND_IN.fullmatch(found[0][start:end]) else found[0][:start] + REDACTED + found[0][end:]
-    )
+    """Return a match of `_TOKEN` with its secret replaced, unless that is a stand-in such as `password`."""
+    whole = found[0]
+    secret_group = found.lastindex or 0  # Only one group matches. The 0 is for the type checker.
+    start, end = (place - found.start() for place in found.span(secret_group))
+    return whole if _STAND_IN.fullmatch(whole[start:end]) else whole[:start] + REDACTED + whole[end:]
 
 
 def _without_key(found: re.Match[str]) -> str:
     """Redact the lines of a private key, and keep the quotes and joins between them."""
+    # A null shows `_KEY_LINE` where a whole key ends, so that it can find the short last line.
     end = "\0" if found.string.startswith("-----END", found.end()) else ""
     return found[1] + _KEY_LINE.sub(REDACTED, found[2] + end).removesuffix(end)

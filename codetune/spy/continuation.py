@@ -22,12 +22,13 @@ from codetune.spy.grammar import (
 from codetune.spy.layout import DEFINITION, IMPORT, WIDTH
 from codetune.spy.literals import lift, literal_count, restore
 from codetune.spy.spacing import python_line
-from codetune.spy.window import Block, Window
+from codetune.spy.window import TAB_WIDTH, Block, Window
 
 _OPENER = re.compile(r"(?:<async_keyword>)?<[a-z_]+_stmt>")
 _UNDECIDED = re.compile(r"(?:<async_keyword>|:|(?<=[\d.])[eE][-+]?|(?<=0)[xXoObB])\Z")
 _HALF_A_PLACEHOLDER = re.compile(r"<[a-z_]{0,24}\Z")
 _PART = re.compile(r'(?<=,) |[()\[\]{}"#,]|[^()\[\]{}"#,]+')
+_FULL_LINE = WIDTH - 16  # Past this column, a line inside brackets breaks at its next comma.
 
 
 class Continuation:
@@ -39,9 +40,10 @@ class Continuation:
         self._spy = window.line  # The SPy of the statement that is being written.
         self._sent = ""  # The Python of that statement that has been given out.
         self._typed = window.typed.text  # What the user typed that the model has not yet caught up with.
+        # The white space before the cursor, while its line has nothing else.
         self._margin = None if self._typed else self._indentation(window.typed.indent)
-        self._previous = window.previous
-        self._left_definition = False
+        self._previous = window.previous  # The Python of the statement before.
+        self._left_definition = False  # A function or a class has ended since that statement.
         self._is_inline = False  # In a block on its header's line.
         self._follows_semicolon = self._typed.rstrip().endswith(";")
         self._is_import = self._typed.startswith("from") and "(" in self._typed
@@ -63,7 +65,8 @@ class Continuation:
             mark = boundary[0]
             is_opener = mark.endswith("_stmt>")
             if mark.startswith("#"):
-                if mark == "#" or not self._ends_at_comment(statement):
+                is_unfinished = mark == "#"  # It has no line break yet.
+                if is_unfinished or not self._ends_at_comment(statement):
                     continue
                 statement += "#"
             elif is_opener and not statement:
@@ -80,10 +83,11 @@ class Continuation:
         out.append(self._write(rest, literals[used_literals:], LINE_SEP if is_whole else None))
         self._spy = restore(whole[start:], literals[used_literals:])
         is_valid = skeleton == whole or _HALF_A_PLACEHOLDER.match(whole, len(skeleton))
-        if break_in_string is not None or not is_valid:
-            self.fault = self.fault or "the model wrote broken SPy"
-        elif has_ended and not is_whole:
-            self.fault = self.fault or "the model stopped inside a statement"
+        if not self.fault:
+            if break_in_string is not None or not is_valid:
+                self.fault = "the model wrote broken SPy"
+            elif has_ended and not is_whole:
+                self.fault = "the model stopped inside a statement"
         return "".join(out)
 
     def _ends_at_comment(self, statement: str) -> bool:
@@ -106,7 +110,7 @@ class Continuation:
                 self._typed = still_typed
         elif python:
             lead = self._lead(f"{python} " if _opener_of(statement) else python)
-            text = lead + self._laid_out(python, 0, literals, "")
+            text = lead + self._laid_out(python, start=0, literals=literals, typed="")
         new = text[len(self._sent) :] if text.startswith(self._sent) else ""
         self._sent += new
         if not mark or self.fault:
@@ -146,15 +150,18 @@ class Continuation:
         # A comment among the parameters has brought back their brackets.
         if is_def and depth_change(body) < 0:
             body = body.replace(" ", "(", 1)
-        has_comment = body.endswith("#") and depth_change(body) <= 0
-        if has_comment and is_def and mark is None and depth_change(self._typed) > 0:
-            body = body[:-1]
+        has_comment = body.endswith("#") and depth_change(body) <= 0  # A comment ends the statement.
+        is_unfinished_def = is_def and mark is None
+        if is_unfinished_def and has_comment and depth_change(self._typed) > 0:
+            body = body[:-1]  # The user's bracket is open, so the comment may yet prove to be inside it.
             has_comment = False
-        elif is_def and mark is None and re.match(r"\w+\[", body) and not has_comment:
+        elif is_unfinished_def and not has_comment and re.match(r"\w+\[", body):
+            # A signature with type parameters is held back until it is whole.
             return ""
         elif has_comment and not _is_header(statement):
             has_comment = self._ends_at_comment(statement.removesuffix("\n")[:-1])
         if mark is None and not has_comment:
+            # A made-up name stands for what is still to come, and the line is cut where that name lands.
             python = python_line(opener, _UNDECIDED.sub("", body) + CURSOR)
             return python[: python.rindex(CURSOR)].rstrip(" ")
         python = python_line(opener, body[:-1] if has_comment else body)
@@ -169,12 +176,13 @@ class Continuation:
     def _after_typed(self, python: str, literals: list[str], mark: str | None) -> tuple[str, str]:
         """Return what `python` adds to the user's text, and what is left of that text for the next statement."""
         typed = self._typed
-        position = 0
+        position = 0  # How much of `python` the user's characters have matched.
+        # The user's text may have these characters where `python` has not.
         optional = ";\\(,)" if self._is_import else ";\\"
         for index, character in enumerate(typed):
             if character.isspace():
                 continue
-            following = position
+            following = position  # Up to two spaces are passed over, as stand before a comment.
             while following < position + 2 and python.startswith(" ", following):
                 following += 1
             if python.startswith(character, following):
@@ -182,13 +190,15 @@ class Continuation:
             elif following >= len(python) and not mark:
                 return "", typed
             elif character not in optional or (character == ";" and typed[index:].strip("; \t")):
-                if following < len(python) or not (character == ";" or mark == BLOCK_START):
+                # The user's line may hold a further statement, after a semicolon or a header.
+                starts_next = following >= len(python) and (character == ";" or mark == BLOCK_START)
+                if not starts_next:
                     self.fault = "the model did not go on from the prompt"
                     self.contradicts = True
                 return "", typed[index:].lstrip("; \t")
         used = literal_count(python[:position])
         text = ""
-        if typed[-1] in '"#':
+        if typed[-1] in '"#':  # The cursor may be inside that literal, whose rest then comes first.
             text = literals[used - 1][len(self._window.typed.literals[-1]) :]
         return text + self._laid_out(python, position, literals[used:], typed), ""
 
@@ -199,16 +209,17 @@ class Continuation:
         indent = self._indentation(self._blocks[-1].indent)
         is_outer = len(self._blocks) == 1
         before = self._previous.rstrip(" #")
-        leads_up = (
-            not before or before.startswith("@") or (before.endswith(":") and not self._left_definition)
-        )
+        # A definition gets no blank lines at the text's start, or after a decorator or a header.
+        leads_up = not before or before.startswith("@") or before.endswith(":")
+        starts_definition = python.startswith((*DEFINITION, "@")) and not leads_up
         blanks = 0
-        if self._left_definition or (python.startswith((*DEFINITION, "@")) and not leads_up):
+        if self._left_definition or starts_definition:
             blanks = 2 if is_outer else 1
         elif is_outer and before and python.startswith(IMPORT) != before.startswith(IMPORT):
             blanks = 1
         if self._margin is None:
             return "\n" * blanks + indent
+        # On the cursor's own line, the user has already typed some of the blank lines and the indentation.
         blanks = max(blanks - self._window.blanks, 0)
         if not self._margin:
             return "\n" * blanks + indent
@@ -236,7 +247,7 @@ class Continuation:
                 part = part.lstrip(" ")
                 if not part:
                     continue
-            elif part == " " and depth > 0 and (depth == item_depth or column > WIDTH - 16):
+            elif part == " " and depth > 0 and (depth == item_depth or column > _FULL_LINE):
                 needs_break = True
                 continue
             closes_items = part in CLOSERS and depth == item_depth
@@ -247,9 +258,8 @@ class Continuation:
                 out.append(f"\n{margin}")
                 column = len(margin)
             elif needs_break:  # A comment stays beside the item before it.
-                out.append(
-                    "  " if out and not previous.startswith("#") else f"\n{self._indentation(inner_indent)}"
-                )
+                follows_item = bool(out) and not previous.startswith("#")
+                out.append("  " if follows_item else f"\n{self._indentation(inner_indent)}")
             elif follows_space and typed.endswith("\n") and not closes_items:
                 out.append(self._indentation(inner_indent))
             depth += DEPTH_CHANGES.get(part, 0)
@@ -262,7 +272,8 @@ class Continuation:
         return "".join(out)
 
     def _indentation(self, width: int) -> str:
-        return "\t" * (width // 8) + " " * (width % 8) if self._window.has_tabs else " " * width
+        tabs, spaces = divmod(width, TAB_WIDTH)
+        return "\t" * tabs + " " * spaces if self._window.has_tabs else " " * width
 
 
 def _opener_of(statement: str) -> str:

@@ -21,7 +21,9 @@ STATEMENT_FOLLOWS = (LINE_SEP, "<async_keyword>", *grammar.STATEMENTS)
 
 _NO_NAME_FOLLOWS = tuple("< ([{)]}.,:=+-/%&|^@#")
 _OPERAND = re.compile(rf"{grammar.NAME}|{grammar.NUMBER}")
-_HALF_A_WORD = re.compile(r"(?<![\w.])[A-Za-z]{1,8}\Z")
+_LONGEST_KEYWORD = 8
+_HALF_A_WORD = re.compile(rf"(?<![\w.])[A-Za-z]{{1,{_LONGEST_KEYWORD}}}\Z")
+_LOOK_BACK = 200  # The characters in which the token before the last is sought.
 _WHOLE_TOKENS = [*keyword.kwlist, *(text for text in grammar.WORDS.values() if not text.isalpha())]
 # A keyword that has no placeholder where it stands.
 _BARE_KEYWORD = re.compile(rf"(?:{'|'.join(keyword.kwlist)})\Z")
@@ -43,16 +45,15 @@ def spellings(line: str, in_match: bool) -> list[str]:
     The model's text must start with one of them. There are none if no statement starts that way.
     """
     found = []
-    for text in _readings(line):
-        with suppress(LookupError, ValueError, LazyImportError):
-            found += [
-                spy for spy in _up_to_cursor(text, in_match) if text == line or not _BARE_KEYWORD.search(spy)
-            ]
+    for reading in _readings(line):
+        with suppress(LookupError, ValueError, LazyImportError):  # The encoder fails on what is no Python.
+            spelled = _up_to_cursor(reading, in_match)
+            found += [spy for spy in spelled if reading == line or not _BARE_KEYWORD.search(spy)]
     return list(dict.fromkeys(found))
 
 
 def _readings(line: str) -> list[str]:
-    """Return the line with each token that its last word may still become.
+    """Return the line with each token that its last word may still become: `x = No` may be `x = None `.
 
     A reading ends with a space if its last token is whole.
     """
@@ -60,21 +61,23 @@ def _readings(line: str) -> list[str]:
     readings = [f"{opening} " for opening in _OPENINGS if f"{opening} ".startswith(line)]
     if line[-1] in ' "#':
         return [line, *readings]
-    word = _HALF_A_WORD.search(line[-9:])
+    word = _HALF_A_WORD.search(line[-_LONGEST_KEYWORD - 1 :])
     if word:
         half = word[0]
     else:
         half = ".." if line.endswith("..") else tokens[-1]
     before = line[: -len(half)]
-    previous = "".join(TOKEN.findall(before[-200:])[-1:])
+    previous = "".join(TOKEN.findall(before[-_LOOK_BACK:])[-1:])
     follows_operand = _is_operand(previous) or previous in CLOSERS
     cannot_be_keyword = not word and half[0].isalnum()
     if previous in ("def", "class") or (half == "." and follows_operand) or cannot_be_keyword:
         return [line, *readings]
     if word and previous in ('"', "#") and re.fullmatch(grammar.STRING, f'{half}"'):
-        readings.append(f'{line}"{CURSOR}')
+        readings.append(f'{line}"{CURSOR}')  # The word may be the prefix of a further string.
+    # Neither a lone `!` nor a name straight after an operand is Python, so these must grow.
     as_it_is = [] if half == "!" or (word and follows_operand) else [line]
-    return [*as_it_is, *(f"{before}{token} " for token in _WHOLE_TOKENS if token.startswith(half)), *readings]
+    completed = [f"{before}{token} " for token in _WHOLE_TOKENS if token.startswith(half)]
+    return [*as_it_is, *completed, *readings]
 
 
 def _up_to_cursor(line: str, in_match: bool) -> list[str]:
@@ -85,23 +88,24 @@ def _up_to_cursor(line: str, in_match: bool) -> list[str]:
     is_async = tokens[0] == "async" and len(tokens) > 1
     first = tokens[1] if is_async else tokens[0]
     is_closed = not depth_change(line)
-    is_soft = first in ("match", "case") and (
-        line == f"{first} "
-        or (len(tokens) > 1 and (in_match or tokens[1][-1] not in "=.,:([" or tokens[-1] == ":"))
-    )
+    is_soft = first in ("match", "case") and _opens_with_keyword(line, first, tokens, in_match)
     is_header = (first in COMPOUND and line != first) or is_soft
-    colon = header_colon(tokens) if is_header else -1
+    colon = header_colon(tokens) if is_header else None
+    lacks_colon = colon == len(tokens)
+
+    # These lines may be whole already, so they are encoded as they stand.
     if line[-1] == "#" and is_closed:
-        return [encode_line(line, is_soft and colon < len(tokens) - 2).rpartition("#")[0] + "#"]
+        has_inline_body = colon is not None and colon < len(tokens) - 2  # More than the comment follows it.
+        return [encode_line(line, in_match=is_soft and has_inline_body).rpartition("#")[0] + "#"]
     if colon == len(tokens) - 1:
-        header = encode_line(line.rstrip(), False).removesuffix(BLOCK_START)
+        header = encode_line(line.rstrip(), in_match=False).removesuffix(BLOCK_START)
         marks = [BLOCK_START, "#", ":="] if line.endswith(" :") else [BLOCK_START, "#"]
         return [header + mark for mark in marks]
-    if first == "def" and is_closed and tokens[-1] == ")" and "->" not in tokens and colon == len(tokens):
-        header = encode_line(f"{line}:", False).removesuffix(BLOCK_START)
+    if first == "def" and is_closed and tokens[-1] == ")" and "->" not in tokens and lacks_colon:
+        header = encode_line(f"{line}:", in_match=False).removesuffix(BLOCK_START)
         return [header + mark for mark in (BLOCK_START, "<arrow>", "#")]
     if first == "from" and tokens[-1] == ")":
-        statement = encode_line(line.rstrip(), False).removesuffix(LINE_SEP)
+        statement = encode_line(line.rstrip(), in_match=False).removesuffix(LINE_SEP)
         return [statement + mark for mark in (*STATEMENT_FOLLOWS, BLOCK_END, "#")]
 
     ending = _closers(tokens)
@@ -114,16 +118,26 @@ def _up_to_cursor(line: str, in_match: bool) -> list[str]:
     if first == "def" and len(tokens) == tokens_up_to_name:
         line = line.rstrip()
         is_in_word = True
-    if colon == len(tokens):
+    if lacks_colon:
         ending += ":"
     space = "" if is_in_word else " "
     whole = f"{line}{space}{CURSOR}{ending}"
-    encoded = encode_line(whole, is_soft)
+    encoded = encode_line(whole, in_match=is_soft)
     spy = encoded[: encoded.rindex(CURSOR)]
     is_lone_keyword = is_soft and len(tokens) == 1
     if line[-1] == " " and _is_operand(tokens[-1]) and not is_lone_keyword and not spy.endswith(">"):
         return [spy + mark for mark in _NO_NAME_FOLLOWS]  # Without its space, a name would run into the next.
     return [spy]
+
+
+def _opens_with_keyword(line: str, word: str, tokens: list[str], in_match: bool) -> bool:
+    """Tell whether the `match` or `case` that opens a line is a keyword, and not a name as in `match = 1`."""
+    if line == f"{word} ":
+        return True
+    if len(tokens) == 1:
+        return False
+    is_used_as_name = tokens[1][-1] in "=.,:(["
+    return in_match or not is_used_as_name or tokens[-1] == ":"
 
 
 def _closers(tokens: list[str]) -> str:

@@ -7,6 +7,7 @@ import itertools
 import re
 import tokenize
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from codetune.spy import grammar
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, SIMPLE_STATEMENTS, depth_change
@@ -34,8 +35,13 @@ class Decoded:
         return self.problem is None
 
 
+class _Fault(NamedTuple):
+    offset: int  # In the skeleton.
+    reason: str
+
+
 class _FaultError(Exception):
-    """The text stops being SPy. The arguments are the offset in the skeleton, and the reason."""
+    """The text stops being SPy. The arguments are the fields of a `_Fault`."""
 
 
 def decode(text: str) -> str:
@@ -53,35 +59,38 @@ def decode_leniently(text: str) -> Decoded:
 
 
 def _decode(text: str) -> tuple[str, SourceError | None]:
+    """Return the Python up to and including the first faulty statement, and the error if there is one."""
     text = text.removeprefix("\ufeff")
     try:
         check_text(text, _ROOM * MAX_CHARACTERS)
     except SourceError as error:
         if "null" not in error.reason:
             return "", error
-        python, _ = _decode(text[: text.index("\0")])
+        python, _ = _decode(text[: text.index("\0")])  # What comes before a null can still be decoded.
         return python, error
     lifted = lift(text)
     literals = [*lifted.literals, lifted.unclosed.rstrip("\r\n")]
     lines: list[OutputLine] = []
-    fault: tuple[int, str] | None = None
+    fault: _Fault | None = None
     try:
         _read_statements(lifted, lines)
     except _FaultError as found:
-        fault = found.args
+        fault = _Fault(*found.args)
     pieces = lay_out(lines, literals)
     python = restore("".join(pieces), literals)
     try:
         check_syntax(python, 2 * MAX_CHARACTERS)
     except SourceError as error:
         index = _piece_at_line(pieces, literals, error.line)
+        # The earlier fault wins. One that was found while reading is at the last line.
         if not fault or index < len(lines) - 1:
-            fault = lines[index].offset, f"this statement is not valid: {error.reason}"
+            fault = _Fault(lines[index].offset, f"this statement is not valid: {error.reason}")
             python = restore("".join(pieces[: index + 1]), literals)
     python = _without_false_coding_line(python)
     if fault is None:
         return python, None
-    return python, error_at(text, len(restore(lifted.skeleton[: fault[0]], literals)), fault[1])
+    before_fault = restore(lifted.skeleton[: fault.offset], literals)
+    return python, error_at(text, len(before_fault), fault.reason)
 
 
 def _without_false_coding_line(python: str) -> str:
@@ -89,6 +98,7 @@ def _without_false_coding_line(python: str) -> str:
     lines = python.split("\n", 2)
     if not python.startswith("#") or not any(line.startswith("#") and "coding" in line for line in lines[:2]):
         return python
+    # The comment stays if it names an encoding in which the text can be written.
     with contextlib.suppress(SyntaxError, LookupError, UnicodeError):
         encoding, _ = tokenize.detect_encoding(io.BytesIO("\n".join(lines[:2]).encode()).readline)
         if python.encode(encoding).startswith(b"#"):
@@ -99,12 +109,12 @@ def _without_false_coding_line(python: str) -> str:
 def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
     """Append each statement to `lines`, which after a fault hold all that came before it."""
     skeleton = lifted.skeleton if lifted.unclosed else lifted.skeleton.rstrip("\r\n")
-    valid = VALID.match(skeleton).end()  # type: ignore[union-attr]
-    parts = BOUNDARY.split(skeleton[:valid])
-    depth = 0
-    brackets = 0
-    offset = 0
-    start = 0
+    valid_end = VALID.match(skeleton).end()  # type: ignore[union-attr]
+    parts = BOUNDARY.split(skeleton[:valid_end])  # Code and the marks that end it take turns.
+    depth = 0  # The blocks that are open.
+    brackets = 0  # The brackets that were open at the statement's last comment.
+    offset = 0  # How far the skeleton has been read.
+    start = 0  # Where the current statement starts.
     opener = ""
     body: list[str] = []
     comment = ""  # A header's comment, which comes before its block starts.
@@ -163,8 +173,8 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
         brackets = 0
         offset += len(mark)
 
-    if valid < len(skeleton):
-        name = _NAMES.get(skeleton[valid], repr(skeleton[valid : valid + 1]))
+    if valid_end < len(skeleton):
+        name = _NAMES.get(skeleton[valid_end], repr(skeleton[valid_end]))
         raise fail(f"{name} cannot stand outside a string or comment")
     if lifted.unclosed:
         body.append('"')
@@ -178,4 +188,5 @@ def _piece_at_line(pieces: list[str], literals: list[str], line: int) -> int:
     """Return the index of the statement that holds a line of the Python text."""
     breaks = iter(map(count_lines, literals))
     counts = (piece.count("\n") + sum(itertools.islice(breaks, literal_count(piece))) for piece in pieces)
-    return min(bisect.bisect_left(list(itertools.accumulate(counts)), line), len(pieces) - 1)
+    last_lines = list(itertools.accumulate(counts))
+    return min(bisect.bisect_left(last_lines, line), len(pieces) - 1)

@@ -98,7 +98,7 @@ def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
     """Return the SPy skeleton, and how many blocks are still open at its end."""
     out: list[str] = []
     headers: list[int] = []  # The indentation of each header whose block is open.
-    in_match = [False]
+    in_match = [False]  # For the file and each open block, whether it is the body of a match statement.
     comments: list[int] = []  # Comments on their own lines wait to learn which block the next code is in.
 
     def close_blocks(indent: int) -> None:
@@ -136,11 +136,12 @@ def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
 def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
     """Yield each logical line that is not blank, as its indentation and its text."""
     skeleton = skeleton.replace("\r\n", "\n").replace("\r", "\n")
+    # For quick counting, this keeps only the line breaks and the brackets, all made round.
     brackets = skeleton.encode().translate(_ONE_KIND_OF_BRACKET, _NOT_BRACKETS).replace(b"()", b"")
     only_spaces = "\t" not in skeleton and "\f" not in skeleton
     depth = 0
     indent = 0
-    parts: list[str] = []
+    parts: list[str] = []  # The rows so far of a logical line that has several.
     for line, marks in zip(skeleton.split("\n"), brackets.split(b"\n"), strict=True):
         code = line.lstrip()
         if not code and not parts:
@@ -151,7 +152,7 @@ def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
             if not only_spaces:
                 indent = len(line[:indent].rpartition("\f")[2].expandtabs())
         if marks:
-            depth += len(marks) - 2 * marks.count(b")")
+            depth += len(marks) - 2 * marks.count(b")")  # The openers less the closers.
         if depth > 0 or code[-1:] == "\\":
             parts.append(code)
         elif not parts and code:
@@ -168,7 +169,8 @@ def encode_line(line: str, in_match: bool) -> str:
     """Encode the skeleton of one logical line. In a match statement, `case` is a keyword."""
     if in_match:
         return _encode_tokens(line, in_match)
-    return _encode_runs(line) or _encode_tokens(line, in_match)
+    quick = _encode_runs(line)
+    return _encode_tokens(line, in_match) if quick is None else quick
 
 
 def _encode_runs(line: str) -> str | None:
@@ -183,7 +185,8 @@ def _encode_runs(line: str) -> str | None:
     opener = _STATEMENT.get(first, "")
     if opener:
         del runs[0]
-    text = "".join(map(_WORD.get, runs, runs)).replace(" ", "").replace(",", " ")
+    spelled = "".join(map(_WORD.get, runs, runs))  # A run that has no placeholder stays as it is.
+    text = spelled.replace(" ", "").replace(",", " ")
     if text.count('"') > 1:
         text = _ADJACENT_STRINGS.sub(_with_concat, text)
     if first not in COMPOUND:
@@ -200,6 +203,7 @@ def _encode_runs(line: str) -> str | None:
 
 
 def _encode_tokens(line: str, in_match: bool) -> str:
+    """Encode a line the general way: a header, a header with its body as in `if a: b`, or simple statements."""
     tokens = TOKEN.findall(line)
     if "." in line and _SPACED_DOT.search(line):
         tokens = _bracket_integers(tokens)
@@ -210,7 +214,7 @@ def _encode_tokens(line: str, in_match: bool) -> str:
         colon = header_colon(tokens)
         body = _simple_statements(tokens[colon + 1 :])
         return _header(tokens[:colon]) + BLOCK_START + body + comment + BLOCK_END
-    return _simple_statements(tokens) + (comment or LINE_SEP)
+    return _simple_statements(tokens) + (comment or LINE_SEP)  # A comment needs no separator after it.
 
 
 _encode_short_line = functools.lru_cache(4096)(encode_line)  # Nearly half of all lines repeat a recent one.
@@ -242,13 +246,14 @@ def header_colon(tokens: list[str]) -> int:
 
 
 def _header(tokens: list[str]) -> str:
+    """Encode the header of a block, given without its colon."""
     first = tokens[0]
     rest = tokens[1:]
     if first == "async":
         return _SPELLING[first] + _header(rest)
     if first == "def":
         return _STATEMENT[first] + _signature(rest)
-    if first == "for":
+    if first == "for":  # `_expression` must see the `for`, to spell the target's commas and its `in`.
         return _STATEMENT[first] + _expression(tokens).removeprefix(_SPELLING[first])
     if first == "except" and rest[:1] == ["*"]:
         first = "except*"
@@ -288,6 +293,7 @@ def _simple_statement(tokens: list[str]) -> str:
 
 
 def _names_an_alias(tokens: list[str]) -> bool:
+    """Tell whether a statement's first word, `type`, is the keyword of `type X = ...` and not a plain name."""
     return (
         len(tokens) > 1
         and re.fullmatch(grammar.NAME, tokens[1]) is not None
@@ -296,6 +302,7 @@ def _names_an_alias(tokens: list[str]) -> bool:
 
 
 def _import_from(tokens: list[str]) -> str:
+    """Encode `from m import (a, b)` as `<import_from_stmt>m a b`. The brackets stay only if they hold a comment."""
     middle = tokens.index("import")
     module = "".join(tokens[1:middle])
     names = tokens[middle + 1 :]

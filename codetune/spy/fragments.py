@@ -32,6 +32,11 @@ _ONLY_PYTHON = re.compile(
     r"from +[\w.]+ +import |import +[a-z_][\w.]*\s*$|self\.\w+ = [^;]*$)"
 )
 _MOST_BROKEN_STRINGS = 50
+_LOOK_BACK = 200  # The characters before a string that are searched for what may open it.
+_LINE_END = 300  # Only this many of a line's last characters tell its language.
+# The shares of a text's lines above which they decide what it is.
+_SHARE_OF_A_LANGUAGE = 1 / 8
+_SHARE_OF_A_SCRIPT = 1 / 16
 _TRIPLE_QUOTES = re.compile("\"\"\"|'''")
 _COMMENT = re.compile(r"(?:^|  )#.*", re.MULTILINE)
 _BEFORE_A_STRING = re.compile(r"(?:\A\n*|(?:[:=(\[,+\\]|\breturn)\s*)[rRbfu]{0,2}\Z")
@@ -52,9 +57,9 @@ class Line(NamedTuple):
 
 
 def lift_fragment(text: str) -> Lifted:
-    """Lift a fragment, without lines whose string never closes or the end of a docstring in which it starts."""
+    """Lift the literals out of a fragment. If it starts inside a docstring, the rest of that is dropped."""
     lifted = _lift_whole_lines(text)
-    quotes = re.search("\"\"\"|'''", text)
+    quotes = _TRIPLE_QUOTES.search(text)
     if not quotes or "\n" not in text[quotes.end() :]:
         return lifted
     # The first triple quotes may close a docstring. The reading that leaves less prose outside strings wins.
@@ -75,15 +80,17 @@ def is_doubtful(text: str, lifted: Lifted) -> bool:
     if any(map(_CODE_BETWEEN_STRINGS.search, long_strings)):
         return True
     quotes = _TRIPLE_QUOTES.search(text)
+    # The first triple quotes may close a string if they end their line and follow nothing that leads up to one.
     if quotes and long_strings and text.startswith(long_strings[0], quotes.start()):
         ends_its_line = re.match(r"[ \t]*\n", text[quotes.end() :])
         before = _COMMENT.sub("", text[: quotes.start()])
-        if ends_its_line and not _BEFORE_A_STRING.search(before[-200:]):
+        if ends_its_line and not _BEFORE_A_STRING.search(before[-_LOOK_BACK:]):
             return True
-    # A few such lines are typing mistakes, and are left out.
+    # Prose outside strings raises doubt too. A few such lines are only typing mistakes, and are left out.
     lines = [line for line in lifted.skeleton.split("\n")[1:-1] if line.strip(" \t#")]
     prose = sum(NO_PYTHON.search(line) is not None for line in lines)
-    return prose > max(len(lines) / 20, 0 if len(lines) < 5 else 1)
+    tolerated = max(len(lines) / 20, 1 if len(lines) >= 5 else 0)
+    return prose > tolerated
 
 
 def _opens_with_prose(text: str, quotes: re.Match[str]) -> bool:
@@ -112,36 +119,40 @@ def language_of(skeleton: str) -> str:
 
     The first line counts for less, since it may be the end of a comment.
     """
-    first, *later = (line[-300:] for line in skeleton.split("\n"))
+    first, *later = (line[-_LINE_END:] for line in skeleton.split("\n"))
     if later and later[0].strip() == "#":
         first = ""
     lines = [line for line in (first, *later) if line.strip(" \t#")]
     python = sum(1 for line in lines if _ONLY_PYTHON.match(line))
-    if python > len(lines) / 8:
+    if python > len(lines) * _SHARE_OF_A_LANGUAGE:
         return "python"
     others = sum(1 for line in lines if _OTHER_LANGUAGE.search(line))
-    if others > max(python, len(lines) / 8):
+    if others > max(python, len(lines) * _SHARE_OF_A_LANGUAGE):
         return "other"
     if not python:
         scripts = sum(1 for line in lines[1:] if _SETTINGS_OR_SCRIPT.search(line))
-        if others + scripts > len(lines) / 16:
+        if others + scripts > len(lines) * _SHARE_OF_A_SCRIPT:
             return "other"
-    prose = sum(1 for line in lines[1:] or lines if NO_PYTHON.search(line))
+    telling_lines = lines[1:] if len(lines) > 1 else lines
+    prose = sum(1 for line in telling_lines if NO_PYTHON.search(line))
     return "prose" if prose + others > max(python, (len(lines) - 1) / 2) else "python"
 
 
 def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
     """Join a fragment's rows into logical lines. The last is the cursor's, even if it is blank."""
     rows = skeleton.split("\n")
-    if len(rows) > 1 and NO_PYTHON.search(f"{rows[0]} "):
+    if len(rows) > 1 and NO_PYTHON.search(f"{rows[0]} "):  # The first row may be the end of a comment.
         literals = literals[literal_count(rows[0]) :]
         rows[0] = ""
     unseen = _unseen_brackets(rows)
     depths = list(itertools.accumulate(map(depth_change, rows), initial=unseen))  # Before each row.
-    lowest_later = list(itertools.accumulate(reversed(depths), min))[::-1]
+    lowest_later = list(itertools.accumulate(reversed(depths), min))[::-1]  # From each row on.
 
     def end_of_line(start: int) -> int:
-        """A bracket that is never closed ends at a sure statement, or where the indentation does."""
+        """Return the index of the row after the logical line that begins in row `start`.
+
+        An open bracket ends at a row that can only be a statement. If it never closes, an outdented row ends it too.
+        """
         base = depths[start] if start else 0
         is_inside_unseen = start == 0 and unseen > 0
         for end in range(start + 1, len(rows)):
@@ -152,9 +163,8 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
             row = rows[end]
             if _STATEMENT.match(f"{row} " if end < len(rows) - 1 else row):
                 return end
-            is_outdented = row.strip()[:1] not in ("", "#", *CLOSERS) and width_of(row) <= width_of(
-                rows[start]
-            )
+            starts_with_code = row.strip()[:1] not in ("", "#", *CLOSERS)
+            is_outdented = starts_with_code and width_of(row) <= width_of(rows[start])
             if is_outdented and lowest_later[end] > base and not is_inside_unseen:
                 return end
         return len(rows)
@@ -184,12 +194,12 @@ def _unseen_brackets(rows: list[str]) -> int:
     They are those that close before any sure statement, and one more if the text never leaves a list of items.
     """
     leading = [rows[0], *itertools.takewhile(lambda row: not _STATEMENT.match(f"{row} "), rows[1:])]
-    totals = list(itertools.accumulate(map(depth_change, leading)))
-    lowest = min(0, *totals)
-    outer = [row.rstrip(" #") for row, total in zip(leading[:-1], totals, strict=False) if total == lowest]
-    outer = list(filter(None, outer))
-    is_all_items = len(leading) == len(rows) and bool(outer) and outer[-1].endswith(",")
-    return 1 - lowest if is_all_items else -lowest
+    depths = list(itertools.accumulate(map(depth_change, leading)))  # After each row.
+    closed = -min(0, *depths)
+    outer = [row.rstrip(" #") for row, depth in zip(leading[:-1], depths, strict=False) if depth == -closed]
+    last_outer = next((row for row in reversed(outer) if row), "")
+    is_all_items = len(leading) == len(rows) and last_outer.endswith(",")
+    return closed + 1 if is_all_items else closed
 
 
 def width_of(row: str) -> int:

@@ -10,6 +10,7 @@ WIDTH = 88
 INDENT = "    "
 
 _DEEPEST_BREAK = 8  # Beyond this many brackets nothing is indented further, which keeps time and size linear.
+_LEAST_INSIDE = 8  # Brackets that hold fewer characters are never broken open.
 _FILLER = "\0"  # Gives a string's stand-in the width of the string.
 DEFINITION = ("def ", "class ", "async def ")
 IMPORT = ("import ", "from ")
@@ -37,7 +38,7 @@ class OutputLine(NamedTuple):
 def lay_out(lines: list[OutputLine], literals: list[str]) -> list[str]:
     """Return each line's text in the file, with the blank lines before it and the line break after it."""
     out = []
-    used = 0
+    used = 0  # The literals of the lines so far.
     for (depth, text, _), blank in zip(lines, _blank_lines(lines), strict=True):
         indent = INDENT * depth
         strings = text.count('"')
@@ -45,8 +46,11 @@ def lay_out(lines: list[OutputLine], literals: list[str]) -> list[str]:
             used += text.count("#")
             if "#" in text[:-1]:
                 text = _broken_at_comments(text, indent)
-        elif len(indent) + len(text) + sum(map(len, literals[used : used + strings])) - strings > WIDTH:
-            text = _wrapped(text, indent, literals[used : used + strings])
+        else:
+            own_strings = literals[used : used + strings]
+            code_width = len(indent) + len(text) - strings  # Without the strings' stand-ins.
+            if code_width + sum(map(len, own_strings)) > WIDTH:
+                text = _wrapped(text, indent, own_strings)
         used += strings
         out.append(f"{blank}{indent}{text}\n")
     return out
@@ -62,7 +66,7 @@ def _blank_lines(lines: list[OutputLine]) -> list[str]:
             start = index
         if text[0] in "@#":
             continue
-        if start and lines[start - 1].depth >= depth:
+        if start and lines[start - 1].depth >= depth:  # It is not the first of the file or of its block.
             before = latest.get(depth, "")
             if text.startswith(DEFINITION) or before.startswith(DEFINITION):
                 blanks[start] = "\n" if depth else "\n\n"
@@ -97,18 +101,19 @@ def _wrapped(text: str, indent: str, strings: list[str]) -> str:
     if not _BRACKET.search(text):
         return text
     first, *rest = text.split('"')
-    widths = [3 if "\n" in string else len(string) for string in strings]
-    text = first + "".join(
+    widths = [len('"""') if "\n" in string else len(string) for string in strings]
+    padded = first + "".join(
         f'"{_FILLER * (width - 1)}{part}' for width, part in zip(widths, rest, strict=True)
     )
-    return "\n".join(_break(text, indent, 0)).replace(_FILLER, "")[len(indent) :]
+    broken = "\n".join(_break(padded, indent, depth=0))
+    return broken.replace(_FILLER, "")[len(indent) :]
 
 
 def _break(text: str, indent: str, depth: int) -> Iterator[str]:
     """Open the widest pair of brackets, and give its items a line each if they do not fit on one."""
     fits = len(indent) + len(text) <= WIDTH or depth >= _DEEPEST_BREAK
     start, end = (0, 0) if fits else _widest_brackets(text)
-    if end - start < 8:
+    if end - start < _LEAST_INSIDE:
         yield indent + text
         return
     yield indent + text[:start]
@@ -118,8 +123,8 @@ def _break(text: str, indent: str, depth: int) -> Iterator[str]:
 
 
 def _widest_brackets(text: str) -> tuple[int, int]:
-    """Return the inside of the widest outermost pair. The text may open with the closer of an earlier line."""
-    best = (0, 0)
+    """Return where the inside of the widest outermost pair starts and ends. A closer that opens the text is skipped."""
+    best_start = best_end = 0
     depth = 0
     start = 0
     for found in _BRACKET.finditer(text, 1 if text[0] in CLOSERS else 0):
@@ -129,9 +134,9 @@ def _widest_brackets(text: str) -> tuple[int, int]:
             depth += 1
         else:
             depth -= 1
-            if not depth and found.start() - start > best[1] - best[0]:
-                best = start, found.start()
-    return best
+            if not depth and found.start() - start > best_end - best_start:
+                best_start, best_end = start, found.start()
+    return best_start, best_end
 
 
 def _items(text: str, width: int, breaks: list[re.Pattern[str]]) -> Iterator[str]:
@@ -142,7 +147,7 @@ def _items(text: str, width: int, breaks: list[re.Pattern[str]]) -> Iterator[str
     depth = 0
     start = 0
     parts = []
-    for found in breaks[0].finditer(text):
+    for found in breaks[0].finditer(text):  # Each is a bracket, or a space at which the text may break.
         if found[0] != " ":
             depth += 1 if found[0] in OPENERS else -1
         elif not depth:

@@ -25,6 +25,7 @@ _IN_TEXT = re.compile(r"""\\N\{[-A-Za-z0-9 ]*\}|\\\r\n|\\[^{}]|[{}"'\r\n]""")
 _IN_RAW_TEXT = re.compile(r"""\\\r\n|\\[^{}]|[{}"'\r\n]""")
 _IN_FIELD = re.compile(r"""["'#:()\[\]{}]""")
 _STAND_IN = re.compile(r'["#]')
+_UNCLOSED = -1  # In the place of a string's end.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def lift(text: str) -> Lifted:
     for before, literal in zip(code, literals, strict=True):
         if before[-1:] in _PREFIX_ENDS and "{" in literal and not _is_flat(before[-3:], literal):
             return _lift_one_by_one(text)
+    # For now a null stands for each string, so that a quote left in the skeleton shows an unclosed one.
     parts[1::2] = ["#" if literal[0] == "#" else "\0" for literal in literals]
     skeleton = "".join(parts)
     if '"' in skeleton or "'" in skeleton or "\0" in text:
@@ -75,6 +77,7 @@ def _is_flat(before: str, literal: str) -> bool:
 
 
 def _lift_one_by_one(text: str) -> Lifted:
+    """Lift a text the slow way, which follows f-strings through their fields and stops at an unclosed string."""
     skeleton: list[str] = []
     literals: list[str] = []
     position = 0
@@ -85,7 +88,7 @@ def _lift_one_by_one(text: str) -> Lifted:
             position = _formatted_end(text, start, prefix)
         else:
             position = _flat_end(text, start)
-        if position < 0:
+        if position == _UNCLOSED:
             return Lifted("".join(skeleton), literals, text[start:])
         skeleton.append("#" if text[start] == "#" else '"')
         literals.append(text[start:position])
@@ -108,7 +111,7 @@ def literal_count(skeleton: str) -> int:
 
 def _flat_end(text: str, start: int) -> int:
     found = _LITERAL.match(text, start)
-    return found.end() if found else -1
+    return found.end() if found else _UNCLOSED
 
 
 def _format_prefix(text: str, start: int) -> str:
@@ -117,7 +120,7 @@ def _format_prefix(text: str, start: int) -> str:
 
 
 def _formatted_end(text: str, start: int, prefix: str) -> int:
-    """Return where the f-string or t-string at `start` ends, or -1."""
+    """Return where the f-string or t-string at `start` ends, or _UNCLOSED."""
     # One entry for each construct that is open: a quote for a string's text, "{" for a field, ":" for its
     # format, "(" for any bracket inside a field. Each holds the pattern that scans its string's text.
     stack: list[tuple[str, re.Pattern[str]]] = []
@@ -131,9 +134,9 @@ def _formatted_end(text: str, start: int, prefix: str) -> int:
     while stack:
         inside, pattern = stack[-1]
         in_code = inside in ("{", "(")
-        found = (_IN_FIELD if in_code else pattern).search(text, position) if position >= 0 else None
-        if not found:
-            return -1
+        scanner = _IN_FIELD if in_code else pattern
+        if position == _UNCLOSED or not (found := scanner.search(text, position)):
+            return _UNCLOSED
         mark = found[0]
         start = found.start()
         position = found.end()
@@ -143,12 +146,12 @@ def _formatted_end(text: str, start: int, prefix: str) -> int:
                 position = open_string(start, prefix) if prefix else _flat_end(text, start)
             elif mark in "([{":
                 stack.append(("(", pattern))
-            elif mark != ":":
+            elif mark != ":":  # It closes a bracket or the field.
                 stack.pop()
             elif inside == "{":
                 stack[-1] = (":", pattern)
         elif mark == "{":
-            if inside != ":" and text.startswith("{", position):
+            if inside != ":" and text.startswith("{", position):  # Doubled, a brace is only text.
                 position += 1
             else:
                 stack.append(("{", pattern))
@@ -159,5 +162,5 @@ def _formatted_end(text: str, start: int, prefix: str) -> int:
             stack.pop()
             position = start + len(inside)
         elif mark in "\r\n" and len(inside) == 1:
-            return -1
+            return _UNCLOSED
     return position

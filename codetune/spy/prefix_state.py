@@ -13,6 +13,7 @@ _PART = re.compile("|".join([*PLACEHOLDERS, r"[0-9A-Za-z_\x80-\U0010ffff]+", "."
 _FORMAT_PREFIXES = frozenset({"f", "t", "fr", "rf", "tr", "rt"})
 _OPENER_OF = {")": "(", "]": "[", "}": "{"}
 _SYMBOLS = frozenset("+-/%&|^@~*=:.")
+_NO_F_STRING = -1
 # After any other keyword or operator, the space that Python would have is a stray comma.
 _COMMA_MAY_FOLLOW = frozenset(
     [*"*/:.", "<true>", "<false>", "<none>", "<ellipsis>", "<import_from_future_stmt>"]
@@ -23,10 +24,13 @@ class State(NamedTuple):
     blocks: int = 0
     brackets: str = ""
     statement: str = ""  # Once it has started: "async", "header" or "simple". "block" in an empty block.
-    last: str = ""  # In code: a comma, an opener, a word that may prefix a string, or two quotes just closed.
+    # In code: a comma, an opener, a word that may prefix a string, or two quotes just closed.
+    # A space stands for a comma, and for any keyword or operator that no comma may follow.
+    last: str = ""
     inside: str = ""  # "#" in a comment; in a string, its quote.
-    marks: str = ""  # In a string: a backslash, the quotes that may close it, or "start" while it is empty.
-    fields: int = -1  # In an f-string, the braces that are open; otherwise -1.
+    # In a string: a backslash, a brace that may be doubled, the quotes that may close it, or "start" while it is empty.
+    marks: str = ""
+    fields: int = _NO_F_STRING  # In an f-string, the braces that are open.
 
     @property
     def may_end(self) -> bool:
@@ -79,13 +83,15 @@ def _prefix(word: str) -> str:
 
 
 def _in_string(state: State, part: str) -> State | None:
+    """Return the state after a word, placeholder or character in a string, or None if it may not stand there."""
     quote = state.inside
     marks = state.marks
     fields = state.fields
-    if marks == "\\" and not (part in "{}" and fields >= 0):
+    is_field_brace = fields != _NO_F_STRING and part in "{}"
+    if marks == "\\" and not is_field_brace:  # The part is escaped. After \r, so is the \n.
         return state._replace(marks="\\" if part == "\r" else "")
-    if fields >= 0 and part in "{}":
-        if part == "{" and marks == "{":
+    if is_field_brace:
+        if part == "{" and marks == "{":  # Doubled, a brace is only text.
             return state._replace(marks="", fields=0)
         if part == "{":
             return state._replace(marks="" if fields else "{", fields=fields + 1)
@@ -93,10 +99,10 @@ def _in_string(state: State, part: str) -> State | None:
     if fields > 0:
         return state._replace(marks="")
     if part == quote[0]:
-        if marks == "start":
+        if marks == "start":  # The string is empty, unless a third quote follows.
             return state._replace(inside="", marks="", last=quote * 2)
         if len(marks) + 1 == len(quote):
-            return state._replace(inside="", marks="", last="", fields=-1)
+            return state._replace(inside="", marks="", last="", fields=_NO_F_STRING)
         return state._replace(marks=marks + part)
     if part in "\r\n" and len(quote) == 1:
         return None
@@ -104,26 +110,24 @@ def _in_string(state: State, part: str) -> State | None:
 
 
 def _in_code(state: State, part: str) -> State | None:
+    """Return the state after a word, placeholder or character in code, or None if it may not stand there."""
     statement = state.statement
     last = state.last
-    if last == part * 2 and part in "\"'":
+    if last == part * 2 and part in "\"'":  # A third quote opens a long string.
         return state._replace(inside=part * 3, last="")
-    state = state._replace(last="", fields=-1)
+    state = state._replace(last="", fields=_NO_F_STRING)
     if part in (LINE_SEP, BLOCK_START, BLOCK_END) or part.endswith("_stmt>"):
         return None if state.brackets else _at_boundary(state, part)
     if part == "<async_keyword>" and not state.brackets:
         return state._replace(statement="async") if statement in ("", "block", "simple") else None
     if part == "#":
-        return state._replace(
-            inside="#", statement="" if statement == "simple" and not state.brackets else statement
-        )
+        ends_statement = statement == "simple" and not state.brackets
+        return state._replace(inside="#", statement="" if ends_statement else statement)
     if statement == "async":
         return None
     if part in " ,":
-        may_follow = (
-            statement in ("header", "simple") and last not in ("(", "[", "{", " ") and last + part != ",,"
-        )
-        return state._replace(last=part) if may_follow else None
+        follows_item = last not in ("(", "[", "{", " ") and last + part != ",,"
+        return state._replace(last=part) if statement in ("header", "simple") and follows_item else None
     state = state._replace(statement="header" if statement == "header" else "simple")
     if part in "([{":
         return state._replace(brackets=state.brackets + part, last=part)
@@ -132,7 +136,8 @@ def _in_code(state: State, part: str) -> State | None:
             return None
         return state._replace(brackets=state.brackets[:-1])
     if part in "\"'":
-        return state._replace(inside=part, marks="start", fields=0 if last in _FORMAT_PREFIXES else -1)
+        fields = 0 if last in _FORMAT_PREFIXES else _NO_F_STRING
+        return state._replace(inside=part, marks="start", fields=fields)
     if _is_word(part):
         return state._replace(last=_prefix(last + part if last.isalpha() else part))
     if part not in PLACEHOLDERS and part not in _SYMBOLS:
@@ -145,6 +150,7 @@ def _at_boundary(state: State, mark: str) -> State | None:
     if state.statement == "async":
         can_be_async = mark in ("<def_stmt>", "<for_stmt>", "<with_stmt>")
         return state._replace(statement="header") if can_be_async else None
+    # A block must start after a header, and can start nowhere else.
     if (state.statement == "header") != (mark == BLOCK_START):
         return None
     if mark == BLOCK_START:

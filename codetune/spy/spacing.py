@@ -23,6 +23,7 @@ def python_line(opener: str, body: str) -> str:
 
 
 def _line(opener: str, body: str) -> str:
+    """Do the work of `python_line`, without its cache."""
     if not opener:
         return _expression(_TOKEN.findall(body))
     if opener.startswith("<async_keyword>"):
@@ -31,13 +32,16 @@ def _line(opener: str, body: str) -> str:
     if opener == "<import_from_stmt>":
         module, space, names = body.partition(" ")
         module = module.replace("<ellipsis>", "...")
-        module = _line("", module) if "<" in module else module  # No name, but it must show no placeholder.
+        if "<" in module:  # This is no valid module, but even wrong Python must show no placeholder.
+            module = _line("", module)
         return f"from {module} import {_line('', names)}" if space else f"from {module}"
     tokens = _TOKEN.findall(body.removeprefix(" ") if opener == "<import_from_future_stmt>" else body)
     if opener in ("<def_stmt>", "<class_stmt>", "<type_stmt>") and tokens[1:2] == ["["]:
         end = grammar.after_bracket(tokens, 1)
         if tokens[end - 1] == "]":  # Type parameters are spaced as a statement is, not as a slice.
-            tokens[:end] = [f"{_expression(tokens[:1])}[{_expression(tokens[2 : end - 1])}]"]
+            name = _expression(tokens[:1])
+            type_parameters = _expression(tokens[2 : end - 1])
+            tokens[:end] = [f"{name}[{type_parameters}]"]
     if opener == "<for_stmt>":
         return _expression(["<for>", *tokens])
     text = _expression(_with_brackets(tokens) if opener == "<def_stmt>" else tokens)
@@ -52,7 +56,8 @@ def _with_brackets(tokens: list[str]) -> list[str]:
     if not tokens or tokens[1:2] == ["("]:
         return tokens
     end = tokens.index("<arrow>") if "<arrow>" in tokens else len(tokens)
-    first = 2 if tokens[1:2] in ([" "], [","]) else 1
+    has_separator = tokens[1:2] in ([" "], [","])
+    first = 2 if has_separator else 1
     return [tokens[0], "(", *tokens[first:end], ")", *tokens[end:]]
 
 
@@ -80,6 +85,7 @@ def _expression(tokens: list[str]) -> str:
             gap = ""
         elif token in CLOSERS:
             out.append(token)
+            # The bracket closes, and with it all that was opened inside it.
             while len(inside) > 1 and inside.pop() not in OPENERS:
                 pass
             after_operand = True

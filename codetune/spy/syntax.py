@@ -63,9 +63,9 @@ def check_text(text: str, limit: int = MAX_CHARACTERS) -> None:
 def check_syntax(text: str, limit: int = MAX_CHARACTERS) -> None:
     """Raise a SourceError unless `text` parses."""
     check_text(text, limit)
-    # The third argument leaves function bodies out of the tree, which is not used. They are parsed all the same.
-    errors = with_stack_for(
-        text, lambda: ast_serialize.parse("<text>", text, True, python_version=(3, 14))[1]
+    # Skipped bodies are only left out of the tree, which is not used. They are parsed all the same.
+    _tree, errors, *_ = with_stack_for(
+        text, lambda: ast_serialize.parse("<text>", text, skip_function_bodies=True, python_version=(3, 14))
     )
     for found in errors:
         # CPython's parser takes a repeated keyword argument; only its compiler objects.

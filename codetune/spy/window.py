@@ -28,6 +28,8 @@ from codetune.spy.prefix_state import State, advance
 _BREAKS = re.compile(r"\s*\n\s*|[\\\t\f]")
 _OTHER_COMMENT = re.compile(r'^#include [<"]|\A#!.*\b(?:[a-z]*sh|perl|ruby|node)\b(?!.*python)', re.MULTILINE)
 _DEEPEST = 100  # As in Python.
+TAB_WIDTH = 8
+_LOOK_BACK = 200  # The characters before the cursor in which blank lines are counted.
 
 
 class NotPythonError(ValueError):
@@ -57,7 +59,7 @@ class Window:
 
 
 def encode_window(text: str) -> Window:
-    """Encode the text before a cursor, whose line breaks must be plain newlines."""
+    """Encode the text before a cursor, whose line breaks must be plain newlines. Raises NotPythonError."""
     lifted = lift_fragment(text)
     skeleton = lifted.skeleton_with_open_string
     if (language := language_of(skeleton)) != "python" or _OTHER_COMMENT.search(text):
@@ -71,9 +73,10 @@ def encode_window(text: str) -> Window:
     for line in above:
         writer.add(line)
     writer.reach(typed)
-    before = "".join(writer.out)
-    separator = LINE_SEP if before.endswith(LINE_SEP) else ""
-    before = before.removesuffix(separator)
+    written = "".join(writer.out)
+    # A last separator is held back, since SPy leaves it out before some statements.
+    separator = LINE_SEP if written.endswith(LINE_SEP) else ""
+    before = written.removesuffix(separator)
     if typed.text:
         known, starts = _up_to_cursor(typed, separator, writer.in_match)
     else:
@@ -93,11 +96,12 @@ def encode_window(text: str) -> Window:
         statement = "simple"
     else:
         statement = "block" if before.endswith(BLOCK_START) else ""
-    ending = re.search(r"\n[ \t\n]*\Z", skeleton[-200:])
+    ending = re.search(r"\n[ \t\n]*\Z", skeleton[-_LOOK_BACK:])
+    state_before = State(blocks=len(writer.blocks) - 1, statement=statement)
     return Window(
         spy=finish(before, writer.literals) + spelled.replace("(" * typed.unseen, "", 1),
         starts=starts,
-        state=None if typed.unseen else advance(State(len(writer.blocks) - 1, statement=statement), spelled),
+        state=None if typed.unseen else advance(state_before, spelled),
         typed=typed,
         line=spelled.removeprefix(separator),
         blocks=tuple(writer.blocks),
@@ -110,16 +114,20 @@ def encode_window(text: str) -> Window:
 
 
 def _up_to_cursor(typed: Line, separator: str, in_match: bool) -> tuple[str, tuple[str, ...]]:
-    """Return what is sure of the line's SPy, and the ways in which it may go on."""
+    """Return the start that all SPy spellings of the line share, and the rest of each.
+
+    There are no rests if one would be empty, since then any text may follow.
+    """
     line = _BREAKS.sub(" ", typed.text)
     if not line.strip() or NO_PYTHON.search(line):
         raise NotPythonError(is_prose=False)
     found = ["#"] if line == "#" else spellings(line, in_match)
     if not found:
         raise NotPythonError(is_prose=False)
-    found = [text if text.startswith(STATEMENT_FOLLOWS) else separator + text for text in found]
-    known = re.sub(r"<[a-z_]*\Z", "", os.path.commonprefix(found))  # noqa: RUF071 - these are no paths.
-    starts = tuple(text[len(known) :] for text in found)
+    separated = [text if text.startswith(STATEMENT_FOLLOWS) else separator + text for text in found]
+    shared = os.path.commonprefix(separated)  # noqa: RUF071 - these are no paths.
+    known = re.sub(r"<[a-z_]*\Z", "", shared)  # Half a placeholder is no token.
+    starts = tuple(text[len(known) :] for text in separated)
     return known, starts if all(starts) else ()
 
 
@@ -142,22 +150,25 @@ def _step(lines: list[Line], has_tabs: bool) -> int:
     The first line may have lost some of its indentation, and the cursor's may not have all of it yet.
     """
     code = [line for line in lines if line.text != "#"]
-    steps = [
-        (index, body.indent - header.indent)
+    steps = {  # By the index of each header: how much further in the line after it stands.
+        index: body.indent - header.indent
         for index, (header, body) in enumerate(itertools.pairwise(code))
         if _is_header(header.text)
-    ]
-    sure_steps = Counter(step for index, step in steps if step > 0 and index > 0 and code[index + 1].text)
+    }
+    with_body = [index for index in steps if code[index + 1].text]
+    sure_steps = Counter(steps[index] for index in with_body if index > 0 and steps[index] > 0)
     if sure_steps:
         return sure_steps.most_common(1)[0][0]
     if has_tabs:
-        return 8
+        return TAB_WIDTH
+    # Without a sure step, take four columns unless the indentations speak against it.
     indents = [line.indent for line in code[1:] if line.text and line.indent]
     if not indents:
         indents = [code[-1].indent if code else 0]
-    if steps and all(indent % 4 for indent in indents) and 2 <= steps[-1][1] <= 3:
-        return steps[-1][1]
-    bodies = [code[index + 1].indent for index, _ in steps if code[index + 1].text]
+    last_step = steps[max(steps)] if steps else 0
+    if last_step in (2, 3) and all(indent % 4 != 0 for indent in indents):
+        return last_step
+    bodies = [code[index + 1].indent for index in with_body]
     return 2 if any(indent % 4 == 2 for indent in [*indents[:-1], *bodies]) else 4
 
 
@@ -166,8 +177,10 @@ def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
     first = lines[0]
     following = next((line for line in lines[1:] if line.text != "#"), None)
     if first.unseen and depth_change(first.text) > 0:  # Only its items were seen, which stand further in.
-        return [first._replace(indent=max(first.indent - step, 0) // step * step), *lines[1:]]
+        level = max(first.indent - step, 0) // step
+        return [first._replace(indent=level * step), *lines[1:]]
     opening, _, inside = first.text.partition("\n")
+    # A lone statement whose first row opens a bracket stands one step left of its second row.
     if not following and inside.strip() and opening.rstrip(" #").endswith(tuple(OPENERS)):
         return [first._replace(indent=max(first.indent, width_of(inside) - step)), *lines[1:]]
     if first.text == "#" or not following:
@@ -192,21 +205,24 @@ class _Writer:
         return self.blocks[-1].header.startswith("match")
 
     def add(self, line: Line) -> None:
+        """Encode a whole line. One that is no Python is left out, but still opens a block if it ends in a colon."""
         if line.text == "#":
             self._comments.append(line)
             return
         self._move_to(line.indent)
         text = _BREAKS.sub(" ", line.text).strip()
         encoded = ""
-        if not (line.unseen or depth_change(text) or NO_PYTHON.search(f"{text} ")):
+        is_balanced = not line.unseen and depth_change(text) == 0
+        if is_balanced and not NO_PYTHON.search(f"{text} "):
             try:
                 encoded = encode_line(text, self.in_match)
             except (LookupError, ValueError, LazyImportError):
                 encoded = ""
-        self._is_empty = _is_header(text)
-        if self._is_empty:
+        is_header = _is_header(text)
+        self._is_empty = is_header
+        if is_header:
             self.blocks.append(Block(line.indent + self._step, text))
-        if encoded and self._is_empty == encoded.endswith(BLOCK_START):
+        if encoded and is_header == encoded.endswith(BLOCK_START):
             self.out.append(encoded)
             self.literals += line.literals
 
@@ -227,10 +243,9 @@ class _Writer:
                 level = max(self._comments[-1].indent, typed.indent)
             else:
                 level = typed.indent if is_first else self.blocks[-1].indent
-            inside = next(
-                block.indent for block in self.blocks if block.indent >= level or block is self.blocks[-1]
-            )
-            self._move_to(level if is_first else inside)
+            deep_enough = (block.indent for block in self.blocks if block.indent >= level)
+            nearest = next(deep_enough, self.blocks[-1].indent)
+            self._move_to(level if is_first else nearest)
 
     def _move_to(self, indent: int) -> None:
         """Write the waiting comments, and close or make up blocks until the innermost has this indentation."""
@@ -250,6 +265,7 @@ class _Writer:
         self._is_empty = False
 
     def _close(self, indent: int) -> None:
+        """Close each block that a line with this indentation has left."""
         while len(self.blocks) > 1 and indent <= self.blocks[-2].indent:
             self.blocks.pop()
             if self.out:

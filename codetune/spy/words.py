@@ -22,8 +22,9 @@ def words_of(spy: str) -> str:
     if len(spy) < _SHORT:
         return decode_leniently(spy).python
     lifted = lift(spy)
-    parts = _PLACEHOLDER.split(
-        _BEFORE_IMPORT.sub(r"\g<0>import ", _BEFORE_IN.sub(r"\g<0>in ", lifted.skeleton))
-    )
+    # SPy spells the `in` of a loop and the `import` after `from` as a space.
+    with_in = _BEFORE_IN.sub(r"\g<0>in ", lifted.skeleton)
+    with_import = _BEFORE_IMPORT.sub(r"\g<0>import ", with_in)
+    parts = _PLACEHOLDER.split(with_import)  # The odd parts are the placeholders.
     parts[1::2] = [_SPELLED.get(name, " ") for name in parts[1::2]]
     return restore("".join(parts), lifted.literals)

@@ -56,6 +56,8 @@ def _stand_ins(spellings: list[str], first_character: int) -> dict[str, str]:
 
 
 class ChatEncoder:
+    """Encodes conversations with a tokenizer's template, whose habits it learns by rendering small examples."""
+
     def __init__(self, tokenizer: Tokenizer, name: str, keep_control: bool = False) -> None:
         """`name` stands for the template in errors. With `keep_control`, a message may hold control tokens."""
         self._tokenizer = tokenizer
@@ -69,8 +71,8 @@ class ChatEncoder:
             if control["content"] in self._text.control
         ]
         spellings = [control["content"] for control in controls]
-        self._real = _stand_ins(spellings, _REAL)
-        self._spelled = _stand_ins(spellings, _SPELLED)
+        self._real = _stand_ins(spellings, _REAL)  # For the control tokens that the template writes.
+        self._spelled = _stand_ins(spellings, _SPELLED)  # For those that a message only spells.
         self._unspelled = {stand_in: text for text, stand_in in self._spelled.items()}
         self._control = tokenizer.control_pattern
         self._either = re.compile("|".join([self._control.pattern, *self._unspelled]))
@@ -91,7 +93,8 @@ class ChatEncoder:
     def prompt(self, messages: list[Message]) -> list[int]:
         """Return the ids after which a model writes its answer."""
         text = render(self._tokenizer, *self._protected(Conversation(messages)), asking=True)
-        return list(self._model_ids[self._encode(text)[0]].tolist())
+        ids, _ = self._encode(text)
+        return list(self._model_ids[ids].tolist())
 
     def example(
         self, conversation: Conversation, location: str, row: int, train_on_eos: bool
@@ -101,13 +104,13 @@ class ChatEncoder:
         Raises RejectedError if the template does. `location` names the conversation in errors.
         """
         written = conversation.text()
-        if _PRIVATE.search(written):
+        if _PRIVATE.search(written):  # It could be taken for a stand-in.
             return "untokenizable"
         said = self._protected(conversation)
-        conversation, hides_tools = self._with_tools(said, location)
-        text = render(self._tokenizer, *conversation)
+        formed, hides_tools = self._with_tools(said, location)
+        text = render(self._tokenizer, *formed)
         try:
-            marked = Marked(conversation, text, self._rendered)
+            marked = Marked(formed, text, self._rendered)
             spans = list(marked.answers(self._endings))
         except UnmarkableError:
             raise CodetuneError(
@@ -115,9 +118,10 @@ class ChatEncoder:
                 "so the answers cannot be told from it. Pass another with --template, such as chatml."
             ) from None
         if train_on_eos:
-            text = self._closed(text, spans, conversation, location)
+            text = self._closed(text, spans, formed, location)
         ids, offsets = self._encode(text)
-        if self._text.has_control(ids[ids < len(self._tokenizer.ids)]):
+        without_stand_ins = ids[ids < len(self._tokenizer.ids)]
+        if self._text.has_control(without_stand_ins):
             return "untokenizable"
         whole_length = len(ids)
         ids = ids[:row]
@@ -126,8 +130,10 @@ class ChatEncoder:
         characters = int(stops[-1])
         source_bytes = 0
         for start, end, end_of_turn, _ in spans:
-            last = np.searchsorted(starts, end_of_turn if train_on_eos else end)
-            mask[np.searchsorted(stops, start, side="right") : last] = True
+            # Each token that overlaps the span is trained.
+            first = np.searchsorted(stops, start, side="right")
+            after_last = np.searchsorted(starts, end_of_turn if train_on_eos else end)
+            mask[first:after_last] = True
             source_bytes += len(self._as_written(text[start : min(end, characters)]).encode())
         parts = (
             (index, str(message.get(key) or "").strip())
@@ -151,8 +157,12 @@ class ChatEncoder:
         )
 
     def _closed(self, text: str, spans: list[Span], conversation: Conversation, location: str) -> str:
-        """Return the text with a token after each answer, at which the model will learn to stop."""
-        if spans and spans[-1].is_open and self.ending.opens_next_turn and not text[spans[-1].end :].strip():
+        """Return the text with a token after each answer, at which the model will learn to stop.
+
+        If the token must be added after the last answer, that answer's entry in `spans` is extended over it.
+        """
+        ends_open = bool(spans) and spans[-1].is_open and not text[spans[-1].end :].strip()
+        if ends_open and self.ending.opens_next_turn:
             text += self.call_ending if conversation.messages[-1].get("tool_calls") else self.ending.text
             spans[-1] = spans[-1]._replace(end_of_turn=len(text), is_open=False)
         if any(span.is_open for span in spans):
@@ -198,10 +208,10 @@ class ChatEncoder:
     @functools.cached_property
     def _shown(self) -> dict[str, bool]:
         """Find, by rendering examples, which parts of a conversation with tools the template shows."""
-        one_call, two_calls = (
-            (self._call_form or CallForm()).apply(example_with_calls(count)) for count in (1, 2)
-        )
-        if not self._call_form:
+        form = self._call_form if self._call_form else CallForm()
+        one_call = form.apply(example_with_calls(count=1))
+        two_calls = form.apply(example_with_calls(count=2))
+        if not self._call_form:  # The template shows no calls, so the result follows a plain answer.
             one_call.messages[1] = _EXCHANGE[1]
         asked = one_call._replace(messages=one_call.messages[:1])
         return {
@@ -218,18 +228,22 @@ class ChatEncoder:
         if not self._call_form:
             return ""
         answered = self._call_form.apply(example_with_calls())
+        # What follows a call's argument when the call is the last message, and when its result comes after it.
         last, inner = (
             self._rendered(answered._replace(messages=answered.messages[:count])).rpartition(ARGUMENT)[2]
             for count in (2, 3)
         )
         if self.ending.opens_next_turn:
-            return "".join(self._control.findall(inner, len(last.rstrip()))[:1])
+            following = self._control.findall(inner, len(last.rstrip()))
+            return str(following[0]) if following else ""
         shared = self._control.findall(shared_start(last, inner) if last else inner.partition(RESULT)[0])
-        return str(self.ending.token if self.ending.token in shared else "".join(shared[-1:]))
+        if self.ending.token in shared:
+            return str(self.ending.token)
+        return str(shared[-1]) if shared else ""
 
     @functools.cached_property
     def _endings(self) -> Endings:
-        usual_ending = re.escape(self.ending.text) or "(?!)"
+        usual_ending = re.escape(self.ending.text) or "(?!)"  # Without an ending, this never matches.
         stops = {self.ending.token or "", self.ending.inner_token, self.call_ending} - {""}
         return Endings(re.compile(rf"{usual_ending}|\s*(?:{self._control.pattern})"), tuple(stops))
 

@@ -7,6 +7,8 @@ import orjson
 
 Message = dict[str, Any]
 
+_BETWEEN_PARTS = "\n\x1e"  # With ASCII's record separator, a new part differs from a new line within one.
+
 
 class Conversation(NamedTuple):
     messages: list[Message]  # As chat templates take them. An answer with a weight of 0 is not trained.
@@ -34,8 +36,14 @@ class Conversation(NamedTuple):
         return Conversation(walk(self.messages), walk(self.tools), walk(self.variables))
 
     def text(self) -> str:
-        """Return all of it as one text, in which to look for copies, secrets and benchmarks."""
-        parts = [self.tools or "", *(value for turn in self.messages for _, value in sorted(turn.items()))]
+        """Return the conversation as one text, in which to look for copies, secrets and benchmarks.
+
+        Its parts are the tools, each value of each message, and the variables. What is no string becomes JSON.
+        """
+        parts: list[Any] = [self.tools if self.tools else ""]  # Without tools, the first part is empty.
+        for message in self.messages:
+            parts += [message[key] for key in sorted(message)]  # Sorted, so that copies give the same text.
         if self.variables:
             parts.append(self.variables)
-        return "\n\x1e".join(part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts)
+        texts = [part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts]
+        return _BETWEEN_PARTS.join(texts)

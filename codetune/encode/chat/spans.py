@@ -7,13 +7,10 @@ template puts there to ask for one. It ends with the control token that follows 
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 from codetune.encode.chat.messages import Conversation, Message
-
-# Returns an empty text if the template rejects the conversation. True asks for the next answer.
-RenderOrAsk = Callable[[Conversation, bool], str]
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]"
 _ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
@@ -21,6 +18,11 @@ _OPTIONAL = re.compile(rf"\s*(?:{_TAG}|\Z)")
 # Templates test whether a message ends in such a tag or switch, so the mark goes before it.
 _TAIL = re.compile(r"(?:</\w+>|/\w+)\Z")
 _QUESTION: Message = {"role": "user", "content": "Hello"}
+
+
+class RenderOrAsk(Protocol):
+    def __call__(self, conversation: Conversation, asking: bool) -> str:
+        """Return the text, which is empty if the template rejects it. `asking` adds the prompt for an answer."""
 
 
 class UnmarkableError(Exception):
@@ -47,11 +49,12 @@ class Marked:
         self._text = text
         self._render = render
         self._mark = "ZQX"
-        while self._mark in text:
+        while self._mark in text:  # The mark must be new to the text.
             self._mark += "Q"
         self._pattern = re.compile(rf"{self._mark}(\d+)X")
         self._messages = [self._marked(index, message) for index, message in enumerate(conversation.messages)]
-        unmarked, self.ends = self._unmarked(render(conversation._replace(messages=self._messages), False))
+        marked_text = render(conversation._replace(messages=self._messages), asking=False)
+        unmarked, self.ends = self._unmarked(marked_text)  # By index. A blank message may have no end.
         if unmarked != text:
             raise UnmarkableError
 
@@ -73,7 +76,7 @@ class Marked:
         text = self._text
         mark = self.ends.get(index)
         next_mark = self.ends.get(index + 1, len(text))
-        if message.get("tool_calls") or mark is None:
+        if message.get("tool_calls") or mark is None:  # No mark shows the end of this turn, so a stop must.
             if following and (following[0]["role"] == "assistant" or index + 1 not in self.ends):
                 yield self._up_to_first(endings.after_calls, index, start)
             else:
@@ -96,7 +99,7 @@ class Marked:
         yield Span(start, end, ending.end() if ending else end, is_open=not ending and not goes_on)
 
     def _up_to_first(self, stops: tuple[str, ...], index: int, start: int) -> Span:
-        """No mark bounds this turn, so it ends with the first stop after its thought, its text and its calls."""
+        """Return the span of a turn that no mark bounds: up to the first stop after its thought, text and calls."""
         messages = self._conversation.messages
         text = self._text
         position = start
@@ -105,7 +108,8 @@ class Marked:
         )
         bound = next((self.ends[later] for later in others if later in self.ends), len(text))
         said = [str(messages[index].get(key) or "").strip() for key in ("reasoning_content", "content")]
-        for part in [*said, *(call["function"]["name"] for call in messages[index].get("tool_calls", ()))]:
+        called = [call["function"]["name"] for call in messages[index].get("tool_calls", ())]
+        for part in [*said, *called]:
             found = text.find(part, position, bound)
             if found >= 0:
                 position = found + len(part)
@@ -118,6 +122,7 @@ class Marked:
 
     def shows(self, index: int, said: str) -> bool:
         """Tell whether `said`, a part of that message, is in the text: as it is, or as JSON."""
+        # The search starts at the message's end, or failing that the next one's, only because that is quicker.
         near = self.ends.get(index) or self.ends.get(index + 1, len(self._text))
         forms = (said, json.dumps(said, ensure_ascii=False)[1:-1])
         if any(self._text.endswith(form, 0, near) for form in forms):
@@ -134,14 +139,13 @@ class Marked:
 
     def _unmarked(self, marked: str) -> tuple[str, dict[int, int]]:
         """Return a rendered text without its marks, and where in it each marked message ends."""
-        parts = self._pattern.split(marked)
+        parts = self._pattern.split(marked)  # Text and the indexes in the marks take turns.
         ends: dict[int, int] = {}
         length = 0
         for part, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
             length += len(part)
-            ends.setdefault(
-                number, length + len(_tail(self._conversation.messages[number].get("content") or ""))
-            )
+            content = self._conversation.messages[number].get("content") or ""
+            ends.setdefault(number, length + len(_tail(content)))
         return "".join(parts[::2]), ends
 
     def _start(self, index: int, last_answer: int | None) -> int:
@@ -151,20 +155,23 @@ class Marked:
         """
         messages = self._messages
         before = index - 1
+        # The few are the system prompt, a question, and the message before, which for a result includes its call.
         first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
-        opening = messages[:1] if first and messages[0]["role"] == "system" else []
-        few = [*opening, *([] if messages[first]["role"] == "user" else [_QUESTION]), *messages[first:index]]
+        system = messages[:1] if first and messages[0]["role"] == "system" else []
+        question = [] if messages[first]["role"] == "user" else [_QUESTION]
+        few = [*system, *question, *messages[first:index]]
         for shown in (
             Conversation(few, variables=self._conversation.variables),
             self._conversation._replace(messages=messages[:index]),
         ):
-            asking, ends = self._unmarked(self._render(shown, True))
+            prompt, ends = self._unmarked(self._render(shown, asking=True))
             if before in ends and before in self.ends:
-                asking = asking[self._after_blanks(before, asking, ends[before]) :]
+                asking = prompt[self._after_blanks(before, prompt, ends[before]) :]
                 start = self._after_blanks(before, self._text, self.ends[before])
-            elif shown.messages is few or not asking:
+            elif shown.messages is few or not prompt:
                 continue
-            else:
+            else:  # The message before has no mark, so the two texts are compared from their start.
+                asking = prompt
                 start = 0
             # A prompt may open a thought that a stored answer does not have.
             length = _shared_length(asking, self._text, start)
@@ -181,6 +188,7 @@ class Marked:
 
 
 def _tail(content: str) -> str:
+    """Return the closing tag or switch that ends a message, such as `</think>` or `/no_think`, if there is one."""
     found = _TAIL.search(content.rstrip()[-40:])
     return found[0] if found else ""
 
@@ -199,7 +207,7 @@ def _shared_length(asking: str, text: str, start: int) -> int:
 
 
 def _up_to_last(stops: tuple[str, ...], text: str, start: int, bound: int) -> Span:
-    """Return the span that ends with the last stop before `bound`."""
+    """Return the span that ends with the last stop before `bound`. Only at the text's end may it lack one."""
     end, stop = max(((text.rfind(stop, start, bound), stop) for stop in stops), default=(-1, ""))
     if end >= 0:
         return Span(start, end, end + len(stop))

@@ -61,7 +61,7 @@ def choose_template(asked: str | None, of_tokenizer: str | None, bos: str) -> Te
 
 
 def with_arguments(template: Template, pairs: tuple[str, ...]) -> Template:
-    """--template-arg's values become the template's own defaults, so that the model is later prompted with them."""
+    """Return the template with each KEY=VALUE of --template-arg as a default, so that later prompts have it too."""
     defaults = ""
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -87,7 +87,8 @@ def _from_format(text: str) -> str:
         raise CodetuneError(
             f"The template {text!r} must have {{prompt}} once, then {{response}} once, and no other field."
         )
-    return _FORMAT % dict(zip(("start", "middle", "end"), map(_literal, parts[::2]), strict=True))
+    start, middle, end = map(_literal, parts[::2])
+    return _FORMAT % {"start": start, "middle": middle, "end": end}
 
 
 def _literal(text: str) -> str:

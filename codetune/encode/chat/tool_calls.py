@@ -24,7 +24,7 @@ class CallForm(NamedTuple):
         """Return the conversation with its calls and their results in this form."""
         messages: list[Message] = []
         ids = (f"call{number:05d}" for number in itertools.count(1))
-        waiting: list[tuple[Any, Message]] = []
+        waiting: list[tuple[Any, Message]] = []  # Each call without a result yet, after its original id.
         for message in conversation.messages:
             if calls := message.get("tool_calls"):
                 formed = [self._call(call) | ({"id": next(ids)} if self.has_ids else {}) for call in calls]
@@ -33,10 +33,10 @@ class CallForm(NamedTuple):
                 if self.no_content and not (message.get("content") and self.takes_text):
                     message["content"] = self.no_content[0]
             elif message["role"] == "tool" and self.has_ids and waiting:
-                answered = next(
-                    (index for index, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0
-                )
-                call = waiting.pop(answered)[1]
+                original_ids = [original_id for original_id, _ in waiting]
+                named = message.get("tool_call_id")
+                # A result that names none of the calls answers the earliest.
+                _, call = waiting.pop(original_ids.index(named) if named in original_ids else 0)
                 message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
             messages.append(message)
         return conversation._replace(messages=messages)
@@ -71,9 +71,8 @@ def example_with_calls(count: int = 1, text: str | None = None) -> Conversation:
 
 def find_call_form(render: Render) -> CallForm | None:
     """Return the first form that the template renders rightly, or None if it shows no calls."""
-    for has_ids, as_string, no_content in itertools.product(
-        (False, True), (False, True), ((), ("",), (None,))
-    ):
+    no_contents: list[tuple[Any, ...]] = [(), ("",), (None,)]
+    for has_ids, as_string, no_content in itertools.product((False, True), (False, True), no_contents):
         form = CallForm(has_ids, as_string, no_content)
         text = render(form.apply(example_with_calls()))
         is_misprinted = "{'path'" in text or '\\"path' in text  # As Python's dict, or encoded twice.
