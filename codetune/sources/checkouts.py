@@ -12,6 +12,7 @@ from pathlib import Path
 from codetune.errors import CodetuneError
 from codetune.network import redact_url
 
+_LONGEST_LICENSE = 100  # Characters that are kept of a licence's name or first line.
 _REMOTE = re.compile(r"(?:(?!file:)[\w+]+://[^/]+/|[^/:]{2,}:(?!//))/?(.+?)(?:\.git)?/?")
 LICENSE_FILE = re.compile(r"(?:(?:UN)?LICEN[CS]E|COPYING)(?:[.-]\w+)*", re.IGNORECASE)
 
@@ -71,6 +72,7 @@ def origin_of(folder: Path) -> dict[str, str | None]:
     """Return a folder's repository, commit and licence, as far as they are known."""
     folder = folder.resolve()
     checkout = checkout_of(folder)
+    # An ignored folder without tracked files is no part of the checkout around it.
     if checkout is None or (_is_ignored(folder) and not _answer(folder, "ls-files")):
         return {"license": _license_in(folder)}
     commit = _answer(folder, "rev-parse", "--verify", "--quiet", "HEAD")
@@ -82,7 +84,7 @@ def origin_of(folder: Path) -> dict[str, str | None]:
     return {
         "repository": redact_url(remote) if is_address else checkout.name.encode(errors="replace").decode(),
         "commit": commit or None,
-        "license": next(filter(None, map(_license_in, places)), None),
+        "license": next(filter(None, map(_license_in, places)), None),  # The nearest.
     }
 
 
@@ -98,12 +100,12 @@ def _license_in(folder: Path) -> str | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
             text = (folder / name).read_text(encoding="utf-8-sig")
             declared = tomllib.loads(text)[table]["license"] if table else json.loads(text)["license"]
-            return str(declared if isinstance(declared, str) else declared["text"])[:100]
+            return str(declared if isinstance(declared, str) else declared["text"])[:_LONGEST_LICENSE]
     for file in sorted(folder.iterdir()):
         if LICENSE_FILE.fullmatch(file.name) and file.is_file() and not file.is_symlink():
             text = file.read_text(encoding="utf-8-sig", errors="replace")
             first_line = text.strip().partition("\n")[0].strip()
-            return f"see {file.name}: {first_line:.100}"
+            return f"see {file.name}: {first_line[:_LONGEST_LICENSE]}"
     return None
 
 
@@ -115,6 +117,7 @@ def _answer(folder: Path, *arguments: str) -> str:
 def git(
     folder: Path, *arguments: str, given: bytes = b"", index: Path | None = None
 ) -> subprocess.CompletedProcess[bytes]:
+    """Run git in a folder, with `given` as its input and `index` as its index file. The caller checks for failure."""
     # The checkout's own settings could name a program to run as its monitor.
     command = ["git", "-c", "core.fsmonitor=false", "--no-optional-locks", *arguments]
     # Inside a git hook, these would point git at the hook's repository.

@@ -28,6 +28,8 @@ _YES = ["true", "1", "yes"]
 
 @dataclass(frozen=True)
 class Columns:
+    """How one file's records are read. A role, such as `text` or `path`, is what a column is for; see roles.py."""
+
     roles: dict[str, str]  # The column of each role.
     settings: SourceSettings
     unused: list[str] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Columns:
         used = ", ".join(
             name if name == role else f"{name} (the {role})"
             for role, name in self.roles.items()
-            if role != "was_rejected"
+            if role != "was_rejected"  # This role also picks up a preference's column `rejected`.
         )
         if self.roles.keys() & {"chosen", "rejected"}:
             used += ". Of each preference, only the chosen answer is trained"
@@ -56,6 +58,7 @@ class Columns:
         return list(dict.fromkeys([*of_roles, *(keys[0] for keys in self.conditions)]))
 
     def document(self, record: Mapping[str, Any], location: str) -> Document:
+        """Return a record as a document, with the reason if it is dropped. `location` is its file and line or row."""
         if self.settings.text_column == WHOLE_RECORD:
             return Document(location, orjson.dumps(record, default=str).decode())
         roles = with_details(tuple(self.roles.items()), tuple(record))  # In JSON, a field may turn up late.
@@ -64,7 +67,7 @@ class Columns:
             for role, name in roles.items()
         }
         if _names_a_file_of_records(values.get("path"), roles.get("path", ""), values.get("text")):
-            del values["path"]
+            del values["path"]  # It says where a tool found the record, not where the code lies.
         for role, value in _details_in(values.get("metadata"), values.get("text")).items():
             if values.get(role) is None:
                 values[role] = value
@@ -89,24 +92,20 @@ class Columns:
         """Return the reason that --where or a record's own marks give to drop it."""
         if not all(is_among(_cell(record, keys), wanted) for keys, wanted in self.conditions.items()):
             return "not_selected"
-        # A column that --where names is left to it.
+        # --where overrules the mark in a column that it names.
         named = {key_of(keys[-1]) for keys in self.conditions}
         marks = {role: value for role, value in values.items() if key_of(roles.get(role, role)) not in named}
         if not all(is_true(marks[role]) for role in GOOD_IF if role in marks):
             return "undesirable"
-        if any(is_among(marks[role], _YES) for role in BAD_IF if role in marks and "chosen" not in roles):
+        # In a preference, `rejected` holds the worse answer and is no mark.
+        if "chosen" not in roles and any(is_among(marks[role], _YES) for role in BAD_IF if role in marks):
             return "undesirable"
         if self.settings.filters == "none":
             return None
         if "is_vendor" in marks and is_among(marks["is_vendor"], _YES):
             return VENDORED
-        if (
-            "is_generated" in marks
-            and is_among(marks["is_generated"], _YES)
-            and not self.settings.keep_generated
-        ):
-            return GENERATED
-        return None
+        is_generated = "is_generated" in marks and is_among(marks["is_generated"], _YES)
+        return GENERATED if is_generated and not self.settings.keep_generated else None
 
 
 def find_columns(
@@ -161,11 +160,12 @@ def _details_in(cell: Any, text: Any) -> dict[str, Any]:
         return {}
     if "language_score" in metadata:  # Then datatrove has put a natural language there.
         metadata.pop("language", None)
+    # A nameless text column is given as known, so that only the details of code are looked for.
     roles = with_details((("text", ""),), tuple(metadata))
     details = {role: metadata[key] for role, key in roles.items() if key}
     if _names_a_file_of_records(details.get("path"), roles.get("path", ""), text):
         del metadata[roles["path"]]
-        return _details_in(metadata, text)
+        return _details_in(metadata, text)  # Another key may hold the code's own path.
     return details
 
 
@@ -173,7 +173,7 @@ def _names_a_file_of_records(path: Any, column: str, text: Any) -> bool:
     """Tell whether a path is that of the file in which a tool found the record, as datatrove's `file_path` is."""
     if not isinstance(path, str) or not format_of(path):
         return False
-    if not path.lower().endswith((".json", ".jsonl", ".csv", ".tsv")):  # No document is such a file.
+    if not path.lower().endswith((".json", ".jsonl", ".csv", ".tsv")):  # Only these may be documents too.
         return True
     is_json = isinstance(text, str) and text.lstrip().startswith(("{", "["))
     return key_of(column) == "file_path" and not is_json
@@ -206,7 +206,7 @@ def _read_content(values: dict[str, Any], document: Document) -> None:
 
 
 def _read_gap(values: dict[str, Any]) -> GapRecord:
-    """A gap may be at either end of its file. An empty middle is an answer too: that nothing is missing."""
+    """Read a record's prefix, middle and suffix. Any may be empty: an empty middle says that nothing is missing."""
     if not is_true(values.get("kto")):
         raise UnreadableError("its label is false", "undesirable")
     if values["middle"] is None:
@@ -218,6 +218,7 @@ def _read_gap(values: dict[str, Any]) -> GapRecord:
 
 
 def _other_names(values: Mapping[str, Any], document: Document) -> tuple[tuple[str, str | None], ...]:
+    """Return the further repositories in which The Stack found a document, each with its path there."""
     names: list[tuple[str, str | None]] = []
     for repo_role, path_role in OTHER_NAMES.items():
         repo = _text(values.get(repo_role))

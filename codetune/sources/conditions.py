@@ -14,7 +14,8 @@ def parse_conditions(pairs: tuple[str, ...]) -> dict[str, list[str]]:
     for pair in pairs:
         column, equals, value = pair.partition("=")
         column = column.strip()
-        if not (equals and column) or column[-1] in "!<>" or value.startswith("="):
+        is_other_operator = column.endswith(("!", "<", ">")) or value.startswith("=")
+        if not (equals and column) or is_other_operator:
             raise UsageError(f"--where takes COLUMN=VALUE, and only tests for equality, not {pair!r}.")
         conditions[column].append(value)
     return dict(conditions)
@@ -28,11 +29,14 @@ def is_among(cell: object, wanted: list[str]) -> bool:
 
 
 def _comparable(value: object) -> object:
+    """Return a value as a boolean, a whole number or else a text, so that its usual spellings are equal."""
     text = "" if value is None else str(value).strip()
     if text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
     # `3.0` is what pandas saves of 3, but `3.10` is another version than `3.1`.
+    digits = text.removesuffix(".0")
     with contextlib.suppress(ValueError):
-        if str(number := int(text.removesuffix(".0"))) == text.removesuffix(".0"):
+        number = int(digits)
+        if str(number) == digits:  # `007` stays a text.
             return number
     return text

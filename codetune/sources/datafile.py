@@ -126,6 +126,7 @@ class DataFile:
 
     @contextmanager
     def errors_named(self) -> Iterator[None]:
+        """Turn an error in reading into a CodetuneError that names this file."""
         try:
             yield
         except (CodetuneError, MemoryError):
@@ -182,6 +183,7 @@ def is_lfs_pointer(content: bytes) -> bool:
 
 
 def format_of(name: str) -> str | None:
+    """Return the format of a file of records by its name, or None if it is no such file."""
     stem, extension = posixpath.splitext(name.strip().lower())
     if extension in (*COMPRESSIONS, ".txt"):  # Editors and browsers add .txt.
         return TEXT_FORMATS.get(posixpath.splitext(stem)[1])

@@ -6,19 +6,20 @@ from codetune.encode.chat.messages import Conversation
 from codetune.encode.gap_records import GapRecord
 from codetune.sources.languages import code_languages
 
-ALWAYS = -1.0  # The validation draws of documents whose split is not left to chance.
+# A document is held out if its `validation_draw` is low. With these draws, it always or never is.
+ALWAYS = -1.0
 NEVER = 2.0
 
 
 @dataclass(slots=True)
 class Document:
-    location: str  # The file, and the line or row in it.
+    location: str  # Where it was read: the source's file, and for a record the line or row in that.
     text: str = ""
     conversation: Conversation | None = None  # If there is one, `text` is made from it.
     gap: GapRecord | None = None  # Or from this.
-    source: str = ""
+    source: str = ""  # The name of the dataset, file or folder that it came from.
     repo: str | None = None
-    path: str | None = None
+    path: str | None = None  # Where the code lies in `repo`. A record has this from a column, if at all.
     # The path that patterns go by, since `path` counts from an enclosing checkout.
     path_in_source: str | None = None
     other_names: tuple[tuple[str, str | None], ...] = ()  # Other repositories that have it, with its paths.

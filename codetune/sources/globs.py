@@ -22,23 +22,15 @@ def split_glob(path: Path) -> tuple[Path, str]:
 def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile]:
     """Return the files that match and that reading `root` as a folder would find.
 
-    Files of records are often ignored by git, or are links into a cache. So they are all read, unless the pattern
-    searches a whole tree and finds others.
+    Files of records are often ignored by git, or are links into a cache. So if only such files match, they are all
+    read. A pattern with `**` gets this exception only if the folder shows none of them.
     """
     if not root.is_dir():
         return []
-    # Unlike the glob module, pathlib follows no link for `**`, so it cannot go round in circles.
-    matches = sorted(root.glob(pattern))
-    is_output = functools.cache(lambda folder: written_by_codetune(root / folder))
-    matches = [path for path in matches if not any(map(is_output, path.relative_to(root).parents[:-1]))]
-    if "/." not in f"/{pattern}":  # As in a shell.
-        matches = [
-            path for path in matches if "/." not in f"/{path.relative_to(root).as_posix()}" or path == root
-        ]
+    matches = _matches(root, pattern)
     files = [path for path in matches if os.path.isfile(path)]  # noqa: PTH113 - Path's raises on a loop of links.
-    folders = (
-        [] if "**" in pattern and not pattern.endswith("**") else [path for path in matches if path.is_dir()]
-    )
+    takes_whole_folders = "**" not in pattern or pattern.endswith("**")
+    folders = [path for path in matches if path.is_dir()] if takes_whole_folders else []
     records = [path for path in files if holds_records(path.name)]
     are_all_records = len(records) == len(matches)
     if are_all_records and "**" not in pattern:
@@ -55,6 +47,17 @@ def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile
             "lie in a virtual environment or behind a link. To read some, pass their own folder as --dataset."
         )
     return found
+
+
+def _matches(root: Path, pattern: str) -> list[Path]:
+    """Return the files and folders that match, except those inside codetune's own output."""
+    # Unlike the glob module, pathlib follows no link for `**`, so it cannot go round in circles.
+    matches = sorted(root.glob(pattern))
+    is_output = functools.cache(lambda folder: written_by_codetune(root / folder))
+    matches = [path for path in matches if not any(map(is_output, path.relative_to(root).parents[:-1]))]
+    if "/." in f"/{pattern}":  # As in a shell, hidden entries match only if the pattern names one.
+        return matches
+    return [path for path in matches if "/." not in f"/{path.relative_to(root).as_posix()}" or path == root]
 
 
 def _as_named(paths: list[Path], root: Path) -> list[LocalFile]:

@@ -8,15 +8,18 @@ from codetune.errors import CodetuneError
 from codetune.redaction import redact
 
 FIELD = re.compile(r"\{([^{}\n]+)\}")  # In a pattern such as '{a} {b}'.
+_MOST_LISTED = 40  # Columns in a message.
+_LONGEST_LISTED = 60  # Characters of each.
 
 
 @dataclass(frozen=True)
 class Header:
     names: list[str]
     file: str
-    lists: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()  # The columns that are known to hold lists.
 
     def find(self, spellings: str) -> list[str]:
+        """Return the columns that have any of the space-separated spellings, in the order of those."""
         return [
             name for key in spellings.split() for name in dict.fromkeys(self.names) if key_of(name) == key
         ]
@@ -31,6 +34,7 @@ class Header:
         return FIELD.sub(lambda found: f"{{{self.named(found[1])}}}", wanted)
 
     def only(self, candidates: list[str], what: str, flag: str) -> str:
+        """Return the one candidate. Refuse the file if it has none or several, and name the `flag` that settles it."""
         if len(candidates) > 1:
             self.refuse(f"could hold its {what} in {' or '.join(candidates)}", f"Choose with {flag}")
         return (
@@ -43,7 +47,7 @@ class Header:
 
 def listed(names: list[str]) -> str:
     """Return column names for a message. They are redacted, since in a file without a header they are data."""
-    return ", ".join(redact(name)[:60] for name in names[:40]) or "none"
+    return ", ".join(redact(name)[:_LONGEST_LISTED] for name in names[:_MOST_LISTED]) or "none"
 
 
 def key_of(name: str) -> str:

@@ -8,6 +8,8 @@ from codetune.sources.checkouts import checkout_of, git, paths_in
 
 _MOST_COMMITS = 1000
 _COMMITS_FOR_REVERTS = 200
+_AGE_OF_UNCOMMITTED = -1  # Newer than the last commit, whose age is 0.
+_SUBMODULE_MODE = "160000"
 # The checkout's own settings could name programs to run, or hide what a merge brought.
 _LOG = ["log", "--no-show-signature", "--no-ext-diff", "--no-textconv", "--no-color"]
 _LOG += ["--first-parent", "--diff-merges=first-parent", "--no-renames"]
@@ -29,10 +31,11 @@ def ages_of(folder: Path) -> dict[str, int]:
     """Return for each path how many commits ago it last changed. An edit that is not committed counts as -1."""
     if checkout_of(folder.resolve()) is None:
         return {}
-    ages = dict.fromkeys(_uncommitted(folder), -1)
+    ages = dict.fromkeys(_uncommitted(folder), _AGE_OF_UNCOMMITTED)
     shape = ["--relative", "--name-only", "-z", "--format=%x01"]
     log = git(folder, *_LOG, f"--max-count={_MOST_COMMITS}", *shape)
-    for age, commit in enumerate(os.fsdecode(log.stdout).split("\x01")[1:]):
+    commits = os.fsdecode(log.stdout).split("\x01")[1:]  # The format opens each commit with this character.
+    for age, commit in enumerate(commits):
         for path in commit.strip("\n\0").split("\0"):
             ages.setdefault(path, age)
     return ages
@@ -44,8 +47,8 @@ def versions_at(folder: Path, commit: str, is_wanted: Callable[[str], bool]) -> 
     Files that were deleted elsewhere in the checkout count too, since they may have been moved into the folder.
     """
     root = str(checkout_of(folder.resolve()))
-    then = _blobs(paths_in(git(folder, "ls-tree", "-r", "-z", commit, "--", root)), field=2)
-    now = _blobs(paths_in(git(folder, "ls-files", "--stage", "-z", "--", ":/")), field=1)
+    then = _blobs(paths_in(git(folder, "ls-tree", "-r", "-z", commit, "--", root)), id_field=2)
+    now = _blobs(paths_in(git(folder, "ls-files", "--stage", "-z", "--", ":/")), id_field=1)
     changed = {path for path in then.keys() | now.keys() if then.get(path) != now.get(path)}
     changed -= {path for path in now if path.startswith("../")}
     paths = sorted(filter(is_wanted, changed.union(_uncommitted(folder))))
@@ -71,13 +74,14 @@ def _uncommitted(folder: Path) -> list[str]:
     return paths_in(git(folder, "ls-files", "-z", "--others", "--modified", "--exclude-standard"))
 
 
-def _blobs(entries: list[str], field: int) -> dict[str, str]:
+def _blobs(entries: list[str], id_field: int) -> dict[str, str]:
     """Return the id of each file in one of git's listings. A submodule is no file."""
-    parts = (entry.partition("\t") for entry in entries if not entry.startswith("160000"))
-    return {path: details.split()[field] for details, _, path in parts}
+    parts = (entry.partition("\t") for entry in entries if not entry.startswith(_SUBMODULE_MODE))
+    return {path: details.split()[id_field] for details, _, path in parts}
 
 
 def _contents(folder: Path, blobs: list[str]) -> list[str]:
+    """Return each blob's text. git prints a line `id type size`, the content and a newline, or else `id missing`."""
     asked = "".join(f"{blob}\n" for blob in blobs).encode()
     output = git(folder, "cat-file", "--batch", given=asked).stdout
     texts = []

@@ -30,6 +30,8 @@ from codetune.sources.unit import Chunk, Source
 
 log = logging.getLogger(__name__)
 
+_LONGEST_REASON = 400  # Characters that are quoted from an error of `datasets`.
+
 # Datasets also name folders for a format or a stage of their work.
 _ALSO_PLAIN_WORDS = {
     "json",
@@ -72,24 +74,21 @@ def open_hub(name: str, split: str, settings: SourceSettings) -> Source:
 
 
 def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
+    """Open a dataset at one commit. `split` is what it is used for, and `page` is its address on the Hub."""
     limit_hub_waits()
     api = HfApi()
     api.auth_check(name, repo_type="dataset")
     info = api.dataset_info(name, revision=settings.revision, expand=["sha", "gated", "cardData"])
     commit = str(info.sha)
     folders = [] if settings.data_dir or settings.subset else _language_folders(api, name, commit, settings)
-    configs = (info.card_data and not settings.data_dir and info.card_data.get("configs")) or ()
+    configs: Iterable[Any] = ()  # The subsets that the dataset's card declares.
+    if info.card_data and not settings.data_dir:
+        configs = info.card_data.get("configs") or ()
     wanted = path_filter(settings)
-    groups = []
-    parts: list[str | None] = [*folders] if folders else [settings.data_dir]
-    for folder in parts:
-        part = {"name": settings.subset, "data_dir": folder}
-        # Given a folder, `datasets` ignores the card's splits. So a language's own subset is taken in its place.
-        for config in configs:
-            if folder and folder_name(str(config.get("config_name"))) == folder_name(
-                posixpath.basename(folder)
-            ):
-                part = {"name": config["config_name"]}
+    groups = []  # The files of each folder.
+    data_dirs: list[str | None] = [*folders] if folders else [settings.data_dir]
+    for folder in data_dirs:
+        part = _part_to_load(folder, settings.subset, configs)
         found = [
             file for file in _files(name, commit, part, folder, split, settings.split) if wanted(file.name)
         ]
@@ -128,6 +127,18 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
     )
 
 
+def _part_to_load(folder: str | None, subset: str | None, configs: Iterable[Any]) -> dict[str, str | None]:
+    """Return the arguments with which `datasets` loads a folder or a subset."""
+    part = {"name": subset, "data_dir": folder}
+    if folder:
+        # Given a folder, `datasets` ignores the card's splits. So a language's own subset is taken in its place.
+        language = folder_name(posixpath.basename(folder))
+        for config in configs:
+            if folder_name(str(config.get("config_name"))) == language:
+                part = {"name": config["config_name"]}
+    return part
+
+
 def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettings) -> list[str]:
     """Return the folders to read of a dataset that has one for each language, at its top or under data/."""
 
@@ -143,21 +154,20 @@ def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettin
     if "data" in found:
         found = folders(found["data"]) or found
     # A folder's own name wins over what it is short for: data/jsx is JavaScript too, but it is not data/javascript.
-    found = {canonical(key): path for key, path in found.items()} | found
-    offered = sorted({canonical(key) for key in found} & known_languages().keys() - _ALSO_PLAIN_WORDS)
+    by_language = {canonical(key): path for key, path in found.items()} | found
+    offered = sorted({canonical(key) for key in by_language} & known_languages().keys() - _ALSO_PLAIN_WORDS)
     if len(offered) < 2:
         return []
-    chosen = [
-        found.get(language) or found.get(canonical(language)) or ""
-        for language in settings.languages or [PYTHON]
-    ]
-    if not all(chosen):
-        missing = (settings.languages or [PYTHON])[chosen.index("")]
-        listed = [key for key in offered if key in PROGRAMMING_LANGUAGES]
-        raise CodetuneError(
-            f"{name} has no folder for {missing}. Pass --data-dir, "
-            f"or a --language such as: {', '.join(listed or offered)}."
-        )
+    chosen = []
+    for language in settings.languages or [PYTHON]:
+        folder = by_language.get(language) or by_language.get(canonical(language))
+        if not folder:
+            listed = [key for key in offered if key in PROGRAMMING_LANGUAGES]
+            raise CodetuneError(
+                f"{name} has no folder for {language}. Pass --data-dir, "
+                f"or a --language such as: {', '.join(listed or offered)}."
+            )
+        chosen.append(folder)
     if not settings.language:
         log.info("%s has a folder for each language. Taking %s; --language picks others.", name, chosen[0])
     return list(dict.fromkeys(chosen))
@@ -175,7 +185,7 @@ def _by_language(
 
 
 def _labelled(read: Callable[[], Iterable[Document]], language: str) -> Iterator[Document]:
-    """The folder says what language its files are in, whatever their extensions."""
+    """Yield a chunk's documents with the language of their folder, whatever their extensions say."""
     for document in read():
         document.language = language
         yield document
@@ -184,7 +194,7 @@ def _labelled(read: Callable[[], Iterable[Document]], language: str) -> Iterator
 def _files(
     name: str, commit: str, part: dict[str, str | None], folder: str | None, role: str, asked: str
 ) -> list[DataFile]:
-    """Return the files that `datasets` would load for a split."""
+    """Return the files that `datasets` would load with the arguments in `part`. `choose_split` picks the split."""
     import datasets
 
     try:
@@ -192,22 +202,22 @@ def _files(
     except (ValueError, FileNotFoundError, RuntimeError) as error:
         if "scripts are no longer supported" in str(error):
             return _files_beside_script(name, commit, folder, None if folder else part["name"], role, asked)
-        reason = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".")
+        complaint = str(error).partition("Example of usage")[0]
+        reason = " ".join(complaint.split())[:_LONGEST_REASON].rstrip(".")
         raise CodetuneError(
             f"{name} cannot be read as asked ({reason}). Check --subset and --data-dir."
         ) from error
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
     everything = [url for urls in splits.values() for url in urls]
-    urls = splits.get(choose_split(name, splits, role, asked), everything)
+    urls = splits.get(choose_split(name, splits, role, asked), everything)  # For --split all.
     filesystem: Any = HfFileSystem()
     files = [
         DataFile(url, filesystem.resolve_path(url).path_in_repo, filesystem.info(url)["size"]) for url in urls
     ]
     # Of several formats in one folder, `datasets` keeps the commonest and says nothing.
     formats_read = set(map(format_of, everything))
-    beside = (
-        path for folder in sorted(set(map(posixpath.dirname, urls))) for path in filesystem.ls(folder, False)
-    )
+    parents = sorted(set(map(posixpath.dirname, urls)))
+    beside = (path for parent in parents for path in filesystem.ls(parent, detail=False))
     if others := [path for path in beside if holds_records(path) and format_of(path) not in formats_read]:
         example = filesystem.resolve_path(others[0]).path_in_repo
         log.warning("%s also has files of another format, such as %s. They are not read.", name, example)
@@ -230,7 +240,9 @@ def _files_beside_script(
         prefixes = [f"data/{subset}/", f"{subset}/"] if subset else ["data/", ""]
     paths: list[str] = []
     for prefix in prefixes:
-        paths = paths or sorted(path for path in sizes if path.startswith(prefix))
+        paths = sorted(path for path in sizes if path.startswith(prefix))
+        if paths:
+            break
     if not paths:
         cure = (
             "Leave out --subset, and choose with --language or --data-dir"

@@ -18,11 +18,10 @@ def imports_of(path: str, text: str) -> list[str]:
     folder = posixpath.dirname(f"/{path}")
     found = []
     if path.endswith(_SCRIPTS):
-        found = [
-            _module(posixpath.normpath(f"{folder}/{name}").lstrip("/")) for name in _SCRIPT.findall(text)
-        ]
-        found = [f"/{name}" for name in found]
+        targets = [posixpath.normpath(f"{folder}/{name}").lstrip("/") for name in _SCRIPT.findall(text)]
+        found = [f"/{_module(target)}" for target in targets]
     elif path.endswith((".py", ".pyi")):
+        # The three forms are `from module import (bracketed)`, `from module import bare` and `import plain`.
         for module, bracketed, bare, plain in _PYTHON.findall(f"\n{text}"):
             names = [part.split()[0] for part in (bracketed or bare or plain).split(",") if part.strip()]
             if plain:
@@ -32,28 +31,36 @@ def imports_of(path: str, text: str) -> list[str]:
             base = module[dots:].replace(".", "/")
             if dots:
                 base = posixpath.normpath(posixpath.join(folder, *[".."] * (dots - 1), base))
+            # An imported name may be a module itself, or only something that `base` defines.
             found += [base, *(posixpath.join(base, name) for name in names)]
     return list(dict.fromkeys(found))
 
 
 def resolve(paths: list[str], imports: list[list[str]]) -> list[list[int]]:
-    """Return, for each file, the numbers of the files that it imports."""
+    """Return, for each file, the numbers of the files that it imports. `imports` has `imports_of` for each path."""
+    known = _numbers_by_import(paths)
+    return [
+        [other for other in dict.fromkeys(map(known.get, wanted)) if other is not None and other != number]
+        for number, wanted in enumerate(imports)
+    ]
+
+
+def _numbers_by_import(paths: list[str]) -> dict[str, int]:
+    """Return each file's number under every name by which it can be imported. Of two files, the first keeps a name."""
     packages = {posixpath.dirname(path) for path in paths if path.endswith("__init__.py")}
     known: dict[str, int] = {}
     for number, path in enumerate(paths):
         if path.endswith((*_SCRIPTS, ".py", ".pyi")):
             module = _module(path)
             known.setdefault(f"/{module}", number)
-            parts = module.split("/")
             if path.endswith(_SCRIPTS):
                 continue
+            # A Python import may count from the root, or from any folder that is not itself a package.
+            parts = module.split("/")
             for depth in range(max(len(parts) - _LONGEST_IMPORT, 0), len(parts)):
                 if "/".join(parts[:depth]) not in packages or not depth:
                     known.setdefault("/".join(parts[depth:]), number)
-    return [
-        [other for other in dict.fromkeys(map(known.get, wanted)) if other is not None and other != number]
-        for number, wanted in enumerate(imports)
-    ]
+    return known
 
 
 def in_order(paths: list[str], imports: list[list[str]]) -> Iterator[int]:
@@ -64,7 +71,7 @@ def in_order(paths: list[str], imports: list[list[str]]) -> Iterator[int]:
     needs = resolve(paths, imports)
     by_folder = sorted(range(len(paths)), key=lambda number: posixpath.split(paths[number]))
     seen: set[int] = set()
-    # A file, and what it still needs.
+    # Each entry is a file and what it still needs. The bottom one is no file, and needs them all.
     stack: list[tuple[int | None, Iterator[int]]] = [(None, iter(by_folder))]
     while stack:
         file, remaining = stack[-1]

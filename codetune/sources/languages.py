@@ -100,7 +100,8 @@ def code_languages() -> frozenset[str]:
     names = languages.keys() - _NOT_CODE
     extensions = {ending[1:] for name in names for ending in languages[name]}
     other_extensions = {ending[1:] for name in languages.keys() - names for ending in languages[name]}
-    return PROGRAMMING_LANGUAGES | (names | extensions) - other_extensions - _NOT_CODE
+    only_of_code = (names | extensions) - other_extensions - _NOT_CODE
+    return PROGRAMMING_LANGUAGES | only_of_code
 
 
 def language_of_path(path: str) -> str | None:
@@ -110,7 +111,10 @@ def language_of_path(path: str) -> str | None:
 
 
 def among(wanted: tuple[str, ...], label: str | None, path: str | None) -> str | None:
-    """Return which of the wanted languages a document is in. An extension may belong to several, as `.m` does."""
+    """Return which of the wanted languages a document is in, by its `label` or, if it has none, by its path.
+
+    An extension may belong to several languages, as `.m` does. Then the first that is wanted wins.
+    """
     name = "." + posixpath.basename(path or "").strip().lower()  # So that `Makefile` has an ending too.
     for language in wanted:
         endings = known_languages().get(language, ())

@@ -36,6 +36,10 @@ from codetune.sources.walking import LocalFile, named_file, printable, walk, wri
 
 log = logging.getLogger(__name__)
 
+_BYTES_FOR_RECORDS = 256  # The start of a file in which _RECORDS is looked for.
+_DISCOUNT_OF_TABLES = 10
+_CODE_FILES_PER_BATCH = 512
+_CHECKSUM_THREADS = 8
 _RECORDS = re.compile(rb'(?:\xef\xbb\xbf)?(?:\s*(?:\[\s*)?\{\s*"\w+":|\w+(?:\t\w+)+\r?\n)')
 
 
@@ -51,32 +55,33 @@ def open_local(
     if kind := written_by_codetune(path):
         flag = "--shards" if kind == "a shard folder" else "--model"
         raise CodetuneError(f"{name} is already {kind}, not a source. Pass it to `codetune train {flag}`.")
-    files = _list(path, split, settings, out and out.resolve())
-    if not files:
+    listed = _list(path, split, settings, out.resolve() if out else None)
+    if not listed:
         raise CodetuneError(f"{name} has no files to read. Check the path, and any .gitignore.")
     wanted = path_filter(settings)
-    files = [file for file in files if wanted(file.name)]
+    files = [file for file in listed if wanted(file.name)]
     if not files:
         raise CodetuneError(
             f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
         )
     is_checkout = (path / ".git").exists() and not settings.data_dir
-    data = [
+    data = [  # Empty if the source is read as code.
         DataFile(file.path, file.name, file.size, version=file.stamp)
         for file in _data_files(files, name, is_checkout)
     ]
-    has_splits = _is_saved_with_splits(path / (settings.data_dir or ""))
-    of_split = None
-    if not has_splits:
-        of_split = files_of_split(name, data, split, settings.split)
-    decoded = [file.with_encoding(settings.encoding) for file in of_split or data]
+    # Of a dataset that was saved with splits, `_list` has already chosen one.
+    has_saved_splits = _is_saved_with_splits(path / (settings.data_dir or ""))
+    of_split = None if has_saved_splits else files_of_split(name, data, role=split, asked=settings.split)
+    to_read = data if of_split is None else of_split
+    decoded = [file.with_encoding(settings.encoding) for file in to_read]
     if names := {file.name for file in decoded}:
         files = [file for file in files if file.name in names]
+    content_hash = _content_hash(files, settings, on_checksums, are_data=bool(data)) if on_checksums else None
     description = manifest.SourceInfo.model_validate(
         {
             "name": printable(Path(os.path.abspath(path)).name),  # noqa: PTH100 - a link keeps its own name.
             "split": split,
-            "content_hash": on_checksums and _content_hash(files, bool(data), settings, on_checksums),
+            "content_hash": content_hash,
             "encodings": formats.encodings(decoded),
             **(origin_of(path) if path.is_dir() and not data else {}),
         }
@@ -89,7 +94,7 @@ def open_local(
         description,
         size,
         chunks,
-        has_splits=has_splits or bool(of_split),
+        has_splits=has_saved_splits or of_split is not None,
         has_text=formats.has_text(decoded) or not data,
         holds_records=bool(data),
         is_folder=path.is_dir(),
@@ -98,7 +103,7 @@ def open_local(
 
 
 def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[LocalFile]:
-    """Return the files of records, or none if this is a source tree, in which they are only counted."""
+    """Return the files of records, or none if the source is read as code. Refuse a source that could be either."""
     data = [file for file in files if holds_records(file.name)]
     languages = code_languages() if is_checkout else PROGRAMMING_LANGUAGES
     code = [file for file in files if language_of_path(file.name) in languages or is_notebook(file.name)]
@@ -119,19 +124,24 @@ def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[Lo
 
 
 def outweighs_code(data: dict[str, int], code_bytes: int) -> bool:
-    """`data` has the sizes of the files of records. Lock files and tables are common, so count less."""
+    """Tell whether files of records, whose sizes `data` gives by name, outweigh the code beside them.
+
+    JSON, CSV and TSV files count for less, since lock files and tables are common beside code.
+    """
     weights = (
-        size / (10 if name.lower().endswith((".json", ".csv", ".tsv")) else 1) for name, size in data.items()
+        size / (_DISCOUNT_OF_TABLES if name.lower().endswith((".json", ".csv", ".tsv")) else 1)
+        for name, size in data.items()
     )
     return sum(weights) > code_bytes
 
 
 def _refuse_misnamed_records(file: LocalFile) -> None:
     """Refuse records under a name such as pairs.txt or pairs.jsonl.bak, where they would become one document."""
-    is_unnamed = language_of_path(file.name) not in known_languages().keys() - {"text"}
-    if is_unnamed and os.access(file.path, os.R_OK):
+    language = language_of_path(file.name)
+    is_text_or_unknown = language == "text" or language not in known_languages()
+    if is_text_or_unknown and os.access(file.path, os.R_OK):
         with Path(file.path).open("rb") as stream:
-            if _RECORDS.match(stream.read(256)):
+            if _RECORDS.match(stream.read(_BYTES_FOR_RECORDS)):
                 raise CodetuneError(
                     f"{file.name} seems to hold records, but its name does not say so. End it with .jsonl or .tsv."
                 )
@@ -200,12 +210,12 @@ def _with_origins(files: list[LocalFile]) -> list[LocalFile]:
 
 
 def _content_hash(
-    files: list[LocalFile], are_data: bool, settings: SourceSettings, on_progress: OnProgress
+    files: list[LocalFile], settings: SourceSettings, on_progress: OnProgress, *, are_data: bool
 ) -> str:
-    """Read every byte that can matter, so that an edit is noticed even if size and time stay the same."""
+    """Return a hash of every byte that can matter, so that an edit is noticed even if size and time stay the same."""
 
     def describe_file(file: LocalFile) -> str:
-        """Marks in a hidden file or a licence nearby may decide on a file, so the decision counts too."""
+        """Return a file's part of the hash. It includes the verdict on the file, which other files may change."""
         if are_data:
             return sha256_of(Path(file.path))
         if file.left_out not in (None, DATA):
@@ -223,11 +233,12 @@ def _content_hash(
             ) from error
 
     def lines() -> Iterator[str]:
-        step = 1 if are_data else 512
+        step = 1 if are_data else _CODE_FILES_PER_BATCH
         done = 0
         total = sum(file.size for file in files)
         batches = [files[start : start + step] for start in range(0, len(files), step)]
-        threads = ThreadPoolExecutor(8 if are_data else 1)  # Small files would fight over the interpreter.
+        # Source files are small, so several threads would only fight over the interpreter.
+        threads = ThreadPoolExecutor(_CHECKSUM_THREADS if are_data else 1)
         try:
             for batch, described in zip(batches, threads.map(describe, batches), strict=True):
                 yield from described

@@ -39,7 +39,7 @@ def open_sources(
 ) -> list[Source]:
     """Open every source. That for validation comes first, so that its documents are the copies that stay.
 
-    `role` is the split that --dataset is for. `out` is passed over where it lies in a source.
+    `role` is the split that --dataset is for. `out` is the output folder, which is skipped if it lies in a source.
     """
     names = [name for entry in settings.dataset for name in _separated(entry)]
     if not names:
@@ -58,24 +58,23 @@ def open_sources(
             f"{holdings}. Make a folder of each, and mix them with `codetune train --shards A --shards B`."
         )
     for (name, _), source in zip(named, sources, strict=True):
-        found = source.description
-        folder = f", {found.data_dir}" if found.data_dir else ""
-        revision = f" at {found.revision:.10}" if found.revision else ""
-        log.info(
-            "Reading %s%s%s: %s.%s",
-            redact_url(name),
-            folder,
-            revision,
-            size_text(source.size),
-            source.sample.note,
-        )
-    return [replace(source, kind=next(iter(kinds), "code")) for source in sources]
+        _announce(name, source)
+    common_kind = next(iter(kinds), "code")  # A source without documents takes the kind of the others.
+    return [replace(source, kind=common_kind) for source in sources]
+
+
+def _announce(name: str, source: Source) -> None:
+    found = source.description
+    folder = f", {found.data_dir}" if found.data_dir else ""
+    revision = f" at {found.revision:.10}" if found.revision else ""
+    size = size_text(source.size)
+    log.info("Reading %s%s%s: %s.%s", redact_url(name), folder, revision, size, source.sample.note)
 
 
 def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
     """Return every record of a small source, such as a benchmark. An unreadable one is an error."""
     settings = SourceSettings(dataset=(name,), text_column=WHOLE_RECORD, split=split)
-    source = _open(name, "train", settings, None, None)
+    source = _open(name, "train", settings, on_checksums=None, out=None)
     records = []
     for document in (document for unit in source.units() for document in unit.documents()):
         if document.dropped:
@@ -121,7 +120,7 @@ def _measured(source: Source, settings: SourceSettings) -> Source:
     chunk = next((chunk for chunk in source.chunks() if chunk.layout), None)
     if not (chunk and chunk.layout):
         return source
-    documents = Unit(source.description.name, False, chunk).documents()
+    documents = Unit(source.description.name, held_out=False, chunk=chunk).documents()
     size = max(chunk.size, 1)
     lengths = sorted(len(document.text) for document in documents)
     paths = {(document.repo, document.path) for document in documents if document.path}
@@ -145,6 +144,7 @@ def _python_share(documents: list[Document], settings: SourceSettings) -> float:
 
 
 def _is_python(document: Document, settings: SourceSettings) -> bool:
+    """Tell whether a document is Python: by its label, else its path, else a sole --language, else its text."""
     language = document.language or language_of_path(document.path or "")
     if not language and len(settings.languages) == 1:
         language = settings.languages[0]

@@ -35,8 +35,8 @@ def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
     others = patterns(tuple(line for line in lines if not spelled_path(line)))
 
     def matches(path: str) -> bool:
-        places = itertools.accumulate(f"/{part}" for part in path.split("/"))
-        return not spelled_out.isdisjoint(places) or others.match_file(path)
+        path_and_parents = itertools.accumulate(f"/{part}" for part in path.split("/"))
+        return not spelled_out.isdisjoint(path_and_parents) or others.match_file(path)
 
     return matches
 

@@ -31,7 +31,7 @@ def open_remote_code(
     atexit.register(temporary.cleanup)
     folder = Path(temporary.name, place.name)
     _copy(place, folder, largest=max(settings.max_document_bytes, notebooks.LARGEST))
-    source = open_local(str(folder), split, settings, on_checksums, None)
+    source = open_local(str(folder), split, settings, on_checksums, out=None)
 
     def chunks() -> Iterator[Chunk]:
         """Yield chunks that carry their text, since a worker on another machine does not have the copy."""
@@ -42,6 +42,7 @@ def open_remote_code(
 
 
 def _copy(place: RemotePath, folder: Path, largest: int) -> None:
+    """Download a remote folder. A file of over `largest` bytes becomes a blank of its size, and .git stays empty."""
     sizes = {name: info["size"] for name, info in place.files().items()}
     if odd := [name for name in sizes if not is_safe_name(name)]:
         raise CodetuneError(

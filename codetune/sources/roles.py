@@ -1,6 +1,7 @@
 """Decides what each column of a file of records is for."""
 
 import functools
+from typing import NamedTuple
 
 from codetune.options import changed
 from codetune.sources.header import FIELD, Header, key_of
@@ -53,7 +54,10 @@ _TRANSCRIPTS = "contents history trajectory dialog dialogue chat turns"  # Conve
 
 @functools.lru_cache(64)
 def with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> dict[str, str]:
-    """Add the columns that describe a document, such as its path, to the roles that are known."""
+    """Return the column of each role: the `known` pairs of role and column, plus details found among `names`.
+
+    A detail describes a document, as its path does. The arguments are tuples so that the result can be cached.
+    """
     roles = dict(known)
     header = Header(list(names), "")
     details = DETAILS | _MARKS
@@ -81,7 +85,7 @@ def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
     if not settings.messages_column and (gap := _gap_roles(header, settings)):
         return gap
     preferences = header.find(f"{_CHOSEN} {_REJECTED}")
-    chosen = header.find(_CHOSEN) if header.find(_REJECTED) else []
+    chosen = header.find(_CHOSEN) if header.find(_REJECTED) else []  # A preference needs both columns.
     if settings.messages_column:
         roles = {"messages": header.named(settings.messages_column)}
         if chosen and roles["messages"] not in preferences:
@@ -89,7 +93,8 @@ def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
         return roles
 
     texts, messages, prompts, responses = _candidates(header)
-    if chosen and not settings.response_column and (messages or prompts or not texts):
+    has_only_texts = texts and not (messages or prompts)
+    if chosen and not settings.response_column and not has_only_texts:
         if settings.prompt_column:
             return {"prompt": header.named_or_pattern(settings.prompt_column), "chosen": chosen[0]}
         if messages:
@@ -98,7 +103,7 @@ def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
 
     if not changed(settings, *CHAT_COLUMNS):
         layouts = {"--text-column": texts, "--messages-column": messages}
-        layouts["--prompt-column and --response-column"] = responses and prompts
+        layouts["--prompt-column and --response-column"] = prompts if responses else []
         flags = [flag for flag, found in layouts.items() if found]
         if len(flags) > 1:
             header.refuse("can be read in more than one way", f"Choose with {', or '.join(flags)}")
@@ -111,9 +116,11 @@ def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
         prompts = [header.named_or_pattern(settings.prompt_column)]
     if settings.response_column:
         responses = [header.named_or_pattern(settings.response_column)]
+    # The column that holds the answer cannot be the prompt too.
     prompt = header.only([name for name in prompts if [name] != responses], "prompts", "--prompt-column")
     response = header.only(responses, "answers", "--response-column")
-    return {"prompt": prompt, "chosen" if response in preferences else "response": response}
+    answer_role = "chosen" if response in preferences else "response"
+    return {"prompt": prompt, answer_role: response}
 
 
 def _gap_roles(header: Header, settings: SourceSettings) -> dict[str, str] | None:
@@ -139,7 +146,14 @@ def _gap_roles(header: Header, settings: SourceSettings) -> dict[str, str] | Non
     }
 
 
-def _candidates(header: Header) -> tuple[list[str], list[str], list[str], list[str]]:
+class _Candidates(NamedTuple):
+    texts: list[str]
+    messages: list[str]
+    prompts: list[str]
+    responses: list[str]
+
+
+def _candidates(header: Header) -> _Candidates:
     """Return the columns that could hold a text, a conversation, a prompt and a response."""
     texts, messages, prompts, responses = map(header.find, _CONTENT.values())
     transcripts = [name for name in header.find(_TRANSCRIPTS) if name in header.lists]
@@ -156,10 +170,11 @@ def _candidates(header: Header) -> tuple[list[str], list[str], list[str], list[s
     prompts = [name for name in prompts if key_of(name) != "input"] or prompts
     if header.find("instruction") and responses:  # Alpaca's `text` repeats its other columns.
         texts = [name for name in texts if key_of(name) != "text"]
-    return texts, messages, prompts, responses
+    return _Candidates(texts, messages, prompts, responses)
 
 
 def _text_column(header: Header, texts: list[str], is_request: bool) -> str:
+    """Return the column of code, or refuse the file. `is_request` says that it also has a prompt or a role."""
     if texts and is_request:
         header.refuse(
             "may hold code or conversations",
@@ -170,6 +185,7 @@ def _text_column(header: Header, texts: list[str], is_request: bool) -> str:
             "holds the ids of files but not their text, as the-stack-v2 does",
             "Use a dataset with the text, such as bigcode/the-stack-dedup",
         )
+    # `content` wins over the other usual names, and `source` is the last resort.
     if candidates := header.find("content") or texts or header.find("source"):
         return header.only(
             candidates, "code", "--text-column, or for pairs --prompt-column and --response-column"

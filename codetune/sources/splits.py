@@ -20,7 +20,10 @@ def holds_records(name: str) -> bool:
 
 
 def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> str:
-    """Return the split to read. --split is for training, so a source for validation gives a held-out split first."""
+    """Return which of the splits that the source `name` offers is read. `asked` is the value of --split.
+
+    That option is for training, so a source whose `role` is validation gives its own held-out split, if it has one.
+    """
     held_out = [split for split in ("validation", "test") if split in offered]
     if role == "validation" and held_out:
         log.info("Taking the %s split of %s as held-out data.", held_out[0], name)
@@ -36,9 +39,7 @@ def files_of_split(name: str, files: list[DataFile], role: str, asked: str) -> l
     """Return a split's files by their names, such as train.jsonl or dev/a.csv. None means that they show no splits."""
     splits: dict[str, list[DataFile]] = {}
     for file in files:
-        words = set(re.findall("[a-z]+", file.name.lower()))
-        split = next((split for split, names in _SPELLINGS.items() if words & set(names.split())), "train")
-        splits.setdefault(split, []).append(file)
+        splits.setdefault(_split_in_name(file.name), []).append(file)
     if len(splits) < 2:
         return None
     split = choose_split(name, splits, role, asked)
@@ -53,3 +54,8 @@ def files_of_split(name: str, files: list[DataFile], role: str, asked: str) -> l
             other,
         )
     return splits[split]
+
+
+def _split_in_name(name: str) -> str:
+    words = set(re.findall("[a-z]+", name.lower()))
+    return next((split for split, spellings in _SPELLINGS.items() if words & set(spellings.split())), "train")

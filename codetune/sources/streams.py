@@ -7,7 +7,9 @@ from typing import Any
 from codetune.errors import CodetuneError
 from codetune.network import Version, explained, filesystem_of, has_changed, is_web_url, with_retries
 
-Stamp = tuple[int, int]
+Stamp = tuple[int, int]  # A file's size, and when it was last modified.
+
+_SKIPPED_AT_ONCE = 1 << 20  # Bytes.
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
@@ -52,7 +54,7 @@ class RemoteFile(io.RawIOBase):
         self._version = version
         self._position = 0
         self._file: Any = None
-        self._held = b""
+        self._held = b""  # The prefetched bytes, which start at `_held_from`.
         self._held_from = 0
 
     def readable(self) -> bool:
@@ -91,7 +93,8 @@ class RemoteFile(io.RawIOBase):
             buffer[: len(data)] = data
             self._position += len(data)
             return len(data)
-        raise failure  # Apart from its cause, which holds the token and which Dask would send over the network.
+        # Raised outside `except`, because the cause holds the token, and Dask would send it over the network.
+        raise failure
 
     def close(self) -> None:
         if self._file is not None:
@@ -99,6 +102,7 @@ class RemoteFile(io.RawIOBase):
         super().close()
 
     def _read(self, count: int) -> bytes:
+        """Make one attempt to read at the current position. After a failure, the next attempt opens the file anew."""
         try:
             self._file = self._file or self._open()
             if self.seekable():
@@ -109,11 +113,12 @@ class RemoteFile(io.RawIOBase):
         except Exception:
             self._file = None
             filesystem, _ = filesystem_of(self._url)
-            filesystem.invalidate_cache()  # The Hub's remembers a refusal, even after a login.
+            filesystem.invalidate_cache()  # The Hub's cache remembers a refusal, even after a login.
             raise
         return data
 
     def _open(self) -> Any:
+        """Open the file, unless it has changed. One that cannot seek is read up to the current position."""
         filesystem, path = filesystem_of(self._url)
         if self._version:
             filesystem.invalidate_cache(path)
@@ -126,6 +131,9 @@ class RemoteFile(io.RawIOBase):
             return filesystem.open(path, "rb", cache_type="none", size=None if self._version else self._size)
         file = filesystem.open(path, "rb", block_size=0, size=self._size or 1)
         skipped = 0
-        while skipped < self._position and (data := file.read(min(self._position - skipped, 1 << 20))):
+        while skipped < self._position:
+            data = file.read(min(self._position - skipped, _SKIPPED_AT_ONCE))
+            if not data:
+                break
             skipped += len(data)
         return file

@@ -100,13 +100,16 @@ class Source:
                     f"{self.description.name} has {chunk.layout.kind} where the rest is {self.kind}. "
                     "Make a folder of each, and mix them with `codetune train --shards A --shards B`."
                 )
-            yield Unit(self.description.name, self.description.split == "validation", chunk)
+            yield Unit(self.description.name, held_out=self.description.split == "validation", chunk=chunk)
 
     def spread_units(self, limit: int | None) -> list[Unit]:
-        """Return a few units at even steps through as much of the source as can be listed in a moment."""
+        """Return a few units at even steps through as much of the source as can be listed in a moment.
+
+        Listing also ends after about `limit` documents. Whenever too many units are held, every other one is dropped.
+        """
         units: list[Unit] = []
         step = 1
-        read = 0.0
+        documents_seen = 0.0
         deadline = time.monotonic() + _SECONDS_TO_LOOK
         for number, unit in enumerate(self.units()):
             if number % step == 0:
@@ -114,8 +117,8 @@ class Source:
             if len(units) > 2 * _SAMPLED_UNITS:
                 units = units[::2]
                 step *= 2
-            read += unit.size * self.sample.documents_per_byte
-            if time.monotonic() > deadline or (limit and read >= limit):
+            documents_seen += unit.size * self.sample.documents_per_byte
+            if time.monotonic() > deadline or (limit and documents_seen >= limit):
                 break
         return units
 

@@ -26,39 +26,47 @@ _HIDDEN = re.compile(r"(?:^|/)\.")
 
 
 def open_url(url: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None) -> Source:
+    """Open a URL as a folder of code if it is one, and otherwise as files of records.
+
+    `split` is what the source is used for. Which of its own splits is read follows from that and from --split.
+    """
     try:
-        files, commit = _list(url)
+        listed, commit = _list(url)
     except CodetuneError:
         raise
     except Exception as error:  # Each client has errors of its own.
         raise explained(redact_url(url), error) from error
     wanted = path_filter(settings)
-    is_checkout = any(entry.name.startswith(".git/") for entry in files)
-    files = [entry for entry in files if wanted(entry.name) and not _HIDDEN.search(entry.name)]
-    if _is_folder_of_code(url, files, is_checkout):
+    is_checkout = any(file.name.startswith(".git/") for file in listed)
+    selected = [file for file in listed if wanted(file.name) and not _HIDDEN.search(file.name)]
+    if _is_folder_of_code(url, selected, is_checkout):
         return open_remote_code(url, split, settings, on_checksums)
-    files = [entry for entry in files if holds_records(entry.name)]
-    if not files:
+    record_files = [file for file in selected if holds_records(file.name)]
+    if not record_files:
         raise CodetuneError(
             f"{redact_url(url)} names no folder of code and no parquet, Arrow, JSON or CSV file. Check it."
         )
-    of_split = files_of_split(redact_url(url), files, split, settings.split)
-    files = [file.with_encoding(settings.encoding) for file in of_split or files]
+    of_split = files_of_split(redact_url(url), record_files, role=split, asked=settings.split)
+    has_splits = of_split is not None
+    to_read = record_files if of_split is None else of_split
+    files = [file.with_encoding(settings.encoding) for file in to_read]
+    # Only the Hub has commits. Elsewhere, the files' own versions tell one state of the source from another.
+    revision = commit or manifest.hash_lines(f"{file.name} {file.version}" for file in files)
     description = manifest.SourceInfo.model_validate(
         {
             "name": redact_url(url),
             "split": split,
-            "revision": commit or manifest.hash_lines(f"{file.name} {file.version}" for file in files),
+            "revision": revision,
             "encodings": formats.encodings(files),
         }
     )
     size = sum(file.size for file in files)
-    return Source(
-        description, size, partial(formats.chunks, files, settings), bool(of_split), formats.has_text(files)
-    )
+    chunks = partial(formats.chunks, files, settings)
+    return Source(description, size, chunks, has_splits=has_splits, has_text=formats.has_text(files))
 
 
 def _is_folder_of_code(url: str, files: list[DataFile], is_checkout: bool) -> bool:
+    """Tell whether a URL is a bucket's folder of source files. Refuse one that is mostly data and no checkout."""
     if is_web_url(url) or url.startswith(_HUB_DATASET) or glob.has_magic(url):
         return False
     code = [
@@ -86,7 +94,8 @@ def _list(url: str) -> tuple[list[DataFile], str | None]:
     if is_web_url(url):
         info = filesystem.info(path)
         name = unquote(posixpath.basename(urlsplit(url).path))
-        return [DataFile(url, name, info["size"] or 0, version=version_of(info))], None
+        size = info["size"] or 0  # A web server need not tell the size.
+        return [DataFile(url, name, size, version=version_of(info))], None
     commit = None
     if url.startswith(_HUB_DATASET):
         from huggingface_hub import HfApi

@@ -19,17 +19,16 @@ from codetune.sources.streams import Stamp, stamp_of
 
 
 class LocalFile(NamedTuple):
-    path: str
-    name: str  # Within the source.
+    path: str  # On this machine.
+    name: str  # Its path within the source.
     stamp: Stamp
     repo: str | None = None
     name_in_repo: int = 0  # Where, in `name`, the path within its repository starts.
     above: str = ""  # The folders between that repository's root and the source.
     is_named: bool = False  # By the user, and not found in a folder.
-    left_out: str | None = (
-        None  # Why it is not the team's own code, as far as that is known before it is read.
-    )
-    waived: frozenset[str] = frozenset()  # The reasons that its text cannot give for that.
+    # Why it is not the team's own code, as far as that is known before it is read.
+    left_out: str | None = None
+    waived: frozenset[str] = frozenset()  # The reasons to leave it out that are overruled for this file.
     origin: str | None = None  # The `owner/name` that its repository was cloned from.
 
     @property
@@ -38,15 +37,15 @@ class LocalFile(NamedTuple):
 
 
 def walk(root: Path, out: Path | None) -> Iterator[LocalFile]:
-    """Yield a folder's files, without what git ignores, hidden entries, virtual environments and codetune's own
-    folders.
-    """
+    """Yield a folder's files, except ignored and hidden ones, virtual environments, `out` and codetune's own output."""
     root = root.resolve()
     checkout = checkout_of(root)
     visible = _Visible.in_checkout(root) if checkout else _Visible()
-    checkout = checkout or root
-    for file in _walk(root, "", visible, printable(checkout.name), 0, out):
-        yield file if file.name_in_repo else file._replace(above=_between(checkout, root))
+    repo_root = checkout or root  # Outside git, the folder itself counts as the repository.
+    repo = printable(repo_root.name)
+    for file in _walk(root, prefix="", visible=visible, repo=repo, name_in_repo=0, out=out):
+        is_in_nested_checkout = file.name_in_repo > 0
+        yield file if is_in_nested_checkout else file._replace(above=_between(repo_root, root))
 
 
 def written_by_codetune(folder: Path) -> str | None:
@@ -113,6 +112,7 @@ class _Visible:
         return _Visible(rules=(*self.rules, (folder, spec)))
 
     def shows(self, path: str, is_folder: bool) -> bool:
+        """Tell whether an entry belongs to the source. Outside git, the innermost .gitignore that names it decides."""
         if self.listed is not None:
             return path in self.listed
         for folder, spec in reversed(self.rules):
@@ -126,6 +126,7 @@ class _Visible:
 def _walk(
     folder: Path, prefix: str, visible: _Visible, repo: str, name_in_repo: int, out: Path | None
 ) -> Iterator[LocalFile]:
+    """Yield the files under a folder, whose own path in the source is `prefix`. That is empty for the source itself."""
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
     if prefix and (folder == out or "pyvenv.cfg" in entries or written_by_codetune(folder)):
@@ -155,7 +156,7 @@ def _is_file(entry: os.DirEntry[str]) -> bool:
 
 
 def is_pattern(line: str) -> bool:
-    """Git passes over a line that is no pattern."""
+    """Tell whether a line is a valid .gitignore pattern. Git passes over one that is not."""
     try:
         pathspec.GitIgnoreSpec.from_lines([line])
     except ValueError:

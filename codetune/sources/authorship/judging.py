@@ -42,7 +42,7 @@ def judged(files: list[LocalFile], root: Path, settings: SourceSettings, glob: s
     attributes = Attributes(checkout_of(root) or root)
     marks = [attributes.marks_of(file.path) for file in files]
     if all(mark.reasons for mark in marks):  # The user has named a marked folder.
-        marks = [Marks([], set())] * len(files)
+        marks = [Marks(reasons=[], cleared=set())] * len(files)
     vendored = vendored_places(files, root)
     compiled = set(_compiled(files))
     asked = _Asked(settings, glob)
@@ -64,20 +64,19 @@ def judged(files: list[LocalFile], root: Path, settings: SourceSettings, glob: s
 
 
 def _compiled(files: list[LocalFile]) -> Iterator[str]:
-    """Yield the files that have their source beside them. A stylesheet's may lie anywhere, if its name is telling."""
+    """Yield the names of the files that were compiled from another of these files."""
     names = {file.name for file in files}
-    stylesheets = defaultdict(list)
+    stylesheet_sizes = defaultdict(list)
     for file in files:
         if file.name.endswith(_COMPILED_FROM[".css"]):
-            stylesheets[Path(file.name).stem].append(file.size)
+            stylesheet_sizes[Path(file.name).stem].append(file.size)
     for file in files:
         start, ending = posixpath.splitext(file.name)
         stem = posixpath.basename(start)
-        if any(start + source in names for source in _COMPILED_FROM.get(ending, ())) or (
-            ending == ".css"
-            and stem not in _COMMON_STEMS
-            and any(size < file.size for size in stylesheets[stem])
-        ):
+        has_source_beside = any(start + source in names for source in _COMPILED_FROM.get(ending, ()))
+        # A stylesheet's source may lie in any folder, if the name is distinctive and the source is smaller.
+        is_distinctive = ending == ".css" and stem not in _COMMON_STEMS
+        if has_source_beside or (is_distinctive and any(size < file.size for size in stylesheet_sizes[stem])):
             yield file.name
 
 
@@ -101,6 +100,7 @@ class _Asked:
         self._with_folder = functools.cache(self._patterns_with_folder)
 
     def waived_for(self, name: str, vendored_folder: str | None) -> frozenset[str]:
+        """Return the reasons to leave a file out that the user's options overrule."""
         waived = self._for_all
         if name in self._paths:
             return reasons.ALL
@@ -113,12 +113,14 @@ class _Asked:
         if vendored_folder and matcher(self._with_folder(posixpath.basename(vendored_folder)))(name):
             waived |= {reasons.VENDORED}
         for pattern in self._patterns:
-            last = posixpath.basename(pattern)
-            if not last or not matcher((pattern,))(name) or not matcher((last,))(posixpath.basename(name)):
+            last_part = posixpath.basename(pattern)
+            if not last_part or not matcher((pattern,))(name):
                 continue
-            if not _ANY_FILE_OF_A_TYPE.fullmatch(last):
+            if not matcher((last_part,))(posixpath.basename(name)):  # It only matches a folder above.
+                continue
+            if not _ANY_FILE_OF_A_TYPE.fullmatch(last_part):  # It names the file itself.
                 return reasons.ALL
-            if pattern == "*" or ("." in last and language_of_path(name) not in PROGRAMMING_LANGUAGES):
+            if pattern == "*" or ("." in last_part and language_of_path(name) not in PROGRAMMING_LANGUAGES):
                 waived |= reasons.OF_FILE_TYPES
         return waived
 

@@ -45,13 +45,13 @@ class Attributes:
             if rule.pattern.match_file(path.removeprefix(f"{rule.folder}/")):
                 values |= rule.values
         marks = Marks([reason for reason in (VENDORED, GENERATED) if values.get(reason)], set())
-        for attribute, cleared in _CLEARED.items():
-            if attribute in values.items():
+        for (attribute, value), cleared in _CLEARED.items():
+            if values.get(attribute) == value:
                 marks.cleared.update(cleared)
         return marks
 
     def _read_rules(self, name: str) -> list[_Rule]:
-        """Return the rules that hold in a folder, those that win last."""
+        """Return the rules that hold in the folder `name`, the outermost first, since a later rule wins."""
         folder = Path(name)
         own = _rules_in(folder / ".gitattributes", folder)
         is_top = folder in (self._root, folder.parent) or (folder / ".git").exists()
@@ -59,12 +59,14 @@ class Attributes:
 
 
 def _rules_in(file: Path, folder: Path) -> list[_Rule]:
+    """Return the lines of an attributes file that set any of Linguist's attributes."""
     if not file.is_file():
         return []
     rules = []
     for line in filter(None, map(_LINE.match, file.read_text("utf-8-sig", "replace").splitlines())):
-        pattern = line[1] or line[2]
-        values = {name: _value(sign, text) for sign, name, text in _ATTRIBUTE.findall(line[3])}
+        quoted_pattern, bare_pattern, attributes = line.groups()
+        pattern = quoted_pattern or bare_pattern
+        values = {name: _value(sign, text) for sign, name, text in _ATTRIBUTE.findall(attributes)}
         if values and is_pattern(pattern):
             # To git, `vendor/*` ends at that folder's own files. People who write it mean all of them.
             recursive = re.sub(r"/\*$", "/**", pattern)

@@ -10,6 +10,8 @@ from codetune.sources.languages import code_languages, language_of_path
 
 HEAD = 4000  # The characters in which a header is looked for, enough for a licence and what follows it.
 
+_TAIL = 300  # The characters in which a closing link to a source map is looked for.
+_SHORTEST_NAME = 4  # A shorter name of an owner or a project is not looked for in a banner.
 _FIRST_LINES = 5
 _COMMENT = re.compile(
     r"""/\*.*?(?:\*/|\Z)|<!--.*?(?:-->|\Z)|\(\*.*?\*\)|\{-.*?-\}|[ru]?(\"\"\"|''').*?(?:\1|\Z)"""
@@ -65,7 +67,10 @@ _SHARE_OF_ROWS = 0.8  # Of a dump's characters.
 
 
 def says_generated(text: str, is_code: bool) -> bool:
-    """Tell whether a text's header says that a tool wrote it. A generator says so too, but in a string further down."""
+    """Tell whether a text's header says that a tool wrote it.
+
+    In code only comments near the top count, because a generator's own source has the same words in a string.
+    """
     head = text[:HEAD].lower()
     if _TOOLS_OWN_WORDS.search(f"\n{head}"):
         return True
@@ -73,14 +78,10 @@ def says_generated(text: str, is_code: bool) -> bool:
         return False
     first_lines = "\n".join(head.splitlines()[:_FIRST_LINES])
     if is_code:
-        first_lines = "\n".join(filter(None, map(_comment_in, first_lines.splitlines())))
+        first_lines = "\n".join(line for line in first_lines.splitlines() if _COMMENT.match(line.lstrip()))
     header = "\n".join(_opening_comments(text[:HEAD])).lower()
     header_start = "\n".join(header.splitlines()[:_FIRST_LINES])
     return bool(_IN_FIRST_LINES.search(f"{first_lines}\n{header_start}") or _IN_HEADER.search(header))
-
-
-def _comment_in(line: str) -> str:
-    return line if _COMMENT.match(line.lstrip()) else ""
 
 
 def _opening_comments(head: str) -> Iterator[str]:
@@ -93,16 +94,18 @@ def _opening_comments(head: str) -> Iterator[str]:
 
 
 def reasons_in_text(text: str, name: str, repo: str) -> Iterator[str]:
-    """Yield each reason that a source file's text gives to leave it out. `says_generated` is asked apart."""
+    """Yield each reason that a source file's text gives to leave it out. Callers check GENERATED separately."""
     language = language_of_path(name)
     head = text[:HEAD]
     if language in ("javascript", "css"):
-        if _SOURCE_MAP.search(text[-300:]) or _BUNDLE.search(head):
+        if _SOURCE_MAP.search(text[-_TAIL:]) or _BUNDLE.search(head):
             yield BUILT
         if _is_release_of_another(head, repo):
             yield VENDORED
-    if language == "html" and _GENERATOR_TAG.search(head) and "{{" not in head and "{%" not in head:
-        yield BUILT
+    if language == "html" and _GENERATOR_TAG.search(head):
+        is_template = "{{" in head or "{%" in head
+        if not is_template:
+            yield BUILT
     if text.startswith(_SAVED_BY_AN_EDITOR) or (name.endswith(".tsx") and text.startswith("<?xml")):
         yield ASSET
     if _holds_data(text, name):
@@ -115,7 +118,7 @@ def _is_release_of_another(head: str, repo: str) -> bool:
     if not banner or not (_VERSION.search(banner[0]) and _RELEASED.search(banner[0])):
         return False
     names = repo.removesuffix(".js").lower().split("/")[-2:]  # The owner's and the project's.
-    return not any(len(name) >= 4 and name in banner[0].lower() for name in names)
+    return not any(len(name) >= _SHORTEST_NAME and name in banner[0].lower() for name in names)
 
 
 def _is_unknown_json_or_xml(text: str, name: str) -> bool:

@@ -72,6 +72,8 @@ def _is_anothers_submodule(folder: Path, root: Path) -> bool:
 
 
 class _Repository:
+    """Weighs the folders of one repository. A `head` is a file's start, and `holders` the names in its copyrights."""
+
     def __init__(self, files: list[LocalFile], prefix: str, folder: Path) -> None:
         self._folder = folder
         self._files = {file.name: file for file in files}
@@ -82,6 +84,7 @@ class _Repository:
                 self._under[file.name[: len(prefix) + slash.start()]].append(file)
 
     def vendored(self) -> dict[str, str]:
+        """Return the name of each vendored file, with the outermost folder that shows it to be so."""
         places: dict[str, str] = {}
         for folder, files in self._under.items():
             if all(file.name in places for file in files):
@@ -91,6 +94,7 @@ class _Repository:
         return places
 
     def _vendored_in(self, folder: str, files: list[LocalFile]) -> list[LocalFile]:
+        """Return which of a folder's files are vendored. The less its name says, the more evidence is needed."""
         inner = folder.removeprefix(self._prefix)
         *above, name = inner.split("/")
         if _SURE.search(inner):
@@ -116,7 +120,10 @@ class _Repository:
     def _vendored_in_likely(
         self, folder: str, files: list[LocalFile], is_at_the_top: bool
     ) -> list[LocalFile]:
-        """Weigh each package in a folder such as vendor/. If most are other people's, so are those that do not say."""
+        """Return the vendored files of a folder such as vendor/, in which each entry is judged as one package.
+
+        If most of the code is other people's, then the packages that name no owner count as theirs too.
+        """
         if any(f"{folder}/{record}" in self._files for record in _MANAGERS_RECORDS):
             return files
         names_others = _NAMES_OTHERS.fullmatch(posixpath.basename(folder))
@@ -128,9 +135,9 @@ class _Repository:
         by_verdict: dict[bool | None, list[LocalFile]] = defaultdict(list)
         for package in packages.values():
             by_verdict[self._is_anothers(package)] += package
-        theirs = by_verdict[True]
+        theirs, undecided = by_verdict[True], by_verdict[None]
         if 2 * len(_code(theirs)) > len(_code(files)) or self._has_anothers_licence(folder, files):
-            return theirs + by_verdict[None]
+            return theirs + undecided
         if theirs or not (is_at_the_top and names_others):
             return theirs
         # A module of the team's has code of its own beside its subfolders, or speaks of what it is named for.
@@ -140,22 +147,24 @@ class _Repository:
         return [] if has_own_code or is_a_project or is_its_subject else files
 
     def _is_anothers(self, package: list[LocalFile]) -> bool | None:
-        """Tell whose a package is by its licence or its files' notices. The answer is None if it has neither."""
+        """Tell whether a package is another's, by its licence or by most of its notices. None means no evidence."""
         licences = [file for file in package if _is_licence(file)]
         if licences:
             return self._are_anothers_licences(licences)
         holders = list(filter(None, map(_holders, _heads(_code(package), _FILES_READ))))
         if not holders:
             return None
-        return 2 * sum(map(self._own_holders.isdisjoint, holders)) > len(holders)
+        notices_of_others = sum(map(self._own_holders.isdisjoint, holders))
+        return 2 * notices_of_others > len(holders)
 
     def _has_anothers_licence(self, folder: str, files: list[LocalFile]) -> bool:
         licences = [file for file in files if posixpath.dirname(file.name) == folder and _is_licence(file)]
-        # A folder that is most of the repository is its subject, whoever began it.
+        # A folder that is most of the repository is its subject, unless the team signs with more than the owner's name.
         is_a_part = 2 * len(_code(files)) < len(self._all_code) or bool(self._own_holders - self._owner)
         return bool(licences) and is_a_part and self._are_anothers_licences(licences)
 
     def _are_anothers_licences(self, licences: list[LocalFile]) -> bool:
+        """Tell whether licences name none of the team or, if they name nobody, all differ from the project's own."""
         heads = list(_heads(licences, _FILES_READ))
         if holders := set().union(*map(_holders, heads)):
             return self._own_holders.isdisjoint(holders)
@@ -172,11 +181,12 @@ class _Repository:
 
     @functools.cached_property
     def _signature(self) -> set[str]:
-        """Return the words of the project's name and its owner's, if a good part of its files has a notice with one."""
+        """Return the words with which the project signs its copyright notices, or none if too few files have them."""
         checkout = checkout_of(self._folder)
         if checkout is None:
             return set()
-        words = _words(remote_of(checkout) or checkout.name).union(*map(_holders, self._own_licences))
+        project_name = remote_of(checkout) or checkout.name
+        words = _words(project_name).union(*map(_holders, self._own_licences))
         heads = list(_heads(self._all_code, _OWN_FILES_READ))
         signed = sum(not words.isdisjoint(_holders(head)) for head in heads)
         return words if signed > _SHARE_SIGNED * len(heads) else set()
@@ -210,7 +220,7 @@ def _code(files: Iterable[LocalFile]) -> list[LocalFile]:
 
 
 def _heads(files: list[LocalFile], most: int) -> Iterator[str]:
-    """Yield the start of some files, at even steps. One that is gone, or is a link, says nothing."""
+    """Yield the start of up to `most` files, taken at even steps. Links and unreadable files are skipped."""
     for file in files[:: len(files) // most + 1]:
         path = Path(file.path)
         try:

@@ -25,7 +25,7 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
             output = response["output"] if is_wrapped else response
             return [Result(output if isinstance(output, str) else json_text(output), result.get("id"), name)]
         case {"inline_data": _} | {"file_data": _}:
-            raise media(next(key for key in part if "ata" in key))
+            raise media(next(key for key in part if "ata" in key))  # As spelled: `_data` or `Data`.
         case {"text": text} if "type" not in part:
             return [Thought(text) if part.get("thought") else Text(text)]
         case {"thought_signature": _} if len(part) == 1:

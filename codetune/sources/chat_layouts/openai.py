@@ -34,11 +34,9 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
         case {"type": "refusal", "refusal": text}:
             return [Text(text)]
         case {"type": "reasoning"}:
-            texts = (
-                part.get("content")
-                or part.get("summary")
-                or [{"text": part.get("text") or part.get("value", "")}]
-            )
+            # Responses has a list of texts, in full or as a summary. Other layouts have a single one.
+            single = {"text": part.get("text") or part.get("value", "")}
+            texts = part.get("content") or part.get("summary") or [single]
             return [Thought("\n\n".join(item["text"] for item in texts))]
         case {"type": "tool_call", "value": calls}:  # LlamaFactory's, with the call as JSON.
             return read_calls(calls)
@@ -61,6 +59,7 @@ def read_part(part: dict[str, Any]) -> list[Part] | None:
 def read_tools(tool: dict[str, Any]) -> list[dict[str, Any]] | None:
     match tool:
         case {"function": {"name": _} as function}:
+            # The usual keys come first, in their usual order, and any others are kept after them.
             ordered = function_tool(function, function.get("parameters"))
             return [ordered | {"function": ordered["function"] | function}]
         # The layout of Responses, and of the older `functions`.

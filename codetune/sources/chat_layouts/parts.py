@@ -59,7 +59,7 @@ def parsed(value: Any, name: str) -> Any:
     try:
         return orjson.loads(value)
     except ValueError:
-        try:
+        try:  # NumPy prints no commas between an array's items.
             return ast.literal_eval(re.sub(r"\}\r?\n +\{", "}, {", value.strip()))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise UnreadableError(f"{name!r} is neither JSON nor a Python literal") from None

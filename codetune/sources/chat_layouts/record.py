@@ -23,8 +23,10 @@ _ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']: ?["'](?:user|assistant|sys
 
 def read_conversation(values: dict[str, Any]) -> Conversation:
     """Return the conversation in a record's values, which are named by role, or raise UnreadableError."""
-    for role in ("images", "videos", "audios"):  # A plain name, as of a container's image, is none.
-        if (value := values.get(role)) and (not isinstance(value, str) or _MEDIA_FILE.search(value)):
+    for role in ("images", "videos", "audios"):
+        value = values.get(role)
+        # A plain name, such as that of a container's image, is not media.
+        if value and (not isinstance(value, str) or _MEDIA_FILE.search(value)):
             raise media(role)
     if str(values.get("label")).strip().lower() == "false" or not is_true(values.get("kto")):
         raise UnreadableError("its label is false", "undesirable")
@@ -61,7 +63,10 @@ def _variables(values: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _with_answer(values: dict[str, Any]) -> list[Message]:
-    """Return the request and its answer. As in TRL, answers in a prompt or before `chosen` are not trained."""
+    """Return a record's request followed by its answer, which is `chosen` if that is filled, or else `response`.
+
+    As in TRL, the assistant's turns inside a prompt or before `chosen` are not trained.
+    """
     chosen = values.get("chosen")
     has_chosen = chosen not in (None, "", [])
     answer = chosen if has_chosen else values.get("response")
@@ -70,7 +75,8 @@ def _with_answer(values: dict[str, Any]) -> list[Message]:
         is_answered = bool(asked) and asked[-1]["role"] == "assistant"
         if is_answered and values.get("rejected") is not None:  # ms-swift's chosen answer is the last turn.
             return [*_untrained(asked[:-1]), asked[-1]]
-        if is_answered or (answer is None and "chosen" not in values):
+        lacks_separate_answer = answer is None and "chosen" not in values
+        if is_answered or lacks_separate_answer:
             return asked
     # Gemini's preferences give each candidate a score.
     if isinstance(answer, list) and all(isinstance(item, dict) and "score" in item for item in answer):
@@ -80,7 +86,8 @@ def _with_answer(values: dict[str, Any]) -> list[Message]:
     turns = _as_turns(answer)
     if chosen is not None:
         asked, turns = _without_overlap(asked, turns)
-    if "chosen" in values or chosen is not None or isinstance(values.get("prompt"), list):
+    is_preference = "chosen" in values or chosen is not None
+    if is_preference or isinstance(values.get("prompt"), list):
         return _untrained(asked) + turns
     if any(turn.get("content") or turn.get("tool_calls") for turn in turns):
         return asked + turns
@@ -96,7 +103,7 @@ def _as_turns(answer: Any) -> list[Message]:
 
 
 def _without_overlap(asked: list[Message], chosen: list[Message]) -> tuple[list[Message], list[Message]]:
-    """Return a preference's request and answer, where either may repeat a part of the other."""
+    """Return a preference's request and answer, without the turns that one repeats of the other."""
     opener = next((turn["role"] for turn in chosen if turn["role"] != "system"), None)
     if opener == "user":  # The chosen turns repeat the conversation from its start.
         end = 1 + max(index for index, turn in enumerate(chosen) if turn["role"] == "user")
@@ -124,6 +131,7 @@ def _request(values: dict[str, Any]) -> list[Message]:
 
 
 def _exchange(pair: Any) -> list[Message]:
+    """Read one entry of a history, which is a turn or a pair of the user's and the assistant's texts."""
     if isinstance(pair, dict):
         return read_turns([pair], "history")
     return [
@@ -133,7 +141,11 @@ def _exchange(pair: Any) -> list[Message]:
 
 
 def _with_turns_parsed(values: dict[str, Any]) -> dict[str, Any]:
-    """Parse the cells that hold turns as text, unless only a prompt or only an answer does, which may quote them."""
+    """Return the values with turns in place of the prompt, response and chosen cells that hold them as text.
+
+    If any of these stays a text, the others may only be quoting turns, so nothing is replaced. Only a preference's
+    prompt may be a text beside turns.
+    """
     found = {
         role: _turns_or_text(values[role]) for role in ("prompt", "response", "chosen") if role in values
     }
@@ -152,6 +164,7 @@ def _with_turns_parsed(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _turns_or_text(value: Any) -> Any:
+    """Return the turns that a cell spells out as JSON or Python, or else the cell as it is."""
     if isinstance(value, str) and value.startswith(("[{", "{")) and _ROLE_IN_TEXT.search(value):
         with contextlib.suppress(UnreadableError):
             turns = parsed(value, "turns")

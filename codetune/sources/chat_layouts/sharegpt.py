@@ -54,9 +54,9 @@ def read_calls(text: Any) -> list[Part]:
 
 
 def is_trained(turn: dict[str, Any], content: Any, untrained_mask: bool | None) -> bool:
-    """Tell whether a turn's flags let it be trained.
+    """Tell whether the flags on a turn and on its parts let it be trained. Refuse one that is trained in part.
 
-    The key `mask` means either of two things, so `untrained_mask` is the value that the user's turns have.
+    Datasets use the key `mask` in opposite senses, so `untrained_mask` gives the value that the user's turns have.
     """
     if "mask" in turn and untrained_mask is None:
         raise UnreadableError("the key 'mask' may mean trained or not trained; call it 'train'")
@@ -64,17 +64,19 @@ def is_trained(turn: dict[str, Any], content: Any, untrained_mask: bool | None) 
     verdicts += [not is_true(turn[key]) for key in _MASKS if key in turn]
     if "mask" in turn:
         verdicts.append(is_true(turn["mask"]) != untrained_mask)
-    for key, parts in (*((key, turn.get(key)) for key in _IN_PARTS), ("content", content)):
+    for key in (*_IN_PARTS, "content"):
+        parts = content if key == "content" else turn.get(key)
         flagged = [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
         of_parts = {is_trained(part, None, untrained_mask) for part in flagged}
-        if len(of_parts) > 1 or (key in _IN_PARTS and of_parts == {True} and not _covers(flagged, content)):
+        leaves_text_out = key in _IN_PARTS and of_parts == {True} and not _covers(flagged, content)
+        if len(of_parts) > 1 or leaves_text_out:
             raise UnreadableError(f"{key!r} trains only a part of a turn")
         verdicts += of_parts
     return all(verdicts)
 
 
 def _covers(details: list[dict[str, Any]], content: Any) -> bool:
-    """Tell whether axolotl's details name all of a content. It trains only those characters, ends included."""
+    """Tell whether axolotl's ranges add up to all of a content. Ends are inclusive, so the default, -1, is empty."""
     named = sum(part.get("end_offset", -1) - part.get("begin_offset", 0) + 1 for part in details)
     return bool(named >= len(str(content).strip()))
 

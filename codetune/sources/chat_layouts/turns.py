@@ -28,18 +28,19 @@ _READ_KEYS = (*_ROLE_KEYS, *_CONTENT_KEYS, *sharegpt.FLAGS, "tool_calls", "funct
 
 
 def read_turns(value: Any, name: str) -> list[Message]:
+    """Return the messages in a cell of turns, with the pieces of one answer joined. `name` is for error messages."""
     turns = [turn for record in as_list(value, name) for turn in _turns_in(record, name)]
     if turns and isinstance(turns[-1].get("candidates"), list):
         turns = _with_preferred_candidate(turns)
     untrained_mask = _mask_of_the_user(turns)
     messages: list[Message] = []
     for turn in turns:
-        # These layouts give a turn's thought, text and calls each a record of its own.
+        # OpenAI's Responses and ShareGPT's calling roles give a turn's thought, text and calls a record each.
         is_bare_part = "type" in turn and "role" not in turn and "from" not in turn
-        is_apart = is_bare_part or _speaker(turn) in sharegpt.CALLING_ROLES
+        is_piece = is_bare_part or _speaker(turn) in sharegpt.CALLING_ROLES
         for message in _messages(turn, untrained_mask):
             last = messages[-1] if messages else {}
-            is_unfinished = is_apart or not (last.get("content") or last.get("tool_calls"))
+            is_unfinished = is_piece or not (last.get("content") or last.get("tool_calls"))
             are_answers = message["role"] == last.get("role") == "assistant"
             if are_answers and is_unfinished and last.get("weight") == message.get("weight"):
                 _join(last, message)
@@ -65,12 +66,13 @@ def _mask_of_the_user(turns: list[dict[str, Any]]) -> bool | None:
 
 
 def read_tools(value: Any) -> list[Any]:
+    """Return a cell's tools in OpenAI's layout."""
     tools = parsed(value, "tools")
     if isinstance(tools, dict):  # Bedrock's toolConfig holds the list.
         tools = tools.get("tools", [tools])
     found: list[Any] = []
-    for tool in as_list(tools, "tools"):
-        tool = without_nulls(parsed(tool, "tools"), depth=2)
+    for entry in as_list(tools, "tools"):
+        tool = without_nulls(parsed(entry, "tools"), depth=2)
         read = _by_any_layout(layout.read_tools(tool) for layout in _LAYOUTS)
         found += [tool] if read is None else read  # A provider's built-in tool stays as it is.
     return found
@@ -94,7 +96,7 @@ def without_nulls(record: Any, depth: int = 1) -> Any:
 
 
 def _turns_in(record: Any, name: str) -> list[dict[str, Any]]:
-    """Return the turn that a record is, or the two that an exchange of ms-swift's holds under their roles."""
+    """Return a record as one turn, or as several if its keys are roles, as in ms-swift. The assistant goes last."""
     record = without_nulls(parsed(record, name))
     if not isinstance(record, dict):
         raise UnreadableError(f"{name!r} holds a {type(record).__name__} where a turn belongs")
@@ -113,7 +115,7 @@ def _messages(turn: dict[str, Any], untrained_mask: bool | None) -> list[Message
     """Return a turn's message, with one more for each tool's result that it holds."""
     speaker = _speaker(turn)
     content = next((turn[key] for key in _CONTENT_KEYS if turn.get(key) not in (None, "")), None)
-    if not speaker and "parts" in turn:  # Gemini leaves out the user's role.
+    if not speaker and "parts" in turn:  # Gemini may leave out the user's role.
         speaker = "user"
     elif not speaker:  # An item of OpenAI's Responses is a part by itself.
         speaker = "assistant"
@@ -143,6 +145,7 @@ def _messages(turn: dict[str, Any], untrained_mask: bool | None) -> list[Message
 
 
 def _calls_beside_content(turn: dict[str, Any]) -> list[Part]:
+    """Return the calls that a turn has under `tool_calls` or `function_call`."""
     parts = []
     for key in ("tool_calls", "function_call"):
         calls = parsed(turn.get(key), key)
@@ -164,10 +167,13 @@ def _said(role: str, parts: list[Part]) -> Message:
         message["content"] = text
     if thoughts := [part.text for part in parts if isinstance(part, Thought) and part.text]:
         message["reasoning_content"] = "\n\n".join(thoughts)
-    return message | ({"tool_calls": list(map(_call, calls))} if calls else {})
+    if calls:
+        message["tool_calls"] = list(map(_call, calls))
+    return message
 
 
 def _parts(content: Any) -> list[Part]:
+    """Read a content, which may be a plain value, one part or a list of parts in any layout."""
     if isinstance(content, bytes):
         raise UnreadableError("a content is bytes")
     if not isinstance(content, list | dict):
@@ -186,7 +192,7 @@ def _parts(content: Any) -> list[Part]:
 
 
 def _call(call: Call) -> Message:
-    """OpenAI stores the arguments as a string of JSON, which a template would encode a second time."""
+    """Return a call with its arguments parsed, since a template would encode OpenAI's string of JSON a second time."""
     function = {"name": call.name, "arguments": parsed(call.arguments, f"arguments of {call.name}") or {}}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
@@ -213,6 +219,7 @@ def _result_text(content: Any) -> str:
 
 
 def _is_part(item: Any) -> bool:
+    """Tell whether an item of a tool's result is a layout's part, as opposed to the tool's own JSON."""
     if not isinstance(item, dict):
         return False
     item = without_nulls(item)
@@ -223,6 +230,7 @@ def _is_part(item: Any) -> bool:
 
 
 def _join(message: Message, more: Message) -> None:
+    """Merge `more` into `message`. Texts, thoughts and calls are appended, and other fields are overwritten."""
     for key, value in more.items():
         if key in ("content", "reasoning_content", "tool_calls") and key in message:
             value = message[key] + value
@@ -234,19 +242,19 @@ def _join(message: Message, more: Message) -> None:
 def _name_results(messages: list[Message]) -> None:
     """Give each tool's result its call's id and name, since templates ask for either.
 
-    Layouts link the two by id, by name or only by their order.
+    A result is matched to its call by id, or else by their order.
     """
     waiting: list[Message] = []
     for message in messages:
         if message["role"] == "assistant":
             waiting = list(message.get("tool_calls", ()))
         elif message["role"] == "tool" and waiting:
-            same = (
+            with_same_id = (
                 index
                 for index, call in enumerate(waiting)
                 if call.get("id", "") == message.get("tool_call_id")
             )
-            call = waiting.pop(next(same, 0))
+            call = waiting.pop(next(with_same_id, 0))  # Without a match, it answers the oldest call.
             message.setdefault("name", call["function"]["name"])
             if "id" in call:
                 message.setdefault("tool_call_id", call["id"])

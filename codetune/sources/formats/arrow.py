@@ -11,17 +11,19 @@ from codetune.sources.formats.parquet import BATCH_ROWS, columns_of, documents_o
 from codetune.sources.settings import SourceSettings
 from codetune.sources.unit import Chunk, in_chunks
 
+_FILE_MAGIC = b"ARROW1"  # Arrow's file format starts with this, and its stream format does not.
+
 
 def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     with (
         file.errors_named(),
         pa.memory_map(file.url) if file.is_local else io.BufferedReader(file.open()) as stream,
     ):
-        is_stream = stream.read(6) != b"ARROW1"
+        is_stream = stream.read(len(_FILE_MAGIC)) != _FILE_MAGIC
         stream.seek(0)
         reader = pa.ipc.open_stream(stream) if is_stream else pa.ipc.open_file(stream)
         columns = columns_of(reader.schema, file, settings)
-        done = 0.0
+        done = 0.0  # The stored bytes read so far, estimated from their size in memory.
 
         def documents() -> Iterator[Document]:
             nonlocal done

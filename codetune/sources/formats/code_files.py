@@ -23,13 +23,14 @@ from codetune.sources.streams import UnchangingFile
 from codetune.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, Layout
 from codetune.sources.walking import LocalFile
 
+_BYTES_FOR_CODING_LINE = 500
 _LOCK_FILE = re.compile(
     r"go\.(?:work\.)?sum|.*\.lock|.*[.-]lock\.(?:json|ya?ml|hcl)|.*\.lockfile|Package\.resolved"
 )
 
 
 def chunks(files: list[LocalFile], settings: SourceSettings) -> Iterator[Chunk]:
-    """Only the files that are read count towards a unit, so that the first is a fair sample of the source."""
+    """Group files into chunks. Only those that are read count towards its size, so the first is a fair sample."""
     start = 0
     count = 0
     size = 0
@@ -85,6 +86,7 @@ def read_file(file: LocalFile, settings: SourceSettings) -> Document:
 
 
 def _why_unread(file: LocalFile, settings: SourceSettings) -> str | None:
+    """Return the reason to drop a file without opening it, if there is one."""
     if _LOCK_FILE.fullmatch(posixpath.basename(file.name)):
         return "lock_file"
     if file.left_out:
@@ -99,22 +101,27 @@ def _why_unread(file: LocalFile, settings: SourceSettings) -> str | None:
 
 
 def _decode(data: bytes, document: Document, chosen: str | None) -> None:
-    """Read a source file as Python does: by its coding line, and with any kind of line ending as a newline."""
+    """Give a document the text in `data`, or the reason to drop it. `chosen` is the value of --encoding.
+
+    As in Python, a coding line is followed, and any kind of line ending becomes a newline.
+    """
     if is_lfs_pointer(data):
         document.dropped = "lfs_pointer"
         return
     # --encoding comes last, since most files of a checkout that needs it are Unicode all the same.
-    for name in filter(None, [_declared(data, document) or json.detect_encoding(data), chosen]):
+    detected = _declared(data, document) or json.detect_encoding(data)
+    for name in filter(None, [detected, chosen]):
         with contextlib.suppress(UnicodeError, LookupError):
             encoding = codecs.lookup(name).name.removesuffix("-sig")
             text = data.decode(encoding).removeprefix("\ufeff")
-            text.encode()
+            text.encode()  # Raises on a lone surrogate.
             break
     else:
         document.dropped = "binary" if b"\0" in data else "undecodable"
         return
     has_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if "\0" in text or (b"\0" in data and not has_bom and "16" not in str(chosen)):
+    may_be_utf16 = has_bom or "16" in str(chosen)  # Its text is full of zero bytes.
+    if "\0" in text or (b"\0" in data and not may_be_utf16):
         document.dropped = "binary"
         return
     document.text = text
@@ -126,8 +133,9 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
 
 def _declared(data: bytes, document: Document) -> str | None:
     """Return the encoding that a Python file's coding line names, if it has one."""
-    if b"coding" in data[:500] and language_of_path(document.location) == PYTHON:
+    head = data[:_BYTES_FOR_CODING_LINE]
+    if b"coding" in head and language_of_path(document.location) == PYTHON:
         with contextlib.suppress(SyntaxError):
-            lines = io.BytesIO(data[:500].replace(b"\r", b"\n").replace(b"\n\n", b"\n"))
+            lines = io.BytesIO(head.replace(b"\r", b"\n").replace(b"\n\n", b"\n"))
             return tokenize.detect_encoding(lines.readline)[0].replace("utf-8-sig", "utf-8")
     return None

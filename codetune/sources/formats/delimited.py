@@ -17,6 +17,9 @@ from codetune.sources.unit import Chunk, in_chunks
 LONGEST_CELL = 64_000_000
 
 _LINES_ABOVE_THE_HEADER = 20
+_LONGEST_HEADER = 100_000  # Characters.
+_WIDEST_TITLE = 3  # A line with more filled cells is no title, and ends the search for a header.
+_CHARACTERS_FOR_DELIMITER = 2000
 _LINES_FOR_QUOTES = 2000
 _BARE_CELL = re.compile(r"[^\t\r\n]+")
 # A quoted cell or a bare one. The sample may end inside the quotes.
@@ -43,7 +46,7 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
 
 
 class _HeaderLine(NamedTuple):
-    line: int
+    line: int  # Counted from 1.
     names: list[str]
     dialect: dict[str, Any]
 
@@ -55,28 +58,37 @@ class _HeaderLine(NamedTuple):
 def _find_header(
     lines: list[str], file: DataFile, settings: SourceSettings
 ) -> tuple[_HeaderLine, Columns] | None:
-    """Return the first line that names our columns. A title may stand above it, padded to the width of the table."""
+    """Return the header among a file's first lines with its columns, or None if they are all blank.
+
+    A title may stand above the header, padded to the table's width and even named like a column. So the line with the
+    most names wins. If no line has usable columns, the refusal of the first with several names is raised.
+    """
     found = []
     refusals = []
-    for header in (_as_header(number, line[:100_000], file) for number, line in enumerate(lines, 1)):
-        if header.filled:
-            try:
-                found.append((header, find_columns(header.names, file.name, settings)))
-            except CodetuneError as error:
-                refusals.append((header.filled > 1, error))
-            is_padded = header.filled == 1 < len(header.names)
-            if not is_padded and (found or header.filled > 3):
-                break
+    for number, line in enumerate(lines, 1):
+        header = _as_header(number, line[:_LONGEST_HEADER], file)
+        if not header.filled:
+            continue
+        try:
+            found.append((header, find_columns(header.names, file.name, settings)))
+        except CodetuneError as error:
+            refusals.append((header, error))
+        is_padded_title = header.filled == 1 and len(header.names) > 1
+        if not is_padded_title and (found or header.filled > _WIDEST_TITLE):
+            break
     if refusals and not found:
         if _UNDECODED.search("".join(lines)):
-            file.undecodable(file.name)
-        raise max(refusals, key=lambda refusal: refusal[0])[1]
+            file.undecodable(file.name)  # Raises, unless the user has named the encoding.
+        of_wide_lines = [refusal for refused, refusal in refusals if refused.filled > 1]
+        _, first_refusal = refusals[0]
+        raise of_wide_lines[0] if of_wide_lines else first_refusal
     return max(found, key=lambda pair: pair[0].filled, default=None)
 
 
 def _as_header(number: int, line: str, file: DataFile) -> _HeaderLine:
+    """Read a line as if it were the header, with the delimiter that it seems to use."""
     try:
-        unquoted = re.sub(r"""["'\r\n]""", "", line[:2000])
+        unquoted = re.sub(r"""["'\r\n]""", "", line[:_CHARACTERS_FOR_DELIMITER])
         delimiter = csv.Sniffer().sniff(unquoted, ",;\t|").delimiter
     except csv.Error:  # One column.
         delimiter = "\t" if ".tsv" in file.name.lower() else ","
@@ -95,17 +107,16 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> It
             yield line
             continue
         ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
-        are_text = _quotes_are_text("".join(ahead), file)
-        if not are_text:
+        sample = "".join(ahead)
+        if not _quotes_are_text(sample, file):
             rest = itertools.chain(ahead, lines)
-            is_settled = width == 1 and _has_doubled_quotes("".join(ahead))
+            is_settled = width == 1 and _has_doubled_quotes(sample)
             yield from rest if is_settled else _refusing_joined_rows(rest, file, width)
             return
         for row in itertools.chain(ahead, lines):
-            if opened := next(
-                (cell for cell in row.split("\t") if cell[:1] == '"' and cell.count('"') % 2), None
-            ):
-                raise _ambiguous(file, opened)
+            for field in row.split("\t"):
+                if field[:1] == '"' and field.count('"') % 2:  # This may open a quoted cell after all.
+                    raise _ambiguous(file, field)
             yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', row)
 
 
@@ -115,7 +126,7 @@ def _has_doubled_quotes(sample: str) -> bool:
 
 
 def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
-    """Refuse a quoted cell of several lines if each of them would also be a whole row by itself."""
+    """Yield the lines, but refuse a quoted cell of several lines if each would also be a whole row by itself."""
     record: list[str] = []
     is_open = False
     for line in lines:
@@ -137,18 +148,21 @@ def _quotes_are_text(sample: str, file: DataFile) -> bool:
     A library leaves no quote in a bare cell, and quotes either all cells or only those that need it.
     """
     cells = _CELL.findall(sample)
-    has_bare = any('"' in bare for _, bare in cells)
-    quoted = [cell for cell, _ in cells if len(cell) > 2]
+    has_bare_cells = any(bare for _, bare in cells)
+    has_stray_quote = any('"' in bare for _, bare in cells)
+    quoted = [cell for cell, _ in cells if len(cell) > len('""')]
     docstrings = [cell for cell in quoted if _DOCSTRING.fullmatch(cell)]
     is_needed = any(_NEEDS_QUOTES.search(cell[1:-1]) for cell in quoted if not _DOCSTRING.fullmatch(cell))
-    if has_bare and not is_needed:
+    if has_stray_quote and not is_needed:
         return True
     is_needless = any(
         cell[1:-1].strip() == cell[1:-1] and not _MAY_NEED_QUOTES.search(cell[1:-1]) for cell in quoted
     )
-    if is_needless and any(bare for _, bare in cells):
+    if is_needless and has_bare_cells:
         raise _ambiguous(file, quoted[0])
-    if not quoted or not any(bare for _, bare in cells) or (is_needed and not (has_bare and docstrings)):
+    if not quoted or not has_bare_cells:
+        return False
+    if is_needed and not (has_stray_quote and docstrings):
         return False
     raise _ambiguous(file, (docstrings or quoted)[0])
 
@@ -163,6 +177,7 @@ def _ambiguous(file: DataFile, cell: str) -> CodetuneError:
 def _documents(
     lines: Iterator[str], file: DataFile, header: _HeaderLine, columns: Columns
 ) -> Iterator[Document]:
+    """Yield a document for each row under the header. A row of the wrong width, or a repeated header, is dropped."""
     above = header.line
     names = header.names
     rows = csv.reader(lines, strict=True, **header.dialect)
@@ -177,7 +192,7 @@ def _documents(
                 raise CodetuneError(
                     f"{file.name} is broken in the record at line {first} ({error}). Check the quotes there."
                 ) from error
-            cells = ["?"] * (len(names) + 1)
+            cells = ["?"] * (len(names) + 1)  # One cell too many, so that it is dropped below.
         if cells is None:
             return
         if not any(map(str.strip, cells)):

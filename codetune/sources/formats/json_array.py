@@ -16,23 +16,28 @@ _STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
 
 
 def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tuple[int, bytes | None]]:
-    """Yield each record's line and text, or None for the text of one that is longer than `longest`."""
+    """Yield each record's line and text, or None for the text of one that is longer than `longest`.
+
+    The scan jumps from one mark (a quote, a bracket or a comma) to the next, and keeps count of the depth.
+    """
     is_array = stream.peek(1).lstrip().startswith(b"[")
     outside = 1 if is_array else 0  # The depth between two records.
     depth = 0
-    line = 1
-    start = 0
-    position = 0
+    line = 1  # The line at `start`.
+    start = 0  # Where the current record starts in `buffer`.
+    position = 0  # How far `buffer` has been scanned.
     buffer = b""
     in_string = False
-    is_cut = False
-    is_closed = False
+    is_cut = False  # Whether the current record is too long, so that its beginning was discarded.
+    is_closed = False  # Whether the array has ended.
 
     def take(end: int) -> Iterator[tuple[int, bytes | None]]:
+        """Yield the current record up to `end`, unless it is blank, and start the next."""
         nonlocal line, start, is_cut
         text = buffer[start:end]
         if is_cut or text.strip():
-            yield line + text.count(b"\n", 0, len(text) - len(text.lstrip())), None if is_cut else text
+            blank_lines = text.count(b"\n", 0, len(text) - len(text.lstrip()))
+            yield line + blank_lines, None if is_cut else text
         line = line + text.count(b"\n")
         start = position
         is_cut = False
@@ -48,7 +53,7 @@ def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tup
         while position < len(buffer):
             if in_string:  # A line break ends it too, so that a stray quote spoils no more than its line.
                 position = _STRING_BODY.match(buffer, position).end()  # type: ignore[union-attr]
-                if buffer[position : position + 1] in (b"", b"\\"):
+                if buffer[position : position + 1] in (b"", b"\\"):  # The string goes on in the next block.
                     break
                 position = position + 1
                 in_string = False

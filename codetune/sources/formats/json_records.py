@@ -45,7 +45,7 @@ def _of_lines(
     """Yield JSON Lines in chunks. A plain local file is only cut here, and each worker reads its own range."""
     columns = None
     line = 1
-    reported = 0
+    reported = 0  # The stored bytes that earlier chunks account for.
     ends_by_cr = _LONE_CR.search(text.peek(1))
     is_plain = file.is_plain and not ends_by_cr
     offset = text.tell() if is_plain else 0
@@ -53,7 +53,8 @@ def _of_lines(
         size = stored.tell() - reported
         reported = stored.tell()
         if block and not block.isspace():
-            columns = columns or _columns(_lines(block, 1), file, settings)
+            if columns is None:
+                columns = _columns(_lines(block, first=1), file, settings)
             if is_plain:
                 yield Chunk(
                     partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
@@ -101,6 +102,7 @@ def _lines(block: bytes, first: int) -> Numbered:
 
 
 def _record(text: bytes) -> dict[str, Any] | None:
+    """Parse a record. The result is None unless it is a JSON object."""
     try:
         record = orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -112,6 +114,7 @@ def _record(text: bytes) -> dict[str, Any] | None:
 
 
 def _columns(numbered: Numbered, file: DataFile, settings: SourceSettings) -> Columns:
+    """Decide what each column is for, from the keys of a file's first records."""
     parsed = filter(None, (_record(text) for _, text in numbered if text))
     records = list(itertools.islice(parsed, _RECORDS_FOR_COLUMNS))
     if len(records) == 1 and _is_whole_table(records[0]):

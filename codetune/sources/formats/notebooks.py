@@ -26,10 +26,10 @@ def read_notebook(document: Document) -> None:
         about = notebook.get("metadata", {})
         language = about.get("kernelspec", {}).get("language") or about.get("language_info", {}).get("name")
         document.language = canonical(language or PYTHON)
-        cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
-        cells = [_plain(cell) if document.language == PYTHON else cell for cell in cells if cell.strip()]
+        sources = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+        cells = [_plain(cell) if document.language == PYTHON else cell for cell in sources if cell.strip()]
         document.change("\n".join(cell.strip("\n") + "\n" for cell in cells), "notebook_code_cells")
-        document.text.encode()
+        document.text.encode()  # Raises on a lone surrogate, which JSON can spell.
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         document.text = ""
         document.dropped = "bad_record"

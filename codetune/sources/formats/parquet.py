@@ -15,6 +15,10 @@ from codetune.sources.settings import SourceSettings
 from codetune.sources.unit import UNIT_BYTES, UNIT_DOCUMENTS, Chunk, in_chunks
 
 _LARGEST_GROUP = 8 * UNIT_BYTES  # A larger row group is read here in parts, so that all workers share it.
+_MOST_ROWS = 8 * UNIT_DOCUMENTS  # So is one with more rows.
+# One request may fetch this many times the wanted bytes, and this many bytes more.
+_OVERFETCH_FACTOR = 1.5
+_OVERFETCH_BYTES = 1 << 20
 BATCH_ROWS = 64
 
 
@@ -33,17 +37,19 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
             groups.append(number)
             rows += group.num_rows
             size += group.total_byte_size
-            if size < UNIT_BYTES and rows < UNIT_DOCUMENTS and number + 1 < metadata.num_row_groups:
+            is_last = number + 1 == metadata.num_row_groups
+            if size < UNIT_BYTES and rows < UNIT_DOCUMENTS and not is_last:
                 continue
-            stored = file.size * rows // max(metadata.num_rows, 1)
-            if size <= _LARGEST_GROUP and rows <= 8 * UNIT_DOCUMENTS and not file.is_on_the_web:
+            stored = file.size * rows // max(metadata.num_rows, 1)  # These rows' share of the file.
+            if size <= _LARGEST_GROUP and rows <= _MOST_ROWS and not file.is_on_the_web:
                 yield Chunk(
                     functools.partial(_read, file, columns, groups, first_row), stored, columns.layout
                 )
             else:
                 documents = _read(file, columns, groups, first_row, whole=False)
                 for part in in_chunks(documents, columns.layout, position=lambda: 0):
-                    yield replace(part, size=stored * len(list(part.read())) // rows)
+                    rows_in_part = len(list(part.read()))
+                    yield replace(part, size=stored * rows_in_part // rows)
             groups = []
             first_row += rows
             rows = 0
@@ -86,6 +92,7 @@ _remote_metadata = functools.lru_cache(2)(_read_metadata)  # Or each unit would 
 def _read(
     file: DataFile, columns: Columns, groups: list[int], first_row: int, whole: bool = True
 ) -> Iterator[Document]:
+    """Yield the documents in some row groups. With `whole` these are fetched at once, and otherwise as needed."""
     with file.errors_named(), file.open() as stream:
         if whole and not file.is_local and (span := _span(_metadata(file), columns, groups)):
             stream.prefetch(*span)
@@ -107,6 +114,7 @@ def _span(metadata: pq.FileMetaData, columns: Columns, groups: list[int]) -> tup
         for column in map(group.column, range(group.num_columns))
         if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in columns.names)
     ]
-    start = min(start for start, _ in ranges)
-    end = max(map(sum, ranges))
-    return (start, end) if end - start <= 1.5 * sum(size for _, size in ranges) + (1 << 20) else None
+    start = min(offset for offset, _ in ranges)
+    end = max(offset + size for offset, size in ranges)
+    wanted_bytes = sum(size for _, size in ranges)
+    return (start, end) if end - start <= _OVERFETCH_FACTOR * wanted_bytes + _OVERFETCH_BYTES else None
