@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -30,14 +31,19 @@ from codetune.spy.syntax import is_python
 log = logging.getLogger(__name__)
 
 
+class _Text(NamedTuple):
+    content: str
+    is_plain_python: bool  # Then a model that reads SPy gets it converted.
+
+
 @dataclass(frozen=True)
 class EvalData:
-    """A folder's stored `pieces`, if all models can read them. Else each model cuts `texts` into its own tokens."""
+    """The code to predict. With a `tokenizer`, all models read the stored `pieces`; else each tokenizes `texts`."""
 
     name: str
     source_bytes: int
     seq_length: int
-    texts: list[tuple[str, bool]]  # Each with whether it is plain Python.
+    texts: list[_Text]
     pieces: list[Piece]
     names: list[Names]
     tokenizer: Tokenizer | None = None  # That of the pieces.
@@ -72,7 +78,10 @@ def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
         data = replace(data, tokenizer=None)
     if len({generator.traits.spy for generator in generators}) > 1:
         # SPy has no layout to predict, so its rivals get the one layout that SPy decodes to.
-        texts = [(decode(encode(text)) if is_code else text, is_code) for text, is_code in data.texts]
+        texts = [
+            text._replace(content=decode(encode(text.content))) if text.is_plain_python else text
+            for text in data.texts
+        ]
         data = replace(data, texts=texts)
     if not data.tokenizer:
         shortest = min(generator.files.context or data.seq_length for generator in generators)
@@ -83,7 +92,7 @@ def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
 
 
 def _check_fit(generator: Generator, data: EvalData) -> None:
-    if (generator.files.context or math.inf) < data.seq_length:
+    if _exceeds_context(generator, data):
         raise CodetuneError(
             f"{generator.files.id} has {generator.files.context:,} positions, and pieces have {data.seq_length:,}. "
             "Pass as --dataset a shard folder with a shorter --seq-length."
@@ -102,13 +111,12 @@ def _check_fit(generator: Generator, data: EvalData) -> None:
 
 def _reads_the_pieces(generator: Generator, data: EvalData) -> bool:
     assert data.tokenizer
-    has_python = any(is_code for _, is_code in data.texts)
-    is_too_long = (generator.files.context or math.inf) < data.seq_length
-    return (
-        _cuts_alike(generator, data.tokenizer)
-        and not (generator.traits.spy and has_python)
-        and not is_too_long
-    )
+    needs_spy = generator.traits.spy and any(text.is_plain_python for text in data.texts)
+    return _cuts_alike(generator, data.tokenizer) and not needs_spy and not _exceeds_context(generator, data)
+
+
+def _exceeds_context(generator: Generator, data: EvalData) -> bool:
+    return (generator.files.context or math.inf) < data.seq_length
 
 
 def _cuts_alike(generator: Generator, stored: Tokenizer) -> bool:
@@ -117,10 +125,11 @@ def _cuts_alike(generator: Generator, stored: Tokenizer) -> bool:
 
 
 def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
+    """Return the stored pieces, or else cut the texts into pieces of the model's own tokens, none of them masked."""
     if data.tokenizer:
         return data.pieces
     encoder = generator.encoder
-    texts = [encode(text) if generator.traits.spy and is_code else text for text, is_code in data.texts]
+    texts = [encode(text) if generator.traits.spy and is_plain else text for text, is_plain in data.texts]
     bos = np.array(encoder.bos, np.int64)
     return [
         (piece, None)
@@ -153,14 +162,14 @@ def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> l
 
 def _of_source(name: str, limit: int | None, on_progress: OnProgress) -> EvalData:
     documents = source_documents(name, limit, on_progress)
-    texts = [(document.plain_text, document.language == PYTHON) for document in documents]
+    texts = [_Text(document.plain_text, document.language == PYTHON) for document in documents]
     names = [names_of(document.content_hash, document.repo, document.path) for document in documents]
-    return EvalData(
-        name, sum(document.source_bytes for document in documents), Packing.seq_length, texts, [], names
-    )
+    source_bytes = sum(document.source_bytes for document in documents)
+    return EvalData(name, source_bytes, Packing.seq_length, texts=texts, pieces=[], names=names)
 
 
 def _of_folder(name: str, limit: int | None) -> EvalData:
+    """Read a shard folder's held-out documents as their stored pieces, and if they are code, as texts too."""
     stored = StoredDocuments(name)
     manifest = stored.manifest
     records = list(itertools.islice(stored.records(pc.field("split") == "validation"), limit))
@@ -172,15 +181,15 @@ def _of_folder(name: str, limit: int | None) -> EvalData:
     )
     size = max(sum(record["source_bytes"] for record in records), 1)
     names = [names_of(record["content_hash"], record["repo"], record["path"]) for record in records]
-    data = EvalData(str(stored.place), size, manifest.seq_length, [], pieces, names)
+    data = EvalData(str(stored.place), size, manifest.seq_length, texts=[], pieces=pieces, names=names)
     if manifest.kind != "code":
         return replace(data, tokenizer=stored.tokenizer)
     texts = []
     for record in records:
         text = stored.text(record)
         is_plain_python = not manifest.holds_spy and record["language"] == PYTHON and is_python(text)
-        texts.append((text, is_plain_python))
-    # Some files alone cannot be taken from pieces that they share with others.
+        texts.append(_Text(text, is_plain_python))
+    # If --limit takes only some files, stored pieces are of no use where they also hold other files.
     keeps_pieces = is_whole or not manifest.shares_pieces
     return replace(
         data, texts=texts, is_spy=manifest.holds_spy, tokenizer=stored.tokenizer if keeps_pieces else None

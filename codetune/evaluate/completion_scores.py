@@ -16,7 +16,10 @@ from codetune.evaluate.typist import TypedGap, Typist, Way, without_layout
 from codetune.inference.generator import Generator
 from codetune.progress import OnProgress, Progress
 
-_WAYS = {"": True, "_alone": False}  # The ending of a figure's name, and whether it is with retrieval.
+# The two ways of completing. Each is known by the ending that it gives to the names of its figures in `Scores`.
+_WITH_RETRIEVAL = ""
+_ALONE = "_alone"
+_WAYS = (_WITH_RETRIEVAL, _ALONE)
 
 
 @dataclass(frozen=True)
@@ -52,41 +55,47 @@ def complete(
     generator: Generator, gaps: list[Gap], settings: EvaluateSettings, on_progress: OnProgress
 ) -> tuple[dict[str, Completions], bool]:
     """Return the completions in both ways, and whether the model saw the text after the gaps."""
-    policy = policy_of(settings.suffix, None, settings.retrieval_tokens, settings.min_confidence)
+    policy = policy_of(
+        settings.suffix, retrieval_tokens=settings.retrieval_tokens, min_confidence=settings.min_confidence
+    )
     typist = Typist(generator, policy, settings)
-    asked = [Way(retrieves, [policy.min_confidence]) for retrieves in _WAYS.values()]
+    asked = [Way(retrieves=way == _WITH_RETRIEVAL, confidences=[policy.min_confidence]) for way in _WAYS]
     typed: dict[str, list[TypedGap]] = {way: [] for way in _WAYS}
     lines: dict[str, list[str]] = {way: [] for way in _WAYS}
     set_seed(settings.seed)
     for of_file in by_file(gaps):
         for way, of_way in zip(_WAYS, typist.type_gaps(of_file, asked), strict=True):
             typed[way] += of_way
-            lines[way] += [typist.whole_line(gap, _WAYS[way]) for gap in of_file]
-        on_progress(Progress(f"Typing with {generator.files.id}", len(lines[""]), len(gaps), "lines"))
+            lines[way] += [typist.whole_line(gap, retrieves=way == _WITH_RETRIEVAL) for gap in of_file]
+        on_progress(Progress(f"Typing with {generator.files.id}", len(lines[_ALONE]), len(gaps), "lines"))
     ways = {way: Completions(Typing(gaps, typed[way], policy.min_confidence), lines[way]) for way in _WAYS}
     return ways, typist.sees_suffix
 
 
 def records_of(ways: dict[str, Completions]) -> list[dict[str, Any]]:
+    """Return a record for each gap, with its true line and the line that each way suggested."""
     return [
         {"path": gap.path, "line": gap.line, "truth": gap.middle}
         | {f"completion{way}": completions.lines[number] for way, completions in ways.items()}
-        for number, gap in enumerate(ways[""].typing.gaps)
+        for number, gap in enumerate(ways[_WITH_RETRIEVAL].typing.gaps)
     ]
 
 
 def figures_of(ways: dict[str, Completions], first: dict[str, Completions]) -> dict[str, Any]:
-    """Return the fields of a model's `Scores`. `first` is of the model that the others are compared with."""
+    """Return the fields of a model's `Scores`, given its completions and those of the first model.
+
+    Gains are measured against the first model alone, and differences against the first model in the same way.
+    """
     figures: dict[str, Any] = {}
     gains: dict[str, Estimate] = {}
     differences: dict[str, Estimate] = {}
     for way, completions in ways.items():
         figures |= _named(completions.figures(), way)
-        if completions is not first["_alone"]:
-            gains |= _named(completions.gains_over(first["_alone"]), way)
+        if completions is not first[_ALONE]:
+            gains |= _named(completions.gains_over(first[_ALONE]), way)
         if ways is not first:
             differences |= _named(completions.gains_over(first[way]), way)
-    gaps = ways[""].typing.gaps
+    gaps = ways[_WITH_RETRIEVAL].typing.gaps
     return figures | {
         "gains": gains,
         "differences": differences or None,

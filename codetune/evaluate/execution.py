@@ -30,6 +30,7 @@ os._exit(0)
 
 
 def passes(program: str, seconds: float) -> bool:
+    """Run a program in a process of its own, and tell whether it reached its end within `seconds`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "work").mkdir()

@@ -10,7 +10,7 @@ from codetune.evaluate.typist import Offer, TypedGap
 
 
 class Typing(NamedTuple):
-    """Some gaps, as they were typed at one least confidence."""
+    """Some gaps, as they were typed with one value of --min-confidence. `typed` has an entry for each gap."""
 
     gaps: list[Gap]
     typed: list[TypedGap]
@@ -41,7 +41,7 @@ class Typing(NamedTuple):
         return saved._replace(low=max(saved.low, 0.0))
 
     def gain_over(self, other: "Typing") -> Estimate:
-        """Return the share of the characters that are saved here beyond those of the same gaps there."""
+        """Return how much larger a share of the characters this typing saves than another of the same gaps."""
         assert [gap.middle for gap in self.gaps] == [gap.middle for gap in other.gaps]
         return self._per_character(
             [ours - theirs for ours, theirs in zip(self.saved, other.saved, strict=True)]

@@ -26,10 +26,10 @@ from codetune.sources.languages import code_languages
 from codetune.sources.open import read_records
 from codetune.spy import decode_leniently
 
-GAPS = 300
 GAPS_IN_A_FILE = 24  # Files differ more than lines, but each file must be read first.
 LINES_BELOW = 64  # Of the cursor, as llama.vim sends them.
 
+_USUAL_GAPS = 300
 _FEWEST_FILES = 8
 _LINES_FOR_A_GAP = 3  # In a stretch, at most. Gaps that lie further apart would each need a prompt read.
 _LONGEST = 160  # The characters of a gap.
@@ -53,7 +53,7 @@ class Gap:
 
     @property
     def file(self) -> Hashable:
-        """Return what gaps of one file have in common. A gap that names no file stands for itself."""
+        """Return a key that the gaps of one file share. A gap that names no file counts as a file of its own."""
         return self.names or self.path or self.prefix
 
 
@@ -97,7 +97,7 @@ def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) 
     else:
         targets = list(map(SourceFile.of, source_documents(name, None, on_progress)))
         others = []
-    gaps = cut_gaps(targets, count or GAPS, seed)
+    gaps = cut_gaps(targets, count or _USUAL_GAPS, seed)
     if not gaps:
         raise CodetuneError(f"{name} has no line of code to leave out. Pass another --dataset.")
     gaps.sort(key=lambda gap: gap.repo or "")  # Neighbours share the index of their repository.
@@ -105,7 +105,10 @@ def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) 
 
 
 def cut_gaps(files: list[SourceFile], count: int, seed: int) -> list[Gap]:
-    """Return up to `count` gaps, file by file in a drawn order. Only the files that are needed are read."""
+    """Return up to `count` gaps, from one stretch of lines in each file. Only the files that are needed are read.
+
+    The files are taken in a drawn order. If they give too few gaps, the stretches are made longer.
+    """
     files = [file for file in files if file.may_be_code]
     random.Random(seed).shuffle(files)
     numbers_in = functools.cache(_lines_to_type)
@@ -116,7 +119,9 @@ def cut_gaps(files: list[SourceFile], count: int, seed: int) -> list[Gap]:
             (file, number) for file, stretch in _long_ones_first(stretches, length) for number in stretch
         )
         places = list(itertools.islice(lines, count))
-        if len(places) == count or len(places) == sum(len(numbers_in(file)) for file in files):
+        if len(places) == count:
+            break
+        if len(places) == sum(len(numbers_in(file)) for file in files):  # No line is left.
             break
         length += math.ceil(length / 2)
     gaps = []
@@ -169,18 +174,17 @@ def _of_folder(name: str) -> tuple[list[SourceFile], list[SourceFile]]:
 
 
 def _lines_to_type(file: SourceFile) -> list[int]:
-    """Return the numbers of the lines that have code, and not only a comment or a part of a long string."""
+    """Return the numbers of the lines that may be gaps. The first line has no text above it, and is left out."""
     text = file.text()
     outlines = outline(text, lexer_for(file.language, file.path)).split("\n")
-    return [
-        number
-        for number, (line, code) in enumerate(zip(text.split("\n"), outlines, strict=True))
-        if number > 0
-        and (file.to_type is None or number in file.to_type)
-        and _SHORTEST <= len(line.strip()) <= _LONGEST
-        and code.strip(f"{IN_COMMENT}{IN_STRING} \t\r")
-        and REDACTED not in line
-    ]
+    numbers = []
+    for number, (line, code) in enumerate(zip(text.split("\n"), outlines, strict=True)):
+        is_allowed = number > 0 and (file.to_type is None or number in file.to_type)
+        if is_allowed and _SHORTEST <= len(line.strip()) <= _LONGEST:
+            has_code = code.strip(f"{IN_COMMENT}{IN_STRING} \t\r")  # More than comments and strings.
+            if has_code and REDACTED not in line:
+                numbers.append(number)
+    return numbers
 
 
 def _stretch(numbers: list[int], length: int, seed: int) -> list[int]:
@@ -191,7 +195,7 @@ def _stretch(numbers: list[int], length: int, seed: int) -> list[int]:
 
 
 def _long_ones_first(stretches: Iterable[Stretch], length: int) -> Iterator[Stretch]:
-    """A file with few gaps takes as long to read as any, so it is the first to be left out."""
+    """Yield the stretches of under half the `length` last, since their files take as long to read for fewer gaps."""
     short = []
     for file, numbers in stretches:
         if 2 * len(numbers) >= length:
@@ -202,6 +206,7 @@ def _long_ones_first(stretches: Iterable[Stretch], length: int) -> Iterator[Stre
 
 
 def _gaps_at(file: SourceFile, numbers: list[int]) -> list[Gap]:
+    """Make a gap of each of these lines. In a replayed file, a suffix lacks the lines that are still to be typed."""
     lines = file.text().replace("\r\n", "\n").split("\n")
     unwritten = file.to_type if file.to_type and file.is_replayed else frozenset()
     names = names_of(file.content_hash, file.repo, file.path)
@@ -212,7 +217,7 @@ def _gaps_at(file: SourceFile, numbers: list[int]) -> list[Gap]:
         older = (lines[below] for below in range(number + 1, len(lines)) if below not in unwritten)
         suffix = "\n".join(["", *itertools.islice(older, LINES_BELOW)])
         prefix = "\n".join([*lines[:number], indentation])
-        gaps.append(Gap(file.repo, file.path, prefix, middle, suffix, [], names))
+        gaps.append(Gap(file.repo, file.path, prefix, middle, suffix, context=[], names=names))
     return gaps
 
 
@@ -225,13 +230,14 @@ def _of_record(record: dict[str, Any], name: str) -> Gap:
         context = [Snippet(str(chunk["filename"]), str(chunk["retrieved_chunk"])) for chunk in retrieved]
         if not context and chunks.get("text"):
             context = [Snippet("context", chunks["text"])]
-        parts = (record["prompt"], record["groundtruth"], record.get("right_context") or "")
+        prefix, middle = record["prompt"], record["groundtruth"]
+        suffix = record.get("right_context") or ""
         repo = about.get("repository") or None
         path = about.get("file") or None
-        if not all(isinstance(text, str) for text in (*parts, repo or "", path or "")):
+        if not all(isinstance(text, str) for text in (prefix, middle, suffix, repo or "", path or "")):
             raise TypeError("a field that should be text is not")
     except (KeyError, TypeError, AttributeError) as error:
         raise CodetuneError(
             f"A record of {name} is not in CrossCodeEval's layout ({error!r}). Check the file."
         ) from error
-    return Gap(repo, path, *parts, context, names_of(None, repo, path))
+    return Gap(repo, path, prefix, middle, suffix, context, names_of(None, repo, path))

@@ -22,8 +22,11 @@ from codetune.models.files import find_model
 from codetune.options import refuse_unused
 from codetune.spy.window import NotPythonError, encode_window
 
+_BYTE_ORDER_MARK = "\ufeff"
+
 
 def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generation:
+    """Answer or continue the prompt. `on_text` gets the text as it comes, code with its prompt and suffix."""
     text = _read_prompt(settings)
     earlier = _read_messages(settings.messages) if settings.messages else []
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
@@ -31,9 +34,8 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
     if settings.spy and not generator.knows_spy:
         raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
     if settings.spy is not None:
-        generator.traits = replace(
-            generator.traits, spy=settings.spy, chat=generator.traits.chat and not settings.spy
-        )
+        converses = generator.traits.chat and not settings.spy
+        generator.traits = replace(generator.traits, spy=settings.spy, chat=converses)
     prompter = Prompter(generator)
     if settings.suffix is not None:
         is_chat = False
@@ -41,29 +43,34 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
         is_chat = settings.chat
     else:
         is_chat = bool(earlier) or generator.traits.chat
-    prompt = (
-        _chat(prompter, settings.system, earlier, text) if is_chat else _code(prompter, text or "", settings)
-    )
-    before = "" if is_chat else (text or "").removeprefix("\ufeff")
+    if is_chat:
+        prompt = _chat(prompter, settings.system, earlier, text)
+        before = ""
+    else:
+        prompt = _code(prompter, text or "", settings)
+        before = (text or "").removeprefix(_BYTE_ORDER_MARK)
     after = settings.suffix or ""
-    unsent = [before]  # Until the first token, so that a refusal comes alone.
+    # The prompt is echoed only with the first token, so that a refusal is printed without it.
+    unsent = before
 
     def send(piece: str) -> None:
-        on_text((unsent.pop() if unsent else "") + piece)
+        nonlocal unsent
+        on_text(unsent + piece)
+        unsent = ""
 
     result = answer(
         prompter, generator, prompt, settings, (), lambda piece, _: send(piece) if piece else None
     )
     send(after)
     if is_chat:
-        read = generator.text_of(prompt.request.ids) + prompt.healed
+        raw_prompt = generator.text_of(prompt.request.ids) + prompt.healed
     elif prompt.sees_suffix:
-        read = ""
+        raw_prompt = ""
     else:
-        read = prompt.window.spy if prompt.window else before
+        raw_prompt = prompt.window.spy if prompt.window else before
     limit = f"stopped after {result.tokens:,} tokens, by --max-new-tokens or the context"
     problem = limit if result.is_cut_short else result.fault
-    return Generation(before + result.text + after, read + result.raw, result.tokens, problem)
+    return Generation(before + result.text + after, raw_prompt + result.raw, result.tokens, problem)
 
 
 def _chat(prompter: Prompter, system: str | None, earlier: list[Message], text: str | None) -> Prompt:
@@ -78,6 +85,7 @@ def _chat(prompter: Prompter, system: str | None, earlier: list[Message], text: 
 
 
 def _code(prompter: Prompter, text: str, settings: GenerateSettings) -> Prompt:
+    """Return the prompt that continues code or fills a gap, and refuse what this model cannot do."""
     if settings.suffix is not None and not prompter.fills_gaps:
         raise CodetuneError(
             f"{prompter.generator.files.id} has no fill-in-the-middle tokens. Train it on shards made with --fim-rate."
@@ -95,15 +103,18 @@ def _code(prompter: Prompter, text: str, settings: GenerateSettings) -> Prompt:
 
 
 def _read_messages(file: Path) -> list[Message]:
+    """Read a conversation from a JSON list of turns, which may stand under the key "messages"."""
     try:
         content = json.loads(file.read_bytes())
         turns = content.get("messages") if isinstance(content, dict) else content
-        return messages_of(pydantic.TypeAdapter(pydantic.conlist(Turn, min_length=1)).validate_python(turns))
+        adapter: pydantic.TypeAdapter[list[Turn]] = pydantic.TypeAdapter(pydantic.conlist(Turn, min_length=1))
+        return messages_of(adapter.validate_python(turns))
     except ValueError as error:
         cause = first_line(error)
         if isinstance(error, pydantic.ValidationError):
             problem = error.errors()[0]
-            place = [f"turn {part + 1}" if isinstance(part, int) else part for part in problem["loc"][:2]]
+            turn_and_field = problem["loc"][:2]
+            place = [f"turn {part + 1}" if isinstance(part, int) else part for part in turn_and_field]
             cause = ": ".join([*place, problem["msg"]])
         raise CodetuneError(
             f'{file} is no conversation ({cause}). Write it as [{{"role": "user", "content": "Hello"}}].'
@@ -111,6 +122,7 @@ def _read_messages(file: Path) -> list[Message]:
 
 
 def _read_prompt(settings: GenerateSettings) -> str | None:
+    """Return the text of --prompt, --prompt-file or standard input, or None if only --messages is given."""
     if settings.prompt is not None or (settings.messages and not settings.prompt_file):
         return settings.prompt
     if settings.prompt_file is None and sys.stdin.isatty():
@@ -118,7 +130,7 @@ def _read_prompt(settings: GenerateSettings) -> str | None:
     try:
         if settings.prompt_file:
             return settings.prompt_file.read_text(encoding="utf-8-sig")
-        return sys.stdin.read().removeprefix("\ufeff")
+        return sys.stdin.read().removeprefix(_BYTE_ORDER_MARK)
     except UnicodeError as error:
         raise CodetuneError(
             f"{settings.prompt_file or 'The prompt'} is not UTF-8. Save it as that."

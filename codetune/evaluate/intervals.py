@@ -27,7 +27,10 @@ class Estimate(NamedTuple):
 
 
 def ratio(values: Sequence[float], sizes: Sequence[float], files: Sequence[Hashable]) -> Estimate:
-    """Return the sum of the values over the sum of the sizes. One file alone says nothing of others."""
+    """Return the sum of the values over the sum of the sizes. Each argument has one entry for each gap.
+
+    One file says nothing about other files, so its interval is unbounded.
+    """
     numerators = np.asarray(values, float)
     denominators = np.asarray(sizes, float)
     value = float(numerators.sum() / denominators.sum())
@@ -45,7 +48,7 @@ def ratio(values: Sequence[float], sizes: Sequence[float], files: Sequence[Hasha
 
 
 def share_of_sizes(values: Sequence[float], sizes: Sequence[float], files: Sequence[Hashable]) -> Estimate:
-    """Return the ratio of values that are each, in either direction, at most their size."""
+    """Return `ratio` for values that each lie between -size and +size, so the interval stays within -1 and 1."""
     value, _, high = ratio(values, sizes, files)
     # What never happened in n trials may still happen three times in n (the rule of three).
     margin = max(high - value, 3 / len(values))
@@ -76,5 +79,5 @@ def _standard_error(numerators: Array, denominators: Array) -> float:
 
 
 def _students_t(freedom: int) -> float:
-    """Approximate the 97.5% quantile, from above and within 6%."""
+    """Approximate the 97.5% quantile of Student's t by its degrees of freedom, from above and within 6%."""
     return 1.96 + 2.38 / freedom + 2.8 / freedom**2 + 5.6 / freedom**3

@@ -29,6 +29,7 @@ from codetune.spy.syntax import is_python
 log = logging.getLogger(__name__)
 
 _SAMPLES_FILE = re.compile(r".*-\d+-.*\.jsonl")
+_USUAL_KS = (1, 10, 100)  # Of pass@k.
 
 
 def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
@@ -38,11 +39,9 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
         load_alike(generators, settings.trust_remote_code)
     if settings.benchmark == COMPLETION:
         return _completions(generators, settings, on_progress)
-    data = (
-        bits_per_byte.read_eval_data(settings.dataset, settings.limit, on_progress)
-        if settings.dataset
-        else None
-    )
+    data = None
+    if settings.dataset:
+        data = bits_per_byte.read_eval_data(settings.dataset, settings.limit, on_progress)
     tasks = read_tasks(settings.benchmark, settings.limit) if settings.benchmark else []
     files = [_samples_file(settings, number) for number in range(len(generators))] if tasks else []
     if data:
@@ -63,9 +62,8 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
             )
         if tasks:
             figures["chat"] = generator.traits.chat
-            figures |= _judge(
-                solve(generator, tasks, settings, on_progress), files[number], settings, on_progress
-            )
+            answers = solve(generator, tasks, settings, on_progress)
+            figures |= _judge(answers, files[number], settings, on_progress)
         scores.append(Scores(model=name, **figures))
     return scores
 
@@ -73,6 +71,7 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
 def _completions(
     generators: list[Generator], settings: EvaluateSettings, on_progress: OnProgress
 ) -> list[Scores]:
+    """Run the completion benchmark. `generators` is emptied on the way, so that one model is in memory at a time."""
     gaps = read_gaps(str(settings.dataset), settings.limit, settings.seed, on_progress)
     files = [_samples_file(settings, number) for number in range(len(generators))]
     for generator in generators:
@@ -82,7 +81,8 @@ def _completions(
     for name, file in zip(settings.model, files, strict=True):
         ways, sees_suffix = complete(generators.pop(0), gaps, settings, on_progress)
         _write(file, records_of(ways))
-        first = first or ways
+        if first is None:  # Every model is compared with the first.
+            first = ways
         scores.append(Scores(model=name, sees_suffix=sees_suffix, samples=file, **figures_of(ways, first)))
     return scores
 
@@ -111,8 +111,10 @@ def _choose_form(generators: list[Generator], chat: bool | None) -> None:
 
 
 def _samples_file(settings: EvaluateSettings, number: int) -> Path:
+    """Return the file for one model's answers. Make its folder, and refuse to replace earlier answers unasked."""
     name = Path(settings.model[number]).absolute().name
-    file = settings.out / f"{Path(str(settings.benchmark)).name.partition('.')[0]}-{number + 1}-{name}.jsonl"
+    benchmark = Path(str(settings.benchmark)).name.partition(".")[0]
+    file = settings.out / f"{benchmark}-{number + 1}-{name}.jsonl"
     if file.exists() and not settings.overwrite:
         raise CodetuneError(f"{file} holds earlier answers. Pass --overwrite, or choose another --out.")
     settings.out.mkdir(parents=True, exist_ok=True)
@@ -125,7 +127,6 @@ def _judge(
 ) -> dict[str, Any]:
     """Write the answers, run them if that is allowed, and return their figures."""
     records = [answer.record() for answer in answers]
-    count = settings.samples
     figures = {
         "parses": statistics.fmean(is_python(answer.solution) for answer in answers),
         "cut_short": statistics.fmean(answer.is_cut_short for answer in answers),
@@ -135,16 +136,20 @@ def _judge(
     _write(file, records)
     if settings.allow_code_execution:
         passed = _run_all(answers, settings.timeout, on_progress)
-        by_task = [sum(passed[start : start + count]) for start in range(0, len(passed), count)]
-        ks = sorted(k for k in {1, 10, 100, count} if k <= count)
-        figures["pass_at"] = {
-            k: statistics.fmean(pass_at(k, count, result) for result in by_task) for k in ks
-        }
+        figures["pass_at"] = _pass_rates(passed, settings.samples)
         _write(file, [record | {"passed": result} for record, result in zip(records, passed, strict=True)])
     return figures
 
 
+def _pass_rates(passed: list[bool], samples: int) -> dict[int, float]:
+    """Return the mean pass@k for each k. `passed` has the `samples` results of one task after those of another."""
+    passes_by_task = [sum(passed[start : start + samples]) for start in range(0, len(passed), samples)]
+    ks = sorted(k for k in {*_USUAL_KS, samples} if k <= samples)
+    return {k: statistics.fmean(pass_at(k, samples, count) for count in passes_by_task) for k in ks}
+
+
 def _run_all(answers: list[TaskAnswer], seconds: float, on_progress: OnProgress) -> list[bool]:
+    """Run each answer with its task's tests, and return whether it passed."""
     threads = ThreadPoolExecutor(usable_cores())
     passed = []
     try:

@@ -27,7 +27,8 @@ def resolve(settings: EvaluateSettings) -> EvaluateSettings:
     run = Path(models[-1]).expanduser()
     state = latest_state(run.parent if run.name == FINAL else run)
 
-    is_alone = not settings.model or (len(models) == 1 and not (settings.dataset or settings.benchmark))
+    names_only_a_model = len(models) == 1 and not (settings.dataset or settings.benchmark)
+    wants_its_base = not settings.model or names_only_a_model
 
     dataset = settings.dataset
     manifest = None
@@ -41,7 +42,7 @@ def resolve(settings: EvaluateSettings) -> EvaluateSettings:
             )
         )
 
-    if state and is_alone and _base_compares(state, manifest):
+    if state and wants_its_base and _base_compares(state, manifest):
         models = (state.identity["model"], *models)
         log.info(choice_line(f"The run is compared with {models[0]}", "it started from that", "--model"))
 
@@ -52,7 +53,7 @@ def resolve(settings: EvaluateSettings) -> EvaluateSettings:
 
 
 def _shards_of(state: RunState, run: str) -> tuple[str, Manifest]:
-    """Return the first of a run's folders that holds anything out. A folder is known by its fingerprint."""
+    """Return the first of a run's shard folders that holds anything out, or else the first that is still there."""
     found = []
     for name in [*state.folders, "shards"]:
         with suppress(CodetuneError):
@@ -63,10 +64,14 @@ def _shards_of(state: RunState, run: str) -> tuple[str, Manifest]:
         raise CodetuneError(
             f"The shards that {run} trained on have moved or changed. Name them with --dataset."
         )
-    return max(found, key=lambda folder: folder[1].splits["validation"].documents > 0)
+    for name, manifest in found:
+        if manifest.splits["validation"].documents > 0:
+            return name, manifest
+    return found[0]
 
 
 def _base_compares(state: RunState, manifest: Manifest | None) -> bool:
+    """Tell whether a run has a base model that can be scored beside it, on these shards if any are given."""
     if state.identity["from_scratch"]:
         return False
     if manifest and (manifest.holds_spy or (manifest.kind != "code" and manifest.tokenizer.added_tokens)):

@@ -41,8 +41,8 @@ def solve(
         for task in tasks
     ]
     # Prompts of like length share a batch, which then needs little padding.
-    order = sorted(range(len(tasks)), key=lambda index: len(prompts[index].request.ids))
-    order = [index for index in order for _ in range(settings.samples)]
+    by_length = sorted(range(len(tasks)), key=lambda index: len(prompts[index].request.ids))
+    order = [index for index in by_length for _ in range(settings.samples)]
     answers: list[list[TaskAnswer]] = [[] for _ in tasks]
     set_seed(settings.seed)
     for start in range(0, len(order), settings.batch_size):
@@ -62,6 +62,8 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 def _answer_batch(
     generator: Generator, tasks: list[Task], prompts: list[Prompt], settings: EvaluateSettings
 ) -> list[TaskAnswer]:
+    """Return one answer to each task. A model that continues code is stopped once it has gone past the solution."""
+
     def code(row: int, ids: list[int], has_ended: bool = False) -> str:
         return tasks[row].prompt + read_reply(generator, prompts[row], Reply(ids, has_ended))
 
@@ -69,22 +71,21 @@ def _answer_batch(
         if generator.traits.chat:
             return False
         # Broken SPy decodes only up to its fault, so there the function's end shows only in the blocks.
-        if (before := prompts[row].request.constraint.state) and before.blocks:
+        before = prompts[row].request.constraint.state
+        if before and before.blocks:
             after = advance(before, generator.text_after(ids)[len(prompts[row].healed) :])
             if after and not after.blocks:
                 return True
         return tasks[row].solution_in_code(code(row, ids)) is not None
 
     answers = []
-    for row, (task, reply) in enumerate(
-        zip(tasks, generator.generate([prompt.request for prompt in prompts], settings, is_done), strict=True)
-    ):
+    replies = generator.generate([prompt.request for prompt in prompts], settings, is_done)
+    for row, (task, reply) in enumerate(zip(tasks, replies, strict=True)):
         if generator.traits.chat:
             solution = task.solution_in_answer(read_reply(generator, prompts[row], reply))
         else:
             python = code(row, reply.ids, reply.has_ended)
-            solution = task.solution_in_code(python) or python
-        answers.append(
-            TaskAnswer(task, solution, len(reply.ids), not (reply.has_ended or is_done(row, reply.ids)))
-        )
+            solution = task.solution_in_code(python) or python  # All of it, if nothing follows the solution.
+        is_complete = reply.has_ended or is_done(row, reply.ids)
+        answers.append(TaskAnswer(task, solution, len(reply.ids), is_cut_short=not is_complete))
     return answers

@@ -35,13 +35,14 @@ class Task:
     def solution_in_code(self, python: str) -> str | None:
         """Cut a prompt and its continuation where the answer ends. Return None if the model has not gone past that."""
         lifted = lift(python)
-        after = (
-            rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])"
-            if self.function
-            else r'^def .*?\n(?=(?:assert|print|if|class)\b|["`])'
-        )
-        found = re.search(after, lifted.skeleton_with_open_string, re.MULTILINE | re.DOTALL)
-        return restore(lifted.skeleton[: found.end()], lifted.literals).rstrip() + "\n" if found else None
+        if self.function:  # It ends before the next line that is not indented and closes no bracket.
+            solution = rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])"
+        else:  # The model's own functions end before a top-level test, class, string or code fence.
+            solution = r'^def .*?\n(?=(?:assert|print|if|class)\b|["`])'
+        found = re.search(solution, lifted.skeleton_with_open_string, re.MULTILINE | re.DOTALL)
+        if not found:
+            return None
+        return restore(lifted.skeleton[: found.end()], lifted.literals).rstrip() + "\n"
 
 
 def read_tasks(name: str, limit: int | None) -> list[Task]:
@@ -58,11 +59,13 @@ def read_tasks(name: str, limit: int | None) -> list[Task]:
 
 
 def _task(record: dict[str, Any]) -> Task:
+    """Read a record of HumanEval, or one of MBPP, which has a `test_list` and whose prose is put in a docstring."""
     if "test_list" not in record:
         function = record["entry_point"]
         return Task(record["task_id"], record["prompt"], f"{record['test']}\ncheck({function})\n", function)
     tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *record["test_list"]]
+    description = record.get("text") or record["prompt"]  # MBPP's two editions name it differently.
     # The first test tells the model what to call its function.
-    asked = f"{record.get('text') or record['prompt']}\n{record['test_list'][0]}".replace('"""', "'''")
+    asked = f"{description}\n{record['test_list'][0]}".replace('"""', "'''")
     prefix = "r" if "\\" in asked else ""
-    return Task(record["task_id"], f'{prefix}"""\n{asked}\n"""\n', "\n".join(tests) + "\n", None)
+    return Task(record["task_id"], f'{prefix}"""\n{asked}\n"""\n', "\n".join(tests) + "\n", function=None)

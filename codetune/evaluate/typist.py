@@ -1,7 +1,8 @@
 """A typist, who is offered a suggestion before each word, and takes it with one key if it is wholly right.
 
 The suggestions are those of the completer that `serve` uses. To save time, neighbouring lines are typed side by side on
-one rehearsal of their true text, and a suggestion is not written on once it is sure to be shown and to be wrong.
+one rehearsal, which is a single pass of the model over their true text. A suggestion is not written on once it is sure
+to be shown and to be wrong.
 """
 
 import functools
@@ -64,7 +65,7 @@ class _Line:
     code: Code
     index: Index | None
     prompt: Prompt  # At its start.
-    truth: list[int]  # What should follow the prompt, with the line's end.
+    truth: list[int]  # What should follow the prompt, with the line's end. It is empty in SPy.
     suggestions: dict[int, dict[float, str]] = field(default_factory=dict)  # By cursor and least confidence.
 
     @property
@@ -110,7 +111,10 @@ class Typist:
         return [[typed[of_gap[number]] for of_gap in lines_by_gap] for number in range(len(ways))]
 
     def most_with_one_start(self, gaps: list[Gap]) -> list[Gap]:
-        """Return as many gaps of a file as can be typed before a long prompt's start moves on, and it is read again."""
+        """Return the longest run of a file's gaps whose prompts start alike, and so can share the model's cache.
+
+        A long prompt is cut at its top, and must be read again whenever that cut moves.
+        """
 
         def start_of(gap: Gap) -> list[int]:
             prompt = self._completer.prompt(*self._question(gap, retrieves=False), self._sampling)
@@ -120,7 +124,8 @@ class Typist:
 
     def whole_line(self, gap: Gap, retrieves: bool) -> str:
         """Return the suggestion at the start of a gap, however unsure it is."""
-        return self._completer.complete(*self._question(gap, retrieves), self._limits(gap, 0)).text.rstrip()
+        code, index = self._question(gap, retrieves)
+        return self._completer.complete(code, index, self._limits(gap, min_confidence=0)).text.rstrip()
 
     def waits_in(self, gap: Gap, way: Way) -> list[float]:
         """Type a gap as in an editor, and return the seconds that each suggestion took once the prompt was read."""
@@ -139,7 +144,7 @@ class Typist:
         return waits
 
     def _type_side_by_side(self, lines: list[_Line]) -> dict[_Line, TypedGap]:
-        """Type each line as far as it can go, and again after each pass of the model."""
+        """Type lines that share a rehearsal. One that must wait for the model is tried again after its next pass."""
         first = lines[0].prompt.request
         typed: dict[_Line, TypedGap] = {}
         # An answer that is drawn by chance cannot be asked for again.
@@ -153,9 +158,10 @@ class Typist:
         return typed
 
     def _try_to_type(self, line: _Line) -> TypedGap | None:
-        """Return None if a suggestion must wait for the model.
+        """Type a line at each of its way's confidences, or return None if that needs another pass of the model.
 
-        Such a one is nearly always wrong, so typing goes on behind it, to find the others that the next pass can serve.
+        A suggestion that must wait for a pass is nearly always wrong. So typing goes on as if it were empty, to find
+        the other suggestions that the same pass can serve.
         """
         waiting = set()
 
@@ -180,6 +186,7 @@ class Typist:
         return TypedGap(offers, is_exact, bits)
 
     def _suggestions_at(self, line: _Line, cursor: int) -> dict[float, str]:
+        """Return the suggestion for each least confidence. All are cut from one answer, at the lowest of them."""
         middle = line.gap.middle
         typed = replace(line.code, prefix=line.code.prefix + middle[:cursor])
         limits = self._limits(line.gap, min(line.way.confidences))
@@ -188,20 +195,22 @@ class Typist:
         return {least: suggestion_in(answer, typed, least) for least in line.way.confidences}
 
     def _judge(self, line: _Line) -> tuple[float | None, bool]:
-        """Return a line's bits, and whether it is written exactly. Its true tokens rule out most without decoding."""
+        """Return the bits that a line costs the model, and whether the model writes it exactly from its start."""
         middle = without_layout(line.gap.middle)
         bits = None
         if line.truth:
             prompt = line.prompt
             prediction = self._generator.predict(prompt.request, line.truth, prompt.healed + line.gap.middle)
             bits = prediction.nats / math.log(2)
-            start = read_reply(self._generator, prompt, Reply(prediction.greedy_start, has_ended=False))
-            start = without_layout(start).rstrip("\ufffd")
+            # The prediction also shows how the model would start, which rules out most lines without decoding.
+            greedy = read_reply(self._generator, prompt, Reply(prediction.greedy_start, has_ended=False))
+            start = without_layout(greedy).rstrip("\ufffd")  # Its last token may end inside a character.
             if not middle.startswith(start) and not start.startswith(middle):
                 return bits, False
-        limits = self._limits(line.gap, 0)
+        limits = self._limits(line.gap, min_confidence=0)
         limits = replace(limits, is_hopeless=lambda start: not middle.startswith(without_layout(start)))
-        return bits, without_layout(self._completer.complete(line.code, line.index, limits).text) == middle
+        written = self._completer.complete(line.code, line.index, limits).text
+        return bits, without_layout(written) == middle
 
     def _line(self, gap: Gap, way: Way) -> _Line:
         code, index = self._question(gap, way.retrieves)
@@ -215,6 +224,7 @@ class Typist:
         return Limits(self._sampling, stop, min_confidence=min_confidence)
 
     def _question(self, gap: Gap, retrieves: bool) -> tuple[Code, Index | None]:
+        """Return what the completer gets for a gap: its code, and with retrieval its snippets and an index."""
         code = Code(gap.prefix, gap.suffix, path=gap.path, repo=gap.repo)
         if not retrieves:
             return code, None
@@ -241,4 +251,5 @@ def _in_rehearsals(lines: list[_Line]) -> list[list[_Line]]:
 def _can_join(line: _Line, group: list[_Line]) -> bool:
     text = line.true_text
     so_far = group[-1].true_text
-    return text[: len(so_far)] == so_far and len(text) - len(group[0].prompt.request.ids) <= _MOST_REHEARSED
+    rehearsed_tokens = len(text) - len(group[0].prompt.request.ids)
+    return text[: len(so_far)] == so_far and rehearsed_tokens <= _MOST_REHEARSED

@@ -41,7 +41,7 @@ class Answerer:
         return Done(NOTHING, self.completer.room)
 
     def answer(self, question: Question, send: Callable[[str], bool]) -> Done:
-        """`send` gets each piece of the text, and stops the answer by returning True."""
+        """Answer a question. `send` gets each piece of the text, and stops the answer by returning True."""
         completer = self.completer
         content = question.content
         sampling = question.limits.sampling
@@ -54,9 +54,10 @@ class Answerer:
         if isinstance(content, Code) and question.is_completion:
             return Done(completer.complete(content, index, question.limits, send), completer.room)
 
-        prompt = (
-            completer.prompt(content, index, sampling) if isinstance(content, Code) else self._chat(content)
-        )
+        if isinstance(content, Code):
+            prompt = completer.prompt(content, index, sampling)
+        else:
+            prompt = self._chat(content)
         sampling = completer.within_context(sampling, prompt)
         stop = question.limits.stop
         result = answer(

@@ -25,6 +25,7 @@ from codetune.serve.settings import is_loopback
 log = logging.getLogger(__name__)
 
 LARGEST_BODY = 1_000_000
+_CLIENT_HAS_GONE = 499  # nginx's status for that.
 
 
 def make_app(engine: Engine, api_key: str | None) -> FastAPI:
@@ -33,39 +34,38 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
     name = folder.parent.name if folder.name == "final" else folder.name
 
     async def admit(request: Request) -> None:
+        """Refuse a request that lacks the API key, or if there is no key, one that may come from a web page."""
         if request.url.path == "/health":
             return
         if api_key:
             given = request.headers.get("authorization", "").partition(" ")[2]
             if not hmac.compare_digest(given.encode(), api_key.encode()):
                 raise HTTPException(401, "The API key is missing or wrong. Send it as a bearer token.")
-        elif (
-            not is_loopback(request.url.hostname or "") or request.headers.get("sec-fetch-mode") == "no-cors"
-        ):
-            # A web page can reach loopback too, under its own name or without reading the reply.
+            return
+        # A web page can reach loopback too, under its own name or without reading the reply.
+        asks_for_localhost = is_loopback(request.url.hostname or "")
+        if not asks_for_localhost or request.headers.get("sec-fetch-mode") == "no-cors":
             raise HTTPException(403, "Without --api-key, only programs that ask for localhost are answered.")
 
     async def respond(request: Request, kind: type[Body]) -> Response:
+        """Read a request in the protocol `kind`, and answer it whole, as a stream, or with an error."""
         try:
             body = kind.model_validate_json(_without_half_characters(await _content(request)))
             question = body.question()
-            if question.only_warms and not question.is_completion:
+            if question.only_warms and not question.is_completion:  # There is nothing to read ahead.
                 events = _only(engine.answerer.nothing())
             else:
                 events = engine.run(question, _editor_of(request), _until_closed(request))
             events = _logged(events, request.url.path)
-            if body.stream:  # A failure before the first text still gets its status.
-                return StreamingResponse(
-                    _sent(await anext(events), events, body, name), media_type="text/event-stream"
-                )
+            if body.stream:
+                first = await anext(events)  # So that a failure before the first text still gets its status.
+                return StreamingResponse(_sent(first, events, body, name), media_type="text/event-stream")
             done = [event async for event in events if isinstance(event, Done)]
-            return (
-                JSONResponse(body.reply(done[0].answer.text, done[0], name))
-                if done
-                else Response(status_code=499)
-            )
+            if not done:
+                return Response(status_code=_CLIENT_HAS_GONE)
+            return JSONResponse(body.reply(done[0].answer.text, done[0], name))
         except (ClientDisconnect, StopAsyncIteration):
-            return Response(status_code=499)
+            return Response(status_code=_CLIENT_HAS_GONE)
         except Exception as error:
             return await fail(request, error)
 
@@ -123,6 +123,7 @@ async def _content(request: Request) -> bytearray:
 def _without_half_characters(content: bytearray) -> bytes:
     """Drop half an emoji, which an editor leaves where it cuts a text by UTF-16 units or by bytes."""
     text = content.decode("utf-8-sig", errors="ignore")
+    # Writing the JSON again turns an escape such as \ud83d into a lone surrogate, which encoding then drops.
     with suppress(ValueError, RecursionError):  # pydantic says where JSON is wrong.
         text = json.dumps(json.loads(text), ensure_ascii=False)
     return text.encode(errors="ignore")
@@ -143,16 +144,10 @@ async def _logged(events: AsyncGenerator[str | Done], route: str) -> AsyncGenera
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Done):
-                tokens = (
-                    f"{event.answer.prompt_tokens:,} tokens read ({event.answer.cached:,} from the cache)"
-                )
-                log.info(
-                    "%s: %s, %d written, in %.2f s.",
-                    route,
-                    tokens,
-                    event.answer.tokens,
-                    time.monotonic() - started,
-                )
+                answer = event.answer
+                read = f"{answer.prompt_tokens:,} tokens read ({answer.cached:,} from the cache)"
+                seconds = time.monotonic() - started
+                log.info("%s: %s, %d written, in %.2f s.", route, read, answer.tokens, seconds)
             yield event
 
 
@@ -168,9 +163,9 @@ async def _sent(
 
     def encoded(event: str | Done) -> bytes:
         if isinstance(event, str):
-            return _data(body.reply(event, None, name))
+            return _data(body.reply(event, done=None, name=name))
         last = body.reply("", event, name)
-        usage = last.pop("usage", None)
+        usage = last.pop("usage", None)  # OpenAI streams it only on request, in an event of its own.
         if usage and (body.stream_options or {}).get("include_usage"):
             return _data(last) + _data(last | {"choices": [], "usage": usage})
         return _data(last)
@@ -181,10 +176,10 @@ async def _sent(
             async for event in events:
                 yield encoded(event)
         except Exception as error:
-            content = _explained(error)[1]
+            _, content = _explained(error)
             log.warning("An answer broke off: %s", content["error"]["message"])
             yield _data(content)
-    if not isinstance(body, Infill):
+    if not isinstance(body, Infill):  # Only OpenAI's streams end with this mark.
         yield b"data: [DONE]\n\n"
 
 
@@ -218,12 +213,6 @@ def _explained(error: Exception) -> tuple[int, Json]:
     elif not isinstance(error, CodetuneError):
         status = 500
         message = f"{type(error).__name__}: {first_line(error)}."
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
-    return status, {
-        "error": {
-            "message": message,
-            "type": "server_error" if status >= 500 else kind,
-            "param": field,
-            "code": None,
-        }
-    }
+    usual_kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, usual_kind)
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": None}}

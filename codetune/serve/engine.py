@@ -22,27 +22,30 @@ class Engine:
         self.answerer = answerer
         at_once = 1 if answerer.completer.is_in_process else AT_ONCE_WITH_A_BACKEND
         self._threads = ThreadPoolExecutor(at_once)
-        self._places = at_once + MOST_WAITING
+        self._free_places = at_once + MOST_WAITING
         self._warming = threading.Event()  # Setting it stops the reading ahead.
         self._newest: dict[str, Future[Done]] = {}  # The last completion that each editor has asked for.
 
     async def run(
         self, question: Question, editor: str, closed: Coroutine[Any, Any, None]
     ) -> AsyncGenerator[str | Done]:
-        """Yield the answer's pieces, and then all of it. It stops as soon as `closed` returns, or nobody reads on.
+        """Yield the pieces of an answer's text, and then a `Done` with all of it.
 
+        The work stops once `closed` returns, which means that the client has gone, or once nobody reads on.
         A completion that is still waiting gets an empty answer when the same editor asks for another.
         """
         is_waited_for = question.is_completion and not question.only_warms
-        has_replaced = is_waited_for and editor in self._newest and self._newest[editor].cancel()
-        if self._places <= 0 and not has_replaced:
+        has_replaced = False
+        if is_waited_for and editor in self._newest:
+            has_replaced = self._newest[editor].cancel()  # This fails if that job has started.
+        if self._free_places <= 0 and not has_replaced:
             closed.close()
             raise BusyError
-        self._places -= 1
+        self._free_places -= 1
         loop = asyncio.get_running_loop()
-        queue = asyncio.Queue[str | None]()
+        queue = asyncio.Queue[str | None]()  # None says that the work has ended or the client has gone.
         is_dropped = threading.Event()
-        self._warming.set()
+        self._warming.set()  # Any new request goes before reading ahead.
         if question.only_warms:
             self._warming = is_dropped
 
@@ -53,6 +56,7 @@ class Engine:
             return is_dropped.is_set()
 
         job = self._threads.submit(self.answerer.answer, question, send)
+        # A job that only warms can be replaced too, but it never takes the place of another.
         if is_waited_for or (question.is_completion and editor not in self._newest):
             self._newest[editor] = job
         work = asyncio.wrap_future(job)
@@ -70,6 +74,6 @@ class Engine:
             is_dropped.set()
             work.cancel()
             watch.cancel()
-            self._places += 1
+            self._free_places += 1
             if self._newest.get(editor) is job:
                 del self._newest[editor]

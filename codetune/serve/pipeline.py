@@ -33,9 +33,9 @@ def run(settings: ServeSettings) -> None:
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))  # Before the slow steps.
-        backend = (
-            RemoteBackend(settings.backend, settings.backend_api_key, generator) if settings.backend else None
-        )
+        backend = None
+        if settings.backend:
+            backend = RemoteBackend(settings.backend, settings.backend_api_key, generator)
         completer = Completer(generator, backend or generator, _policy(settings))
         checkout = _checkout(settings, completer)
         if checkout:
@@ -54,9 +54,8 @@ def run(settings: ServeSettings) -> None:
             timeout_graceful_shutdown=1,
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info(
-            "Serving %s at http://%s:%d/v1. Ctrl-C stops it.", settings.model, host, listener.getsockname()[1]
-        )
+        port = listener.getsockname()[1]  # The system has chosen it if --port is 0.
+        log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", settings.model, host, port)
         uvicorn.Server(config).run([listener])
 
 
@@ -65,7 +64,9 @@ def _as_it_won(settings: ServeSettings) -> ServeSettings:
     winner = read_winner(Path(settings.model).expanduser())
     if winner is None:
         return settings
-    repo = settings.repo or (Path(winner.repo) if winner.repo else None)
+    repo = settings.repo
+    if repo is None and winner.repo:
+        repo = Path(winner.repo)
     if repo and not repo.is_dir():
         raise CodetuneError(f"{repo} is not a folder. Name the checkout with --repo.")
     log.info(
@@ -73,13 +74,15 @@ def _as_it_won(settings: ServeSettings) -> ServeSettings:
     )
     policy = {name: getattr(winner, name) for name in _POLICY if getattr(settings, name) is None}
     if settings.backend and policy.get("retrieval_tokens") == 0:
-        del policy["retrieval_tokens"]
+        del policy["retrieval_tokens"]  # It won with counts alone, but a backend can take only snippets.
     return replace(settings, repo=repo, exclude=(*winner.exclude, *settings.exclude), **policy)
 
 
 def _policy(settings: ServeSettings) -> Policy:
+    """Return the policy of the settings, with room for snippets if a backend is to draw on a repository."""
     policy = policy_of(**{name: getattr(settings, name) for name in _POLICY})
-    if not (settings.backend and settings.repo) or policy.retrieval_tokens:
+    needs_snippets = settings.backend and settings.repo
+    if not needs_snippets or policy.retrieval_tokens:
         return policy
     if settings.retrieval_tokens == 0:
         raise UsageError("With --backend, --repo gives only snippets. Set --retrieval-tokens above 0.")
@@ -96,6 +99,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _checkout(settings: ServeSettings, completer: Completer) -> Checkout | None:
+    """Index the folder of --repo, if there is one, and log how suggestions will draw on it."""
     if settings.repo is None:
         return None
     checkout = Checkout(settings.repo, settings.exclude, completer.indexing)

@@ -21,6 +21,12 @@ Json = dict[str, Any]
 _CODE_TOKENS = 256
 _CHAT_TOKENS = 2048
 _LINES_THAT_EDITORS_SEND = 256
+_ANY_SEED = -1  # In llama.cpp's protocol.
+# A request's values are brought into these ranges, and not refused. A lower temperature counts as 0.
+_LOWEST_TEMPERATURE = 1e-4
+_LOWEST_TOP_P = 1e-9
+_HIGHEST_TOP_K = 2**30
+_SEEDS = 2**32 - 1
 _Stop = Annotated[str, Field(max_length=256)]
 
 
@@ -53,22 +59,13 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         raise NotImplementedError
 
     def _question(self, content: Any, usual_limit: int, wants_line_end: bool = True) -> Question:
-        drawing: Json = {}
-        temperature = self.temperature or 0
-        if temperature >= 1e-4:
-            seed = random.getrandbits(32) if self.seed in (None, -1) else self.seed or 0
-            drawing = {
-                "temperature": temperature,
-                "seed": seed % (2**32 - 1),
-                "top_k": min(max(self.top_k or 0, 0), 2**30),
-            }
-            drawing["top_p"] = 1.0 if self.top_p is None else max(self.top_p, 1e-9)
+        """Put the request's limits on its content. `usual_limit` is the most tokens to write if it names none."""
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         asked = [count for count in (self.n_predict, self.max_tokens) if count and count > 0]
         limit = asked[0] if asked else usual_limit
         milliseconds = self.t_max_predict_ms or 0
         limits = Limits(
-            Sampling(max_new_tokens=limit, **drawing),
+            self._sampling(limit),
             stop,
             least_indent=self.n_indent or 0,
             seconds=milliseconds / 1000 if milliseconds > 0 else None,
@@ -76,8 +73,22 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         )
         return Question(content, limits, only_warms=self.n_predict == 0)
 
+    def _sampling(self, max_new_tokens: int) -> Sampling:
+        if self.temperature is None or self.temperature < _LOWEST_TEMPERATURE:
+            return Sampling(max_new_tokens=max_new_tokens)
+        seed = random.getrandbits(32) if self.seed is None or self.seed == _ANY_SEED else self.seed
+        return Sampling(
+            max_new_tokens=max_new_tokens,
+            temperature=self.temperature,
+            seed=seed % _SEEDS,
+            top_k=min(max(self.top_k or 0, 0), _HIGHEST_TOP_K),
+            top_p=1.0 if self.top_p is None else max(self.top_p, _LOWEST_TOP_P),
+        )
+
     def _openai_reply(self, kind: str, choice: Json, done: Done | None, name: str) -> Json:
-        reason = done and ("length" if done.answer.is_cut_short else "stop")
+        reason = None
+        if done:
+            reason = "length" if done.answer.is_cut_short else "stop"
         reply = {
             "id": f"cmpl-{self._id}",
             "object": kind,
@@ -103,7 +114,8 @@ class Completion(Body):
     def question(self) -> Question:
         prompt = "".join(self.prompt)
         code = taken_apart(prompt)
-        if self.suffix or code == Code(prompt):
+        is_template = code != Code(prompt)
+        if self.suffix or not is_template:
             code = Code(prompt, self.suffix)
         # These editors insert all of the text, so a line that has its end already must not get another.
         has_line_end = "\n" in (code.suffix or "")
@@ -145,8 +157,9 @@ class Infill(Body):
     def question(self) -> Question:
         above = self.input_prefix
         if above.count("\n") >= _LINES_THAT_EDITORS_SEND:
-            # Its top then moves with the cursor, and would spoil the cache.
-            above = end_of(above, len(above) - 1, len(above) * 7 // 8)
+            # The editor has cut the prefix, so its top moves with the cursor and would spoil the cache.
+            # Cut it again, at a line of its first eighth that stays the same while the text grows.
+            above = end_of(above, most=len(above) - 1, fewest=len(above) * 7 // 8)
         others = [(extra.filename, extra.text) for extra in self.input_extra]
         code = Code(above + self.prompt, self.input_suffix, others)
         question = self._question(code, _CODE_TOKENS)
@@ -174,7 +187,8 @@ class Infill(Body):
 
 
 def _timings(phase: str, tokens: int, seconds: float) -> Json:
-    seconds = max(seconds, 1e-6)
+    """Return llama.cpp's timing fields for one phase of an answer."""
+    seconds = max(seconds, 1e-6)  # So that the rate never divides by zero.
     return {
         f"{phase}_n": tokens,
         f"{phase}_ms": 1000 * seconds,

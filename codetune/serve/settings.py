@@ -55,10 +55,8 @@ class ServeSettings(Options):
             raise UsageError(
                 "--backend takes a URL such as http://127.0.0.1:8080. A key goes in --backend-api-key."
             )
-        if any(
-            key is not None and not re.fullmatch("[!-~]+", key)
-            for key in (self.api_key, self.backend_api_key)
-        ):
+        keys = [key for key in (self.api_key, self.backend_api_key) if key is not None]
+        if not all(re.fullmatch("[!-~]+", key) for key in keys):
             raise UsageError("A key is empty, or has spaces or characters beyond ASCII. Choose another.")
         if not (self.api_key or is_loopback(self.host)):
             raise UsageError(f"--host {self.host} lets other machines in, so it needs --api-key.")

@@ -2,11 +2,18 @@
 
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from codetune.completion.code import Code
 from codetune.models import fim_formats, repo_formats
 
 _GLM = fim_formats.FimFormat("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>")
+_QWEN = repo_formats.FORMATS[0]
+
+
+class _Template(NamedTuple):
+    start: int  # Where its first token stands in the text.
+    code: Code
 
 
 def taken_apart(prompt: str) -> Code:
@@ -15,26 +22,35 @@ def taken_apart(prompt: str) -> Code:
     Text before the template is taken for another file's.
     """
     layouts = [*repo_formats.FORMATS, repo_formats.MELLUM]
-    layout = next((form for form in layouts if _first_mark(prompt, form.file) >= 0), None)
+    layout = next((form for form in layouts if _first_mark(prompt, form.file) is not None), None)
     if layout is None:
-        return _gap(prompt) or Code(prompt)
+        return _gap_or_plain(prompt)
+    # The layout is: the repository's token and name, then for each file a token, its path, a newline and its text.
     opening, *others, last = prompt.split(layout.file)
-    before, _, name = opening.partition(layout.repo or layout.file)
+    before, _, name = opening.partition(layout.repo) if layout.repo else (opening, "", "")
     gap = _gap(last)
     if gap is None and before.strip():  # Only a gap shows that such a token is not just a part of the code.
-        return _gap(prompt) or Code(prompt)
-    if gap and not gap.others and layout.file != repo_formats.FORMATS[0].file:
-        # The path follows the gap's first token.
-        path, _, prefix = gap.prefix.partition("\n")
-        code = replace(gap, prefix=prefix)
-    elif gap and not gap.others:
+        return _gap_or_plain(prompt)
+    if gap is None or gap.others:  # The last file opens with its path, and not with a gap's token.
+        path, text = _path_and_text(last)
+        code = _gap_or_plain(text)
+    elif layout.file == _QWEN.file:
         path = ""
         code = gap
-    else:
-        path, _, text = last.partition("\n")
-        code = _gap(text) or Code(text)
-    files = [(other_path, text) for other_path, _, text in (other.partition("\n") for other in others)]
+    else:  # The path follows the gap's first token.
+        path, prefix = _path_and_text(gap.prefix)
+        code = replace(gap, prefix=prefix)
+    files = map(_path_and_text, others)
     return replace(code, others=[*_as_file(before), *files, *code.others], path=path, repo=name.strip())
+
+
+def _path_and_text(file: str) -> tuple[str, str]:
+    path, _, text = file.partition("\n")
+    return path, text
+
+
+def _gap_or_plain(text: str) -> Code:
+    return _gap(text) or Code(text)
 
 
 def _gap(text: str) -> Code | None:
@@ -42,16 +58,19 @@ def _gap(text: str) -> Code | None:
 
     The family is that whose token comes first, since the code itself may spell another's.
     """
-    found = filter(None, (_gap_in(text, form) for form in [*fim_formats.FORMATS, fim_formats.MELLUM, _GLM]))
-    return min(found, key=lambda placed: placed[0], default=(0, None))[1]
+    forms = [*fim_formats.FORMATS, fim_formats.MELLUM, _GLM]
+    found = [template for form in forms if (template := _template_in(text, form))]
+    return min(found, key=lambda template: template.start).code if found else None
 
 
-def _gap_in(text: str, form: fim_formats.FimFormat) -> tuple[int, Code] | None:
+def _template_in(text: str, form: fim_formats.FimFormat) -> _Template | None:
+    """Return the filled FIM template of one family in a text, or None if it has none."""
+    tokens = (form.prefix, form.suffix, form.middle or "")
     # SentencePiece's mark before a token is a space in text.
-    prefix_mark, suffix_mark, middle_mark = (re.sub("^▁", " ", token or "") for token in form[:3])
+    prefix_mark, suffix_mark, middle_mark = (re.sub("^▁", " ", token) for token in tokens)
     first_mark, second_mark = (suffix_mark, prefix_mark) if form.suffix_first else (prefix_mark, suffix_mark)
     start = _first_mark(text, first_mark.lstrip())
-    if start < 0:
+    if start is None:
         return None
     inside = text[start:].removeprefix(first_mark.lstrip())
     middle = ""
@@ -70,13 +89,13 @@ def _gap_in(text: str, form: fim_formats.FimFormat) -> tuple[int, Code] | None:
     if starts_inside_line and not (middle_mark and is_left_over):
         # Then it is code that speaks of these tokens.
         return None
-    return start, Code(prefix if is_left_over else prefix + middle, suffix, _as_file(text[:start]))
+    return _Template(start, Code(prefix if is_left_over else prefix + middle, suffix, _as_file(text[:start])))
 
 
-def _first_mark(text: str, mark: str) -> int:
-    """Return where a token first stands, or -1. One that opens a string is a part of the user's code."""
+def _first_mark(text: str, mark: str) -> int | None:
+    """Return where a token first stands. One that follows a quote is a string in the user's code, and is skipped."""
     found = re.search(f"(?<![\"'`]){re.escape(mark)}", text)
-    return found.start() if found else -1
+    return found.start() if found else None
 
 
 def _as_file(text: str) -> tuple[tuple[str, str], ...]:

@@ -107,11 +107,14 @@ def choose_model(
                 f"{model} reads SPy, which pays only for a large corpus. Pass another --model."
             )
         parameters = count_parameters(find_model(model), trust_remote_code=False)
-        if model != models[-1] and _reading_seconds(parameters) * _PROMPT_TOKENS > _LONGEST_WAIT:
+        has_smaller_rival = model != models[-1]
+        if has_smaller_rival and _reading_seconds(parameters) * _PROMPT_TOKENS > _LONGEST_WAIT:
             continue
+        # Take the first method that finishes soon enough, or if none does, the one that finishes soonest.
+        longest_finish = max(_SHARE_FOR_FINISHING * (seconds or math.inf), _QUICK_FINISH)
         fitting = []
         for choice in _ways_that_fit(model, parameters, methods, reason, documents, run):
-            if choice.finishing_seconds <= max(_SHARE_FOR_FINISHING * (seconds or math.inf), _QUICK_FINISH):
+            if choice.finishing_seconds <= longest_finish:
                 return choice
             fitting.append(choice)
         if fitting:
@@ -125,9 +128,10 @@ def choose_model(
 def _ways_that_fit(
     model: str, parameters: int, methods: list[Method], reason: str, documents: list[Document], run: Path
 ) -> Iterator[ModelChoice]:
+    """Yield a choice for each method whose dry run fits in the memory, and with the download on the disk."""
     download = download_size(model)
     reading_seconds = _reading_seconds(parameters)
-    weights = _BYTES_OF_A_WEIGHT * parameters
+    weight_bytes = _BYTES_OF_A_WEIGHT * parameters
     with _sample_shards(model, documents) as (shards, characters_per_token):
         for method in methods:
             needs = _dry_run(shards, method, run)
@@ -141,22 +145,23 @@ def _ways_that_fit(
                     training_seconds=float(needs.seconds or 0) / needs.tokens,
                     reading_seconds=reading_seconds,
                     saving_seconds=(needs.checkpoint_size or 0) / _DISK_BYTES_A_SECOND,
-                    finishing_seconds=_SECONDS_TO_START + (disk + 2 * weights) / _DISK_BYTES_A_SECOND,
+                    finishing_seconds=_SECONDS_TO_START + (disk + 2 * weight_bytes) / _DISK_BYTES_A_SECOND,
                     download=download,
                 )
 
 
 def _reading_seconds(parameters: int) -> float:
     """Return the time that one device takes for a token of a prompt."""
-    operations = 2 * parameters
-    if has_cards():
-        return operations / (speeds.SHARE_ON_A_GPU * speeds.matrix_speed(True, torch.float16))
-    return operations / speeds.matrix_speed(False, torch.float32)
+    operations = 2 * parameters  # A multiplication and an addition for each weight.
+    on_gpu = has_cards()
+    if on_gpu:
+        return operations / (speeds.SHARE_ON_A_GPU * speeds.matrix_speed(on_gpu, torch.float16))
+    return operations / speeds.matrix_speed(on_gpu, torch.float32)
 
 
 def download_size(model: str) -> int | None:
     """Return the bytes of weights that are still to be fetched, or None if the Hub does not say."""
-    if find_model(model).revision is None:
+    if find_model(model).revision is None:  # It is a local folder.
         return 0
     try:
         with utils.disable_progress_bars():

@@ -17,21 +17,26 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Runs:
-    """The runs of words in some texts. Layout, quotes and commas do not count."""
+    """The set of all runs of `length` words in a row in some texts. Layout, quotes and commas do not count."""
 
     def __init__(self, texts: Iterable[str], length: int) -> None:
         self._length = length
         hashes = [_hashes_of_runs(_WORD.findall(text), length) for text in texts]
+        # A 0 always stands first, so that the search in `_has` finds an entry at or below any hash.
         self._hashes = np.sort(np.concatenate([np.zeros(1, np.uint64), *hashes]))
 
     def remove(self, other: "Runs") -> None:
         self._hashes = self._hashes[~other._has(self._hashes) | (self._hashes == 0)]
 
     def lines_outside(self, text: str, numbers: frozenset[int]) -> frozenset[int]:
-        """Return those of some lines that have a word in none of the runs. One without words goes with the last."""
+        """Return those of the lines `numbers` of a text that have a word which no known run covers.
+
+        A line without words is returned too, unless the line above it is among `numbers` and is not returned.
+        """
         words_of_lines = [_WORD.findall(line) for line in text.split("\n")]
         words = [word for line in words_of_lines for word in line]
         is_known = self._has(_hashes_of_runs(words, self._length))
+        # Each word lies in `length` neighbouring runs. This counts the known ones among them.
         runs_over_word = np.convolve(is_known, np.ones(self._length, int), "valid")
         outside: set[int] = set()
         start = 0
@@ -61,9 +66,8 @@ def changes_between(old: str, new: str) -> tuple[frozenset[int], list[str]]:
         if change.tag == "insert":
             added.update(range(change.dest_start, change.dest_end))
         elif change.tag == "delete":
-            deleted.append(
-                "\n".join(old_lines[max(change.src_start - _CONTEXT, 0) : change.src_end + _CONTEXT])
-            )
+            first = max(change.src_start - _CONTEXT, 0)
+            deleted.append("\n".join(old_lines[first : change.src_end + _CONTEXT]))
     return frozenset(added), deleted
 
 
@@ -73,7 +77,8 @@ def without_lines(text: str, numbers: frozenset[int]) -> str:
 
 def _hashes_of_runs(words: list[str], length: int) -> Array:
     """Return a hash of each run that holds a word. Runs reach over the text's ends, so a short text has some too."""
-    padded = np.pad(np.array(list(map(hash, words)), np.int64).view(np.uint64), length - 1, constant_values=1)
+    word_hashes = np.array(list(map(hash, words)), np.int64).view(np.uint64)
+    padded = np.pad(word_hashes, length - 1, constant_values=1)
     count = len(padded) - length + 1
     hashes = np.zeros(count, np.uint64)
     for offset in range(length):

@@ -12,15 +12,18 @@ def table_of(result: TuneResult) -> list[list[str]]:
     """Return a header, and a row for each cell."""
     rows = [["", "Saved", "Points gained", "Right", "Wait", "Exact lines", "Bits/byte"]]
     for cell in result.cells:
+        saved, _, _ = cell.characters_saved
+        exact, _, _ = cell.exact_match
+        bits, _, _ = cell.bits_per_byte
         rows.append(
             [
                 cell.name,
-                f"{cell.characters_saved[0]:.1%}",
+                f"{saved:.1%}",
                 "" if cell.is_baseline else points(cell.gain),
                 "" if cell.right is None else f"{cell.right:.0%}",
                 "" if cell.wait is None else f"{cell.wait:.2f} s",
-                f"{cell.exact_match[0]:.1%}",
-                f"{cell.bits_per_byte[0]:.2f}",
+                f"{exact:.1%}",
+                f"{bits:.2f}",
             ]
         )
     return rows

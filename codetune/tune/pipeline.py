@@ -62,7 +62,7 @@ def run(settings: TuneSettings, clock: Clock, on_progress: OnProgress) -> TuneRe
         if read_rounds(out) != rounds:
             raise CodetuneError(f"Another `codetune tune` has just changed {out}. Run the command again.")
         ignore_in_git(out, ENTRIES)
-        if test:
+        if test:  # Without one, the round is done already.
             rounds = [*(other for other in rounds if other.number != current.number), current]
             write_rounds(out, rounds)
             if current.plan.training and not current.length:
@@ -76,14 +76,12 @@ def run(settings: TuneSettings, clock: Clock, on_progress: OnProgress) -> TuneRe
 
 
 def _check_out(settings: TuneSettings) -> None:
+    """Refuse an --out that is a file, holds other files than tuning's, or holds the --model."""
     out = settings.out
     if out.is_file():
         raise CodetuneError(f"{out} is a file. Name a new or empty folder as --out.")
-    if (
-        out.exists()
-        and not read_rounds(out)
-        and not all(ENTRIES.fullmatch(entry.name) for entry in out.iterdir())
-    ):
+    is_without_rounds = out.exists() and not read_rounds(out)
+    if is_without_rounds and not all(ENTRIES.fullmatch(entry.name) for entry in out.iterdir()):
         raise CodetuneError(f"{out} holds other files. Name a new or empty folder as --out.")
     if settings.model and Path(settings.model).expanduser().resolve().is_relative_to(out.resolve()):
         raise UsageError(f"--model lies in {out}. To update that model, leave --model out.")
@@ -95,7 +93,7 @@ def _next_round(
     """Return a new round or the one that was cut short, with its test. A round without a test is done."""
     out = settings.out
     if not rounds or settings.overwrite:
-        return _new_round(settings, documents, rounds, None)
+        return _new_round(settings, documents, rounds, last=None)
     last = rounds[-1]
     if difference := _difference(settings, last):
         raise UsageError(f"{out} was made {difference}. Pass that again, --overwrite or another --out.")
@@ -107,12 +105,15 @@ def _next_round(
     if last.code != _hash_of(documents):
         return _new_round(settings, documents, rounds, last)
     has_no_new_time = settings.time in (None, last.time)
-    asks_for_more_test = last.gaps != settings.gaps if last.is_done else not last.may_train
+    has_other_gaps = last.gaps != settings.gaps
+    # A round that was cut short while it only scored is begun again as such.
+    asks_for_more_test = has_other_gaps if last.is_done else not last.may_train
     if asks_for_more_test and has_no_new_time:
         return _new_round(settings, documents, rounds, last, may_train=False)
-    if not last.is_done or last.gaps != settings.gaps:
+    if not last.is_done or has_other_gaps:
         return _new_round(settings, documents, rounds, last)
     has_files_waiting = last.plan.left_out and last.is_kept
+    # If the last round had too little time to train, the same --time would again train nothing.
     if has_files_waiting and (last.plan.training or last.time != settings.time):
         return _new_round(settings, documents, rounds, last)
     log.info("No code has changed, so %s stays as it is. For a larger test, pass --gaps.", out)
@@ -133,12 +134,13 @@ def _new_round(
     last: Round | None,
     may_train: bool = True,
 ) -> tuple[Round, Replay]:
-    """`last` is the round to go on from."""
+    """Split the code, choose the model and plan a round that goes on from `last`, or else from the base model."""
     number = rounds[-1].number + 1 if rounds else 1
     if rounds and not rounds[-1].plan.training:  # That round has no folders, so its number is free.
         number = rounds[-1].number
     parents = last.lineage if last else ()
-    earlier = next((other.plan for other in rounds if parents and other.number == parents[-1]), None)
+    plans = {other.number: other.plan for other in rounds}
+    earlier = plans.get(parents[-1]) if parents else None  # The plan of the round that trained last.
     trained = trained_texts(settings.out, parents)
     test = _test_of(settings, documents, trained, earlier.since if earlier else None)
     asked = last.plan.model if last else settings.model
@@ -146,7 +148,7 @@ def _new_round(
     _refuse_a_test_that_is_known(choice.model, documents, test)
     known = set(trained)
     untrained = [document for document in test.older if document.text not in known]
-    plan = plan_round(settings, choice, test, untrained if may_train else [], bool(parents))
+    plan = plan_round(settings, choice, test, untrained if may_train else [], is_update=bool(parents))
     if not may_train:
         plan.choices["training"] = "Only --gaps has changed, so this round only scores."
         plan = replace(plan, left_out=len(untrained))
@@ -168,6 +170,7 @@ def _new_round(
 def _test_of(
     settings: TuneSettings, documents: list[Document], trained: list[str], oldest: str | None
 ) -> Replay:
+    """Return the test that `split` finds, or refuse if it is too small for a verdict."""
     test = split(settings.folder, documents, trained, settings.gaps or USUAL_GAPS, oldest)
     if len(test.gaps) >= FEWEST_GAPS and len(test.paths) >= FEWEST_FILES:
         return test
@@ -183,7 +186,10 @@ def _test_of(
 
 
 def _refuse_a_test_that_is_known(model: str, documents: list[Document], test: Replay) -> None:
-    """A model that knows an older version of a file has not seen its newest lines, so then only the content counts."""
+    """Refuse a model that was trained on files of the test.
+
+    Training on an older version of a file shows none of its newest lines, so a test of those matches by content only.
+    """
     names = [
         names_of(document.content_hash, None if test.since else document.repo, document.path)
         for document in documents

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 SHARE_FOR_THE_BASE = 0.22
 _SHARE_FOR_TRAINING = 0.62
 _TOKENS_THAT_MATTER = 200_000  # Five times what did not matter in docs/benchmarks.md.
+_MARGIN = 1.1  # On the --time that is advised.
 _TOKENS_READ_FOR_A_LINE = 100  # As is the next, this is only for the estimate of a run without --time.
 _SECONDS_OF_A_LINE = 0.18  # On a CPU. A card takes less.
 
@@ -27,31 +28,29 @@ _SECONDS_OF_A_LINE = 0.18  # On a CPU. A card takes less.
 def plan_round(
     settings: TuneSettings, choice: ModelChoice, test: Replay, untrained: list[Document], is_update: bool
 ) -> TunePlan:
-    """`untrained` has the files that this round may train on."""
+    """Plan to train on the latest changed of the `untrained` files that fit in the time, unless too little does."""
     ages = ages_of(settings.folder)
     untrained = sorted(untrained, key=lambda document: ages.get(document.location, math.inf))
     allowed = settings.seconds or math.inf
-    affordable = (_SHARE_FOR_TRAINING * allowed - choice.finishing_seconds) / choice.training_seconds
-    needed = min(_tokens_for(untrained, choice), _TOKENS_THAT_MATTER)
-    training = _first_that_fill(untrained, affordable * choice.characters_per_token)
+    affordable_tokens = (_SHARE_FOR_TRAINING * allowed - choice.finishing_seconds) / choice.training_seconds
+    needed_tokens = min(_tokens_for(untrained, choice), _TOKENS_THAT_MATTER)
+    training = _first_that_fill(untrained, affordable_tokens * choice.characters_per_token)
     choices = {"model": choice.line, "held_out": _test_line(test)}
     if not untrained:
         choices["training"] = "No file is left to train on, so this round only scores."
-    elif affordable < needed:
+    elif affordable_tokens < needed_tokens:
         training = []
-        least = (needed * choice.training_seconds + choice.finishing_seconds) / _SHARE_FOR_TRAINING
-        choices["training"] = (
-            f"Nothing is trained, because --time {settings.time} allows about {count_text(int(max(affordable, 0)))} "
-            f"tokens, which is too little to matter. --time {math.ceil(1.1 * least / 60)}m would train "
-            f"{count_text(int(needed))}."
-        )
+        choices["training"] = _too_little_time_line(settings, choice, affordable_tokens, needed_tokens)
     else:
         choices["training"] = _training_line(training, untrained, is_update)
 
-    ways = 2 + is_update + bool(training)
-    seconds_of_a_line = (
-        _TOKENS_READ_FOR_A_LINE * choice.reading_seconds * (ways - 1) + _SECONDS_OF_A_LINE * ways
-    )
+    models = 1  # The base model.
+    if is_update:
+        models += 1
+    if training:
+        models += 1
+    ways = models + 1  # Each model reads a line once, but the base model types it with retrieval and without.
+    seconds_of_a_line = _TOKENS_READ_FOR_A_LINE * choice.reading_seconds * models + _SECONDS_OF_A_LINE * ways
     seconds = len(test.gaps) * seconds_of_a_line
     if training:
         seconds += choice.finishing_seconds + _tokens_for(training, choice) * choice.training_seconds
@@ -89,6 +88,7 @@ def _tokens_for(documents: list[Document], choice: ModelChoice) -> float:
 
 
 def _first_that_fill(documents: list[Document], characters: float) -> list[Document]:
+    """Return the first documents, up to and with the one that reaches so many characters."""
     chosen = []
     for document in documents:
         if characters > 0:
@@ -107,6 +107,15 @@ def _test_line(test: Replay) -> str:
         return f"The test is up to {lines}, all added since commit {test.since[:10]}."
     return (
         f"The test is up to {lines} that are drawn by their paths, because git shows too little that is new."
+    )
+
+
+def _too_little_time_line(settings: TuneSettings, choice: ModelChoice, tokens: float, needed: float) -> str:
+    least_seconds = (needed * choice.training_seconds + choice.finishing_seconds) / _SHARE_FOR_TRAINING
+    minutes = math.ceil(_MARGIN * least_seconds / 60)
+    return (
+        f"Nothing is trained, because --time {settings.time} allows about {count_text(int(max(tokens, 0)))} "
+        f"tokens, which is too little to matter. --time {minutes}m would train {count_text(int(needed))}."
     )
 
 

@@ -34,6 +34,10 @@ _SECONDS_TO_A_FIRST_RESULT = 60
 def play(
     current: Round, test: Replay, code: str, settings: TuneSettings, clock: Clock, on_progress: OnProgress
 ) -> TuneResult:
+    """Score the base model and any earlier tuned one, then train and score a new one if the plan says so.
+
+    `code` is a hash of the source. This also sets `current.is_kept`, which says whether the new model takes over.
+    """
     plan = current.plan
     out = settings.out
     scorer = Scorer(test.gaps, code, out, clock, on_progress)
@@ -46,22 +50,19 @@ def play(
         return generator
 
     base = load(plan.model)
-    if plan.download != 0:
+    if plan.download != 0:  # Weights may have to be downloaded, which --time does not cover.
         started = clock.used
         base.warm_up()
         clock.set_back(clock.used - started)
-    started = clock.used
-    if plan.training:
-        until = SHARE_FOR_THE_BASE * clock.allowed
-    else:
-        until = started + (end - started) / (1 + _TUNED_AGAINST_BASE * bool(current.parents))
-    ways = scorer.score(base, "base", [False, True], until, _FirstResult(current, clock).tell)
+    until = _deadline_for_the_base(current, clock, end)
+    tell = _FirstResult(current, clock).tell
+    ways = scorer.score(base, "base", retrievals=[False, True], until=until, on_file=tell)
     seconds_for_tuned = _TUNED_AGAINST_BASE * scorer.seconds
     del base
 
     run = run_of(out, current.parents[-1]) if current.parents else None
     if run:
-        ways += scorer.score(load(run), "earlier" if plan.training else "tuned", [True], end)
+        ways += scorer.score(load(run), "earlier" if plan.training else "tuned", retrievals=[True], until=end)
     notes = []
     if plan.training:
         _tell_untuned(ways[verdict.BASE].reporting, ways[verdict.WITH_REPOSITORY].reporting, current)
@@ -70,18 +71,27 @@ def play(
         seconds = end - clock.used - plan.finishing_seconds - seconds_for_tuned
         train_round(current, out, seconds, settings.report_to, on_progress)
         new_run = run_of(out, current.number)
-        (tuned,) = scorer.score(load(new_run), "tuned", [True], end)
+        (tuned,) = scorer.score(load(new_run), "tuned", retrievals=[True], until=end)
         current.is_kept = run is None or verdict.scores_as_well(tuned, ways[verdict.TUNED])
         if run and current.is_kept:
             notes.append(f"{new_run.name} scores as well as {run.name}, and takes its place.")
         elif run:
             notes.append(f"{new_run.name} scores below {run.name}, which stays and is shown as tuned.")
         if current.is_kept:
-            ways[verdict.TUNED :] = [tuned]
+            ways = [*ways[: verdict.TUNED], tuned]
             run = new_run
     elif plan.left_out:
         notes.append(plan.choices["training"])
     return _result(current, on_the_same_lines(ways), notes, run)
+
+
+def _deadline_for_the_base(current: Round, clock: Clock, end: float) -> float:
+    """Return when scoring the base model must stop, to leave time for training or for an earlier tuned model."""
+    if current.plan.training:
+        return SHARE_FOR_THE_BASE * clock.allowed
+    now = clock.used
+    tuned_share = _TUNED_AGAINST_BASE if current.parents else 0
+    return now + (end - now) / (1 + tuned_share)
 
 
 def _result(current: Round, ways: list[Scored], notes: list[str], run: Path | None) -> TuneResult:
@@ -89,7 +99,9 @@ def _result(current: Round, ways: list[Scored], notes: list[str], run: Path | No
     best = cells[verdict.best_of(ways)]
     gaps = ways[verdict.BASE].reporting.gaps
     typings = {cell.name: way.reporting for cell, way in zip(cells, ways, strict=True)}
-    has_more_lines = current.plan.gaps == (current.gaps or USUAL_GAPS) or len(gaps) < current.plan.gaps / 2
+    # A larger test is possible if the checkout had all the lines that were asked for, or time cut the test short.
+    asked_gaps = current.gaps or USUAL_GAPS
+    has_more_lines = current.plan.gaps == asked_gaps or len(gaps) < current.plan.gaps / 2
     return TuneResult(
         plan=current.plan,
         cells=tuple(cells),

@@ -55,9 +55,8 @@ class Comparison:
 
     place: str
     before: str
-    typed: dict[
-        str, list[tuple[str, bool]]
-    ]  # By the cells' names: its parts, and whether each was suggested.
+    # By the cells' names: the line's parts, and whether each was suggested.
+    typed: dict[str, list[tuple[str, bool]]]
     outcome: Literal["win", "loss", "tie"]  # Of the last way, against the one before it.
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import pydantic
 
@@ -31,9 +31,12 @@ _TIMED_FILES = 6  # The last line of so many is also typed as in an editor, to l
 _CHOOSING = "choosing"  # The key under which the first model leaves the count of those files.
 _TYPED = pydantic.TypeAdapter(list[list[TypedGap]])
 
-# It types a file in some ways, and times them if the third argument says so. It may shorten the list of gaps.
-TypeFile = Callable[[list[Gap], list[Way], bool], list[list[TypedGap]]]
 OnTypings = Callable[[list[Typing]], None]
+
+
+class _TypeFile(Protocol):
+    def __call__(self, gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
+        """Type a file's gaps in each way. To save time, this may remove some gaps from the caller's list."""
 
 
 class Scored(NamedTuple):
@@ -45,8 +48,10 @@ class Scored(NamedTuple):
 
 
 class Scorer:
+    """Types the test in two parts. The first chooses each way's confidence, and the second gives the figures."""
+
     def __init__(self, gaps: list[Gap], code: str, out: Path, clock: Clock, on_progress: OnProgress) -> None:
-        """`code` is a hash of the source."""
+        """Take up what checks.json holds, if it is of the same gaps, policy and `code`, a hash of the source."""
         self._files = by_file(gaps)
         self._clock = clock
         self._on_progress = on_progress
@@ -64,7 +69,7 @@ class Scorer:
         until: float,
         on_file: OnTypings = lambda typings: None,
     ) -> list[Scored]:
-        """Score a model with retrieval or without, or both, until the clock shows `until`.
+        """Score a model once for each of `retrievals`, which says whether to retrieve, until the clock shows `until`.
 
         The test then ends with the last file that was typed. In the first part, `on_file` gets each way's typing.
         """
@@ -74,7 +79,7 @@ class Scorer:
 
         def type_file(gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
             if self._clock.allowed < math.inf:
-                gaps[:] = self._affordable(typist, gaps)
+                gaps[:] = self._affordable(typist, gaps)  # In place, so that the caller reports on the same.
             typed = self._typed(typist, generator.files.id, gaps, ways, is_timed)
             done.extend(gaps)
             self._on_progress(Progress(f"Typing with the {name} model", len(done), total, "lines"))
@@ -89,26 +94,28 @@ class Scorer:
         return [Scored(*parts, typist.sees_suffix) for parts in zip(chosen, reports, strict=True)]
 
     def _choose(
-        self, type_file: TypeFile, retrievals: list[bool], until: float, on_file: OnTypings
+        self, type_file: _TypeFile, retrievals: list[bool], until: float, on_file: OnTypings
     ) -> list[Typing]:
         """Type the first part of the test, and return it at each way's best confidence."""
         ways = [Way(retrieves, CONFIDENCES) for retrieves in retrievals]
         typings = [Typing([], [], MIN_CONFIDENCE) for _ in ways]
+        # The first model settles how many files this part has, and later models type as many, whatever the time.
         is_settled = _CHOOSING in self._stored
-        count = self._stored.get(_CHOOSING, max(int(_SHARE_FOR_CHOOSING * len(self._files)), _FEWEST_FILES))
+        usual_count = max(int(_SHARE_FOR_CHOOSING * len(self._files)), _FEWEST_FILES)
+        count = self._stored.get(_CHOOSING, usual_count)
         end = self._clock.used + _SHARE_FOR_CHOOSING * (until - self._clock.used)
         for number, file in enumerate(self._files[:count]):
             if not is_settled and number >= _FEWEST_FILES and self._clock.used > end:
                 count = number
                 break
-            typed = type_file(file, ways, False)
+            typed = type_file(file, ways, is_timed=False)
             _extend(typings, file, typed)
             on_file(typings)
         self._stored[_CHOOSING] = count
         return list(map(_at_the_best_confidence, typings))
 
-    def _report(self, type_file: TypeFile, ways: list[Way], until: float) -> list[Typing]:
-        """Type the rest of the test."""
+    def _report(self, type_file: _TypeFile, ways: list[Way], until: float) -> list[Typing]:
+        """Type the second part of the test. Files that no longer fit in the time are dropped for later models too."""
         first = self._stored[_CHOOSING]
         typings = [Typing([], [], way.confidences[0]) for way in ways]
         seconds_of_a_file = 0.0
@@ -117,13 +124,13 @@ class Scorer:
             if number >= _FEWEST_FILES and started + seconds_of_a_file > until:
                 del self._files[first + number :]
                 break
-            typed = type_file(file, ways, number < _TIMED_FILES)
+            typed = type_file(file, ways, is_timed=number < _TIMED_FILES)
             _extend(typings, file, typed)
             seconds_of_a_file = self._clock.used - started
         return typings
 
     def _affordable(self, typist: Typist, gaps: list[Gap]) -> list[Gap]:
-        """Leave out the lines of a long file that need it read again. The first model decides that for all."""
+        """Return the gaps that can be typed on one reading of their file. The first model picks them for all."""
         key = json.dumps(["lines", gaps[0].path])
         if key not in self._stored:
             self._stored[key] = [gap.line for gap in typist.most_with_one_start(gaps)]
@@ -132,6 +139,7 @@ class Scorer:
     def _typed(
         self, typist: Typist, model: str, gaps: list[Gap], ways: list[Way], is_timed: bool
     ) -> list[list[TypedGap]]:
+        """Return a file's typed gaps for each way. They are typed and stored unless checks.json has them."""
         key = json.dumps([model, gaps[0].path, gaps[0].line, len(gaps), ways])
         if key not in self._stored:
             started = self._clock.used
@@ -161,10 +169,12 @@ def _extend(typings: list[Typing], gaps: list[Gap], typed: list[list[TypedGap]])
 
 
 def _at_the_best_confidence(typing: Typing) -> Typing:
-    """Save the most characters while half of the suggestions are right. Of equals, take the nearest to the usual."""
-    typings = [typing._replace(min_confidence=least) for least in CONFIDENCES]
-    sound = [typing for typing in typings if (right := typing.right()) is None or right >= _FEWEST_RIGHT]
-    return max(
-        sound or typings[-1:],
-        key=lambda typing: (sum(typing.saved), -abs(typing.min_confidence - MIN_CONFIDENCE)),
-    )
+    """Return the typing at the confidence that saves most while at least half of the suggestions are right.
+
+    Of equals, the one nearest to the usual confidence is taken. If none is right so often, the highest is.
+    """
+    options = [typing._replace(min_confidence=least) for least in CONFIDENCES]
+    sound = [option for option in options if (right := option.right()) is None or right >= _FEWEST_RIGHT]
+    if not sound:
+        return options[-1]
+    return max(sound, key=lambda option: (sum(option.saved), -abs(option.min_confidence - MIN_CONFIDENCE)))

@@ -33,6 +33,8 @@ _SHORTEST_FILE = 400  # A shorter one, such as an __init__.py that only imports,
 
 @dataclass(frozen=True)
 class Replay:
+    """The lines of the test, and the older code that training and retrieval may use."""
+
     gaps: list[Gap]
     older: list[Document]  # Without any line that is held out.
     since: str | None = None  # The commit after which the test was added. None if whole files were drawn.
@@ -45,7 +47,10 @@ class Replay:
 def split(
     folder: Path, documents: list[Document], trained: list[str], count: int, oldest: str | None
 ) -> Replay:
-    """Return a test of up to `count` lines that were never trained on, and are newer than the commit `oldest`."""
+    """Return a test of up to `count` lines that are in none of the `trained` texts.
+
+    They are the newest lines since the commit `oldest`. If too few files have such lines, whole files are drawn.
+    """
     commits = history.commits_of(folder)
     if oldest in commits:
         commits = commits[: commits.index(oldest) + 1]
@@ -54,7 +59,9 @@ def split(
         extensions = {PurePosixPath(path).suffix for path in added}
         reverted = Runs(history.replaced_until(folder, commits[age], sorted(extensions)), MOVED)
         added = _outside(reverted, added, documents)
-        added = _outside(Runs(_texts(_without(added, documents)), COPIED), added, documents)
+        copied = Runs(_texts(_without(added, documents)), COPIED)
+        added = _outside(copied, added, documents)
+        del copied  # It holds a hash for each word of the checkout.
         added = _untrained(added, documents, trained)
         newest = _split_at(added, documents, count, is_replayed=True)
         if len(newest.paths) >= FEWEST_FILES:
@@ -62,8 +69,8 @@ def split(
 
     drawn = _drawn_files(documents, set(trained), count)
     whole = {document.location: frozenset(range(document.text.count("\n") + 1)) for document in drawn}
-    apart = [*drawn, *apart_from(drawn, documents)] if drawn else documents
-    return _split_at(_untrained(whole, apart, trained), apart, count, is_replayed=False)
+    without_copies = [*drawn, *apart_from(drawn, documents)] if drawn else documents
+    return _split_at(_untrained(whole, without_copies, trained), without_copies, count, is_replayed=False)
 
 
 def apart_from(held_out: list[Document], documents: list[Document]) -> list[Document]:
@@ -81,7 +88,10 @@ def apart_from(held_out: list[Document], documents: list[Document]) -> list[Docu
 def _newest_lines(
     folder: Path, documents: list[Document], commits: list[str], count: int
 ) -> tuple[int, Added]:
-    """Go back until the commits have added enough lines in enough files. Return how far, and those lines."""
+    """Return the index of a commit, and the lines that were added since, without those that were only moved.
+
+    The search goes back until enough files have enough such lines, or until they would be too much of the code.
+    """
     texts = {document.location: document.text for document in documents}
     room = _LARGEST_SHARE * sum(map(len, texts.values()))
     found: tuple[int, Added] = (0, {})
@@ -95,7 +105,8 @@ def _newest_lines(
             break
         changes = {path: changes_between(old, texts.get(path, "")) for path, old in versions.items()}
         deleted = Runs((passage for _, passages in changes.values() for passage in passages), MOVED)
-        added = _outside(deleted, {path: numbers for path, (numbers, _) in changes.items()}, documents)
+        inserted = {path: numbers for path, (numbers, _) in changes.items()}
+        added = _outside(deleted, inserted, documents)
         size = sum(
             len(texts[path]) - len(without_lines(texts[path], numbers)) for path, numbers in added.items()
         )
@@ -113,7 +124,7 @@ def _files_for(lines: int) -> int:
 
 
 def _ages_to_try(commits: int) -> Iterator[int]:
-    """Yield each of the newest commits, then ever fewer, and the oldest."""
+    """Yield indices of commits: each of the newest, then older ones in growing steps, and last the oldest."""
     age = 0
     while age < commits - 1:
         yield age
@@ -134,7 +145,7 @@ def _drawn_files(documents: list[Document], trained: set[str], count: int) -> li
 
 
 def _untrained(added: Added, documents: list[Document], trained: list[str]) -> Added:
-    """Leave out lines that were trained on. What the older code has too is boilerplate, which says nothing of that."""
+    """Return the added lines that were not trained on. Runs that the older code has too count as boilerplate."""
     if not trained:
         return added
     runs = Runs(trained, MOVED)
@@ -143,6 +154,7 @@ def _untrained(added: Added, documents: list[Document], trained: list[str]) -> A
 
 
 def _outside(runs: Runs, added: Added, documents: list[Document]) -> Added:
+    """Return the added lines that the runs do not wholly cover."""
     outside = {
         document.location: runs.lines_outside(document.text, added[document.location])
         for document in documents
@@ -152,6 +164,7 @@ def _outside(runs: Runs, added: Added, documents: list[Document]) -> Added:
 
 
 def _without(added: Added, documents: list[Document]) -> list[Document]:
+    """Return the documents without the added lines, and drop those of which nothing is left."""
     older = [
         replace(document, text=without_lines(document.text, added[document.location]))
         if document.location in added
@@ -162,6 +175,7 @@ def _without(added: Added, documents: list[Document]) -> list[Document]:
 
 
 def _split_at(added: Added, documents: list[Document], count: int, is_replayed: bool) -> Replay:
+    """Hold out all the added lines, and make up to `count` of them gaps, which retrieve only from the rest."""
     older = _without(added, documents)
     repository = tuple(CodeFile(path_in_repository(document), document.text) for document in older)
     files = [
@@ -174,7 +188,8 @@ def _split_at(added: Added, documents: list[Document], count: int, is_replayed: 
         for document in documents
         if document.location in added
     ]
-    return Replay([replace(gap, repository=repository) for gap in cut_gaps(files, count, seed=0)], older)
+    gaps = [replace(gap, repository=repository) for gap in cut_gaps(files, count, seed=0)]
+    return Replay(gaps, older)
 
 
 def _texts(documents: list[Document]) -> Iterator[str]:

@@ -61,15 +61,15 @@ def make_shards(current: Round, older: list[Document], out: Path, on_progress: O
 
 
 def length_of(current: Round, out: Path) -> dict[str, int]:
-    """Settle the steps and their intervals, which a run that is resumed must have again."""
+    """Return the training options that a resumed run must have again: its steps, its batch and its intervals."""
     with _in_tunes_words():
         usual = train(replace(_settings_of(current, out), dry_run=True))
-    seconds_of_a_step = float(usual.seconds or 1) / usual.steps
-    pause = max(_SECONDS_BETWEEN_CHECKPOINTS, current.plan.saving_seconds / _SHARE_FOR_SAVING)
+    seconds_of_a_step = float(usual.seconds or _LEAST_SECONDS) / usual.steps
+    seconds_between_saves = max(_SECONDS_BETWEEN_CHECKPOINTS, current.plan.saving_seconds / _SHARE_FOR_SAVING)
     return {
         "max_steps": usual.steps,
         "global_batch": usual.global_batch,
-        "save_every": math.ceil(pause / seconds_of_a_step),
+        "save_every": math.ceil(seconds_between_saves / seconds_of_a_step),
         "log_every": math.ceil(usual.steps / _POINTS_OF_THE_CURVE),
     }
 
@@ -77,6 +77,7 @@ def length_of(current: Round, out: Path) -> dict[str, int]:
 def train_round(
     current: Round, out: Path, seconds: float, report_to: tuple[str, ...], on_progress: OnProgress
 ) -> None:
+    """Train or resume the round's run within `seconds`, unless it has finished already."""
     settings = _settings_of(current, out)
     if (settings.out / FINAL).exists():
         return
@@ -120,4 +121,5 @@ def _without_other_flags(message: str) -> str:
     """Return a message's first sentence, and those of the others that name only flags of `tune`."""
     own = {flag(field.name) for field in fields(TuneSettings)}
     first, *others = re.split(r"(?<=\.) ", message)
-    return " ".join([first, *(text for text in others if own.issuperset(re.findall(r"--[\w-]+", text)))])
+    kept = [sentence for sentence in others if own.issuperset(re.findall(r"--[\w-]+", sentence))]
+    return " ".join([first, *kept])

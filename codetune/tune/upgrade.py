@@ -6,6 +6,7 @@ from typing import Any
 from codetune.errors import CodetuneError
 
 FORMAT_VERSION = 2
+_SAVES_TO_FINISH = 4  # Format 1 has no time for finishing, so it is taken as that of so many checkpoints.
 
 
 def upgraded_rounds(stored: Any, file: Path) -> Any:
@@ -17,16 +18,16 @@ def upgraded_rounds(stored: Any, file: Path) -> Any:
 
 
 def _of_format_1(old: dict[str, Any]) -> dict[str, Any]:
-    """Its model and shards go on. Its scores were of another kind, so the next call scores anew."""
+    """Upgrade a round of format 1. Its scores were of another kind and are dropped, so the next call scores anew."""
     plan = old["plan"] | {
         "since": None,
         "left_out": 0,
-        "finishing_seconds": 4 * old["plan"]["saving_seconds"],
+        "finishing_seconds": _SAVES_TO_FINISH * old["plan"]["saving_seconds"],
     }
     return old | {
         "plan": plan,
         "gaps": None,
-        "code": "",
+        "code": "",  # This matches no hash, so the code counts as changed.
         "is_done": old["result"] is not None,
         "result": None,
     }

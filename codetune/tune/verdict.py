@@ -13,6 +13,7 @@ BASE, WITH_REPOSITORY, TUNED = range(3)
 _COMPARISONS = 8
 _LINES_SHOWN = 4
 _GAIN_WORTH_TELLING = 0.02
+_MARGIN = 1.5  # On the estimate of the lines that a clear verdict needs.
 
 
 def cells_of(ways: list[Scored]) -> list[Cell]:
@@ -35,14 +36,20 @@ def cells_of(ways: list[Scored]) -> list[Cell]:
 
 
 def best_of(ways: list[Scored]) -> int:
-    """Return the way that leads in the test's first part, if the second confirms its lead over the cheaper ones."""
+    """Return the number of the way to recommend, which is the one that saves most in the test's first part.
 
-    def leader(count: int) -> int:
-        return max(range(count), key=lambda number: sum(ways[number].choosing.saved))
+    If the second part does not confirm its lead over the best cheaper way, that one is judged in its place.
+    """
 
-    best = leader(len(ways))
-    while best != BASE and not ways[best].reporting.gain_over(ways[leader(best)].reporting).is_sure_gain:
-        best = leader(best)
+    def leader_below(end: int) -> int:
+        return max(range(end), key=lambda number: sum(ways[number].choosing.saved))
+
+    best = leader_below(len(ways))
+    while best != BASE:
+        cheaper = leader_below(best)
+        if ways[best].reporting.gain_over(ways[cheaper].reporting).is_sure_gain:
+            break
+        best = cheaper
     return best
 
 
@@ -53,9 +60,11 @@ def scores_as_well(new: Scored, old: Scored) -> bool:
 
 
 def sentence(cell: Cell) -> str:
+    """Return the sentence that recommends a cell's way of completing."""
+    saved, _, _ = cell.characters_saved
     subject = "the tuned model" if cell.is_tuned else "the untuned model"
     subject += " with your repository" if cell.has_retrieval else " alone"
-    words = f"Use {subject}: it saves {cell.characters_saved[0]:.0%} of the characters"
+    words = f"Use {subject}: it saves {saved:.0%} of the characters"
     if cell.right is not None:
         words += f", {cell.right:.0%} of its suggestions are right"
     if cell.wait is not None:
@@ -76,15 +85,18 @@ def notes_on(ways: list[Scored], has_more_lines: bool = True) -> list[str]:
 
 
 def _meaning(gain: Estimate, lines: int, has_more_lines: bool) -> str:
+    """Return the end of a sentence on a gain: whether it is sure, or else how many lines it would take to tell."""
     if gain.is_sure_gain:
         return ", which is a sure gain."
     if gain.is_sure_loss:
         return ", which is a sure loss."
     if gain.high < _GAIN_WORTH_TELLING:
         return f", so any gain is under {100 * _GAIN_WORTH_TELLING:.0f} points."
+    half_width = gain.high - gain.value
+    wanted_half_width = max(abs(gain.value), _GAIN_WORTH_TELLING)
     # An interval narrows with the root of the lines.
-    needed = lines * ((gain.high - gain.value) / max(abs(gain.value), _GAIN_WORTH_TELLING)) ** 2
-    needed = 100 * math.ceil(1.5 * max(needed, lines) / 100)
+    estimate = lines * (half_width / wanted_half_width) ** 2
+    needed = 100 * math.ceil(_MARGIN * max(estimate, lines) / 100)  # In whole hundreds.
     if not has_more_lines:
         return f", which is too little to tell. That needs about {needed:,} new lines, so try after more commits."
     return f", which is too little to tell. --gaps {needed} without --time should tell, and trains nothing."
@@ -95,7 +107,7 @@ def points(figure: Figure) -> str:
 
 
 def comparisons(typings: dict[str, Typing]) -> tuple[Comparison, ...]:
-    """Return some lines on which the last way wins against the one before it, and as many on which it loses."""
+    """Return sample lines on which the last way wins or loses against the one before it, filled up with ties."""
     *_, cheaper, dearer = typings.values()
     gains = [ours - theirs for ours, theirs in zip(dearer.saved, cheaper.saved, strict=True)]
     wins = _spread([number for number, gain in enumerate(gains) if gain > 0], _COMPARISONS // 2)
@@ -115,7 +127,9 @@ def comparisons(typings: dict[str, Typing]) -> tuple[Comparison, ...]:
 
 
 def _spread(numbers: list[int], count: int) -> list[int]:
-    return numbers[:: max(len(numbers) // max(count, 1), 1)][:count]
+    """Return up to `count` of the numbers, evenly spaced."""
+    step = max(len(numbers) // max(count, 1), 1)
+    return numbers[::step][:count]
 
 
 def _parts(typing: Typing, number: int) -> list[tuple[str, bool]]:
@@ -127,4 +141,5 @@ def _parts(typing: Typing, number: int) -> list[tuple[str, bool]]:
         if offer.is_right:
             parts += [(line[done : offer.cursor], False), (offer.text, True)]
             done = offer.cursor + len(offer.text)
-    return [(text, is_suggested) for text, is_suggested in [*parts, (line[done:], False)] if text]
+    parts.append((line[done:], False))
+    return [(text, is_suggested) for text, is_suggested in parts if text]
