@@ -45,25 +45,19 @@ _TAKEN = {
 
 
 def extra_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
+    """Parse the KEY=VALUE pairs of --trainer-arg. A value is read as JSON, or kept as text if it is not JSON."""
     fields = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
     extra = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         key = key.strip().replace("-", "_")
         if not equals or key not in fields:
-            close = difflib.get_close_matches(key, fields, 1)
+            close = difflib.get_close_matches(key, fields, n=1)
             hint = f" Did you mean {close[0]}=...?" if close else ""
             raise UsageError(
                 f"--trainer-arg takes KEY=VALUE for a field of TrainingArguments, not {pair!r}.{hint}"
             )
-        if key == "push_to_hub" or key.startswith("hub_"):
-            raise UsageError(
-                f"Training publishes nothing, so --trainer-arg {key} cannot act. Afterwards, `hf upload` final/."
-            )
-        for patterns, instead in _TAKEN.items():
-            if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns.split()):
-                cure = f"Use {instead}." if instead else "Leave it out."
-                raise UsageError(f"--trainer-arg {key} cannot act in codetune's training. {cure}")
+        _refuse_if_taken(key)
         try:
             extra[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         except ValueError:
@@ -71,6 +65,17 @@ def extra_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
         if isinstance(fields[key], int | float) and not isinstance(extra[key], int | float):
             raise UsageError(f"--trainer-arg {key} takes a value such as {fields[key]}, not {text!r}.")
     return extra
+
+
+def _refuse_if_taken(key: str) -> None:
+    if key == "push_to_hub" or key.startswith("hub_"):
+        raise UsageError(
+            f"Training publishes nothing, so --trainer-arg {key} cannot act. Afterwards, `hf upload` final/."
+        )
+    for patterns, instead in _TAKEN.items():
+        if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns.split()):
+            cure = f"Use {instead}." if instead else "Leave it out."
+            raise UsageError(f"--trainer-arg {key} cannot act in codetune's training. {cure}")
 
 
 def check_trackers(wanted: list[str]) -> None:
@@ -81,19 +86,21 @@ def check_trackers(wanted: list[str]) -> None:
 
 
 def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> TrainingArguments:
+    """Translate the plan for the Trainer. --trainer-arg may override `defaults`, but none of the named arguments."""
     settings = plan.settings
     hardware = plan.hardware
     if plan.fits_itself:
         # The Trainer counts the run's batches at its start. Every later choice divides this count.
         plan = dataclasses.replace(plan, batch_size=1)
+    schedule_shapes = {
+        "cosine_with_min_lr": {"min_lr_rate": 0.1},
+        "warmup_stable_decay": {"num_decay_steps": plan.steps // 5},
+    }
     defaults: dict[str, Any] = {
         "ddp_find_unused_parameters": False,
         "ddp_timeout": 7200,  # One rank may verify terabytes while the others wait.
         "activation_checkpointing_kwargs": {"use_reentrant": False},
-        "lr_scheduler_kwargs": {
-            "cosine_with_min_lr": {"min_lr_rate": 0.1},
-            "warmup_stable_decay": {"num_decay_steps": plan.steps // 5},
-        }.get(settings.lr_scheduler, {}),
+        "lr_scheduler_kwargs": schedule_shapes.get(settings.lr_scheduler, {}),
     }
     if deepspeed and deepspeed["gradient_clipping"] != "auto":
         defaults["max_grad_norm"] = deepspeed["gradient_clipping"]

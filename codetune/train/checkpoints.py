@@ -7,7 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -32,6 +32,15 @@ from codetune.train.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 _CHECKSUMS = "codetune_checksums.json"
+_BLOCK_BYTES = 4 << 20
+_HASHING_THREADS = 8
+
+
+class Start(NamedTuple):
+    """The checkpoint that a run resumes from."""
+
+    checkpoint: Path
+    state: RunState
 
 
 def seal(checkpoint: Path, state: RunState) -> None:
@@ -48,7 +57,10 @@ def seal(checkpoint: Path, state: RunState) -> None:
 
 
 def intact_state(checkpoint: Path, model_only: bool = False) -> RunState | None:
-    """Return a checkpoint's state if every file has its checksum. One that lists no checksums goes by its sizes."""
+    """Return a checkpoint's state, or None if a file is damaged. Without stored checksums, only sizes are compared.
+
+    `model_only` skips the checksums of the .pt files, which hold the state of the optimiser and the schedule.
+    """
     state = read_state(checkpoint)
     if state is None or _CHECKSUMS not in state.files:
         return state
@@ -62,15 +74,17 @@ def intact_state(checkpoint: Path, model_only: bool = False) -> RunState | None:
 
 
 def _checksums(checkpoint: Path, names: list[str], state: dict[str, Any]) -> dict[str, str]:
+    """Return the checksum of each named file, and that of `state` without its list of files."""
+
     def of_file(name: str) -> str:
         digest = xxhash.xxh3_64()
         with (checkpoint / name).open("rb") as file:
-            while block := file.read(4 << 20):
+            while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
         return digest.hexdigest()
 
     of_state = xxhash.xxh3_64_hexdigest(json.dumps(state | {"files": None}).encode())
-    with ThreadPoolExecutor(8) as threads:
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
         return dict(zip(names, threads.map(of_file, names), strict=True)) | {STATE: of_state}
 
 
@@ -80,11 +94,11 @@ def rotate(out: Path, keep: int, best_step: int | None) -> None:
             _remove(path)
 
 
-def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
+def find_start(settings: TrainSettings) -> Start | None:
     """Return the checkpoint to resume from, if there is one. Nothing is changed."""
     if settings.resume_from:
         if state := intact_state(settings.resume_from):
-            return settings.resume_from, state
+            return Start(settings.resume_from, state)
         raise CodetuneError(
             f"{settings.resume_from} is not a whole checkpoint of codetune's. Check --resume-from."
         )
@@ -96,15 +110,15 @@ def find_start(settings: TrainSettings) -> tuple[Path, RunState] | None:
         elif _has_lost_best(path, state):
             log.warning("%s is passed over, since the best checkpoint before it is damaged.", path)
         else:
-            return path, state
+            return Start(path, state)
     log.info("%s has no whole checkpoint to resume from.", settings.out)
     return None
 
 
 def _has_lost_best(checkpoint: Path, state: RunState) -> bool:
-    if state.best_step in (None, state.step):
+    if state.best_step is None or state.best_step == state.step:
         return False
-    return not intact_state(checkpoint_of(checkpoint.parent, state.best_step or 0), model_only=True)
+    return not intact_state(checkpoint_of(checkpoint.parent, state.best_step), model_only=True)
 
 
 def earlier_identity(settings: TrainSettings) -> dict[str, Any]:
@@ -122,15 +136,17 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
     earlier = comparable_identity(before.identity, now.identity)
     if _has_moved(earlier, now.identity):
         earlier["model"] = now.identity["model"]
-    earlier["config"] = now.identity["config"]  # In its own place, a model's settings may be mended.
+    # The config only identifies a model that has moved. The user may edit it between runs.
+    earlier["config"] = now.identity["config"]
     if change := first_change(earlier, now.identity):
-        unnamed = {
+        name, difference = change
+        in_plain_words = {  # The stored values of these are hashes, which would tell the user nothing.
             "shards": "other --shards",
             "base": "other weights in --model",
             "revision": "another --model",
         }
         raise CodetuneError(
-            f"{checkpoint} was trained with {unnamed.get(*change)}. Resume with the same, "
+            f"{checkpoint} was trained with {in_plain_words.get(name, difference)}. Resume with the same, "
             f"or start a new run from its weights with --model and another --out."
         )
     if before.step > now.steps:
@@ -151,12 +167,14 @@ def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
     return is_same and old.is_absolute() and new.is_absolute() and not (old / "config.json").exists()
 
 
-def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState] | None) -> list[Path]:
-    """Return what this run will remove from --out, and refuse if that would lose work that nobody gave up."""
+def in_the_way(settings: TrainSettings, model: Path, start: Start | None) -> list[Path]:
+    """Return what this run will remove from --out. Refuse to lose finished work without --overwrite."""
     out = settings.out
-    continues_here = start is not None and start[0].resolve().parent == out.resolve()
-    after = start[1].step if start and continues_here else -1
-    stale = [path for step, path in checkpoints_in(out).items() if step > after]
+    continues_here = start is not None and start.checkpoint.resolve().parent == out.resolve()
+    found = checkpoints_in(out)
+    stale = list(found.values())
+    if start and continues_here:
+        stale = [path for step, path in found.items() if step > start.state.step]
     results = [out / name for name in (FINAL, METRICS) if (out / name).exists() and not continues_here]
     if settings.resume:  # It may drop half-written checkpoints, but not an unknown run's.
         lost = [path for path in stale + results if path.name == FINAL or (not start and _looks_whole(path))]
@@ -165,27 +183,27 @@ def in_the_way(settings: TrainSettings, model: Path, start: tuple[Path, RunState
     else:
         lost = stale + [path for path in results if path.name == FINAL or _has_steps(path)]
     if lost and not settings.overwrite:
-        cure = "Pass --overwrite to replace it" if start else "Pass --resume or --overwrite"
         if settings.resume:
             cure = "Pass --overwrite in place of --resume to start again"
+        else:
+            cure = "Pass --overwrite to replace it" if start else "Pass --resume or --overwrite"
         raise CodetuneError(f"{lost[-1]} is from an earlier run. {cure}, or choose another --out.")
-    if any(
-        model.resolve().is_relative_to(path.resolve()) for path in [*stale, out / FINAL, out / EARLIER_FINAL]
-    ):
+    replaced = [*stale, out / FINAL, out / EARLIER_FINAL]
+    if any(model.resolve().is_relative_to(path.resolve()) for path in replaced):
         raise CodetuneError(f"--model lies in {out}, and this run would replace it. Choose another --out.")
     return stale + results
 
 
-def prepare_folder(out: Path, stale: list[Path], start: tuple[Path, RunState] | None) -> None:
+def prepare_folder(out: Path, stale: list[Path], start: Start | None) -> None:
     """Remove `stale`, but keep an earlier model aside, and the metrics up to the checkpoint."""
-    kept = read_metrics(start[0].resolve().parent) if start else []
+    metrics = read_metrics(start.checkpoint.resolve().parent) if start else []
     for path in [*stale, *out.glob(f"{FINAL}*{PARTIAL}")]:
         if path.name == FINAL:
             shutil.rmtree(out / EARLIER_FINAL, ignore_errors=True)
             path.rename(out / EARLIER_FINAL)
         else:
             _remove(path)
-    lines = [json.dumps(line) + "\n" for line in kept if start and line["step"] <= start[1].step]
+    lines = [json.dumps(line) + "\n" for line in metrics if start and line["step"] <= start.state.step]
     write_text(out / METRICS, "".join(lines))
 
 
@@ -201,6 +219,7 @@ def _has_steps(metrics: Path) -> bool:
 
 def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
+        # These two go first, so that a checkpoint that is half removed does not look whole.
         (path / STATE).unlink(missing_ok=True)
         (path / "trainer_state.json").unlink(missing_ok=True)
         shutil.rmtree(path)

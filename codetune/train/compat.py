@@ -53,7 +53,7 @@ def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> It
 
 @contextmanager
 def without_autocast_cache() -> Iterator[None]:
-    """Turn off the cache that keeps every layer's cast weights to the end of a pass, which uses each only once."""
+    """Turn off autocast's cache, which holds the cast weights to the end of a pass although each is used once."""
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -83,7 +83,7 @@ class HookedTrainer(Trainer):
         raise NotImplementedError
 
     def change_accumulation(self, batches: int) -> None:
-        """Do so before the first step. DeepSpeed need not know, since the Trainer tells it which batch ends a step."""
+        """Set the batches in a step, before the first one. The Trainer tells DeepSpeed which batch ends a step."""
         self.args.gradient_accumulation_steps = batches
 
     def check_accumulation(self, batches_asked_for: int) -> None:
@@ -95,28 +95,29 @@ class HookedTrainer(Trainer):
         """Keep the passes inside from ending the step, even in its last batch."""
         accelerator = self.accelerator
         ends_step = accelerator.sync_gradients
-        steps = model.global_steps if self.is_deepspeed_enabled else None
+        steps_before = model.global_steps if self.is_deepspeed_enabled else None
         accelerator.sync_gradients = False
         with nullcontext() if self.is_deepspeed_enabled else accelerator.no_sync(model):
             yield
         accelerator.sync_gradients = ends_step
-        if self.is_deepspeed_enabled and model.global_steps != steps:
+        if self.is_deepspeed_enabled and model.global_steps != steps_before:
             raise _unsupported("accelerate", "takes a step in the middle of a batch")
 
     def follow_present_schedule(self, furthest: int, steps_to_skip: int = 0) -> None:
-        """Compute the rate anew. A checkpoint holds the next rate of its own curve, which at a run's end is 0.
+        """Move the schedule back to step `furthest` if it is beyond, then on by `steps_to_skip`, and set the rate.
 
-        The schedule stands at the step `furthest` at most, before any that are skipped now.
+        A resumed run needs this, since a checkpoint holds the next rate of its own curve, which at a run's end is 0.
         """
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             scheduler.last_epoch = min(scheduler.last_epoch, furthest) + steps_to_skip - 1
-            scheduler.step()
+            scheduler.step()  # Adds the 1 back, and computes the rate.
 
     def save_checkpoint(self) -> None:
-        super()._save_checkpoint(self.model_wrapped, None)
+        super()._save_checkpoint(self.model_wrapped, trial=None)
 
     def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        """Call `end_step` in place of the Trainer's logging, which is due at every step."""
         if self.control.should_log:
             self.control.should_log = False  # The Trainer would wait for the device once for each figure.
             self.end_step(tr_loss, grad_norm, kwargs["learning_rate"])
@@ -127,9 +128,7 @@ class HookedTrainer(Trainer):
         self.save_checkpoint()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """Load through `from_pretrained`, since the Trainer would skip weights saved under other names, such as
-        experts.
-        """
+        """Load a full model through `from_pretrained`, since the Trainer would skip renamed weights such as experts."""
         current: Any = self.model
         if hasattr(current, "peft_config"):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
@@ -162,7 +161,7 @@ def takes_flash_package(model: Any, name: str) -> bool:
 
 
 def compute_experts_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Autocast does not know the grouped matrix product, and transformers computes it in the weights' type."""
+    """Make layers of stacked experts cast their weights to `dtype`, since autocast skips the grouped matrix product."""
     for module in model.modules():
         if hasattr(module, "num_experts") and any(p.dim() == 3 for p in module.parameters(recurse=False)):
             module.forward = functools.partial(_forward_in, module, dtype)
@@ -186,18 +185,18 @@ class _WithCastWeights:
 
 
 def save_embeddings_whole(adapted: Any, is_needed: bool) -> None:
-    """Left to itself, peft saves them whole once they have grown."""
+    """Make peft save the whole embeddings only if `is_needed`. By default it does so whenever they have grown."""
     adapted.save_pretrained = functools.partial(adapted.save_pretrained, save_embedding_layers=is_needed)
 
 
 def keep_input_type(layer: Any) -> None:
-    """peft casts a layer's input to fp32, which autocast would undo, keeping a second copy."""
+    """Stop peft from casting a layer's input to fp32, which autocast would undo while keeping a second copy."""
     _required(layer, "cast_input_dtype_enabled", "peft")
     layer.cast_input_dtype_enabled = False
 
 
 def set_dropout(layer: Any, rate: float) -> None:
-    """peft's own setting is for all layers or none, and it refuses one on stacked experts."""
+    """Set one adapter's dropout. peft's own setting is for all layers or none, and it refuses stacked experts."""
     dropouts = _required(layer, "lora_dropout", "peft")
     if "default" not in dropouts:
         raise _unsupported("peft", "keeps an adapter's dropout elsewhere")
@@ -213,10 +212,9 @@ def trainable_token_rows(model: Any) -> list[Any]:
     """Return the matrices in which peft keeps the rows that it trains. Tied layers share one."""
     layers = trainable_token_layers(model)
     if not layers:
-        _required(None, "TrainableTokensLayer in the model", "peft")
-    return list(
-        dict.fromkeys(_required(layer, "trainable_tokens_delta", "peft")["default"] for layer in layers)
-    )
+        raise _unsupported("peft", "has no TrainableTokensLayer in the model, which codetune needs")
+    matrices = (_required(layer, "trainable_tokens_delta", "peft")["default"] for layer in layers)
+    return list(dict.fromkeys(matrices))
 
 
 def write_rows_in_place(layer: Any) -> None:
@@ -271,13 +269,13 @@ def fp32_fragment(parameter: Any) -> tuple[torch.Tensor, int]:
 
 
 def repair_after_loading(engine: Any, decays: list[float]) -> None:
-    """Mend the optimiser's state, which DeepSpeed's checkpoints do not bring back whole."""
+    """Mend the optimiser's state, which DeepSpeed does not restore whole. `decays` has each group's weight decay."""
     optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
     for group in optimizer.param_groups:
         group.setdefault("bias_correction", True)  # CPU Adam needs it, and torch's AdamW did not save it.
     if not engine.load_universal_checkpoint():
         return
-    # That leaves all groups with one shared Adam step and with the first group's weight decay.
+    # A universal checkpoint leaves all groups with one shared Adam step and with the first group's weight decay.
     for state in optimizer.state.values():
         if torch.is_tensor(state.get("step")):
             state["step"] = state["step"].clone()

@@ -17,6 +17,8 @@ from codetune.units import size_text
 # These two are checked against runs of SmolLM2-135M on a CPU; see docs/benchmarks.md.
 _BYTES_OF_LIBRARIES = 0.75e9
 _FRAGMENTATION = 1.1
+_FP32_BYTES = 4
+_HALF_BYTES = 2
 _OFFLOADED_WEIGHTS_A_SECOND = 1e9  # Assumed, not measured: to RAM, through Adam on the CPU, and back.
 
 
@@ -32,6 +34,7 @@ class Needs:
 
 
 def estimate(plan: TrainPlan) -> Needs:
+    """Return what a run needs, whether its devices, RAM and disk suffice, and advice for each that does not."""
     shape = ModelShape.of(plan)
     verdict = estimate_fit(plan)
     memory = verdict.memory
@@ -61,15 +64,20 @@ def estimate(plan: TrainPlan) -> Needs:
     seconds = _seconds(plan, verdict.setup.checkpointing)
     if offload_ram:
         seconds += plan.steps * shape.trained(verdict.setup) / _OFFLOADED_WEIGHTS_A_SECOND
-    return Needs(seconds, memory, offload_ram, disk, _checkpoint_size(plan, shape), bool(fits), tuple(ways))
+    checkpoint_size = _checkpoint_size(plan, shape)
+    return Needs(
+        seconds, memory, offload_ram, disk, checkpoint_size, fits=bool(fits), ways_to_fit=tuple(ways)
+    )
 
 
 def _seconds(plan: TrainPlan, checkpointing: bool) -> float:
+    """Estimate the time of all steps and evaluations from their floating-point operations."""
     model = empty_model(plan)
-    forward = Flops.of(model.requires_grad_(False)).for_each_token(plan.inputs.seq_length) / 2
-    training = Flops.of(model.requires_grad_(not plan.settings.lora_rank)).for_each_token(
-        plan.inputs.seq_length
-    )
+    length = plan.inputs.seq_length
+    model.requires_grad_(False)
+    forward = Flops.of(model).for_each_token(length) / 2  # With frozen weights, backward costs as much again.
+    model.requires_grad_(not plan.settings.lora_rank)
+    training = Flops.of(model).for_each_token(length)
     if checkpointing:
         training += forward
     held_out = sum(folder.manifest.splits["validation"].tokens for folder in plan.inputs.folders)
@@ -82,19 +90,21 @@ def _seconds(plan: TrainPlan, checkpointing: bool) -> float:
 def _checkpoint_size(plan: TrainPlan, shape: ModelShape) -> int:
     """A checkpoint has the weights in fp32 and Adam's two moments. DeepSpeed adds two copies in the run's precision."""
     setup = Setup.of(plan)
-    return shape.trained(setup) * (12 + 2 * setup.width if setup.zero else 12)
+    bytes_per_weight = 3 * _FP32_BYTES + (2 * setup.width if setup.zero else 0)
+    return shape.trained(setup) * bytes_per_weight
 
 
 def disk_needed(plan: TrainPlan, shape: ModelShape) -> int:
+    """Return the peak bytes in --out: while a checkpoint is written beside the kept ones, or while final/ is."""
     settings = plan.settings
     setup = Setup.of(plan)
     checkpoint = _checkpoint_size(plan, shape)
     saves = math.ceil(plan.steps / plan.steps_between(settings.save_every))
     kept = settings.keep_checkpoints + 1 if settings.keep_best else settings.keep_checkpoints
     if settings.lora_rank:  # Merging holds the result twice.
-        final = 2 * shape.parameters * (2 if is_quantized(settings, plan.inputs) else 4)
+        final = 2 * shape.parameters * (_HALF_BYTES if is_quantized(settings, plan.inputs) else _FP32_BYTES)
     else:
-        final = shape.parameters * (setup.width if setup.zero else 4)
+        final = shape.parameters * (setup.width if setup.zero else _FP32_BYTES)
     while_saving = min(saves, kept + 1) * checkpoint
     at_the_end = min(saves, kept) * checkpoint + final
     return max(while_saving, at_the_end)

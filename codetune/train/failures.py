@@ -22,6 +22,7 @@ _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
 
 @contextmanager
 def explaining_failures(plan: TrainPlan) -> Iterator[None]:
+    """Turn a lack of memory or of disk space into a CodetuneError with advice. Other errors pass through."""
     try:
         yield
     except CodetuneError:
@@ -29,10 +30,11 @@ def explaining_failures(plan: TrainPlan) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise CodetuneError(f"Out of memory on {plan.hardware.describe()}. {_cure(plan)}") from error
-        found = _RUST_ERRNO.search(str(error))
-        number = int(found[1]) if found else getattr(error, "errno", None)
-        if (out := plan.settings.out).exists() and (number in _NO_ROOM or _TORCH_WRITE.search(str(error))):
-            cause = os.strerror(number) if number else "the disk or its quota is full"
+        in_text = _RUST_ERRNO.search(str(error))
+        code = int(in_text[1]) if in_text else getattr(error, "errno", None)
+        out = plan.settings.out
+        if out.exists() and (code in _NO_ROOM or _TORCH_WRITE.search(str(error))):
+            cause = os.strerror(code) if code else "the disk or its quota is full"
             raise CodetuneError(
                 f"A write failed: {cause}. {out} has {size_text(shutil.disk_usage(out).free)} free. "
                 "Make room, then carry on with --resume."

@@ -6,6 +6,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -50,15 +51,24 @@ def peak_memory(device: torch.device) -> int:
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
-def evaluation_metrics(sums: dict[str, tuple[float, ...]], by_folder: bool) -> dict[str, float]:
-    """Return the figures of an evaluation, from each folder's summed loss, trained tokens and source bytes."""
-    parts: dict[str, tuple[float, ...]] = {}
+class ValidationSums(NamedTuple):
+    loss: float
+    trained: float  # The tokens that the loss is summed over.
+    source_bytes: float
+
+
+def evaluation_metrics(sums: dict[str, ValidationSums], by_folder: bool) -> dict[str, float]:
+    """Return the figures of all folders together. With `by_folder`, add each one's under a name ending in /LABEL."""
+    parts: dict[str, ValidationSums] = {}
     if sums:
-        parts[""] = tuple(map(math.fsum, zip(*sums.values(), strict=True)))
-    parts |= {f"/{label}": part for label, part in sums.items() if by_folder}
+        columns = zip(*sums.values(), strict=True)
+        parts[""] = ValidationSums(*map(math.fsum, columns))
+    if by_folder:
+        parts |= {f"/{label}": part for label, part in sums.items()}
     metrics = {}
     for suffix, (loss, trained, source_bytes) in parts.items():
         metrics[f"eval_loss{suffix}"] = loss / max(trained, 1)

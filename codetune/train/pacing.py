@@ -20,7 +20,7 @@ class Pace:
         self._fraction = 0.0  # Of a step of the schedule, which was too little to be skipped yet.
 
     def affordable_steps(self) -> float:
-        """Note that a step has ended, and return how many more the time allows."""
+        """Note that a step has ended, and return how many more the time allows, up to the planned number."""
         now = time.monotonic()
         self._ends.append(now)
         if now >= self._deadline:
@@ -36,6 +36,7 @@ class Pace:
             return 0
         if not affordable:
             return left
+        # The surplus is shared among the gap after this step and those after each affordable one.
         self._fraction += (left - affordable) / (affordable + 1)
         skipped = min(int(self._fraction), left - 1)
         self._fraction -= skipped

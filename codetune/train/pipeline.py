@@ -22,6 +22,7 @@ from codetune.shards.reader import SplitReader
 from codetune.shards.verify import check_totals, damaged_shards
 from codetune.train import checkpoints, compat, dry_run
 from codetune.train.arguments import check_trackers, extra_arguments, training_arguments
+from codetune.train.checkpoints import Start
 from codetune.train.data.inputs import Inputs
 from codetune.train.data.streaming import StreamedReader
 from codetune.train.data.windows import make_room
@@ -42,17 +43,17 @@ from codetune.train.upgrade import require_bos
 
 log = logging.getLogger(__name__)
 
-Start = tuple[Path, RunState] | None
-
 
 def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress: OnProgress) -> TrainResult:
+    """Plan the run, check the shards, load the model, train it and export it. --dry-run ends after the plan."""
     start = checkpoints.find_start(settings)
-    plan = resolve(settings, inputs, hardware, start[1] if start else None)
+    plan = resolve(settings, inputs, hardware, start.state if start else None)
     state = _first_state(plan, start)
     pace = Pace(settings.time, plan.steps)
     stale = checkpoints.in_the_way(settings, inputs.model.weights, start)
-    other_ranks = start is not None and hardware.zero > 0 and start[1].devices != hardware.devices
-    deepspeed = zero.deepspeed_config(plan, universal=other_ranks) if hardware.uses_deepspeed else None
+    # ZeRO saves the optimiser in one part for each rank, so another number of ranks needs a conversion.
+    must_convert = start is not None and hardware.zero > 0 and start.state.devices != hardware.devices
+    deepspeed = zero.deepspeed_config(plan, universal=must_convert) if hardware.uses_deepspeed else None
     check_quantization(settings, inputs, hardware.zero)
     check_trackers(settings.trackers)
     if not settings.gpu_memory:  # With that, the run is for another machine.
@@ -67,8 +68,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     _check_ranks(arguments, hardware)
     is_first = arguments.process_index == 0
     stop = StopRequest()
-    keeps_cache = arguments.local_process_index == 0
-    tracking = Tracking(plan, start[0] if start else None)
+    keeps_cache = arguments.local_process_index == 0  # The first rank of each node.
+    tracking = Tracking(plan, start.checkpoint if start else None)
     with ExitStack() as stack, stop.listening(), tracking.ending(), explaining_failures(plan):
         if is_first:
             stack.enter_context(locked(settings.out, runs.LOCK))
@@ -81,8 +82,8 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             if not start:
                 require_bos(inputs)
         model = _build_model(plan, arguments, start)
-        if is_first and start and other_ranks:
-            zero.convert_to_universal(start[0])
+        if is_first and start and must_convert:
+            zero.convert_to_universal(start.checkpoint)
         _wait_for_all()
 
         def clear_the_way() -> None:
@@ -106,10 +107,10 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
                 stop,
                 pace,
                 tracking,
-                clear_the_way,
-                stop.watching(on_progress),
+                on_ready=clear_the_way,
+                on_progress=stop.watching(on_progress),
             )
-            trainer.train(resume_from_checkpoint=str(start[0]) if start else None)
+            trainer.train(resume_from_checkpoint=str(start.checkpoint) if start else None)
             plan = replace(plan, steps=state.steps)  # --time may have shortened it.
             tracking.plan = plan
         else:
@@ -146,17 +147,18 @@ def _dry_run(plan: TrainPlan) -> TrainResult:
     )
 
 
-def _first_state(plan: TrainPlan, start: Start) -> RunState:
+def _first_state(plan: TrainPlan, start: Start | None) -> RunState:
+    """Return a fresh state, or the checkpoint's with this run's devices, length, choices and folders."""
     places = [folder.place.location for folder in plan.inputs.folders]
     state = RunState(plan.identity(), plan.hardware.devices, plan.steps, choices=plan.choices, folders=places)
     if start is None:
         return state
-    checkpoints.check_same_run(*start, state)
-    log.info("Resuming from %s, at step %d of %d.", start[0], start[1].step, plan.steps)
+    checkpoints.check_same_run(start.checkpoint, before=start.state, now=state)
+    log.info("Resuming from %s, at step %d of %d.", start.checkpoint, start.state.step, plan.steps)
     resumed = replace(
-        start[1], devices=state.devices, steps=state.steps, choices=state.choices, folders=places
+        start.state, devices=state.devices, steps=state.steps, choices=state.choices, folders=places
     )
-    return resumed if start[1].steps == state.steps else replace(resumed, skipped_steps=0)
+    return resumed if start.state.steps == state.steps else replace(resumed, skipped_steps=0)
 
 
 def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
@@ -168,7 +170,7 @@ def _check_ranks(arguments: TrainingArguments, hardware: Hardware) -> None:
 
 
 def _fetch_and_verify(plan: TrainPlan, on_progress: OnProgress) -> None:
-    """Check all that must be here from the start. A streamed shard is checked when it arrives."""
+    """Fetch and check the shards that are needed from the start. A streamed shard is checked when it arrives."""
     for number, folder in enumerate(plan.inputs.folders):
         manifest = folder.manifest
         shards = manifest.shards
@@ -195,7 +197,7 @@ def _reader(
     return reader
 
 
-def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
+def _build_model(plan: TrainPlan, arguments: Any, start: Start | None) -> Any:
     """Load the model for this run.
 
     Weights that are trained stay in fp32, in which small updates are not rounded away.
@@ -211,10 +213,9 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
     device = arguments.device if hardware.gpu and hardware.zero < 3 else None
     if not settings.lora_rank:
         # DeepSpeed makes its fp32 copy from the weights as it has cast them.
-        model = load_model(
-            settings, plan.inputs, hardware.dtype if hardware.zero in (1, 2) else torch.float32, device
-        )
-        if not start or start[1].identity["text_only"]:
+        dtype = hardware.dtype if hardware.zero in (1, 2) else torch.float32
+        model = load_model(settings, plan.inputs, dtype, device)
+        if not start or start.state.identity["text_only"]:
             freeze_all_but_text(model)
         if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
             compat.compute_experts_in(model, hardware.dtype)
@@ -223,7 +224,7 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
 
         model = load_model(settings, plan.inputs, hardware.dtype, device)
         unset_hf_deepspeed_config()  # peft would gather the embeddings in a way that needs CUDA.
-        model = with_adapters(model, settings, plan.inputs, start[0] if start else None)
+        model = with_adapters(model, settings, plan.inputs, start.checkpoint if start else None)
         if not is_whole:  # DeepSpeed casts no model that was loaded in parts.
             for weight in model.parameters():
                 if weight.requires_grad:
@@ -233,28 +234,17 @@ def _build_model(plan: TrainPlan, arguments: Any, start: Start) -> Any:
     return model
 
 
-def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> TrainResult:
+def _finish(plan: TrainPlan, state: RunState, start: Start | None, is_first: bool) -> TrainResult:
     """Export the last or the best checkpoint, and return the run's result."""
     out = plan.settings.out
-    step = state.best_step or state.step
+    step = state.best_step or state.step  # Only --keep-best sets a best step.
     evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}
     evaluation = dict(evaluations.get(step, {}))
     before = evaluations.get(0, {}).get("eval_loss")
     if before is not None:
         evaluation["eval_loss_before"] = before
     if is_first:
-        # With --resume-from, the best or the last checkpoint may lie in the earlier run's folder.
-        places = [runs.checkpoint_of(out, step)]
-        if start:
-            places.append(start[0] if start[1].step == step else runs.checkpoint_of(start[0].parent, step))
-        checkpoint = next(
-            (place for place in places if checkpoints.intact_state(place, model_only=True)), None
-        )
-        if checkpoint is None:
-            raise CodetuneError(
-                f"{places[-1]} is gone or damaged, so final/ cannot be made of it. Carry on with --resume."
-            )
-        export(checkpoint, plan, state, evaluation)
+        export(_checkpoint_to_export(out, step, start), plan, state, evaluation)
     if not evaluations:
         log.info("The shards have no validation rows, so nothing was evaluated.")
     after = evaluation.get("eval_loss")
@@ -267,6 +257,22 @@ def _finish(plan: TrainPlan, state: RunState, start: Start, is_first: bool) -> T
         helped=None if before is None or after is None else after <= before,
         eval_bits_per_byte=evaluation.get("eval_bits_per_byte"),
         best_step=state.best_step,
+    )
+
+
+def _checkpoint_to_export(out: Path, step: int, start: Start | None) -> Path:
+    """Find a step's checkpoint. With --resume-from it may lie in the earlier run's folder, not in `out`."""
+    places = [runs.checkpoint_of(out, step)]
+    if start:
+        is_resumed_step = start.state.step == step
+        places.append(
+            start.checkpoint if is_resumed_step else runs.checkpoint_of(start.checkpoint.parent, step)
+        )
+    for place in places:
+        if checkpoints.intact_state(place, model_only=True):
+            return place
+    raise CodetuneError(
+        f"{places[-1]} is gone or damaged, so final/ cannot be made of it. Carry on with --resume."
     )
 
 

@@ -12,6 +12,11 @@ from codetune.train.data.order import Order
 from codetune.train.distributed.hardware import Hardware
 from codetune.train.settings import TrainSettings
 
+_USUAL_EVAL_STEPS = 500
+_HASH_DIGITS = 16
+_SAMPLES_PER_FILE = 64
+_SAMPLE_BYTES = 4096
+
 
 @dataclass(frozen=True)
 class TrainPlan:
@@ -54,7 +59,7 @@ class TrainPlan:
         return [size for size in range(1, rows + 1) if rows % size == 0]
 
     def checkpointing_choices(self) -> list[bool]:
-        """Return whether to recompute activations, in the order to try. It is slower, so it comes last."""
+        """Return the values of gradient checkpointing to try, in order. Checkpointing is slower, so it comes last."""
         given = self.settings.gradient_checkpointing
         return [False, True] if given is None else [given]
 
@@ -77,8 +82,12 @@ class TrainPlan:
     @property
     def eval_every(self) -> Interval:
         """Return the interval of evaluations, by default so that they take a tenth of the time at most."""
+        if self.settings.eval_every:
+            return self.settings.eval_every
         rows = sum(folder.manifest.splits["validation"].rows for folder in self.inputs.folders)
-        return self.settings.eval_every or 500 * max(math.ceil(3 * rows / self.order.global_batch / 500), 1)
+        # Evaluating a row costs a third of training on it, so these steps take nine times as long as an evaluation.
+        fewest_steps = 3 * rows / self.order.global_batch
+        return _USUAL_EVAL_STEPS * max(math.ceil(fewest_steps / _USUAL_EVAL_STEPS), 1)
 
     @property
     def warmup_steps(self) -> int:
@@ -96,15 +105,14 @@ class TrainPlan:
         """Return what must stay the same for a checkpoint to be this run's, under the name of the option to check."""
         names = ["cross_document_attention", "from_scratch", "lora_rank", "lora_alpha", "lora_dropout"]
         names += ["new_token_rate", "lr_scheduler", "weight_decay", "seed", "keep_best"]
+        config_text = repr(sorted(self.inputs.model.config.items()))
         return {
             "shards": [folder.manifest.fingerprint for folder in self.inputs.folders],
             "weight": list(self.settings.weight),
             "model": self.inputs.model.id,
             "revision": self.inputs.model.revision,
             "base": None if self.inputs.model.revision else _sampled_weights_hash(self.inputs.model.weights),
-            "config": hashlib.sha256(repr(sorted(self.inputs.model.config.items())).encode()).hexdigest()[
-                :16
-            ],
+            "config": hashlib.sha256(config_text.encode()).hexdigest()[:_HASH_DIGITS],
             "trainer_arg": sorted(self.settings.trainer_arg),
             "global_batch": self.order.global_batch,
             "learning_rate": self.learning_rate,
@@ -124,7 +132,7 @@ def _sampled_weights_hash(model: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
         with path.open("rb") as file:
-            for part in range(64):
-                file.seek(path.stat().st_size * part // 64)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+            for part in range(_SAMPLES_PER_FILE):
+                file.seek(path.stat().st_size * part // _SAMPLES_PER_FILE)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:_HASH_DIGITS]

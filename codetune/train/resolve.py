@@ -32,11 +32,14 @@ _MEASURED_RATE = 3e-5  # For one row in a step.
 _MEASURED_WIDTH = 576
 _HIGHEST_RATE = 5e-5
 _ASSUMED_WIDTH = 2048
+_MOST_ROWS_THAT_RAISE_THE_RATE = 16
+_MOST_DEVICES_SUGGESTED = 64
 
 
 def resolve(
     settings: TrainSettings, inputs: Inputs, hardware: Hardware, resumed: RunState | None
 ) -> TrainPlan:
+    """Return the run's plan. Each value comes from the flags, else from `resumed`, else from a `_choose_` rule."""
     splits = [folder.manifest.splits["train"] for folder in inputs.folders]
     rows = [split.rows for split in splits]
     draws = draws_per_epoch(rows, [split.tokens for split in splits], settings.weight)
@@ -48,7 +51,8 @@ def resolve(
     if global_batch is None:
         global_batch, choices["global_batch"] = _choose_global_batch(settings, hardware, sum(draws))
     if resumed and global_batch % hardware.devices and not settings.global_batch:
-        counts = ", ".join(str(count) for count in range(1, 65) if global_batch % count == 0)
+        candidates = range(1, _MOST_DEVICES_SUGGESTED + 1)
+        counts = ", ".join(str(count) for count in candidates if global_batch % count == 0)
         raise UsageError(
             f"The run has {counted(global_batch, 'row')} in a step, which {hardware.devices} devices cannot share. "
             f"Resume it with one of these as --devices: {counts}."
@@ -72,8 +76,9 @@ def resolve(
         steps = resumed.steps
     else:
         steps, choices["epochs"] = _choose_steps(order)
+    # If --time ended this very schedule early, the run is finished, and the skipped steps are not made up for.
     if resumed and resumed.step == resumed.steps == steps - resumed.skipped_steps:
-        steps = resumed.steps  # --time has ended this very schedule.
+        steps = resumed.steps
     _check_warmup(settings, steps)
 
     learning_rate = settings.learning_rate
@@ -100,6 +105,7 @@ def resolve(
 
 
 def _shuffles(inputs: Inputs, windows: list[int], seed: int) -> dict[int, WindowedShuffle]:
+    """Return a shuffle for each folder that has a window, by the folder's number. `windows` is empty if none has."""
     shuffles = {}
     for number, (folder, window) in enumerate(zip(inputs.folders, windows, strict=False)):
         if window:
@@ -115,13 +121,17 @@ def _given_global_batch(settings: TrainSettings, hardware: Hardware) -> int | No
 
 
 def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int) -> tuple[int, str]:
-    """Choose the rows in a step. A small corpus gets small steps, which cost no more time than a few large ones."""
+    """Return the rows in a step, and a line that says why.
+
+    A small corpus gets many small steps, which cost no more time than a few large ones.
+    """
     usual = (settings.batch_size or _BATCH_SIZE) * hardware.devices * _ACCUMULATION
     smallest = (settings.batch_size or 1) * hardware.devices
     global_batch = usual
-    if hardware.own_deepspeed is not None:  # It may state these very numbers.
+    if hardware.own_deepspeed is not None:  # The user's file may state the usual batch sizes.
         smallest = usual
-    while global_batch > smallest and rows * (settings.epochs or 1) < _WANTED_STEPS * global_batch:
+    rows_in_run = rows * (settings.epochs or 1)
+    while global_batch > smallest and rows_in_run < _WANTED_STEPS * global_batch:
         global_batch //= 2
     if global_batch < usual:
         reason = f"the corpus has only {counted(rows, 'row')} and a model needs many steps"
@@ -135,7 +145,7 @@ def usual_epochs(rows: int) -> int:
 
 
 def _choose_steps(order: Order) -> tuple[int, str]:
-    """Choose the run's length by the corpus alone, so that a model sees it as often on one card as on eight."""
+    """Return the steps and a line that says why. The epochs depend on the corpus alone, not on the devices."""
     rows = sum(order.draws)
     epochs = usual_epochs(rows)
     reason = f"the corpus has only {counted(rows, 'row')}" if epochs > 1 else "the corpus has enough rows"
@@ -144,22 +154,25 @@ def _choose_steps(order: Order) -> tuple[int, str]:
 
 
 def _choose_learning_rate(settings: TrainSettings, inputs: Inputs, global_batch: int) -> tuple[float, str]:
-    """Under Adam, the best rate falls in proportion to a model's width, and rises with the root of the batch.
+    """Return the peak learning rate, and a line that says why.
 
-    See Yang et al., arXiv:2203.03466, and Malladi et al., arXiv:2205.10287. The second holds only for small batches.
+    Under Adam, the best rate falls in proportion to a model's width (Yang et al., arXiv:2203.03466). While batches
+    are small, it rises with the root of their size (Malladi et al., arXiv:2205.10287).
     """
     if settings.lora_rank:
         rate = _LORA_RATE
         reason = "LoRA's adapters start from nothing"
     else:
         width = inputs.model.width or _ASSUMED_WIDTH
-        exact = _MEASURED_RATE * _MEASURED_WIDTH / width * math.sqrt(min(global_batch, 16))
+        batch_factor = math.sqrt(min(global_batch, _MOST_ROWS_THAT_RAISE_THE_RATE))
+        exact = _MEASURED_RATE * _MEASURED_WIDTH / width * batch_factor
         rate = float(f"{min(exact, _HIGHEST_RATE):.2g}")
         reason = f"that suits a width of {width:,} and {counted(global_batch, 'row')} in a step"
     return rate, choice_line(f"The learning rate is {rate:g}", reason, "--learning-rate")
 
 
 def _batch_size(settings: TrainSettings, hardware: Hardware, global_batch: int) -> int:
+    """Return the rows that a device takes at once. The default drops to 1 if it does not divide the global batch."""
     batch_size = settings.batch_size or _BATCH_SIZE
     if settings.batch_size is None and global_batch % (batch_size * hardware.devices):
         batch_size = 1
@@ -181,6 +194,7 @@ def _check_warmup(settings: TrainSettings, steps: int) -> None:
 
 
 def announce(plan: TrainPlan) -> None:
+    """Log the run's length, the automatic choices, the batch and the mix of folders."""
     log.info(
         f"Training {plan.inputs.model.id} on about {plan.tokens:,} tokens "
         f"in {counted(plan.steps, 'step')}, {plan.epochs:.3g}x the data."

@@ -125,19 +125,16 @@ class TrainSettings(Options):
     def _check(self) -> None:
         if not self.shards or not all(self.shards):
             raise UsageError("--shards is empty. Name a folder that `codetune preprocess` wrote.")
-        if self.weight and (
-            len(self.weight) != len(self.shards) or not all(0 < w < math.inf for w in self.weight)
-        ):
+        has_one_weight_each = len(self.weight) == len(self.shards)
+        if self.weight and not (has_one_weight_each and all(0 < share < math.inf for share in self.weight)):
             raise UsageError(
                 f"Give one positive --weight for each of the {len(self.shards)} --shards, or none."
             )
         for name in ("log_every", "eval_every", "save_every"):
+            if getattr(self, name) is None:
+                continue
             value = str(getattr(self, name))
-            if (
-                getattr(self, name) is not None
-                and value != "epoch"
-                and not (value.isdecimal() and int(value) > 0)
-            ):
+            if value != "epoch" and not (value.isdecimal() and int(value) > 0):
                 raise UsageError(f"{flag(name)} takes a number of steps or 'epoch', not {value!r}.")
         for pair in _EXCLUSIVE:
             refuse_together(self, *pair)
@@ -145,11 +142,8 @@ class TrainSettings(Options):
             refuse_unused(self, "lora_alpha", "lora_dropout", "quantize", where="without --lora-rank")
         if not self.dry_run:
             refuse_unused(self, "gpu_memory", where="without --dry-run")
-        for name, parse in {
-            "gpu_memory": parse_size,
-            "cache_size": parse_size,
-            "time": parse_duration,
-        }.items():
+        parsers = {"gpu_memory": parse_size, "cache_size": parse_size, "time": parse_duration}
+        for name, parse in parsers.items():
             try:
                 if getattr(self, name) is not None:
                     parse(getattr(self, name))
@@ -157,7 +151,8 @@ class TrainSettings(Options):
                 raise UsageError(f"{flag(name)}: {error}") from error
         if self.lr_scheduler == "constant" and self.warmup:
             refuse_unused(self, "warmup", where="with --lr-scheduler constant, unlike constant_with_warmup")
-        if (shape := _SHAPES.get(self.lr_scheduler)) and "lr_scheduler_kwargs" not in str(self.trainer_arg):
+        shape = _SHAPES.get(self.lr_scheduler)
+        if shape and "lr_scheduler_kwargs" not in str(self.trainer_arg):
             raise UsageError(
                 f"--lr-scheduler {self.lr_scheduler} needs its shape. Add --trainer-arg 'lr_scheduler_kwargs={shape}'."
             )

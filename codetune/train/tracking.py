@@ -37,7 +37,7 @@ class Tracking:
         self._ids = read_json(checkpoint.parent / TRACKING) if checkpoint else {}
 
     def start(self, step: int) -> None:
-        """Open the run, or the one that `--out` already belongs to. `step` is the last that is finished."""
+        """Open the trackers, in the resumed run if there is one, and store their ids. `step` is the last one done."""
         names = self.plan.settings.trackers
         if "mlflow" in names:
             # A job that is requeued during an outage of the server must go on.
@@ -81,6 +81,7 @@ class Tracking:
 
 class _MLflow:
     def __init__(self, plan: TrainPlan, run_id: str | None) -> None:
+        """Reopen the run `run_id`, or start a new one without it."""
         import mlflow
 
         self._mlflow = mlflow
@@ -113,7 +114,7 @@ class _TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         folder = os.environ.get("TENSORBOARD_LOGGING_DIR") or plan.settings.out / TENSORBOARD
-        # It hides the steps that were logged after the checkpoint, and that are now done again.
+        # purge_step hides the steps that were logged after the checkpoint, and that are now done again.
         self._writer = SummaryWriter(str(folder), purge_step=step + 1 if step else 0)
         self._step = step
         self._describe(_settings_of(plan) | _length_of(plan))

@@ -19,12 +19,13 @@ from codetune.shards.reader import SplitReader
 from codetune.shards.scored_rows import ScoredRows
 from codetune.train import checkpoints, compat
 from codetune.train.data.batches import Loader
+from codetune.train.data.inputs import Folder
 from codetune.train.data.streaming import StreamedReader
 from codetune.train.distributed import zero
 from codetune.train.distributed.signals import StoppedError, StopRequest
 from codetune.train.export.check import sample_batch, token_losses
 from codetune.train.export.final import write_companions
-from codetune.train.metrics import StepTotals, append_line, evaluation_metrics, peak_memory
+from codetune.train.metrics import StepTotals, ValidationSums, append_line, evaluation_metrics, peak_memory
 from codetune.train.model.flops import Flops
 from codetune.train.model.new_tokens import NewTokenRate
 from codetune.train.pacing import Pace
@@ -81,11 +82,11 @@ class ShardTrainer(compat.HookedTrainer):
         self._new_token_rate = NewTokenRate(model, plan)
         self._flops = Flops.of(model)
         self._step_counts: torch.Tensor  # Over all ranks: trained tokens, tokens and flops.
-        self._skipped = 0
+        self._bad_gradients = 0  # The steps in a row whose gradient was not finite.
         self._fetched_step: int | None = None
         self._totals = StepTotals()
-        self._compiled = ExitStack()
-        self._decays: list[float] = []
+        self._compiled = ExitStack()  # Holds the contexts that compiled layers need, until training ends.
+        self._decays: list[float] = []  # The weight decay of each group in the optimiser.
         self._warned_of_length = False
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,14 +102,16 @@ class ShardTrainer(compat.HookedTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
     ) -> tuple[list[Any], Any]:
+        """Return this rank's batches for a step, and the trained tokens of all ranks, by which the loss is divided."""
         self.check_accumulation(num_batches)
         self._fetch_rows_of(self.run.step)
         batches = [next(epoch_iterator) for _ in range(num_batches)]
-        counts = map(
-            sum, zip(*((batch.trained, batch.size, self._flops(batch)) for batch in batches), strict=True)
-        )
-        self._step_counts = of_all_ranks(self.args.device, *counts).sum(dim=0)
-        return [{"batch": batch} for batch in batches], self._step_counts[0].clamp(min=1).float()
+        trained = sum(batch.trained for batch in batches)
+        tokens = sum(batch.size for batch in batches)
+        flops = sum(self._flops(batch) for batch in batches)
+        self._step_counts = of_all_ranks(self.args.device, trained, tokens, flops).sum(dim=0)
+        trained_by_all = self._step_counts[0]
+        return [{"batch": batch} for batch in batches], trained_by_all.clamp(min=1).float()
 
     def _fetch_rows_of(self, step: int) -> None:
         """Wait until this rank has the streamed shards that a step needs. Steps count from 0."""
@@ -121,14 +124,14 @@ class ShardTrainer(compat.HookedTrainer):
             return
         for reader in streamed.values():
             reader.start_step(step)
-        (pairs,) = self.plan.order.steps(step, 1)
+        (pairs,) = self.plan.order.steps(step, most=1)
         for folder, row in pairs[self.loader.rank :: self.loader.ranks]:
             if folder in streamed:
                 streamed[folder].require(row)
         self._fetched_step = step
 
     def _stop_unless_rows_arrive(self, step: int) -> None:
-        """Fetch for the next step while the last can still be saved."""
+        """Fetch the next step's rows now, so that after a failure the run can still save the step just done."""
         try:
             self._fetch_rows_of(step)
         except StoppedError:
@@ -157,31 +160,13 @@ class ShardTrainer(compat.HookedTrainer):
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """Sum losses and tokens, where the Trainer would average batches and repeat rows to fill the ranks."""
+        """Evaluate by sums over tokens, since the Trainer would average batches and repeat rows to fill the ranks."""
         started = time.monotonic()
         sums = {}
         self.model_wrapped.eval()
         for folder in self.plan.inputs.folders:
-            reader: SplitReader = ScoredRows(folder.path, folder.manifest, folder.tokenizer)
-            if self.run.identity["scores_names"]:  # Its losses must compare with those that it has stored.
-                reader = SplitReader(folder.path, folder.manifest, "validation")
-            loss: Any = 0.0
-            trained = 0
-            split = folder.manifest.splits["validation"]
-            for number, batch in enumerate(self.loader.validation(reader), 1):
-                for part in self.objective.passes(batch):
-                    loss += self.objective(self.model_wrapped, part).double()
-                trained += batch.trained
-                done = min(number * self.loader.batch_size * self.loader.ranks, split.rows)
-                self.on_progress(
-                    Progress(f"Evaluating {folder.label} at step {self.run.step}", done, split.rows, "rows")
-                )
-                self._warn_if_long(
-                    (time.monotonic() - started) / done * self.plan.order.rows_before(self.plan.steps)
-                )
-            if len(reader):
-                totals = of_all_ranks(self.args.device, loss, trained).sum(dim=0).tolist()
-                sums[folder.label] = (*totals, split.source_bytes)
+            if of_folder := self._evaluate_folder(folder, started):
+                sums[folder.label] = of_folder
         metrics = evaluation_metrics(sums, by_folder=len(self.plan.inputs.folders) > 1)
         if metrics:
             self._after_evaluation(metrics)
@@ -189,7 +174,31 @@ class ShardTrainer(compat.HookedTrainer):
         self._totals.started += time.monotonic() - started
         return metrics
 
+    def _evaluate_folder(self, folder: Folder, started: float) -> ValidationSums | None:
+        """Return a folder's sums over all ranks, or None if it has no validation rows."""
+        reader: SplitReader = ScoredRows(folder.path, folder.manifest, folder.tokenizer)
+        # An older run scored the names of files too, and its losses must compare with those that it has stored.
+        if self.run.identity["scores_names"]:
+            reader = SplitReader(folder.path, folder.manifest, "validation")
+        loss: Any = 0.0
+        trained = 0
+        split = folder.manifest.splits["validation"]
+        title = f"Evaluating {folder.label} at step {self.run.step}"
+        for number, batch in enumerate(self.loader.validation(reader), 1):
+            for part in self.objective.passes(batch):
+                loss += self.objective(self.model_wrapped, part).double()
+            trained += batch.trained
+            done = min(number * self.loader.batch_size * self.loader.ranks, split.rows)
+            self.on_progress(Progress(title, done, split.rows, "rows"))
+            seconds_per_row = (time.monotonic() - started) / done
+            self._warn_if_long(seconds_per_row * self.plan.order.rows_before(self.plan.steps))
+        if not len(reader):
+            return None
+        total_loss, total_trained = of_all_ranks(self.args.device, loss, trained).sum(dim=0).tolist()
+        return ValidationSums(total_loss, total_trained, split.source_bytes)
+
     def _after_evaluation(self, metrics: dict[str, float]) -> None:
+        """Record the figures. With --keep-best, ask for a checkpoint if the loss is the lowest after step 0."""
         loss = metrics["eval_loss"]
         run = self.run
         self._require_finite(loss, "validation loss")
@@ -200,7 +209,8 @@ class ShardTrainer(compat.HookedTrainer):
             loss,
             metrics["eval_bits_per_byte"],
         )
-        if self.plan.settings.keep_best and run.step and (run.best_loss is None or loss < run.best_loss):
+        is_lowest = run.best_loss is None or loss < run.best_loss
+        if self.plan.settings.keep_best and run.step > 0 and is_lowest:
             run.best_step = run.step
             run.best_loss = loss
             self.control.should_save = True
@@ -208,6 +218,7 @@ class ShardTrainer(compat.HookedTrainer):
     # The course of the run
 
     def before_first_step(self) -> None:
+        """Mend what a resume has loaded, let the probe choose how steps run, and evaluate if the run is new."""
         hardware = self.plan.hardware
         if hardware.uses_deepspeed:
             zero.check_engine(self.model_wrapped, hardware.zero)
@@ -240,20 +251,14 @@ class ShardTrainer(compat.HookedTrainer):
         self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
 
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
-        """Check the step before anything is saved. Fetching its figures is its one wait for the device."""
+        """Check a step's figures, log them when due, and tell the Trainer whether to evaluate, save or stop."""
         self._new_token_rate.after_step()
         step = self.state.global_step
         control = self.control
         totals = self._totals
         if step < self.plan.steps:
             self._stop_unless_rows_arrive(step)
-        of_rank = (loss, 0.0 if grad_norm is None else grad_norm, self.stop.is_set or bool(self.stop.failure))
-        ranks = of_all_ranks(
-            self.args.device, *of_rank, peak_memory(self.args.device), self._pace.affordable_steps()
-        )
-        over_ranks = [ranks[:, :2].mean(dim=0), ranks[:, 2:4].amax(dim=0), ranks[:, 4:].amin(dim=0)]
-        figures = torch.cat([*over_ranks, self._step_counts]).tolist()
-        mean_loss, norm, stopping, memory, affordable, trained, tokens, flops = figures
+        mean_loss, norm, stopping, memory, affordable, trained, tokens, flops = self._figures(loss, grad_norm)
         self._keep_pace(step, int(affordable))
         plan = self.plan
 
@@ -275,6 +280,20 @@ class ShardTrainer(compat.HookedTrainer):
             self._record(totals.means(plan.hardware) | last | {"peak_memory": int(memory)})
             self._totals = StepTotals()
 
+    def _figures(self, loss: torch.Tensor, grad_norm: Any) -> list[float]:
+        """Combine a step's figures over the ranks, and append `_step_counts`.
+
+        They are fetched together, because this is the step's one wait for the device.
+        """
+        device = self.args.device
+        averaged = [loss, 0.0 if grad_norm is None else grad_norm]
+        highest = [self.stop.is_set or bool(self.stop.failure), peak_memory(device)]
+        lowest = [self._pace.affordable_steps()]
+        by_rank = of_all_ranks(device, *averaged, *highest, *lowest)
+        for_mean, for_max, for_min = torch.split(by_rank, [len(averaged), len(highest), len(lowest)], dim=1)
+        combined = [for_mean.mean(dim=0), for_max.amax(dim=0), for_min.amin(dim=0)]
+        return torch.cat([*combined, self._step_counts]).tolist()
+
     def _keep_pace(self, step: int, affordable: int) -> None:
         """Skip steps of the schedule for which there is no time, and end the run where the schedule does."""
         left = max(self.plan.steps - step - self.run.skipped_steps, 0)
@@ -290,6 +309,7 @@ class ShardTrainer(compat.HookedTrainer):
         """Ignore the Trainer's own summary, which would count an epoch that is not ours."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Also note the first optimiser's weight decays, which `compat.repair_after_loading` restores."""
         optimizer = super().create_optimizer(*args, **kwargs)
         self._decays = self._decays or [
             group["weight_decay"] for group in optimizer.param_groups if group["params"]
@@ -297,6 +317,7 @@ class ShardTrainer(compat.HookedTrainer):
         return optimizer
 
     def save_checkpoint(self) -> None:
+        """Write every rank's part. The first rank then seals the checkpoint and removes old ones."""
         started = time.monotonic()
         settings = self.plan.settings
         folder = runs.checkpoint_of(settings.out, self.run.step)
@@ -330,8 +351,9 @@ class ShardTrainer(compat.HookedTrainer):
 
         In fp16 that only skips a step, unless lowering the scale never helps.
         """
-        self._skipped = 0 if 0 <= norm < math.inf else self._skipped + 1
-        if self.plan.hardware.precision != "fp16" or self._skipped >= min(_MOST_SKIPPED, self.plan.steps):
+        self._bad_gradients = 0 if 0 <= norm < math.inf else self._bad_gradients + 1
+        is_hopeless = self._bad_gradients >= min(_MOST_SKIPPED, self.plan.steps)
+        if self.plan.hardware.precision != "fp16" or is_hopeless:
             self._require_finite(norm, "gradient")
 
     def _require_finite(self, value: float, name: str) -> None:
@@ -343,12 +365,12 @@ class ShardTrainer(compat.HookedTrainer):
                 f"{kept}; try a lower --learning-rate or another --precision."
             )
 
-    def _warn_if_long(self, left: float) -> None:
-        if left > _DAY and not self.plan.hardware.gpu and not self._warned_of_length:
+    def _warn_if_long(self, seconds_left: float) -> None:
+        if seconds_left > _DAY and not self.plan.hardware.gpu and not self._warned_of_length:
             self._warned_of_length = True
             log.warning(
                 "On this CPU the run will take at least %s. Shorten it with --max-steps, or use a GPU.",
-                duration_text(left),
+                duration_text(seconds_left),
             )
 
 

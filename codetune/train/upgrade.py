@@ -19,6 +19,7 @@ def require_bos(inputs: Inputs) -> None:
 
 
 def _lacks_bos(folder: Folder) -> bool:
+    """Tell whether some piece starts without the tokenizer's BOS, judging by the first training shard."""
     manifest = folder.manifest
     bos = folder.tokenizer.bos
     if manifest.kind != "code" or not bos or manifest.settings.get("bos_in_each_piece"):

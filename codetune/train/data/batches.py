@@ -38,18 +38,27 @@ class Batch:
         return 0 if self.is_filler else len(self.tokens)
 
     def unpacked(self, most_tokens: int) -> list["Batch"]:
-        """Return batches with each piece as a row.
+        """Split the batch into batches in which each piece is a row of its own.
 
-        Pieces of like length share one, of `most_tokens` with its padding.
+        Rows will be padded to the longest of their batch, so pieces of similar length are grouped. A batch holds at
+        most `most_tokens` with that padding, unless a single piece is longer.
         """
-        groups: list[list[int]] = []
         lengths = self.piece_lengths
-        starts = offsets(self.piece_lengths)
-        for piece in np.argsort(-lengths, kind="stable").tolist():
-            longest = lengths[groups[-1][0]] if groups else 0
-            if not groups or (len(groups[-1]) + 1) * longest > most_tokens or 2 * lengths[piece] < longest:
-                groups.append([])
-            groups[-1].append(piece)
+        starts = offsets(lengths)
+
+        def fits(piece: int, group: list[int]) -> bool:
+            longest = lengths[group[0]]
+            padded_tokens = (len(group) + 1) * longest
+            is_mostly_padding = 2 * lengths[piece] < longest
+            return bool(padded_tokens <= most_tokens and not is_mostly_padding)
+
+        groups: list[list[int]] = []
+        longest_first = np.argsort(-lengths, kind="stable").tolist()
+        for piece in longest_first:
+            if groups and fits(piece, groups[-1]):
+                groups[-1].append(piece)
+            else:
+                groups.append([piece])
         batches = []
         for group in groups:
             tokens = joined(self.tokens, starts[group], lengths[group])
@@ -60,20 +69,21 @@ class Batch:
     def filled(self, rows: int, length: int) -> "Batch":
         """Return the batch padded to `rows` rows of `length`. The padding is pieces of its own, with no target."""
         lengths = np.pad(self.row_lengths, (0, rows - len(self.row_lengths)))
+        # For each position, how far it lies past the end of its row's tokens. It is negative on a real token.
         beyond = (np.arange(length) - lengths[:, None]).ravel()
         real = np.flatnonzero(beyond < 0)
         tokens = np.zeros(len(beyond), np.int64)
         labels = np.full(len(beyond), IGNORED)
         tokens[real] = self.tokens
         labels[real] = self.labels
-        padding = np.flatnonzero((beyond >= 0) & (beyond % _LONGEST_PADDING == 0))
-        starts = np.union1d(real[offsets(self.piece_lengths)[:-1]], padding)
-        return Batch(
-            tokens, labels, np.diff(starts, append=len(beyond)), np.full(rows, length), self.is_filler
-        )
+        padding_starts = np.flatnonzero((beyond >= 0) & (beyond % _LONGEST_PADDING == 0))
+        real_starts = real[offsets(self.piece_lengths)[:-1]]
+        piece_lengths = np.diff(np.union1d(real_starts, padding_starts), append=len(beyond))
+        return Batch(tokens, labels, piece_lengths, np.full(rows, length), self.is_filler)
 
 
 def make_batch(rows: Sequence[Row], cross_document_attention: bool) -> Batch:
+    """Join rows end to end. Without rows, return a filler: one piece of two tokens, the fewest that have a target."""
     if not rows:
         return Batch(
             np.zeros(2, np.int64), np.array([IGNORED, 0]), np.array([2]), np.array([2]), is_filler=True
@@ -85,8 +95,9 @@ def make_batch(rows: Sequence[Row], cross_document_attention: bool) -> Batch:
     else:
         pieces = np.concatenate([row.piece_lengths for row in rows], dtype=np.int64)
     labels = tokens.copy()
+    piece_starts = pieces.cumsum() - pieces
+    labels[piece_starts] = IGNORED  # Nothing comes before a piece's first token to predict it from.
     start = 0
-    labels[pieces.cumsum() - pieces] = IGNORED
     for row in rows:
         if row.mask is not None:
             labels[start : start + len(row.mask)][~row.mask] = IGNORED
@@ -106,8 +117,9 @@ class Loader:
     def training(self, readers: list[SplitReader], order: Order, step: int) -> Iterator[Batch]:
         """Yield the batches from `step` on, without end."""
         accumulation = order.global_batch // (self.batch_size * self.ranks)
+        steps_at_once = max(_ROWS_AT_ONCE // order.global_batch, 1)
         while True:
-            for pairs in order.steps(step, max(_ROWS_AT_ONCE // order.global_batch, 1)):
+            for pairs in order.steps(step, steps_at_once):
                 of_rank = pairs[self.rank :: self.ranks]
                 for start in range(0, accumulation * self.batch_size, self.batch_size):
                     rows = [readers[folder][row] for folder, row in of_rank[start : start + self.batch_size]]

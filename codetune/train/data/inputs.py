@@ -53,21 +53,24 @@ class Inputs:
     def untaught_ids(self) -> list[int]:
         """Return the new tokens, and the control tokens of a chat template that the model was not tuned on.
 
-        A base model has hardly seen those, even if it ships the template, as Qwen's do. Then it does not stop there.
+        A base model may ship a template that it has hardly seen, as Qwen's do. The sign is that the model does not
+        stop at the template's end token.
         """
         of_model = self.model_tokenizer
         stops = {*self.model_tokenizer.stops, *self.model.stops}
-        spelled: set[str] = set()
-        for tokenizer in (
-            folder.tokenizer for folder in self.folders if folder.manifest.kind == "conversations"
-        ):
-            template = str(tokenizer.chat_template)
-            if not template.endswith(of_model.chat_template or "\0") or tokenizer.stops[0] not in stops:
-                spelled.update(of_model.control_pattern.findall(template))
-        return [*sorted(of_model.ids[token] for token in spelled), *self.new_ids]
+        untaught: set[str] = set()
+        for folder in self.folders:
+            if folder.manifest.kind != "conversations":
+                continue
+            template = str(folder.tokenizer.chat_template)
+            is_models_own = of_model.chat_template and template.endswith(of_model.chat_template)
+            if not is_models_own or folder.tokenizer.stops[0] not in stops:
+                untaught.update(of_model.control_pattern.findall(template))
+        return [*sorted(of_model.ids[token] for token in untaught), *self.new_ids]
 
 
 def open_inputs(settings: TrainSettings) -> Inputs:
+    """Open the folders and the model, and refuse them unless their tokenizers, lengths and use of SPy agree."""
     folders = _open_folders(settings)
     earlier = earlier_identity(settings)  # A resumed run stays at its commit of a Hub model.
     revision = earlier.get("revision") if earlier.get("model") == settings.model else None
@@ -76,8 +79,8 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         raise CodetuneError(
             f"{model.id} has no config.json. Pass --model with a whole model, such as a run's final/."
         )
-    tokenizer = max((folder.tokenizer for folder in folders), key=lambda tokenizer: tokenizer.size)
-    longest = next(folder for folder in folders if folder.tokenizer is tokenizer)
+    longest = max(folders, key=lambda folder: folder.tokenizer.size)  # By its vocabulary.
+    tokenizer = longest.tokenizer
     for folder in folders:
         if not tokenizer.extends(folder.tokenizer):
             raise CodetuneError(
@@ -97,26 +100,31 @@ def open_inputs(settings: TrainSettings) -> Inputs:
             f"The tokenizer of {model.id} has the ids of {longest.place}'s, but cuts text by other rules, as it may "
             "once transformers has saved it again. The trained model gets the shards' tokenizer."
         )
-    tokenizer = tokenizer.with_later_tokens_of(model_tokenizer)
     inputs = Inputs(
         folders,
         model,
         model_tokenizer,
-        tokenizer,
-        not settings.from_scratch and _learned_removed(model, folders),
+        tokenizer=tokenizer.with_later_tokens_of(model_tokenizer),
+        learned_removed=not settings.from_scratch and _learned_removed(model, folders),
     )
     if model.context and inputs.seq_length > model.context:
         raise CodetuneError(
             f"Rows hold up to {inputs.seq_length:,} tokens, and {model.id} has {model.context:,} positions. "
             f"Make the shards again with `codetune preprocess --seq-length {model.context}`."
         )
+    _check_spy(folders, model, is_resumed=bool(earlier))
+    return inputs
+
+
+def _check_spy(folders: list[Folder], model: ModelFiles, is_resumed: bool) -> None:
+    """Warn of plain Python beside SPy. A new run is refused if preprocessing, not the user, chose plain Python."""
     has_spy = (
         any(folder.manifest.holds_spy for folder in folders)
         or (read_traits(model.folder) or ModelTraits()).spy
     )
     plain = [folder for folder in folders if has_spy and folder.manifest.holds_plain_python]
     for folder in plain:
-        if "spy" in folder.manifest.choices and not earlier:
+        if "spy" in folder.manifest.choices and not is_resumed:
             raise CodetuneError(
                 f"{folder.place} holds Python without SPy, beside shards or a model with it, so Python would be "
                 "learned both ways. Make it again with `codetune preprocess --spy`, or --no-spy if you want that."
@@ -125,7 +133,6 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         log.warning(
             "Some Python was stored with --no-spy, beside shards or a model with SPy. Both will be learned."
         )
-    return inputs
 
 
 def _learned_removed(model: ModelFiles, folders: list[Folder]) -> bool:
@@ -149,7 +156,10 @@ def _learned_removed(model: ModelFiles, folders: list[Folder]) -> bool:
 
 
 def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:
-    """Return the model's tokenizer. Only its ids are needed, and tokenizer.json has them whatever code it names."""
+    """Return the model's tokenizer, read from tokenizer.json without running any code, since only its ids are needed.
+
+    If it exists only as code, the folder's tokenizer stands in, without the tokens that preprocessing added.
+    """
     try:
         return load_tokenizer(model.folder, model.id, ignore_code=True)
     except RemoteTokenizerError:
@@ -168,6 +178,7 @@ def _tokenizer_of(model: ModelFiles, folder: Folder) -> Tokenizer:
 
 
 def _open_folders(settings: TrainSettings) -> list[Folder]:
+    """Open each --shards, with its manifest and tokenizer, and refuse those that this run cannot use."""
     folders: list[Folder] = []
     for name in settings.shards:
         place = ShardFolder(name)
@@ -193,6 +204,7 @@ def _open_folders(settings: TrainSettings) -> list[Folder]:
 
 
 def _model_of(folders: list[Folder]) -> ModelFiles:
+    """Return the model that the manifests name, for a run without --model."""
     model = folders[0].manifest.model
     if others := [folder for folder in folders if folder.manifest.model.id != model.id]:
         raise UsageError(

@@ -41,14 +41,17 @@ class Order:
         return epoch * sum(self.draws) + step * self.global_batch
 
     def steps(self, first: int, most: int) -> list[list[tuple[int, int]]]:
-        """Return the (folder, row) pairs of up to `most` steps within one epoch. An epoch's last step may be short."""
-        epoch, first = divmod(first, self.steps_per_epoch)
-        total = sum(self.draws)
-        positions = np.arange(first * self.global_batch, min((first + most) * self.global_batch, total))
+        """Return the (folder, row) pairs of each of up to `most` steps, from step `first` to its epoch's end at most.
+
+        An epoch's last step may be short.
+        """
+        epoch, in_epoch = divmod(first, self.steps_per_epoch)
+        end = min((in_epoch + most) * self.global_batch, sum(self.draws))
+        positions = np.arange(in_epoch * self.global_batch, end)
         folders, numbers = self._interleaved(positions) if self.windowed else self._mixed(positions, epoch)
         rows = np.empty_like(positions)
         for folder, (size, draws) in enumerate(zip(self.rows, self.draws, strict=True)):
-            # Draws count on through the epochs, so a folder is seen whole before any row of it comes again.
+            # A lap is one pass over a folder. Laps run on through the epochs, so no row repeats before all are seen.
             drawn = np.flatnonzero(folders == folder)
             laps, offsets_in_lap = np.divmod(epoch * draws + numbers[drawn], size)
             for lap in np.unique(laps).tolist():
@@ -62,8 +65,9 @@ class Order:
 
     def draws_before(self, step: int, folder: int) -> int:
         """Return how many rows an order that streams has drawn from a folder before a step."""
-        epoch, step = divmod(step, self.steps_per_epoch)
-        return epoch * self.draws[folder] + int(self._counts(np.array([step * self.global_batch]))[folder][0])
+        epoch, in_epoch = divmod(step, self.steps_per_epoch)
+        position = np.array([in_epoch * self.global_batch])
+        return epoch * self.draws[folder] + int(self._counts(position)[folder][0])
 
     def _mixed(self, positions: Array, epoch: int) -> tuple[Array, Array]:
         """Return each position's folder, and its number among that folder's draws in the epoch, both at random."""
@@ -73,13 +77,16 @@ class Order:
         return folders, slots - starts[folders]
 
     def _interleaved(self, positions: Array) -> tuple[Array, Array]:
-        """Return the same, but with folders in even turns and their draws in order, as a sliding window needs."""
+        """Return what `_mixed` does, but with folders in even turns and draws in order, as a sliding window needs."""
         before = self._counts(positions)
         folders = (self._counts(positions + 1) - before).argmax(axis=0)
         return folders, before[folders, np.arange(len(positions))]
 
     def _counts(self, positions: Array) -> Array:
-        """Return each folder's draws before each position. A folder takes its share of what the earlier ones leave."""
+        """Return how many of an epoch's draws each folder has had before each position, indexed [folder, position].
+
+        The first folder takes its even share of the positions, the next its share of those that are left, and so on.
+        """
         counts = []
         total = sum(self.draws)
         for draws in self.draws:

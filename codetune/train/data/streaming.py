@@ -32,6 +32,8 @@ Mapped = tuple[list[int], list[MappedBatch]]
 
 
 class StreamedReader(SplitReader):
+    """The training rows of folder `number` in `order`. WindowedShuffle defines a shard's place, and when it is live."""
+
     def __init__(
         self,
         folder: Folder,
@@ -51,13 +53,14 @@ class StreamedReader(SplitReader):
         self._number = number
         self._order = order
         self._shuffle = order.windowed[number]
-        self._end = self._shuffle.live_at(max(order.draws_before(steps, number) - 1, 0)).stop
+        last_draw = max(order.draws_before(steps, number) - 1, 0)
+        self._end = self._shuffle.live_at(last_draw).stop  # The run needs no shard from this place on.
         self._keeps_cache = keeps_cache
         self._waiting = waiting
         self._live = range(0)
         self._mapped: Any = self._open
-        self._checked: set[int] = set()
-        self._asked = {0}
+        self._checked: set[int] = set()  # Shards whose files are known to be sound.
+        self._asked = {0}  # Shards that need not be fetched ahead again.
         # These threads do not hold up an exit, and the main one only waits for them, so that it can take a signal.
         self._ahead = ThreadPool(FETCHING_THREADS)
         self._urgent = ThreadPool(1)
@@ -74,11 +77,10 @@ class StreamedReader(SplitReader):
         self._maps = {shard: mapped for shard, mapped in self._maps.items() if shard in in_use}
         if not self._keeps_cache:
             return
-        ahead = slots_needed(self._shuffle.window)
-        wanted = [
-            self._shuffle.shard_at(place) for place in range(live.start, min(live.start + ahead, self._end))
-        ]
-        self._make_room(set(wanted), ahead)
+        slots = slots_needed(self._shuffle.window)
+        places = range(live.start, min(live.start + slots, self._end))
+        wanted = [self._shuffle.shard_at(place) for place in places]
+        self._make_room(set(wanted), slots)
         for shard in wanted:
             if shard not in self._asked:
                 self._asked.add(shard)
@@ -97,17 +99,20 @@ class StreamedReader(SplitReader):
             for number, shard in enumerate(self._shards)
             if shard.path in present and number not in wanted
         ]
-        for number in spare[: max(len(spare) + len(wanted - {0}) - slots, 0)]:
+        needed = len(wanted - {0})  # The first shard lies in the probe's folder, and takes no slot.
+        surplus = max(len(spare) + needed - slots, 0)
+        for number in spare[:surplus]:
             with self._waiting(), cache_lock(self._folder, self._shards[number].path):
                 (self._folder / self._shards[number].path).unlink(missing_ok=True)
             self._asked.discard(number)
             self._checked.discard(number)
 
     def _fetch_ahead(self, shard: int) -> None:
-        """A failure here is not told, since the step that needs the shard tries again."""
+        """Fetch a shard in the background. A failure is not reported, since the step that needs it tries again."""
         self._patiently(lambda: self._fetch_and_map(shard))
 
     def _open(self, shard: int) -> Mapped:
+        """Return a shard's map, and wait for the shard to be fetched if it is not mapped yet."""
         if shard not in self._maps:
             with self._waiting():
                 self._maps[shard] = self._urgent.apply(self._patiently, [lambda: self._fetch_and_map(shard)])
@@ -133,10 +138,13 @@ class StreamedReader(SplitReader):
         self._checked.add(number)
 
     def _patiently(self, fetch: Callable[[], Mapped]) -> Mapped:
-        """Try again after any failure, since even credentials may be renewed. No lock is held in a pause."""
+        """Call `fetch`, and retry after any CodetuneError, since even credentials may be renewed.
+
+        `fetch` takes its own lock, so none is held during a pause.
+        """
         deadline = time.monotonic() + sum(PAUSES) + _SECONDS_FOR_THE_TRIES
 
-        def may_pass(error: BaseException) -> bool:
+        def should_retry(error: BaseException) -> bool:
             return (
                 isinstance(error, CodetuneError)
                 and not self._is_closed.is_set()
@@ -148,7 +156,7 @@ class StreamedReader(SplitReader):
                 log.warning("%s Trying again in %d s.", error, pause)
             self._is_closed.wait(pause)
 
-        return retried(fetch, may_pass, PAUSES, wait)
+        return retried(fetch, should_retry, PAUSES, wait)
 
     def _is_sound(self, number: int) -> bool:
         try:

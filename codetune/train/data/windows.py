@@ -14,15 +14,16 @@ _SMALLEST_WINDOW = 4  # With fewer, training would follow the order of the sourc
 
 
 def choose_windows(folders: list[Folder], cache_size: int | None) -> list[int]:
-    """Return how many shards of each folder are shuffled together.
+    """Return how many shards of each folder are shuffled together: the most that fit the cache, else the minimum.
 
     0 stands for all, which are then fetched at once and trained on in the order of a local folder.
     """
     counts = [len(folder.manifest.splits["train"].shards) if folder.is_remote else 0 for folder in folders]
     smallest = _SMALLEST_WINDOW if cache_size else _SMALLEST_USUAL_WINDOW
+    room = cache_size or cache.USUAL_SIZE
     windows = [0] * len(folders)
     for window in reversed(range(smallest, _LARGEST_WINDOW + 1)):
-        if cache_needed(folders, windows) <= (cache_size or cache.USUAL_SIZE):
+        if cache_needed(folders, windows) <= room:
             break
         windows = [window if count > slots_needed(window) else 0 for count in counts]
     return windows
@@ -44,14 +45,15 @@ def make_room(folders: list[Folder], windows: list[int], cache_size: int | None,
     needed = cache_needed(folders, windows)
     if not needed:
         return
-    enough = size_text(1.01 * needed)  # Even if it is rounded down, a user can pass it as it stands.
+    enough = size_text(1.01 * needed)  # 1% more, so that the rounded figure suffices as --cache-size.
     if cache_size and needed > cache_size:
         raise CodetuneError(
             f"The order of this run needs a cache of {enough}, and has {size_text(cache_size)}. Raise --cache-size."
         )
     if not may_evict:
         return
-    cache.evict(keeping=max((cache_size or cache.USUAL_SIZE) - needed, 0))
+    room = cache_size or cache.USUAL_SIZE
+    cache.evict(keeping=max(room - needed, 0))
     missing = needed - sum(cache.size_of(folder.path) for folder in folders if folder.is_remote)
     if missing > shutil.disk_usage(cache.root()).free:
         cache.evict(keeping=0)
@@ -64,12 +66,13 @@ def make_room(folders: list[Folder], windows: list[int], cache_size: int | None,
 
 
 def _bytes_with(folder: Folder, slots: int) -> int:
-    """Return a folder's bytes in the cache. Its validation and its first shard, which the probe reads, always stay."""
+    """Return a folder's bytes in a cache that holds `slots` of its training shards, or with 0 all of them."""
     if not folder.is_remote:
         return 0
     manifest = folder.manifest
     if not slots:
         return manifest.shard_bytes
+    # These are never evicted. The probe reads the first training shard.
     staying = [*manifest.splits["validation"].shards, manifest.splits["train"].shards[0]]
     return min(sum(shard.bytes for shard in staying) + slots * _largest_shard(folder), manifest.shard_bytes)
 

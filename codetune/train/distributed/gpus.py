@@ -30,6 +30,7 @@ _PEAKS = {
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA = "0x10de"
 _DISPLAY_CONTROLLER = "0x03"
+_OLDEST_CARD_OF_CUDA_13 = (7, 5)  # As a compute capability.
 
 
 class Card(NamedTuple):
@@ -56,19 +57,12 @@ def find_card() -> Card | None:
 def why_unusable(card: Card | None) -> str | None:
     """Return the cause and the cure, if this machine has an NVIDIA card on which torch cannot run."""
     if card:
-        found = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-        # Machine code serves the later cards of its own generation, and PTX all later cards.
-        usable = [
-            kind == "compute" or int(major) == card.capability[0]
-            for kind, major, minor in found
-            if (int(major), int(minor)) <= card.capability
-        ]
-        if any(usable) or not found:
+        if _has_kernels_for(card):
             return None
-        cuda = "12.6" if card.capability < (7, 5) else "13"
+        cuda = "12.6" if card.capability < _OLDEST_CARD_OF_CUDA_13 else "13"
         return f"This build of torch has no kernels for the {card.name}. Install one for CUDA {cuda} (see pytorch.org)"
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
-        return None
+        return None  # The cards are hidden on purpose.
     driver = _driver()
     if not driver and not _is_on_the_bus():
         return None
@@ -84,6 +78,18 @@ def why_unusable(card: Card | None) -> str | None:
         if chosen := os.environ.get("CUDA_VISIBLE_DEVICES"):
             cure += f". Also check that CUDA_VISIBLE_DEVICES={chosen} names a card"
     return f"This machine has an NVIDIA GPU, but {cure}"
+
+
+def _has_kernels_for(card: Card) -> bool:
+    """Tell whether torch was built for this card. A build that lists no architectures is trusted."""
+    built_for = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    generation, _ = card.capability
+    # Machine code (sm) serves the later cards of its own generation, and PTX (compute) all later cards.
+    return not built_for or any(
+        kind == "compute" or int(major) == generation
+        for kind, major, minor in built_for
+        if (int(major), int(minor)) <= card.capability
+    )
 
 
 def _driver() -> str | None:

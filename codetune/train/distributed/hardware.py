@@ -45,20 +45,13 @@ class Hardware:
 
 
 def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: dict[str, Any]) -> Hardware:
-    """`resumed` is the identity of the run to resume, and empty for a new one."""
+    """Choose the devices, ZeRO stage and precision. `resumed` is the identity of the run to resume, or empty."""
     resumed_zero = resumed.get("zero")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if settings.gpu_memory:  # Cards that are not here.
-        count = settings.devices or 1
-    if launched_ranks and settings.devices not in (None, launched_ranks):
-        raise UsageError(
-            f"--devices is {settings.devices}, but the launcher started {launched_ranks}. Leave it out."
-        )
-    if not launched_ranks and count and (settings.devices or 0) > count:
-        raise UsageError(f"--devices is {settings.devices}, but this machine shows {count} GPUs. Lower it.")
-    devices = launched_ranks or settings.devices or count or 1
-    if resumed and not (launched_ranks or settings.devices):  # As many as can share the run's steps.
-        devices = max(number for number in range(1, devices + 1) if resumed["global_batch"] % number == 0)
+        gpu_count = settings.devices or 1
+    has_gpu = gpu_count > 0
+    devices = _devices(settings, launched_ranks, gpu_count, resumed)
     deepspeed = _read_deepspeed_file(settings)
     if deepspeed is not None:
         zero = deepspeed.get("zero_optimization", {}).get("stage", 0)
@@ -67,15 +60,11 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
     elif resumed_zero is not None:  # Only the stage that wrote a checkpoint can read it.
         zero = resumed_zero
     else:
-        zero = 2 if count and (devices > 1 or settings.offload) else 0
-    if (
-        count
-        and (zero or deepspeed is not None)
-        and launched_ranks
-        and int(os.environ["LOCAL_RANK"]) >= count
-    ):
+        zero = 2 if has_gpu and (devices > 1 or settings.offload) else 0
+    deepspeed_on_gpus = has_gpu and (zero or deepspeed is not None)
+    if deepspeed_on_gpus and launched_ranks and int(os.environ["LOCAL_RANK"]) >= gpu_count:
         raise UsageError(
-            f"Local rank {os.environ['LOCAL_RANK']} sees only {count} GPUs, and DeepSpeed needs all of its node's. "
+            f"Local rank {os.environ['LOCAL_RANK']} sees only {gpu_count} GPUs, and DeepSpeed needs all of its node's. "
             "Start one rank for each; under Slurm, ask with --gpus-per-node, not --gpus-per-task."
         )
     if settings.offload and not zero:
@@ -88,7 +77,10 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
         raise UsageError("ZeRO-3 cannot share out 4-bit weights. Pass --zero 2, or leave out --quantize.")
     if settings.gpu_memory:
         precision = "bf16" if settings.precision == "auto" else settings.precision
-        return Hardware(devices, True, None, precision, zero, deepspeed, parse_size(settings.gpu_memory))
+        size = parse_size(settings.gpu_memory)
+        return Hardware(
+            devices, gpu=True, card=None, precision=precision, zero=zero, own_deepspeed=deepspeed, memory=size
+        )
     card = gpus.find_card()
     if problem := gpus.why_unusable(card):
         if not settings.dry_run:
@@ -97,9 +89,31 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
             )
         log.warning("%s.", problem)
     memory = card.memory if card else None
-    if count and settings.dry_run and not problem:
+    if has_gpu and settings.dry_run and not problem:
         memory = free_memory(0)
-    return Hardware(devices, count > 0, card, _precision(settings, count > 0), zero, deepspeed, memory)
+    return Hardware(devices, has_gpu, card, _precision(settings, has_gpu), zero, deepspeed, memory)
+
+
+def _devices(
+    settings: TrainSettings, launched_ranks: int | None, gpu_count: int, resumed: dict[str, Any]
+) -> int:
+    """Return the number of ranks: the launcher's, else --devices, else one for each GPU or one for the CPU."""
+    if launched_ranks:
+        if settings.devices not in (None, launched_ranks):
+            raise UsageError(
+                f"--devices is {settings.devices}, but the launcher started {launched_ranks}. Leave it out."
+            )
+        return launched_ranks
+    if settings.devices:
+        if gpu_count and settings.devices > gpu_count:
+            raise UsageError(
+                f"--devices is {settings.devices}, but this machine shows {gpu_count} GPUs. Lower it."
+            )
+        return settings.devices
+    available = max(gpu_count, 1)
+    if resumed:  # As many as can share the run's steps.
+        return max(number for number in range(1, available + 1) if resumed["global_batch"] % number == 0)
+    return available
 
 
 def ram_bytes() -> int:
@@ -111,6 +125,7 @@ def ram_bytes() -> int:
 
 
 def _precision(settings: TrainSettings, gpu: bool) -> str:
+    """Return --precision, checked against the hardware. auto is bf16 where native, else fp16 on a GPU, else fp32."""
     if settings.precision == "auto":
         if has_native_bf16(gpu):
             return "bf16"

@@ -14,7 +14,8 @@ _SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "
 
 
 def launch(settings: TrainSettings, on_progress: OnProgress) -> TrainResult:
-    ranks = _launched_ranks()
+    """Train in this process, or start one process for each device, each of which calls this function again."""
+    launched_ranks = _launched_ranks()
     if not is_first_rank():
         logging.getLogger("codetune").setLevel(logging.ERROR)
         on_progress = ignore_progress
@@ -24,11 +25,12 @@ def launch(settings: TrainSettings, on_progress: OnProgress) -> TrainResult:
 
     from codetune.train.distributed.hardware import find_hardware
 
-    hardware = find_hardware(settings, ranks, earlier_identity(settings))
+    hardware = find_hardware(settings, launched_ranks, earlier_identity(settings))
     if not hardware.gpu:  # accelerate imports DeepSpeed in any run, which would then warn of this on stdout.
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     is_plain = hardware.devices == 1 and not hardware.uses_deepspeed
-    if not (ranks or is_plain or settings.dry_run):
+    runs_here = launched_ranks or is_plain or settings.dry_run
+    if not runs_here:
         return run_ranks(settings, hardware.devices, on_progress)
 
     from codetune.train.pipeline import run
@@ -45,7 +47,7 @@ def is_first_rank() -> bool:
 
 
 def _launched_ranks() -> int | None:
-    """Return how many ranks torchrun, deepspeed or srun started, if one of them did."""
+    """Return how many ranks a launcher started, if one did. Under srun, also set the variables that torch reads."""
     if "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         if "MASTER_ADDR" not in os.environ:
             raise CodetuneError(

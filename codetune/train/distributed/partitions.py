@@ -24,16 +24,17 @@ def exact_rows(parameter: Any, rows: slice, zero: int) -> torch.Tensor:
     """Return a copy of the fp32 weights that the optimiser updates, which ZeRO keeps apart from those in use."""
     if not zero:
         return torch.clone(parameter.data[rows])
-    shape = compat.full_shape(parameter)
+    height, width = compat.full_shape(parameter)
     fragment, in_fragment, in_rows = _own_part(parameter, rows, zero)
-    values = torch.zeros(len(range(shape[0])[rows]), shape[1], dtype=torch.float32, device=_device())
+    values = torch.zeros(len(range(height)[rows]), width, dtype=torch.float32, device=_device())
     values.view(-1)[in_rows] = fragment[in_fragment]
-    torch.distributed.all_reduce(values)
+    torch.distributed.all_reduce(values)  # Each rank has filled in its own part, so the sum is the whole.
     return values
 
 
 @torch.no_grad()
 def set_exact_rows(parameter: Any, rows: slice, values: torch.Tensor, zero: int) -> None:
+    """Write `values` to these rows, both in the optimiser's fp32 weights and in the weights in use."""
     if zero:
         fragment, in_fragment, in_rows = _own_part(parameter, rows, zero)
         fragment[in_fragment] = values.view(-1)[in_rows]
@@ -46,9 +47,10 @@ def set_exact_rows(parameter: Any, rows: slice, values: torch.Tensor, zero: int)
 
 
 def _own_part(parameter: Any, rows: slice, zero: int) -> tuple[torch.Tensor, slice, slice]:
-    """Return this rank's stretch of the flat fp32 weights, where `rows` lie in that, and where it lies in them.
+    """Return this rank's fragment of the flat fp32 weights, and two slices that select its overlap with `rows`.
 
-    DeepSpeed's public calls would gather the whole matrix, which is gigabytes, at every step.
+    The first slice indexes the fragment, and the second the flattened rows. DeepSpeed's public calls would gather
+    the whole matrix, which is gigabytes, at every step.
     """
     from deepspeed.utils import safe_get_local_fp32_param
 
@@ -58,7 +60,8 @@ def _own_part(parameter: Any, rows: slice, zero: int) -> tuple[torch.Tensor, sli
     else:
         fragment, offset = compat.fp32_fragment(parameter)
     height, width = compat.full_shape(parameter)
-    first, last = (row * width for row in rows.indices(height)[:2])
+    first_row, end_row, _ = rows.indices(height)
+    first, last = first_row * width, end_row * width
     start = max(first, offset)
     end = min(last, offset + len(fragment))
     if start >= end:

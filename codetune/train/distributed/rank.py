@@ -22,6 +22,8 @@ class _SendLog(logging.Handler):
 
 
 def _be_a_rank(connection: Connection) -> None:
+    """Train with the settings that the parent sends, and send back logs, progress, and the result or the error."""
+
     def end_with_parent() -> None:
         try:
             connection.recv()
@@ -39,6 +41,7 @@ def _be_a_rank(connection: Connection) -> None:
     try:
         connection.send(launch(settings, connection.send))
     except Exception as error:
+        # The parent has to unpickle the error, so one of a library's class is sent as a RuntimeError.
         is_plain = isinstance(error, CodetuneError) or type(error).__module__ == "builtins"
         report = error if is_plain else RuntimeError(f"{type(error).__name__}: {first_line(error)}")
         report.add_note(f"In rank {os.environ['RANK']}: {traceback.format_exc()}")

@@ -20,6 +20,7 @@ from codetune.train.settings import TrainResult, TrainSettings
 
 
 def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> TrainResult:
+    """Train in `count` child processes and return the first one's result. No child outlives this call."""
     ranks: dict[Any, subprocess.Popen[bytes]] = {}
 
     def pass_on_sigterm() -> None:
@@ -54,6 +55,7 @@ def run_ranks(settings: TrainSettings, count: int, on_progress: OnProgress) -> T
 
 
 def _environment(count: int) -> dict[str, str]:
+    """Return the variables that all ranks share. The user's own override `defaults`, but not the sizes or address."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
@@ -64,6 +66,7 @@ def _environment(count: int) -> dict[str, str]:
 
 
 def _relay(ranks: dict[Any, subprocess.Popen[bytes]], on_progress: OnProgress) -> TrainResult:
+    """Pass on the ranks' progress and logs until each has sent its result, and raise the first error that comes."""
     results: dict[Any, TrainResult] = {}
     while running := [connection for connection in ranks if connection not in results]:
         ready: list[Any] = wait(running)
@@ -83,7 +86,8 @@ def _relay(ranks: dict[Any, subprocess.Popen[bytes]], on_progress: OnProgress) -
             elif isinstance(message, TrainResult):
                 results[connection] = message
             else:
-                logging.getLogger(__name__).log(*message)
+                level, text = message
+                logging.getLogger(__name__).log(level, text)
     for connection, process in ranks.items():
         connection.send("end")
         process.wait()  # So that its loggers can flush.

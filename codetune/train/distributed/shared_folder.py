@@ -12,21 +12,21 @@ _SECONDS_TO_APPEAR = 10  # A network file system may show a new file late.
 
 
 def require_shared(out: Path) -> None:
-    """Every rank must call this, once the first has made `out`."""
+    """Refuse unless every rank sees a file that the first writes in `out`. All must call this, once `out` exists."""
     if not torch.distributed.is_initialized():
         return
-    names = [f".shared-{os.urandom(8).hex()}"]
+    names = [f".shared-{os.urandom(8).hex()}"]  # A list, in which the broadcast puts the first rank's name.
     is_first = torch.distributed.get_rank() == 0
     if is_first:
         (out / names[0]).touch()
     torch.distributed.broadcast_object_list(names)
-    sights = [False] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(sights, _appears(out, names[0]))
+    has_seen = [False] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(has_seen, _appears(out, names[0]))
     if is_first:
         (out / names[0]).unlink()
-    if not all(sights):
+    if not all(has_seen):
         raise CodetuneError(
-            f"Rank {sights.index(False)} does not see the {out} that rank 0 writes, so the run could not be resumed. "
+            f"Rank {has_seen.index(False)} does not see the {out} that rank 0 writes, so the run could not be resumed. "
             "Put --out on storage that all nodes share."
         )
 

@@ -24,9 +24,7 @@ class StopRequest:
         self._pass_on = pass_on
 
     def watching(self, on_progress: OnProgress) -> OnProgress:
-        """Wrap a progress callback, to learn if Ctrl-C has anything to save: not before the first step or after the
-        last.
-        """
+        """Wrap `on_progress` to note whether steps are under way, since only then has Ctrl-C anything to save."""
 
         def watch(progress: Progress) -> None:
             if progress.unit == "steps":
@@ -37,6 +35,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Handle SIGTERM inside the block, and Ctrl-C too unless something else has changed its handler."""
         numbers = [signal.SIGTERM]
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             numbers.append(signal.SIGINT)
@@ -60,6 +59,7 @@ class StopRequest:
             self._is_waiting = False
 
     def _handle(self, number: int, frame: object) -> None:
+        """Note a request to stop. A second Ctrl-C, or one with nothing to save, interrupts at once."""
         if number == signal.SIGINT:
             if self.is_ctrl_c or not self._has_work:
                 raise KeyboardInterrupt

@@ -18,11 +18,15 @@ from codetune.train.plan import TrainPlan
 
 log = logging.getLogger(__name__)
 
+_NEVER = 2**62  # As a number of steps.
 _FROM_THE_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
-    """Return DeepSpeed's config. It has no optimizer or scheduler, which would override the Trainer's."""
+    """Return DeepSpeed's config. It has no optimizer or scheduler, which would override the Trainer's.
+
+    With `universal`, DeepSpeed resumes from the copy that `convert_to_universal` makes.
+    """
     hardware = plan.hardware
     settings = plan.settings
     config: dict[str, Any] = {"zero_optimization": {"stage": hardware.zero}}
@@ -37,27 +41,25 @@ def deepspeed_config(plan: TrainPlan, universal: bool) -> dict[str, Any]:
     if not hardware.gpu:
         zero.setdefault("reduce_bucket_size", 2**24)  # The default takes 2 GB a rank, to no gain on CPUs.
         config.setdefault("zero_force_ds_cpu_optimizer", False)
-    if not str(extra_arguments(settings.trainer_arg).get("optim", "adamw_torch")).startswith("adamw_torch"):
+    optimizer = str(extra_arguments(settings.trainer_arg).get("optim", "adamw_torch"))
+    if not optimizer.startswith("adamw_torch"):
         config["zero_force_ds_cpu_optimizer"] = False  # Or accelerate would put CPU Adam in its place.
     if universal:
         config.setdefault("checkpoint", {})["load_universal"] = True
     for name in ("bf16", "fp16"):
         config.setdefault(name, {})["enabled"] = hardware.precision == name
-    config["fp16"].setdefault("initial_scale_power", 12)
+    config["fp16"].setdefault("initial_scale_power", 12)  # The loss scale starts at 2**12.
     config.setdefault("timers", {"throughput": {"enabled": False}})  # It waits for the device at each batch.
-    return (
-        dict.fromkeys([*_FROM_THE_FLAGS, "gradient_clipping"], "auto") | {"steps_per_print": 2**62} | config
-    )
+    left_to_the_trainer = dict.fromkeys([*_FROM_THE_FLAGS, "gradient_clipping"], "auto")
+    return left_to_the_trainer | {"steps_per_print": _NEVER} | config
 
 
 def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
     """Return the user's own config, and refuse one that contradicts the flags."""
     file = plan.settings.deepspeed
     precision = plan.hardware.precision
-    for key, flags in {
-        "optimizer": "--learning-rate and --weight-decay",
-        "scheduler": "--lr-scheduler",
-    }.items():
+    flags_of_block = {"optimizer": "--learning-rate and --weight-decay", "scheduler": "--lr-scheduler"}
+    for key, flags in flags_of_block.items():
         if key in config:
             raise UsageError(f'{file} has a block "{key}", which would override {flags}. Remove the block.')
     wanted = (plan.order.global_batch, plan.batch_size, plan.accumulation)
@@ -85,10 +87,9 @@ def start_deepspeed(config: dict[str, Any], gpu: bool) -> None:
     for name in ("DeepSpeed", "accelerate"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch|deepspeed")
+    stated = {key: value for key, value in config["zero_optimization"].items() if value != "auto"}
     try:
-        deepspeed.runtime.zero.config.DeepSpeedZeroConfig(
-            **{key: value for key, value in config["zero_optimization"].items() if value != "auto"}
-        )
+        deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**stated)  # Built only to validate the values.
     except ValueError as error:
         raise UsageError(
             f"DeepSpeed refuses zero_optimization ({first_line(error)}). Check --deepspeed."
@@ -102,6 +103,7 @@ def start_deepspeed(config: dict[str, Any], gpu: bool) -> None:
 
 
 def _has_cpu_adam() -> bool:
+    """Try to load DeepSpeed's CPU Adam, compiling it if need be, and tell whether that worked."""
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
     log.info("Loading DeepSpeed's optimiser for offload. The first time, it compiles for a minute or two.")
@@ -116,6 +118,7 @@ def _has_cpu_adam() -> bool:
 
 
 def check_engine(wrapped: Any, stage: int) -> None:
+    """Refuse to go on unless the wrapped model is a DeepSpeed engine at this ZeRO stage."""
     import deepspeed
 
     running = wrapped.zero_optimization_stage() if isinstance(wrapped, deepspeed.DeepSpeedEngine) else None

@@ -84,8 +84,10 @@ api_key = ""\
 
 def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool, has_idioms: bool) -> str:
     """Return the card's section on running the model. llama.cpp stops at EOS, and can be told of one more token."""
-    name = tokenizer.config.get("eot_token" if traits.chat else "eof_token")
-    stop = None if name == tokenizer.config.get("eos_token") else tokenizer.ids.get(name or "")
+    end_token = tokenizer.config.get("eot_token" if traits.chat else "eof_token")
+    stop = None
+    if end_token != tokenizer.config.get("eos_token"):
+        stop = tokenizer.ids.get(end_token or "")
     return _USAGE.format(
         prompt=shlex.quote(traits.example_prompt),
         spy=_SPY if traits.spy else "",
@@ -100,10 +102,12 @@ def usage_of(tokenizer: Tokenizer, traits: ModelTraits, needs_gguf: bool, has_id
 def model_card(
     plan: TrainPlan, run: RunState, evaluation: dict[str, Any], earlier: tuple[str, ...], usage: str
 ) -> str:
+    """Return the text of README.md. `earlier` has the fingerprints of the folders that earlier runs trained on."""
     model = plan.inputs.model
     total = sum(plan.tokens_per_epoch)
-    base = f"base_model: {model.id}\n" if model.revision and not plan.settings.from_scratch else ""
-    name = model.id if model.revision else Path(model.id).name
+    is_from_hub = bool(model.revision)
+    base = f"base_model: {model.id}\n" if is_from_hub and not plan.settings.from_scratch else ""
+    name = model.id if is_from_hub else Path(model.id).name
     data = [
         (
             code(folder.label),
@@ -129,6 +133,8 @@ def model_card(
         )
     if plan.inputs.learned_removed:
         verdict += _LEARNED_REMOVED
+    sources = [source for folder in plan.inputs.folders for source in folder.manifest.sources]
+    fact_rows = [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])]
     return f"""---
 library_name: transformers
 {base}tags:
@@ -144,9 +150,9 @@ library_name: transformers
 
 {table(["Folder", "Sources", "Share of tokens", "Fingerprint"], data)}
 
-{sources_table([source for folder in plan.inputs.folders for source in folder.manifest.sources])}
+{sources_table(sources)}
 
 ## Training
 
-{table(["Name", "Value"], [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])])}
+{table(["Name", "Value"], fact_rows)}
 """

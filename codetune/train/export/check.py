@@ -30,8 +30,9 @@ def sample_batch(inputs: Inputs) -> Batch:
     """Return the start of the first training row, as one piece."""
     folder = inputs.folders[0]
     length = min(_TOKENS, inputs.seq_length)
-    tokens = np.resize(SplitReader(folder.path, folder.manifest, "train").row(0, 0).tokens, length)
-    return make_batch([Row(tokens, np.array([length]), None)], False)
+    first_row = SplitReader(folder.path, folder.manifest, "train").row(shard=0, number=0)
+    tokens = np.resize(first_row.tokens, length)  # Repeats a row that is too short.
+    return make_batch([Row(tokens, np.array([length]), mask=None)], cross_document_attention=False)
 
 
 def token_losses(logits: torch.Tensor, ids: torch.Tensor) -> list[float]:
@@ -57,7 +58,7 @@ def check_predictions(folder: Path, checkpoint: Path, plan: TrainPlan) -> None:
     is_untrained = (
         bool(state.first_losses) and from_trained > 2 * _distance(found, state.first_losses) + _IN_FP32
     )
-    if is_untrained or not from_trained <= tolerance:
+    if is_untrained or not from_trained <= tolerance:  # Written with `not`, so that NaN is refused too.
         raise CodetuneError(
             f"The export's predictions differ from the trained model's by {from_trained:.3f} nats a token, so it "
             f"stays in {folder}. Nothing is lost: pass {checkpoint} as --model."

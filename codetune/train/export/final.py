@@ -22,7 +22,7 @@ from codetune.models.files import PROCESSOR_FILES, stops_in
 from codetune.models.fim_formats import fim_format
 from codetune.models.parts import is_part_of_a_model
 from codetune.models.runs import EARLIER_FINAL, FINAL, RunState
-from codetune.models.tokenizer import Tokenizer
+from codetune.models.tokenizer import Json, Tokenizer
 from codetune.models.trained_on import names_of, read_trained_on, write_trained_on
 from codetune.models.traits import ModelTraits, read_traits, write_traits
 from codetune.shards.ledger import read_ledger
@@ -64,13 +64,18 @@ def export(checkpoint: Path, plan: TrainPlan, run: RunState, evaluation: dict[st
     add_older_keys(folder, tokenizer)
     _check_tokenizer(folder, plan.inputs)
     traits = _traits(plan, run)
-    gguf = needs_gguf(folder, tokenizer)
-    write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, gguf))
+    from_gguf = needs_gguf(folder, tokenizer)
+    write_text(folder / "Modelfile", modelfile(folder, tokenizer, traits, from_gguf))
     has_idioms = any(shards.manifest.settings.get("idioms") for shards in plan.inputs.folders)
-    usage = usage_of(tokenizer, traits, gguf, has_idioms)
+    usage = usage_of(tokenizer, traits, from_gguf, has_idioms)
     write_text(folder / "README.md", model_card(plan, run, evaluation, _earlier_shards(plan), usage))
     follow_umask(folder)
     check_predictions(folder, checkpoint, plan)
+    _replace_final(final, folder)
+
+
+def _replace_final(final: Path, folder: Path) -> None:
+    """Rename `folder` to `final`, and remove the models that it replaces, but keep the user's files from them."""
     if final.with_name(EARLIER_FINAL).exists():
         _keep_users_files(final.with_name(EARLIER_FINAL), folder)
     if final.exists():
@@ -91,8 +96,10 @@ def _keep_users_files(old: Path, new: Path) -> None:
         for path in list(old.glob("*.gguf")):
             set_aside(path)
     for path in old.iterdir():
-        if path.suffix in (".py", ".gguf"):
-            is_users = path.suffix == ".gguf" or "auto_map" not in read_json(old / "config.json")
+        if path.suffix == ".gguf":
+            is_users = True
+        elif path.suffix == ".py":  # With an auto_map, it is the old model's own code.
+            is_users = "auto_map" not in read_json(old / "config.json")
         else:
             is_users = path.name != "adapter" and not is_part_of_a_model(path.name)
         if is_users and not (new / path.name).exists():
@@ -106,7 +113,8 @@ def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan, run: RunState
     """Copy the adapter with the tokenizer, by which peft grows the base's embeddings."""
     write_companions(folder, plan, run)
     shutil.copyfile(checkpoint / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    base = plan.inputs.model.base or plan.inputs.model  # It may have moved since the checkpoint.
+    # If --model is an adapter itself, its base is named. That may have moved since the checkpoint.
+    base = plan.inputs.model.base or plan.inputs.model
     config = read_json(checkpoint / "adapter_config.json") | {
         "base_model_name_or_path": base.id,
         "revision": base.revision,
@@ -123,14 +131,18 @@ def write_companions(folder: Path, plan: TrainPlan, run: RunState) -> None:
 
 
 def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
-    """Return the model's traits. It converses if most trained tokens were conversations."""
+    """Return the model's traits. It is a chat model if at least half of the trained tokens were conversations.
+
+    Where the shards hold no code or name no language, the model keeps the SPy or the language that it had.
+    """
     shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind != "conversations"]
     fingerprints = [folder.manifest.fingerprint for folder in plan.inputs.folders]
     before = read_traits(plan.inputs.model.folder) or ModelTraits()
+    code_tokens = sum(tokens for _, tokens in code)
     return ModelTraits(
         spy=any(manifest.holds_spy for manifest, _ in code) if code else before.spy,
-        chat=2 * sum(tokens for _, tokens in code) <= sum(plan.tokens_per_epoch),
+        chat=2 * code_tokens <= sum(plan.tokens_per_epoch),
         shards=tuple(dict.fromkeys([*_earlier_shards(plan), *fingerprints])),
         language=_main_language(plan) or before.language,
         fim_training=_fim_training(plan, run, before),
@@ -139,6 +151,7 @@ def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
 
 
 def _main_language(plan: TrainPlan) -> str | None:
+    """Return the programming language with the most tokens in the folders, if they have any."""
     tokens = Counter[str]()
     for folder in plan.inputs.folders:
         tokens.update(folder.manifest.languages)
@@ -148,7 +161,10 @@ def _main_language(plan: TrainPlan) -> str | None:
 
 
 def _fim_training(plan: TrainPlan, run: RunState, before: ModelTraits) -> int | None:
-    """Count the tokens of gaps that the model has trained on. None if it knew FIM before codetune trained it."""
+    """Estimate how many fill-in-the-middle (FIM) tokens this run and earlier ones have trained the model on.
+
+    Return None if it has no FIM format, or if it knew FIM before codetune trained it.
+    """
     if not fim_format(plan.inputs.tokenizer):
         return None
     if plan.settings.from_scratch or not fim_format(plan.inputs.model_tokenizer):
@@ -177,9 +193,11 @@ def _training_documents(plan: TrainPlan) -> Iterator[Array]:
                 log.warning("%s So the model will not know all the files that it was trained on.", error)
                 continue
             rows = zip(*ledger.to_pydict().values(), strict=True)
-            yield np.array(
-                [name for *origin, split in rows if split == "train" for name in names_of(*origin)], "<u8"
-            )
+            names: list[int] = []
+            for content_hash, repo, file, split in rows:
+                if split == "train":
+                    names += names_of(content_hash, repo, file)
+            yield np.array(names, "<u8")
 
 
 def _ledger_part(folder: Folder, path: str, is_streamed: bool) -> Any:
@@ -198,21 +216,19 @@ def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:
 
 
 def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
-    """Return the longest vocabulary, with the template and the end token that the data was made with."""
-    folder = max(inputs.folders, key=lambda folder: folder.manifest.kind == "conversations")
-    return replace(
-        inputs.tokenizer,
-        config={
-            key: value
-            for shards in inputs.folders
-            for key, value in shards.tokenizer.config.items()
-            if key == "eof_token"
-        }
-        | folder.tokenizer.config,
-        chat_template=folder.tokenizer.chat_template
-        or inputs.tokenizer.chat_template
-        or inputs.model_tokenizer.chat_template,
-    )
+    """Return the longest vocabulary, with the settings and the template that the data was made with.
+
+    The first folder of conversations leads, else the first folder. If it has no template, the vocabulary's or the
+    model's is kept.
+    """
+    chats = [folder for folder in inputs.folders if folder.manifest.kind == "conversations"]
+    leading = (chats[0] if chats else inputs.folders[0]).tokenizer
+    config: Json = {}
+    for folder in inputs.folders:  # Any folder may supply this token, but the leading one's settings win.
+        if "eof_token" in folder.tokenizer.config:
+            config["eof_token"] = folder.tokenizer.config["eof_token"]
+    template = leading.chat_template or inputs.tokenizer.chat_template or inputs.model_tokenizer.chat_template
+    return replace(inputs.tokenizer, config=config | leading.config, chat_template=template)
 
 
 def _copy_processor(folder: Path, inputs: Inputs) -> None:
@@ -227,9 +243,8 @@ def _copy_processor(folder: Path, inputs: Inputs) -> None:
     named = {
         key: value
         for key, value in original.items()
-        if key.endswith(("_token", "_special_tokens", "processor_class"))
+        if key.endswith(("_token", "_special_tokens", "processor_class")) and not key.startswith("add_")
     }
-    named = {key: value for key, value in named.items() if not key.startswith("add_")}
     config = named | read_json(folder / "tokenizer_config.json")
     write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
 
@@ -249,11 +264,13 @@ def _check_tokenizer(folder: Path, inputs: Inputs) -> None:
 
 
 def _set_stop_tokens(folder: Path, inputs: Inputs) -> None:
-    tokenizers = [_exported_tokenizer(inputs), *(folder.tokenizer for folder in inputs.folders)]
-    stops = [stop for tokenizer in tokenizers for stop in tokenizer.stops]
-    stops += [number for name in _AFTER_A_MIDDLE if (number := tokenizers[0].ids.get(name))]
+    """Make generation_config.json stop at every end token of the data, as well as at its own."""
+    exported = _exported_tokenizer(inputs)
+    tokenizers = [exported, *(shards.tokenizer for shards in inputs.folders)]
+    of_data = [stop for tokenizer in tokenizers for stop in tokenizer.stops]
+    after_middle = [number for name in _AFTER_A_MIDDLE if (number := exported.ids.get(name))]
     config = read_json(folder / "generation_config.json")
-    stops = list(dict.fromkeys([*stops, *stops_in(config)]))
+    stops = list(dict.fromkeys([*of_data, *after_middle, *stops_in(config)]))
     config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "use_cache": True}
     config.pop("_from_model_config", None)
     write_text(folder / "generation_config.json", json.dumps(config, indent=2) + "\n")

@@ -29,12 +29,13 @@ def needs_gguf(folder: Path, tokenizer: Tokenizer) -> bool:
 
 
 def modelfile(folder: Path, tokenizer: Tokenizer, traits: ModelTraits, from_gguf: bool) -> str:
+    """Return the Modelfile. Its template fills a gap if Ollama is given a suffix, and otherwise chats or completes."""
     chat = _chat(tokenizer) if traits.chat else None
     template = chat or "{{ .Prompt }}"
     if form := fim_format(tokenizer):
         template = "{{ if .Suffix }}" + _gap(form) + "{{ else }}" + template + "{{ end }}"
     stops = stops_in(read_json(folder / "generation_config.json"))
-    texts = [
+    stop_texts = [  # Only those that can stand between quotes on one line.
         text
         for text, number in tokenizer.ids.items()
         if number in stops and text.isprintable() and '"' not in text
@@ -47,7 +48,7 @@ def modelfile(folder: Path, tokenizer: Tokenizer, traits: ModelTraits, from_gguf
     lines += [
         "FROM ./model.gguf" if from_gguf else "FROM .",
         f'TEMPLATE """{template}"""',
-        *(f'PARAMETER stop "{text}"' for text in texts),
+        *(f'PARAMETER stop "{text}"' for text in stop_texts),
         "PARAMETER repeat_penalty 1",  # Ollama's own is 1.1, and code repeats its names.
     ]
     return "\n".join(lines) + "\n"
@@ -71,11 +72,11 @@ def _chat(tokenizer: Tokenizer) -> str | None:
             return None
     except (RejectedError, ValueError):
         return None
-    system = [opening, "\n\n"]  # For a template without a place for it.
+    before_system, after_system = opening, "\n\n"  # For a template without a place for a system message.
     with suppress(RejectedError, ValueError):
-        system = _between(tokenizer, "system", "user")[:2]
+        before_system, after_system, _ = _between(tokenizer, "system", "user")
     return (
-        f"{{{{ if .System }}}}{_literal(system[0])}{{{{ .System }}}}{_literal(system[1])}"
+        f"{{{{ if .System }}}}{_literal(before_system)}{{{{ .System }}}}{_literal(after_system)}"
         f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
         '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}'
         f"{_literal(before_answer)}{{{{ .Content }}}}{_literal(after_answer)}"
@@ -87,10 +88,11 @@ def _between(tokenizer: Tokenizer, *roles: str) -> list[str]:
     """Return the texts around turns of these roles, without the BOS that Ollama adds itself."""
     messages = [{"role": role, "content": _MARK.format(number)} for number, role in enumerate(roles)]
     parts = re.split(r"codetune-turn-(\d)\.", render(tokenizer, messages, asking=True))
-    if parts[1::2] != [str(number) for number in range(len(roles))]:
+    texts, turn_numbers = parts[::2], parts[1::2]
+    if turn_numbers != [str(number) for number in range(len(roles))]:
         raise ValueError("A turn is missing or out of order.")
     bos = tokenizer.config.get("bos_token", "") if tokenizer.bos else ""
-    return [parts[0].removeprefix(bos), *parts[2::2]]
+    return [texts[0].removeprefix(bos), *texts[1:]]
 
 
 def _literal(text: str) -> str:

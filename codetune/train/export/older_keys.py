@@ -14,8 +14,10 @@ _RENAMED = {
 
 
 def add_older_keys(folder: Path, tokenizer: Tokenizer) -> None:
-    is_named = tokenizer.bos in ([], [tokenizer.ids.get(tokenizer.config.get("bos_token", ""))])
-    settings = {"add_bos_token": bool(tokenizer.bos)} if is_named else {}
+    """Add the keys that older readers need to config.json and tokenizer_config.json."""
+    # add_bos_token can only say that a text starts with nothing, or with the one token that bos_token names.
+    named_bos = tokenizer.ids.get(tokenizer.config.get("bos_token", ""))
+    settings = {"add_bos_token": bool(tokenizer.bos)} if tokenizer.bos in ([], [named_bos]) else {}
     template = {"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
     for name, content in (
         ("config.json", with_older_keys(read_json(folder / "config.json"))),
@@ -25,6 +27,7 @@ def add_older_keys(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 def with_older_keys(config: Json) -> Json:
+    """Return a model's config with the older names of its settings added, also in a nested text_config."""
     kind = config.get("model_type", "")
     config = config | _rope_keys(config.get("rope_parameters") or {}, kind)
     if "text_config" in config:
@@ -34,6 +37,7 @@ def with_older_keys(config: Json) -> Json:
 
 
 def _rope_keys(rope: Json, kind: str) -> Json:
+    """Translate `rope_parameters` into the top-level keys that transformers 4 reads for the model type `kind`."""
     keys = {}
     if kind.startswith(("gemma3", "olmo3")) and "full_attention" in rope:
         if kind.startswith("gemma3"):
