@@ -35,11 +35,13 @@ class Answer:
 
 
 class Reader:
+    """Reads one answer. It drops the healed text that the model repeats, decodes any SPy, and ends at a stop text."""
+
     def __init__(self, prompt: Prompt, stop: Sequence[str] = ()) -> None:
         self.raw = ""
         self.has_stopped = False  # At a stop text, or a fault.
         self._prompt = prompt
-        self._healed = prompt.healed
+        self._healed = prompt.healed  # What the model has yet to repeat.
         self._held = ""
         self._stops = [*(text.replace("\r\n", "\n") for text in stop if text), *prompt.hidden]
         self._spy = Continuation(prompt.window) if prompt.window else None
@@ -55,7 +57,10 @@ class Reader:
         return self._spy.fault if self._spy else None
 
     def feed(self, text: str, *, is_last: bool = False, has_ended: bool = False) -> str:
-        """Take the model's next text, and return what can be shown of it. What may be half a stop text is held back."""
+        """Take the model's next text, and return what can be shown of it.
+
+        What may be half a stop text is held back until `is_last`. `has_ended` means that the model stopped by itself.
+        """
         if self.has_stopped:
             return ""
         if not (text.startswith(self._healed) or self._healed.startswith(text)):
@@ -63,19 +68,19 @@ class Reader:
             self._has_strayed = True
             return ""
         repeated = min(len(text), len(self._healed))
-        text = text[repeated:]
+        new_text = text[repeated:]
         self._healed = self._healed[repeated:]
         self._has_strayed = has_ended and bool(self._healed)
-        self.raw += text
-        text = self._held + (self._spy.feed(text, has_ended) if self._spy else text)
-        stop_positions = [text.index(stop) for stop in self._stops if stop in text]
+        self.raw += new_text
+        pending = self._held + (self._spy.feed(new_text, has_ended) if self._spy else new_text)
+        stop_positions = [pending.index(stop) for stop in self._stops if stop in pending]
         self.has_stopped = bool(stop_positions or self.fault)
         if stop_positions:
             end = min(stop_positions)
         else:
-            end = len(text) if is_last or self.has_stopped else self._before_half_a_stop(text)
-        self._held = text[end:]
-        return text[:end].replace("\n", self._prompt.newline)
+            end = len(pending) if is_last or self.has_stopped else self._before_half_a_stop(pending)
+        self._held = pending[end:]
+        return pending[:end].replace("\n", self._prompt.newline)
 
     def _before_half_a_stop(self, text: str) -> int:
         """Return where the end of a text begins to look like a stop text, or else its length."""
@@ -101,27 +106,36 @@ def answer(
     `on_text` gets each token's text, which may be empty, and its chance. It ends the answer by returning True.
     """
     steps: list[tuple[str, float]] = []
-    times = [time.monotonic()]
+    started = time.monotonic()
+    token_times: list[float] = []
 
     def attempt(request: Request, given: str) -> tuple[Reader, Ending]:
-        def take(text: str, chance: float, **end: bool) -> bool:
-            shown = reader.feed(text, **end)
-            steps.append((shown, 1.0 if reader.contradicts else chance))
-            return on_text(*steps[-1]) is True or reader.has_stopped
+        """Stream one request. `given` is the start of the answer, if the request already holds it."""
+        reader = Reader(prompt, stop)
+
+        def take(text: str, chance: float, *, is_last: bool = False, has_ended: bool = False) -> bool:
+            shown = reader.feed(text, is_last=is_last, has_ended=has_ended)
+            shown_chance = 1.0 if reader.contradicts else chance
+            steps.append((shown, shown_chance))
+            return on_text(shown, shown_chance) is True or reader.has_stopped
 
         def take_token(text: str, chance: float) -> bool:
-            times.append(time.monotonic())
+            token_times.append(time.monotonic())
             return take(text, chance)
 
-        reader = Reader(prompt, stop)
-        ending = Ending(0, True) if take(given, 1.0) else backend.stream(request, sampling, take_token)
-        take("", 1.0, is_last=True, has_ended=ending.has_ended)
+        if take(given, chance=1.0):
+            ending = Ending(tokens=0, has_ended=True)
+        else:
+            ending = backend.stream(request, sampling, take_token)
+        take("", chance=1.0, is_last=True, has_ended=ending.has_ended)
         return reader, ending
 
-    reader, ending = attempt(prompt.request, "")
+    reader, ending = attempt(prompt.request, given="")
+    # A backend that ignored the constraint is asked again without one, unless some text was already given out.
     if reader.contradicts and not any(text for text, _ in steps):
         reader, ending = attempt(*prompter.unhealed(prompt))
-    times.append(time.monotonic())
+    finished = time.monotonic()
+    first_token = token_times[0] if token_times else finished
     return Answer(
         text="".join(text for text, _ in steps),
         raw=reader.raw,
@@ -130,8 +144,8 @@ def answer(
         fault=reader.fault,
         prompt_tokens=len(prompt.request.ids),
         cached=ending.cached,
-        reading_seconds=times[1] - times[0],
-        writing_seconds=times[-1] - times[1],
+        reading_seconds=first_token - started,
+        writing_seconds=finished - first_token,
         steps=tuple(steps),
     )
 

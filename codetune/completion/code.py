@@ -13,7 +13,10 @@ _SHARE_OF_PREFIX = 0.5
 _SHARE_OF_SUFFIX = 0.125
 _MOST_OF_ONE_FILE = 0.25
 _LINE_TOKENS = 64  # The cursor's line gets its room in such steps, so that typing it moves no cut.
-_WHOLE_LINE = re.compile(r"(?<=\n)([ \t]*+)(\S).*\n")
+_MOST_FOR_THE_LINE = (
+    0.125  # Of the prefix's room. A line that needs more is cut together with the text above.
+)
+_WHOLE_LINE = re.compile(r"(?<=\n)(?P<indent>[ \t]*+)(?P<first>\S).*\n")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
     suffix_share = min(suffix_tokens, int(_SHARE_OF_SUFFIX * room))
     reserved = suffix_share + min(prefix_tokens, int(_SHARE_OF_PREFIX * room))
     others: list[tuple[str, str]] = []
-    left = room
+    left = room  # The other files take their tokens from it first, then the suffix, then the prefix.
     for path, text in reversed(code.others):
         shown = _start_within(text, int(_MOST_OF_ONE_FILE * room), count)
         tokens = count_header(path) + count(shown)
@@ -87,7 +90,7 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
     line_room = _LINE_TOKENS * (line_tokens // _LINE_TOKENS + 1)
     if prefix_tokens <= left and len(code.prefix) <= longest:
         prefix = code.prefix
-    elif line_room <= left // 8:
+    elif line_room <= _MOST_FOR_THE_LINE * left:
         prefix = _end_within(above, left - line_room, count) + code.cursor_line
     else:
         prefix = _end_within(code.prefix, left, count)
@@ -97,7 +100,7 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
 def newest_within(
     others: Sequence[tuple[str, str]], room: int, count: CountTokens, count_header: CountTokens
 ) -> list[tuple[str, str]]:
-    """Return the last of an editor's other files, in the share of the room that any text at the cursor leaves them.
+    """Return the newest of an editor's other files that fit beside the full shares of the prefix and the suffix.
 
     The prompt then opens with the same ones wherever the cursor is, and they can be read ahead.
     """
@@ -113,7 +116,7 @@ def newest_within(
 
 
 def end_of(text: str, most: int, fewest: int) -> str:
-    """Return the end of a text, in between so many characters.
+    """Return the end of a text, of between `fewest` and `most` characters. A text within `most` is returned whole.
 
     It starts at the least indented line that it can, and among those the line's own text decides. The start thus stays
     where it is while the text grows, and a model's cache of it stays good.
@@ -122,17 +125,19 @@ def end_of(text: str, most: int, fewest: int) -> str:
         return text
 
     def rank(line: re.Match[str]) -> tuple[bool, int, int]:
-        return not line[2].isalpha(), len(line[1]), zlib.crc32(line[0].encode())
+        """The lowest wins: a line that opens with a letter, then the least indented, then by its hash."""
+        return not line["first"].isalpha(), len(line["indent"]), zlib.crc32(line[0].encode())
 
     first = min(_WHOLE_LINE.finditer(text, len(text) - most, len(text) - fewest), key=rank, default=None)
     return text[first.start() :] if first else text[-max(most, 1) :]
 
 
 def _end_within(text: str, tokens: int, count: CountTokens) -> str:
+    """Return an end of the text that fits in `tokens`. Up to half of it is given up for a start that stays put."""
     size = min(len(text), max(tokens, 1) * _CHARACTERS_PER_TOKEN)
     while size > 1 and (found := count(text[-size:])) > tokens:
         size = max(size * tokens // found, 1)
-    return end_of(text, size, size // 2)
+    return end_of(text, most=size, fewest=size // 2)
 
 
 def _start_within(text: str, tokens: int, count: CountTokens) -> str:
@@ -142,4 +147,5 @@ def _start_within(text: str, tokens: int, count: CountTokens) -> str:
         size = size * tokens // found
     if size == len(text):
         return text
-    return text[: text.rfind("\n", 0, size) + 1 or size]
+    whole_lines, line_break, part_of_a_line = text[:size].rpartition("\n")
+    return whole_lines + line_break if line_break else part_of_a_line

@@ -24,6 +24,7 @@ from codetune.retrieval.index import Index, Indexing
 from codetune.retrieval.windows import CodeFile
 
 _NEARBY = 30_000  # The most characters that are counted of each text that an editor sends.
+_CONTEXT_CHARACTERS = 1000  # The end of the prefix that is encoded, to be looked up in the counts.
 _READ_AHEAD = 256  # Tokens, after which a waiting request may take over.
 NOTHING = Answer("", "", 0, is_cut_short=False, fault=None)
 
@@ -53,9 +54,8 @@ class Completer:
         self.room = min(policy.prompt_tokens, self.context)
         self.takes_suffix = self.prompter.takes_suffix(policy.suffix)
         # A backend does not let its next token be changed, so it gets no counts.
-        self.indexing = Indexing(
-            policy.retrieval_tokens > 0, RepositoryEncoder(generator).encode if self.is_in_process else None
-        )
+        encode = RepositoryEncoder(generator).encode if self.is_in_process else None
+        self.indexing = Indexing(searches=policy.retrieval_tokens > 0, encode=encode)
         self._nearby_table = functools.lru_cache(16)(self._table_of)
         self._nearby_ids = functools.lru_cache(64)(self._ids_of)
         self._last: tuple[Code, Sampling] | None = None
@@ -115,14 +115,16 @@ class Completer:
     def prompt(self, code: Code, index: Index | None, sampling: Sampling) -> Prompt:
         """Return the prompt for some code. With a suffix it is for a completion, and without for a continuation."""
         is_completion = code.suffix is not None
-        room = self.context - min(sampling.max_new_tokens, self.context // 2)
+        answer_room = min(sampling.max_new_tokens, self.context // 2)
+        room = self.context - answer_room
         clean = cleaned(code)
         shown = code
         has_counts = bool(index and is_completion and self.is_in_process)
         if is_completion:
             room = min(room, self.room)
             others = []
-            # Where snippets do not repay their wait, nor do an editor's. Each new one has the prompt read again.
+            # Each new file of the editor's has the prompt read again. Where the policy will not wait for snippets,
+            # those files are therefore only counted.
             if self.policy.retrieval_tokens or not has_counts:
                 others = newest_within(clean.others, room, self.prompter.count, self.prompter.count_header)
             shown = replace(code, others=others)
@@ -130,29 +132,32 @@ class Completer:
         if index:
             tokens = self.policy.retrieval_tokens
             found = self.prompter.within(index.search(clean.prefix, edited), tokens) if tokens else []
-            path = code.path or (edited[0].path if edited else None)
+            saved_path = edited[0].path if edited else None
+            # The index supplies the names that the editor did not send.
+            path = code.path or saved_path
             shown = replace(shown, others=[*shown.others, *found], path=path, repo=code.repo or index.name)
         is_spy = self.generator.traits.spy and is_surely_python(shown)
-        prompt = self.prompter.code(
-            shown if self.takes_suffix else replace(shown, suffix=None), room, spy=is_spy
-        )
+        if not self.takes_suffix:
+            shown = replace(shown, suffix=None)
+        prompt = self.prompter.code(shown, room, spy=is_spy)
         if not (index and has_counts):
             return prompt
         memory = self._memory(clean, index, edited, prompt)
         return replace(prompt, request=replace(prompt.request, memory=memory))
 
     def _memory(self, code: Code, index: Index, edited: list[CodeFile], prompt: Prompt) -> RepositoryMemory:
-        """Count in the repository and in what the editor sent, which takes the place of its saved counterpart."""
+        """Return the memory that counts tokens in the repository, with the editor's text instead of the saved file."""
         above = code.prefix.removesuffix(code.cursor_line)
         below = (code.suffix or "").partition("\n")[2]
         texts = [above[-_NEARBY:], below[:_NEARBY], *(text[:_NEARBY] for _, text in code.others)]
         if edited:
             texts += [part[:_NEARBY] for part in parts_not_sent(edited[0], code.prefix, code.suffix or "")]
-        nearby = self._nearby_table(tuple(texts), prompt.window is not None)
-        counts = Counts([(nearby, nearby.mask_of([])), *index.tables_without(edited)])
+        is_spy = prompt.window is not None
+        nearby = self._nearby_table(tuple(texts), is_spy)
+        counts = Counts([(nearby, nearby.mask_of(left_out=[])), *index.tables_without(edited)])
         context = prompt.request.ids
         if prompt.sees_suffix:  # Then the prompt does not end as the file does.
-            context = self.prompter.ids(code.prefix[-1000:].removesuffix(prompt.healed))
+            context = self.prompter.ids(code.prefix[-_CONTEXT_CHARACTERS:].removesuffix(prompt.healed))
         return RepositoryMemory(counts, context, self.generator.ends_of_code)
 
     def _table_of(self, texts: tuple[str, ...], is_spy: bool) -> TokenTable:

@@ -17,7 +17,8 @@ class CompletionFilter:
     """Takes a model's text piece by piece, and gives out what belongs to the completion.
 
     After code on the cursor's line, that is the rest of the statement. On an empty line it is the rest of the block, or
-    at the top of a file one statement with its body. The first line is given out as it comes, and later ones whole.
+    at the top of a file one statement with its body. The cursor's line is given out as it comes. Each *later* line is
+    held back until it is whole.
     """
 
     def __init__(self, code: Code, lexer: Lexer, least_indent: int = 0, seconds: float | None = None) -> None:
@@ -32,15 +33,16 @@ class CompletionFilter:
         self._next_line = next((line.rstrip() for line in below.split("\n") if line.strip()), "")
         self._has_body = indent_of(self._next_line) > indent_of(code.cursor_line)
         # An editor that closes brackets puts them on the next line, once the user breaks the line between them.
-        self._closed_below = int(self._next_line.lstrip().startswith((")", "]")) and not self._has_body)
+        closes_a_bracket = self._next_line.lstrip().startswith((")", "]")) and not self._has_body
+        self._brackets_closed_below = 1 if closes_a_bracket else 0
         self._starts_in_docstring = code.prefix.removesuffix(code.cursor_line).count('"""') % 2 == 1
         self._takes_block = not code.cursor_line.strip()
         # The lines that are whole and not blank, from the first that the model added to.
         self._lines: list[str] = []
         self._line = code.cursor_line
         self._is_first = True  # Whether `_line` is the cursor's.
-        self._has_written = False
-        self._held = ""
+        self._has_written = False  # Whether more than white space was given out.
+        self._held = ""  # The text that was taken and not yet given out.
 
     def feed(self, text: str) -> str:
         if text and self._started is None:
@@ -48,13 +50,15 @@ class CompletionFilter:
         return "".join(self._take(character) for character in text if not self.is_over)
 
     def finish(self, is_cut_short: bool) -> str:
-        """Return the rest, which is at least the last line's end. Half a later line is left out."""
-        if not (self.is_over or (is_cut_short and self._has_written) or self._is_unwanted(self._line)):
+        """Return the text that was held back. If its line is cut short or unwanted, only the line break is left."""
+        is_half_a_line = is_cut_short and self._has_written
+        if not (self.is_over or is_half_a_line or self._is_unwanted(self._line)):
             return self._held
         line_end = re.match(r"\r?\n", self._held)
         return line_end[0] if line_end and self._has_written else ""
 
     def _take(self, character: str) -> str:
+        """Take one character, and return the text that can now be given out."""
         if character == "\n":
             return self._end_line()
         opens_line = not (character.isspace() or self._line.strip())
@@ -68,6 +72,7 @@ class CompletionFilter:
         return ""
 
     def _end_line(self) -> str:
+        """Take a line break, and decide whether the completion is over. Return a later line if it is wanted."""
         line = self._line.rstrip()
         given = ""
         if not self._is_first and line:
@@ -103,11 +108,7 @@ class CompletionFilter:
             return True
         if self._lines and not indent_of(line) and not _GOES_ON.match(line):
             return True
-        lines = [*self._lines, line]
-        is_third = lines[-3:] == [line] * 3
-        return is_third or any(
-            lines[-count:] == lines[-2 * count : -count] for count in range(2, len(lines) // 2 + 1)
-        )
+        return _ends_in_a_loop([*self._lines, line])
 
     def _is_unfinished(self) -> bool:
         """Tell whether the lines so far cannot stand by themselves. An open brace can, if its body follows already."""
@@ -119,7 +120,15 @@ class CompletionFilter:
             return True
         code = outline(text, self._lexer)
         has_open_brace = open_brackets(code, "{") > 0 and not self._has_body
-        return has_open_brace or open_brackets(code, "([") > self._closed_below
+        return has_open_brace or open_brackets(code, "([") > self._brackets_closed_below
+
+
+def _ends_in_a_loop(lines: list[str]) -> bool:
+    """Tell whether the last line comes three times in a row, or a run of several last lines comes twice."""
+    if lines[-3:] == [lines[-1]] * 3:
+        return True
+    run_lengths = range(2, len(lines) // 2 + 1)
+    return any(lines[-length:] == lines[-2 * length : -length] for length in run_lengths)
 
 
 def indent_of(line: str) -> int:

@@ -18,6 +18,7 @@ class RepositoryEncoder:
         self._generator = generator
 
     def encode(self, files: list[CodeFile]) -> list[Array]:
+        """Return each file's ids. Where the fast tokenizer proves wrong, the model's own encodes the batch."""
         encoded = []
         for start in range(0, len(files), _FILES_AT_ONCE):
             texts = list(map(self._text_of, files[start : start + _FILES_AT_ONCE]))

@@ -16,8 +16,9 @@ IN_STRING = "\1"
 
 @functools.lru_cache(256)
 def lexer_for(language: str | None, path: str | None = None) -> Lexer:
-    """PHP's lexer is told that it starts in code, since a part of a file lacks the opening tag."""
+    """Return the language's lexer, or else that for the file's name, or else JavaScript's."""
     with suppress(ClassNotFound):
+        # PHP's lexer is told that it starts in code, since a part of a file lacks the opening tag.
         return get_lexer_by_name(language or "", startinline=True)
     with suppress(ClassNotFound):
         return get_lexer_for_filename(path or "")

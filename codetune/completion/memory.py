@@ -14,17 +14,17 @@ WEIGHTS = (-2.13, 1.38, -0.04, 0.59, 1.29, -2.5, 0.18, -1.03, -0.18, -0.17)
 
 
 def features(followers: Followers, chances: torch.Tensor) -> list[float]:
-    """Describe how far the counts can be trusted, beside the model's own chances."""
+    """Return the regression's inputs, in the order of WEIGHTS. They tell how far the counts can be trusted."""
     total = int(followers.counts.sum())
     favourite = int(followers.tokens[followers.counts.argmax()])
     return [
-        1.0,
+        1.0,  # For the intercept.
         math.log1p(followers.length),
         float(followers.length == 0),
         math.log(total),
         int(followers.counts.max()) / total,
         float(chances.max()),
-        math.log(float(chances[favourite]) + 1e-6),
+        math.log(float(chances[favourite]) + 1e-6),  # The model's chance may be 0, which has no logarithm.
         math.log(len(followers.tokens)),
         float(followers.is_only_nearby),
         float(total == 1),
@@ -44,8 +44,9 @@ class RepositoryMemory:
         if not len(followers.tokens):
             return scores
         chances = scores.softmax(0)
-        odds = math.exp(sum(map(math.prod, zip(WEIGHTS, features(followers, chances), strict=True))))
-        share = odds / (1 + odds)
+        weighted = zip(WEIGHTS, features(followers, chances), strict=True)
+        odds = math.exp(sum(weight * feature for weight, feature in weighted))
+        share = odds / (1 + odds)  # That of the counts in the mixture.
         own = scores.log_softmax(0)
         mixed = own + math.log1p(-share)
         # Only the model knows where a gap is filled, so its chance of stopping stays as it is.

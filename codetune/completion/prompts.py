@@ -1,4 +1,7 @@
-"""Turns code or a conversation into the request that a model expects."""
+"""Turns code or a conversation into the request that a model expects.
+
+A prompt is *healed*: its last tokens are taken back, and the model must begin by writing their text again.
+"""
 
 import functools
 import logging
@@ -26,6 +29,7 @@ from codetune.spy.window import NotPythonError, Window, encode_window
 log = logging.getLogger(__name__)
 
 _SHORT_SUFFIX = 200  # Characters.
+_MOST_HEALED_TOKENS = 16
 _SLASH_COMMENTS = {
     "c",
     "c-sharp",
@@ -61,7 +65,8 @@ class Prompter:
         self.generator = generator
         tokenizer = generator.tokenizer
         self._infiller = Infiller(tokenizer, generator.encoder) if fim_format(tokenizer) else None
-        self._headers = Headers(tokenizer, generator.encoder, 1024) if repo_format(tokenizer) else None
+        has_headers = repo_format(tokenizer)
+        self._headers = Headers(tokenizer, generator.encoder, seq_length=1024) if has_headers else None
         self._inner = inner_encoder(tokenizer, generator.encoder)
         # An editor sends the same other files with each key.
         self._cached_ids = functools.lru_cache(256)(lambda text: self._inner.encode([text])[0].tolist())
@@ -100,8 +105,7 @@ class Prompter:
         kept = min(generator.before_open_idiom(ids), len(ids) - 1 if ends_in_space else len(ids))
         healed = generator.text_after(ids[kept:])
         hidden = self._unknown_placeholders(str(messages))
-        constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
-        return Prompt(Request(ids[:kept], constraint, is_chat=True), healed, hidden=hidden)
+        return Prompt(Request(ids[:kept], _healing(healed, hidden), is_chat=True), healed, hidden=hidden)
 
     def within(self, snippets: Sequence[tuple[str, str]], tokens: int) -> list[tuple[str, str]]:
         """Take snippets, the best first, while they fit. Return them with the best last, nearest to the cursor."""
@@ -118,11 +122,13 @@ class Prompter:
         return self._cached_prompts(replace(code, others=tuple(code.others)), room, spy)
 
     def _within_room(self, code: Code, room: int | None, spy: bool) -> Prompt:
+        """Build the prompt, and shorten its code until its ids fit in `room`."""
         is_spy = spy and self.generator.traits.spy
         is_crlf = "\r\n" in code.prefix or ("\n" not in code.prefix and "\r\n" in (code.suffix or ""))
+        newline = "\r\n" if is_crlf else "\n"
         whole = cleaned(code if self.fills_gaps else replace(code, suffix=None))
         if room is None:
-            return replace(self._code(whole, is_spy), newline="\r\n" if is_crlf else "\n")
+            return replace(self._code(whole, is_spy), newline=newline)
 
         # The texts are counted first. The tokens around them and SPy change the count, which further rounds allow for.
         budget = room
@@ -132,53 +138,56 @@ class Prompter:
             surplus = len(prompt.request.ids) - room
             if surplus <= 0 or budget == 1:
                 break
-            budget = max(budget - max(surplus, room // 16), 1)
-        return replace(
-            prompt,
-            request=replace(prompt.request, ids=prompt.request.ids[-room:]),
-            newline="\r\n" if is_crlf else "\n",
-            is_shortened=shown != whole,
-        )
+            least_cut = room // 16  # So that a small surplus does not take many rounds.
+            budget = max(budget - max(surplus, least_cut), 1)
+        request = replace(prompt.request, ids=prompt.request.ids[-room:])
+        return replace(prompt, request=request, newline=newline, is_shortened=shown != whole)
 
     def _code(self, code: Code, spy: bool) -> Prompt:
+        """Return the prompt for all of some code. In SPy, the model is never shown the suffix."""
         window = _window_of(code.prefix) if spy else None
         hidden = self._unknown_placeholders(code.prefix)
-        fills = self._infiller is not None and code.suffix is not None and not window
-        ids, lead = self._opening(code, fills, window is not None)
-        if self._infiller and fills:
-            # As in llama.cpp, the cursor's line opens the middle, so that typing leaves a long suffix in the cache.
-            is_costly = not self._infiller.puts_suffix_first and len(code.suffix or "") > _SHORT_SUFFIX
-            line = code.cursor_line if is_costly else ""
-            gap = self._infiller.prompt(lead + code.prefix.removesuffix(line), code.suffix or "")
-            ids += gap[len(self.generator.encoder.bos) :]
-            line_ids = self.ids(line)
-            kept = self._before_healing(line_ids)
-            healed = self.generator.text_after(line_ids[kept:])
-            constraint = Constraint((healed,) if healed else (), None, len(healed), hidden)
-            # Between the prefix and the middle, a suffix is read again whenever the prefix grows.
-            lasting = (
-                None if self._infiller.puts_suffix_first else max(len(ids) - self.count(code.suffix or ""), 1)
-            )
-            request = Request(ids + line_ids[:kept], constraint, lasting=lasting)
-            return Prompt(request, healed, hidden=hidden, sees_suffix=True)
+        if self._infiller and code.suffix is not None and not window:
+            return self._gap_prompt(code, self._infiller, hidden)
+        return self._prefix_prompt(code, window, hidden)
 
-        encoder = self.generator.encoder if ids == self.generator.encoder.bos else self._inner
+    def _gap_prompt(self, code: Code, infiller: Infiller, hidden: frozenset[str]) -> Prompt:
+        """Return the prompt that asks for the text between the prefix and the suffix."""
+        suffix = code.suffix or ""
+        ids, lead = self._opening(code, has_gap=True, is_spy=False)
+        # As in llama.cpp, the cursor's line opens the middle, so that typing leaves a long suffix in the cache.
+        is_costly = not infiller.puts_suffix_first and len(suffix) > _SHORT_SUFFIX
+        line = code.cursor_line if is_costly else ""
+        gap = infiller.prompt(lead + code.prefix.removesuffix(line), suffix)
+        ids += gap[len(self.generator.encoder.bos) :]
+        line_ids = self.ids(line)
+        kept = self._before_healing(line_ids)
+        healed = self.generator.text_after(line_ids[kept:])
+        # Between the prefix and the middle, a suffix is read again whenever the prefix grows.
+        lasting = None if infiller.puts_suffix_first else max(len(ids) - self.count(suffix), 1)
+        request = Request(ids + line_ids[:kept], _healing(healed, hidden), lasting=lasting)
+        return Prompt(request, healed, hidden=hidden, sees_suffix=True)
+
+    def _prefix_prompt(self, code: Code, window: Window | None, hidden: frozenset[str]) -> Prompt:
+        """Return the prompt that asks for what follows the prefix. `window` has that prefix as SPy, if it is used."""
+        opening, _ = self._opening(code, has_gap=False, is_spy=window is not None)
+        encoder = self.generator.encoder if opening == self.generator.encoder.bos else self._inner
         file_ids = encoder.encode([window.spy if window else code.prefix])[0].tolist()
         kept = self._before_healing(file_ids)
-        healed = (
-            self.generator.text_after(file_ids[kept:])
-            if kept or encoder is self._inner
-            else self.generator.text_of(file_ids)
-        )
-        if window and window.starts:
-            starts = tuple(healed + text for text in window.starts)
-        else:
-            starts = (healed,) if healed else ()
-        state = window.state if window else None
-        constraint = Constraint(starts, state, len(healed), frozenset() if window and not state else hidden)
-        if window:  # A string may hold one that looks like a word, such as <lambda>.
+        if kept or encoder is self._inner:
+            healed = self.generator.text_after(file_ids[kept:])
+        else:  # All is taken back, so these ids open the text.
+            healed = self.generator.text_of(file_ids)
+        constraint = _healing(healed, hidden)
+        if window:
+            starts = tuple(healed + text for text in window.starts) if window.starts else constraint.starts
+            # Without a state, strings cannot be told from code, where placeholders belong.
+            banned = hidden if window.state else frozenset()
+            constraint = Constraint(starts, window.state, len(healed), banned)
+            # A string may hold a placeholder that looks like a word, such as <lambda>.
             hidden = frozenset(name for name in hidden if "_" in name)
-        return Prompt(Request([*ids, *file_ids[:kept]] or [encoder.eos], constraint), healed, window, hidden)
+        ids = [*opening, *file_ids[:kept]] or [encoder.eos]  # A model needs at least one token to go on from.
+        return Prompt(Request(ids, constraint), healed, window, hidden)
 
     def _opening(self, code: Code, has_gap: bool, is_spy: bool) -> tuple[list[int], str]:
         """Return the ids that come before the file's text, and the text that opens the prefix of its gap."""
@@ -202,6 +211,7 @@ class Prompter:
         return len(self._other_file(path, "", is_spy=False))
 
     def _other_file(self, path: str, text: str, is_spy: bool) -> list[int]:
+        """Return the ids of another file than the cursor's, behind the header or comment that names it."""
         window = _window_of(text) if is_spy and language_of_path(path) in (PYTHON, None) else None
         if self._headers:
             return [*self._headers.of_file(path)[0].tolist(), *self.ids(window.spy if window else text)]
@@ -226,15 +236,15 @@ class Prompter:
         if not text_of(ids[-1:]).isascii():  # A token may hold half of another character.
             return len(ids)
         kept = min(max(len(ids) - 1, 0), self.generator.before_open_idiom(ids))
-        while kept > max(len(ids) - 16, 0) and _may_merge(
-            text_of(ids[kept - 1 : kept + 1]), text_of(ids[kept:])
-        ):
+        fewest = max(len(ids) - _MOST_HEALED_TOKENS, 0)
+        while kept > fewest and _may_merge(text_of(ids[kept - 1 : kept + 1]), text_of(ids[kept:])):
             kept -= 1
         return kept
 
     def unhealed(self, prompt: Prompt) -> tuple[Request, str]:
-        """Return the request with its required start in it, and that start's text, for a backend that ignores
-        constraints.
+        """Return a request that ends in the text with which the answer had to start, and that text.
+
+        It is for a backend that ignores constraints.
         """
         text = prompt.healed
         if prompt.window and prompt.window.starts and _must_choose(prompt.window):
@@ -242,12 +252,15 @@ class Prompter:
         return replace(prompt.request, ids=prompt.request.ids + self.ids(text), constraint=Constraint()), text
 
     def _unknown_placeholders(self, text: str) -> frozenset[str]:
-        """Return the placeholders of SPy that the user's text does not hold, and that an answer must therefore not
-        show.
-        """
+        """Return the placeholders of SPy that the user's text does not hold. An answer must not show them."""
         if not self.generator.knows_spy:
             return frozenset()
         return frozenset(PLACEHOLDERS.keys() - re.findall(r"<\w+>", text))
+
+
+def _healing(healed: str, banned: frozenset[str]) -> Constraint:
+    """Return the constraint that has the model write the healed text first."""
+    return Constraint(starts=(healed,) if healed else (), healed=len(healed), banned=banned)
 
 
 def _path_comment(path: str) -> str:
@@ -272,7 +285,10 @@ def _window_of(text: str) -> Window | None:
 
 
 def _may_merge(pair: str, rest: str) -> bool:
-    """Tell whether two tokens lie in the prompt's last word, signs or spaces, which more text may cut otherwise."""
+    """Tell whether two tokens lie in the prompt's last run of letters, signs or spaces, which more text may cut anew.
+
+    `pair` is their text, and `rest` is the text from the second one to the prompt's end.
+    """
     is_word = pair.lstrip(" ").isalpha() and rest.isalpha()
     are_signs = re.fullmatch(r" ?[^\w\s]+", pair) and re.fullmatch(r"[^\w\s]+", rest)
     return pair.isspace() or (pair.isascii() and bool(is_word or are_signs))

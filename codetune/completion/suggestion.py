@@ -30,7 +30,7 @@ class Suggestion:
         self._doubted: str | None = None  # The text with which that chance fell too low.
         self._written = ""  # By the model.
         self._text = ""  # What the filter has let through of that.
-        self._given = 0  # Characters.
+        self._given = 0  # How many characters of `_text` were given out.
 
     @property
     def is_over(self) -> bool:
@@ -49,7 +49,8 @@ class Suggestion:
             return ""
         self._confidence *= chance
         is_first_word = self._is_too_short(_up_to_a_stop(self._written, text))
-        if self._confidence < self._min_confidence * (_SHARE_FOR_A_FIRST_WORD if is_first_word else 1):
+        share = _SHARE_FOR_A_FIRST_WORD if is_first_word else 1
+        if self._confidence < self._min_confidence * share:
             self._doubted = text
             return ""
         self._written += text
@@ -65,13 +66,15 @@ class Suggestion:
         return lines
 
     def finish(self, is_cut_short: bool) -> str:
-        """Return what was not given out yet."""
+        """Return what was not given out yet, cut where the doubt began and fitted to the rest of the cursor's line."""
         rest = self._ending.finish(is_cut_short or self._doubted is not None)
         text = self._text
-        if self._doubted is not None and "\n" not in text + rest:
-            text = _up_to_a_stop(text, self._doubted)
-        elif self._doubted is not None and not text.strip():
-            rest = ""
+        if self._doubted is not None:
+            is_on_first_line = "\n" not in text + rest
+            if is_on_first_line:
+                text = _up_to_a_stop(text, self._doubted)
+            elif not text.strip():
+                rest = ""
         if self._code.rest_of_line.strip():
             text = fitted_to_line(self._code.cursor_line, text, self._code.rest_of_line, self._lexer)
             rest = ""
@@ -96,7 +99,10 @@ def suggestion_in(answer: Answer, code: Code, min_confidence: float) -> str:
 
 
 def _up_to_a_stop(text: str, doubted: str) -> str:
-    """Return a part of a line without half a word at its end. A SPy model's doubt may come with no text yet."""
+    """Return `text` without its trailing spaces, and without its last word if the `doubted` text may continue that.
+
+    An empty `doubted` may too, since a SPy model's token can be doubted before it has any text to show.
+    """
     if not doubted or re.match(r"\w", doubted):
         text = _LAST_WORD.sub("", text)
     return text.rstrip()

@@ -35,6 +35,8 @@ def can_reuse_cache(model: Any) -> bool:
 
 @dataclass
 class _Slot:
+    """One cached text, with its keys and values."""
+
     ids: list[int] = field(default_factory=list)
     # Without a config, a sliding window keeps its past too, and can be cut back.
     cache: DynamicCache = field(default_factory=DynamicCache)
@@ -48,7 +50,7 @@ class _Slot:
 
 
 class CachedModel:
-    """It keeps a few texts, so that going back and forth between files does not have them read again."""
+    """A model with the cache of a few texts, so that going back and forth between files has none read again."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -65,7 +67,10 @@ class CachedModel:
 
     @torch.inference_mode()
     def logits(self, ids: list[int], count: int, lasting: int | None = None) -> torch.Tensor:
-        """Return the logits after each of the last `count` ids. Only the first `lasting` are worth keeping."""
+        """Return the logits after each of the last `count` ids, reading only what the cache lacks.
+
+        `lasting` tells how many of the first ids a later prompt may have again. By default it is all of them.
+        """
         slot = self._slot_for(ids)
         known = min(slot.known(ids), len(ids) - count)
         if known < _SHARE_WORTH_REUSING * len(ids):
@@ -95,7 +100,7 @@ class CachedModel:
         return max(self._slots, key=lambda slot: slot.known(ids))
 
     def _slot_for(self, ids: list[int]) -> _Slot:
-        """Return the slot to go on from. If much of it would be lost, that is a copy."""
+        """Return the slot to go on from, which is a copy if much of it would be lost. Drop the oldest that overflow."""
         slot = self._nearest(ids)
         if slot.lasting - slot.known(ids) > _WORTH_KEEPING:
             slot = _Slot(slot.ids, _copy_of(slot.cache))

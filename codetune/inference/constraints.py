@@ -40,9 +40,9 @@ class TokenFilter:
         text = self.texts[token]
         starts = tuple(start[len(text) :] for start in constraint.starts if start.startswith(text))
         is_met = any(map(text.startswith, constraint.starts))
-        state = constraint.state and (
-            advance(constraint.state, text[constraint.healed :]) or constraint.state
-        )
+        state = constraint.state
+        if state:  # A token that SPy does not allow leaves the state as it was.
+            state = advance(state, text[constraint.healed :]) or state
         return replace(
             constraint,
             starts=() if is_met else starts,
@@ -64,6 +64,7 @@ class TokenFilter:
         return self._with_starts(constraint)
 
     def _allowed_with_starts(self, constraint: Constraint) -> torch.Tensor:
+        """Allow the tokens that fit a start and are sound. Failing that, allow all that fit, or else only a stop."""
         fits = self._fitting(constraint.starts)
         state = constraint.state
         rests = {token: self.texts[token][constraint.healed :] for token in fits}
@@ -76,12 +77,12 @@ class TokenFilter:
         return allowed
 
     def starting_with(self, text: str) -> list[int]:
-        return self._between(text, f"{text}\U0010ffff")
+        return self._between(text, f"{text}\U0010ffff")  # That is the last character of Unicode.
 
     def _fitting(self, starts: tuple[str, ...]) -> list[int]:
         """Return the tokens that are the start of one of these texts, or start with one."""
-        parts = {start[:end] for start in starts for end in range(1, min(len(start), _LONGEST))}
-        parts = {part for part in parts if self._between(part, part)}
+        prefixes = {start[:end] for start in starts for end in range(1, min(len(start), _LONGEST))}
+        parts = {prefix for prefix in prefixes if self._between(prefix, prefix)}  # Those that are a token.
         if len(starts) == 1 and starts[0].isspace() and parts:
             # A shorter token would be the model's wish for less indentation, after which it must write stray spaces.
             fewest = min(len(starts[0]) - 1, max(map(len, parts)))
@@ -90,6 +91,7 @@ class TokenFilter:
         return shorter + [token for start in starts for token in self.starting_with(start)]
 
     def _between(self, low: str, high: str) -> list[int]:
+        """Return the tokens whose texts sort from `low` to `high`, both included."""
         order = self._by_text
         key = self.texts.__getitem__
         return order[bisect.bisect_left(order, low, key=key) : bisect.bisect_right(order, high, key=key)]
@@ -98,9 +100,8 @@ class TokenFilter:
         if state is None:
             return torch.tensor([not _holds(text, banned) for text in self.texts])
         shapes, of_token = self._shapes
-        allowed = np.array([bool(text) and advance(state, text, banned) is not None for text in shapes])[
-            of_token
-        ]
+        by_shape = np.array([bool(text) and advance(state, text, banned) is not None for text in shapes])
+        allowed = by_shape[of_token]
         allowed[self._stops] = state.may_end
         return torch.from_numpy(allowed)
 
@@ -110,6 +111,8 @@ def _holds(text: str, placeholders: frozenset[str]) -> bool:
 
 
 class ConstrainedLogits(LogitsProcessor):
+    """Applies one constraint to each row of a batch, and moves it on by the row's last token at each step."""
+
     def __init__(self, token_filter: TokenFilter, constraints: list[Constraint]) -> None:
         self._token_filter = token_filter
         self._constraints = constraints

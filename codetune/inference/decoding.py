@@ -24,8 +24,9 @@ from codetune.inference.rehearsal import Rehearsal
 from codetune.inference.requests import Request
 from codetune.inference.sampling import Sampling
 
-_GUESSED = 7
-_LONGEST_MATCH = 6
+_GUESSED = 7  # The most tokens in a guess.
+_LONGEST_MATCH = 6  # How many of the last ids are looked for, to make a guess.
+_SEPARATOR = -1  # No token has this id, so no match runs across it.
 
 
 class NextToken(LogitsProcessor):
@@ -55,12 +56,13 @@ class NextToken(LogitsProcessor):
         return self._known_chance
 
     def likeliest(self, ids: torch.LongTensor, logits: torch.Tensor, rehearsal: Rehearsal) -> int:
-        """Return the likeliest token by a rehearsal's logits. It is worked out only once."""
+        """Return the likeliest token after `ids`. The rehearsal, which gave the logits, keeps the choice for reuse."""
         written = ids[0, len(self._request.ids) :].tolist()
         memory = self._request.memory
         key = (id(logits), self._constraint_after(written), memory.state(written) if memory else None)
         if key not in rehearsal.choices:
-            token = int(self(ids, logits[None].clone()).numpy().argmax())  # type: ignore[arg-type]
+            scores = self(ids, logits[None].clone())  # type: ignore[arg-type]
+            token = int(scores.numpy().argmax())
             rehearsal.choices[key] = (token, self.chance_of(token))
         token, self._known_chance = rehearsal.choices[key]
         return token
@@ -81,12 +83,12 @@ class NextToken(LogitsProcessor):
 def decode(
     model: CachedModel, request: Request, next_token: NextToken, sampling: Sampling, limit: int
 ) -> Iterator[int]:
-    """Yield up to `limit` tokens."""
+    """Yield up to `limit` tokens. Their logits come from a rehearsal if it has them, and otherwise from a pass."""
     processors = _processors(next_token, sampling)
     ids = list(request.ids)
     end = len(ids) + limit
     as_tensor: Any = torch.from_numpy(np.array([ids + [0] * limit]))  # So that ids are converted only once.
-    last_text = model.nearest(ids)[-2 * limit :]
+    last_text = model.nearest(ids)[-2 * limit :]  # The end of the cached text, which holds the last answer.
     is_greedy = not sampling.temperature and sampling.repetition_penalty == 1
     rehearsal = model.rehearsal
 
@@ -95,8 +97,11 @@ def decode(
         return _drawn(scores) if sampling.temperature else int(scores.numpy().argmax())
 
     def tokens_of_a_pass() -> Iterator[int]:
-        guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
-        guess = guess[: end - len(ids) - 1]
+        """Run the model once, and yield its tokens up to and with the first that differs from the guess."""
+        guess = next_token.remembered(ids[len(request.ids) :])
+        if not guess:
+            guess = _guess(ids, last_text)
+        guess = guess[: end - len(ids) - 1]  # A pass gives one token more than was guessed.
         logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu()
         for row, guessed in zip(logits, [*guess, None], strict=True):
             token = chosen(row)
@@ -139,15 +144,21 @@ def _processors(next_token: NextToken, sampling: Sampling) -> LogitsProcessorLis
 
 
 def _guess(ids: list[int], last_text: list[int]) -> list[int]:
-    """Return what followed the longest earlier occurrence of the last ids, in the prompt or in the last answer."""
-    text = np.array([*ids[:-1], -1, *last_text])
-    ends = np.flatnonzero(text[:-1] == ids[-1])
+    """Guess the next tokens: find the end of `ids` earlier in them or in `last_text`, and return what followed there.
+
+    The longest match wins, and among equals the latest.
+    """
+    text = np.array([*ids[:-1], _SEPARATOR, *last_text])
+    match_ends = np.flatnonzero(text[:-1] == ids[-1])
+    # Each round keeps the matches that also agree one id further back, as long as any do.
     for distance in range(1, min(_LONGEST_MATCH, len(ids))):
-        longer = ends[(ends >= distance) & (text[ends - distance] == ids[-1 - distance])]
+        agrees = text[match_ends - distance] == ids[-1 - distance]
+        longer = match_ends[(match_ends >= distance) & agrees]
         if not len(longer):
             break
-        ends = longer
-    if not len(ends):
+        match_ends = longer
+    if not len(match_ends):
         return []
-    following: list[int] = text[ends[-1] + 1 : ends[-1] + 1 + _GUESSED].tolist()
-    return following[: following.index(-1)] if -1 in following else following
+    start = match_ends[-1] + 1
+    following: list[int] = text[start : start + _GUESSED].tolist()
+    return following[: following.index(_SEPARATOR)] if _SEPARATOR in following else following

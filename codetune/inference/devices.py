@@ -47,7 +47,7 @@ def running(name: str) -> Iterator[None]:
 def load_for_inference(
     files: ModelFiles, trust_remote_code: bool, sample: list[int], in_four_bits: bool = False
 ) -> Any:
-    """Half precision is taken if the model's logits on `sample` are sound in it."""
+    """Load a model in the first half precision that gives sound logits for the ids of `sample`, or else in fp32."""
     disable_progress_bar()
     if not has_cards():
         return _load_on_the_cpu(files, trust_remote_code, sample)
@@ -74,10 +74,10 @@ def needs_four_bits(files: ModelFiles, trust_remote_code: bool) -> bool:
 
 
 def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
-    """A CPU that computes in bf16 reads a prompt three times as fast in it."""
+    """Load a large model in bf16 if the CPU computes in it, which reads a prompt three times as fast. Else use fp32."""
     is_large = count_parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
     if is_large:
-        # For the sake of CUDA's kernels, each pass would copy the cache for every head, in a third of its time.
+        # Otherwise transformers copies the cache for every head, as CUDA's kernels need. That is a third of a pass.
         os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     if is_large and has_native_bf16(gpu=False):
         model = load_pretrained(files, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
@@ -99,7 +99,7 @@ def _is_sound(model: Any, dtype: torch.dtype, sample: list[int]) -> bool:
 
 
 def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: bool, in_four_bits: bool) -> Any:
-    """Take the first card if it is enough, else all of them, else 4 bits."""
+    """Load a model on the first card if that is enough, or else across all cards, or else in 4 bits."""
     size = count_parameters(files, trust_remote_code) * dtype.itemsize
     rooms = _rooms_for(size)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
@@ -135,6 +135,7 @@ def _rooms_for(size: int) -> list[float]:
 
 
 def count_parameters(files: ModelFiles, trust_remote_code: bool) -> int:
+    """Count a model's weights from its config, without loading them. An adapter counts as its base."""
     base = files.base or files
     try:
         config = AutoConfig.from_pretrained(

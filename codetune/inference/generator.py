@@ -46,7 +46,7 @@ class Generator:
     def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
         self.files = files
         self._trust_remote_code = trust_remote_code
-        # Even if the cards hold it in more. It counts until the weights are loaded.
+        # Set before the weights are loaded, this asks for 4 bits even if the cards would hold more.
         self.in_four_bits = False
         self.tokenizer = load_tokenizer(files.folder, files.id)
         if self.tokenizer.config.get("eos_token") not in self.tokenizer.ids:
@@ -79,7 +79,8 @@ class Generator:
     @functools.cached_property
     def model(self) -> Any:
         """Load the weights on first use, so that a wrong prompt is told at once."""
-        return load_for_inference(self.files, self._trust_remote_code, self._letter * 8, self.in_four_bits)
+        sample = self._letter * 8
+        return load_for_inference(self.files, self._trust_remote_code, sample, self.in_four_bits)
 
     @functools.cached_property
     def _cached_model(self) -> CachedModel | None:
@@ -97,13 +98,14 @@ class Generator:
         }
 
     def before_open_idiom(self, ids: list[int]) -> int:
-        """Return how many of `ids` stay as they are, whatever idiom the text that follows them completes."""
+        """Return how many of `ids` come before any unfinished idiom, which more text could turn into one token."""
         kept = len(ids)
         for start in reversed(range(1, len(ids))):
             first = self.text_after(ids[start : start + 1])
             rest = self.text_after(ids[start:])
             if not first or not rest.isascii() or len(rest) - len(first) > self._longest_start:
                 break
+            # An idiom may begin at any character of this token.
             if any(rest[cut:] in self._idiom_starts for cut in range(len(first))):
                 kept = start
         return kept
@@ -136,10 +138,14 @@ class Generator:
         is_done: Callable[[int, list[int]], bool] = lambda row, ids: False,
         next_token: NextToken | None = None,
     ) -> list[Reply]:
-        """Generate one batch. The model's own sampling defaults are set aside, so that only `sampling` counts."""
+        """Generate one batch. The model's own sampling defaults are set aside, so that only `sampling` counts.
+
+        `is_done` gets a row's number and its new ids, and ends that row by returning True. A lone request may bring
+        its own `next_token`, from which the caller can read each token's chance.
+        """
         longest = max(len(request.ids) for request in requests)
         pad = self.stops[0]
-        room = (self.files.context or longest + sampling.max_new_tokens) - longest
+        room = self.files.context - longest if self.files.context else sampling.max_new_tokens
         if room < 1:
             raise CodetuneError(
                 f"The prompt has {longest:,} tokens, and the model has {self.files.context:,} positions. Shorten it."
@@ -156,6 +162,7 @@ class Generator:
                         break
             return [self._reply(new_ids)]
 
+        # A batch, or a model whose cache cannot be reused, goes through transformers' own loop.
         constrained = next_token or ConstrainedLogits(
             self._token_filter, [request.constraint for request in requests]
         )
@@ -190,7 +197,7 @@ class Generator:
 
     @contextmanager
     def rehearsing(self, first: Request, text: list[int], branches: bool) -> Iterator[Callable[[], None]]:
-        """Read a text that starts with a prompt. An answer then needs no pass of its own while it follows that.
+        """Read `text`, which starts with the prompt `first`. An answer needs no pass of its own while it follows it.
 
         With `branches`, one that strays raises NotRehearsedError, until the function that is yielded has been called.
         """
@@ -200,12 +207,13 @@ class Generator:
             return
         with running(self.files.id):
             try:
-                yield model.rehearse(text, len(text) - len(first.ids) + 1, first.lasting, branches).catch_up
+                count = len(text) - len(first.ids) + 1  # Logits are kept from the prompt's last token on.
+                yield model.rehearse(text, count, first.lasting, branches).catch_up
             finally:
                 model.rehearsal = None
 
     def predict(self, request: Request, truth: list[int], text: str) -> Prediction:
-        """Return what the model makes of a text, with which the tokens of `truth` start.
+        """Return how likely the model finds `text` as its answer. The ids of `truth` spell that text, and may go on.
 
         Any token that finishes the text counts, whatever else it holds. With Qwen's tokenizer, the choice between `)`
         and `)\\n` would otherwise be scored, which says nothing of the text.
@@ -217,19 +225,19 @@ class Generator:
         for place, logits in enumerate(self._logits_along(request, truth)):
             token = truth[place]
             scores = logits.masked_fill(~self._token_filter.allowed(constraint), -torch.inf)
-            scores[token] = logits[token]
+            scores[token] = logits[token]  # The true token is never ruled out.
             if request.memory:
                 scores = request.memory.mixed(truth[:place], scores)
             scores = scores.log_softmax(0)
-            if greedy == truth[:place]:
+            if greedy == truth[:place]:  # Greedy decoding has been right so far.
                 greedy.append(int(scores.argmax()))
             written = self.text_after(truth[:place])
             rest = text[len(written) :]
             finishing = self._token_filter.starting_with(rest) if rest and text.startswith(written) else []
             is_last = place == len(truth) - 1 or self.text_after(truth[: place + 1]).startswith(text)
-            endings.append(
-                so_far + float(scores[list({*finishing, token}) if is_last else finishing].logsumexp(0))
-            )
+            if is_last:
+                finishing = list({*finishing, token})
+            endings.append(so_far + float(scores[finishing].logsumexp(0)))
             if is_last:
                 break
             so_far += float(scores[token])
@@ -264,13 +272,17 @@ class Generator:
 
         cached = self._cached_model.known(request.ids[:-1]) if self._cached_model else 0
         reply = self.generate([request], sampling, is_done, next_token)[0]
-        return Ending(len(reply.ids), reply.has_ended or reply.ids[-1] in control, cached)
+        has_ended = reply.has_ended or reply.ids[-1] in control
+        return Ending(len(reply.ids), has_ended, cached)
 
     def read(self, request: Request, forgets_rest: bool = False) -> None:
-        """Read a prompt into the cache, if there is one. Text that the cache has after it would serve as a guess."""
+        """Read a prompt into the cache, if there is one.
+
+        What the cache already has after the prompt stays, and serves as a guess, unless `forgets_rest` is set.
+        """
         if self._cached_model and (forgets_rest or self._cached_model.known(request.ids) < len(request.ids)):
             with running(self.files.id):
-                self._cached_model.logits(request.ids, 1, request.lasting)
+                self._cached_model.logits(request.ids, count=1, lasting=request.lasting)
 
     def warm_up(self) -> None:
         """Generate one token, so that the first request need not wait for the weights."""
@@ -281,7 +293,7 @@ class Generator:
 
     def _reply(self, ids: list[int]) -> Reply:
         end = next((index for index, token in enumerate(ids) if token in self.stops), None)
-        return Reply(ids[:end], end is not None)
+        return Reply(ids[:end], has_ended=end is not None)
 
     @functools.cached_property
     def stops(self) -> list[int]:

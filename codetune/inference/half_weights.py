@@ -24,7 +24,7 @@ class HalfLinear(torch.nn.Module):
 
 
 def halve_weights(model: Any) -> None:
-    """Leave the model as it is unless FBGEMM, which torch has on x86, can run it."""
+    """Store the linear layers in fp16, if the model's family allows it and torch has FBGEMM, as it does on x86."""
     if model.config.model_type not in _FAMILIES or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return
     names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 TOP_TOKENS = 20  # The most that vLLM gives by default.
+_LARGEST_EXPONENT = 50  # It keeps math.exp from overflowing.
 
 
 class Chances:
@@ -24,8 +25,9 @@ class Chances:
         return chance
 
     def _among_allowed(self, token: str, logprob: float, top: dict[str, float]) -> float:
+        """Return the token's share of the chance that it and its allowed rivals in `top` have together."""
         rivals = [value for text, value in top.items() if text != token and self._is_allowed(text)]
-        return 1 / (1 + sum(math.exp(min(value - logprob, 50)) for value in rivals))
+        return 1 / (1 + sum(math.exp(min(value - logprob, _LARGEST_EXPONENT)) for value in rivals))
 
     def _is_allowed(self, text: str) -> bool:
         return bool(text) and any(text.startswith(start) or start.startswith(text) for start in self._starts)

@@ -40,7 +40,7 @@ def shared_length(first: list[int], second: list[int]) -> int:
 
 
 def can_branch(model: Any) -> bool:
-    """Tell whether a model takes its positions and its mask as they are given. Ours knows no sliding window."""
+    """Tell whether a model takes positions and a mask as given, and has no sliding window, which our mask ignores."""
     layers = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
     return model.is_backend_compatible() and all(type(layer) is DynamicLayer for layer in layers)
 
@@ -65,7 +65,8 @@ class Rehearsal:
     def logits(self, ids: list[int], guess: Callable[[], list[int]] = list) -> torch.Tensor | None:
         """Return the logits after these ids, or None if the caller must run the model itself.
 
-        `guess` tells how they may go on.
+        With branches, ids that have strayed are noted for `catch_up` and raise NotRehearsedError. `guess` tells how
+        they may go on, so that one pass computes several of their tokens.
         """
         start = shared_length(self._ids, ids[:-1])
         node = _Node(start, tuple(ids[start:]))
@@ -98,6 +99,7 @@ class Rehearsal:
         self._logits.update(zip(nodes, logits.float().cpu(), strict=True))
 
     def _mask_of(self, nodes: list[_Node]) -> torch.Tensor:
+        """Return the additive mask that shows each node only its own branch and the text before that."""
         dtype = self._model.dtype
         columns = len(self._ids) + len(self._columns)
         mask = torch.full((len(nodes), columns), torch.finfo(dtype).min, dtype=dtype)

@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import Any
 
 import httpx2
@@ -20,6 +21,7 @@ from codetune.network import redact_url
 log = logging.getLogger(__name__)
 
 _SECONDS_OF_SILENCE = 300
+_LONGEST_REASON = 300  # Characters of a backend's own message.
 _PROBE = "def f(x):\n    return 12 + x"
 
 
@@ -49,7 +51,7 @@ class RemoteBackend:
     def check(self) -> None:
         """Refuse a backend to which the ids would mean other text."""
         generator = self._generator
-        # A tuned model differs from its base in the last of these.
+        # A tuned model differs from its base in the highest of these ids.
         added = [*self._code_ends, *generator.idioms.values(), *generator.stops]
         if generator.knows_spy:
             added.append(generator.tokenizer.size - 1)
@@ -57,14 +59,14 @@ class RemoteBackend:
         try:
             with self._request("/detokenize", {"tokens": ids}) as response:
                 found = json.loads(response.read())
-                text = found.get("content", found.get("prompt"))
+                text = found.get("content", found.get("prompt"))  # llama-server's field, or else vLLM's.
         except BackendError as error:
-            if error.status in (404, 405):  # Then it cannot be checked.
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):  # It cannot be checked.
                 return
-            if error.status != 500:
+            if error.status != HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
             text = ""  # For an id that it does not have.
-        if isinstance(text, str) and "".join(text.split()) != "".join(generator.text_of(ids).split()):
+        if isinstance(text, str) and _without_spaces(text) != _without_spaces(generator.text_of(ids)):
             raise UsageError(
                 f"{redact_url(self._url)} has another tokenizer than --model. Start it with that model."
             )
@@ -83,7 +85,7 @@ class RemoteBackend:
                     continue
                 event = json.loads(message.data)
                 if "error" in event:
-                    raise BackendError(f"The backend failed: {str(event['error'])[:300]}")
+                    raise BackendError(f"The backend failed: {str(event['error'])[:_LONGEST_REASON]}")
                 for choice in event["choices"]:
                     if choice["text"]:
                         tokens += 1
@@ -91,11 +93,12 @@ class RemoteBackend:
                     if request.wants_chances and choice["text"] and not choice.get("logprobs"):
                         self._warn_of_no_chances()
                     if on_text(choice["text"], chances.of(choice)) and not reason:
-                        return Ending(tokens, False)
+                        return Ending(tokens, has_ended=False)
+                # The backend's own count, once it comes, replaces the count of pieces.
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
         if reason is None:
             raise BackendError(f"{redact_url(self._url)} broke off its answer. See its log.")
-        return Ending(tokens, reason == "stop")
+        return Ending(tokens, has_ended=reason == "stop")
 
     def read(self, request: Request) -> None:
         """Have the backend read a prompt into its cache."""
@@ -132,7 +135,7 @@ class RemoteBackend:
         }
         if request.wants_chances:
             body["logprobs"] = TOP_TOKENS
-        if starts:
+        if starts:  # The same constraint, for llama-server and then for vLLM.
             body["grammar"] = f"root ::= ({' | '.join(map(_literal, starts))}) .*"
             body["structured_outputs"] = {"regex": "(" + "|".join(map(_escaped, starts)) + r")[\s\S]*"}
         return body
@@ -148,7 +151,8 @@ class RemoteBackend:
                     with suppress(ValueError, LookupError, TypeError):
                         reason = json.loads(response.read())["error"]["message"]
                     status = response.status_code
-                    raise BackendError(f"{name} answered with status {status}: {str(reason)[:300]}", status)
+                    message = f"{name} answered with status {status}: {str(reason)[:_LONGEST_REASON]}"
+                    raise BackendError(message, status)
                 yield response
         except (httpx2.SSEError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise BackendError(
@@ -158,6 +162,10 @@ class RemoteBackend:
             raise BackendError(
                 f"{name} could not be reached ({first_line(error)}). Check --backend."
             ) from error
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 def _literal(text: str) -> str:

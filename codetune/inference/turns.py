@@ -18,12 +18,10 @@ class Turn(pydantic.BaseModel):
 
 
 def messages_of(turns: list[Turn]) -> list[Message]:
-    return [
-        {
-            "role": "system" if turn.role == "developer" else turn.role,
-            "content": turn.content
-            if isinstance(turn.content, str)
-            else "\n".join(part.text for part in turn.content),
-        }
-        for turn in turns
-    ]
+    messages: list[Message] = []
+    for turn in turns:
+        role = "system" if turn.role == "developer" else turn.role
+        content = turn.content
+        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        messages.append({"role": role, "content": text})
+    return messages

@@ -56,8 +56,8 @@ class Checkout:
     def __init__(
         self, folder: Path, exclude: tuple[str, ...] = (), indexing: Indexing = _FOR_SNIPPETS
     ) -> None:
-        name = printable((checkout_of(folder.resolve()) or folder.resolve()).name)
-        self.index = Index.of([], indexing, name)
+        root = checkout_of(folder.resolve()) or folder.resolve()  # Outside git, the folder is its own root.
+        self.index = Index.of([], indexing, printable(root.name))
         self._folder = folder
         self._exclude = exclude
         self._listed: dict[str, LocalFile] = {}
@@ -68,7 +68,8 @@ class Checkout:
         """Read the files that changed, and forget those that are gone."""
         started = time.perf_counter()
         listed = list_code(self._folder, self._exclude)
-        self._pause = max(_PAUSE_FOR_A_SECOND_OF_LISTING * (time.perf_counter() - started), _SHORTEST_PAUSE)
+        listing_seconds = time.perf_counter() - started
+        self._pause = max(_PAUSE_FOR_A_SECOND_OF_LISTING * listing_seconds, _SHORTEST_PAUSE)
         by_path = {_path_of(file): file for file in listed}
         if by_path == self._listed:
             return
@@ -91,6 +92,7 @@ class Checkout:
             has_ended.set()
 
     def _follow(self, has_ended: threading.Event) -> None:
+        """Refresh after each pause until `has_ended` is set. A run of failures gives one warning."""
         has_warned = False
         while not has_ended.wait(self._pause):
             try:

@@ -25,7 +25,10 @@ class Match(NamedTuple):
 
 
 class TokenTable:
-    """The tokens of some files, with their places sorted by the tokens before them, as in a suffix array."""
+    """The tokens of some files, with their places sorted by the tokens before them, as in a suffix array.
+
+    A *place* is an index into `ids`. A gap surrounds each file there, so that no context reaches into another.
+    """
 
     def __init__(self, files: dict[str, Array]) -> None:
         gap = np.full(LONGEST_CONTEXT, _BETWEEN_FILES, np.int32)
@@ -34,16 +37,17 @@ class TokenTable:
         )
         self._numbers = {path: number for number, path in enumerate(files)}
         self._ends = np.cumsum([len(gap) + len(ids) for ids in files.values()])
+        # Here and below, adding 1 turns _BETWEEN_FILES into 0, since neither a bin nor a key can be negative.
         self.totals = np.bincount(self.ids + 1)[1:]  # How often each token occurs.
+        # A place's key packs the ids before it into one number, with the nearest in the highest bits.
         keys = np.zeros(len(self.ids), np.int64)
         for distance in range(1, _SORTED_BY + 1):
             keys <<= _BITS
             keys[distance:] += self.ids[:-distance] + 1
         order = np.argsort(keys).astype(np.int32)
         self._order = order[self.ids[order] != _BETWEEN_FILES]
-        self._after = functools.lru_cache(1024)(
-            self._places_after
-        )  # Typing asks for the same again and again.
+        # Typing asks for the same again and again.
+        self._after = functools.lru_cache(1024)(self._places_after)
 
     def mask_of(self, left_out: Iterable[str]) -> Array:
         """Return for each file whether it may be counted."""
@@ -52,27 +56,35 @@ class TokenTable:
         return is_counted
 
     def longest(self, context: Sequence[int], allowed: Array, is_counted: Array) -> Match:
-        """Return the places after the longest end of the context at which an allowed token follows."""
+        """Find the longest end of `context` that an allowed token follows in a counted file.
+
+        `allowed` is a mask of the tokens, and `is_counted` one of the files. Without a match, the length is 0.
+        """
         backwards = list(reversed(context[-LONGEST_CONTEXT:]))
         for length in range(min(_SORTED_BY, len(backwards)), 0, -1):
             places = self._after(tuple(backwards[:length]))
             places = places[allowed[self.ids[places]]]
             if not is_counted.all():
-                places = places[is_counted[np.searchsorted(self._ends, places, "right")]]
+                file_numbers = np.searchsorted(self._ends, places, "right")
+                places = places[is_counted[file_numbers]]
             if len(places):
                 return self._extended(Match(length, self, places), backwards)
         return Match(0, self, self._order[:0])
 
     def _places_after(self, backwards: tuple[int, ...]) -> Array:
+        """Return the places after a context, whose ids are given last first. Of too many, return an even sample."""
+
         def context_at(place: int) -> tuple[int, ...]:
             return tuple(self.ids[place - len(backwards) : place][::-1].tolist())
 
         first = bisect.bisect_left(self._order, backwards, key=context_at)
         last = bisect.bisect_right(self._order, backwards, first, key=context_at)
-        places: Array = self._order[first : last : (last - first) // _MOST_PLACES + 1]
+        stride = (last - first) // _MOST_PLACES + 1
+        places: Array = self._order[first:last:stride]
         return places
 
     def _extended(self, match: Match, backwards: list[int]) -> Match:
+        """Lengthen a match id by id, and return it at the longest of _LENGTHS at which some place still agrees."""
         places = match.places
         for length in range(match.length + 1, len(backwards) + 1):
             places = places[self.ids[places - length] == backwards[length - 1]]
@@ -98,7 +110,7 @@ class Counts:
         self.tables = tuple(table for table, _ in tables)
 
     def followers(self, context: Sequence[int], allowed: Array) -> Followers:
-        """Count the allowed tokens that followed the longest end of the context."""
+        """Count the allowed tokens that followed the longest end of the context, or all of them if no end matches."""
         matches = self._longest(context, allowed)
         if matches:
             following = np.concatenate([match.table.ids[match.places] for match in matches])
@@ -109,10 +121,10 @@ class Counts:
         for table in self.tables:
             totals[: len(table.totals)] += table.totals
         tokens = np.flatnonzero(totals * allowed)
-        return Followers(0, tokens, totals[tokens], False)
+        return Followers(length=0, tokens=tokens, counts=totals[tokens], is_only_nearby=False)
 
     def continuation(self, context: Sequence[int], allowed: Array, most: int) -> list[int]:
-        """Return how the text most often went on, in up to so many tokens."""
+        """Return up to `most` tokens, each the one that most often came next in the first table that matches best."""
         matches = self._longest(context, allowed)
         if not matches:
             return []

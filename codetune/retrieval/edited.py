@@ -26,20 +26,24 @@ _PREAMBLE = re.compile(
 
 
 def edited_files(prefix: str, suffix: str, files_with: Callable[[str], list[CodeFile]]) -> list[CodeFile]:
-    """Return the files that hold the text around the cursor, apart from what was typed since they were saved."""
+    """Return the files that share the most lines with the text around the cursor, if they share enough.
+
+    They need not share all, since some were typed after saving. `files_with` finds the files that hold a line.
+    """
     above = _telling(prefix.rpartition("\n")[0][-_NEAR:])[-_LINES:]
     below = _telling(suffix[:_NEAR].partition("\n")[2])[:_LINES]
-    probes = sorted(below or above, key=len)[-_PROBES:]
+    probes = sorted(below if below else above, key=len)[-_PROBES:]
     candidates = dict.fromkeys(file for probe in probes for file in files_with(probe)[:_MOST_CANDIDATES])
     fewest = _SHARE * (len(above) + len(below)) if below else _SHARE_OF_ONE_SIDE * len(above)
     shared = {}
     for file in candidates:
         shared_above = _lines_in(file, above)
-        shared_below = _lines_in(file, below)
-        if len(shared_above) + len(shared_below) < fewest:
+        shared_lines = len(shared_above) + len(_lines_in(file, below))
+        if shared_lines < fewest:
             continue
-        if below or _ends_after(file, shared_above[-1]) or len(shared_above) == len(above) >= _MANY_LINES:
-            shared[file] = len(shared_above) + len(shared_below)
+        shares_all_of_many = len(shared_above) == len(above) and len(above) >= _MANY_LINES
+        if below or _ends_after(file, shared_above[-1]) or shares_all_of_many:
+            shared[file] = shared_lines
     most = max(shared.values(), default=0)
     return [file for file, count in shared.items() if count == most]
 
@@ -58,6 +62,7 @@ def parts_not_sent(file: CodeFile, prefix: str, suffix: str) -> list[str]:
 
 @functools.lru_cache(64)  # They stay the same while a line is typed.
 def _telling(text: str) -> list[str]:
+    """Return the lines that can tell one file from another: no comments, no imports, and none that is short."""
     lines = code_lines(_LONG_COMMENT.sub("", text))
     return [line for line in lines if len(line.strip()) >= _SHORTEST_LINE and not _PREAMBLE.match(line)]
 

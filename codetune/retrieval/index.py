@@ -22,13 +22,14 @@ class Indexing(NamedTuple):
 
 
 class _Part:
+    """Some files, with their windows for searching and their tokens for counting. What is not wanted stays empty."""
+
     def __init__(self, files: Iterable[CodeFile], indexing: Indexing) -> None:
         self.files = {file.path: file for file in files}
         listed = list(self.files.values())
         self.segment = Segment(listed if indexing.searches else [])
-        self.table = TokenTable(
-            dict(zip(self.files, indexing.encode(listed), strict=True)) if indexing.encode else {}
-        )
+        ids_by_path = dict(zip(self.files, indexing.encode(listed), strict=True)) if indexing.encode else {}
+        self.table = TokenTable(ids_by_path)
 
 
 class Index:
@@ -54,7 +55,7 @@ class Index:
         return cls(name, main.files, indexing, main)
 
     def updated(self, files: dict[str, CodeFile]) -> "Index":
-        """Return the index of these files, of which most are the very ones that this index has."""
+        """Return the index of these files. It keeps the main part, unless too many of them are not in that."""
         changed = sum(self._main.files.get(path) is not file for path, file in files.items())
         if changed > min(_MOST_RECENT_FILES, len(files) // 2):
             return Index.of(files.values(), self._indexing, self.name)
@@ -70,7 +71,8 @@ class Index:
             return found
         named = self.files[path]
         copies = [file for file in self.files.values() if file.text == named.text]
-        return list(dict.fromkeys([named, *copies, *(found if named in found else [])]))
+        lookalikes = found if named in found else []
+        return list(dict.fromkeys([named, *copies, *lookalikes]))
 
     def search(self, prefix: str, edited: list[CodeFile]) -> list[Snippet]:
         """Return snippets for the cursor after `prefix`, the best first. None is from an edited file."""
@@ -88,7 +90,7 @@ class Index:
         return [(recent, recent.mask_of(paths)), (main, main.mask_of([*paths, *self._outdated]))]
 
     def _files_with(self, line: str) -> list[CodeFile]:
-        """Each key that is typed asks for the same few lines, so the last answers are kept."""
+        """Return the files that hold a line. Each keystroke asks for the same few, so the last answers are kept."""
         found = self._found.get(line)
         if found is None:
             found = [file for file in self.files.values() if line in file.text]

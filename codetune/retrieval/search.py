@@ -58,9 +58,10 @@ class Segment:
         scores = self._bm25.get_scores_from_ids(ids)
         matching = np.flatnonzero(scores)
         # Nearly every search ends within the first few, so the others are sorted only if it goes on.
-        first = min(10 * _CANDIDATES, len(matching))
-        lowest = np.partition(scores[matching], -first)[-first]
-        for part in (matching[scores[matching] >= lowest], matching[scores[matching] < lowest]):
+        few = min(10 * _CANDIDATES, len(matching))
+        lowest_of_few = np.partition(scores[matching], -few)[-few]
+        is_among_few = scores[matching] >= lowest_of_few
+        for part in (matching[is_among_few], matching[~is_among_few]):
             for number in part[np.argsort(-scores[part], kind="stable")]:
                 yield self._windows[number]
 
@@ -68,6 +69,7 @@ class Segment:
         """Return a word's inverse document frequency."""
         windows_with_it = 0
         if word in self._vocabulary:
+            # The scores are a sparse matrix, in which a word's column has an entry for each window with that word.
             ends = self._bm25.scores["indptr"]
             windows_with_it = ends[self._vocabulary[word] + 1] - ends[self._vocabulary[word]]
         return math.log(1 + (len(self._windows) + 1) / (windows_with_it + 1))
@@ -81,7 +83,8 @@ def search(segments: list[Segment], prefix: str, is_wanted: Callable[[CodeFile],
     for segment in segments:  # Their scores cannot be compared, but lining up scores them anew.
         wanted = (place for place in segment.ranked(words) if is_wanted(place.file))
         windows += itertools.islice(wanted, _CANDIDATES)
-    return _snippets_at(_lined_up(windows, query, functools.cache(segments[-1].rarity)))
+    rarity = functools.cache(segments[-1].rarity)
+    return _snippets_at(_lined_up(windows, query, rarity))
 
 
 def _lined_up(windows: list[Place], query: list[list[str]], rarity: Callable[[str], float]) -> list[Place]:
@@ -93,6 +96,7 @@ def _lined_up(windows: list[Place], query: list[list[str]], rarity: Callable[[st
         return set(words_in([place.file.lines[place.line]])) if place.line >= 0 else set()
 
     def likeness(place: Place) -> float:
+        """Compare the lines up to `place` with the query's. Shared words count by their rarity and their share."""
         total = 0.0
         for distance, words in enumerate(wanted):
             others = words_at(Place(place.file, place.line - distance))
@@ -108,10 +112,10 @@ def _lined_up(windows: list[Place], query: list[list[str]], rarity: Callable[[st
 
 
 def _query(prefix: str) -> list[list[str]]:
-    """Return the words of some lines above the cursor.
+    """Return the words of some lines above the cursor, line by line.
 
-    Other snippets would have the whole prompt read again. So in a file of any length, the query ends at a line that its
-    own text singles out among the last few, and stays there while some more are typed.
+    A new query brings new snippets, which have the whole prompt read again. So unless the file is short, the query
+    ends at that one of the last few lines whose hash is lowest, and stays there while some more are typed.
     """
     above = prefix.rpartition("\n")[0]
     lines = code_lines(above[-_LONGEST_QUERY:])

@@ -71,6 +71,7 @@ def features_in(arguments: dict[str, Any]) -> set[str]:
 
 
 def _varlen_inputs(batch: Batch, device: torch.device) -> Arguments:
+    """Return the arguments that tell a flash kernel where each piece starts."""
     starts = compat.mark_dynamic(to_device(offsets(batch.piece_lengths).astype(np.int32), device))
     # An upper bound will do, and in filled batches this one never changes.
     longest = int(batch.row_lengths.max())
@@ -91,6 +92,7 @@ def _needs_ampere(model: Any, hardware: Hardware) -> str | None:
 def _flash_package(
     version: int, is_installed: Callable[[], bool], features: tuple[str, ...]
 ) -> AttentionBackend:
+    """Return the back end for a flash-attn package, which transformers calls by itself."""
     name = f"flash_attention_{version}"
 
     def why_unavailable(model: Any, hardware: Hardware) -> str | None:
@@ -100,7 +102,7 @@ def _flash_package(
             return "it is not installed"
         return None if compat.takes_flash_package(model, name) else "the model does not take it"
 
-    return AttentionBackend(name, _varlen_inputs, None, features, why_unavailable)
+    return AttentionBackend(name, _varlen_inputs, features=features, why_unavailable=why_unavailable)
 
 
 def _attend_varlen(
@@ -120,11 +122,8 @@ def _attend_varlen(
     device = query.device.type  # Autocast does not know this operator, and rotary embeddings give fp32.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (_by_token(states, dtype) for states in (query, key, value))
-    options: Arguments = {
-        "scale": kwargs.get("scaling"),
-        "window_size": (window - 1 if window else -1, 0),
-        **_GROUPED,
-    }
+    tokens_back = window - 1 if window else -1  # To the kernel, -1 means no limit.
+    options: Arguments = {"scale": kwargs.get("scaling"), "window_size": (tokens_back, 0), **_GROUPED}
     output: Any = varlen_attn(query, key, value, starts, starts, longest, longest, **options)
     return output.unsqueeze(0), None
 
@@ -162,7 +161,7 @@ def _attend_per_piece(
         key = repeat_kv(key, groups)
         value = repeat_kv(value, groups)
         groups = 1
-    layer: Any = SimpleNamespace(is_causal=True, num_key_value_groups=groups)
+    layer: Any = SimpleNamespace(is_causal=True, num_key_value_groups=groups)  # It stands in for `module`.
     pieces = (states.split(piece_lengths.values, dim=2) for states in (query, key, value))
     with without_cudnn_attention():
         for piece_query, piece_key, piece_value in zip(*pieces, strict=True):
@@ -170,7 +169,8 @@ def _attend_per_piece(
             mask = None
             if window and length > window:
                 mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
-            if query.is_cpu and length > BLOCK and mask is None and not features_in(kwargs):
+            is_plainly_causal = mask is None and not features_in(kwargs)
+            if query.is_cpu and length > BLOCK and is_plainly_causal:
                 output = attend_blockwise(piece_query, piece_key, piece_value, kwargs.get("scaling"))
             else:
                 output, _ = sdpa_attention_forward(layer, piece_query, piece_key, piece_value, mask, **kwargs)
@@ -190,7 +190,9 @@ def _take_survey(
     module: torch.nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
     """Note what a layer asks of its attention, and compute nothing."""
-    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    is_causal = kwargs.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
     if "survey" not in kwargs or attention_mask is not None or not is_causal:
         raise PiecesLostError
     kwargs["survey"].features.update(features_in(kwargs))

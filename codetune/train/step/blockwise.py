@@ -32,6 +32,7 @@ class _BlockwiseAttention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         output = value.new_empty(*query.shape[:3], value.shape[2])
+        # Each row's highest score, which `_scores` takes off. fp32 is fine enough to leave them at 0.
         peaks = query.new_zeros(*query.shape[:3], 1)
         for block in _blocks(query):
             if query.dtype != torch.float32:

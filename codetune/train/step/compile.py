@@ -30,7 +30,8 @@ def has_router_loss(model: Any) -> bool:
 
 def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
     """Return the shape to fill batches to, or None if padding is too dear or would count in the balance of experts."""
-    fill = sum(plan.tokens_per_epoch) / sum(plan.order.draws) / plan.inputs.seq_length
+    tokens_per_row = sum(plan.tokens_per_epoch) / sum(plan.order.draws)
+    fill = tokens_per_row / plan.inputs.seq_length
     if fill < _LEAST_FILL or has_router_loss(model):
         return None
     return plan.batch_size, plan.inputs.seq_length
@@ -53,6 +54,7 @@ def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
             if has_router_loss(model)
             else "the rows are far from full"
         )
+    # The run takes as many seconds as the slower of these: the card's arithmetic, or the launching of its kernels.
     computing = Flops.of(model).per_token * plan.tokens / expected_speed(hardware)
     launching = plan.steps * plan.accumulation * len(layers_of(model)) * _SECONDS_TO_LAUNCH_A_LAYER
     return "the run is too short to repay it" if max(computing, launching) < _SECONDS_TO_REPAY else None

@@ -19,7 +19,10 @@ _USABLE = 0.92  # The rest is for fragments, and for the first compiled pass.
 
 
 def fit(trials: Trials, objective: Objective) -> TrainPlan:
-    """Return the plan with the largest batch that fits. torch's OutOfMemoryError means that not even one row does."""
+    """Return the plan with the largest batch that fits, and with checkpointing only if none fits without.
+
+    If none seems to fit, the smallest is tried all the same, which may raise torch's OutOfMemoryError.
+    """
     plan = trials.plan
     sizes = plan.batch_sizes()
     if has_router_loss(trials.model):  # That loss is of each batch as a whole, so its size must not vary.
@@ -34,7 +37,8 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
         best = None
         for size in sizes:
             candidate = replace(plan, batch_size=size, checkpointing=checkpointing)
-            if of_all_ranks(trials.device, not _fits(trials, objective, candidate, shape)).any():
+            is_too_large = not _fits(trials, objective, candidate, shape)
+            if of_all_ranks(trials.device, is_too_large).any():
                 break
             best = candidate
         if best:
@@ -56,6 +60,7 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
 
 
 def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelShape) -> bool:
+    """Tell whether the plan fits this rank's card. Lasting bytes stay between steps, and passing ones are a pass's."""
     setup = Setup.of(plan)
     device = trials.device
     room, in_use = _room_and_use(device)

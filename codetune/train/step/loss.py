@@ -39,6 +39,7 @@ def own_loss(forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.T
     """Return the model's own summed loss, which needs all the logits at once."""
     trained = int(np.count_nonzero(labels != IGNORED))
     ids = inputs["input_ids"]
+    # The model returns a mean, which over no tokens is NaN. The ids then stand in as labels, and count 0 times.
     loss: torch.Tensor = forward(**inputs, labels=to_device(labels, ids.device) if trained else ids).loss
     return loss.float() * trained
 
@@ -67,6 +68,7 @@ class FusedLoss:
     compiled_for: int | None = None  # The most tokens in a batch. Then every chunk has one shape.
 
     def __call__(self, forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
+        """Return the batch's summed loss. For this one pass, the head computes it in the place of the logits."""
         # Each row opens with an ignored label, so none crosses a row's end.
         following = np.roll(labels.ravel(), -1)
         positions = np.flatnonzero(following != IGNORED)
@@ -86,9 +88,9 @@ class FusedLoss:
                 rows = None
                 bias = head.bias
             hidden = hidden.flatten(0, -2).index_select(0, trained)
-            return _LinearCrossEntropy.apply(
-                hidden, weight, bias, rows, ids, targets, torch.is_grad_enabled(), self
-            )  # type: ignore[no-untyped-call]
+            training = torch.is_grad_enabled()
+            arguments = (hidden, weight, bias, rows, ids, targets, training, self)
+            return _LinearCrossEntropy.apply(*arguments)  # type: ignore[no-untyped-call]
 
         def set_aside(head: Any, arguments: Any, loss: torch.Tensor) -> torch.Tensor:
             losses.append(loss)
@@ -117,6 +119,7 @@ def _cross_entropy(
     loss = -scores.gather(1, targets[:, None]).sum()
     if not training:
         return loss, None
+    # The gradient is the softmax, less 1 at each target.
     scores.exp_().scatter_add_(1, targets[:, None], scores.new_full((len(targets), 1), -1))
     logits[:, :size] = scores if derivative is None else scores.mul_(derivative)
     return loss, logits
@@ -145,6 +148,12 @@ def _compiled_cross_entropy() -> Any:
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """The head and its loss in one. `forward` computes the gradients too, and `backward` only scales them.
+
+    Each `for_x` is the loss's gradient by x, and `slope` is that by a chunk's logits. If LoRA trains only some `rows`
+    of the weight, `ids` are their tokens.
+    """
+
     @staticmethod
     def forward(
         context: Any,
@@ -167,7 +176,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias, rows), context.needs_input_grad, strict=False)
         ]
         for_hidden, for_weight, for_bias, for_rows = gradients
-        width = size + -size % HEAD_ALIGNMENT if fused.compiled_for or device == "cuda" else size
+        is_aligned = fused.compiled_for or device == "cuda"
+        width = math.ceil(size / HEAD_ALIGNMENT) * HEAD_ALIGNMENT if is_aligned else size
         hidden = hidden.to(dtype)
         weight = _padded(weight, width, dtype)
         bias = None if bias is None else _padded(bias, width, dtype)
@@ -177,6 +187,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for start in range(0, len(targets), step):
             chunk = slice(start, start + step)
             count = min(step, len(targets) - start)
+            # The compiled kernel takes one shape, so a short last chunk is filled with ignored rows.
             logits = hidden.new_empty(step if fused.compiled_for else count, width)
             logits[count:].zero_()
             torch.mm(hidden[chunk], weight.T, out=logits[:count])
@@ -204,13 +215,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = context.gradients
         context.gradients = None
-        return (
-            *(None if gradient is None else gradient.mul_(scale) for gradient in gradients),
-            None,
-            None,
-            None,
-            None,
-        )
+        scaled = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
+        return (*scaled, None, None, None, None)  # `ids`, `targets`, `training` and `fused` have none.
 
 
 def _add_product(total: torch.Tensor, slope: torch.Tensor, hidden: torch.Tensor) -> None:
@@ -237,6 +243,7 @@ def _chunk_rows(device: str, width: int, compiled_for: int | None) -> int:
 
 
 def _padded(tensor: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tensor:
+    """Return the tensor in `dtype`, with rows of zeros added up to `length`."""
     if len(tensor) == length:
         return tensor.to(dtype)
     padded = tensor.new_empty(length, *tensor.shape[1:], dtype=dtype)

@@ -21,18 +21,22 @@ class Objective:
     is_compiled: bool = False
 
     def passes(self, batch: Batch) -> list[Batch]:
-        """Return the passes that a batch takes: several if it is unpacked. Every rank gets as many, since they
-        interact.
+        """Return one batch for each pass: the batch itself, or several if it is unpacked.
+
+        Ranks interact in every pass, so one that has fewer than another makes up the number with fillers.
         """
         if not self.unpack_to:
             return [batch]
         parts = batch.unpacked(self.unpack_to)
         most = int(of_all_ranks(self.device, len(parts)).max()) if torch.distributed.is_initialized() else 0
-        return parts + [make_batch([], False)] * (most - len(parts))
+        filler = make_batch([], cross_document_attention=False)
+        return parts + [filler] * (most - len(parts))
 
     def __call__(self, forward: Forward, batch: Batch) -> torch.Tensor:
-        inputs, labels = self.attention.inputs(
-            batch.filled(*self.shape) if self.shape else batch, self.device
-        )
-        loss = (self.fused_loss or own_loss)(forward, inputs, labels)
+        filled = batch.filled(*self.shape) if self.shape else batch
+        inputs, labels = self.attention.inputs(filled, self.device)
+        if self.fused_loss:
+            loss = self.fused_loss(forward, inputs, labels)
+        else:
+            loss = own_loss(forward, inputs, labels)
         return loss * 0 if batch.is_filler else loss

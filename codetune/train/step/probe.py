@@ -37,14 +37,16 @@ def choose_objective(
         objective = _choose_loss(trials, objective)
         if plan.fits_itself:
             trials.plan = plan = fit(trials, objective)
-            objective = replace(
-                objective, unpack_to=objective.unpack_to and plan.batch_size * plan.inputs.seq_length
-            )
+            if objective.unpack_to:  # It follows the size of the batch.
+                objective = replace(objective, unpack_to=plan.batch_size * plan.inputs.seq_length)
         return _choose_compiling(trials, objective, stack), plan
 
 
 def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool = False) -> str | None:
-    """Return what `check` finds wrong on any rank, since all must take the same way under ZeRO-3."""
+    """Return what `check` finds wrong on any rank, since all must take the same way under ZeRO-3.
+
+    An error is an objection too, but running out of memory is raised unless `memory_too` is set.
+    """
     try:
         reason = check()
     except Exception as error:  # Kernels and compilers raise errors of every kind.
@@ -57,6 +59,7 @@ def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool
 
 
 def _choose_attention(trials: Trials) -> Objective:
+    """Take the first back end that passes every check, or else the model's own, and log why the others did not."""
     model = trials.model
     plan = trials.plan
     if not torch.isfinite(trials.logits).all():
@@ -114,15 +117,20 @@ def _survey(trials: Trials) -> attention.Survey | None:
     except (attention.PiecesLostError, TypeError, ValueError):
         return None
     survey: attention.Survey = inputs["survey"]
+    # The config may limit how far a token sees. If that matters in a row and no layer named it, only the mask has it.
     reach = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    is_limited = set(getattr(config, "layer_types", None) or [""]) != {"full_attention"}
+    layer_types = getattr(config, "layer_types", None) or []
+    is_limited = set(layer_types) != {"full_attention"}
     if is_limited and reach and reach < trials.plan.inputs.seq_length and reach not in survey.windows:
         return None
     return survey
 
 
 def _must_unpack(trials: Trials) -> bool:
-    """Tell whether pieces need rows of their own, as where recurrent layers carry state across a row."""
+    """Tell whether pieces need rows of their own, as where recurrent layers carry state across a row.
+
+    The probe's batch is joined or unpacked here, so that later trials see the layout that the run will have.
+    """
     plan = trials.plan
     are_alone = all(folder.manifest.settings.get("packing") == "none" for folder in plan.inputs.folders)
     if plan.settings.cross_document_attention or are_alone:
@@ -135,6 +143,7 @@ def _must_unpack(trials: Trials) -> bool:
 
 
 def _choose_loss(trials: Trials, objective: Objective) -> Objective:
+    """Return the objective with the fused loss if that agrees with the model's own, and otherwise unchanged."""
     model = trials.model
     head = linear_head(trials.model)
     fused = objective
@@ -145,10 +154,10 @@ def _choose_loss(trials: Trials, objective: Objective) -> Objective:
             return "the head is more than a matrix"
         if not (transform := _logit_transform(trials, objective.attention, head)):
             return "the model does more to its logits than scale and cap them"
-        router = (
-            model.config.get_text_config().router_aux_loss_coef if compile.has_router_loss(model) else 0.0
-        )
-        fused = replace(objective, fused_loss=FusedLoss(model, head, transform, router))
+        router_weight = 0.0
+        if compile.has_router_loss(model):
+            router_weight = model.config.get_text_config().router_aux_loss_coef
+        fused = replace(objective, fused_loss=FusedLoss(model, head, transform, router_weight))
         return trials.difference(fused)
 
     if reason := _objection(trials, check):
@@ -160,20 +169,27 @@ def _choose_loss(trials: Trials, objective: Objective) -> Objective:
 
 @torch.no_grad()
 def _logit_transform(trials: Trials, backend: AttentionBackend, head: Any) -> LogitTransform | None:
-    """Measure how the model scales and caps its logits, since each config names these otherwise."""
-    given = torch.tensor([[[2.0**-12, 2.0**40, *(sign * 3.0**n for n in range(9) for sign in (1, -1))]]])
+    """Measure how the model scales and caps its logits, since each config names these otherwise.
+
+    The head is made to return known values. None means that no scale and cap explain what the model makes of them.
+    """
+    tiny = 2.0**-12  # No cap bends it, so it shows the scale.
+    huge = 2.0**40  # Any cap flattens it, so it shows the cap.
+    in_between = [sign * 3.0**power for power in range(9) for sign in (1, -1)]
+    given = torch.tensor([[[tiny, huge, *in_between]]])
     with compat.replaced_forward(head, lambda hidden: given.to(trials.device, copy=True)):
         found = trials.using(backend)(**backend.inputs(trials.batch, trials.device)[0]).logits.float().cpu()
     scale = float(found[0, 0, 0] / given[0, 0, 0])
     largest = float(found[0, 0, 1])
-    is_capped = largest < scale * 2.0**39
-    transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, largest if is_capped else None)
-    return (
-        transform if found.shape == given.shape and found.allclose(transform(given)[0], rtol=1e-5) else None
-    )
+    is_capped = largest < scale * (huge / 2)
+    is_unscaled = abs(scale - 1) < 1e-6
+    transform = LogitTransform(scale=1.0 if is_unscaled else scale, cap=largest if is_capped else None)
+    explains_all = found.shape == given.shape and found.allclose(transform(given)[0], rtol=1e-5)
+    return transform if explains_all else None
 
 
 def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) -> Objective:
+    """Compile the layers if that is worth it and they prove right. They then stay compiled until `stack` closes."""
     model = trials.model
     plan = trials.plan
     reason = compile.why_not_compile(model, plan)
@@ -187,10 +203,9 @@ def _choose_compiling(trials: Trials, objective: Objective, stack: ExitStack) ->
     log.info("Compiling the layers, which may take a minute or two. --no-compile skips this.")
     shape = None if objective.unpack_to else compile.fixed_shape(model, plan)
     fused = objective.fused_loss
-    tokens = plan.batch_size * plan.inputs.seq_length
-    compiled = replace(
-        objective, is_compiled=True, shape=shape, fused_loss=fused and replace(fused, compiled_for=tokens)
-    )
+    if fused:
+        fused = replace(fused, compiled_for=plan.batch_size * plan.inputs.seq_length)
+    compiled = replace(objective, is_compiled=True, shape=shape, fused_loss=fused)
     with ExitStack() as attempt:
 
         def check() -> str | None:

@@ -16,6 +16,7 @@ from codetune.train.step.compile import layers_of
 from codetune.train.step.loss import Forward
 from codetune.train.step.objective import Objective
 
+_SHORT_PIECE = 6  # Tokens.
 _LONGER_THAN_A_TILE = 136  # Tokens.
 _COMPARED_VALUES = 1 << 18  # Of each gradient, at most.
 
@@ -23,11 +24,15 @@ _COMPARED_VALUES = 1 << 18  # Of each gradient, at most.
 class _Outcome(NamedTuple):
     loss: float
     gradients: list[torch.Tensor]
-    is_random: bool
+    is_random: bool  # Whether the pass drew random numbers, as dropout does.
 
 
 class Trials:
-    """Every rank makes the same calls, as ZeRO-3 requires."""
+    """Compares faster ways with the model's own. Every rank makes the same calls, as ZeRO-3 requires.
+
+    To find leaks, a row holds two short random pieces: `_first` or `_other`, and then `_second`. If pieces are kept
+    apart, the logits of `_second` do not depend on which came before it. Losses are compared on `batch`.
+    """
 
     def __init__(self, wrapped: Any, model: Any, plan: TrainPlan, device: torch.device) -> None:
         self.model = model
@@ -37,22 +42,22 @@ class Trials:
         # DDP would wait for a backward pass that reaches every weight. DeepSpeed is needed, to fetch the weights.
         self._runner = wrapped if plan.hardware.uses_deepspeed else model
         self._is_exact = plan.hardware.precision == "fp32"
-        self._length = min(plan.inputs.seq_length // 2, 6)
-        size = plan.inputs.model_tokenizer.size
-        self._first, self._other, self._second = np.random.default_rng(0).integers(
-            size, size=(3, self._length)
-        )
+        self._length = min(plan.inputs.seq_length // 2, _SHORT_PIECE)
+        vocabulary = plan.inputs.model_tokenizer.size
+        random_pieces = np.random.default_rng(0).integers(vocabulary, size=(3, self._length))
+        self._first, self._other, self._second = random_pieces
         # What seeing another piece does to the logits is the yardstick for "no difference".
         self.logits = self._second_logits(self.own, self._first, apart=False)
         self._yardstick = _distance(self.logits, self._second_logits(self.own, self._other, apart=False))
         # Real text, on which half precision is steadier. Its pieces are longer than a kernel's tile.
         length = min(plan.inputs.seq_length // 2, _LONGER_THAN_A_TILE)
         folder = plan.inputs.folders[0]
-        tokens = np.resize(SplitReader(folder.path, folder.manifest, "train").row(0, 0).tokens, 2 * length)
-        self.batch = make_batch([Row(tokens, np.array([length] * 2), None)], False)
+        first_row = SplitReader(folder.path, folder.manifest, "train").row(shard=0, number=0)
+        self.batch = _batch_of(np.resize(first_row.tokens, 2 * length), pieces=2)
         self._references: dict[bool, _Outcome] = {}
 
     def using(self, backend: AttentionBackend, training: bool = False) -> Forward:
+        """Switch the model to a back end and a mode, and return what runs it."""
         self.model.set_attn_implementation(backend.name)
         self._runner.train(training)
         runner: Forward = self._runner
@@ -77,8 +82,7 @@ class Trials:
         if not ignores_neighbour:
             return "pieces can see each other"
 
-        lone_piece = make_batch([Row(self._second, np.array([self._length]), None)], False)
-        alone = self._logits(self.own, lone_piece)[0]
+        alone = self._logits(self.own, _batch_of(self._second, pieces=1))[0]
         is_same = _distance(behind_first, alone) <= self._yardstick * between_kernels
         return None if is_same or backend is self.own else "its logits are not the model's own"
 
@@ -89,23 +93,24 @@ class Trials:
         module: Any = torch.nn.Module()
         module.config = self.model.config.get_text_config()
         module.is_causal = True
-        states = torch.randn(
-            3, 1, 2, len(self.batch.tokens), 64, dtype=self.plan.hardware.dtype, device=self.device
-        )
+        shape = (1, 2, len(self.batch.tokens), 64)  # Rows, heads, tokens and width.
+        query, key, value = torch.randn(3, *shape, dtype=self.plan.hardware.dtype, device=self.device)
         self.model.set_attn_implementation(backend.name)
-        found, expected = (
-            AttentionInterface()[kernel.name](module, *states, None, sliding_window=2, **inputs)[0]
-            for kernel, inputs in (
-                (backend, backend.piece_inputs(self.batch, self.device)),
-                (PER_PIECE, PER_PIECE.piece_inputs(self.batch, self.device)),
-            )
-        )
-        return _is_near(found, expected, 0.05)
+        inputs = backend.piece_inputs(self.batch, self.device)
+        reference_inputs = PER_PIECE.piece_inputs(self.batch, self.device)
+
+        def attend(name: str, pieces: dict[str, Any]) -> Any:
+            return AttentionInterface()[name](module, query, key, value, None, sliding_window=2, **pieces)[0]
+
+        found = attend(backend.name, inputs)
+        expected = attend(PER_PIECE.name, reference_inputs)
+        return _is_near(found, expected, tolerance=0.05)
 
     def _second_logits(self, backend: AttentionBackend, start: Any, apart: bool) -> torch.Tensor:
-        """Return the second piece's logits in two rows, since some back ends keep pieces apart only in one."""
-        row = Row(np.concatenate([start, self._second]), np.array([self._length] * 2), None)
-        return self._logits(backend, make_batch([row] * 2, not apart)).reshape(2, 2, self._length, -1)[:, 1]
+        """Return the logits of `_second` behind `start`, in two rows, since some back ends are right only for one."""
+        batch = _batch_of(np.concatenate([start, self._second]), pieces=2, rows=2, apart=apart)
+        by_row_and_piece = self._logits(backend, batch).reshape(2, 2, self._length, -1)
+        return by_row_and_piece[:, 1]
 
     @torch.no_grad()
     def _logits(self, backend: AttentionBackend, batch: Batch) -> torch.Tensor:
@@ -131,26 +136,22 @@ class Trials:
         # Half precision moves a gradient by a few percent, and a wrong kernel by about its whole size.
         pairs = zip(found.gradients, expected.gradients, strict=True)
         tolerance = 1e-2 if self._is_exact else 0.3
-        return (
-            None
-            if all(_is_near(*pair, tolerance) for pair in pairs)
-            else "its gradients are not the model's own"
-        )
+        are_near = all(_is_near(*pair, tolerance) for pair in pairs)
+        return None if are_near else "its gradients are not the model's own"
 
     @torch.no_grad()
     def difference_in_evaluation(self, objective: Objective) -> str | None:
+        """Return an objection if the objective's loss without gradients is not the model's own, or else None."""
         with torch.compiler.set_stance("force_eager"):
-            expected = float(Objective(self.own, None, self.device)(self.using(self.own), self._one_to_a_row))
+            reference = Objective(self.own, None, self.device)
+            expected = float(reference(self.using(self.own), self._one_to_a_row))
         found = float(objective(self.using(objective.attention), self.batch))
         return None if self._is_same_loss(found, expected) else "its validation loss is not the model's own"
 
     def worst_pass(self, objective: Objective, rows: int) -> None:
         """Run forward and backward on full rows of one piece each, with every token trained."""
-        length = self.plan.inputs.seq_length
-        batch = make_batch(
-            [Row(np.resize(self.batch.tokens, length), np.array([length]), None)] * rows, False
-        )
-        self._backward(objective, batch, training=True)
+        tokens = np.resize(self.batch.tokens, self.plan.inputs.seq_length)
+        self._backward(objective, _batch_of(tokens, pieces=1, rows=rows), training=True)
 
     @property
     def _one_to_a_row(self) -> Batch:
@@ -160,6 +161,7 @@ class Trials:
         return bool(np.isclose(found, expected, rtol=1e-4 if self._is_exact else 1e-2, atol=1e-3))
 
     def _reference(self, training: bool) -> _Outcome:
+        """Return the outcome with the model's own attention and loss, uncompiled. It is computed once for each mode."""
         if training not in self._references:
             with torch.compiler.set_stance("force_eager"):
                 reference = Objective(self.own, None, self.device)
@@ -167,21 +169,13 @@ class Trials:
         return self._references[training]
 
     def _backward(self, objective: Objective, batch: Batch, training: bool) -> _Outcome:
-        """Return the loss, with the gradients of a middle layer and the head.
-
-        A first layer's are noisy in half precision.
-        """
+        """Run forward and backward, and return the loss with samples of some matrices' gradients."""
         layers = layers_of(self.model)
         runner = self.using(objective.attention, training)
         if objective.shape and self.plan.checkpointing:
             for layer in layers:  # It recomputes only in training, and a filled batch may not fit otherwise.
                 layer.training = True
-        parts = [layers[len(layers) // 2] if layers else self.model, self.model.get_output_embeddings()]
-        weights = [
-            weight
-            for weight in dict.fromkeys(weight for part in parts for weight in part.parameters())
-            if weight.requires_grad and len(compat.full_shape(weight)) > 1
-        ]
+        weights = self._compared_weights(layers)
         # Asking for the first trained weights too takes the pass through every layer.
         first = [weight for weight in self.model.parameters() if weight.requires_grad][:1]
         outputs: list[Any] = []
@@ -199,13 +193,27 @@ class Trials:
         before = _random_state(self.device)
         loss = objective(forward, batch)
         gradients = torch.autograd.grad(loss, weights + first, allow_unused=True)[: len(weights)]
-        samples = [
-            loss.new_zeros(1)
-            if gradient is None
-            else gradient.flatten()[:: gradient.numel() // _COMPARED_VALUES | 1].clone()
-            for gradient in gradients
-        ]
-        return _Outcome(float(loss.detach()), samples, not torch.equal(before, _random_state(self.device)))
+        samples = [loss.new_zeros(1) if gradient is None else _sample_of(gradient) for gradient in gradients]
+        is_random = not torch.equal(before, _random_state(self.device))
+        return _Outcome(float(loss.detach()), samples, is_random)
+
+    def _compared_weights(self, layers: list[torch.nn.Module]) -> list[Any]:
+        """Return the trained matrices of a middle layer and the head. A first layer is noisy in half precision."""
+        middle = layers[len(layers) // 2] if layers else self.model
+        head = self.model.get_output_embeddings()
+        distinct = dict.fromkeys([*middle.parameters(), *head.parameters()])
+        return [weight for weight in distinct if weight.requires_grad and len(compat.full_shape(weight)) > 1]
+
+
+def _batch_of(tokens: Any, pieces: int, rows: int = 1, apart: bool = True) -> Batch:
+    """Return a batch in which every row holds these tokens, as equally long pieces."""
+    row = Row(tokens, piece_lengths=np.array([len(tokens) // pieces] * pieces), mask=None)
+    return make_batch([row] * rows, cross_document_attention=not apart)
+
+
+def _sample_of(gradient: torch.Tensor) -> torch.Tensor:
+    stride = gradient.numel() // _COMPARED_VALUES | 1  # Setting the last bit makes it odd, and never 0.
+    return gradient.flatten()[::stride].clone()
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
