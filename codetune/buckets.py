@@ -35,7 +35,8 @@ class RemotePath:
 
     @property
     def name(self) -> str:
-        is_root = "/" not in self.url.partition("://")[2]  # Its host may come with a password.
+        is_root = "/" not in self.url.partition("://")[2]
+        # The root is named by its host, which may come with a password, so its URL is redacted first.
         return posixpath.basename(str(self) if is_root else self.url)
 
     @property
@@ -69,11 +70,12 @@ class RemotePath:
             found = self._call(lambda store, path: store.find(path, detail=True))
         except FileNotFoundError:  # There is no such bucket.
             return {}
-        root = filesystem_of(self.url)[1].rstrip("/")
+        _, root = filesystem_of(self.url)
+        prefix = root.rstrip("/") + "/"
         return {
-            name.removeprefix(f"{root}/"): info
+            name.removeprefix(prefix): info
             for name, info in sorted(found.items())
-            if info["type"] == "file" and name.startswith(f"{root}/") and not name.endswith("/")
+            if info["type"] == "file" and name.startswith(prefix) and not name.endswith("/")
         }
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
@@ -103,7 +105,7 @@ class RemotePath:
         """Move a file within the store, which copies it without sending it here."""
 
         def copy(store: Any, path: str) -> None:
-            target_path = filesystem_of(target.url)[1]
+            _, target_path = filesystem_of(target.url)
             _make_parent(store, target_path)
             store.cp_file(path, target_path)
 
@@ -126,6 +128,7 @@ class RemotePath:
             self.unlink()
 
     def _call(self, action: Callable[[Any, str], T]) -> T:
+        """Run `action(store, path)` with retries. Any failure but a missing file or a full disk is explained."""
         store, path = filesystem_of(self.url, use_listings_cache=False)
 
         def attempt() -> T:
@@ -144,13 +147,16 @@ class RemotePath:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):  # This machine's disk is full.
                 raise
             failure = explained(str(self), error)
-        raise failure  # Apart from its cause, which may hold a credential, and which Dask would send on.
+        # Raised outside the handlers to drop the client's error, which may hold a credential that Dask would send on.
+        raise failure
 
 
 AnyPath = Path | RemotePath
 
 
 class _Ranges(io.RawIOBase):
+    """A remote file that can seek, and fetches each read as a range of bytes."""
+
     def __init__(self, path: RemotePath) -> None:
         self._path = path
         self._size: int = path.info()["size"]

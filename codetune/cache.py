@@ -11,9 +11,8 @@ from typing import Any
 
 from codetune.errors import CodetuneError
 
-USUAL_SIZE = (
-    20 * 10**9
-)  # Bytes. It does not follow the free disk, since all nodes must arrive at the same order.
+# Bytes. It does not follow the free disk, since all nodes must arrive at the same order.
+USUAL_SIZE = 20 * 10**9
 
 _ENTRY = re.compile(r"(?:[0-9a-f]{64}|model)-[0-9a-f]{16}")  # The folder may also hold things of the user's.
 _USER = ".user-"  # A process locks a file of this name in each entry that it uses.
@@ -40,14 +39,15 @@ def entry(name: str) -> Path:
 
 
 def evict(keeping: int) -> None:
-    """Remove entries that nobody uses, until the rest of those take at most so many bytes."""
+    """Of the entries that nobody uses, keep the newest that fit into `keeping` bytes, and remove the older ones."""
+    unused_bytes = 0
     with _locked():
         entries = [folder for folder in root().iterdir() if _ENTRY.fullmatch(folder.name)]
         newest_first = sorted(entries, key=lambda folder: folder.stat().st_mtime, reverse=True)
         for folder in newest_first:
             if not _is_in_use(folder):
-                keeping -= size_of(folder)
-                if keeping < 0:
+                unused_bytes += size_of(folder)
+                if unused_bytes > keeping:
                     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -80,16 +80,18 @@ def _locked() -> Any:
 
 
 def _is_in_use(folder: Path) -> bool:
+    """Tell whether a live process holds a lock in an entry. The lock files of ended processes are removed."""
     import filelock
 
     if folder in _held:
         return True
-    used = folder.stat()
+    before = folder.stat()
     try:
         for file in folder.glob(f"{_USER}*"):
             with filelock.FileLock(file, blocking=False):
                 file.unlink(missing_ok=True)
-        os.utime(folder, ns=(used.st_atime_ns, used.st_mtime_ns))  # Looking is no use of it.
+        # Eviction goes by the folder's time, which removing the lock files has changed.
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
     except (filelock.Timeout, PermissionError):
         return True
     return False

@@ -16,6 +16,9 @@ class NothingNewError(CodetuneError):
 def first_line(error: BaseException) -> str:
     """Return a library's complaint, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
-    if lines and (lines[0].endswith(":") or "validation error" in lines[0]):  # Only a heading.
+    if not lines:
+        return type(error).__name__
+    is_only_a_heading = lines[0].endswith(":") or "validation error" in lines[0]
+    if is_only_a_heading:
         return " ".join(line.strip() for line in lines[:3]).rstrip(".")[:300]
-    return lines[0].rstrip(".") if lines else type(error).__name__
+    return lines[0].rstrip(".")

@@ -29,6 +29,8 @@ def is_lease(name: str) -> bool:
 
 
 class Lease:
+    """One writer's claim on a folder: a file in its work folder, whose content the writer keeps changing."""
+
     def __init__(self, work: RemotePath) -> None:
         """`work` is the work folder inside the folder that is to be written."""
         self._work = work
@@ -90,6 +92,7 @@ class Lease:
             file.unlink()
 
     def _others(self) -> dict[RemotePath, bytes]:
+        """Return the lease file of each other writer, with its present content."""
         found = {}
         for file in self._work.iterdir():
             if is_lease(file.name) and file != self._file:

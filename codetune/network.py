@@ -4,6 +4,7 @@ import errno
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
+from http import HTTPStatus
 from time import sleep
 from typing import Any, TypeVar
 
@@ -95,19 +96,21 @@ def _fill_in_timeouts(request: Any) -> None:
 
 
 def with_retries(call: Callable[[], T], only_if_limited: bool = False, also_if_explained: bool = False) -> T:
-    """Repeat a call after errors that may pass, or with `only_if_limited` only where the server limits requests.
+    """Repeat a call after errors that may be temporary.
 
-    With `also_if_explained`, such an error also counts when it has become a CodetuneError.
+    With `only_if_limited`, only a server's rate limit is retried. A CodetuneError is final, unless
+    `also_if_explained` is set and the error wraps a client's error that may be temporary.
     """
 
     def may_pass(error: BaseException) -> bool:
-        is_our_own = isinstance(error, CodetuneError) and not (also_if_explained and error.__cause__)
-        if is_our_own or _is_lasting(error):
+        is_judged_by_cause = also_if_explained and error.__cause__
+        is_final = isinstance(error, CodetuneError) and not is_judged_by_cause
+        if is_final or _is_lasting(error):
             return False
-        return _status(error) == 429 or not only_if_limited
+        return _status(error) == HTTPStatus.TOO_MANY_REQUESTS or not only_if_limited
 
     def wait(error: Exception, pause: float) -> None:
-        if _status(error) == 429:
+        if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:
             pause = _pause_asked_for(error)
             log.info("The server limits requests. Waiting %d s.", pause)
         sleep(pause)
@@ -134,11 +137,19 @@ def retried(
 
 def _pause_asked_for(error: BaseException) -> int:
     """Return the seconds in Retry-After, or in the Hub's RateLimit header, where `t` is the time to its next window."""
-    holders = (holder for link in _causes(error) for holder in (getattr(link, "response", None), link))
-    headers: Any = next(filter(None, (getattr(holder, "headers", None) for holder in holders)), {})
+    headers = _response_headers(error)
     retry_after = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
     asked = retry_after or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
     return min(int(asked[1]) + 1, _LONGEST_PAUSE) if asked else _PAUSE_WHEN_LIMITED
+
+
+def _response_headers(error: BaseException) -> Any:
+    """Return the first headers among an error's causes. A client keeps them on its response or on the error."""
+    for link in _causes(error):
+        for holder in (getattr(link, "response", None), link):
+            if headers := getattr(holder, "headers", None):
+                return headers
+    return {}
 
 
 def explained(name: str, error: Exception) -> CodetuneError:
@@ -153,7 +164,7 @@ def explained(name: str, error: Exception) -> CodetuneError:
         cure = "It needs AWS credentials. Run `aws configure`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     elif _is_lasting(error):
         cure = "Check the name, and your credentials on each machine that needs them"
-    elif status == 429:
+    elif status == HTTPStatus.TOO_MANY_REQUESTS:
         cure = "The server limits requests. Wait, then run the same command again to carry on"
     else:
         cure = "Check the network, then run the same command again to carry on"
@@ -169,7 +180,8 @@ def _is_lasting(error: BaseException) -> bool:
     if _lacks_credentials(error) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         return True
     if status := _status(error):
-        return status < 500 and status not in (408, 429)
+        is_client_error = status < HTTPStatus.INTERNAL_SERVER_ERROR
+        return is_client_error and status not in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
     *_, cause = _causes(error)
     return isinstance(cause, FileNotFoundError | PermissionError) or isinstance(error, PermissionError)
 
@@ -179,15 +191,16 @@ def _lacks_credentials(error: BaseException) -> bool:
 
 
 def _status(error: BaseException) -> int | None:
+    """Return the first HTTP error status among an error's causes. Each client keeps it in another place."""
     for link in _causes(error):
         response = getattr(link, "response", None)
         if isinstance(response, dict):  # As botocore gives it.
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
             status = getattr(response, "status_code", None) or getattr(link, "status", None)
-        if type(link).__name__ == "HttpError":  # As gcsfs gives it, apart from the next.
+        if type(link).__name__ == "HttpError":  # As gcsfs gives most statuses.
             status = getattr(link, "code", None)
-        elif type(link) is OSError and str(link).startswith("Forbidden"):
+        elif type(link) is OSError and str(link).startswith("Forbidden"):  # As gcsfs gives this one.
             status = 403
         if isinstance(status, int) and status >= 400:
             return status

@@ -76,7 +76,7 @@ def as_typed(name: str, value: object) -> str:
 
 
 def value_type(field: dataclasses.Field[Any]) -> Any:
-    """Return the field's type without the None that stands for automatic."""
+    """Return the field's type without the None that stands for automatic. The only wider union is `Interval`."""
     if typing.get_origin(field.type) not in (typing.Union, types.UnionType):
         return field.type
     members = [member for member in typing.get_args(field.type) if member is not types.NoneType]
@@ -84,7 +84,10 @@ def value_type(field: dataclasses.Field[Any]) -> Any:
 
 
 def checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    """Return the value in the field's type, or refuse it. A lone string may stand for a tuple or a path."""
+    """Return the value in the field's type, or refuse it.
+
+    None stands for the field's default, a lone value for a tuple of one, and a string for a path.
+    """
     if value is None:
         return None if field.default is dataclasses.MISSING else field.default
     kind = value_type(field)
@@ -101,7 +104,7 @@ def checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if kind is Place and (isinstance(value, RemotePath) or "://" in str(value)):
         return _in_a_bucket(field, value)
     if kind in (Path, Place):
-        if re.match(r"\w\w+:/", str(value)):
+        if re.match(r"\w\w+:/", str(value)):  # A URL's scheme. One letter would be a Windows drive.
             raise UsageError(f"{flag(field.name)} takes a local path. `codetune copy` moves shards to a URL.")
         return Path(value).expanduser()
     if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
@@ -120,6 +123,7 @@ def _in_a_bucket(field: dataclasses.Field[Any], value: str | RemotePath) -> Remo
 
 
 def _number(field: dataclasses.Field[Any], value: Any) -> int | float:
+    """Return a number of the field's type and within its bounds, or refuse it. NaN is within no bounds."""
     name = flag(field.name)
     low = field.metadata.get("low")
     high = field.metadata.get("high")

@@ -4,14 +4,18 @@ import re
 from decimal import Decimal
 
 _MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+_COUNT_LIMIT = 10**18  # A smaller count fits into 64 bits.
+_SECONDS_IN = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def parse_count(text: str) -> int:
     """Read 1500, 1,500, 1_500, 1.5k, 500M or 2B."""
     plain = str(text).strip().upper().replace(",", "_")
     try:
-        number = Decimal(plain[:-1]) * _MULTIPLES[plain[-1]] if plain[-1:] in _MULTIPLES else Decimal(plain)
-        if abs(number) < 10**18 and number == int(number) and all(len(g) == 3 for g in plain.split("_")[1:]):
+        multiple = _MULTIPLES.get(plain[-1:])
+        number = Decimal(plain[:-1]) * multiple if multiple else Decimal(plain)
+        is_grouped_in_thousands = all(len(group) == 3 for group in plain.split("_")[1:])  # 1,5 is not 15.
+        if abs(number) < _COUNT_LIMIT and number == int(number) and is_grouped_in_thousands:
             return int(number)
     except ArithmeticError:
         pass
@@ -35,9 +39,7 @@ def parse_duration(text: str) -> float:
     plain = text.strip().lower()
     seconds = 0.0
     if re.fullmatch(f"(?:{part})+", plain):
-        seconds = sum(
-            float(number) * {"s": 1, "m": 60, "h": 3600}[unit[0]] for number, unit in re.findall(part, plain)
-        )
+        seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(part, plain))
     if not seconds:
         raise ValueError(f"{text!r} is not a time such as 20m or 2h.")
     return seconds
@@ -45,16 +47,16 @@ def parse_duration(text: str) -> float:
 
 def count_text(count: float) -> str:
     """Return a count in two figures, such as 31k, 500M or 25B."""
-    count = float(f"{count:.2g}")
+    rounded = float(f"{count:.2g}")
     for letter, multiple in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
-        if count >= multiple:
-            return f"{count / multiple:g}{letter}"
-    return f"{count:g}"
+        if rounded >= multiple:
+            return f"{rounded / multiple:g}{letter}"
+    return f"{rounded:g}"
 
 
 def size_text(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
+        if size < 999.5:  # Anything more would round to 1000.
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"

@@ -59,6 +59,7 @@ def _before_the_command(
 
 
 def main() -> None:
+    """Run the command line. A failure becomes one line and an exit status, unless --debug is given."""
     # The libraries' own bars and advice would bury ours. Set before they are imported, and inherited by workers.
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     debug = "--debug" in sys.argv
@@ -83,7 +84,10 @@ def main() -> None:
 
 @functools.cache
 def _built_command(has_own_options: bool) -> Callable[[list[str], str], object]:
-    """Leave out its own options if none is given. Checking their defaults would double the time of `train --help`."""
+    """Return the `codetune` command, with its top-level options such as --version only if `has_own_options`.
+
+    Checking their defaults would double the time of `train --help`.
+    """
     command = typer.main.get_command(app)
     if not has_own_options:
         command.params = []
@@ -100,6 +104,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
         place = f" at {re.sub(_TEMPORARY, '', str(error.filename))}" if error.filename else ""
         return f"{os.strerror(error.errno)}{place}. Mend that, then run the same command again."
+    # A path that is not UTF-8 makes libraries fail in their own ways, so look for one before giving up.
     for path in [*sys.argv[1:], str(Path.cwd())]:
         shown = os.fsencode(path).decode(errors="backslashreplace")
         if shown != path:

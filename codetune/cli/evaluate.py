@@ -35,6 +35,7 @@ def _completion_rows(scores: Scores) -> list[dict[str, str]]:
     """Return a model's two rows of the table: without retrieval, and with it."""
 
     def cell(name: str) -> str:
+        """Return a score as a percentage, then its gain in points with the interval, if it has one."""
         gain = (scores.gains or {}).get(name)
         change = " {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in gain)) if gain else ""
         share = getattr(scores, name)
@@ -52,11 +53,13 @@ def _completion_rows(scores: Scores) -> list[dict[str, str]]:
             "Edit similarity": cell(f"edit_similarity{ending}").partition(" ")[0],
             "Verdict": (scores.verdicts or {}).get(f"characters_saved{ending}", "the baseline"),
         }
+        # The name of a score without retrieval ends in "_alone".
         for ending, context in (("_alone", ""), ("", ", retrieval"))
     ]
 
 
 def _cells(scores: Scores) -> dict[str, str]:
+    """Return a model's row of the table, by column, for its bits per byte or its answers to a benchmark."""
     cells = {"Model": scores.model}
     if scores.bits_per_byte is not None:
         cells |= {

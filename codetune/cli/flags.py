@@ -16,6 +16,7 @@ from codetune.errors import UsageError
 from codetune.options import ARGUMENTS, MOST_USED, ConflictError, Count, Interval, Place, flag, value_type
 from codetune.units import parse_count
 
+_MOST_CHOICES_BESIDE_A_FLAG = 4  # More are listed in its help text.
 _GROUPS = (
     MOST_USED,
     "Source",
@@ -42,10 +43,10 @@ class GroupedCommand(TyperCommand):
         groups: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                group = getattr(parameter, "rich_help_panel", None) or "General"
-                group = ARGUMENTS if parameter.param_type_name == "argument" else group
-                names = record[0].removesuffix(" <bool>")
-                text = record[1]
+                panel = getattr(parameter, "rich_help_panel", None) or "General"
+                group = ARGUMENTS if parameter.param_type_name == "argument" else panel
+                names, text = record
+                names = names.removesuffix(" <bool>")
                 if parameter.default is False:  # Its --no- form serves only to overrule a config file.
                     names = names.partition(" / ")[0]
                     text = text.partition("  [default:")[0]
@@ -64,7 +65,7 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
     def decorate(run: Callable[..., None]) -> Callable[..., None]:
         other_flags = list(inspect.signature(run).parameters.values())
         if settings_type:
-            del other_flags[0]
+            del other_flags[0]  # That is `settings`.
 
         def command(context: typer.Context, config: Path | None, debug: bool, **values: Any) -> None:
             from codetune.cli.terminal import show_log
@@ -85,6 +86,7 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
             callback=_read_config,
             is_eager=True,
         )
+        # Typer reads the flags from a function's signature, so `command` is given one that lists them all.
         parameters = [
             _keyword("context", typer.Context, inspect.Parameter.empty),
             *map(_parameter, fields),
@@ -112,7 +114,8 @@ def _settings(settings_type: Any, given: dict[str, Any], context: Any) -> Any:
     except ConflictError as conflict:
         names = [name for name in given if flag(name) in conflict.flags]
         from_file = [name for name in names if context.get_parameter_source(name).name == "DEFAULT_MAP"]
-        if not 0 < len(from_file) < len(names):
+        is_flag_against_file = 0 < len(from_file) < len(names)
+        if not is_flag_against_file:
             raise
     return _settings(settings_type, {name: given[name] for name in given.keys() - from_file}, context)
 
@@ -124,30 +127,31 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     """Return the parameter from which typer makes a field's flag."""
     kind: Any = value_type(field)
+    annotation: Any = kind  # The type that typer parses. The settings convert it further.
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     name = flag(field.name)
     if field.metadata["group"] == ARGUMENTS:
         return _keyword(field.name, Annotated[kind, typer.Argument(help=field.metadata["help"])], default)
     details = {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
     if typing.get_origin(kind) is tuple:
-        kind = list[typing.get_args(kind)[0]] | None  # type: ignore[misc]
+        annotation = list[typing.get_args(kind)[0]] | None  # type: ignore[misc]
         default = default or None
         details["metavar"] = f"<{typing.get_args(field.type)[0].__name__}>"
-    elif typing.get_origin(kind) is Literal and len(typing.get_args(kind)) > 4:
+    elif typing.get_origin(kind) is Literal and len(typing.get_args(kind)) > _MOST_CHOICES_BESIDE_A_FLAG:
         choices = typing.get_args(kind)
         details |= {"metavar": "<name>", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif kind is Count:
-        kind = int | None
+        annotation = int | None
         details = details | {"parser": _count, "metavar": "<count>"}
     elif kind is Place:
-        kind = str
+        annotation = str
         details = details | {"metavar": "<path>"}
     elif kind is Interval:
-        kind = str | None
+        annotation = str | None
         details = details | {"metavar": "<steps>"}
     elif kind is bool:
-        name += f"/--no-{name[2:]}"
-    return _keyword(field.name, Annotated[kind, typer.Option(name, **details)], default)
+        name += f"/--no-{name.removeprefix('--')}"
+    return _keyword(field.name, Annotated[annotation, typer.Option(name, **details)], default)
 
 
 def _count(text: str) -> int:
@@ -157,10 +161,8 @@ def _count(text: str) -> int:
         raise typer.BadParameter(str(error)) from error
 
 
-def _read_config(context: typer.Context, path: Path | None) -> None:
-    """Make a file's values the defaults. It may hold a table for each command, or one command's keys."""
-    if path is None:
-        return
+def _config_values(context: typer.Context, path: Path) -> dict[str, Any]:
+    """Return a TOML file's top-level keys, overlaid with its table for the running command, if it has one."""
     try:
         file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -169,28 +171,37 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
         raise UsageError(f"{path} cannot be read as TOML ({error}). Check --config.") from error
     commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
     tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}
+    return file | tables.get(context.info_name or "", {})
+
+
+def _read_config(context: typer.Context, path: Path | None) -> None:
+    """Make the values in the --config file the defaults of the command's flags."""
+    if path is None:
+        return
+    configured = _config_values(context, path)
     known = {
         parameter.opts[0].removeprefix("--").lower(): parameter
         for parameter in context.command.params
         if parameter.name not in ("config", "debug")
     }
     defaults = {}
-    for key, value in (file | tables.get(context.info_name or "", {})).items():
+    for key, value in configured.items():
         name = key.replace("_", "-")
-        if name not in known and name.removeprefix("no-") in known and isinstance(value, bool):
+        is_negated = name not in known and name.removeprefix("no-") in known
+        if is_negated and isinstance(value, bool):
             name = name.removeprefix("no-")
             value = not value
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
+            close = difflib.get_close_matches(name, known, n=1)
             cure = f"Did you mean {close[0]}?" if close else "See --help for its options."
             raise UsageError(f"{path} sets {key}, which `codetune {context.info_name}` does not have. {cure}")
         values = value if isinstance(value, list) else [value]
-        if any(isinstance(item, dict | list) for item in values) or (
-            len(values) != 1 and not known[name].multiple
-        ):
+        is_nested = any(isinstance(item, dict | list) for item in values)
+        is_repeatable = known[name].multiple
+        if is_nested or (len(values) != 1 and not is_repeatable):
             raise UsageError(
                 f"{path} gives {key} a table or a list. Write it as you would after {flag(name)}."
             )
         texts = [str(item) for item in values]  # As text, so that they are checked exactly as flags are.
-        defaults[str(known[name].name)] = texts if known[name].multiple else texts[0]
+        defaults[str(known[name].name)] = texts if is_repeatable else texts[0]
     context.default_map = defaults

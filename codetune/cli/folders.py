@@ -15,6 +15,8 @@ from codetune.units import listing, size_text
 
 log = logging.getLogger(__name__)
 
+_REPOSITORIES_SHOWN = 10
+
 Folder = Annotated[str, typer.Argument(help="A shard folder, or its URL.", metavar="DIR")]
 
 
@@ -25,10 +27,10 @@ def verify_command(folder: Folder, json: Json = False) -> None:
 
     with progress_bar() as show:
         problems = verify_folder(folder, show)
-    lines = list(problems.values()) or ["Every file is whole."]
-    print(
-        dumps({"whole": not problems, "problems": problems}, indent=2) if json else harmless("\n".join(lines))
-    )
+    if json:
+        print(dumps({"whole": not problems, "problems": problems}, indent=2))
+    else:
+        print(harmless("\n".join(problems.values())) if problems else "Every file is whole.")
     if problems:
         raise CodetuneError(
             f"The folder is not whole: {len(problems):,} wrong, first {next(iter(problems))}."
@@ -65,7 +67,8 @@ def copy_command(
             copied = f"a model of {len(sizes):,} files, {size_text(sum(sizes.values()))}"
         else:
             manifest = copy_folder(source, target, overwrite=overwrite, public=public, on_progress=show)
-            copied = f"{len(manifest.listing) + 1:,} files, {size_text(manifest.shard_bytes)} of shards"
+            files = len(manifest.listing) + 1  # The manifest does not list itself.
+            copied = f"{files:,} files, {size_text(manifest.shard_bytes)} of shards"
     print(harmless(f"Copied to {redact_url(target)}: {copied}."))
 
 
@@ -76,8 +79,9 @@ def remove_command(settings: RemoveSettings, folder: Folder, json: Json = False)
 
     with progress_bar() as show:
         removal = remove(folder, settings, show)
-    copies = ", ".join(f"{count:,} in {repo}" for repo, count in list(removal.copies.items())[:10])
-    if len(removal.copies) > 10:
+    shown = list(removal.copies.items())[:_REPOSITORIES_SHOWN]
+    copies = ", ".join(f"{count:,} in {repo}" for repo, count in shown)
+    if len(removal.copies) > _REPOSITORIES_SHOWN:
         copies += ", and more"
     if removal.unmatched:
         log.warning(

@@ -13,7 +13,8 @@ def command(settings: GenerateSettings, json: Json = False) -> None:
     """Let a model finish some code or answer a request. SPy comes back as Python."""
     from codetune.cli.terminal import print_code, print_piece, say
 
-    generation = generate(settings) if json or settings.raw else generate(settings, print_piece)
+    is_streamed = not (json or settings.raw)
+    generation = generate(settings, print_piece) if is_streamed else generate(settings)
     if json:
         print(dumps(dataclasses.asdict(generation), indent=2))
         return

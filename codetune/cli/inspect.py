@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from codetune.shards.manifest import Manifest
 
 _FILES_SHOWN = 30
+_GREEN = "\x1b[32m"
+_RESET = "\x1b[0m"
 
 
 @with_flags_of()
@@ -63,14 +65,14 @@ def command(
         else:
             print_facts(run.facts())
     elif files:
-        _print_files(folder, json)
+        _print_files(folder, as_json=json)
     elif show and json:
         print(dumps([_as_json(example) for example in read_examples(folder, show)], indent=2))
     elif show:
-        _print_examples(
-            read_examples(folder, show),
-            sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color,
-        )
+        examples = read_examples(folder, show)
+        if color is None:
+            color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        _print_examples(examples, color)
     elif json:
         print(inspect_folder(folder).model_dump_json(indent=2))
     else:
@@ -99,7 +101,7 @@ def _print_files(folder: str, as_json: bool) -> None:
 
 
 def _print_first_files(folder: str, manifest: "Manifest") -> None:
-    """A remote folder's ledger is fetched only when --files asks for it."""
+    """Count the documents that are not trained on, and list the first, unless the ledger would have to be fetched."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.listing import untrained_documents
 
@@ -120,6 +122,7 @@ def _print_first_files(folder: str, manifest: "Manifest") -> None:
 
 
 def _file_line(document: dict[str, str | None]) -> str:
+    """Return why a document is not trained on, and its name: its path or location, or both if they differ."""
     from codetune.cli.terminal import harmless
 
     location = document["location"] or ""
@@ -127,7 +130,8 @@ def _file_line(document: dict[str, str | None]) -> str:
     if path and path.endswith(location):
         name = path
     elif path and not location.endswith(path):
-        name = f"{'/'.join(filter(None, [document['repo'], path]))} ({location})"
+        full_path = f"{document['repo']}/{path}" if document["repo"] else path
+        name = f"{full_path} ({location})"
     else:
         name = location
     return harmless(f"{document['reason']:<18} {name}".replace("\n", "\\n").rstrip())
@@ -136,16 +140,15 @@ def _file_line(document: dict[str, str | None]) -> str:
 def _print_examples(examples: "list[Example]", color: bool) -> None:
     from codetune.cli.terminal import harmless
 
-    start, end = ("\x1b[32m", "\x1b[0m") if color else ("⟦", "⟧")
+    start, end = (_GREEN, _RESET) if color else ("⟦", "⟧")
     print(f"Tokens that are {start}trained{end} are marked. The others are only read.")
     if any(example.spelled for example in examples):
         print("A control token that is stored as plain text is shown in its parts, with · between them.")
     for number, example in enumerate(examples, 1):
         spelled = set(example.spelled)
         tokens = [f"·{text}" if index in spelled else text for index, text in enumerate(example.tokens)]
-        example = replace(example, tokens=tokens)
         counts = f"{len(example.tokens):,} tokens, {sum(example.trained):,} trained"
         print(f"\n--- Example {number}, in row {example.row}: {counts} ---")
-        for text, is_trained in example.spans():
+        for text, is_trained in replace(example, tokens=tokens).spans():
             print(start + harmless(text) + end if is_trained else harmless(text), end="")
         print()

@@ -50,11 +50,14 @@ def command(settings: PreprocessSettings, dry_run: DryRun = False, json: Json = 
     local_out = settings.out if isinstance(settings.out, Path) else None
     outsize = outsize_shares(local_out, manifest) if local_out else {}
     shares = ", ".join(f"{name} {share:.0%}" for name, share in outsize.items())
-    print_facts([*contents(manifest), *([("Large shares of the tokens", shares)] if shares else [])])
+    facts = contents(manifest)
+    if shares:
+        facts.append(("Large shares of the tokens", shares))
+    print_facts(facts)
     if note := rewriting_note(manifest):
         print(f"\n{note}")
-    may_gain = "spy" in manifest.choices and not manifest.holds_spy
-    if local_out and may_gain and (saving := saving_in_folder(local_out)):
+    spy_is_off_automatically = "spy" in manifest.choices and not manifest.holds_spy
+    if local_out and spy_is_off_automatically and (saving := saving_in_folder(local_out)):
         print(
             f"\n--spy would save about {saving.saved:.1%} of the Python's tokens, but takes a long run to learn."
         )

@@ -30,7 +30,8 @@ def encode(file: File = None, out: Out = None, debug: Debug = False) -> None:
     from codetune import spy
 
     with _errors_named(file):
-        _write(spy.encode(importlib.util.decode_source(_read(file))).encode(), out)
+        python = importlib.util.decode_source(_read(file))
+        _write(spy.encode(python).encode(), out)
 
 
 @app.command()
@@ -46,7 +47,7 @@ def decode(
 
     with _errors_named(file):
         text = _read(file).decode("utf-8-sig")
-        decoded = spy.decode_leniently(text) if lenient else spy.Decoded(spy.decode(text), None)
+        decoded = spy.decode_leniently(text) if lenient else spy.Decoded(spy.decode(text), problem=None)
         # A coding line came through as a comment, and Python will read the file by it.
         encoding, _ = tokenize.detect_encoding(io.BytesIO(decoded.python.encode()).readline)
         _write(decoded.python.encode(encoding), out)
@@ -92,6 +93,7 @@ def _read(file: Path | None) -> bytes:
 
 
 def _write(data: bytes, out: Path | None) -> None:
+    """Write to the file `out`, or else to standard output, where a terminal gets control characters escaped."""
     from codetune.cli.terminal import print_code
     from codetune.files import written_whole
 
@@ -106,6 +108,7 @@ def _write(data: bytes, out: Path | None) -> None:
 
 @contextmanager
 def _errors_named(file: Path | None) -> Iterator[None]:
+    """Turn a failure to decode or convert the input into a CodetuneError that names the file."""
     try:
         yield
     except (UnicodeError, SyntaxError, LookupError) as error:

@@ -5,28 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from codetune.preprocess.resolve import SPY_FROM_TOKENS
-from codetune.shards.manifest import UNKNOWN_LANGUAGE, Manifest, SourceInfo
+from codetune.shards.manifest import UNKNOWN_LANGUAGE, Manifest, SourceInfo, Split
 from codetune.spy import encoder
-from codetune.units import counted, size_text
+from codetune.units import counted, listing, size_text
 
 _LANGUAGES = 6
+_TEMPLATE_TITLES = {"chatml": "ChatML", "tokenizer": "the tokenizer's own"}
 
 
 def contents(manifest: Manifest) -> list[tuple[str, object]]:
+    """Return the labelled lines that say how much a folder holds."""
     documents = manifest.documents
-    splits = manifest.splits
     return [
         ("Documents read", f"{documents.read:,}"),
         ("  kept", f"{documents.kept:,}"),
         *((f"    changed: {name}", f"{count:,}") for name, count in documents.changed.items()),
         *((f"  dropped: {name}", f"{count:,}") for name, count in documents.dropped.items()),
-        *(
-            (
-                name.capitalize(),
-                f"{split.tokens:,} tokens in {counted(split.rows, 'row')}, from {counted(split.documents, 'document')}",
-            )
-            for name, split in splits.items()
-        ),
+        *((name.capitalize(), _amounts(split)) for name, split in manifest.splits.items()),
         *by_language(manifest.languages),
         ("Characters per token", f"{manifest.characters_per_token:.2f}"),
         ("Row fill", f"{manifest.row_fill:.1%} of {manifest.seq_length:,} tokens"),
@@ -35,7 +30,13 @@ def contents(manifest: Manifest) -> list[tuple[str, object]]:
     ]
 
 
+def _amounts(split: Split) -> str:
+    documents = counted(split.documents, "document")
+    return f"{split.tokens:,} tokens in {counted(split.rows, 'row')}, from {documents}"
+
+
 def by_language(tokens: dict[str, int]) -> list[tuple[str, object]]:
+    """Return one labelled line with the shares of the first few languages, or none if no language is known."""
     total = max(sum(tokens.values()), 1)
     counts = list(tokens.items())
     shown = counts[:_LANGUAGES]
@@ -46,17 +47,16 @@ def by_language(tokens: dict[str, int]) -> list[tuple[str, object]]:
 
 
 def origins(manifest: Manifest) -> list[tuple[str, object]]:
+    """Return the labelled lines that say what a folder was made from."""
     tokenizer = manifest.tokenizer
+    model = manifest.model
     return [
         ("Kind", manifest.kind),
         *(
             ("Source" if source.split == "train" else "Validation source", _source(source))
             for source in manifest.sources
         ),
-        (
-            "Model",
-            manifest.model.id + (f" at {manifest.model.revision:.10}" if manifest.model.revision else ""),
-        ),
+        ("Model", f"{model.id} at {model.revision:.10}" if model.revision else model.id),
         (
             "Tokenizer",
             f"{tokenizer.vocab_size:,} tokens, {len(tokenizer.added_tokens):,} added, {tokenizer.sha256:.12}",
@@ -68,22 +68,23 @@ def origins(manifest: Manifest) -> list[tuple[str, object]]:
 
 
 def _source(source: SourceInfo) -> str:
-    version = source.commit or source.revision or source.content_hash or ""
-    details = [source.data_dir, source.repository, f"{version:.10}", source.license]
-    return ", ".join(filter(None, [source.name, *details, source.terms and f"gated: {source.terms}"]))
+    version = f"{source.version:.10}" if source.version else None
+    terms = f"gated: {source.terms}" if source.terms else None
+    details = [source.name, source.data_dir, source.repository, version, source.license, terms]
+    return ", ".join(filter(None, details))
 
 
 def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
     """Yield the template and the encodings that were used, which the user may want to overrule."""
     if template := manifest.settings.get("template"):
         name = str(template).rpartition(" (")[0]
-        yield "Template", {"chatml": "ChatML", "tokenizer": "the tokenizer's own"}.get(name, name)
+        yield "Template", _TEMPLATE_TITLES.get(name, name)
     files = defaultdict(list)
-    for name, encoding in (item for source in manifest.sources for item in source.encodings.items()):
-        files[encoding].append(name)
+    for source in manifest.sources:
+        for path, encoding in source.encodings.items():
+            files[encoding].append(path)
     for encoding, names in files.items():
-        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        yield f"Read as {encoding}", f"{names[0]}{more}"
+        yield f"Read as {encoding}", listing(names, most=1)
 
 
 def rewriting_note(manifest: Manifest) -> str | None:
@@ -108,7 +109,8 @@ def rewriting_note(manifest: Manifest) -> str | None:
         )
     if idioms:
         notes.append("Idioms are harder to learn than SPy, and pay only from scratch or in a very long run.")
-    lines = textwrap.wrap(" ".join(notes), 100, break_on_hyphens=False)
-    if is_spy and "spy" not in manifest.choices and manifest.splits["train"].tokens < SPY_FROM_TOKENS:
+    lines = textwrap.wrap(" ".join(notes), width=100, break_on_hyphens=False)
+    user_chose_spy = is_spy and "spy" not in manifest.choices
+    if user_chose_spy and manifest.splits["train"].tokens < SPY_FROM_TOKENS:
         lines.append("This corpus may be too small to teach SPy. Expect a better model with --no-spy.")
     return "\n".join(lines)

@@ -41,9 +41,9 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
 def print_table(header: list[str], rows: list[list[str]]) -> None:
     """Print a table with its first column set to the left, and its figures to the right."""
     lines = [[harmless(cell).replace("\n", "\\n") for cell in line] for line in (header, *rows)]
-    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+    name_width, *figure_widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     for name, *figures in lines:
-        print("  ".join([name.ljust(first), *map(str.rjust, figures, others)]))
+        print("  ".join([name.ljust(name_width), *map(str.rjust, figures, figure_widths)]))
 
 
 def print_piece(text: str) -> None:
@@ -78,9 +78,10 @@ def on_ctrl_c(advice: Callable[[], str]) -> Iterator[None]:
 
 @contextmanager
 def progress_bar() -> Iterator[OnProgress]:
+    """Yield a listener that shows progress on stderr: as a bar on a terminal, otherwise as an occasional line."""
     bar = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(20),
+        rich.progress.BarColumn(bar_width=20),
         rich.progress.TextColumn(
             "{task.fields[status]}", markup=False, table_column=rich.table.Column(ratio=1)
         ),
@@ -90,14 +91,15 @@ def progress_bar() -> Iterator[OnProgress]:
         disable=not _stderr.is_terminal,
     )
     task = bar.add_task("", status="", visible=False)
-    starts: dict[str, tuple[float, int]] = {}
+    starts: dict[str, tuple[float, int]] = {}  # The time and the amount done at each phase's first report.
     last_line = time.monotonic()
 
     def show(progress: Progress) -> None:
         nonlocal last_line
         now = time.monotonic()
         since, done_before = starts.setdefault(progress.phase, (now, progress.done))
-        status = _status(progress, (progress.done - done_before) / max(now - since, 1e-9))
+        seconds = max(now - since, 1e-9)  # No time has passed at the first report.
+        status = _status(progress, rate=(progress.done - done_before) / seconds)
         bar.update(
             task, description=progress.phase, completed=progress.done, total=progress.total, status=status
         )
@@ -111,10 +113,12 @@ def progress_bar() -> Iterator[OnProgress]:
 
 
 def _status(progress: Progress, rate: float) -> str:
+    """Return the text beside the bar: the share done, then speed and time left. `rate` is in units a second."""
     in_bytes = progress.unit == "bytes"
-    whole = f"{size_text(progress.total)}" if in_bytes else f"{progress.total:,} {progress.unit}"
+    whole = size_text(progress.total) if in_bytes else f"{progress.total:,} {progress.unit}"
     parts = [f"{progress.done / max(progress.total, 1):.0%} of {whole}"]
     if rate > 0:
-        speed = size_text(rate) if in_bytes else f"{rate:,.{2 if rate < 100 else 0}f} {progress.unit}"
+        decimals = 2 if rate < 100 else 0
+        speed = size_text(rate) if in_bytes else f"{rate:,.{decimals}f} {progress.unit}"
         parts += [f"{speed}/s", f"{duration_text((progress.total - progress.done) / rate)} left"]
     return ", ".join([*parts, progress.note] if progress.note else parts)

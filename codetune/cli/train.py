@@ -48,12 +48,14 @@ def _print_next_steps(result: TrainResult, out: Path) -> None:
 def _what_is_kept(out: Path) -> str:
     from codetune.models.runs import checkpoints_in, read_state
 
-    if whole := list(filter(read_state, checkpoints_in(out).values())):
+    whole = [checkpoint for checkpoint in checkpoints_in(out).values() if read_state(checkpoint)]
+    if whole:
         return f"--resume carries on from {whole[-1]}."
     return "No checkpoint was saved yet."
 
 
 def _facts(result: TrainResult) -> list[tuple[str, object]]:
+    """Return the labelled lines for whatever the result has: a dry run's estimates, or a real run's scores."""
     facts: list[tuple[str, object]] = [
         ("Steps", f"{result.steps:,}"),
         ("Rows in a step", f"{result.global_batch:,}"),

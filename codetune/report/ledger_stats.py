@@ -18,13 +18,16 @@ _MOST_NAMES = 200_000  # Beyond this many repositories the smallest are forgotte
 
 @dataclass
 class LedgerStats:
+    """The kept documents' lengths as a histogram, and their tokens by repository, language and licence."""
+
     lengths: Array = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1, np.int64))
     tokens_by: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     def count(self, ledger: pa.Table) -> None:
         kept = ledger.filter(pc.is_null(ledger["dropped"])).combine_chunks()
         tokens = tokens_of(kept)
-        self.lengths += np.histogram(tokens, LENGTH_EDGES)[0]
+        histogram, _ = np.histogram(tokens, LENGTH_EDGES)
+        self.lengths += histogram
         names = {
             "Repository": kept["repo"],
             "Language": kept["language"],

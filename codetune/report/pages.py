@@ -14,6 +14,7 @@ from codetune.report.runs import Run
 from codetune.shards.examples import examples
 from codetune.shards.folder import ShardFolder, local_files
 from codetune.shards.ledger import read_ledger
+from codetune.shards.manifest import Manifest
 from codetune.shards.verify import check_file
 from codetune.units import size_text
 
@@ -25,10 +26,17 @@ class Bar(NamedTuple):
     name: str
     count: int  # type: ignore[assignment]
     share: float
-    kind: str = ""
+    kind: str = ""  # The class that gives it another colour in page.html.
+
+
+class _Chart(NamedTuple):
+    unit: str
+    series: dict[str, list[tuple[int, float]]]
+    from_zero: bool = False
 
 
 def shards_page(name: str, on_progress: OnProgress) -> str:
+    """Return the HTML page about the shard folder at a path or a URL."""
     place = ShardFolder(name)
     stats = LedgerStats()
     manifest = place.manifest()
@@ -39,7 +47,6 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
         stats.count(read_ledger(folder, path, COLUMNS))
     documents = manifest.documents
     splits = manifest.splits
-    savings = manifest.savings
     tokens = manifest.tokens
     read = max(documents.read, 1)
     facts = [
@@ -55,14 +62,8 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     bars = {
         f"Tokens by {title.lower()}": _largest(counts, tokens) for title, counts in stats.tokens_by.items()
     }
-    used = {"SPy": manifest.holds_spy, "idioms": manifest.settings.get("idioms")}
-    means = [name for name, is_used in used.items() if is_used]
-    if savings and savings.plain_tokens and means:
-        bars[f"{' and '.join(means)} saved {savings.share:.1%} of the tokens in a sample"] = [
-            Bar("as Python", savings.plain_tokens, 1, "changed"),
-            Bar("as stored", savings.stored_tokens, 1 - savings.share),
-        ]
-    sampled = examples(place, manifest, max(math.ceil(splits["train"].rows / _SAMPLE_ROWS), 1))
+    bars |= _savings_bars(manifest)
+    sampled = examples(place, manifest, step=max(math.ceil(splits["train"].rows / _SAMPLE_ROWS), 1))
     return fill_page(
         title=place.label,
         subtitle=f"Packed {manifest.kind} for {manifest.model.id}, in rows of {manifest.seq_length:,} tokens",
@@ -76,22 +77,31 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
     )
 
 
+def _savings_bars(manifest: Manifest) -> dict[str, list[Bar]]:
+    """Return the bars that show what SPy and idioms saved, under their title, or nothing if neither was used."""
+    savings = manifest.savings
+    used = {"SPy": manifest.holds_spy, "idioms": manifest.settings.get("idioms")}
+    rewritings = " and ".join(name for name, is_used in used.items() if is_used)
+    if not (savings and savings.plain_tokens and rewritings):
+        return {}
+    plain = Bar("as Python", savings.plain_tokens, share=1, kind="changed")
+    stored = Bar("as stored", savings.stored_tokens, share=1 - savings.share)
+    return {f"{rewritings} saved {savings.share:.1%} of the tokens in a sample": [plain, stored]}
+
+
 def run_page(run: Run) -> str:
-    series = {
-        "Loss": (
-            "nats per token",
-            {"training": run.series("loss"), "validation": run.series("eval_loss")},
-            False,
-        ),
-        "Validation": ("bits per source byte", {"": run.series("eval_bits_per_byte")}, False),
-        "Learning rate": ("rate", {"": run.series("learning_rate")}, True),
-        "Speed": ("tokens per second", {"": run.series("tokens_per_second")}, True),
+    losses = {"training": run.series("loss"), "validation": run.series("eval_loss")}
+    charts = {
+        "Loss": _Chart("nats per token", losses),
+        "Validation": _Chart("bits per source byte", {"": run.series("eval_bits_per_byte")}),
+        "Learning rate": _Chart("rate", {"": run.series("learning_rate")}, from_zero=True),
+        "Speed": _Chart("tokens per second", {"": run.series("tokens_per_second")}, from_zero=True),
     }
     return fill_page(
         title=run.name,
         subtitle=f"Training of {run.settings['model']}" if "model" in run.settings else "A training run",
         facts=run.facts(),
-        plots={title: plots.curves(*plot) for title, plot in series.items() if any(plot[1].values())},
+        plots={title: plots.curves(*chart) for title, chart in charts.items() if any(chart.series.values())},
         settings=run.settings,
     )
 

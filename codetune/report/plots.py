@@ -16,6 +16,7 @@ from codetune.arrays import Array
 _COLOURS = ("#2f6fde", "#e0762a")
 _GREY = "#7b8494"  # Readable on the light page and on the dark one.
 _MOST_POINTS = 1000
+_TOO_MANY_FOR_DOTS = 30
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "codetune",
@@ -33,9 +34,11 @@ _STYLE: Any = {
 
 
 def lengths(counts: Array, edges: Array, seq_length: int) -> Markup:
+    """Plot a histogram of the documents' lengths, with a line at the length of a row."""
     with _axes("tokens in a document", "documents") as axes:
         used = np.flatnonzero(counts)
-        axes.bar(edges[used], counts[used], np.diff(edges)[used] * 0.92, align="edge", color=_COLOURS[0])
+        widths = np.diff(edges)[used] * 0.92  # Leaves a gap between the bars.
+        axes.bar(edges[used], counts[used], widths, align="edge", color=_COLOURS[0])
         axes.axvline(seq_length, color=_COLOURS[1], linestyle="--", label="one row")
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -52,9 +55,8 @@ def curves(unit: str, series: dict[str, list[tuple[int, float]]], from_zero: boo
             if points:
                 parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
                 steps, values = np.array([part.mean(axis=0) for part in parts]).T
-                axes.plot(
-                    steps, values, "o-" if len(points) < 30 else "-", color=colour, label=name, markersize=4
-                )
+                style = "o-" if len(points) < _TOO_MANY_FOR_DOTS else "-"
+                axes.plot(steps, values, style, color=colour, label=name, markersize=4)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set_ylim(bottom=0 if from_zero else None)
         if len(series) > 1:
@@ -65,13 +67,12 @@ def curves(unit: str, series: dict[str, list[tuple[int, float]]], from_zero: boo
 def bars_with_intervals(
     unit: str, names: list[str], figures: Sequence[Sequence[float]], marked: list[bool]
 ) -> Markup:
-    """Plot a bar for each value, with its low and high ends. The marked ones stand out."""
+    """Plot a bar for each name. Its figures are a value and its interval's low and high end. Marked bars stand out."""
     values, lows, highs = np.array(figures).T
     colours = [_COLOURS[1] if is_marked else _COLOURS[0] for is_marked in marked]
     with _axes(unit, "") as axes:
-        axes.barh(
-            names, values, 0.6, xerr=[values - lows, highs - values], color=colours, ecolor=_GREY, capsize=4
-        )
+        errors = [values - lows, highs - values]
+        axes.barh(names, values, height=0.6, xerr=errors, color=colours, ecolor=_GREY, capsize=4)
         axes.invert_yaxis()
         return _svg(axes)
 
@@ -83,8 +84,9 @@ def _axes(across: str, up: str) -> Iterator[Any]:
 
 
 def _svg(axes: Any) -> Markup:
+    """Return the plot as an <svg> element, without the XML header that a file would have."""
     file = io.StringIO()
-    axes.figure.savefig(
-        file, format="svg", transparent=True, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-    )
-    return Markup(file.getvalue()[file.getvalue().index("<svg") :])
+    no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    axes.figure.savefig(file, format="svg", transparent=True, metadata=no_metadata)
+    document = file.getvalue()
+    return Markup(document[document.index("<svg") :])

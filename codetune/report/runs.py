@@ -17,22 +17,26 @@ class Run:
     metrics: list[dict[str, Any]]
 
     def series(self, name: str) -> list[tuple[int, float]]:
+        """Return the step and the value of each finite reading of a metric."""
         lines = (line for line in self.metrics if isinstance(line.get(name), int | float))
         return [(line["step"], line[name]) for line in lines if math.isfinite(line[name])]
 
     def facts(self) -> list[tuple[str, object]]:
+        """Return the labelled figures that sum up the run, as far as its metrics have them."""
         step = max((line["step"] for line in self.metrics), default=0)
         facts: list[tuple[str, object]] = [
             ("State", "finished" if self.is_finished else "unfinished"),
             ("Steps", f"{step:,}" + (f" of {self.steps:,}" if self.steps else "")),
         ]
         if tokens := self.series("tokens"):
-            facts.append(("Tokens", f"{tokens[-1][1]:,}"))
+            _, latest = tokens[-1]
+            facts.append(("Tokens", f"{latest:,}"))
         for name, title in (("eval_loss", "Validation loss"), ("eval_bits_per_byte", "Bits per byte")):
             if values := [f"{value:.3f}" for _, value in self.series(name)]:
                 facts.append((title, f"{values[0]} → {values[-1]}" if len(values) > 1 else values[0]))
         if speeds := sorted(value for _, value in self.series("tokens_per_second")):
-            facts.append(("Tokens per second", f"{speeds[len(speeds) // 2]:,.0f}"))
+            median = speeds[len(speeds) // 2]
+            facts.append(("Tokens per second", f"{median:,.0f}"))
         return facts
 
 

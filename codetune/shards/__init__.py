@@ -28,7 +28,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> type:
-        if name not in (homes := {"Example": "examples", "Manifest": "manifest"}):
+        homes = {"Example": "examples", "Manifest": "manifest"}
+        if name not in homes:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
 

@@ -19,7 +19,7 @@ def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
     """Return the card's Markdown. `licenses` counts the kept documents under each licence."""
     documents = manifest.documents
     splits = [(name, split) for name, split in manifest.splits.items() if split.shards]
-    files = "".join(f"\n  - split: {name}\n    path: {name}/*.arrow" for name, _ in splits)
+    data_files = "".join(f"\n  - split: {name}\n    path: {name}/*.arrow" for name, _ in splits)
     counts = [
         (name, f"{part.documents:,}", f"{part.rows:,}", f"{part.tokens:,}", len(part.shards))
         for name, part in splits
@@ -31,22 +31,22 @@ def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
     settings = [
         (code(name), code(value)) for name, value in manifest.settings.items() if value not in (None, [])
     ]
-    parent = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
+    lineage = f" It was derived from `{manifest.parent}`." if manifest.parent else ""
     if manifest.previous:
         fingerprints = ", ".join(f"`{earlier}`" for earlier in manifest.previous)
-        parent += f" It holds only what these folders lack: {fingerprints}."
+        lineage += f" It holds only what these folders lack: {fingerprints}."
     return f"""---
 tags:
 - codetune
 configs:
 - config_name: default
-  data_files:{files}
+  data_files:{data_files}
 ---
 
 # Packed {manifest.kind} for fine-tuning
 
 Rows of up to {manifest.seq_length:,} tokens, made by codetune for {code(manifest.model.id)}.
-The fingerprint is `{manifest.fingerprint}`.{parent}
+The fingerprint is `{manifest.fingerprint}`.{lineage}
 {_SPY if manifest.holds_spy else ""}
 {table(["Split", "Documents", "Rows", "Tokens", "Shards"], counts)}
 
@@ -87,6 +87,5 @@ def sources_table(sources: list[SourceInfo]) -> str:
 
 
 def _source_row(source: SourceInfo) -> list[str]:
-    version = source.commit or source.revision or source.content_hash
-    cells = (source.name, source.repository, version, source.license, source.terms)
+    cells = (source.name, source.repository, source.version, source.license, source.terms)
     return [code(value) if value else "" for value in cells]

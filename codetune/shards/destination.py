@@ -32,6 +32,7 @@ def claim(folder: Path) -> Iterator[Path]:
         try:
             yield work
         finally:
+            # A run that wrote nothing takes its own .gitignore back.
             ignore_file = folder / GITIGNORE
             is_unused = not holds_work(folder) and set(folder.iterdir()) == {work, ignore_file}
             if is_unused and ignore_file.read_bytes() == IGNORE_ALL.encode():
@@ -53,16 +54,15 @@ def claim_anywhere(folder: AnyPath) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def working_in(folder: Path) -> Iterator[Path]:
-    """Lock any folder and yield its work folder. After a failure that stays, if it holds anything."""
+    """Lock any folder and yield its work folder. That is removed at the end, unless a failure left work."""
     work = folder / WORK
     with locked(folder, f"{WORK}/{_LOCK}"):
         try:
             yield work
         except BaseException:
             # Without a manifest, only the work folder says that files with our names are ours.
-            is_half_written = not (folder / MANIFEST).exists() and any(
-                (folder / name).exists() for name in FOLDERS
-            )
+            has_manifest = (folder / MANIFEST).exists()
+            is_half_written = not has_manifest and any((folder / name).exists() for name in FOLDERS)
             if not (is_half_written or has_unfinished_work(folder)):
                 remove_tree(work)
             raise
@@ -87,7 +87,8 @@ def install(
 ) -> None:
     """Move staged files into the folder, in the place of all that codetune wrote there before.
 
-    The manifest goes first, so that a half-replaced folder never looks whole. After a crash this can be repeated.
+    The old manifest is removed first, so that a half-replaced folder never looks whole. After a crash this can be
+    repeated, so each of `paths` may be either still staged or already moved.
     """
     waiting = our_files(staged)
     if missing := sorted(set(paths) - waiting - our_files(folder)):
@@ -138,6 +139,7 @@ def _remove_files(folder: AnyPath, keeping: set[str]) -> None:
 
 
 def _refuse_foreign_files(folder: AnyPath, is_begun: bool) -> None:
+    """Refuse files with codetune's names, unless begun work or a valid manifest shows that codetune wrote them."""
     if is_begun:
         return
     if (folder / MANIFEST).exists():

@@ -14,7 +14,7 @@ from codetune.shards.manifest import Manifest
 from codetune.shards.reader import Row, SplitReader
 from codetune.shards.verify import check_shard, checked_tokenizer
 
-_CONTEXT = 4  # A character has at most this many bytes, and so this many tokens.
+_MOST_TOKENS_IN_A_CHARACTER = 4  # One for each of its bytes.
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class Example:
     row: int
     tokens: list[str]  # A token that holds the start of a character is empty, and the last has all of it.
     trained: list[bool]
-    spelled: tuple[int, ...] = ()  # The tokens that go on with the mere text of a control token.
+    # Where plain text spells a control token, the indexes of all its tokens but the first.
+    spelled: tuple[int, ...] = ()
 
     def spans(self) -> list[tuple[str, bool]]:
+        """Return the text in stretches, each with whether it is trained."""
         runs = itertools.groupby(zip(self.tokens, self.trained, strict=True), key=lambda pair: pair[1])
         return [("".join(text for text, _ in run), is_trained) for is_trained, run in runs]
 
@@ -42,13 +44,15 @@ def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[
     tokenizer = stored.build()
     control = stored.control_pattern
     reader = SplitReader(folder, manifest, "train")
-    first = 0
+    first_row = 0
     for shard in manifest.splits["train"].shards:
-        if numbers := range(first + -first % step, first + shard.rows, step):
+        rows_to_skip = -first_row % step  # Up to the next multiple of `step`.
+        numbers = range(first_row + rows_to_skip, first_row + shard.rows, step)
+        if numbers:
             check_shard(local_files(place, manifest, [shard.path]), manifest, shard, fingerprint=False)
         for number in numbers:
             yield from _pieces(reader[number], number, tokenizer, control)
-        first += shard.rows
+        first_row += shard.rows
 
 
 def _pieces(
@@ -57,27 +61,33 @@ def _pieces(
     trained = np.ones(len(row.tokens), bool) if row.mask is None else row.mask
     for start, end in itertools.pairwise(offsets(row.piece_lengths).tolist()):
         texts = _texts(row.tokens[start:end].tolist(), tokenizer)
-        starts = offsets(np.array(list(map(len, texts))))
-        inside = (
-            np.searchsorted(starts, [found.start() + 1, found.end()])
-            for found in control.finditer("".join(texts))
-        )
-        spelled = tuple(index for first, last in inside for index in range(first, last))
-        yield Example(number, texts, [False, *trained[start + 1 : end].tolist()], spelled)
+        targets = [False, *trained[start + 1 : end].tolist()]  # A piece's first token is never a target.
+        yield Example(row=number, tokens=texts, trained=targets, spelled=_spelled(texts, control))
+
+
+def _spelled(texts: list[str], control: re.Pattern[str]) -> tuple[int, ...]:
+    """Return the indexes of the tokens that start in the middle of a control token's text."""
+    starts = offsets(np.array(list(map(len, texts))))
+    indexes: list[int] = []
+    for found in control.finditer("".join(texts)):
+        first, end = np.searchsorted(starts, [found.start() + 1, found.end()])
+        indexes.extend(range(first, end))
+    return tuple(indexes)
 
 
 def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:
     """Return each token's text. It is decoded after the one before, because SentencePiece drops an opening space."""
     texts = []
-    context_start = 0
-    start = 0
+    context_start = 0  # The first token of the last text that was given out.
+    start = 0  # The first token whose text has not been given out.
     for end in range(1, len(ids) + 1):
         text = tokenizer.decode(ids[context_start:end], skip_special_tokens=False)
         # The replacement character shows half a character, whose text goes to the token that completes it.
-        if text.endswith("\ufffd") and end - start < _CONTEXT and end < len(ids):
+        if text.endswith("\ufffd") and end - start < _MOST_TOKENS_IN_A_CHARACTER and end < len(ids):
             texts.append("")
         else:
-            texts.append(text[len(tokenizer.decode(ids[context_start:start], skip_special_tokens=False)) :])
+            context = tokenizer.decode(ids[context_start:start], skip_special_tokens=False)
+            texts.append(text[len(context) :])
             context_start = start
             start = end
     return texts

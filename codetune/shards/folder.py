@@ -38,6 +38,8 @@ Expected = tuple[str | None, int | None]  # A file's SHA-256 and size, as far as
 
 @dataclass(frozen=True)
 class ShardFolder:
+    """A place that holds shards or a model, or is to hold them. `name` is its path or URL as the user gave it."""
+
     name: str
 
     def __post_init__(self) -> None:
@@ -72,6 +74,7 @@ class ShardFolder:
         return filesystem, path.rstrip("/")
 
     def manifest_bytes(self) -> bytes | None:
+        """Return the manifest unparsed, cut at MAX_MANIFEST_BYTES, or None if there is none."""
         try:
             return next(self.blocks(MANIFEST, MAX_MANIFEST_BYTES), b"")
         except FileNotFoundError:
@@ -85,7 +88,7 @@ class ShardFolder:
         return parse_manifest(content, f"{self}/{MANIFEST}")
 
     def names(self) -> set[str]:
-        """Return the paths there that a shard folder may have. There are none where nothing can be listed."""
+        """Return the paths in the folder that a manifest could list. A web server cannot be listed, so it has none."""
         if self.folder:
             found = [
                 file.relative_to(self.folder).as_posix()
@@ -94,8 +97,10 @@ class ShardFolder:
             ]
             return set(filter(LISTED_PATH.fullmatch, found))
         filesystem, root = self.remote
+        if is_web_url(self.name):
+            return set()
         found = []
-        for folder in () if is_web_url(self.name) else ("", *FOLDERS):
+        for folder in ("", *FOLDERS):
             with suppress(FileNotFoundError), self.errors_named():
                 names = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=False)
                 found += [posixpath.join(folder, posixpath.basename(name)) for name in names]
@@ -118,15 +123,16 @@ class ShardFolder:
         return digest.hexdigest()
 
     def fetch(self, path: str, expected: Expected, target: Path) -> None:
-        """Copy a file to `target`, which appears only if the bytes are those that are expected."""
+        """Copy a file to `target`, which appears only if it has the expected checksum or, lacking one, size."""
         sha256, size = expected
+        most_bytes = size or _LARGEST_OTHER_FILE
         digest = hashlib.sha256()
         try:
             with written_whole(target) as temporary, temporary.open("wb") as file:
                 for block in self.blocks(path):
                     digest.update(block)
                     file.write(block)
-                    if file.tell() > (size or _LARGEST_OTHER_FILE):
+                    if file.tell() > most_bytes:
                         break
                 if not sha256 and file.tell() != size:
                     raise CodetuneError(
@@ -145,6 +151,7 @@ class ShardFolder:
 
     @contextmanager
     def errors_named(self, path: str = "") -> Iterator[None]:
+        """Turn a remote client's error into a CodetuneError that names the file. FileNotFoundError passes as it is."""
         try:
             yield
         except Exception as error:  # Each client has errors of its own.
@@ -168,13 +175,14 @@ def local_files(
     if place.folder:
         return place.folder
     # Two folders of one fingerprint may still differ in their bytes or their chat template.
-    files = hashlib.sha256(repr(sorted(manifest.listing.items())).encode()).hexdigest()
-    folder = cache.entry(f"{manifest.fingerprint}-{files:.16}")
+    listing_hash = hashlib.sha256(repr(sorted(manifest.listing.items())).encode()).hexdigest()
+    folder = cache.entry(f"{manifest.fingerprint}-{listing_hash:.16}")
     paths = list(paths)
 
     def fetch(path: str) -> None:
+        sha256, _ = manifest.listing[path]
         with cache.naming_a_full_disk(), cache_lock(folder, path):
-            if not (folder / path).exists() or sha256_of(folder / path) != manifest.listing[path][0]:
+            if not (folder / path).exists() or sha256_of(folder / path) != sha256:
                 for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
                     stale.unlink()
                 place.fetch_with_retries(path, manifest.listing[path], folder / path)
@@ -191,6 +199,7 @@ def cache_lock(folder: Path, path: str) -> filelock.BaseFileLock:
 
 
 def _read_fully(file: Any, size: int) -> bytes:
+    """Read `size` bytes, or up to the end of the file. A single read of a stream may return fewer."""
     data = bytearray()
     while len(data) < size and (part := file.read(min(size - len(data), _BLOCK))):
         data += part

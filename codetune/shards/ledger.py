@@ -38,7 +38,7 @@ LEDGER = pa.schema(
 )
 
 _NEVER_NULL = ("id", "source_bytes", "characters")
-_LARGEST = 1 << 30
+_MOST_BYTES = 1 << 30
 _MOST_ROWS = 1_000_000
 
 
@@ -52,13 +52,12 @@ def write_ledger(path: AnyPath, table: pa.Table) -> None:
 
 
 def read_ledger(folder: Path, path: str, columns: list[str] | None = None) -> pa.Table:
+    """Read and validate one file of the ledger, by default all columns. Those that an older format lacks are null."""
     try:
         with pq.ParquetFile(inside(folder, path)) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if (
-                sum(group.total_byte_size for group in groups) > _LARGEST
-                or file.metadata.num_rows > _MOST_ROWS
-            ):
+            unpacked_bytes = sum(group.total_byte_size for group in groups)
+            if unpacked_bytes > _MOST_BYTES or file.metadata.num_rows > _MOST_ROWS:
                 raise ValueError("it is far larger than a part of a ledger")
             stored = file.schema_arrow
             if not is_ledger(stored, LEDGER):
@@ -80,4 +79,5 @@ def tokens_of(ledger: pa.Table) -> Array:
     """Return how many tokens are stored for each row."""
     pieces = ledger["pieces"].combine_chunks()
     lengths = pc.struct_field(pc.list_flatten(pieces), "length").fill_null(0).to_numpy()
-    return np.bincount(pc.list_parent_indices(pieces).to_numpy(), lengths, len(ledger)).astype(np.int64)
+    row_of_piece = pc.list_parent_indices(pieces).to_numpy()
+    return np.bincount(row_of_piece, weights=lengths, minlength=len(ledger)).astype(np.int64)

@@ -1,5 +1,6 @@
 """manifest.json: what a folder holds and where it came from. It may be a stranger's, so reading validates."""
 
+import codecs
 import functools
 import hashlib
 import json
@@ -24,6 +25,7 @@ MAX_MANIFEST_BYTES = 64 << 20
 MOST_PATTERNS = 1000
 LONGEST_PATTERN = 200
 MOST_REMOVED = 20_000
+_LONGEST_QUOTE = 200  # Characters of a damaged manifest's text in a message.
 
 UNKNOWN_LANGUAGE = "not stated"
 FOLDERS = (*SPLITS, "documents", "tokenizer")
@@ -74,6 +76,11 @@ class SourceInfo(_Record, frozen=True):
     terms: str | None = None  # The page of a gated dataset, where each recipient accepts its terms.
     encodings: dict[str, str] = {}  # Each file that was not read as UTF-8.
 
+    @property
+    def version(self) -> str | None:
+        """Return the first that is known of a checkout's commit, a revision and a hash of the content."""
+        return self.commit or self.revision or self.content_hash
+
 
 class Documents(_Record, frozen=True):
     read: Number
@@ -122,9 +129,8 @@ class Removed(_Record, frozen=True):
     """What has opted out of this folder or its forerunners, so that a model which learned from it can be told."""
 
     folders: list[Sha256] = []  # The fingerprints of those from which training documents were removed.
-    documents: list[
-        ShortHash
-    ] = []  # Names as in a model's codetune_documents.bin. Of many, the lowest are kept.
+    # Names as in a model's codetune_documents.bin. Of many, the lowest are kept.
+    documents: list[ShortHash] = []
 
     @classmethod
     def of_names(cls, names: Iterable[int]) -> Self:
@@ -167,7 +173,8 @@ class Manifest(_Record, frozen=True):
     def listing(self) -> dict[str, tuple[str, int | None]]:
         """Return every file but the manifest, with its SHA-256 and, for a shard, its size."""
         shards = {shard.path: (shard.sha256, shard.bytes) for shard in self.shards}
-        return {**{path: (sha256, None) for path, sha256 in self.files.items()}, **shards}
+        others = {path: (sha256, None) for path, sha256 in self.files.items()}
+        return {**others, **shards}
 
     @property
     def tokenizer_files(self) -> list[str]:
@@ -195,12 +202,15 @@ class Manifest(_Record, frozen=True):
 
     @property
     def holds_plain_python(self) -> bool:
-        languages = self.languages or str(self.settings.get("language") or "python").lower().split(",")
+        """Tell whether there is Python that is not SPy. If the languages were not counted, --language decides."""
+        asked_for = str(self.settings.get("language") or "python").lower().split(",")
+        languages = self.languages or asked_for
         has_python = not {"python", "python3", "py"}.isdisjoint(languages)
         return self.kind != "conversations" and has_python and not self.settings.get("spy")
 
     @property
     def shares_pieces(self) -> bool:
+        """Tell whether one piece of a row may hold several files."""
         return bool(self.settings.get("repo_context"))
 
     @property
@@ -210,14 +220,17 @@ class Manifest(_Record, frozen=True):
 
     @pydantic.model_validator(mode="after")
     def _adds_up(self) -> Self:
+        """Refuse a manifest whose fields contradict each other."""
         if set(self.splits) != set(SPLITS):
             raise ValueError("splits must be train and validation")
         for name, split in self.splits.items():
-            counted = (sum(shard.rows for shard in split.shards), sum(shard.tokens for shard in split.shards))
-            if counted != (split.rows, split.tokens):
+            rows = sum(shard.rows for shard in split.shards)
+            tokens = sum(shard.tokens for shard in split.shards)
+            if rows != split.rows or tokens != split.tokens:
                 raise ValueError(f"the rows or tokens of {name} are not the sum of its shards'")
             if not all(shard.path.startswith(f"{name}/") and shard.rows for shard in split.shards):
                 raise ValueError(f"a shard of {name} is empty or lies in another folder")
+        # Version 1 never has repo_context, version 2 always has it, and later ones may.
         if self.format_version < 3 and self.shares_pieces != (self.format_version == 2):
             raise ValueError("settings.repo_context does not go with this format_version")
         if self.documents.read != self.documents.kept + sum(self.documents.dropped.values()):
@@ -288,25 +301,29 @@ def _what_else(folder: Path) -> str:
 
 
 def parse_manifest(content: bytes, name: str) -> Manifest:
+    """Validate a manifest, and fill in what an older format lacks. `name` stands for the file in messages."""
     try:
-        manifest = Manifest.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+        manifest = Manifest.model_validate_json(content.removeprefix(codecs.BOM_UTF8))
     except pydantic.ValidationError as error:
         _refuse_manifest(error.errors()[0], name)
     fields = upgraded_fields(manifest.format_version, manifest.settings)
     if manifest.parent and manifest.format_version < 4:
+        # These formats do not record what `remove` took, so the parent counts as having lost training documents.
         fields["removed"] = Removed(folders=[manifest.parent])
     return manifest.model_copy(update=fields)
 
 
 def _refuse_manifest(problem: Any, name: str) -> NoReturn:
+    """Raise one of pydantic's complaints as our error. A format that is too new is not called damage."""
     version = problem["input"]
     if problem["loc"] == ("format_version",) and isinstance(version, int) and version > FORMAT_VERSION:
         raise CodetuneError(
             f"{name} has format version {version}, and this codetune reads up to {FORMAT_VERSION}. Upgrade codetune."
         )
-    field = ".".join(map(str, problem["loc"]))[:200]
-    reason = problem["msg"].removeprefix("Value error, ")[:200]
-    raise CodetuneError(f"{name} is damaged ({field + ': ' if field else ''}{reason}). Get the folder again.")
+    field = ".".join(map(str, problem["loc"]))[:_LONGEST_QUOTE]
+    reason = problem["msg"].removeprefix("Value error, ")[:_LONGEST_QUOTE]
+    detail = f"{field}: {reason}" if field else reason
+    raise CodetuneError(f"{name} is damaged ({detail}). Get the folder again.")
 
 
 def write_manifest(folder: AnyPath, manifest: Manifest) -> None:

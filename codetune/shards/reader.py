@@ -15,6 +15,7 @@ from codetune.shards.manifest import Manifest, Shard, inside
 from codetune.shards.rows import Rows, schema, token_type
 
 MAPPED_SHARDS = 1024  # A map holds no file descriptor, but Linux allows a process only 65,530 of them.
+_DATA_BUFFER = 1  # An Arrow array's first buffer marks its nulls, and its second holds the values.
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,18 @@ class SplitReader:
         self._mapped(bisect.bisect_right(self._starts, number) - 1)
 
     def row(self, shard: int, number: int) -> Row:
-        starts, batches = self._mapped(shard)
-        index = bisect.bisect_right(starts, number) - 1
+        """Return a row by its number within one shard."""
+        first_rows, batches = self._mapped(shard)
+        index = bisect.bisect_right(first_rows, number) - 1
         batch = batches[index]
-        number = number - starts[index]
-        start, end = batch.rows.row_ends[number : number + 2].tolist()
-        pieces = batch.rows.piece_lengths[batch.rows.piece_ends[number] : batch.rows.piece_ends[number + 1]]
-        return Row(batch.rows.tokens[start:end], pieces, batch.mask(start, end))
+        rows = batch.rows
+        in_batch = number - first_rows[index]
+        start, end = rows.row_ends[in_batch : in_batch + 2].tolist()
+        pieces = rows.piece_lengths[rows.piece_ends[in_batch] : rows.piece_ends[in_batch + 1]]
+        return Row(rows.tokens[start:end], pieces, batch.mask(start, end))
 
     def _map(self, shard: int) -> tuple[list[int], list["MappedBatch"]]:
+        """Map a shard. Return the number of each batch's first row, followed by the total, and the batches."""
         batches = map_shard(self._folder, self._manifest, self._shards[shard])
         return [0, *itertools.accumulate(len(batch.rows.row_ends) - 1 for batch in batches)], batches
 
@@ -77,7 +81,7 @@ class MappedBatch:
 
 def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatch]:
     """Map a shard, and check its layout against the manifest. The ids are left for `verify` to read."""
-    expected = schema(token_type(manifest.tokenizer.vocab_size), manifest.kind != "code")
+    expected = schema(token_type(manifest.tokenizer.vocab_size), masked=manifest.kind != "code")
     try:
         with pa.memory_map(str(inside(folder, shard.path))) as file:
             reader = pa.ipc.open_file(file)
@@ -87,11 +91,9 @@ def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatc
                 _view(reader.get_batch(index), manifest.seq_length)
                 for index in range(reader.num_record_batches)
             ]
-        counted = (
-            sum(len(batch.rows.row_ends) - 1 for batch in batches),
-            sum(len(batch.rows.tokens) for batch in batches),
-        )
-        if counted != (shard.rows, shard.tokens):
+        rows = sum(len(batch.rows.row_ends) - 1 for batch in batches)
+        tokens = sum(len(batch.rows.tokens) for batch in batches)
+        if rows != shard.rows or tokens != shard.tokens:
             raise ValueError("its rows or tokens are not as many as the manifest says")
     except (ValueError, OSError, pa.ArrowException) as error:
         raise CodetuneError(
@@ -101,25 +103,27 @@ def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatc
 
 
 def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
+    """Return a batch as NumPy views of its memory, or raise ValueError if its layout is wrong."""
     batch.validate(full=True)
     if any(column.null_count or column.values.null_count for column in batch.columns):
         raise ValueError("it has nulls")
-    row_ends, tokens = _list_view(batch.column(0))
-    piece_ends, pieces = _list_view(batch.column(1))
+    row_ends, tokens = _list_view(batch.column("input_ids"))
+    piece_ends, pieces = _list_view(batch.column("seq_lengths"))
     if not pieces.all() or not np.array_equal(offsets(pieces)[piece_ends], row_ends):
         raise ValueError("a row's pieces do not add up to its length")
     if not all(0 < length <= seq_length for length in np.unique(np.diff(row_ends))):
         raise ValueError("a row is empty or longer than seq_length")
     bits = None
-    if batch.num_columns == 3:
-        mask = batch.column(2)
+    if "completion_mask" in batch.schema.names:
+        mask = batch.column("completion_mask")
         if not np.array_equal(_numbers(mask.offsets), row_ends):
             raise ValueError("a row's mask is not as long as the row")
-        bits = np.frombuffer(mask.values.buffers()[1], np.uint8)
-    return MappedBatch(Rows(tokens, row_ends, pieces, piece_ends, None), bits)
+        bits = np.frombuffer(mask.values.buffers()[_DATA_BUFFER], np.uint8)
+    return MappedBatch(Rows(tokens, row_ends, pieces, piece_ends, mask=None), bits)
 
 
 def _list_view(column: pa.ListArray) -> tuple[Array, Array]:
+    """Return a column of lists as its offsets and its flat values, without a copy."""
     offsets = _numbers(column.offsets)
     values = _numbers(column.values)
     if offsets[0] != 0 or offsets[-1] != len(values):
@@ -128,4 +132,4 @@ def _list_view(column: pa.ListArray) -> tuple[Array, Array]:
 
 
 def _numbers(array: pa.Array) -> Array:
-    return np.frombuffer(array.buffers()[1] or b"", str(array.type), len(array))
+    return np.frombuffer(array.buffers()[_DATA_BUFFER] or b"", str(array.type), len(array))

@@ -37,21 +37,25 @@ def to_batch(rows: Rows) -> pa.RecordBatch:
     if rows.mask is not None:
         columns.append((rows.row_ends, rows.mask))
     lists = [pa.ListArray.from_arrays(cuts.astype("<i4"), values) for cuts, values in columns]
-    return pa.record_batch(lists, schema=schema(rows.tokens.dtype, rows.mask is not None))
+    return pa.record_batch(lists, schema=schema(rows.tokens.dtype, masked=rows.mask is not None))
 
 
 class ContentHash:
     """A hash of a shard's tokens, lengths and masks that does not depend on how Arrow stored them."""
 
     def __init__(self) -> None:
-        self._streams = [hashlib.sha256() for _ in range(4)]
+        self._tokens = hashlib.sha256()
+        self._row_lengths = hashlib.sha256()
+        self._piece_lengths = hashlib.sha256()
+        self._mask = hashlib.sha256()
 
     def update(self, rows: Rows) -> None:
-        self._streams[0].update(np.ascontiguousarray(rows.tokens).data)
-        self._streams[1].update(np.diff(rows.row_ends).astype("<u4").data)
-        self._streams[2].update(rows.piece_lengths.astype("<u4").data)
+        self._tokens.update(np.ascontiguousarray(rows.tokens).data)
+        self._row_lengths.update(np.diff(rows.row_ends).astype("<u4").data)
+        self._piece_lengths.update(rows.piece_lengths.astype("<u4").data)
         if rows.mask is not None:
-            self._streams[3].update(rows.mask.astype("u1").data)
+            self._mask.update(rows.mask.astype("u1").data)
 
     def hexdigest(self) -> str:
-        return hashlib.sha256(b"".join(stream.digest() for stream in self._streams)).hexdigest()
+        parts = (self._tokens, self._row_lengths, self._piece_lengths, self._mask)
+        return hashlib.sha256(b"".join(part.digest() for part in parts)).hexdigest()

@@ -21,9 +21,8 @@ class ScoredRows(SplitReader):
         super().__init__(folder, manifest, "validation")
         self._tokenizer = tokenizer
         layout = repo_format(tokenizer) if manifest.shares_pieces else None
-        self._openers = (
-            [tokenizer.ids[token] for token in (layout.repo, layout.file) if token] if layout else []
-        )
+        opening_tokens = [layout.repo, layout.file] if layout else []  # A name follows each of these.
+        self._openers = [tokenizer.ids[token] for token in opening_tokens if token]
         self._ends_a_name = functools.cache(self._is_line_end)
 
     def row(self, shard: int, number: int) -> Row:
@@ -31,7 +30,10 @@ class ScoredRows(SplitReader):
         return replace(row, mask=self._without_names(row)) if self._openers else row
 
     def _without_names(self, row: Row) -> Array:
-        """A name runs from its control token up to the line's end, the next control token or the piece's end."""
+        """Return a mask that is False on the names of repositories and files.
+
+        A name runs from its opening token up to the line's end, the next control token or the piece's end.
+        """
         mask = np.ones(len(row.tokens), bool)
         piece_ends = set(offsets(row.piece_lengths).tolist())
         for opener in np.flatnonzero(np.isin(row.tokens, self._openers)).tolist():

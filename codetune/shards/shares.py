@@ -14,29 +14,38 @@ _MOST_DOCUMENTS = 500_000  # A larger ledger takes too long to read for a summar
 
 
 def outsize_shares(folder: Path, manifest: Manifest) -> dict[str, float]:
-    """Return the deepest folder with most of the tokens, unless it has all of them, and each file with over a tenth."""
+    """Return the share of the tokens in the deepest folder that has over half, and in each outsize file.
+
+    A file is outsize with over a tenth, and either three times the mean or half. What holds all tokens is left out.
+    """
     if manifest.kind != "code" or manifest.documents.read > _MOST_DOCUMENTS:
         return {}
-    files = Counter[str]()
-    for path in manifest.ledger_files:
-        ledger = read_ledger(folder, path, ["id", "location", "path", "pieces"])
-        for location, name, tokens in zip(
-            ledger["location"].to_pylist(),
-            ledger["path"].to_pylist(),
-            tokens_of(ledger).tolist(),
-            strict=True,
-        ):
-            # A source file's location is its path, where a record's is its line.
-            if tokens and name and posixpath.basename(location) == posixpath.basename(name):
-                files[location] += tokens
+    files = _tokens_by_file(folder, manifest)
     folders = Counter[str]()
-    for name, tokens in files.items():
-        while name := posixpath.dirname(name).strip("/"):
-            folders[f"{name}/"] += tokens
+    for location, tokens in files.items():
+        ancestor = location
+        while ancestor := posixpath.dirname(ancestor).strip("/"):
+            folders[f"{ancestor}/"] += tokens
 
     total = manifest.tokens
     large_folders = [name for name, tokens in folders.items() if _SHARE_OF_A_FOLDER * total < tokens < total]
-    least = max(_SHARE_OF_A_FILE, min(_TIMES_THE_MEAN / manifest.documents.kept, _SHARE_OF_A_FOLDER)) * total
+    well_above_the_mean = min(_TIMES_THE_MEAN / manifest.documents.kept, _SHARE_OF_A_FOLDER)
+    least = max(_SHARE_OF_A_FILE, well_above_the_mean) * total
     large_files = [name for name, tokens in files.most_common() if least < tokens < total]
-    names = [*sorted(large_folders, key=len)[-1:], *large_files]
-    return {name: (folders[name] or files[name]) / total for name in names}
+    deepest = sorted(large_folders, key=len)[-1:]
+    tokens_in = {**files, **folders}
+    return {name: tokens_in[name] / total for name in [*deepest, *large_files]}
+
+
+def _tokens_by_file(folder: Path, manifest: Manifest) -> Counter[str]:
+    """Return the stored tokens of each source file, by its location. The records of a dataset are left out."""
+    files = Counter[str]()
+    for part in manifest.ledger_files:
+        ledger = read_ledger(folder, part, ["id", "location", "path", "pieces"])
+        locations = ledger["location"].to_pylist()
+        paths = ledger["path"].to_pylist()
+        for location, path, tokens in zip(locations, paths, tokens_of(ledger).tolist(), strict=True):
+            # A source file's location is its path, where a record's is its line.
+            if tokens and path and posixpath.basename(location) == posixpath.basename(path):
+                files[location] += tokens
+    return files

@@ -11,6 +11,7 @@ from codetune.shards.ledger import tokens_of
 from codetune.shards.manifest import SPLITS, UNKNOWN_LANGUAGE, Manifest
 
 _AMOUNTS = ("documents", "characters", "source_bytes", "tokens")
+_PIECES = ("", "pieces")  # The key in `amounts` for the pieces, which are counted over both splits.
 # A setting that is off, and what no document can then have had done to it.
 _CHANGES = {"spy": "spy", "fim_rate": "fim"}
 
@@ -26,16 +27,16 @@ class Tally:
     amounts: Counter[tuple[str, str]] = field(default_factory=Counter)  # By split and the name of the amount.
 
     def count(self, ledger: pa.Table) -> None:
+        """Add some rows of the ledger to the totals."""
         kept = ledger.filter(pc.is_null(ledger["dropped"]))
         self.dropped.update(_counts(ledger["dropped"].drop_null()))
         self.changed.update(_counts(pc.list_flatten(kept["changes"])))
         for names, count in _counts(pc.binary_join(kept["licenses"], ", ")).items():
             self.licenses[names or "not stated"] += count
-        self.amounts["", "pieces"] += len(pc.list_flatten(kept["pieces"]))
+        self.amounts[_PIECES] += len(pc.list_flatten(kept["pieces"]))
         sizes = kept.select(["split", "language", "characters", "source_bytes"])
-        sizes = sizes.append_column("tokens", [tokens_of(kept)]).append_column(
-            "documents", pa.repeat(1, len(kept))
-        )
+        sizes = sizes.append_column("tokens", [tokens_of(kept)])
+        sizes = sizes.append_column("documents", pa.repeat(1, len(kept)))
         groups = sizes.group_by(["split", "language"], use_threads=False)
         for row in groups.aggregate([(name, "sum") for name in _AMOUNTS]).to_pylist():
             self.languages[row["language"] or UNKNOWN_LANGUAGE] += row["tokens_sum"]
@@ -50,21 +51,19 @@ class Tally:
         settings = manifest.settings
         documents = manifest.documents
         rows = sum(split.rows for split in manifest.splits.values())
+        has_one_piece_per_row = settings.get("packing") == "none" and not manifest.shares_pieces
         wrong = {
             "documents.dropped": Counter(documents.dropped) != self.dropped,
             "documents.changed": Counter(documents.changed) != self.changed,
             "documents.kept": documents.kept != sum(self.amounts[split, "documents"] for split in SPLITS),
             "languages": manifest.languages and Counter(manifest.languages) != self.languages,
-            "settings.packing": settings.get("packing") == "none"
-            and not manifest.shares_pieces
-            and self.amounts["", "pieces"] != rows,
+            "settings.packing": has_one_piece_per_row and self.amounts[_PIECES] != rows,
             "settings.seq_length": settings.get("seq_length", manifest.seq_length) != manifest.seq_length,
         }
         for split in SPLITS:
             for name in _AMOUNTS:
-                wrong[f"splits.{split}.{name}"] = (
-                    getattr(manifest.splits[split], name) != self.amounts[split, name]
-                )
+                stated = getattr(manifest.splits[split], name)
+                wrong[f"splits.{split}.{name}"] = stated != self.amounts[split, name]
         for name, change in _CHANGES.items():
             wrong[f"settings.{name}"] = self.changed[change] and not settings.get(name)
         return next((name for name, is_wrong in wrong.items() if is_wrong), None)

@@ -16,6 +16,7 @@ _MISSING_SETTINGS: dict[str, Any] = {
     "where": [],
 }
 _LATER_COLUMNS = ("also_in", "signature")
+_FIRST_VERSION_WITH_CHOICES = 3
 # The defaults of those formats that are automatic choices today.
 _OLD_DEFAULTS: dict[str, Any] = {
     "fim_rate": 0.0,
@@ -29,7 +30,7 @@ _OLD_DEFAULTS: dict[str, Any] = {
 def upgraded_fields(version: int, settings: dict[str, Any]) -> dict[str, Any]:
     """Return the `settings` of a manifest, and its `choices` if its format has none."""
     settings = settings | {name: value for name, value in _MISSING_SETTINGS.items() if name not in settings}
-    if version >= 3:
+    if version >= _FIRST_VERSION_WITH_CHOICES:
         return {"settings": settings}
     choices = {
         name: f"{as_typed(name, value)} was the default when this folder was made."

@@ -27,10 +27,13 @@ _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy
 def problems_of(
     place: ShardFolder, on_progress: OnProgress, manifest: Manifest | None = None
 ) -> dict[str, str]:
-    """Return a message for each file that is wrong. A remote folder is fetched a file at a time, and none is kept."""
+    """Return a message for each file that is wrong, by the given manifest or else the folder's own.
+
+    A remote folder is fetched a file at a time, and none is kept.
+    """
     manifest = manifest or place.manifest()
     shards = {shard.path: shard for shard in manifest.shards}
-    tallies: list[Tally] = []
+    tallies: list[Tally] = []  # One for each ledger file that passes its check.
 
     def check(folder: Path, path: str) -> None:
         if path in shards:
@@ -47,6 +50,7 @@ def problems_of(
             if not place.folder:
                 place.fetch(path, manifest.listing[path], folder / path)
             check(folder, path)
+            # The tokenizer's files stay until they have been checked together.
             if not place.folder and path not in manifest.tokenizer_files:
                 (folder / path).unlink()
 
@@ -58,13 +62,14 @@ def problems_of(
         problems = {path: text.replace(str(folder), str(place)) for path, text in problems.items()}
     for path in sorted(place.names() - manifest.listing.keys()):
         problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
-    if len(tallies) == len(manifest.ledger_files) and (edit := _contradiction(str(place), manifest, tallies)):
+    is_ledger_whole = len(tallies) == len(manifest.ledger_files)
+    if is_ledger_whole and (edit := _contradiction(str(place), manifest, tallies)):
         problems[MANIFEST] = edit
-    card = problems.pop(CARD, "")
-    if "checksum" in card:
+    card_problem = problems.pop(CARD, "")
+    if "checksum" in card_problem:
         log.warning("%s/%s has been edited, so trust the manifest over it.", place, CARD)
-    elif card:  # Last, since it matters least.
-        problems[CARD] = card
+    elif card_problem:  # Put back last, since it matters least.
+        problems[CARD] = card_problem
     return problems
 
 
@@ -90,6 +95,7 @@ def _tally_of(folder: Path, path: str) -> Tally:
 
 
 def _contradiction(place: str, manifest: Manifest, tallies: list[Tally]) -> str | None:
+    """Return a message if a field of the manifest differs from the ledger's totals."""
     total = Tally()
     for tally in tallies:
         total.add(tally)
@@ -107,7 +113,7 @@ def require_whole(place: ShardFolder, on_progress: OnProgress, manifest: Manifes
 def damaged_shards(
     folder: Path, manifest: Manifest, on_progress: OnProgress, chosen: list[Shard] | None = None
 ) -> dict[str, str]:
-    """Return a message for each shard that is wrong. This is all that training needs, at the speed of the disk."""
+    """Return a message for each wrong shard among `chosen`, by default all. Training needs no deeper check."""
     shards = {shard.path: shard for shard in chosen or manifest.shards}
     return _failures(
         lambda path: check_shard(folder, manifest, shards[path], fingerprint=False), list(shards), on_progress
@@ -127,7 +133,8 @@ def _failures(check: Callable[[str], object], paths: list[str], on_progress: OnP
     problems = {}
     threads = ThreadPoolExecutor(_THREADS)
     try:
-        for done, (path, message) in enumerate(zip(paths, threads.map(problem, paths), strict=True), 1):
+        messages = threads.map(problem, paths)
+        for done, (path, message) in enumerate(zip(paths, messages, strict=True), 1):
             if message:
                 problems[path] = message
             on_progress(Progress("Verifying", done, len(paths), "files"))

@@ -47,12 +47,17 @@ class Parcel(ABC):
 
     @abstractmethod
     def outdated(self, target: ShardFolder, present: set[str], right: set[str], is_begun: bool) -> set[str]:
-        """Return the present paths that must go, or raise an error if they may not."""
+        """Return the present paths that must go, or raise an error if they may not.
+
+        `right` are those that already match the source. `is_begun` says that this same copy was cut short there.
+        """
 
     def is_at(self, place: ShardFolder, path: str) -> bool:
+        """Tell whether a place already has the parcel's version of a file."""
         if path not in self.listing or not (found := place.sha256(path)):
             return False
-        return found == (self.listing[path][0] or self.source.sha256(path))
+        listed, _ = self.listing[path]
+        return found == (listed or self.source.sha256(path))  # A model's listing has no checksums.
 
 
 def require_two_places(source: ShardFolder, target: ShardFolder) -> None:
@@ -61,6 +66,7 @@ def require_two_places(source: ShardFolder, target: ShardFolder) -> None:
 
 
 def deliver(parcel: Parcel, target: ShardFolder, public: bool, on_progress: OnProgress) -> None:
+    """Copy a parcel to a local or a remote target, while other writers are kept out."""
     if target.folder:
         with parcel.claim(target.folder) as work:
             _to_folder(parcel, target.folder, work, on_progress)
@@ -74,7 +80,7 @@ def deliver(parcel: Parcel, target: ShardFolder, public: bool, on_progress: OnPr
 def _compare(
     parcel: Parcel, target: ShardFolder, is_begun: bool, on_progress: OnProgress
 ) -> tuple[list[str], list[str]]:
-    """Return the paths to write and the paths to remove, each in order."""
+    """Return the paths to write, with the marker last, and the paths to remove, with the marker first."""
     present = parcel.names_at(target)
     right = set()
     for done, path in enumerate(sorted(present)):
@@ -85,12 +91,13 @@ def _compare(
     if not outdated and right == parcel.listing.keys():
         return [], []
     new = [path for path in parcel.listing if path not in right or path == parcel.marker]
-    old = [*present & {parcel.marker}, *sorted(outdated - {parcel.marker})]
+    old_marker = [parcel.marker] if parcel.marker in present else []
+    old = [*old_marker, *sorted(outdated - {parcel.marker})]
     return new, old
 
 
 def _to_folder(parcel: Parcel, folder: Path, work: Path, on_progress: OnProgress) -> None:
-    """Gather all new files in the work folder before any old one is touched."""
+    """Copy to a local folder. All new files are staged in the work folder before any old one is touched."""
     digest = hashlib.sha256(repr(parcel.listing).encode()).hexdigest()
     staged = work / f"copy-{digest:.16}"
     is_begun = staged.exists() and not (folder / parcel.marker).exists()
@@ -106,7 +113,11 @@ def _to_folder(parcel: Parcel, folder: Path, work: Path, on_progress: OnProgress
         on_progress(Progress("Copying", done, len(new), "files"))
         if not parcel.is_at(ShardFolder(str(staged)), path):
             parcel.source.fetch(path, parcel.listing[path], staged / path)
+    _swap_in(parcel, staged, folder, new, old)
 
+
+def _swap_in(parcel: Parcel, staged: Path, folder: Path, new: list[str], old: list[str]) -> None:
+    """Take the old files away, move the staged ones in, and remove the subfolders that this has emptied."""
     for path in old:
         if path in parcel.made_by_users:
             set_aside(folder / path)
@@ -127,23 +138,27 @@ def _to_remote(
     check_alone: Callable[[], None],
     on_progress: OnProgress,
 ) -> None:
-    new, old = _compare(parcel, target, False, on_progress)
+    """Upload in one commit if that is possible, and otherwise in batches, each of which is read back and checked."""
+    new, old = _compare(parcel, target, is_begun=False, on_progress=on_progress)
     if not new:
         return
-    if users := parcel.made_by_users.intersection(old):
-        raise CodetuneError(f"{target}/{min(users)} was made from the earlier model. Move it away first.")
+    if theirs := parcel.made_by_users.intersection(old):
+        raise CodetuneError(f"{target}/{min(theirs)} was made from the earlier model. Move it away first.")
     if uploader.replaces_at_once:
         with tempfile.TemporaryDirectory() as staged:
-            if not parcel.source.folder:
-                _fetch(parcel, new, Path(staged))
+            local_source = parcel.source.folder
+            if not local_source:
+                local_source = Path(staged)
+                _fetch(parcel, new, local_source)
             on_progress(Progress("Copying", 0, len(new), "files"))
-            uploader.replace(parcel.source.folder or Path(staged), new, old)
+            uploader.replace(local_source, new, old)
         return
 
     check_alone()
     uploader.remove(old)
     done = 0
-    for batch in [*_batches(new[:-1], parcel), [parcel.marker]]:
+    *contents, marker = new
+    for batch in [*_batches(contents, parcel), [marker]]:
         on_progress(Progress("Copying", done, len(new), "files"))
         with tempfile.TemporaryDirectory() as staged:
             _fetch(parcel, batch, Path(staged))
@@ -162,11 +177,16 @@ def _fetch(parcel: Parcel, paths: list[str], folder: Path) -> None:
 
 
 def _batches(paths: list[str], parcel: Parcel) -> Iterator[list[str]]:
-    start = 0
-    size = 0
-    for end, path in enumerate(paths, 1):
-        size += parcel.listing[path][1] or 0
-        if size >= _BATCH_BYTES or end - start >= _BATCH_FILES or end == len(paths):
-            yield paths[start:end]
-            start = end
-            size = 0
+    """Yield the paths in groups, each closed once it has enough files or bytes. An unknown size counts as 0."""
+    batch: list[str] = []
+    batch_bytes = 0
+    for path in paths:
+        _, size = parcel.listing[path]
+        batch.append(path)
+        batch_bytes += size or 0
+        if batch_bytes >= _BATCH_BYTES or len(batch) >= _BATCH_FILES:
+            yield batch
+            batch = []
+            batch_bytes = 0
+    if batch:
+        yield batch

@@ -21,6 +21,7 @@ from codetune.shards.transfer.uploading import MODEL
 log = logging.getLogger(__name__)
 
 _LONGEST_HEADER = 1 << 24
+_LENGTH_BYTES = 8  # A safetensors file opens with the length of its JSON header.
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _GGUF = "model.gguf"
@@ -46,21 +47,24 @@ def find_run(place: ShardFolder) -> ShardFolder | None:
 def copy(
     place: ShardFolder, target: ShardFolder, overwrite: bool, public: bool, on_progress: OnProgress
 ) -> dict[str, int]:
+    """Check that the model at `place` is whole, copy it, and return the size of each file."""
     source = find_run(place)
     if not source:
         raise CodetuneError(f"{place} holds no model. Name a finished run, or its final/.")
     require_two_places(source, target)
-    if target.folder and (
-        checkpoints_in(target.folder) or any((target.folder / name).exists() for name in (FINAL, STATE))
-    ):
+    if target.folder and _is_run_or_checkpoint(target.folder):
         raise CodetuneError(f"{target} is a run or a checkpoint. Choose another place.")
     sizes = _files_to_copy(source)
     _require_whole(source, sizes)
-    # The traits come first, so that a copy that was cut short is known as codetune's.
+    # The traits come first, so that a copy that was cut short is known as codetune's. The marker comes last.
     order = sorted(sizes, key=lambda path: (path == _CONFIG, path != TRAITS, path))
     listing: dict[str, Expected] = {path: (None, sizes[path]) for path in order}
     deliver(_Model(source, listing, overwrite), target, public, on_progress)
     return sizes
+
+
+def _is_run_or_checkpoint(folder: Path) -> bool:
+    return bool(checkpoints_in(folder)) or any((folder / name).exists() for name in (FINAL, STATE))
 
 
 class _Model(Parcel):
@@ -79,7 +83,8 @@ class _Model(Parcel):
 
     def outdated(self, target: ShardFolder, present: set[str], right: set[str], is_begun: bool) -> set[str]:
         wrong = present - right
-        if _GGUF not in self.listing and not any(path.endswith(".safetensors") for path in wrong):
+        weights_differ = any(path.endswith(".safetensors") for path in wrong)
+        if _GGUF not in self.listing and not weights_differ:
             wrong.discard(_GGUF)  # It was made from these very weights.
         if not wrong or is_begun:
             return wrong
@@ -108,11 +113,14 @@ def _files_to_copy(source: ShardFolder) -> dict[str, int]:
 
 
 def _require_whole(source: ShardFolder, sizes: dict[str, int]) -> None:
-    if _INDEX in sizes and _is_whole(source, _INDEX, sizes[_INDEX]):
-        parts = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
+    """Refuse a model whose weights or tokenizer are missing, or that has a damaged file."""
+    if _INDEX not in sizes:
+        weight_files = ["model.safetensors"]
+    elif _is_whole(source, _INDEX, sizes[_INDEX]):
+        weight_files = json.loads(b"".join(source.blocks(_INDEX)))["weight_map"].values()
     else:
-        parts = [] if _INDEX in sizes else ["model.safetensors"]
-    if missing := {*parts, "tokenizer.json"} - sizes.keys():
+        weight_files = []  # The loop below reports the damaged index.
+    if missing := {*weight_files, "tokenizer.json"} - sizes.keys():
         raise CodetuneError(f"{source}/{min(missing)} is missing. Get it again.")
     for path, size in sizes.items():
         if not _is_whole(source, path, size):
@@ -120,6 +128,7 @@ def _require_whole(source: ShardFolder, sizes: dict[str, int]) -> None:
 
 
 def _is_whole(source: ShardFolder, path: str, size: int) -> bool:
+    """Tell whether weights are as long as their header says, or JSON parses. Other files pass unchecked."""
     if path.endswith(".safetensors"):
         return _stated_size(source, path) == size
     if path.endswith(".json"):
@@ -133,12 +142,11 @@ def _is_whole(source: ShardFolder, path: str, size: int) -> bool:
 def _stated_size(source: ShardFolder, path: str) -> int | None:
     """Return the size that a safetensors file should have, by its header, which says where each tensor ends."""
     head = next(source.blocks(path, _LONGEST_HEADER), b"")
-    end = 8 + int.from_bytes(head[:8], "little")
+    header_end = _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")
     try:
-        tensors = json.loads(head[8:end])
-        return end + max(
-            int(tensor["data_offsets"][1]) for name, tensor in tensors.items() if name != "__metadata__"
-        )
+        header = json.loads(head[_LENGTH_BYTES:header_end])
+        tensors = (entry for name, entry in header.items() if name != "__metadata__")
+        return header_end + max(int(tensor["data_offsets"][1]) for tensor in tensors)
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
@@ -158,7 +166,7 @@ def _listing(place: ShardFolder) -> dict[str, int]:
                 if file.is_file()
             ]
         else:
-            (filesystem, root) = place.remote
+            filesystem, root = place.remote
             found = []
             with suppress(FileNotFoundError), place.errors_named():
                 entries = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=True)

@@ -21,20 +21,25 @@ log = logging.getLogger(__name__)
 def copy(
     source: ShardFolder, target: ShardFolder, overwrite: bool, public: bool, on_progress: OnProgress
 ) -> Manifest:
+    """Copy the files that the source's manifest lists, and return that manifest. An edited card is tolerated."""
     content = source.manifest_bytes() or b""
+    # Without content, `source.manifest()` raises the error that says what is wrong with the folder.
     manifest = parse_manifest(content, f"{source}/{MANIFEST}") if content else source.manifest()
     require_two_places(source, target)
-    if (card := source.sha256(CARD)) and card != manifest.files.get(CARD, card):
+    card_sha256 = source.sha256(CARD)
+    if card_sha256 and CARD in manifest.files and card_sha256 != manifest.files[CARD]:
         log.warning("%s/%s has been edited, and is copied as it is.", source, CARD)
-        manifest = manifest.model_copy(update={"files": manifest.files | {CARD: card}})
+        manifest = manifest.model_copy(update={"files": manifest.files | {CARD: card_sha256}})
 
     listing: dict[str, Expected] = dict(manifest.listing)
     listing[MANIFEST] = (hashlib.sha256(content).hexdigest(), len(content))
-    there = target.manifest_bytes()
-    if there == content and not overwrite and target.sha256(CARD):
+    target_content = target.manifest_bytes()
+    if target_content == content and not overwrite and target.sha256(CARD):
         listing.pop(CARD, None)  # The recipient may have edited it.
-    if overwrite and not target.folder and there not in (None, content):
-        require_whole(source, on_progress, manifest)  # A remote folder has to make way before the files come.
+    holds_other_shards = target_content not in (None, content)
+    if overwrite and not target.folder and holds_other_shards:
+        # A remote target loses its old files before the new ones come, so those are checked first.
+        require_whole(source, on_progress, manifest)
     deliver(_Shards(source, listing, overwrite), target, public, on_progress)
 
     for gated in (entry for entry in manifest.sources if entry.terms):
@@ -57,7 +62,7 @@ class _Shards(Parcel):
             if target.manifest_bytes() is not None:
                 names.add(MANIFEST)
         if CARD not in self.listing and not self.overwrite:
-            names.discard(CARD)
+            names.discard(CARD)  # The target keeps its own card.
         return names
 
     def outdated(self, target: ShardFolder, present: set[str], right: set[str], is_begun: bool) -> set[str]:

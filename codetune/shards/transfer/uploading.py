@@ -22,10 +22,12 @@ log = logging.getLogger(__name__)
 
 
 class Kind(NamedTuple):
+    """How shards or a model are named on the Hub."""
+
     repo_type: str
-    form: str
-    pattern: str
-    contents: str
+    form: str  # The URL as messages show it.
+    pattern: str  # Matches such a URL, with the groups `repo` and `folder`.
+    contents: str  # The word for the files in messages.
 
 
 SHARDS = Kind(
@@ -47,7 +49,7 @@ class Uploader:
         self._place = place
         self._kind = kind
         self._parent: str | None = None  # The Hub's commit on which ours must build.
-        self._hub = re.fullmatch(kind.pattern, place.name)
+        self._hub = re.fullmatch(kind.pattern, place.name)  # None for any other store.
         if is_web_url(place.name) or (place.name.startswith("hf://") and not self._hub):
             raise UsageError(f"{place} cannot be written. For the Hub, name {kind.form}.")
 
@@ -75,6 +77,7 @@ class Uploader:
             yield lease.check
 
     def put(self, folder: Path, paths: list[str], check_alone: Callable[[], None]) -> None:
+        """Upload `paths` from a local folder. Outside the Hub, `check_alone` is called before each try."""
         filesystem, _ = self._place.remote
         with self._place.errors_named():
             if self._hub:
@@ -107,11 +110,11 @@ class Uploader:
 
         removals = [CommitOperationDelete(self._in_repo(path)) for path in old if path not in paths]
         with self._place.errors_named():
-            self._commit(
-                [*removals, *(CommitOperationAdd(self._in_repo(path), folder / path) for path in paths)]
-            )
+            additions = [CommitOperationAdd(self._in_repo(path), folder / path) for path in paths]
+            self._commit([*removals, *additions])
 
     def _create_repository(self, name: str, public: bool) -> None:
+        """Make the repository if it is missing, note its latest commit, and refuse it if it is public unasked."""
         from huggingface_hub import HfApi, errors
 
         limit_hub_waits()
@@ -135,6 +138,7 @@ class Uploader:
         return posixpath.join(self._hub["folder"] or "", path)
 
     def _commit(self, operations: list[Any]) -> None:
+        """Make one commit on top of the last that we know, which the Hub refuses if another has come between."""
         from huggingface_hub import HfApi, errors, utils
 
         assert self._hub
