@@ -20,17 +20,17 @@ _EMBEDDINGS = ("embed_tokens.", "lm_head.", "wte.", "embed_in.", "embed_out.")
 
 def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
     """Return the model with its adapter on it, and with a row for each of the adapter's tokens."""
-    tokens = load_tokenizer(files.folder, files.id, ignore_code=True).size
+    token_count = load_tokenizer(files.folder, files.id, ignore_code=True).size
     rows = len(model.get_input_embeddings().weight)
     trained = read_json(files.weights / "adapter_config.json").get("trainable_token_indices") or []
-    if any(
-        max(ids, default=0) >= tokens
-        for ids in (trained.values() if isinstance(trained, dict) else [trained])
-    ):
+    # peft keeps the ids whose rows it trains as one list, or as a list for each layer.
+    id_lists = trained.values() if isinstance(trained, dict) else [trained]
+    if any(max(ids, default=0) >= token_count for ids in id_lists):
         raise CodetuneError(
             f"{files.id} trains tokens that its base lacks. Put its own tokenizer's files beside it."
         )
-    wanted = _saved_rows(files.weights) or max(tokens, rows)
+    # Embeddings that were saved whole load only into a matrix of their own size.
+    wanted = _saved_rows(files.weights) or max(token_count, rows)
     if wanted != rows:
         model.resize_token_embeddings(wanted, mean_resizing=False)
     try:
@@ -73,6 +73,8 @@ def _saved_rows(folder: Path) -> int | None:
     if not (folder / _WEIGHTS).exists():
         return None
     with safe_open(folder / _WEIGHTS, "pt") as file:
-        ends = [name for name in file.keys() if any(part in name for part in _EMBEDDINGS)]  # noqa: SIM118
-        whole = (name for name in ends if name.endswith(".weight") and "lora_" not in name)
-        return next((int(file.get_slice(name).get_shape()[0]) for name in whole), None)
+        for name in file.keys():  # noqa: SIM118
+            is_embedding = any(part in name for part in _EMBEDDINGS)
+            if is_embedding and name.endswith(".weight") and "lora_" not in name:
+                return int(file.get_slice(name).get_shape()[0])
+    return None

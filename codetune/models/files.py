@@ -35,8 +35,8 @@ _OLDER_FILES = [*OLDER_FILES, "merges.txt", "added_tokens.json"]
 @dataclass(frozen=True)
 class ModelFiles:
     id: str  # A Hub id, the absolute path of a folder, or a URL.
-    revision: str | None
-    folder: Path
+    revision: str | None  # The commit, which only a model on the Hub has.
+    folder: Path  # Where its small files are on this machine.
     stands_for: dict[str, str] = field(default_factory=dict)  # The texts of a shard folder's added tokens.
     # An adapter's base. `folder` is then the base's too, if the adapter has no tokenizer.
     base: "ModelFiles | None" = None
@@ -57,6 +57,7 @@ class ModelFiles:
 
     @property
     def quantization(self) -> str | None:
+        """Return the method with which the weights are stored, if any. One that is not named is bitsandbytes."""
         stored = self.config.get("quantization_config") or {}
         return str(stored.get("quant_method") or "bitsandbytes") if stored else None
 
@@ -113,6 +114,11 @@ def find_model(name: str, revision: str | None = None, with_weights: bool = True
     adapter = read_json(files.folder / _ADAPTER)
     if not adapter:
         return files
+    return _with_base(name, files, adapter, with_weights)
+
+
+def _with_base(name: str, files: ModelFiles, adapter: dict[str, Any], with_weights: bool) -> ModelFiles:
+    """Return an adapter's files, with the base that its config, `adapter`, names."""
     if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
         raise CodetuneError(
             f"{name} is not a LoRA adapter that names its base. Merge it with peft, and pass that."
@@ -122,15 +128,16 @@ def find_model(name: str, revision: str | None = None, with_weights: bool = True
     except CodetuneError as error:
         raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
     weights = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
-    found = (
+    with_tokenizer = (
         folder
         for folder in tokenizer_folders(weights)
         if any((folder / file).exists() for file in ("tokenizer.json", *OLDER_FILES))
     )
-    return replace(files, folder=next(found, base.folder), base=base, adapter=weights)
+    return replace(files, folder=next(with_tokenizer, base.folder), base=base, adapter=weights)
 
 
 def _find(name: str, revision: str | None, with_weights: bool) -> ModelFiles:
+    """Return the files at a URL, in a folder or on the Hub, without looking for an adapter's base."""
     if name.startswith("hf://"):  # As `copy` names a model on the Hub.
         name = name.removeprefix("hf://").rstrip("/")
     if is_url(name):
@@ -144,19 +151,20 @@ def _find(name: str, revision: str | None, with_weights: bool) -> ModelFiles:
     if folder.is_dir():
         if (folder / "final").is_dir():
             folder /= "final"
-        elif saved := sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path)):
+        elif saved := list(folder.glob("checkpoint-*")):
+            latest = max(saved, key=lambda path: (len(path.name), path))  # A longer number is a later step.
             raise CodetuneError(
-                f"The run in {name} has not finished. Carry on with `train --resume`, or name {saved[-1]}."
+                f"The run in {name} has not finished. Carry on with `train --resume`, or name {latest}."
             )
         return ModelFiles(str(folder.resolve()), None, folder)
     if not looks_like_hub_id(name):
         raise CodetuneError(
             f"There is no model folder at {name}. Pass a folder or a Hub id such as owner/name."
         )
-    folder = _download(name, revision, _SMALL_FILES)
-    if not (folder / "tokenizer.json").exists():
-        folder = _download(name, folder.name, _OLDER_FILES)
-    return ModelFiles(name, folder.name, folder)
+    snapshot = _download(name, revision, _SMALL_FILES)  # The Hub's cache names this folder after the commit.
+    if not (snapshot / "tokenizer.json").exists():
+        snapshot = _download(name, snapshot.name, _OLDER_FILES)
+    return ModelFiles(name, revision=snapshot.name, folder=snapshot)
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

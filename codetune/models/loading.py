@@ -23,7 +23,7 @@ UNPACKED: dict[str | None, Any] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Co
 def auto_class(config: dict[str, Any]) -> Any:
     """Return the class that loads a model.
 
-    Some that wrap a text model, such as mistral3, are no causal models to it.
+    transformers lists some models that wrap a text model, such as mistral3, only among those that also read images.
     """
     kind = config.get("model_type")
     is_wrapper = (
@@ -49,6 +49,7 @@ def load_pretrained(files: ModelFiles, merge: bool = True, **options: Any) -> An
 
 
 def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
+    """Load a model that is no adapter, and refuse one whose files lack some of its weights."""
     config = files.config
     if files.quantization in UNPACKED:
         # On a GPU it would stay packed, which cannot be trained, and run a kernel from the Hub.
@@ -77,7 +78,8 @@ def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
         )
     dtype = options["dtype"]
     if dtype != "auto":
-        model = model.to(dtype) if files.quantization in UNPACKED else model  # It unpacks to bf16.
+        if files.quantization in UNPACKED:  # It unpacks to bf16, whatever type was asked for.
+            model = model.to(dtype)
         compute_in(model, dtype)
     return cast(PreTrainedModel, model)
 

@@ -41,12 +41,13 @@ def dequantized(model: Any, keep: Callable[[torch.Tensor], torch.Tensor] = lambd
             plain.weight = torch.nn.Parameter(keep(peft_compat.dequantized_weight(layer).to(dtype)))
             plain.bias = layer.bias
             model.set_submodule(name, plain)
+    # The weights move to a new model, which has nothing left of the quantisation.
     config = model.config
     del config.quantization_config
     with torch.device("meta"):
         fresh = type(model)(config)
     fresh.load_state_dict(model.state_dict(), assign=True)
-    for name, buffer in model.named_buffers():
+    for name, buffer in model.named_buffers():  # A state dict omits those that are not persistent.
         owner, _, own_name = name.rpartition(".")
         setattr(fresh.get_submodule(owner), own_name, buffer)
     fresh.tie_weights()

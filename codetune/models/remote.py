@@ -25,7 +25,7 @@ def fetch_model(url: str, with_weights: bool) -> Path:
     place = RemotePath(url.rstrip("/"))
     if is_web_url(url):
         raise CodetuneError(f"{place} is a web address, and --model takes a Hub id, a folder or a bucket.")
-    if (place / "final" / _MARKERS[0]).exists():
+    if (place / "final" / "config.json").exists():
         place /= "final"
     if not any((place / marker).exists() for marker in _MARKERS):
         raise CodetuneError(
@@ -33,7 +33,8 @@ def fetch_model(url: str, with_weights: bool) -> Path:
         )
     files = {name: info for name, info in place.files().items() if _WANTED.fullmatch(name)}
     versions = [(name, version_of(info)) for name, info in files.items()]
-    folder = cache.entry(f"model-{hashlib.sha256(repr([str(place), versions]).encode()).hexdigest():.16}")
+    digest = hashlib.sha256(repr([str(place), versions]).encode()).hexdigest()
+    folder = cache.entry(f"model-{digest:.16}")
     with cache.naming_a_full_disk(), filelock.FileLock(folder / ".fetching"):
         for name, info in files.items():
             is_weights = name.endswith(_WEIGHTS) and "model" in name

@@ -14,10 +14,12 @@ class RepoFormat(NamedTuple):
 
 # A tokenizer that has none of these gets the first, which is also what llama.cpp's /infill sends.
 FORMATS = [
-    RepoFormat("<|repo_name|>", "<|file_sep|>", "\n", False),  # Qwen2.5-Coder, arXiv:2409.12186
-    RepoFormat("<repo_name>", "<file_sep>", "", True),  # StarCoder2, arXiv:2402.19173
+    # Qwen2.5-Coder, arXiv:2409.12186
+    RepoFormat("<|repo_name|>", "<|file_sep|>", after_name="\n", path_in_prefix=False),
+    # StarCoder2, arXiv:2402.19173
+    RepoFormat("<repo_name>", "<file_sep>", after_name="", path_in_prefix=True),
 ]
-MELLUM = RepoFormat(None, "<filename>", "", False)  # By its model card.
+MELLUM = RepoFormat(None, "<filename>", after_name="", path_in_prefix=False)  # By its model card.
 
 
 def repo_format(tokenizer: Tokenizer) -> RepoFormat | None:

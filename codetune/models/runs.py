@@ -51,6 +51,7 @@ def checkpoint_of(out: Path, step: int) -> Path:
 
 
 def checkpoints_in(out: Path) -> dict[int, Path]:
+    """Return a run's checkpoints by their step, the earliest first, whether or not they are whole."""
     found = {
         int(match[1]): path
         for path in out.glob("checkpoint-*")
@@ -78,10 +79,11 @@ def latest_state(out: Path) -> RunState | None:
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
     """Return the whole lines of metrics.jsonl. A killed run may have left half of one."""
-    lines = (out / METRICS).read_bytes().split(b"\n")[:-1] if (out / METRICS).exists() else []
+    if not (out / METRICS).exists():
+        return []
+    *lines, _unfinished = (out / METRICS).read_bytes().split(b"\n")
     try:
-        return [
-            record | {"step": int(record["step"])} for record in map(json.loads, filter(bytes.strip, lines))
-        ]
+        records = (json.loads(line) for line in lines if line.strip())
+        return [record | {"step": int(record["step"])} for record in records]
     except (ValueError, KeyError, TypeError) as error:
         raise CodetuneError(f"{out / METRICS} is damaged ({error!r}). Mend or remove it.") from error

@@ -36,6 +36,7 @@ _KEPT_SETTINGS = (
 _CONTROL = re.compile(
     r"<[|｜].+[|｜]>|<fim[-_]\w+>|<\[fim-\w+\]>|\[(?:PREFIX|SUFFIX|MIDDLE)\]|▁<(?:PRE|SUF|MID|EOT)>"
 )
+_MATCHES_NOTHING = "(?!)"
 _SIZES_OF_MELLUM = range(98_000, 98_305)  # 98,304, of which some may be added tokens.
 _TOKEN_DEFAULTS = {
     "single_word": False,
@@ -55,7 +56,7 @@ class Tokenizer:
     @functools.cached_property
     def ids(self) -> dict[str, int]:
         vocab = self.definition["model"]["vocab"]
-        if isinstance(vocab, list):
+        if isinstance(vocab, list):  # A Unigram model lists its pieces with their scores.
             vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
         return {**vocab, **{token["content"]: token["id"] for token in self.definition["added_tokens"]}}
 
@@ -79,6 +80,7 @@ class Tokenizer:
 
     @functools.cached_property
     def control_tokens(self) -> set[str]:
+        """Return the added tokens that steer a model: the special ones, the EOS, and any that are spelled like such."""
         added = self.definition["added_tokens"]
         eos = self.config.get("eos_token")
         return {
@@ -90,7 +92,7 @@ class Tokenizer:
     @functools.cached_property
     def control_pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self.control_tokens, key=lambda token: (-len(token), token))
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
 
     @functools.cached_property
     def bos(self) -> list[int]:
@@ -129,7 +131,7 @@ class Tokenizer:
         """Return this tokenizer with the further tokens of another that has the same ids."""
         known = {token["content"]: token for token in other.definition["added_tokens"]}
         later = sorted((number, text) for text, number in other.ids.items() if number >= self.size)
-        added = [
+        added = [  # One that `other` has only in its vocabulary becomes a plain added token.
             known.get(text) or {"id": number, "content": text, **_TOKEN_DEFAULTS} for number, text in later
         ]
         return replace(
@@ -147,7 +149,10 @@ class Tokenizer:
 
     @property
     def stops(self) -> list[int]:
-        """Return the ids that end an answer, a text, a turn of calls, a repository's file, and CodeLlama's middle."""
+        """Return the ids at which generating stops, as far as this tokenizer has them.
+
+        In order, they end an answer, a text, a turn of tool calls, a repository's file, and CodeLlama's middle.
+        """
         names = [*map(self.config.get, ("eot_token", "eos_token", "eoc_token", "eof_token")), "▁<EOT>"]
         return [self.ids[name] for name in names if name in self.ids]
 
@@ -178,7 +183,7 @@ def _opening_ids(processor: Json | None) -> list[int]:
         case {"type": "TemplateProcessing", "single": parts, "special_tokens": tokens}:
             opening = itertools.takewhile(lambda part: "SpecialToken" in part, parts)
             return [number for part in opening for number in tokens[part["SpecialToken"]["id"]]["ids"]]
-        case {"cls": [_, number]}:
+        case {"cls": [_, number]}:  # BERT's and RoBERTa's processors.
             return [number]
     return []
 
@@ -194,9 +199,8 @@ def _adding_bos(tokenizer: Tokenizer) -> Json:
     second = {"Sequence": {"id": "B", "type_id": 0}}
     template: Json = {"type": "TemplateProcessing", "single": [bos, first], "pair": [bos, first, bos, second]}
     template["special_tokens"] = {name: {"id": name, "ids": tokenizer.bos, "tokens": [name]}}
-    return tokenizer.definition | {
-        "post_processor": {"type": "Sequence", "processors": [*filter(None, [processor]), template]}
-    }
+    processors = [processor, template] if processor else [template]
+    return tokenizer.definition | {"post_processor": {"type": "Sequence", "processors": processors}}
 
 
 class RemoteTokenizerError(CodetuneError):
@@ -217,6 +221,31 @@ def load_tokenizer(folder: Path, name: str | None = None, *, ignore_code: bool =
 
 def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    definition = _definition(folder, name, config, ignore_code)
+    settings = {key: _plain_setting(config[key]) for key in _KEPT_SETTINGS if config.get(key) is not None}
+    tokenizer = Tokenizer(definition, settings, _chat_template(folder, config))
+
+    # Some repositories list added tokens only in the settings, and gpt2 names its EOS only in config.json.
+    tokens_by_id = config.get("added_tokens_decoder", {})
+    for _, token in sorted(tokens_by_id.items(), key=lambda item: int(item[0])):
+        if token["content"] not in tokenizer.ids:
+            tokenizer = tokenizer.with_tokens([token["content"]], special=token.get("special", False))
+    if "eos_token" not in config:
+        eos = read_json(folder / "config.json").get("eos_token_id")
+        if named := [token["content"] for token in definition["added_tokens"] if token["id"] == eos]:
+            tokenizer.config["eos_token"] = named[0]
+    # Computing these makes a malformed file fail here, where the error gets its name.
+    _ = (tokenizer.size, tokenizer.sha256, tokenizer.stops, tokenizer.bos)
+    return tokenizer
+
+
+def _plain_setting(value: Any) -> Any:
+    """Return a setting's value. A token may be stored as an object, of which only the text is kept."""
+    return value["content"] if isinstance(value, dict) else value
+
+
+def _definition(folder: Path, name: str, config: Json, ignore_code: bool) -> Json:
+    """Return the folder's tokenizer.json, or one made from older files, without truncation, padding and dropout."""
     if config.get("auto_map") and not (ignore_code and (folder / "tokenizer.json").exists()):
         raise RemoteTokenizerError(
             f"The tokenizer of {name} needs remote code, which codetune does not run. "
@@ -224,7 +253,7 @@ def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
             "and pass that folder as `preprocess --tokenizer`."
         )
     if (folder / "tokenizer.json").exists():
-        definition = orjson.loads((folder / "tokenizer.json").read_bytes())
+        definition: Json = orjson.loads((folder / "tokenizer.json").read_bytes())
     elif any((folder / file).exists() for file in OLDER_FILES):
         definition = _converted(folder, config)
     else:
@@ -232,27 +261,11 @@ def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
     definition |= {"truncation": None, "padding": None, "added_tokens": definition.get("added_tokens") or []}
     if definition["model"].get("dropout"):
         definition["model"]["dropout"] = None
-    settings = {key: config[key] for key in _KEPT_SETTINGS if config.get(key) is not None}
-    settings = {
-        key: value["content"] if isinstance(value, dict) else value for key, value in settings.items()
-    }
-    tokenizer = Tokenizer(definition, settings, _chat_template(folder, config))
-
-    # Some repositories list added tokens only in the settings, and gpt2 names its EOS only in config.json.
-    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if token["content"] not in tokenizer.ids:
-            tokenizer = tokenizer.with_tokens([token["content"]], special=token.get("special", False))
-    if "eos_token" not in config:
-        eos = read_json(folder / "config.json").get("eos_token_id")
-        if named := [token["content"] for token in definition["added_tokens"] if token["id"] == eos]:
-            settings["eos_token"] = named[0]
-    # Computing these makes a malformed file fail here, where the error gets its name.
-    _ = (tokenizer.size, tokenizer.sha256, tokenizer.stops, tokenizer.bos)
-    return tokenizer
+    return definition
 
 
 def _converted(folder: Path, config: Json) -> Json:
-    """Return the definition of a tokenizer that has only older files."""
+    """Return the definition of a tokenizer that has only older files, and add its special tokens to `config`."""
     from transformers import AutoTokenizer  # Imports torch, so only tokenizers with older files pay for it.
 
     if (tekken := folder / "tekken.json").exists():  # Mistral's own format.
@@ -265,6 +278,7 @@ def _converted(folder: Path, config: Json) -> Json:
 
 
 def _chat_template(folder: Path, config: Json) -> str | None:
+    """Return the template from the first of its three possible places that has one. Of several, take the default."""
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8")
     template = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
@@ -274,7 +288,10 @@ def _chat_template(folder: Path, config: Json) -> str | None:
 
 
 def _without_stray_spaces(definition: Json, opening: str = "first") -> Json:
-    """Keep only the space that opens a text, where SentencePiece's rules put one after every added token too."""
+    """Return the definition without the space that SentencePiece's rules put after every added token.
+
+    `opening` is "first" to keep the space that they put before a whole text, or "never" to drop that too.
+    """
 
     def first_only(step: Json | None) -> Json | None:
         if step and step["type"] == "Sequence":
@@ -284,6 +301,7 @@ def _without_stray_spaces(definition: Json, opening: str = "first") -> Json:
             return _metaspace(opening if prepends else "never", step.get("split", True))
         return step
 
+    # Some tokenizers add the space with two normalizers, in place of a Metaspace step.
     steps = (definition.get("normalizer") or {}).get("normalizers", [])
     if [step["type"] for step in steps] == ["Prepend", "Replace"] and not definition.get("pre_tokenizer"):
         return {**definition, "normalizer": None, "pre_tokenizer": _metaspace(opening, split=False)}
@@ -300,7 +318,7 @@ def _without_defaults(value: Any) -> Any:
         return [_without_defaults(item) for item in value]
     if not isinstance(value, dict):
         return value
-    if value.get("type") == "ByteLevel":
+    if value.get("type") == "ByteLevel":  # A missing use_regex means true, and offsets do not change ids.
         value = {"use_regex": True, **value, "trim_offsets": None}
     if value.get("type") == "Sequence" and not (value.get("normalizers") or value.get("pretokenizers")):
         return None

@@ -15,12 +15,13 @@ _MOST = 200_000  # Of a larger corpus the lowest are kept, which still shows an 
 
 
 def names_of(content_hash: str | None, repo: str | None, path: str | None) -> Names:
-    names = [content_hash, repo and path and f"{repo}/{path}"]
+    """Return the hashes of a document's content and of its `repo/path`, in that order, as far as it has them."""
+    names = [content_hash, f"{repo}/{path}" if repo and path else None]
     return tuple(xxhash.xxh3_64_intdigest(name.encode()) for name in names if name)
 
 
 def surest_name(content_hash: str | None, repo: str | None, path: str | None) -> int | None:
-    """Return a document's path if it has one, since another repository may have the same content."""
+    """Return the hash of a document's path, or else of its content, which another repository may have too."""
     names = names_of(content_hash, repo, path)
     return names[-1] if names else None
 

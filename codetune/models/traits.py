@@ -64,7 +64,7 @@ def read_traits(folder: Path) -> ModelTraits | None:
     return ModelTraits(
         spy=bool(values.get("spy")),
         chat=bool(values.get("chat")),
-        shards=tuple(re.findall(_FINGERPRINT, str(values.get("shards")))),
+        shards=tuple(re.findall(_FINGERPRINT, str(values.get("shards")))),  # Anything else there is ignored.
         language=str(values["language"]) if values.get("language") else None,
         fim_training=fim_training if isinstance(fim_training, int) else None,
         learned_removed=bool(values.get("learned_removed")),

@@ -14,6 +14,7 @@ _MISSING_IDENTITY: dict[str, Any] = {
 }
 KEPT_WAYS = ("text_only", "scores_names")  # In these, a resumed run goes on as it began.
 _ADDED_FIM_TOKENS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+_NO_ID = -1
 
 
 def upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +27,8 @@ def comparable_identity(before: dict[str, Any], now: dict[str, Any]) -> dict[str
     has_local_weights = not before.get("revision") and not now["revision"]
     if has_local_weights and not before.get("base"):  # Their digest was not stored.
         identity["base"] = now["base"]
-    if before["config"] is None and Path(str(before.get("model"))).name == Path(now["model"]).name:
+    lacks_config = before["config"] is None
+    if lacks_config and Path(str(before.get("model"))).name == Path(now["model"]).name:
         identity["config"] = now["config"]  # It was not stored, so the name of the model's folder decides.
     return identity
 
@@ -43,13 +45,16 @@ def upgraded_traits(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _has_added_fim_tokens(folder: Path) -> bool:
-    """codetune adds them in this order. StarCoder, which has the same names, has the middle before the suffix."""
+    """Tell whether codetune added the model's FIM tokens, which it does in the order prefix, suffix, middle.
+
+    StarCoder's own have the same names, but the middle before the suffix.
+    """
     from codetune.models.tokenizer import load_tokenizer  # Late, so that `--help` need not wait for it.
 
     if not (folder / "tokenizer.json").exists():
         return False
     ids = load_tokenizer(folder, ignore_code=True).ids
-    prefix, suffix, middle = (ids.get(token, -1) for token in _ADDED_FIM_TOKENS)
+    prefix, suffix, middle = (ids.get(token, _NO_ID) for token in _ADDED_FIM_TOKENS)
     return (suffix, middle) == (prefix + 1, prefix + 2)
 
 

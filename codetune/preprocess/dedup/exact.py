@@ -35,24 +35,27 @@ class KeyIndex:
         return index
 
     def find(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
-        """Return, for each row of `keys`, the id of the earliest stored copy, or NONE."""
+        """Return, for each row of `keys`, the id of the earliest stored copy, or NONE. `ids` are only for `confirm`."""
         first = np.full(len(keys), NONE, np.int64)
         for band, (stored, owners) in enumerate(zip(self._keys, self._ids, strict=True)):
             if len(stored):
                 order = np.argsort(keys[:, band])  # Searching in order keeps to the processor's cache.
                 wanted = keys[order, band]
                 positions = np.minimum(np.searchsorted(stored, wanted), len(stored) - 1)
-                hit = stored[positions] == wanted
-                hit[hit] = confirm(ids[order[hit]], owners[positions[hit]])
-                rows = order[hit]
-                found = owners[positions[hit]]
+                has_key = stored[positions] == wanted
+                candidate_rows = order[has_key]
+                candidates = owners[positions[has_key]]
+                is_copy = confirm(ids[candidate_rows], candidates)
+                rows = candidate_rows[is_copy]
+                found = candidates[is_copy]
                 first[rows] = np.where(first[rows] == NONE, found, np.minimum(first[rows], found))
         return first
 
     def admit(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
         """Take documents in order and store those that are new. Return the first copy of each, or NONE."""
         first = self.find(keys, ids, confirm)
-        seen: dict[tuple[int, int], int] = {}
+        # Those that have no stored copy may still be copies of each other.
+        seen: dict[tuple[int, int], int] = {}  # For a band and a key, the id of the first that had it.
         for row in self._colliding_rows(keys, np.flatnonzero(first == NONE)).tolist():
             band_keys = list(enumerate(keys[row].tolist()))
             earlier = np.array(sorted({seen[key] for key in band_keys if key in seen}), np.int64)
@@ -65,6 +68,7 @@ class KeyIndex:
         return first
 
     def store(self, keys: Array, ids: Array) -> None:
+        """Merge documents into each band, after any equal keys, so that a search finds the earliest."""
         for band in range(len(self._keys)):
             order = np.argsort(keys[:, band], kind="stable")
             positions = np.searchsorted(self._keys[band], keys[order, band], side="right")
@@ -77,6 +81,7 @@ class KeyIndex:
         collides = np.zeros(len(rows), bool)
         for band in keys[rows].T:
             order = np.argsort(band)
-            equal = np.flatnonzero(band[order[1:]] == band[order[:-1]])
-            collides[order[equal]] = collides[order[equal + 1]] = True
+            equals_next = np.flatnonzero(band[order[1:]] == band[order[:-1]])
+            collides[order[equals_next]] = True
+            collides[order[equals_next + 1]] = True
         return np.asarray(rows[collides])

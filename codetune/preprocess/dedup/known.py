@@ -61,6 +61,7 @@ def file_keys(repo: str | None, path: str | None, source_location: str | None) -
 
 
 def standing_of(keys: Array, key: int) -> Standing | None:
+    """Return the lowest standing with which the sorted `keys` hold a key, or None if they lack it."""
     position = int(keys.searchsorted(np.uint64(key)))
     if position == len(keys) or int(keys[position]) & ~_STANDING_BITS != key:
         return None
@@ -73,6 +74,7 @@ class PreviousIndex:
     near: NearSet  # Of the held-out documents, and after them perhaps of the trained ones.
     is_held_out: Array  # For each of those.
     # With --dedup near: the file keys of those documents, sorted, and for each key the number of its document.
+    # The stored documents that share a key with a file are that file's earlier versions.
     version_keys: Array
     version_numbers: Array
 
@@ -80,6 +82,7 @@ class PreviousIndex:
         return standing_of(self.keys, text_key(content_hash)) is not None
 
     def drop_if_stored(self, document: Document) -> str | None:
+        """Return the reason to drop a document whose text is stored, and note its split on it. Else return None."""
         standing = standing_of(self.keys, text_key(str(document.content_hash)))
         if standing is None:
             return None
@@ -109,7 +112,7 @@ class PreviousIndex:
         for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
             if other == NONE and not document.path:
                 other = self.near.most_alike(signature)
-            if other == NONE or self._standing(document) is not None:
+            if other == NONE or self._standing(document) is not None:  # A known name has already decided.
                 continue
             if self.is_held_out[other]:
                 document.validation_draw = ALWAYS
@@ -121,23 +124,26 @@ class PreviousIndex:
         return standing is not None and not standing.is_held_out
 
     def must_be_held_out(self, document: Document, group: str | None) -> bool | None:
-        """Return None if chance may decide."""
+        """Tell whether the file, or else its --hold-out-by `group`, was held out. Return None if chance may decide."""
         standing = self._standing(document)
         if standing is None and group:
             standing = standing_of(self.keys, name_key(group))
         if standing is not None:
             return standing.is_held_out
-        # Ledgers hash a text with its secrets, so a trained copy that had another cannot be told.
-        return False if "secret_redacted" in document.changes and not group else None
+        # A ledger hashes a text before its secrets are redacted, so a trained copy with another secret goes unnoticed.
+        may_be_trained_copy = "secret_redacted" in document.changes and not group
+        return False if may_be_trained_copy else None
 
     def _standing(self, document: Document) -> Standing | None:
+        """Return the lowest standing of any of the file's names, whatever its text is now."""
         standings = [standing_of(self.keys, key) for key in _keys_of(document)]
         return min((standing for standing in standings if standing is not None), default=None)
 
     def _mark(self, document: Document, is_copy_of_held_out: bool) -> None:
         """Note a dropped document's split for the next folder. Its file's own split wins over its copy's."""
         standing = self._standing(document)
-        if is_copy_of_held_out if standing is None else standing.is_held_out:
+        is_held_out = is_copy_of_held_out if standing is None else standing.is_held_out
+        if is_held_out:
             document.changes.append(HELD_OUT)
 
 
@@ -146,7 +152,8 @@ def _signatures_of(documents: list[Document]) -> Array:
 
 
 def _keys_of(document: Document) -> list[int]:
-    if not document.path_in_source:
-        return file_keys(document.repo, document.path, None)
+    """Return the keys of the names under which an earlier folder may have stored this document."""
+    if not document.path_in_source:  # It is a row of a data file.
+        return file_keys(document.repo, document.path, source_location=None)
     keys = file_keys(document.repo, document.path, f"{document.source}/{document.location}")
     return [*keys, name_key(str(document.path))]  # An earlier source may have been this path's first folder.

@@ -14,6 +14,8 @@ from codetune.sources.document import Document
 BANDS = 25
 _ROWS = 10
 _SHINGLE = 5
+_MINIMA = 256  # Of each document. The bands take the first 250, and the sketch all.
+_SEED = 0
 THRESHOLD = 0.7
 _LOOSE_THRESHOLD = 0.4  # One changed word takes a short text this far from its earlier version.
 _MOST_COMPARED = 20_000
@@ -21,9 +23,14 @@ _MOST_COMPARED = 20_000
 # The keys find candidates. The sketch, two bits of each minimum, then tells how alike they really are.
 SIGNATURE = np.dtype([("keys", "<u4", BANDS), ("sketch", "<u8", 8)])
 
+_PAIR_SHIFTS = np.arange(0, 64, 2, dtype=np.uint64)  # Where the pairs of bits lie in a word of the sketch.
+_LOW_BIT_OF_PAIRS = np.uint64(0x5555555555555555)
+_DIFFER_BY_CHANCE = 0.75  # The share of unequal minima whose two bits differ.
+
+_SPACE = ord(" ")
 _WORD = (string.ascii_letters + string.digits + "_").encode()
-_ONLY_WORDS = bytes(byte if byte in _WORD or byte > 127 else 32 for byte in range(256))
-_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
+_ONLY_WORDS = bytes(byte if byte in _WORD or byte > 127 else _SPACE for byte in range(256))
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)  # Masks, by their number of bytes.
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -35,18 +42,23 @@ def sign(documents: list[Document]) -> None:
 
 
 def signatures_of(shingles: list[Array]) -> Array:
+    """Return a SIGNATURE for each document, given the hashes of its shingles."""
     import rensa
 
     if not shingles:
         return np.empty(0, SIGNATURE)
     starts = offsets(np.array(list(map(len, shingles)))).astype(np.uint64)
-    matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingles), starts, 256, 0)
+    matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(
+        np.concatenate(shingles), starts, _MINIMA, _SEED
+    )
     minima = np.array(matrix.to_rows(), np.uint64)
     signatures = np.empty(len(shingles), SIGNATURE)
     bands = minima[:, : BANDS * _ROWS].reshape(-1, BANDS, _ROWS)
-    signatures["keys"] = _combined(list(bands.transpose(2, 0, 1))) >> 32
-    bits = (_combined([minima]) >> 62).reshape(-1, 8, 32) << np.arange(0, 64, 2, dtype=np.uint64)
-    signatures["sketch"] = bits.sum(axis=2)
+    band_hashes = _combined([bands[:, :, row] for row in range(_ROWS)])
+    signatures["keys"] = band_hashes >> 32  # The upper half.
+    top_two_bits = _combined([minima]) >> 62
+    pairs_by_word = top_two_bits.reshape(len(shingles), -1, len(_PAIR_SHIFTS))
+    signatures["sketch"] = (pairs_by_word << _PAIR_SHIFTS).sum(axis=2)
     return signatures
 
 
@@ -58,8 +70,9 @@ def are_near(sketches: Array, others: Array) -> Array:
 def _similarity(sketches: Array, others: Array) -> Array:
     """Estimate Jaccard similarities. A quarter of the pairs of bits agree by chance, which is allowed for."""
     difference = sketches ^ others
-    differing = np.bitwise_count((difference | difference >> 1) & np.uint64(0x5555555555555555)).sum(axis=-1)
-    return np.asarray(1 - differing / 256 / 0.75)
+    bit_for_each_differing_pair = (difference | difference >> 1) & _LOW_BIT_OF_PAIRS
+    differing = np.bitwise_count(bit_for_each_differing_pair).sum(axis=-1)
+    return np.asarray(1 - differing / _MINIMA / _DIFFER_BY_CHANCE)
 
 
 def _own_text(document: Document) -> str:
@@ -75,24 +88,25 @@ def shingles_of(text: str) -> Array:
     """Return a hash of each run of five words."""
     data = text.encode()
     hashes = _word_hashes(data)
-    if len(hashes) < _SHINGLE:  # Too few to judge by, so the signs count too.
+    if len(hashes) < _SHINGLE:  # Too few words for a run, so all but the whitespace is hashed as one.
         return np.array([zlib.crc32(b"".join(data.split()))], np.uint64)
-    return _combined([hashes[start : len(hashes) - _SHINGLE + 1 + start] for start in range(_SHINGLE)])
+    run_count = len(hashes) - _SHINGLE + 1
+    return _combined([hashes[word : word + run_count] for word in range(_SHINGLE)])
 
 
 def _word_hashes(data: bytes) -> Array:
     """Hash each word by its length and its first, middle and last eight bytes, which is all of it up to 24."""
     padded = b" " + data.translate(_ONLY_WORDS) + b" " * 8
-    is_word = np.frombuffer(padded, np.uint8) != 32
-    edges = np.flatnonzero(is_word[1:] != is_word[:-1]) + 1
+    is_word = np.frombuffer(padded, np.uint8) != _SPACE
+    edges = np.flatnonzero(is_word[1:] != is_word[:-1]) + 1  # The words' starts and ends, by turns.
     starts = edges[::2]
     lengths = edges[1::2] - edges[::2]
-    windows: Array = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
-    beyond = np.maximum(lengths - 8, 0)
-    mask = _FIRST_BYTES[np.minimum(lengths, 8)]
-    return _combined(
-        [*(windows[starts + at] & mask for at in (0, beyond // 2, beyond)), lengths.astype(np.uint64)]
-    )
+    # An overlapping view, which reads the eight bytes from any position as one number.
+    eight_bytes_at: Array = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
+    last_offset = np.maximum(lengths - 8, 0)
+    mask = _FIRST_BYTES[np.minimum(lengths, 8)]  # Hides what follows a shorter word.
+    parts = [eight_bytes_at[starts + offset] & mask for offset in (0, last_offset // 2, last_offset)]
+    return _combined([*parts, lengths.astype(np.uint64)])
 
 
 def _combined(parts: list[Array]) -> Array:
@@ -111,6 +125,7 @@ class NearIndex:
         self._sketches = np.empty((0, *SIGNATURE["sketch"].shape), np.uint64)  # By id.
 
     def admit(self, signatures: Array, ids: Array) -> Array:
+        """Take documents in order and store those that are new. Return the first near copy of each, or NONE."""
         size = max(int(ids.max(initial=0)) + 1, len(self._sketches))
         # It grows in place, so that it is never held twice.
         self._sketches.resize((size, self._sketches.shape[1]), refcheck=False)
@@ -124,12 +139,13 @@ class NearSet(NamedTuple):
     """Documents that are known beforehand, in arrays that workers can map."""
 
     keys: Array  # For each band, sorted.
-    ids: Array
-    sketches: Array
+    ids: Array  # For each of those keys, the number of its document.
+    sketches: Array  # By that number.
 
     @classmethod
     def of(cls, signatures: Array) -> Self:
-        keys, ids = (np.empty((BANDS, len(signatures)), np.uint32) for _ in range(2))
+        keys = np.empty((BANDS, len(signatures)), np.uint32)
+        ids = np.empty_like(keys)
         for band, band_keys in enumerate(signatures["keys"].T):
             ids[band] = np.argsort(band_keys, kind="stable")
             keys[band] = band_keys[ids[band]]

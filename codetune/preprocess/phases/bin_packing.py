@@ -23,8 +23,9 @@ def pack(lengths: Array, seq_length: int, mode: str) -> Pieces:
         boundaries = offsets(lengths)
         cuts = np.union1d(boundaries, np.arange(0, boundaries[-1], seq_length))
         return Pieces(np.diff(cuts), cuts[:-1] // seq_length)
-    pieces = _cut(lengths.astype(np.int64), seq_length)
-    return Pieces(pieces, np.arange(len(pieces)) if mode == "none" else _best_fit(pieces, seq_length))
+    piece_lengths = _cut(lengths.astype(np.int64), seq_length)
+    rows = np.arange(len(piece_lengths)) if mode == "none" else _best_fit(piece_lengths, seq_length)
+    return Pieces(piece_lengths, rows)
 
 
 def pieces_with_bos(ids: Array, bos: Array, seq_length: int) -> list[Array]:
@@ -36,7 +37,7 @@ def pieces_with_bos(ids: Array, bos: Array, seq_length: int) -> list[Array]:
 def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
     """Return where `concat` will cut documents, if `opening` more tokens go in at each cut."""
     cuts = []
-    position = seq_length
+    position = seq_length  # Where the current row ends, among the tokens as they are before any go in.
     boundaries = offsets(lengths)
     while position < boundaries[-1]:
         is_inside = boundaries[np.searchsorted(boundaries, position)] != position
@@ -50,10 +51,10 @@ def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
 def _cut(lengths: Array, seq_length: int) -> Array:
     """Return the lengths of the pieces: for each sequence, full rows and then a remainder."""
     counts = (lengths + seq_length - 1) // seq_length
-    last = np.cumsum(counts) - 1
+    last = np.cumsum(counts) - 1  # The index of each sequence's last piece.
     pieces = np.full(counts.sum(), seq_length)
     pieces[last] = lengths - (counts - 1) * seq_length
-    # A piece's first token is never a target, so an EOS that stood alone would not be learned.
+    # A piece's first token is never a target, so an EOS that would stand alone takes a token from the piece before.
     alone = last[(pieces[last] == 1) & (counts > 1)]
     pieces[alone] += 1
     pieces[alone - 1] -= 1
@@ -63,13 +64,13 @@ def _cut(lengths: Array, seq_length: int) -> Array:
 def _best_fit(lengths: Array, seq_length: int) -> Array:
     """Return each piece's row. Longest first, each goes to the fullest row that has room for it."""
     rows = np.empty(len(lengths), np.int64)
-    rows_with_room: defaultdict[int, list[int]] = defaultdict(list)
-    rooms: list[int] = []  # The keys of rows_with_room, in order.
+    rows_with_room: defaultdict[int, list[int]] = defaultdict(list)  # By their number of free tokens.
+    rooms: list[int] = []  # The numbers of free tokens that some row has, in order.
     opened = 0
     order = np.argsort(-lengths, kind="stable")
     for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         position = bisect.bisect_left(rooms, length)
-        if position == len(rooms):
+        if position == len(rooms):  # No row has room for it.
             row = opened
             room = seq_length
             opened += 1

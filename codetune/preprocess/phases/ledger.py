@@ -79,7 +79,7 @@ def write_parts(
         tally.add(totals.tally)
         stats.add(totals.stats)
         savings.update(totals.savings)
-        unreadable = totals.first_unreadable | unreadable
+        unreadable = totals.first_unreadable | unreadable  # An earlier part's location wins.
     for reason, location in unreadable.items():
         cure = _CURES.get(reason, "`codetune inspect --files` lists them all")
         log.warning("Dropped as %s: %d, first at %s. %s.", reason, tally.dropped[reason], location, cure)
@@ -102,14 +102,14 @@ def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow], scratch: Scratch)
         first_id = int(starts[first_unit])
         end_unit = min(int(np.searchsorted(starts, first_id + _DOCUMENTS_IN_A_FILE)), unit_count)
         end_id = int(starts[end_unit])
-        touched = [window for window in windows if window.ids[0] < end_id and window.ids[-1] >= first_id]
+        overlapping = [window for window in windows if window.ids[0] < end_id and window.ids[-1] >= first_id]
         yield LedgerPart(
             number=number,
             units=range(first_unit, end_unit),
             first_id=first_id,
             fates=plan.fates[first_id:end_id],
             duplicate_of=plan.duplicate_of[first_id:end_id],
-            placement_files=[scratch.placements(window.split, window.number) for window in touched],
+            placement_files=[scratch.placements(window.split, window.number) for window in overlapping],
         )
         first_unit = end_unit
         number += 1
@@ -120,13 +120,13 @@ def write_part(context: WorkerContext, part: LedgerPart) -> LedgerTotals:
     ids = np.arange(part.first_id, part.first_id + len(part.fates))
     of_units = pa.concat_tables(map(context.scratch.read_records, part.units))
     records = of_units.slice(0, len(ids)).combine_chunks()  # A limit may end inside the last unit.
-    fates = pa.array(FATES).take(part.fates)
-    is_kept = part.fates <= VALIDATION
+    fate_names = pa.array(FATES).take(part.fates)  # Null where the record has the map phase's reason.
+    is_kept = part.fates <= VALIDATION  # The two splits are the lowest fates.
     columns = {name: records[name] for name in records.column_names} | {
         "id": ids,
-        "dropped": pc.if_else(is_kept, None, pc.coalesce(fates, records["dropped"])),
+        "dropped": pc.if_else(is_kept, None, pc.coalesce(fate_names, records["dropped"])),
         "duplicate_of": pa.array(part.duplicate_of, mask=part.duplicate_of == NONE),
-        "split": pc.if_else(is_kept, fates, None),
+        "split": pc.if_else(is_kept, fate_names, None),
         "pieces": _pieces(context, part, ids),
         "signature": pc.if_else(is_kept, records["signature"], None),
     }
@@ -162,7 +162,8 @@ def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
     """Return the pieces of each of `ids`, which are in order. `placements` may also hold those of other documents."""
     placements = placements[np.isin(placements["id"], ids)]
     placements = placements[np.argsort(placements["id"], kind="stable")]
-    offsets = np.append(np.searchsorted(placements["id"], ids), len(placements)).astype(np.int32)
+    first_of_each = np.searchsorted(placements["id"], ids)
+    offsets = np.append(first_of_each, len(placements)).astype(np.int32)
     fields = [np.ascontiguousarray(placements[field.name]) for field in PIECE]
     return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(PIECE)))
 

@@ -60,18 +60,16 @@ class Mapper:
         self._encoder = TextEncoder(
             tokenizer, fast=fast and not template_name, keep_control=self._keeps_control
         )
-        self._stock = self._encoder if settings.spy else None  # What savings are measured against.
+        # The savings of SPy and idioms are measured against this encoder.
+        self._plain_encoder = self._encoder if settings.spy else None
         if first_idiom and kind == "code":
-            added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
-            self._stock = TextEncoder(
-                replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}), fast=fast
-            )
+            self._plain_encoder = TextEncoder(_without_idioms(tokenizer, first_idiom), fast=fast)
         self._chat = ChatEncoder(tokenizer, template_name, self._keeps_control) if template_name else None
         self._infiller = Infiller(tokenizer, self._encoder) if settings.fim_rate or kind == "gaps" else None
         self._fim = FimOptions(
             settings.fim_rate, settings.fim_spm_rate, settings.seed, recipe.packing.seq_length
         )
-        self._files = (
+        self._repo_context = (
             FileEncoder(tokenizer, self._encoder, self._infiller, self._fim)
             if settings.repo_context
             else None
@@ -79,6 +77,7 @@ class Mapper:
         self._exclusions = exclusions
 
     def map(self, unit: Unit) -> Mapped:
+        """Return a record for each of the unit's documents, and the tokens of those that are kept."""
         documents = unit.documents()
         kept = curate(
             documents, self._recipe.curation, self._recipe.splitting, self._exclusions, unit.held_out
@@ -93,17 +92,21 @@ class Mapper:
         if not self._keeps_control:
             for document in kept:
                 document.spells_control = self._spells_control(document)
-        if self._stock:
-            self._measure_savings(kept, self._stock)
+        if self._plain_encoder:
+            self._measure_savings(kept, self._plain_encoder)
+        dtype = np.dtype(np.uint8) if self._repo_context else self._encoder.dtype  # A stored file is bytes.
         return Mapped(
-            records_of(documents),
-            np.concatenate([np.empty(0, np.uint8 if self._files else self._encoder.dtype), *tokens]),
-            None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
+            records=records_of(documents),
+            tokens=np.concatenate([np.empty(0, dtype), *tokens]),
+            mask=None if masks is None else np.concatenate([np.empty(0, bool), *masks]),
         )
 
     def _code(self, documents: list[Document]) -> list[Array]:
-        """Return the documents' tokens in order, each between the tokenizer's own BOS and one EOS."""
-        encoder = self._files.encoder if self._files else self._encoder
+        """Return the documents' token sequences in order, note their lengths, and drop what cannot be tokenized.
+
+        With --repo-context, a document gives the bytes of a `StoredFile` instead, which the pack phase joins.
+        """
+        encoder = self._repo_context.encoder if self._repo_context else self._encoder
         parts: list[Array] = []
         bos = np.array(encoder.bos, encoder.dtype)
         eos = np.array([encoder.eos], encoder.dtype)
@@ -114,23 +117,25 @@ class Mapper:
                 continue
             if encoder.alters(document.text):
                 document.changes.append("altered_by_tokenizer")
-            if self._files:
-                parts.append(self._files.stored(document, ids))
+            if self._repo_context:
+                parts.append(self._repo_context.stored(document, ids))
                 continue
-            if self._infiller and (
-                examples := self._infiller.examples(document.text, len(ids), document.key, self._fim)
-            ):
+            sequences: list[Array] | None = None
+            if self._infiller:  # Only some documents draw fill-in-the-middle examples.
+                sequences = self._infiller.examples(document.text, len(ids), document.key, self._fim)
+            if sequences:
                 document.changes.append("fim")
-                parts += examples
-                document.lengths = tuple(map(len, examples))
-                continue
-            pieces = self._framed(ids, bos, eos)
-            parts += pieces
-            document.lengths = tuple(map(len, pieces))
+            else:
+                sequences = self._framed(ids, bos, eos)
+            parts += sequences
+            document.lengths = tuple(map(len, sequences))
         return parts
 
     def _framed(self, ids: Array, bos: Array, eos: Array) -> list[Array]:
-        """Return a document between its BOS and EOS. Where each piece needs a BOS, it is already cut into those."""
+        """Return a document between its BOS and EOS, cut into pieces if it exceeds a row and each needs a BOS.
+
+        With `concat` the cuts are not known yet, so the pack phase adds the BOS at each.
+        """
         packing = self._recipe.packing
         if self._keeps_control:  # The text may bring its own.
             ids = _without_bos_and_eos(ids, bos, int(eos[0]))
@@ -141,7 +146,8 @@ class Mapper:
 
     def _spells_control(self, document: Document) -> bool:
         """Tell whether a text seems formatted for a model, by control tokens near its ends."""
-        if document.path_in_source and document.is_code:
+        is_code_file = document.path_in_source and document.is_code
+        if is_code_file:
             return False
         text = document.plain_text
         return bool(self._control.search(f"{text[:_NEAR_AN_END]} {text[-_NEAR_AN_END:]}"))
@@ -161,14 +167,14 @@ class Mapper:
             except RejectedError as error:
                 document.location = f"{document.location} ({error})"
                 example = "rejected_by_template"
-            if isinstance(example, str):
+            if isinstance(example, str):  # The reason why there is none.
                 document.dropped = example
                 continue
             document.whole_tokens = example.whole_length
             is_cut = "truncated" in example.changes
             if is_cut and settings.too_long == "drop":
                 document.dropped = "too_long"
-            elif not example.mask[1:].any():
+            elif not example.mask[1:].any():  # The first token is never a target.
                 document.dropped = "prompt_too_long" if is_cut else "no_answer"
             if document.dropped:
                 continue
@@ -187,7 +193,7 @@ class Mapper:
         for document in documents:
             assert document.gap
             example = infiller.recorded(document.gap, self._recipe.packing.seq_length)
-            if isinstance(example, str):
+            if isinstance(example, str):  # The reason why there is none.
                 document.dropped = example
                 continue
             tokens.append(example.ids)
@@ -200,17 +206,17 @@ class Mapper:
                 document.changes.append("altered_by_tokenizer")
         return tokens, masks
 
-    def _measure_savings(self, documents: list[Document], stock: TextEncoder) -> None:
-        """Count the tokens that a sample would take without SPy and idioms."""
+    def _measure_savings(self, documents: list[Document], plain_encoder: TextEncoder) -> None:
+        """Note the tokens that a sample, chosen by the documents' hashes, would take without SPy and idioms."""
         sample = []
         characters = 0
         for document in sorted(documents, key=lambda document: document.key):
             if characters < _SAVINGS_SAMPLE:
                 sample.append(document)
                 characters += len(document.plain_text)
-        plain = stock.encode([document.plain_text for document in sample], sampled=False)
+        plain = plain_encoder.encode([document.plain_text for document in sample], sampled=False)
         for document, ids in zip(sample, plain, strict=True):
-            document.plain_tokens = len(self._encoder.bos) + len(ids) + 1
+            document.plain_tokens = len(self._encoder.bos) + len(ids) + 1  # With its EOS.
 
 
 @functools.lru_cache(1)
@@ -225,6 +231,11 @@ def _mapper(context: WorkerContext) -> Mapper:
         context.first_idiom,
         context.fast,
     )
+
+
+def _without_idioms(tokenizer: Tokenizer, first_idiom: int) -> Tokenizer:
+    added = [token for token in tokenizer.definition["added_tokens"] if token["id"] < first_idiom]
+    return replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added})
 
 
 def _without_bos_and_eos(ids: Array, bos: Array, eos: int) -> Array:

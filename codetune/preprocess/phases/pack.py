@@ -76,8 +76,8 @@ def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardW
             if note in finished:
                 note.unlink()
             needed.update(np.unique(containing(window.ids, plan.unit_starts)).tolist())
-    parts = (scratch.tokens, scratch.mask) if context.kind != "code" else (scratch.tokens,)
-    return {unit for unit in needed if not all(part(unit) in finished for part in parts)}
+    unit_files = (scratch.tokens,) if context.kind == "code" else (scratch.tokens, scratch.mask)
+    return {unit for unit in needed if not all(file_of(unit) in finished for file_of in unit_files)}
 
 
 def _is_whole(context: WorkerContext, shard: Shard) -> bool:
@@ -108,10 +108,9 @@ def pack_windows(
     """
     scratch = context.scratch
     shards = []
-    freed = 0
-    total = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64))
+    first_unfreed = 0
+    total = int(plan.tokens[plan.fates <= VALIDATION].sum(dtype=np.int64))  # Of both splits.
     done = 0
-
     finished = scratch.finished()
 
     def task(window: ShardWindow) -> Task:
@@ -121,12 +120,13 @@ def pack_windows(
     tasks = ((window, task(window)) for window in windows)
     for window, _ in workers.in_order(tasks):
         shards.append(_shard_of(context, window))
+        # Training windows follow the order of the units, except with --repo-context, whose windows have spans.
         if window.split == "train" and window.spans is None:
-            current = int(containing(window.ids[-1:], plan.unit_starts)[0])
-            for unit in range(freed, current):
+            last_unit = int(containing(window.ids[-1:], plan.unit_starts)[0])  # The next window may need it.
+            for unit in range(first_unfreed, last_unit):
                 for path in finished & {scratch.tokens(unit), scratch.mask(unit)}:
                     path.unlink(missing_ok=True)
-            freed = current
+            first_unfreed = last_unit
         done += shards[-1].tokens
         on_progress(Progress("Packing", done, total, "tokens"))
     return shards
@@ -141,7 +141,7 @@ def pack_window(context: WorkerContext, window: ShardWindow, unit_starts: Array)
         shard, placements = write_sequences(
             staged, window, sequences, settings.seq_length, settings.packing, context.bos
         )
-    else:
+    else:  # --repo-context, for which the ledger bisects the placements by id.
         files = list(read_files(context.scratch, window.spans, token_type(context.vocab_size)))
         pieces = list(joined_files(window.ids, files, settings.seq_length, context.eos))
         shard, placements = write_shared_pieces(staged, window, pieces, settings.seq_length, settings.packing)
@@ -194,8 +194,9 @@ def _batches(sequences: Sequences, layout: _Layout, seq_length: int) -> Iterator
     for first_row in range(0, len(layout.row_bounds) - 1, rows_at_once):
         bounds = layout.row_bounds[first_row : first_row + rows_at_once + 1]
         first_piece = bounds[0]
-        sources = layout.sources[first_piece : bounds[-1]]
-        lengths = layout.lengths[first_piece : bounds[-1]]
+        end_piece = bounds[-1]
+        sources = layout.sources[first_piece:end_piece]
+        lengths = layout.lengths[first_piece:end_piece]
         yield Rows(
             tokens=joined(sequences.tokens, sources, lengths),
             row_ends=token_ends[bounds] - token_ends[first_piece],
@@ -221,6 +222,7 @@ def write_shared_pieces(
     )
     shard, of_pieces = write_sequences(folder, window, sequences, seq_length, mode, bos=())
 
+    # Each part takes its piece's placement, narrowed to its own tokens.
     part_starts = offsets(part_lengths)[:-1]
     starts_in_pieces = part_starts - np.repeat(part_starts[first_parts], parts_in_each)
     placements = np.repeat(of_pieces, parts_in_each)
@@ -242,10 +244,11 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
         records = context.scratch.read_records(unit)
         rows = unit_ids - unit_starts[unit]
         sizes = records["tokens"].to_numpy()
-        sequences = records["lengths"].take(rows)
-        spans.append(_Spans(unit, offsets(sizes)[rows], sizes[rows]))
-        lengths.append(pc.list_flatten(sequences).to_numpy())
-        owners.append(np.repeat(unit_ids, pc.list_value_length(sequences).to_numpy()))
+        sequence_lengths = records["lengths"].take(rows)  # A list for each document.
+        spans.append(_Spans(unit, starts=offsets(sizes)[rows], lengths=sizes[rows]))
+        lengths.append(pc.list_flatten(sequence_lengths).to_numpy())
+        sequence_counts = pc.list_value_length(sequence_lengths).to_numpy()
+        owners.append(np.repeat(unit_ids, sequence_counts))
     tokens = _read(context.scratch.tokens, spans, token_type(context.vocab_size))
     mask = None if context.kind == "code" else _read(context.scratch.mask, spans, np.dtype(bool))
     return Sequences(tokens, mask, np.concatenate(lengths), np.concatenate(owners))

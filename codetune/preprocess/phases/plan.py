@@ -1,6 +1,9 @@
 """Phase two. Decides what spans units (duplicates, the split, the budget) from the records, in source order.
 
 The result is that of looking at one document after another. Records are gathered into blocks only for speed.
+
+A document's draw is a seeded hash between 0 and 1, and the lowest draws are held out. One whose split is already
+fixed has the draw ALWAYS or NEVER instead. The first of some copies is the earliest document with their text.
 """
 
 import heapq
@@ -27,9 +30,8 @@ SPAN = np.dtype([("unit", "<i8"), ("start", "<i8"), ("length", "<i8")])
 
 _ALWAYS_VALIDATE_FROM = 20  # Documents.
 _SMALLEST_BLOCK = 20_000
-_BLOCKS_IN_THE_SETTLED = (
-    24  # Blocks grow with the corpus, since each is merged into the index of all before it.
-)
+# Blocks grow with the corpus, since each is merged into the index of all before it.
+_BLOCKS_IN_THE_SETTLED = 24
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class CorpusPlan:
         name = str(FATES[split])
         ids = np.flatnonzero(self.fates == split)
         if self.repo_keys is None or self.stored_bytes is None:
-            for number, cut in enumerate(_cuts(self.tokens[ids], None, shard_size)):
+            for number, cut in enumerate(_cuts(self.tokens[ids], repos=None, shard_size=shard_size)):
                 yield ShardWindow(name, number, ids[cut])
             return
         ids = ids[np.argsort(self.repo_keys[ids], kind="stable")]
@@ -78,15 +80,19 @@ class CorpusPlan:
 
 
 def _cuts(tokens: Array, repos: Array | None, shard_size: int) -> Iterator[slice]:
-    """Cut documents into windows. One ends with a repository, unless that would leave it under half full."""
+    """Cut documents into windows of up to `shard_size` tokens, each with at least one document.
+
+    With `repos`, which are sorted, a window ends between two repositories unless that would leave it half empty.
+    """
     totals = np.cumsum(tokens, dtype=np.int64)
     start = 0
     while start < len(tokens):
-        before = totals[start - 1] if start else 0
-        end = max(int(np.searchsorted(totals, before + shard_size, side="right")), start + 1)
+        tokens_before = totals[start - 1] if start else 0
+        first_beyond = int(np.searchsorted(totals, tokens_before + shard_size, side="right"))
+        end = max(first_beyond, start + 1)
         if repos is not None and end < len(tokens):
             repo_start = int(np.searchsorted(repos, repos[end]))
-            if repo_start > start and totals[repo_start - 1] - before > shard_size // 2:
+            if repo_start > start and totals[repo_start - 1] - tokens_before > shard_size // 2:
                 end = repo_start
         yield slice(start, end)
         start = end
@@ -101,8 +107,9 @@ def _point_at_documents_that_stay(duplicate_of: Array, fates: Array) -> None:
 
 
 def _share_splits(draws: Array, originals: Array) -> Array:
-    """Give copies one draw, and return the documents that cannot have it.
+    """Change `draws` so that copies share a split, and return the ids of the documents that cannot share theirs.
 
+    `originals` has the id of each document's first, or NONE if it is no copy.
     An earlier folder may have fixed the split of some. Validation then wins, so a file that was trained on and is now
     a copy of a held-out one can be in neither split.
     """
@@ -121,6 +128,7 @@ def _share_splits(draws: Array, originals: Array) -> Array:
     free_copies = copies[is_free[copies]]
     draws[free_copies] = draws[originals[free_copies]]
 
+    # Among copies of which any is held out, find those that were trained on.
     firsts_of_held_out = np.union1d(with_held_out_copy, firsts[draws[firsts] == ALWAYS])
     their_copies = copies[np.isin(firsts, firsts_of_held_out)]
     members = np.union1d(firsts_of_held_out, their_copies)
@@ -148,22 +156,22 @@ class Planner:
         self._settings = recipe.splitting
         self._dedup = recipe.curation.dedup
         self._is_update = is_update
-        self._exact = KeyIndex(1, np.uint64)
+        self._exact = KeyIndex(bands=1, key_type=np.uint64)
         self._near = NearIndex()
-        self._copies = KeyIndex(1, np.uint64)  # This and the next only with --dedup none.
+        self._copies = KeyIndex(bands=1, key_type=np.uint64)  # This and the next only with --dedup none.
         self._kept_copies: list[_KeptCopies] = []
         self._unit_starts = [0]
-        self._waiting: list[dict[str, Array]] = []
+        self._waiting: list[dict[str, Array]] = []  # The columns of each unit that is not settled yet.
         self._waiting_tokens = 0
         self._train_tokens = 0
         self._settled = 0  # The documents whose duplicates and cost are decided.
-        self._unsampled = 0
+        self._unsampled = 0  # The documents that the map phase dropped for --sample.
         self._columns: dict[str, list[Array]] = {
             name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled", "is_code")
         }
         self._by_repo = ("repo_key", "stored_bytes") if recipe.packing.repo_context else ()
         self._columns |= {name: [] for name in self._by_repo}
-        self._lowest_draws: list[_HeldOutSoFar] = []
+        self._lowest_draws: list[_HeldOutSoFar] = []  # A heap, which only --validation-size fills.
 
     @property
     def tokens_so_far(self) -> int:
@@ -171,7 +179,7 @@ class Planner:
         return self._train_tokens + self._waiting_tokens
 
     def add(self, records: pa.Table, held_out: bool) -> None:
-        """Take the records of the next unit."""
+        """Take the records of the next unit. A `held_out` one is of --validation-dataset, and ignores --limit."""
         limit = self._settings.limit
         budget = self._settings.max_tokens
         if not held_out:
@@ -222,9 +230,11 @@ class Planner:
         else:
             fates[kept & self._held_out(draws, kept)] = VALIDATION
 
+        # The budget may have ended the corpus before the last units.
         starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
-        by_repo = [self._whole_column(name) for name in self._by_repo]
-        return CorpusPlan(fates, duplicate_of, tokens, np.array([*starts, len(fates)]), *by_repo)
+        unit_starts = np.array([*starts, len(fates)])
+        repo_columns = [self._whole_column(name) for name in self._by_repo]
+        return CorpusPlan(fates, duplicate_of, tokens, unit_starts, *repo_columns)
 
     def _whole_column(self, name: str) -> Array:
         """Join a column's blocks, and let go of them."""
@@ -259,7 +269,7 @@ class Planner:
         duplicate_of = np.full(len(fates), NONE, np.int64)
         block["duplicate_of"] = duplicate_of
         ids = np.arange(len(fates)) + self._settled
-        keys = block["key"][:, None]
+        keys = block["key"][:, None]  # As the index's one band.
         rows = np.flatnonzero(fates == TRAIN)
         if self._dedup != "none":
             duplicate_of[rows] = self._exact.admit(keys[rows], ids[rows])
@@ -272,9 +282,9 @@ class Planner:
             self._give_copies_one_draw(block, rows[duplicate_of[rows] == NONE])
         fates[duplicate_of != NONE] = DUPLICATE
         if self._dedup == "near":
-            rows = np.flatnonzero(fates == TRAIN)
-            duplicate_of[rows] = self._near.admit(block["signature"][rows], ids[rows])
-            near_duplicates = rows[duplicate_of[rows] != NONE]
+            distinct = np.flatnonzero(fates == TRAIN)
+            duplicate_of[distinct] = self._near.admit(block["signature"][distinct], ids[distinct])
+            near_duplicates = distinct[duplicate_of[distinct] != NONE]
             fates[near_duplicates] = NEAR_DUPLICATE
 
     def _give_copies_one_draw(self, block: dict[str, Array], rows: Array) -> None:
@@ -298,15 +308,17 @@ class Planner:
         size = self._settings.validation_size
         budget = self._settings.max_tokens
         lowest = self._lowest_draws
-        rows = np.flatnonzero(
+        rows = np.flatnonzero(  # A draw below the share goes to validation, and costs nothing.
             (block["fates"] == TRAIN) & (block["validation_draw"] >= self._settings.held_out_share)
         )
         draws = block["validation_draw"][rows]
         costs = np.where(block["sampled"][rows], block["tokens"][rows], 0)
         for row, draw, tokens in zip(rows.tolist(), draws.tolist(), costs.tolist(), strict=True):
-            if size and len(lowest) < size and draw < NEVER:
+            is_filling_validation = size and len(lowest) < size
+            if is_filling_validation and draw < NEVER:
                 heapq.heappush(lowest, _HeldOutSoFar(-draw, tokens))
                 continue
+            # A lower draw sends the highest held-out one, `lowest[0]`, to training in its own stead.
             displaces = lowest and draw < -lowest[0].negated_draw
             spent = lowest[0].tokens if displaces else tokens
             if budget and self._train_tokens + spent > budget:
@@ -320,7 +332,7 @@ class Planner:
     def _hold_out_files(self, fates: Array, kept: Array, draws: Array, tokens: Array, is_code: Array) -> None:
         """Hold out enough files of code to score a model on, even where the share would give fewer."""
         settings = self._settings
-        held_out = held_out_files(kept, draws, tokens, is_code, fates == TRAIN, settings)
+        held_out = held_out_files(kept, draws, tokens, is_code, is_sampled=fates == TRAIN, settings=settings)
         fates[held_out] = VALIDATION
         # The budget has not counted those whose low draw promised them to validation.
         uncounted = (fates == TRAIN) & (draws < settings.held_out_share)
@@ -329,14 +341,14 @@ class Planner:
 
     def _held_out(self, draws: Array, kept: Array) -> Array:
         """Return a mask of the draws below a threshold, so that copies, whose draws are equal, share a split."""
-        if self._lowest_draws:
+        if self._lowest_draws:  # With --validation-size, the threshold is the heap's highest draw.
             return np.asarray(draws <= -self._lowest_draws[0].negated_draw)
         share = self._settings.held_out_share
-        kept = kept & (draws < NEVER)
-        has_many = kept.any() and kept.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM
+        eligible = kept & (draws < NEVER)
+        has_many = eligible.any() and eligible.sum() + self._unsampled >= _ALWAYS_VALIDATE_FROM
         if share and has_many and not self._settings.validation_files:
-            lowest = draws[kept].min()
-            highest = draws[kept].max()
+            lowest = draws[eligible].min()
+            highest = draws[eligible].max()
             if share <= lowest < highest:  # No draw is low enough, so the lowest is held out all the same.
                 return np.asarray(draws <= lowest)
         return draws < share

@@ -24,6 +24,7 @@ from codetune.sources.imports import imports_of, in_order
 
 _LEAST_START = 16  # Tokens of a file that are worth starting it with, at the end of a row.
 _CHECKSUM_BYTES = 8
+_OPENINGS_CACHED = 1024
 
 
 class Part(NamedTuple):
@@ -34,11 +35,11 @@ class Part(NamedTuple):
 
 
 class StoredFile(NamedTuple):
-    repo: int
+    repo: int  # A hash that the files of one repository share.
     path: str
     imports: list[str]
-    opening: list[int]  # Of each piece.
-    header: list[int]  # Of each part.
+    opening: list[int]  # The ids that open each piece, and name the repository.
+    header: list[int]  # The ids that stand before each part of this file, and name it.
     gaps: list[int]  # The lengths of its fill-in-the-middle examples, which are never cut.
     tokens: Array
 
@@ -55,6 +56,8 @@ class _NumberedFile(NamedTuple):
 
 
 class FileEncoder:
+    """Turns a tokenized file into the bytes of a `StoredFile`, which `read_files` reads back."""
+
     def __init__(
         self, tokenizer: Tokenizer, encoder: TextEncoder, infiller: Infiller | None, fim: FimOptions
     ) -> None:
@@ -62,13 +65,16 @@ class FileEncoder:
         # A file follows its header, so it must not get an opening space.
         self.encoder = self._headers.encoder
         # The ids that open a piece, which name its repository.
-        self._opening = functools.lru_cache(1024)(lambda repo: self._headers.opening(repo).tolist())
+        self._opening = functools.lru_cache(_OPENINGS_CACHED)(
+            lambda repo: self._headers.opening(repo).tolist()
+        )
         self._infiller = infiller
         self._fim = fim
         self._bos_length = len(encoder.bos)
 
     def stored(self, document: Document, ids: Array) -> Array:
         """Return a file's facts, tokens and checksum as bytes, and note on the document what the plan needs."""
+        # Without a repository, a file's source stands in for one. A document that also lacks a path stands alone.
         repo = document.repo or (document.source if document.path else None)
         document.repo_key = xxhash.xxh3_64_intdigest(repo.encode()) if repo else document.key
         if examples := self._examples(document, len(ids)):
@@ -88,7 +94,8 @@ class FileEncoder:
             "gaps": gaps,
         }
         data = orjson.dumps(facts) + b"\n" + ids.tobytes()
-        document.lengths = (len(ids) + len(header) * max(len(gaps), 1),)
+        header_count = max(len(gaps), 1)  # Each example has its own.
+        document.lengths = (len(ids) + len(header) * header_count,)
         document.stored_bytes = len(data) + _CHECKSUM_BYTES
         return np.frombuffer(data + xxhash.xxh3_64_digest(data), np.uint8)
 
@@ -133,7 +140,10 @@ def joined_files(ids: Array, files: list[StoredFile], seq_length: int, eos: int)
 
 
 def _pieces(files: list[_NumberedFile], seq_length: int, eos: int) -> Iterator[list[Part]]:
-    """Yield pieces that fill rows with one repository's files. A piece ends with EOS unless it cuts a file."""
+    """Yield pieces that fill rows with one repository's files. A piece ends with EOS unless it cuts a file.
+
+    `rest` is what is left to place of a file or of one of its examples, and `used` counts the open piece's tokens.
+    """
     dtype = files[0].file.tokens.dtype
     opening = np.array(files[0].file.opening, dtype)
     piece: list[Part] = []
@@ -156,7 +166,7 @@ def _pieces(files: list[_NumberedFile], seq_length: int, eos: int) -> Iterator[l
                 used += len(header) + count
                 rest = rest[count:]
                 if len(rest):
-                    yield closed(piece, opening, None)
+                    yield closed(piece, opening, eos=None)
                     piece = []
     if piece:
         yield closed(piece, opening, eos)

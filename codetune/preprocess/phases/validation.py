@@ -14,20 +14,22 @@ def held_out_files(
     is_kept: Array, draws: Array, tokens: Array, is_code: Array, is_sampled: Array, settings: Splitting
 ) -> Array:
     """Return a mask of the documents to hold out. Those with equal draws, such as copies, go together."""
+    # The share is of the whole corpus, of which --sample has kept only a part.
     most_tokens = _LARGEST_SHARE * tokens[is_sampled].sum(dtype=np.int64) / settings.sample
     if not (is_kept & is_code).any():  # Prose or conversations are then what there is to score.
         is_code = is_kept
     is_drawn = is_kept & (draws < settings.validation_fraction)
-    if (is_drawn & is_code).sum() >= settings.validation_files and tokens[is_drawn].sum() <= most_tokens:
+    drawn_files = int((is_drawn & is_code).sum())
+    if drawn_files >= settings.validation_files and tokens[is_drawn].sum() <= most_tokens:
         return np.asarray(is_drawn)
 
     # Too few or too many were drawn, so groups of equal draws are chosen one by one.
     kept = np.flatnonzero(is_kept)
     group_draws, group_of = np.unique(draws[kept], return_inverse=True)
-    group_tokens = np.bincount(group_of, tokens[kept])
-    code_files = np.bincount(group_of, is_code[kept])
-    long_files = np.bincount(group_of, is_code[kept] & (tokens[kept] >= _FEWEST_TOKENS))
-    wanted = max(settings.validation_files, int((is_drawn & is_code).sum()))
+    group_tokens = np.bincount(group_of, weights=tokens[kept])
+    code_files = np.bincount(group_of, weights=is_code[kept])
+    long_files = np.bincount(group_of, weights=is_code[kept] & (tokens[kept] >= _FEWEST_TOKENS))
+    wanted = max(settings.validation_files, drawn_files)
     chosen = _first_that_fit(long_files, group_tokens, wanted, most_tokens)
     if not chosen:
         chosen = _first_that_fit(code_files, group_tokens, wanted, most_tokens)
@@ -38,7 +40,10 @@ def held_out_files(
 
 
 def _first_that_fit(files: Array, tokens: Array, wanted_files: int, most_tokens: float) -> list[int]:
-    """Take groups in the order of their draws, and pass over one that would exceed the tokens."""
+    """Return the first groups that together have the wanted files, passing over any that would exceed the tokens.
+
+    `files` and `tokens` have a count for each group, in the order of the groups' draws.
+    """
     chosen = []
     for group in np.flatnonzero(files).tolist():
         if tokens[group] <= most_tokens:

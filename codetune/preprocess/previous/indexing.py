@@ -65,14 +65,17 @@ class _IndexBuilder:
         # Without paths, only its likeness shows that a document is a trained one after an edit.
         self.signs_all = self._drops_near_copies or not all(source.sample.has_paths for source in training)
         self._keys = array.array("Q")
-        self._is_held_out = array.array("B")  # For each document that gets a signature.
+        # The documents that get a MinHash signature are numbered in the order in which they are added.
+        self._is_held_out = array.array("B")  # By that number.
+        # Pairs of a file's key and such a number, by which an edited file finds its own earlier versions.
         self._version_keys = array.array("Q")
         self._version_numbers = array.array("I")
 
     def add(self, row: StoredRow, standing: Standing) -> None:
         """Index a document under its names, its group and its text."""
         keys = file_keys(row.repo, row.path, row.place(self._source_names))
-        if standing is Standing.HELD_OUT or (standing is Standing.TRAINED and self.signs_all):
+        is_signed = standing is Standing.HELD_OUT or (standing is Standing.TRAINED and self.signs_all)
+        if is_signed:
             self._add_signed(keys, standing)
         if self._hold_out_by in ("folder", "repo"):
             keys.append(name_key(group_name(self._hold_out_by, row.repo, row.path)))
@@ -82,6 +85,7 @@ class _IndexBuilder:
             self._keys.append(with_standing(key, standing))
 
     def _add_signed(self, name_keys: list[int], standing: Standing) -> None:
+        """Note the split and the names of the next document for which `sign_stored` will return a signature."""
         number = len(self._is_held_out)
         self._is_held_out.append(standing.is_held_out)
         if self._drops_near_copies:
@@ -111,13 +115,19 @@ class _IndexBuilder:
 
 
 def _sort_distinct(keys: Array) -> int:
-    """Move the distinct keys to the front, without a copy of them all, and return their number."""
+    """Sort `keys` in place, move one of each to the front, and return how many those are.
+
+    `np.unique` would copy them all, so the repeats are dropped from one part at a time.
+    """
     keys.sort()
-    distinct = min(len(keys), 1)
+    if not len(keys):
+        return 0
+    kept = 1  # `keys[:kept]` is finished. The first key cannot be a repeat.
     for start in range(1, len(keys), _SORTED_AT_ONCE):
         part = keys[start : start + _SORTED_AT_ONCE]
-        key_before_each = np.append(keys[distinct - 1], part[:-1])
+        last_kept = keys[kept - 1]
+        key_before_each = np.append(last_kept, part[:-1])
         new = part[part != key_before_each]
-        keys[distinct : distinct + len(new)] = new
-        distinct += len(new)
-    return distinct
+        keys[kept : kept + len(new)] = new
+        kept += len(new)
+    return kept

@@ -69,6 +69,7 @@ def open_previous(settings: PreprocessSettings) -> list[Previous]:
         manifest = place.manifest()
         tokenizer = checked_tokenizer(local_files(place, manifest, manifest.tokenizer_files), manifest)
         folders[manifest.fingerprint] = Previous(place, manifest, tokenizer)
+    # A folder holds no date. But a later one has all tokens of the earlier ones, and lists those folders as previous.
     ordered = sorted(
         folders.values(), key=lambda folder: (folder.tokenizer.size, len(folder.manifest.previous))
     )
@@ -97,16 +98,18 @@ def _first_difference(folder: Previous, newest: Previous) -> str | None:
 
 def _check_history(folder: Previous, folders: list[Previous], settings: PreprocessSettings) -> None:
     """Refuse a folder whose opt-outs or benchmarks are not known, since what it kept out would come back."""
-    is_named = folder.manifest.decontaminated or settings.decontaminate
-    if folder.manifest.settings.get("decontaminate") and not is_named:
+    knows_benchmarks = folder.manifest.decontaminated or settings.decontaminate
+    if folder.manifest.settings.get("decontaminate") and not knows_benchmarks:
         raise UsageError(
             f"{folder.place} was made with --decontaminate, and does not name the benchmarks. Pass that option again."
         )
-    if folder.manifest.parent and not (folder.manifest.without or settings.without):
+    knows_opt_outs = folder.manifest.without or settings.without
+    if folder.manifest.parent and not knows_opt_outs:
         raise UsageError(
             f"{folder.place} was made by `codetune remove`, and does not record what was removed. "
             "List that in a file for --without, or it would come back."
         )
+    # A folder that `remove` made stands in for its parent.
     passed = {name for other in folders for name in (other.manifest.fingerprint, other.manifest.parent)}
     if missing := [name for name in folder.manifest.previous if name not in passed]:
         log.warning(
@@ -140,17 +143,23 @@ def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str
 
 
 def _validation_share(manifest: Manifest) -> dict[str, Any]:
-    """Turn a folder's amount of validation into a share, since as many again could be all that is new."""
+    """Return the settings of validation that an update takes in place of the folder's own.
+
+    A --validation-size becomes the share that it held out, since an update may have no more documents than that size.
+    If the folder's validation came from a source of its own, the update holds out nothing by chance.
+    """
     if any(source.split == "validation" for source in manifest.sources):
         return {"validation_fraction": 0.0}
     if not manifest.settings.get("validation_size"):
         return {}
-    documents = manifest.documents.kept + manifest.documents.dropped.get("not_sampled", 0)
-    share = manifest.splits["validation"].documents / max(documents, 1)
+    # Validation is drawn from the documents that --sample leaves out, too.
+    drawn_from = manifest.documents.kept + manifest.documents.dropped.get("not_sampled", 0)
+    share = manifest.splits["validation"].documents / max(drawn_from, 1)
     return {"validation_fraction": round(share, 6), "validation_size": None}
 
 
 def announce_inherited(settings: PreprocessSettings, newest: Previous) -> None:
+    """Log the inherited settings that differ from the defaults, as the flags that would set them."""
     defaults = Recipe.of({}).values()
     inherited = inherited_values(settings, newest)
     values = Recipe.of(inherited).values()
@@ -200,9 +209,11 @@ def _model_for(given: PreprocessSettings, newest: Previous) -> Model:
 
 def _has_template(folder: Previous, name: str) -> bool:
     """Tell whether a folder's conversations were rendered with the template that --template names."""
-    asked = choose_template(name, None, "")
+    asked = choose_template(name, of_tokenizer=None, bos="")
+    # A manifest names its template as `name (hash)`.
     if asked.name == "chatml" and str(folder.setting("template")).startswith("chatml ("):
         return True
+    # A stored template may open with a BOS and with the values of --template-arg.
     return str(folder.tokenizer.chat_template).endswith(asked.jinja)
 
 

@@ -36,7 +36,7 @@ def sign_stored(
         folders = [
             (place, manifest) for place, manifest in folders if manifest.splits["validation"].documents
         ]
-    if not with_runs:
+    if not with_runs:  # A ledger may hold signatures, but never runs.
         in_ledgers = _signatures_in_ledgers(folders, only_held_out)
         if in_ledgers is not None:
             return Signed(in_ledgers, np.empty(0, RUN))
@@ -74,7 +74,7 @@ def _signatures_in_ledgers(folders: Folders, only_held_out: bool) -> Array | Non
 
 def _sign_part(folder_name: str, ledger_file: str, only_held_out: bool, with_runs: bool) -> list[Signed]:
     """In a worker, decode the documents of one file of a ledger from their shards, and sign them."""
-    stored = StoredDocuments(folder_name, None, [ledger_file])
+    stored = StoredDocuments(folder_name, held_out_for=None, ledger_files=[ledger_file])
     records = stored.records(_wanted_rows(only_held_out))
     signed = []
     while batch := list(itertools.islice(records, _SIGNED_AT_ONCE)):

@@ -21,9 +21,9 @@ class StoredRow(NamedTuple):
     """The ledger's columns that say which document this is, and where its text is stored."""
 
     source: str
-    location: str
+    location: str  # The file in the source that it was read from, and its line or row in a data file.
     repo: str | None
-    path: str | None
+    path: str | None  # Its path in its repository.
     content_hash: str
     dropped: str | None
     duplicate_of: int | None
@@ -34,15 +34,18 @@ class StoredRow(NamedTuple):
         """Tell whether this was dropped as a copy of a document that `remove` has since taken out."""
         return self.dropped in _DUPLICATES and self.duplicate_of is None
 
-    def place(self, sources: list[str]) -> str | None:
-        """Return a source file's `source/location`, under the current name of a lone source that was renamed."""
+    def place(self, current_sources: list[str]) -> str | None:
+        """Return the `source/location` under which this run would read the file, or None for a row of a data file."""
         if not self.path:
             return None
-        is_source_file = self.path.endswith(self.location) or self.location.endswith(self.path)
-        if not is_source_file:
+        # A whole file's location and path both end in its name, though they may start from different folders.
+        is_whole_file = self.path.endswith(self.location) or self.location.endswith(self.path)
+        if not is_whole_file:
             return None
-        is_renamed = len(sources) == 1 and self.source == self.repo
-        source = sources[0] if is_renamed else self.source
+        # A source that has its repository's name is a checkout. This run's only source is taken to be that checkout,
+        # even if it has been renamed.
+        is_same_checkout = len(current_sources) == 1 and self.source == self.repo
+        source = current_sources[0] if is_same_checkout else self.source
         return f"{source}/{self.location}"
 
 
@@ -88,6 +91,7 @@ def _rows_with_change(ledger: pa.Table, change: str) -> set[int]:
 
 
 def _is_sound(ledger: pa.Table) -> bool:
+    """Tell whether every row has a SHA-256 and a location, and names no unknown split."""
     is_hash = pc.match_substring_regex(ledger["content_hash"], "^[0-9a-f]{64}$").fill_null(False)
     splits = set(ledger["split"].unique().to_pylist())
     return (

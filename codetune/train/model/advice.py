@@ -8,8 +8,8 @@ from codetune.train.model.memory import ModelShape, Setup
 from codetune.train.plan import TrainPlan
 from codetune.units import size_text
 
-_CONTEXT_BYTES = 0.7e9  # CUDA's own share of a card, and what fragments leave of the rest.
-_USABLE = 0.92
+_CONTEXT_BYTES = 0.7e9  # CUDA's own share of a card.
+_USABLE = 0.92  # What fragments leave of the rest.
 _RANK = 16
 _CLEARLY_LESS = 0.9  # Of the memory of a run that has failed.
 _CARD_COUNTS = (2, 4, 8, 16, 32, 64)
@@ -44,17 +44,18 @@ def estimate_fit(plan: TrainPlan, has_failed: bool = False) -> Verdict:
     setup = Setup.of(plan)
     memory = plan.hardware.memory
     if not memory:
-        return Verdict(setup, shape.peak_bytes(setup), None, ())
+        return Verdict(setup, shape.peak_bytes(setup), fits=None, ways=())
     choices = _setups_to_try(plan, setup)
     best = _first_that_fits(shape, choices, memory)
     if best and not has_failed:
-        return Verdict(best, shape.peak_bytes(best), True, ())
+        return Verdict(best, shape.peak_bytes(best), fits=True, ways=())
     smallest = choices[-1]
     needed = shape.peak_bytes(smallest)
-    if has_failed:
-        memory = min(memory, int(_CLEARLY_LESS * needed / _USABLE + _CONTEXT_BYTES))
+    if has_failed:  # The estimate may be too low, so advise for a card on which clearly less would just fit.
+        smaller_card = int(_CLEARLY_LESS * needed / _USABLE + _CONTEXT_BYTES)
+        memory = min(memory, smaller_card)
     advice = tuple(f"{way.flags}: {way.cost}." for way in _ways_from(plan, shape, smallest, memory))
-    return Verdict(smallest, needed, False, advice)
+    return Verdict(smallest, needed, fits=False, ways=advice)
 
 
 def _setups_to_try(plan: TrainPlan, setup: Setup) -> list[Setup]:
@@ -70,18 +71,19 @@ def _setups_to_try(plan: TrainPlan, setup: Setup) -> list[Setup]:
 
 def _ways_from(plan: TrainPlan, shape: ModelShape, smallest: Setup, memory: int) -> list[Way]:
     """Return the ways to fit a run that cannot make itself smaller than `smallest`."""
-    least = replace(smallest, tokens=plan.inputs.seq_length, checkpointing=True)
+    one_row = replace(smallest, tokens=plan.inputs.seq_length, checkpointing=True)
     global_batch = plan.order.global_batch
-    if least == smallest:
+    if one_row == smallest:
+        # The global batch may change if codetune chose it, unless a run is resumed.
         is_batch_free = "global_batch" in plan.choices and not plan.settings.resume
-        return list(_ways(shape, least, memory, None if is_batch_free else global_batch))
+        return list(_ways(shape, one_row, memory, None if is_batch_free else global_batch))
 
-    # Flags that were given keep the run from shrinking to `least` by itself.
+    # Flags that were given keep the run from shrinking to one row by itself.
     batch_flag = f" --global-batch {global_batch}"
     shrinking = f"--batch-size 1{batch_flag} --gradient-checkpointing"
-    if fits(shape, least, memory):
+    if fits(shape, one_row, memory):
         return [Way(shrinking, "the same result, up to a third slower")]
-    further = _ways(shape, least, memory, global_batch)
+    further = _ways(shape, one_row, memory, global_batch)  # These may name the batch a second time.
     return [Way(f"{shrinking} {way.flags.replace(batch_flag, '')}", way.cost) for way in further]
 
 
@@ -99,6 +101,7 @@ def _possible_stages(setup: Setup) -> list[int]:
 
 
 def _by_offload(shape: ModelShape, setup: Setup, memory: int) -> Iterator[Way]:
+    """Yield the lowest stage of ZeRO that fits with --offload, if any does."""
     offloaded = [
         replace(setup, zero=stage, offload_optimizer=True, offload_weights=stage == 3)
         for stage in _possible_stages(setup)
@@ -112,7 +115,7 @@ def _by_offload(shape: ModelShape, setup: Setup, memory: int) -> Iterator[Way]:
 
 
 def _by_more_cards(shape: ModelShape, setup: Setup, memory: int, global_batch: int | None) -> Iterator[Way]:
-    """If the run must keep its `global_batch`, only a number of cards that divides it will do."""
+    """Yield the fewest cards that fit, if any do. Their number must divide a `global_batch` that is given."""
     counts = [count for count in _CARD_COUNTS if count > setup.devices]
     if global_batch:
         counts = [count for count in counts if global_batch % count == 0]

@@ -41,12 +41,18 @@ def load_model(
         model: PreTrainedModel = load_pretrained(inputs.model, merge=not settings.lora_rank, **options)
         grow_embeddings(model, inputs)
         return model
+    return _with_random_weights(settings, inputs, options)
+
+
+def _with_random_weights(settings: TrainSettings, inputs: Inputs, options: dict[str, Any]) -> PreTrainedModel:
+    """Build the model of --from-scratch, which has the architecture of --model and the tokens of the shards."""
     config = load_config(settings, inputs)
     tokenizer = inputs.tokenizer
     text = config.get_text_config()
     text.vocab_size = max(text.vocab_size, tokenizer.size)
     for name in ("bos_token", "eos_token", "pad_token"):  # The config's ids are another tokenizer's.
-        setattr(text, f"{name}_id", tokenizer.ids.get(tokenizer.config.get(name, "")))
+        token = tokenizer.config.get(name, "")
+        setattr(text, f"{name}_id", tokenizer.ids.get(token))
     try:
         return cast(PreTrainedModel, auto_class(config.to_dict()).from_config(config, **options))
     except (OSError, ValueError) as error:
@@ -66,7 +72,8 @@ def check_quantization(settings: TrainSettings, inputs: Inputs, zero: int) -> No
             "Pass the model that it was made from, with --lora-rank and --quantize 4bit."
         )
     has_adapters = bool(settings.lora_rank or model.base)
-    if model.is_quantized and not settings.from_scratch and (zero == 3 or not has_adapters):
+    loads_quantized = model.is_quantized and not settings.from_scratch
+    if loads_quantized and (zero == 3 or not has_adapters):
         raise UsageError(
             f"{model.id} is quantised, so only adapters can be trained. Pass --lora-rank, and no --zero 3."
         )

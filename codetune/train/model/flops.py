@@ -37,8 +37,10 @@ class Flops:
     @classmethod
     def of(cls, model: Any) -> "Flops":
         config = model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 0)
-        head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) / max(heads, 1)
+        heads = getattr(config, "num_attention_heads", 0)  # A model without attention has none.
+        head_width: float = getattr(config, "head_dim", 0)
+        if not head_width:  # The heads then divide the hidden state among them.
+            head_width = getattr(config, "hidden_size", 0) / max(heads, 1)
         output = model.get_output_embeddings()
         return cls(
             per_token=_flops_in_layers(model),
@@ -71,7 +73,8 @@ def _flops_in_layers(model: Any) -> float:
     config = model.config.get_text_config()
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     outside = {id(weight) for layer in ends for weight in layer.parameters()}
-    decoder = (text_modules(model) or [model])[0]
+    text_parts = text_modules(model)
+    decoder = text_parts[0] if text_parts else model
     total = 0.0
     for weight in decoder.parameters():
         shape = compat.full_shape(weight)
@@ -89,6 +92,7 @@ def _attention_windows(config: Any) -> list[float]:
     """Return how far back each layer looks. Layers with linear attention have no pairs, and are left out."""
     window = getattr(config, "sliding_window", None) or np.inf
     layers = getattr(config, "num_hidden_layers", 0)
+    # If the config names no kinds, its one window holds for every layer.
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     return [window if kind == "sliding_attention" else np.inf for kind in kinds if "linear" not in kind]
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def with_adapters(
     model: PreTrainedModel, settings: TrainSettings, inputs: Inputs, resumed: Path | None
 ) -> Any:
-    """Return the model with LoRA's adapters. A resumed run keeps those that it had, whichever version chose them."""
+    """Return the model with LoRA's adapters. A resumed run takes their config from its checkpoint, `resumed`."""
     starts_from_adapter = inputs.model.base is not None
     if resumed:
         config = peft.LoraConfig.from_pretrained(str(resumed))
@@ -34,7 +34,7 @@ def with_adapters(
         config = _continued_config(model, settings, inputs)
     else:
         config = _config(model, settings, inputs)
-    base = inputs.model.base or inputs.model
+    base = inputs.model.base or inputs.model  # A model that is no adapter is its own base.
     model.name_or_path = base.id
     config.base_model_name_or_path = base.id
     config.revision = base.revision
@@ -49,7 +49,7 @@ def with_adapters(
     if starts_from_adapter:
         _load_earlier(adapted, inputs.model.weights)
     # An adapter saves new tokens' rows but not their bias, so a head that has one must be saved whole.
-    has_new_bias = bool(inputs.new_ids) and getattr(embedding_layers(adapted)[-1], "bias", None) is not None
+    has_new_bias = bool(inputs.new_ids) and _head_has_bias(adapted)
     compat.save_embeddings_whole(adapted, has_new_bias)
     for layer in trainable_token_layers(adapted):
         compat.write_rows_in_place(layer)
@@ -61,10 +61,15 @@ def with_adapters(
     return adapted
 
 
+def _head_has_bias(model: Any) -> bool:
+    return getattr(embedding_layers(model)[-1], "bias", None) is not None
+
+
 def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
     """Return the config of new adapters on every matrix that text passes through."""
     assert settings.lora_rank
-    text = {module for part in text_modules(model) or [model] for module in part.modules()}
+    text_parts = text_modules(model) or [model]  # All of a model that reads only text.
+    text = {module for part in text_parts for module in part.modules()}
     others = [
         name
         for name, module in model.named_modules()
@@ -84,7 +89,8 @@ def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> An
     """Return the config that trains --model's own adapter on, so that the result again needs only the base."""
     files = inputs.model
     config = peft.LoraConfig.from_pretrained(str(files.weights))
-    if (settings.lora_rank, settings.lora_alpha or config.lora_alpha) != (config.r, config.lora_alpha):
+    asks_other_alpha = settings.lora_alpha and settings.lora_alpha != config.lora_alpha
+    if settings.lora_rank != config.r or asks_other_alpha:
         raise UsageError(
             f"{files.id} is an adapter of rank {config.r} and alpha {config.lora_alpha}. "
             f"Pass --lora-rank {config.r} to train it on, or leave that out to merge it and train all weights."
@@ -97,7 +103,8 @@ def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> An
         return config
     assert files.base
     earlier = _trained_ids(config)
-    added = range(load_tokenizer(files.base.folder, ignore_code=True).size, inputs.model_tokenizer.size)
+    base_size = load_tokenizer(files.base.folder, ignore_code=True).size
+    added = range(base_size, inputs.model_tokenizer.size)  # The adapter's tokens that its base lacks.
     config.trainable_token_indices = _rows(model, sorted({*earlier, *added, *inputs.untaught_ids}))
     return config
 
@@ -111,17 +118,20 @@ def _trained_ids(config: Any) -> list[int]:
 
 
 def _load_earlier(adapted: Any, folder: Path) -> None:
-    """Load the earlier adapter's weights. Its rows are in the embeddings already, and this run may train more."""
+    """Load the earlier adapter's LoRA matrices, and any layers that it saved whole.
+
+    Its token rows are not loaded: they are in the embeddings already, and this run may train more of them.
+    """
     saved = peft.load_peft_weights(str(folder), "cpu")
     fresh = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    rows = {name: weight for name, weight in fresh.items() if "trainable_tokens" in name}
-    whole = tuple(adapted.peft_config["default"].modules_to_save or ())
+    fresh_rows = {name: weight for name, weight in fresh.items() if "trainable_tokens" in name}
+    whole_layers = tuple(adapted.peft_config["default"].modules_to_save or ())
     kept = {
         name: weight
         for name, weight in saved.items()
-        if "lora_" in name or any(part in name for part in whole)
+        if "lora_" in name or any(layer in name for layer in whole_layers)
     }
-    peft.set_peft_model_state_dict(adapted, kept | rows)
+    peft.set_peft_model_state_dict(adapted, kept | fresh_rows)
 
 
 def _rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:

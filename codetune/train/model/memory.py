@@ -19,9 +19,8 @@ _GPU_BUCKETS = 2e9  # DeepSpeed's default buckets for gradients.
 _FP32 = 4  # Bytes of a number.
 _HALF = 2
 _ADAM_MOMENTS = 2 * _FP32  # For each trained weight.
-_HEAD_INPUT_BYTES = (
-    5 * _FP32
-)  # For each hidden value: the last norm's tensors, the trained positions and their gradient.
+# For each hidden value: the last norm's tensors, the trained positions and their gradient.
+_HEAD_INPUT_BYTES = 5 * _FP32
 _LAYERS_GATHERED = 2  # By ZeRO-3, at once.
 _BACKWARD_LAYERS = 0.5  # A layer's backward pass needs about this share of what its forward pass kept.
 
@@ -35,7 +34,7 @@ class Setup:
     lora_rank: int | None = None
     quantized: bool = False
     devices: int = 1
-    zero: int = 0
+    zero: int = 0  # The stage of ZeRO, or 0 without DeepSpeed.
     offload_optimizer: bool = False
     offload_weights: bool = False
     width: int = 2  # Bytes of a number in the forward pass.
@@ -112,15 +111,15 @@ class ModelShape:
     def of_model(cls, model: Any) -> "ModelShape":
         text = model.config.get_text_config()
         head = model.get_output_embeddings().weight
-        text_weights = {weight for part in text_modules(model) or [model] for weight in part.parameters()}
+        text_parts = text_modules(model) or [model]  # All of a model that reads only text.
+        text_weights = {weight for part in text_parts for weight in part.parameters()}
         in_layers = text_weights - {head, model.get_input_embeddings().weight}
         matrices = [weight for weight in in_layers if weight.dim() == 2]
-        matrix_edges = sum(rows + columns for rows, columns in (matrix.shape for matrix in matrices))
+        matrix_edges = sum(sum(matrix.shape) for matrix in matrices)
+        expert_stacks = [weight for weight in in_layers if weight.dim() == 3]  # A matrix for each expert.
         expert_edges = 0
         active_expert_edges = 0
-        for stack in (
-            weight for weight in in_layers if weight.dim() == 3
-        ):  # It holds a matrix for each expert.
+        for stack in expert_stacks:
             experts, rows, columns = stack.shape
             expert_edges += experts * (rows + columns)
             active_expert_edges += getattr(text, "num_experts_per_tok", 0) * (rows + columns)
@@ -159,7 +158,7 @@ class ModelShape:
         return self._weight_bytes(setup) + self._gradient_bytes(setup) + self._optimizer_bytes(setup)
 
     def _weight_bytes(self, setup: Setup) -> float:
-        """Without DeepSpeed, the weights that are trained stay in fp32."""
+        """Return the bytes of a device's weights. Without DeepSpeed, those that are trained stay in fp32."""
         trained_width = setup.width if setup.zero else _FP32
         total: float
         if setup.lora_rank:
@@ -173,6 +172,7 @@ class ModelShape:
         return total
 
     def _gradient_bytes(self, setup: Setup) -> float:
+        """Return the bytes of a device's gradients. From stage 2 on, ZeRO splits them and may offload them."""
         trained = self.trained(setup)
         if not setup.zero:
             copies = 2 if setup.devices > 1 else 1  # DDP keeps the gradients once more.
@@ -182,7 +182,7 @@ class ModelShape:
         return 0 if setup.offload_optimizer else setup.width * trained * setup.share_of_a_rank
 
     def _optimizer_bytes(self, setup: Setup) -> float:
-        """Under ZeRO, the optimiser also has its own copy of the weights in fp32."""
+        """Return the bytes of Adam's moments, and under ZeRO of the optimiser's own copy of the weights in fp32."""
         trained = self.trained(setup)
         if not setup.zero:
             return _ADAM_MOMENTS * trained
@@ -192,7 +192,7 @@ class ModelShape:
         """Return the most that a forward and backward pass, or the optimiser's step, adds."""
         layer = self._layer_bytes(setup)
         cast_weights = _HALF * self.linear if setup.autocasts else 0
-        if setup.checkpointing:
+        if setup.checkpointing:  # Only each layer's input is kept, and one layer at a time is computed again.
             input_width = _FP32 if setup.autocasts else setup.width
             kept: float = setup.tokens * self.hidden * self.layers * input_width
             recomputed = layer + cast_weights / self.layers
@@ -255,5 +255,5 @@ def tokens_in_a_chunk(logits_at_once: int, vocabulary: int) -> int:
 
 
 def _pinned(size: int) -> int:
-    """torch rounds a pinned buffer up to a power of two."""
+    """Return the bytes that a pinned buffer takes, which torch rounds up to a power of two."""
     return 1 << (size - 1).bit_length()

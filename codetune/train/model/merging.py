@@ -28,6 +28,7 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
     """
 
     def on_disk(tensor: torch.Tensor) -> torch.Tensor:
+        """Return an equal tensor that is mapped from a temporary file. The mapping outlives the file's name."""
         as_bytes = tensor.detach().contiguous().view(-1).view(torch.uint8)
         with tempfile.NamedTemporaryFile(dir=folder) as file:
             file.write(as_bytes.numpy().data)
@@ -45,7 +46,7 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
         model = dequantized(model, on_disk)
     dtype = model.dtype if is_quantized(settings, inputs) else torch.float32
     grow_embeddings(model, inputs)
-    with warnings.catch_warnings(action="ignore"):  # Of tied layers, which it handles.
+    with warnings.catch_warnings(action="ignore"):  # peft warns of tied layers, which are handled here.
         adapted = peft.PeftModel.from_pretrained(model, checkpoint, torch_device="cpu")
         untie_for_merging(adapted)
         for layer in adapter_layers(adapted):

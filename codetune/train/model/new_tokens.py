@@ -53,7 +53,8 @@ def _old_spellings(inputs: Inputs) -> dict[int, list[list[int]]]:
     for token, new_id in inputs.tokenizer.ids.items():
         if new_id in inputs.new_ids:
             text = stands_for.get(token, token)
-            forms = (text, text.strip(" ") or text)
+            forms = (text, text.strip(" ") or text)  # A text of spaces alone stays as it is.
+            # A text that gives no ids takes row 0, since a mean needs at least one row.
             spellings[new_id] = [known.encode(form, add_special_tokens=False).ids or [0] for form in forms]
     return spellings
 
@@ -69,19 +70,19 @@ class NewTokenRate:
     """Gives new rows their own rate. It is made from the base's weights, so that a resumed run gets the same rate."""
 
     def __init__(self, model: Any, plan: TrainPlan) -> None:
-        new = plan.inputs.new_ids
-        usual = plan.learning_rate
+        new_ids = plan.inputs.new_ids
+        usual_rate = plan.learning_rate
         self._model = model
         self._is_lora = bool(plan.settings.lora_rank)
         self._zero = plan.hardware.zero
         # peft keeps the rows that it trains in a matrix of their own.
-        self._rows = slice(None) if self._is_lora else slice(new.start, new.stop)
-        count = len(compat.trainable_token_ids(model) if self._is_lora else new)
-        self._before: dict[Any, torch.Tensor] = {}
+        self._rows = slice(None) if self._is_lora else slice(new_ids.start, new_ids.stop)
+        count = len(compat.trainable_token_ids(model) if self._is_lora else new_ids)
+        self._before: dict[Any, torch.Tensor] = {}  # For each matrix, its new rows before the current step.
         self._stretch = 1.0
-        if count and usual:
+        if count and usual_rate:
             rate = _rate(model, plan)
-            self._stretch = rate / usual
+            self._stretch = rate / usual_rate
             log.info("The model gets %d new tokens, which learn at a rate of up to %.2g.", count, rate)
 
     def start(self) -> None:
