@@ -26,7 +26,7 @@ _ANY_SEED = -1  # In llama.cpp's protocol.
 _LOWEST_TEMPERATURE = 1e-4
 _LOWEST_TOP_P = 1e-9
 _HIGHEST_TOP_K = 2**30
-_SEEDS = 2**32 - 1
+_SEEDS = 2**32
 _Stop = Annotated[str, Field(max_length=256)]
 
 

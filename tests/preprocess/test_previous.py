@@ -449,3 +449,10 @@ def test_stored_signatures_give_the_same_update_without_the_shards(prepare, upda
         shard.unlink()
     stored = update(records, out="stored")
     assert stored.dropped == computed.dropped == {"known": 1, "near_known": 1}
+
+
+@pytest.mark.parametrize("languages", [(), ("--language", "python", "--language", "go")])
+def test_inherited_languages_are_told_as_they_would_be_typed(attempt, languages):
+    attempt([file(0)], *languages, out="first").ok()
+    notes = attempt([file(0), file(1)], "--previous", "first").ok().err
+    assert ("--language python,go" in notes) == ("--language" in notes) == bool(languages)

@@ -297,6 +297,20 @@ def test_a_refusal_names_the_role_part_or_key(attempt, record, reason, words):
     attempt([record]).refused(reason, words, "corpus.jsonl:1")
 
 
+def test_results_without_ids_answer_the_calls_of_their_names(prepare):
+    calls = [{"id": name * 9, "function": {"name": name, "arguments": {}}} for name in "ab"]
+    results = [{"role": "tool", "name": name, "content": f"from {name}"} for name in "ba"]
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": calls}, *results]
+    Path("ids.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.tool_call_id }} {{ m.content }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    (rendered,) = prepare([{"messages": [*messages, *GOOD]}], "--template", "ids.jinja").texts()
+    assert "bbbbbbbbb from b" in rendered
+    assert "aaaaaaaaa from a" in rendered
+
+
 def test_an_empty_list_of_pictures_or_a_containers_image_is_no_picture(prepare):
     assert not prepare([{"messages": turns("a", "b"), "images": []}]).dropped
     assert not prepare([{"messages": turns("a", "b"), "image": "team/tests:latest"}]).dropped
@@ -345,6 +359,7 @@ DETAIL = {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": True}]}
         ),
         ({"prompt": HISTORY[:1], "chosen": GOOD + turns("b", "more"), "rejected": BAD}, ["good", "more"]),
         ({"messages": [HISTORY[0], GOOD[0] | DETAIL]}, []),
+        ({"messages": [HISTORY[0], GOOD[0] | {"train_detail": DETAIL["train_detail"] * 2}]}, []),
         ({"prompt": "a", "response": "bad", "image": "https://host/1"}, []),
     ],
 )

@@ -227,6 +227,8 @@ def test_source_files_are_read_as_python_reads_them(prepare):
         "d.py": (b"# coding: latin-1\ns = '\xe9\x80'\n", "# coding: latin-1\ns = 'é\x80'\n"),
         "e.PY": (TEXTS[0].encode("utf-16"), TEXTS[0]),
         "f.py": (TEXTS[1].encode("cp1252"), TEXTS[1]),
+        "g.py": ("\ufeffbig = 1\n".encode("utf-32-be"), "big = 1\n"),
+        "h.py": ("\ufefflittle = 1\n".encode("utf-32-le"), "little = 1\n"),
     }
     Path("tree").mkdir()
     for name, (content, _) in files.items():

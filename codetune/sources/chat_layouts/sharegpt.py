@@ -76,9 +76,14 @@ def is_trained(turn: dict[str, Any], content: Any, untrained_mask: bool | None) 
 
 
 def _covers(details: list[dict[str, Any]], content: Any) -> bool:
-    """Tell whether axolotl's ranges add up to all of a content. Ends are inclusive, so the default, -1, is empty."""
-    named = sum(part.get("end_offset", -1) - part.get("begin_offset", 0) + 1 for part in details)
-    return bool(named >= len(str(content).strip()))
+    """Tell whether axolotl's ranges, whose ends are inclusive, hold as many characters as a content has."""
+    spans = sorted((part.get("begin_offset", 0), part.get("end_offset", -1) + 1) for part in details)
+    covered = 0
+    reached = 0  # Ranges may overlap.
+    for start, end in spans:
+        covered += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return covered >= len(str(content).strip())
 
 
 _NO = ("false", "f", "no", "n", "0", "0.0", "-1", "-1.0", "rejected", "failed", "dismissed")

@@ -242,19 +242,17 @@ def _join(message: Message, more: Message) -> None:
 def _name_results(messages: list[Message]) -> None:
     """Give each tool's result its call's id and name, since templates ask for either.
 
-    A result is matched to its call by id, or else by their order.
+    A result is matched to its call by id, or else by name, or else by their order.
     """
     waiting: list[Message] = []
     for message in messages:
         if message["role"] == "assistant":
             waiting = list(message.get("tool_calls", ()))
         elif message["role"] == "tool" and waiting:
-            with_same_id = (
-                index
-                for index, call in enumerate(waiting)
-                if call.get("id", "") == message.get("tool_call_id")
-            )
-            call = waiting.pop(next(with_same_id, 0))  # Without a match, it answers the oldest call.
+            same_id = [call for call in waiting if call.get("id", "") == message.get("tool_call_id")]
+            same_name = [call for call in waiting if call["function"]["name"] == message.get("name")]
+            call = (same_id or same_name or waiting)[0]
+            waiting.remove(call)
             message.setdefault("name", call["function"]["name"])
             if "id" in call:
                 message.setdefault("tool_call_id", call["id"])

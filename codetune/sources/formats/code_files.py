@@ -119,9 +119,10 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
     else:
         document.dropped = "binary" if b"\0" in data else "undecodable"
         return
-    has_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    may_be_utf16 = has_bom or "16" in str(chosen)  # Its text is full of zero bytes.
-    if "\0" in text or (b"\0" in data and not may_be_utf16):
+    has_wide_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    is_named_wide = chosen is not None and codecs.lookup(chosen).name.startswith(("utf-16", "utf-32"))
+    may_be_wide = has_wide_bom or is_named_wide  # Text in UTF-16 or UTF-32 is full of zero bytes.
+    if "\0" in text or (b"\0" in data and not may_be_wide):
         document.dropped = "binary"
         return
     document.text = text
