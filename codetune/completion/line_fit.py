@@ -46,7 +46,7 @@ def is_inside_word(before: str, after: str) -> bool:
 def _without_overlap(suggestion: str, after: str, code: str) -> str:
     """Drop the suggestion's end if the line goes on with it, unless that closes a bracket or a string of its own.
 
-    `code` is the suggestion's outline, in which its brackets are counted.
+    Brackets are counted in `code`, which is the suggestion's outline, or inside a string the suggestion itself.
     """
     suggestion = suggestion.rstrip()
     for start in range(len(suggestion)):

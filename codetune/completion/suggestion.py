@@ -22,9 +22,10 @@ class Suggestion:
     def __init__(
         self, code: Code, min_confidence: float, least_indent: int = 0, seconds: float | None = None
     ) -> None:
+        """No later line has less than `least_indent`, or is begun more than `seconds` after the first text."""
         self._code = code
         self._lexer = lexer_for(language_of(code), code.path)
-        self._ending = CompletionFilter(code, self._lexer, least_indent, seconds)
+        self._filter = CompletionFilter(code, self._lexer, least_indent, seconds)
         self._min_confidence = min_confidence
         self._confidence = 1.0  # The chance that all of the text is right.
         self._doubted: str | None = None  # The text with which that chance fell too low.
@@ -34,7 +35,7 @@ class Suggestion:
 
     @property
     def is_over(self) -> bool:
-        return self._ending.is_over or self._doubted is not None
+        return self._filter.is_over or self._doubted is not None
 
     @property
     def sure_start(self) -> str:
@@ -57,7 +58,7 @@ class Suggestion:
         if self._is_lost_in_spaces():
             self._doubted = text
             return ""
-        self._text += self._ending.feed(text)
+        self._text += self._filter.feed(text)
         # The filter gives out a later line only when it is whole, and the first is whole by then.
         if "\n" not in self._text or self._is_too_short(self._text):
             return ""
@@ -67,7 +68,7 @@ class Suggestion:
 
     def finish(self, is_cut_short: bool) -> str:
         """Return what was not given out yet, cut where the doubt began and fitted to the rest of the cursor's line."""
-        rest = self._ending.finish(is_cut_short or self._doubted is not None)
+        rest = self._filter.finish(is_cut_short or self._doubted is not None)
         text = self._text
         if self._doubted is not None:
             is_on_first_line = "\n" not in text + rest

@@ -47,7 +47,7 @@ def running(name: str) -> Iterator[None]:
 def load_for_inference(
     files: ModelFiles, trust_remote_code: bool, sample: list[int], in_four_bits: bool = False
 ) -> Any:
-    """Load a model in the first half precision that gives sound logits for the ids of `sample`, or else in fp32."""
+    """Load a model. On a GPU, take the first half precision with sound logits for the ids of `sample`, or fp32."""
     disable_progress_bar()
     if not has_cards():
         return _load_on_the_cpu(files, trust_remote_code, sample)
@@ -74,7 +74,10 @@ def needs_four_bits(files: ModelFiles, trust_remote_code: bool) -> bool:
 
 
 def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[int]) -> Any:
-    """Load a large model in bf16 if the CPU computes in it, which reads a prompt three times as fast. Else use fp32."""
+    """Load a large model in bf16 if the CPU computes in it, which reads a prompt three times as fast.
+
+    Otherwise compute in fp32, with a large model's linear layers stored in fp16 where that is possible.
+    """
     is_large = count_parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
     if is_large:
         # Otherwise transformers copies the cache for every head, as CUDA's kernels need. That is a third of a pass.

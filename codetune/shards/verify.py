@@ -113,7 +113,10 @@ def require_whole(place: ShardFolder, on_progress: OnProgress, manifest: Manifes
 def damaged_shards(
     folder: Path, manifest: Manifest, on_progress: OnProgress, chosen: list[Shard] | None = None
 ) -> dict[str, str]:
-    """Return a message for each wrong shard among `chosen`, by default all. Training needs no deeper check."""
+    """Return a message, by path, for each shard whose checksum, layout or ids are wrong.
+
+    By default all shards are checked. Their tokens are not hashed for the fingerprint, as only `verify` needs.
+    """
     shards = {shard.path: shard for shard in chosen or manifest.shards}
     return _failures(
         lambda path: check_shard(folder, manifest, shards[path], fingerprint=False), list(shards), on_progress

@@ -65,41 +65,59 @@ def open_local(
             f"--include and --exclude leave no files of {name}. They choose among files; for records, use --language."
         )
     is_checkout = (path / ".git").exists() and not settings.data_dir
-    data = [  # Empty if the source is read as code.
-        DataFile(file.path, file.name, file.size, version=file.stamp)
-        for file in _data_files(files, name, is_checkout)
-    ]
-    # Of a dataset that was saved with splits, `_list` has already chosen one.
-    has_saved_splits = _is_saved_with_splits(path / (settings.data_dir or ""))
-    of_split = None if has_saved_splits else files_of_split(name, data, role=split, asked=settings.split)
-    to_read = data if of_split is None else of_split
-    decoded = [file.with_encoding(settings.encoding) for file in to_read]
-    if names := {file.name for file in decoded}:
-        files = [file for file in files if file.name in names]
-    content_hash = _content_hash(files, settings, on_checksums, are_data=bool(data)) if on_checksums else None
-    description = manifest.SourceInfo.model_validate(
-        {
-            "name": printable(Path(os.path.abspath(path)).name),  # noqa: PTH100 - a link keeps its own name.
-            "split": split,
-            "content_hash": content_hash,
-            "encodings": formats.encodings(decoded),
-            **(origin_of(path) if path.is_dir() and not data else {}),
-        }
-    )
-    chunks = (
-        partial(formats.chunks, decoded, settings) if data else partial(code_files.chunks, files, settings)
-    )
-    size = sum(file.size for file in files if data or code_files.is_read(file, settings))
+    if data := _data_files(files, name, is_checkout):
+        return _source_of_records(name, split, data, settings, on_checksums)
+    return _source_of_code(path, split, files, settings, on_checksums)
+
+
+def _source_of_code(
+    path: Path, split: str, files: list[LocalFile], settings: SourceSettings, on_checksums: OnProgress | None
+) -> Source:
+    """Return a source in which each file is one document."""
+    content_hash = _content_hash(files, settings, on_checksums, are_data=False) if on_checksums else None
+    origin = origin_of(path) if path.is_dir() else {}
+    fields = {"name": _name_of(path), "split": split, "content_hash": content_hash, **origin}
     return Source(
-        description,
-        size,
-        chunks,
-        has_splits=has_saved_splits or of_split is not None,
-        has_text=formats.has_text(decoded) or not data,
-        holds_records=bool(data),
+        description=manifest.SourceInfo.model_validate(fields),
+        size=sum(file.size for file in files if code_files.is_read(file, settings)),
+        chunks=partial(code_files.chunks, files, settings),
+        has_splits=False,
+        has_text=True,
+        holds_records=False,
         is_folder=path.is_dir(),
-        code_files=() if data else tuple(file.name for file in files),
+        code_files=tuple(file.name for file in files),
     )
+
+
+def _source_of_records(
+    name: str, split: str, files: list[LocalFile], settings: SourceSettings, on_checksums: OnProgress | None
+) -> Source:
+    """Return a source of the records in these files. If they are named for splits, only one split is read."""
+    path = Path(name).expanduser()
+    data = [DataFile(file.path, file.name, file.size, version=file.stamp) for file in files]
+    has_splits = _is_saved_with_splits(
+        path / (settings.data_dir or "")
+    )  # Then `_list` has already chosen one.
+    if not has_splits and (of_split := files_of_split(name, data, role=split, asked=settings.split)):
+        data = of_split
+        has_splits = True
+    decoded = [file.with_encoding(settings.encoding) for file in data]
+    names = {file.name for file in data}
+    read = [file for file in files if file.name in names]
+    content_hash = _content_hash(read, settings, on_checksums, are_data=True) if on_checksums else None
+    fields = {"name": _name_of(path), "split": split, "content_hash": content_hash}
+    return Source(
+        description=manifest.SourceInfo.model_validate(fields | {"encodings": formats.encodings(decoded)}),
+        size=sum(file.size for file in read),
+        chunks=partial(formats.chunks, decoded, settings),
+        has_splits=has_splits,
+        has_text=formats.has_text(decoded),
+        is_folder=path.is_dir(),
+    )
+
+
+def _name_of(path: Path) -> str:
+    return printable(Path(os.path.abspath(path)).name)  # noqa: PTH100 - a link keeps its own name.
 
 
 def _data_files(files: list[LocalFile], name: str, is_checkout: bool) -> list[LocalFile]:

@@ -105,7 +105,10 @@ def resolve(
 
 
 def _shuffles(inputs: Inputs, windows: list[int], seed: int) -> dict[int, WindowedShuffle]:
-    """Return a shuffle for each folder that has a window, by the folder's number. `windows` is empty if none has."""
+    """Return a shuffle for each folder that has a window, by the folder's number.
+
+    A window of 0 means none, and a resumed run without any has an empty list.
+    """
     shuffles = {}
     for number, (folder, window) in enumerate(zip(inputs.folders, windows, strict=False)):
         if window:

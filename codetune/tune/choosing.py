@@ -161,7 +161,7 @@ def _reading_seconds(parameters: int) -> float:
 
 def download_size(model: str) -> int | None:
     """Return the bytes of weights that are still to be fetched, or None if the Hub does not say."""
-    if find_model(model).revision is None:  # It is a local folder.
+    if find_model(model).revision is None:  # It is not on the Hub, so its files are already here.
         return 0
     try:
         with utils.disable_progress_bars():

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # Of --time, in a round that trains. The tuned model takes less, since it is scored in one way only.
 SHARE_FOR_THE_BASE = 0.22
 _SHARE_FOR_TRAINING = 0.62
-_TOKENS_THAT_MATTER = 200_000  # Five times what did not matter in docs/benchmarks.md.
+_TOKENS_THAT_MATTER = 200_000  # What has surely saved three points of characters, in docs/benchmarks.md.
 _MARGIN = 1.1  # On the --time that is advised.
 _TOKENS_READ_FOR_A_LINE = 100  # As is the next, this is only for the estimate of a run without --time.
 _SECONDS_OF_A_LINE = 0.18  # On a CPU. A card takes less.
@@ -113,9 +113,10 @@ def _test_line(test: Replay) -> str:
 def _too_little_time_line(settings: TuneSettings, choice: ModelChoice, tokens: float, needed: float) -> str:
     least_seconds = (needed * choice.training_seconds + choice.finishing_seconds) / _SHARE_FOR_TRAINING
     minutes = math.ceil(_MARGIN * least_seconds / 60)
+    percent = math.floor(100 * max(tokens, 0) / needed)
     return (
-        f"Nothing is trained, because --time {settings.time} allows about {count_text(int(max(tokens, 0)))} "
-        f"tokens, which is too little to matter. --time {minutes}m would train {count_text(int(needed))}."
+        f"Nothing is trained, because --time {settings.time} allows {percent}% of {count_text(int(needed))} tokens, "
+        f"which is too little to matter. --time {minutes}m would train them all."
     )
 
 

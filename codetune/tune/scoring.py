@@ -1,6 +1,7 @@
 """Has the test typed with each model, for as long as the clock allows. checks.json keeps that over a kill."""
 
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -25,7 +26,8 @@ CONFIDENCES = (0.4, 0.5, MIN_CONFIDENCE, 0.7, 0.8)
 GREEDY = Sampling(max_new_tokens=64)
 
 _FEWEST_RIGHT = 0.5  # Of the suggestions.
-_SHARE_FOR_CHOOSING = 0.2  # Of the files, and of the first model's time.
+_SHARE_FOR_CHOOSING = 0.2  # Of the lines, and of the first model's time.
+_SAFE_LEAD = 0.15  # Of the time. Only with so much in hand is a long file read again for its later lines.
 _FEWEST_FILES = 2  # In each part.
 _TIMED_FILES = 6  # The last line of so many is also typed as in an editor, to learn the wait.
 _CHOOSING = "choosing"  # The key under which the first model leaves the count of those files.
@@ -76,10 +78,14 @@ class Scorer:
         typist = Typist(generator, policy_of(), GREEDY)
         total = sum(map(len, self._files))
         done: list[Gap] = []
+        started = self._clock.used
 
         def type_file(gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
             if self._clock.allowed < math.inf:
-                gaps[:] = self._affordable(typist, gaps)  # In place, so that the caller reports on the same.
+                time_used = self._clock.used - started
+                has_time = time_used < (len(done) / total - _SAFE_LEAD) * (until - started)
+                # In place, so that the caller reports on the same.
+                gaps[:] = self._affordable(typist, gaps, has_time)
             typed = self._typed(typist, generator.files.id, gaps, ways, is_timed)
             done.extend(gaps)
             self._on_progress(Progress(f"Typing with the {name} model", len(done), total, "lines"))
@@ -101,8 +107,7 @@ class Scorer:
         typings = [Typing([], [], MIN_CONFIDENCE) for _ in ways]
         # The first model settles how many files this part has, and later models type as many, whatever the time.
         is_settled = _CHOOSING in self._stored
-        usual_count = max(int(_SHARE_FOR_CHOOSING * len(self._files)), _FEWEST_FILES)
-        count = self._stored.get(_CHOOSING, usual_count)
+        count = self._stored.get(_CHOOSING, self._files_for_choosing())
         end = self._clock.used + _SHARE_FOR_CHOOSING * (until - self._clock.used)
         for number, file in enumerate(self._files[:count]):
             if not is_settled and number >= _FEWEST_FILES and self._clock.used > end:
@@ -113,6 +118,12 @@ class Scorer:
             on_file(typings)
         self._stored[_CHOOSING] = count
         return list(map(_at_the_best_confidence, typings))
+
+    def _files_for_choosing(self) -> int:
+        """Return how many of the first files hold no more than their share of the lines."""
+        lines_so_far = itertools.accumulate(map(len, self._files))
+        most = _SHARE_FOR_CHOOSING * sum(map(len, self._files))
+        return max(len([lines for lines in lines_so_far if lines <= most]), _FEWEST_FILES)
 
     def _report(self, type_file: _TypeFile, ways: list[Way], until: float) -> list[Typing]:
         """Type the second part of the test. Files that no longer fit in the time are dropped for later models too."""
@@ -129,11 +140,12 @@ class Scorer:
             seconds_of_a_file = self._clock.used - started
         return typings
 
-    def _affordable(self, typist: Typist, gaps: list[Gap]) -> list[Gap]:
-        """Return the gaps that can be typed on one reading of their file. The first model picks them for all."""
+    def _affordable(self, typist: Typist, gaps: list[Gap], has_time: bool) -> list[Gap]:
+        """Return a file's gaps, or without time only those that share one reading. The first model picks for all."""
         key = json.dumps(["lines", gaps[0].path])
         if key not in self._stored:
-            self._stored[key] = [gap.line for gap in typist.most_with_one_start(gaps)]
+            picked = gaps if has_time else typist.most_with_one_start(gaps)
+            self._stored[key] = [gap.line for gap in picked]
         return [gap for gap in gaps if gap.line in self._stored[key]]
 
     def _typed(

@@ -156,4 +156,6 @@ def _keys_of(document: Document) -> list[int]:
     if not document.path_in_source:  # It is a row of a data file.
         return file_keys(document.repo, document.path, source_location=None)
     keys = file_keys(document.repo, document.path, f"{document.source}/{document.location}")
-    return [*keys, name_key(str(document.path))]  # An earlier source may have been this path's first folder.
+    # A run on `src/` alone knew src/a.py by the source `src` and the location `a.py`, which spell its path.
+    as_source_and_location = name_key(str(document.path))
+    return [*keys, as_source_and_location]

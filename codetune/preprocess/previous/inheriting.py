@@ -75,7 +75,8 @@ def open_previous(settings: PreprocessSettings) -> list[Previous]:
     )
     for folder in ordered:
         _refuse_unlike(folder, ordered[-1])
-        _check_history(folder, ordered, settings)
+        _refuse_unknown_exclusions(folder, settings)
+    _warn_of_missing_folders(ordered)
     return ordered
 
 
@@ -96,7 +97,7 @@ def _first_difference(folder: Previous, newest: Previous) -> str | None:
     return None if newest.tokenizer.extends(folder.tokenizer) else "their tokenizers"
 
 
-def _check_history(folder: Previous, folders: list[Previous], settings: PreprocessSettings) -> None:
+def _refuse_unknown_exclusions(folder: Previous, settings: PreprocessSettings) -> None:
     """Refuse a folder whose opt-outs or benchmarks are not known, since what it kept out would come back."""
     knows_benchmarks = folder.manifest.decontaminated or settings.decontaminate
     if folder.manifest.settings.get("decontaminate") and not knows_benchmarks:
@@ -109,13 +110,21 @@ def _check_history(folder: Previous, folders: list[Previous], settings: Preproce
             f"{folder.place} was made by `codetune remove`, and does not record what was removed. "
             "List that in a file for --without, or it would come back."
         )
-    # A folder that `remove` made stands in for its parent.
-    passed = {name for other in folders for name in (other.manifest.fingerprint, other.manifest.parent)}
-    if missing := [name for name in folder.manifest.previous if name not in passed]:
-        log.warning(
-            f"{folder.place} adds to {missing[0]:.12}, which is not among --previous. "
-            "Of that folder, only the files that this one read again are known, and not their near copies."
-        )
+
+
+def _warn_of_missing_folders(folders: list[Previous]) -> None:
+    """Warn of an update that is passed without a folder that it adds to."""
+    fingerprints = {folder.manifest.fingerprint for folder in folders}
+    parents = {
+        folder.manifest.parent for folder in folders
+    }  # A folder that `remove` made stands in for its parent.
+    for folder in folders:
+        missing = [earlier for earlier in folder.manifest.previous if earlier not in fingerprints | parents]
+        if missing:
+            log.warning(
+                f"{folder.place} adds to {missing[0]:.12}, which is not among --previous. Its files are known only "
+                f"if they were read again for {folder.place}, and their near copies are not."
+            )
 
 
 def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str, Any]:

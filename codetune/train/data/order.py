@@ -51,7 +51,7 @@ class Order:
         folders, numbers = self._interleaved(positions) if self.windowed else self._mixed(positions, epoch)
         rows = np.empty_like(positions)
         for folder, (size, draws) in enumerate(zip(self.rows, self.draws, strict=True)):
-            # A lap is one pass over a folder. Laps run on through the epochs, so no row repeats before all are seen.
+            # A lap is one pass over a folder. Laps run on through the epochs, so rows are drawn equally often.
             drawn = np.flatnonzero(folders == folder)
             laps, offsets_in_lap = np.divmod(epoch * draws + numbers[drawn], size)
             for lap in np.unique(laps).tolist():
