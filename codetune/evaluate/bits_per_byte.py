@@ -70,14 +70,17 @@ def measure(generator: Generator, data: EvalData, on_progress: OnProgress) -> tu
 
 
 def fitted(data: EvalData, generators: list[Generator]) -> EvalData:
-    """Return the data in a form that every model can read, cut to the shortest context so that all see as much."""
+    """Return the data in one form that all the models can read, or refuse a model that cannot.
+
+    The stored pieces stay if all can read them. Else the texts are used, in pieces that fit the shortest context.
+    """
     if data.texts and data.tokenizer and not all(_reads_the_pieces(model, data) for model in generators):
         log.info(
             "A model cannot read the stored rows, so all get each file alone. `train` prints other figures."
         )
         data = replace(data, tokenizer=None)
     if len({generator.traits.spy for generator in generators}) > 1:
-        # SPy has no layout to predict, so its rivals get the one layout that SPy decodes to.
+        # A model that reads SPy need not predict formatting. To be fair, the others get uniformly formatted code.
         texts = [
             text._replace(content=decode(encode(text.content))) if text.is_plain_python else text
             for text in data.texts
@@ -139,7 +142,7 @@ def _pieces_for(generator: Generator, data: EvalData) -> list[Piece]:
 
 
 def source_documents(name: str, limit: int | None, on_progress: OnProgress) -> list[Document]:
-    """Return the documents that `preprocess` would keep, so that every model is judged on the same."""
+    """Return the documents that `preprocess` would keep, so that all models get the same ones."""
     settings = SourceSettings(dataset=(name,))
     sources = open_sources(settings, on_progress, checksums=False, role="validation")
     if sources[0].kind != "code":
@@ -173,10 +176,10 @@ def _of_folder(name: str, limit: int | None) -> EvalData:
     stored = StoredDocuments(name)
     manifest = stored.manifest
     records = list(itertools.islice(stored.records(pc.field("split") == "validation"), limit))
-    is_whole = len(records) == manifest.splits["validation"].documents
+    takes_all = len(records) == manifest.splits["validation"].documents
     pieces = (
         stored.scored_pieces()
-        if is_whole
+        if takes_all
         else [piece for record in records for piece in stored.pieces(record)]
     )
     size = max(sum(record["source_bytes"] for record in records), 1)
@@ -189,8 +192,8 @@ def _of_folder(name: str, limit: int | None) -> EvalData:
         text = stored.text(record)
         is_plain_python = not manifest.holds_spy and record["language"] == PYTHON and is_python(text)
         texts.append(_Text(text, is_plain_python))
-    # If --limit takes only some files, stored pieces are of no use where they also hold other files.
-    keeps_pieces = is_whole or not manifest.shares_pieces
+    # A piece may hold several files, some of which --limit left out. Without a tokenizer, `texts` is scored instead.
+    keeps_pieces = takes_all or not manifest.shares_pieces
     return replace(
         data, texts=texts, is_spy=manifest.holds_spy, tokenizer=stored.tokenizer if keeps_pieces else None
     )

@@ -16,7 +16,7 @@ from codetune.evaluate.typist import TypedGap, Typist, Way, without_layout
 from codetune.inference.generator import Generator
 from codetune.progress import OnProgress, Progress
 
-# The two ways of completing. Each is known by the ending that it gives to the names of its figures in `Scores`.
+# The two ways of completing. Each is the suffix of its fields in `Scores`, as in `exact_match_alone`.
 _WITH_RETRIEVAL = ""
 _ALONE = "_alone"
 _WAYS = (_WITH_RETRIEVAL, _ALONE)
@@ -82,9 +82,9 @@ def records_of(ways: dict[str, Completions]) -> list[dict[str, Any]]:
 
 
 def figures_of(ways: dict[str, Completions], first: dict[str, Completions]) -> dict[str, Any]:
-    """Return the fields of a model's `Scores`, given its completions and those of the first model.
+    """Return the fields of a model's `Scores`, given its completions and the `first` model's, which may be the same.
 
-    Gains are measured against the first model alone, and differences against the first model in the same way.
+    Gains are over the first model without retrieval. Differences compare with it like for like, in each way.
     """
     figures: dict[str, Any] = {}
     gains: dict[str, Estimate] = {}

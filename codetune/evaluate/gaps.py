@@ -31,7 +31,8 @@ LINES_BELOW = 64  # Of the cursor, as llama.vim sends them.
 
 _USUAL_GAPS = 300
 _FEWEST_FILES = 8
-_LINES_FOR_A_GAP = 3  # In a stretch, at most. Gaps that lie further apart would each need a prompt read.
+# A stretch spans at most so many lines for each gap. Gaps further apart would each need their own prompt read.
+_LINES_FOR_A_GAP = 3
 _LONGEST = 160  # The characters of a gap.
 _SHORTEST = 4
 
@@ -65,7 +66,7 @@ class SourceFile:
     content_hash: str | None
     text: Callable[[], str]  # A shard folder's file is decoded only if it is needed.
     to_type: frozenset[int] | None = None  # The numbers of the only lines that may be gaps, from 0.
-    is_replayed: bool = False  # Then none of those lines stands below the cursor yet.
+    is_replayed: bool = False  # Whether those lines are typed as if new, and so are missing below the cursor.
 
     @classmethod
     def of(cls, document: Document) -> "SourceFile":
@@ -86,28 +87,28 @@ Stretch = tuple[SourceFile, list[int]]  # With the numbers of its lines.
 
 
 def read_gaps(name: str, count: int | None, seed: int, on_progress: OnProgress) -> list[Gap]:
-    """Return gaps in a source or in a shard folder's held-out files, or those of a file in CrossCodeEval's layout."""
+    """Read the ready-made gaps of a CrossCodeEval file, or cut gaps in a source or a shard folder's held-out files."""
     is_stored = is_folder(name)
     if not is_stored and format_of(name) == "json" and Path(name).is_file():
         records = read_records(name)
         if records and "groundtruth" in records[0]:
             return [_of_record(record, name) for record in records[:count]]
     if is_stored:
-        targets, others = _of_folder(name)
+        targets, only_for_retrieval = _of_folder(name)
     else:
         targets = list(map(SourceFile.of, source_documents(name, None, on_progress)))
-        others = []
+        only_for_retrieval = []
     gaps = cut_gaps(targets, count or _USUAL_GAPS, seed)
     if not gaps:
         raise CodetuneError(f"{name} has no line of code to leave out. Pass another --dataset.")
     gaps.sort(key=lambda gap: gap.repo or "")  # Neighbours share the index of their repository.
-    return with_repositories(gaps, [*targets, *others])
+    return with_repositories(gaps, [*targets, *only_for_retrieval])
 
 
 def cut_gaps(files: list[SourceFile], count: int, seed: int) -> list[Gap]:
     """Return up to `count` gaps, from one stretch of lines in each file. Only the files that are needed are read.
 
-    The files are taken in a drawn order. If they give too few gaps, the stretches are made longer.
+    The files are taken in random order. If they give too few gaps, the stretches are made longer.
     """
     files = [file for file in files if file.may_be_code]
     random.Random(seed).shuffle(files)
@@ -188,14 +189,14 @@ def _lines_to_type(file: SourceFile) -> list[int]:
 
 
 def _stretch(numbers: list[int], length: int, seed: int) -> list[int]:
-    """Return up to `length` neighbouring lines, from a drawn one on."""
+    """Return up to `length` of the line numbers in a row, from a random one on, without those too far below it."""
     first = random.Random(f"{seed} {numbers}").randint(0, max(len(numbers) - length, 0))
     stretch = numbers[first : first + length]
     return [number for number in stretch if number - stretch[0] < _LINES_FOR_A_GAP * length]
 
 
 def _long_ones_first(stretches: Iterable[Stretch], length: int) -> Iterator[Stretch]:
-    """Yield the stretches of under half the `length` last, since their files take as long to read for fewer gaps."""
+    """Put last the stretches with under `length` / 2 lines, whose files cost the model as much for fewer gaps."""
     short = []
     for file, numbers in stretches:
         if 2 * len(numbers) >= length:
@@ -206,7 +207,7 @@ def _long_ones_first(stretches: Iterable[Stretch], length: int) -> Iterator[Stre
 
 
 def _gaps_at(file: SourceFile, numbers: list[int]) -> list[Gap]:
-    """Make a gap of each of these lines. In a replayed file, a suffix lacks the lines that are still to be typed."""
+    """Make a gap of each of these lines. If the file is typed as if new, a suffix lacks the lines of `to_type`."""
     lines = file.text().replace("\r\n", "\n").split("\n")
     unwritten = file.to_type if file.to_type and file.is_replayed else frozenset()
     names = names_of(file.content_hash, file.repo, file.path)

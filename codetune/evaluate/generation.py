@@ -26,23 +26,14 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 
 def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generation:
-    """Answer or continue the prompt. `on_text` gets the text as it comes, code with its prompt and suffix."""
+    """Answer or continue the prompt. `on_text` gets the text as it comes, and for code the prompt and suffix too."""
     text = _read_prompt(settings)
     earlier = _read_messages(settings.messages) if settings.messages else []
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     set_seed(settings.seed)
-    if settings.spy and not generator.knows_spy:
-        raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
-    if settings.spy is not None:
-        converses = generator.traits.chat and not settings.spy
-        generator.traits = replace(generator.traits, spy=settings.spy, chat=converses)
+    _override_spy(generator, settings)
     prompter = Prompter(generator)
-    if settings.suffix is not None:
-        is_chat = False
-    elif settings.chat is not None:
-        is_chat = settings.chat
-    else:
-        is_chat = bool(earlier) or generator.traits.chat
+    is_chat = _is_chat(settings, by_default=bool(earlier) or generator.traits.chat)
     if is_chat:
         prompt = _chat(prompter, settings.system, earlier, text)
         before = ""
@@ -62,6 +53,7 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
         prompter, generator, prompt, settings, (), lambda piece, _: send(piece) if piece else None
     )
     send(after)
+    # --raw shows the prompt as the model saw it, except that of a gap.
     if is_chat:
         raw_prompt = generator.text_of(prompt.request.ids) + prompt.healed
     elif prompt.sees_suffix:
@@ -71,6 +63,21 @@ def run(settings: GenerateSettings, on_text: Callable[[str], object]) -> Generat
     limit = f"stopped after {result.tokens:,} tokens, by --max-new-tokens or the context"
     problem = limit if result.is_cut_short else result.fault
     return Generation(before + result.text + after, raw_prompt + result.raw, result.tokens, problem)
+
+
+def _override_spy(generator: Generator, settings: GenerateSettings) -> None:
+    """Let --spy or --no-spy decide whether the model gets SPy. With --spy it continues code, and does not converse."""
+    if settings.spy and not generator.knows_spy:
+        raise UsageError(f"{settings.model} has not learned SPy. Leave out --spy.")
+    if settings.spy is not None:
+        converses = generator.traits.chat and not settings.spy
+        generator.traits = replace(generator.traits, spy=settings.spy, chat=converses)
+
+
+def _is_chat(settings: GenerateSettings, by_default: bool) -> bool:
+    if settings.suffix is not None:
+        return False
+    return by_default if settings.chat is None else settings.chat
 
 
 def _chat(prompter: Prompter, system: str | None, earlier: list[Message], text: str | None) -> Prompt:

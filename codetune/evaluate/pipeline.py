@@ -39,6 +39,13 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
         load_alike(generators, settings.trust_remote_code)
     if settings.benchmark == COMPLETION:
         return _completions(generators, settings, on_progress)
+    return _dataset_and_tasks(generators, settings, on_progress)
+
+
+def _dataset_and_tasks(
+    generators: list[Generator], settings: EvaluateSettings, on_progress: OnProgress
+) -> list[Scores]:
+    """Score bits per byte on --dataset, answers to the tasks of --benchmark, or both. `generators` is emptied."""
     data = None
     if settings.dataset:
         data = bits_per_byte.read_eval_data(settings.dataset, settings.limit, on_progress)
@@ -48,8 +55,8 @@ def run(settings: EvaluateSettings, on_progress: OnProgress) -> list[Scores]:
         data = bits_per_byte.fitted(data, generators)  # So that the last model is not refused after hours.
     if tasks:
         _choose_form(generators, settings.chat)
-    if tasks and not settings.allow_code_execution:
-        log.info("No answer is run, so there is no pass@k. Pass --allow-code-execution for that.")
+        if not settings.allow_code_execution:
+            log.info("No answer is run, so there is no pass@k. Pass --allow-code-execution for that.")
 
     scores = []
     for number, name in enumerate(settings.model):
@@ -102,7 +109,7 @@ def _choose_form(generators: list[Generator], chat: bool | None) -> None:
             generator.traits = replace(generator.traits, chat=chat)
     conversing = [generator for generator in generators if generator.traits.chat]
     for generator in conversing:
-        generator.chat  # noqa: B018 - one without a template is refused now, not after hours.
+        generator.chat  # noqa: B018 - this raises if there is no chat template, now and not after hours.
     if 0 < len(conversing) < len(generators):
         log.warning(
             "%s is asked in a conversation, and others to continue code. --no-chat asks all alike.",

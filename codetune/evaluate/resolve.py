@@ -19,6 +19,7 @@ _TOKENS_OF_A_GAP = 64  # A gap has at most 160 characters.
 
 
 def resolve(settings: EvaluateSettings) -> EvaluateSettings:
+    """Fill in the defaults. If the last model is a run, it can supply the dataset, and its base model as a rival."""
     if not settings.model and latest_state(DEFAULT_RUN) is None:
         raise UsageError(
             f"There is no run in {DEFAULT_RUN}/ to evaluate. Name a run or a model with --model."

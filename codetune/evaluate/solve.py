@@ -64,28 +64,28 @@ def _answer_batch(
 ) -> list[TaskAnswer]:
     """Return one answer to each task. A model that continues code is stopped once it has gone past the solution."""
 
-    def code(row: int, ids: list[int], has_ended: bool = False) -> str:
+    def python_of(row: int, ids: list[int], has_ended: bool = False) -> str:
         return tasks[row].prompt + read_reply(generator, prompts[row], Reply(ids, has_ended))
 
-    def is_done(row: int, ids: list[int]) -> bool:
+    def is_past_solution(row: int, ids: list[int]) -> bool:
         if generator.traits.chat:
             return False
-        # Broken SPy decodes only up to its fault, so there the function's end shows only in the blocks.
+        # SPy with a syntax error decodes only up to it. So first see whether the prompt's open blocks have closed.
         before = prompts[row].request.constraint.state
         if before and before.blocks:
             after = advance(before, generator.text_after(ids)[len(prompts[row].healed) :])
             if after and not after.blocks:
                 return True
-        return tasks[row].solution_in_code(code(row, ids)) is not None
+        return tasks[row].solution_in_code(python_of(row, ids)) is not None
 
     answers = []
-    replies = generator.generate([prompt.request for prompt in prompts], settings, is_done)
+    replies = generator.generate([prompt.request for prompt in prompts], settings, is_past_solution)
     for row, (task, reply) in enumerate(zip(tasks, replies, strict=True)):
         if generator.traits.chat:
             solution = task.solution_in_answer(read_reply(generator, prompts[row], reply))
         else:
-            python = code(row, reply.ids, reply.has_ended)
+            python = python_of(row, reply.ids, reply.has_ended)
             solution = task.solution_in_code(python) or python  # All of it, if nothing follows the solution.
-        is_complete = reply.has_ended or is_done(row, reply.ids)
+        is_complete = reply.has_ended or is_past_solution(row, reply.ids)
         answers.append(TaskAnswer(task, solution, len(reply.ids), is_cut_short=not is_complete))
     return answers

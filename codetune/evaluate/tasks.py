@@ -19,7 +19,7 @@ class Task:
     id: str | int
     prompt: str  # Unfinished Python.
     tests: str
-    function: str | None  # That the prompt leaves open. In MBPP the model writes its own.
+    function: str | None  # The name of the function to finish. None in MBPP, which begins none.
 
     @property
     def request(self) -> str:
@@ -27,14 +27,14 @@ class Task:
         return f"Complete this Python code. Reply with all of it, in one code block.\n\n```python\n{self.prompt}```"
 
     def solution_in_answer(self, answer: str) -> str:
-        """Return the program in a conversation's answer, after the prompt, whose imports it may need."""
+        """Return the prompt followed by the code in a chat answer, since that code may need the prompt's imports."""
         found = _FENCED.search(answer)
         code = found[1] if found else answer
         return "".join([*_FUTURE.findall(code), self.prompt, "\n", _FUTURE.sub("", code)])
 
     def solution_in_code(self, python: str) -> str | None:
-        """Cut a prompt and its continuation where the answer ends. Return None if the model has not gone past that."""
-        lifted = lift(python)
+        """Cut a prompt and its continuation at the solution's end, or return None if nothing follows that yet."""
+        lifted = lift(python)  # Its `skeleton` lacks the literals, so nothing inside a string can match.
         if self.function:  # It ends before the next line that is not indented and closes no bracket.
             solution = rf"^def {re.escape(self.function)}\b.*?\n(?=[^\s)\]}}])"
         else:  # The model's own functions end before a top-level test, class, string or code fence.

@@ -1,7 +1,7 @@
 """A typist, who is offered a suggestion before each word, and takes it with one key if it is wholly right.
 
 The suggestions are those of the completer that `serve` uses. To save time, neighbouring lines are typed side by side on
-one rehearsal, which is a single pass of the model over their true text. A suggestion is not written on once it is sure
+one rehearsal, which is a single pass of the model over their true text. A suggestion is broken off once it is sure
 to be shown and to be wrong.
 """
 
@@ -31,7 +31,7 @@ from codetune.retrieval.windows import CodeFile
 _WORD = re.compile(r"\w+|[^\w\s]+")  # A run of signs counts as a word too.
 _SHORTEST_PROMPT = 16  # Tokens.
 _MOST_REHEARSED = 768  # Tokens, whose logits are held at once. Qwen's take 0.6 MB each.
-_TOKENS_OF_A_START = 64
+_TOKENS_OF_A_START = 64  # Prompts that agree in so many first tokens count as starting alike.
 _CONTEXT_TOKENS = 256  # For the snippets that a benchmark brings, where the policy has no room for any.
 
 
@@ -74,7 +74,7 @@ class _Line:
 
 
 def offers_in(text: str, suggest: Callable[[int], str]) -> list[Offer]:
-    """Type a text. `suggest` returns the suggestion for a cursor in it."""
+    """Type a text word by word, and return the suggestions shown. `suggest` gives the one for a cursor position."""
     offers = []
     cursor = 0
     while word := _WORD.search(text, cursor):
@@ -144,14 +144,17 @@ class Typist:
         return waits
 
     def _type_side_by_side(self, lines: list[_Line]) -> dict[_Line, TypedGap]:
-        """Type lines that share a rehearsal. One that must wait for the model is tried again after its next pass."""
+        """Type lines that share a rehearsal.
+
+        A suggestion that strays from the true text needs another pass of the model. Each round runs one such pass
+        for all the lines, and then tries the unfinished lines again.
+        """
         first = lines[0].prompt.request
         typed: dict[_Line, TypedGap] = {}
-        # An answer that is drawn by chance cannot be asked for again.
-        branches = not self._sampling.temperature
-        with self._generator.rehearsing(first, lines[-1].true_text, branches) as catch_up:
+        may_retry = not self._sampling.temperature  # A random answer would come out differently.
+        with self._generator.rehearsing(first, lines[-1].true_text, branches=may_retry) as run_pass:
             while len(typed) < len(lines):
-                catch_up()
+                run_pass()
                 for line in lines:
                     if line not in typed and (finished := self._try_to_type(line)):
                         typed[line] = finished
@@ -186,7 +189,7 @@ class Typist:
         return TypedGap(offers, is_exact, bits)
 
     def _suggestions_at(self, line: _Line, cursor: int) -> dict[float, str]:
-        """Return the suggestion for each least confidence. All are cut from one answer, at the lowest of them."""
+        """Return the suggestion for each least confidence, by asking once at the lowest and shortening the answer."""
         middle = line.gap.middle
         typed = replace(line.code, prefix=line.code.prefix + middle[:cursor])
         limits = self._limits(line.gap, min(line.way.confidences))
@@ -195,7 +198,7 @@ class Typist:
         return {least: suggestion_in(answer, typed, least) for least in line.way.confidences}
 
     def _judge(self, line: _Line) -> tuple[float | None, bool]:
-        """Return the bits that a line costs the model, and whether the model writes it exactly from its start."""
+        """Return the bits that a line costs the model, or None in SPy, and whether it writes the line unaided."""
         middle = without_layout(line.gap.middle)
         bits = None
         if line.truth:
@@ -224,7 +227,7 @@ class Typist:
         return Limits(self._sampling, stop, min_confidence=min_confidence)
 
     def _question(self, gap: Gap, retrieves: bool) -> tuple[Code, Index | None]:
-        """Return what the completer gets for a gap: its code, and with retrieval its snippets and an index."""
+        """Return a gap as the completer's input. Retrieval adds the gap's snippets, and an index of any repository."""
         code = Code(gap.prefix, gap.suffix, path=gap.path, repo=gap.repo)
         if not retrieves:
             return code, None
@@ -237,7 +240,7 @@ class Typist:
 
 
 def _in_rehearsals(lines: list[_Line]) -> list[list[_Line]]:
-    """Group the lines, so that the true text of each goes on from that of the one before it."""
+    """Group lines that one pass of the model can serve: each one's tokens start with all those of the one before."""
     groups: list[list[_Line]] = []
     for line in lines:
         group = next((group for group in groups if _can_join(line, group)), None)

@@ -12,6 +12,7 @@ from codetune.completion.prompts import Prompt
 from codetune.encode.chat.messages import Message
 from codetune.errors import CodetuneError
 from codetune.retrieval.checkout import Checkout
+from codetune.retrieval.index import Index
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,13 @@ class Answerer:
             return self.nothing()
         if isinstance(content, Code) and question.is_completion:
             return Done(completer.complete(content, index, question.limits, send), completer.room)
+        return self._write_freely(question, index, send)
 
+    def _write_freely(self, question: Question, index: Index | None, send: Callable[[str], bool]) -> Done:
+        """Continue a text or answer a conversation, without the rules that end a suggestion in an editor."""
+        completer = self.completer
+        content = question.content
+        sampling = question.limits.sampling
         if isinstance(content, Code):
             prompt = completer.prompt(content, index, sampling)
         else:

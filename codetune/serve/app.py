@@ -42,7 +42,7 @@ def make_app(engine: Engine, api_key: str | None) -> FastAPI:
             if not hmac.compare_digest(given.encode(), api_key.encode()):
                 raise HTTPException(401, "The API key is missing or wrong. Send it as a bearer token.")
             return
-        # A web page can reach loopback too, under its own name or without reading the reply.
+        # A web page can reach loopback too: by pointing its own domain there, or with a no-cors request.
         asks_for_localhost = is_loopback(request.url.hostname or "")
         if not asks_for_localhost or request.headers.get("sec-fetch-mode") == "no-cors":
             raise HTTPException(403, "Without --api-key, only programs that ask for localhost are answered.")
@@ -159,7 +159,7 @@ async def _until_closed(request: Request) -> None:
 async def _sent(
     first: str | Done, events: AsyncGenerator[str | Done], body: Body, name: str
 ) -> AsyncGenerator[bytes]:
-    """Yield an answer as server-sent events."""
+    """Yield `first`, which was taken from `events`, and the rest as server-sent events. `name` is the model's."""
 
     def encoded(event: str | Done) -> bytes:
         if isinstance(event, str):
@@ -196,7 +196,7 @@ def _explained(error: Exception) -> tuple[int, Json]:
         status = error.status_code
         message = error.detail
     elif isinstance(error, pydantic.ValidationError):
-        # A field that may have several types fails in each, and a limit that it passed says the most.
+        # A field with several allowed types has a problem for each. "Too long" is the most useful of them.
         problems = error.errors()
         problem = next((found for found in problems if found["type"].endswith("too_long")), problems[0])
         field = str(problem["loc"][0]) if problem["loc"] else None

@@ -23,7 +23,7 @@ class Engine:
         at_once = 1 if answerer.completer.is_in_process else AT_ONCE_WITH_A_BACKEND
         self._threads = ThreadPoolExecutor(at_once)
         self._free_places = at_once + MOST_WAITING
-        self._warming = threading.Event()  # Setting it stops the reading ahead.
+        self._stop_warming = threading.Event()  # Stops the job that only fills the model's cache, if any.
         self._newest: dict[str, Future[Done]] = {}  # The last completion that each editor has asked for.
 
     async def run(
@@ -31,12 +31,12 @@ class Engine:
     ) -> AsyncGenerator[str | Done]:
         """Yield the pieces of an answer's text, and then a `Done` with all of it.
 
-        The work stops once `closed` returns, which means that the client has gone, or once nobody reads on.
+        The work stops once `closed` returns, which means that the client has gone, or once the caller stops iterating.
         A completion that is still waiting gets an empty answer when the same editor asks for another.
         """
-        is_waited_for = question.is_completion and not question.only_warms
+        supersedes = question.is_completion and not question.only_warms
         has_replaced = False
-        if is_waited_for and editor in self._newest:
+        if supersedes and editor in self._newest:
             has_replaced = self._newest[editor].cancel()  # This fails if that job has started.
         if self._free_places <= 0 and not has_replaced:
             closed.close()
@@ -45,9 +45,9 @@ class Engine:
         loop = asyncio.get_running_loop()
         queue = asyncio.Queue[str | None]()  # None says that the work has ended or the client has gone.
         is_dropped = threading.Event()
-        self._warming.set()  # Any new request goes before reading ahead.
+        self._stop_warming.set()  # Any new request matters more.
         if question.only_warms:
-            self._warming = is_dropped
+            self._stop_warming = is_dropped
 
         def send(text: str) -> bool:
             if text:
@@ -56,8 +56,8 @@ class Engine:
             return is_dropped.is_set()
 
         job = self._threads.submit(self.answerer.answer, question, send)
-        # A job that only warms can be replaced too, but it never takes the place of another.
-        if is_waited_for or (question.is_completion and editor not in self._newest):
+        # Let the editor's next completion cancel this job. One that only warms never displaces another's entry.
+        if supersedes or (question.is_completion and editor not in self._newest):
             self._newest[editor] = job
         work = asyncio.wrap_future(job)
         watch = asyncio.create_task(closed)

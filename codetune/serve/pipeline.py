@@ -24,12 +24,12 @@ from codetune.units import counted
 
 log = logging.getLogger(__name__)
 
-_TOKENS_WITHOUT_COUNTS = 256  # Of snippets, which are all that a backend can take from a repository.
+_SNIPPET_TOKENS_WITH_A_BACKEND = 256  # Snippets in the prompt are a backend's only way to use a repository.
 _POLICY = [field.name for field in fields(Policy)]
 
 
 def run(settings: ServeSettings) -> None:
-    settings = _as_it_won(settings)
+    settings = _with_tuned_settings(settings)
     generator = Generator(find_model(settings.model), settings.trust_remote_code)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))  # Before the slow steps.
@@ -41,7 +41,7 @@ def run(settings: ServeSettings) -> None:
         if checkout:
             stack.enter_context(checkout.followed())
         if backend:
-            _check(backend)
+            _check_model_of(backend)
         else:
             generator.warm_up()
         if not completer.takes_suffix:
@@ -59,7 +59,7 @@ def run(settings: ServeSettings) -> None:
         uvicorn.Server(config).run([listener])
 
 
-def _as_it_won(settings: ServeSettings) -> ServeSettings:
+def _with_tuned_settings(settings: ServeSettings) -> ServeSettings:
     """For the folder of `codetune tune`, fill in the settings that scored best where the user has set none."""
     winner = read_winner(Path(settings.model).expanduser())
     if winner is None:
@@ -74,7 +74,8 @@ def _as_it_won(settings: ServeSettings) -> ServeSettings:
     )
     policy = {name: getattr(winner, name) for name in _POLICY if getattr(settings, name) is None}
     if settings.backend and policy.get("retrieval_tokens") == 0:
-        del policy["retrieval_tokens"]  # It won with counts alone, but a backend can take only snippets.
+        # Tuning used no snippets, but a backend has no other way to use a repository. So take the default.
+        del policy["retrieval_tokens"]
     return replace(settings, repo=repo, exclude=(*winner.exclude, *settings.exclude), **policy)
 
 
@@ -86,7 +87,7 @@ def _policy(settings: ServeSettings) -> Policy:
         return policy
     if settings.retrieval_tokens == 0:
         raise UsageError("With --backend, --repo gives only snippets. Set --retrieval-tokens above 0.")
-    return replace(policy, retrieval_tokens=_TOKENS_WITHOUT_COUNTS)
+    return replace(policy, retrieval_tokens=_SNIPPET_TOKENS_WITH_A_BACKEND)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -115,7 +116,7 @@ def _checkout(settings: ServeSettings, completer: Completer) -> Checkout | None:
     return checkout
 
 
-def _check(backend: RemoteBackend) -> None:
+def _check_model_of(backend: RemoteBackend) -> None:
     try:
         backend.check()
     except BackendError as error:  # It may still be starting.

@@ -59,7 +59,7 @@ class Body(pydantic.BaseModel, allow_inf_nan=False):
         raise NotImplementedError
 
     def _question(self, content: Any, usual_limit: int, wants_line_end: bool = True) -> Question:
-        """Put the request's limits on its content. `usual_limit` is the most tokens to write if it names none."""
+        """Join the code or messages with the request's limits. `usual_limit` is the default for `max_tokens`."""
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         asked = [count for count in (self.n_predict, self.max_tokens) if count and count > 0]
         limit = asked[0] if asked else usual_limit
@@ -115,9 +115,9 @@ class Completion(Body):
         prompt = "".join(self.prompt)
         code = taken_apart(prompt)
         is_template = code != Code(prompt)
-        if self.suffix or not is_template:
+        if self.suffix or not is_template:  # A request with a suffix of its own is taken literally.
             code = Code(prompt, self.suffix)
-        # These editors insert all of the text, so a line that has its end already must not get another.
+        # Editors insert the whole answer. If the suffix has a newline, a final one in the answer would double it.
         has_line_end = "\n" in (code.suffix or "")
         return self._question(code, _CODE_TOKENS, wants_line_end=not has_line_end)
 
@@ -157,8 +157,8 @@ class Infill(Body):
     def question(self) -> Question:
         above = self.input_prefix
         if above.count("\n") >= _LINES_THAT_EDITORS_SEND:
-            # The editor has cut the prefix, so its top moves with the cursor and would spoil the cache.
-            # Cut it again, at a line of its first eighth that stays the same while the text grows.
+            # The editor sends only the last lines, so the first of them changes as the cursor moves down, which
+            # spoils the model's cache. Drop up to an eighth more, to start at a line that stays first for longer.
             above = end_of(above, most=len(above) - 1, fewest=len(above) * 7 // 8)
         others = [(extra.filename, extra.text) for extra in self.input_extra]
         code = Code(above + self.prompt, self.input_suffix, others)

@@ -19,25 +19,25 @@ class _Template(NamedTuple):
 def taken_apart(prompt: str) -> Code:
     """Return the code in a filled template, or the prompt as plain code if it is none.
 
-    Text before the template is taken for another file's.
+    A template may list several files: `<repo>name<file>a.py\\ntext<file>b.py\\ntext`. The last holds the cursor.
+    The others, and any text before the template, become context.
     """
     layouts = [*repo_formats.FORMATS, repo_formats.MELLUM]
     layout = next((form for form in layouts if _first_mark(prompt, form.file) is not None), None)
     if layout is None:
         return _gap_or_plain(prompt)
-    # The layout is: the repository's token and name, then for each file a token, its path, a newline and its text.
     opening, *others, last = prompt.split(layout.file)
     before, _, name = opening.partition(layout.repo) if layout.repo else (opening, "", "")
     gap = _gap(last)
-    if gap is None and before.strip():  # Only a gap shows that such a token is not just a part of the code.
+    if gap is None and before.strip():  # This is code that only mentions the file token.
         return _gap_or_plain(prompt)
-    if gap is None or gap.others:  # The last file opens with its path, and not with a gap's token.
+    if gap is None or gap.others:  # <file>path, a newline, and then the code or its FIM template.
         path, text = _path_and_text(last)
         code = _gap_or_plain(text)
-    elif layout.file == _QWEN.file:
+    elif layout.file == _QWEN.file:  # <file><fim_prefix>code, with no path.
         path = ""
         code = gap
-    else:  # The path follows the gap's first token.
+    else:  # <file><fim_prefix>path, a newline, and then the code.
         path, prefix = _path_and_text(gap.prefix)
         code = replace(gap, prefix=prefix)
     files = map(_path_and_text, others)
@@ -66,30 +66,35 @@ def _gap(text: str) -> Code | None:
 def _template_in(text: str, form: fim_formats.FimFormat) -> _Template | None:
     """Return the filled FIM template of one family in a text, or None if it has none."""
     tokens = (form.prefix, form.suffix, form.middle or "")
-    # SentencePiece's mark before a token is a space in text.
+    # SentencePiece's ▁ before a token is a space in text.
     prefix_mark, suffix_mark, middle_mark = (re.sub("^▁", " ", token) for token in tokens)
     first_mark, second_mark = (suffix_mark, prefix_mark) if form.suffix_first else (prefix_mark, suffix_mark)
     start = _first_mark(text, first_mark.lstrip())
     if start is None:
         return None
     inside = text[start:].removeprefix(first_mark.lstrip())
-    middle = ""
+    tail = ""
     if middle_mark:
-        inside, _, middle = inside.rpartition(middle_mark)
+        inside, _, tail = inside.rpartition(middle_mark)
     first, has_second, second = inside.partition(second_mark)
     if not has_second:
         return None
     prefix, suffix = (second, first) if form.suffix_first else (first, second)
     if prefix_mark.startswith(" "):
         prefix = prefix.removeprefix(" ")
-    # Text after the last token is the start of the answer, unless it is only left over from the template's own file.
-    is_indentation = bool(middle) and "\n" not in middle and prefix.endswith("\n")
-    is_left_over = middle.lstrip().startswith("<|") or not (middle.strip() or is_indentation)
+    answer_start = _answer_start(tail, prefix)
     starts_inside_line = bool(_as_file(text[:start].rpartition("\n")[2]))
-    if starts_inside_line and not (middle_mark and is_left_over):
-        # Then it is code that speaks of these tokens.
+    ends_at_middle_mark = middle_mark and not answer_start
+    if starts_inside_line and not ends_at_middle_mark:  # This is code that only mentions the tokens.
         return None
-    return _Template(start, Code(prefix if is_left_over else prefix + middle, suffix, _as_file(text[:start])))
+    return _Template(start, Code(prefix + answer_start, suffix, _as_file(text[:start])))
+
+
+def _answer_start(tail: str, prefix: str) -> str:
+    """Return the text after a template's last token, or "" if it is only a stray token or stray white space."""
+    is_indentation = bool(tail) and "\n" not in tail and prefix.endswith("\n")
+    is_stray = tail.lstrip().startswith("<|") or not (tail.strip() or is_indentation)
+    return "" if is_stray else tail
 
 
 def _first_mark(text: str, mark: str) -> int | None:

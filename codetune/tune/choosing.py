@@ -60,8 +60,8 @@ class ModelChoice:
     method: Method
     line: str
     characters_per_token: float
-    training_seconds: float  # For a token, as is the next.
-    reading_seconds: float
+    training_seconds_per_token: float
+    reading_seconds_per_token: float
     saving_seconds: float  # For one checkpoint.
     finishing_seconds: float  # For training's start, its export, and loading that.
     download: int | None
@@ -82,25 +82,15 @@ def usual_methods() -> list[Method]:
 def choose_model(
     asked: str | None, earlier: TunePlan | None, documents: list[Document], run: Path, seconds: float | None
 ) -> ModelChoice:
-    """Take the first model that is quick enough and fits in any way. An update keeps its earlier model and method.
+    """Take the first candidate model that completes quickly enough, and that some method can train on this machine.
 
-    `run` is where the run will be, which must have the disk for it. `seconds` is the time of the whole round.
+    `asked` is --model. `earlier` is the plan that last trained here, whose model and method are kept.
+    `run` is the folder that training will write to, and `seconds` is --time.
     """
     methods = usual_methods()
     if earlier:
-        models = [earlier.model]
-        reason = "it was tuned here before"
         methods = [Method(earlier.lora_rank, earlier.quantize)]
-    elif asked:
-        models = [asked]
-        reason = "it was named"
-    elif has_cards():
-        models = list(GPU_MODELS)
-        reason = "it is the largest that trains on this GPU and completes quickly"
-    else:
-        models = [DEFAULT_MODEL]
-        reason = "there is no GPU"
-
+    models, reason = _candidates(asked, earlier)
     for model in models:
         if Generator(find_model(model), trust_remote_code=False).traits.spy:
             raise CodetuneError(
@@ -125,10 +115,21 @@ def choose_model(
     )
 
 
+def _candidates(asked: str | None, earlier: TunePlan | None) -> tuple[list[str], str]:
+    """Return the models to try, the largest first, and the reason to give the user for the one that is taken."""
+    if earlier:
+        return [earlier.model], "it was tuned here before"
+    if asked:
+        return [asked], "it was named"
+    if has_cards():
+        return list(GPU_MODELS), "it is the largest that trains on this GPU and completes quickly"
+    return [DEFAULT_MODEL], "there is no GPU"
+
+
 def _ways_that_fit(
     model: str, parameters: int, methods: list[Method], reason: str, documents: list[Document], run: Path
 ) -> Iterator[ModelChoice]:
-    """Yield a choice for each method whose dry run fits in the memory, and with the download on the disk."""
+    """Yield a choice for each method that a dry run shows to fit in memory and, with the download, on disk."""
     download = download_size(model)
     reading_seconds = _reading_seconds(parameters)
     weight_bytes = _BYTES_OF_A_WEIGHT * parameters
@@ -142,8 +143,8 @@ def _ways_that_fit(
                     method=method,
                     line=choice_line(f"The model is {model}, trained {method.name}", reason, "--model"),
                     characters_per_token=characters_per_token,
-                    training_seconds=float(needs.seconds or 0) / needs.tokens,
-                    reading_seconds=reading_seconds,
+                    training_seconds_per_token=float(needs.seconds or 0) / needs.tokens,
+                    reading_seconds_per_token=reading_seconds,
                     saving_seconds=(needs.checkpoint_size or 0) / _DISK_BYTES_A_SECOND,
                     finishing_seconds=_SECONDS_TO_START + (disk + 2 * weight_bytes) / _DISK_BYTES_A_SECOND,
                     download=download,

@@ -29,9 +29,9 @@ class Runs:
         self._hashes = self._hashes[~other._has(self._hashes) | (self._hashes == 0)]
 
     def lines_outside(self, text: str, numbers: frozenset[int]) -> frozenset[int]:
-        """Return those of the lines `numbers` of a text that have a word which no known run covers.
+        """Keep those of the line `numbers` whose line in `text` has a word that no run of this set covers.
 
-        A line without words is returned too, unless the line above it is among `numbers` and is not returned.
+        A line without words, such as `)`, is dropped only if the line above it was dropped.
         """
         words_of_lines = [_WORD.findall(line) for line in text.split("\n")]
         words = [word for line in words_of_lines for word in line]
@@ -76,7 +76,7 @@ def without_lines(text: str, numbers: frozenset[int]) -> str:
 
 
 def _hashes_of_runs(words: list[str], length: int) -> Array:
-    """Return a hash of each run that holds a word. Runs reach over the text's ends, so a short text has some too."""
+    """Return a hash of every `length` words in a row. Both ends are padded, so each word is in `length` runs."""
     word_hashes = np.array(list(map(hash, words)), np.int64).view(np.uint64)
     padded = np.pad(word_hashes, length - 1, constant_values=1)
     count = len(padded) - length + 1

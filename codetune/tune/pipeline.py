@@ -90,7 +90,7 @@ def _check_out(settings: TuneSettings) -> None:
 def _next_round(
     settings: TuneSettings, documents: list[Document], rounds: list[Round]
 ) -> tuple[Round, Replay | None]:
-    """Return a new round or the one that was cut short, with its test. A round without a test is done."""
+    """Return the round to play and its test, or the last round and None if there is nothing new to do."""
     out = settings.out
     if not rounds or settings.overwrite:
         return _new_round(settings, documents, rounds, last=None)
@@ -104,20 +104,25 @@ def _next_round(
 
     if last.code != _hash_of(documents):
         return _new_round(settings, documents, rounds, last)
-    has_no_new_time = settings.time in (None, last.time)
-    has_other_gaps = last.gaps != settings.gaps
-    # A round that was cut short while it only scored is begun again as such.
-    asks_for_more_test = has_other_gaps if last.is_done else not last.may_train
-    if asks_for_more_test and has_no_new_time:
+    if _only_scores_again(settings, last):
         return _new_round(settings, documents, rounds, last, may_train=False)
-    if not last.is_done or has_other_gaps:
-        return _new_round(settings, documents, rounds, last)
-    has_files_waiting = last.plan.left_out and last.is_kept
-    # If the last round had too little time to train, the same --time would again train nothing.
-    if has_files_waiting and (last.plan.training or last.time != settings.time):
+    if not last.is_done or last.gaps != settings.gaps or _can_train_more(settings, last):
         return _new_round(settings, documents, rounds, last)
     log.info("No code has changed, so %s stays as it is. For a larger test, pass --gaps.", out)
     return last, None
+
+
+def _only_scores_again(settings: TuneSettings, last: Round) -> bool:
+    """Tell whether only --gaps has changed, either now or for a last round that was cut short."""
+    has_no_new_time = settings.time in (None, last.time)
+    asks_for_other_test = last.gaps != settings.gaps if last.is_done else not last.may_train
+    return asks_for_other_test and has_no_new_time
+
+
+def _can_train_more(settings: TuneSettings, last: Round) -> bool:
+    has_files_waiting = last.plan.left_out > 0 and last.is_kept
+    # If the last round had too little time to train, the same --time would again train nothing.
+    return has_files_waiting and (bool(last.plan.training) or last.time != settings.time)
 
 
 def _can_carry_on(last: Round, documents: list[Document], out: Path) -> bool:
@@ -134,7 +139,10 @@ def _new_round(
     last: Round | None,
     may_train: bool = True,
 ) -> tuple[Round, Replay]:
-    """Split the code, choose the model and plan a round that goes on from `last`, or else from the base model."""
+    """Split the code, choose the model and plan a round that goes on from `last`, or else from the base model.
+
+    `rounds` are all the stored ones. Without `may_train`, the round only scores.
+    """
     number = rounds[-1].number + 1 if rounds else 1
     if rounds and not rounds[-1].plan.training:  # That round has no folders, so its number is free.
         number = rounds[-1].number
@@ -145,7 +153,7 @@ def _new_round(
     test = _test_of(settings, documents, trained, earlier.since if earlier else None)
     asked = last.plan.model if last else settings.model
     choice = choose_model(asked, earlier, documents, run_of(settings.out, number), settings.seconds)
-    _refuse_a_test_that_is_known(choice.model, documents, test)
+    _refuse_if_trained_on_test(choice.model, documents, test)
     known = set(trained)
     untrained = [document for document in test.older if document.text not in known]
     plan = plan_round(settings, choice, test, untrained if may_train else [], is_update=bool(parents))
@@ -170,7 +178,7 @@ def _new_round(
 def _test_of(
     settings: TuneSettings, documents: list[Document], trained: list[str], oldest: str | None
 ) -> Replay:
-    """Return the test that `split` finds, or refuse if it is too small for a verdict."""
+    """Return a test of lines in no `trained` text, going back at most to the commit `oldest`. Refuse a small one."""
     test = split(settings.folder, documents, trained, settings.gaps or USUAL_GAPS, oldest)
     if len(test.gaps) >= FEWEST_GAPS and len(test.paths) >= FEWEST_FILES:
         return test
@@ -185,10 +193,11 @@ def _test_of(
     )
 
 
-def _refuse_a_test_that_is_known(model: str, documents: list[Document], test: Replay) -> None:
+def _refuse_if_trained_on_test(model: str, documents: list[Document], test: Replay) -> None:
     """Refuse a model that was trained on files of the test.
 
-    Training on an older version of a file shows none of its newest lines, so a test of those matches by content only.
+    Files match by content or by `repo/path`. If the test is of newly added lines, only content counts, since an
+    older version of a file lacks those lines.
     """
     names = [
         names_of(document.content_hash, None if test.since else document.repo, document.path)
@@ -203,7 +212,7 @@ def _refuse_a_test_that_is_known(model: str, documents: list[Document], test: Re
 
 
 def _difference(settings: TuneSettings, last: Round) -> str | None:
-    """Say how the folder was made, if that is not how it is asked for now."""
+    """Name an option of the last round that differs now, as in "with --model X". Return None if none does."""
     if str(settings.folder.resolve()) != last.folder:
         return f"from {last.folder}"
     if settings.model and find_model(settings.model).id != last.plan.model:

@@ -21,18 +21,22 @@ SHARE_FOR_THE_BASE = 0.22
 _SHARE_FOR_TRAINING = 0.62
 _TOKENS_THAT_MATTER = 200_000  # What has surely saved three points of characters, in docs/benchmarks.md.
 _MARGIN = 1.1  # On the --time that is advised.
-_TOKENS_READ_FOR_A_LINE = 100  # As is the next, this is only for the estimate of a run without --time.
+_TOKENS_READ_FOR_A_LINE = 100  # This and the next serve only to estimate how long a round takes.
 _SECONDS_OF_A_LINE = 0.18  # On a CPU. A card takes less.
 
 
 def plan_round(
     settings: TuneSettings, choice: ModelChoice, test: Replay, untrained: list[Document], is_update: bool
 ) -> TunePlan:
-    """Plan to train on the latest changed of the `untrained` files that fit in the time, unless too little does."""
+    """Plan to train on as many `untrained` files as fit in the time, newest first, or on none if too few fit.
+
+    `is_update` says that an earlier round has tuned the model already.
+    """
     ages = ages_of(settings.folder)
     untrained = sorted(untrained, key=lambda document: ages.get(document.location, math.inf))
     allowed = settings.seconds or math.inf
-    affordable_tokens = (_SHARE_FOR_TRAINING * allowed - choice.finishing_seconds) / choice.training_seconds
+    seconds_for_steps = _SHARE_FOR_TRAINING * allowed - choice.finishing_seconds
+    affordable_tokens = seconds_for_steps / choice.training_seconds_per_token
     needed_tokens = min(_tokens_for(untrained, choice), _TOKENS_THAT_MATTER)
     training = _first_that_fill(untrained, affordable_tokens * choice.characters_per_token)
     choices = {"model": choice.line, "held_out": _test_line(test)}
@@ -44,16 +48,7 @@ def plan_round(
     else:
         choices["training"] = _training_line(training, untrained, is_update)
 
-    models = 1  # The base model.
-    if is_update:
-        models += 1
-    if training:
-        models += 1
-    ways = models + 1  # Each model reads a line once, but the base model types it with retrieval and without.
-    seconds_of_a_line = _TOKENS_READ_FOR_A_LINE * choice.reading_seconds * models + _SECONDS_OF_A_LINE * ways
-    seconds = len(test.gaps) * seconds_of_a_line
-    if training:
-        seconds += choice.finishing_seconds + _tokens_for(training, choice) * choice.training_seconds
+    seconds = _expected_seconds(choice, test, training, is_update)
     return TunePlan(
         model=choice.model,
         lora_rank=choice.method.lora_rank,
@@ -79,6 +74,22 @@ def announce(plan: TunePlan) -> None:
     elif plan.download:
         log.info("%s of weights will be downloaded.", size_text(plan.download))
     log.info("This should take about %s.", duration_text(plan.seconds))
+
+
+def _expected_seconds(choice: ModelChoice, test: Replay, training: list[Document], is_update: bool) -> float:
+    """Estimate the time to train and to score. An update also scores the earlier tuned model."""
+    models = 1  # The base model.
+    if is_update:
+        models += 1
+    if training:
+        models += 1
+    ways = models + 1  # Each model reads a line once, but the base model types it with retrieval and without.
+    reading_seconds = _TOKENS_READ_FOR_A_LINE * choice.reading_seconds_per_token * models
+    seconds = len(test.gaps) * (reading_seconds + _SECONDS_OF_A_LINE * ways)
+    if training:
+        tokens = _tokens_for(training, choice)
+        seconds += choice.finishing_seconds + tokens * choice.training_seconds_per_token
+    return seconds
 
 
 def _tokens_for(documents: list[Document], choice: ModelChoice) -> float:
@@ -110,10 +121,13 @@ def _test_line(test: Replay) -> str:
     )
 
 
-def _too_little_time_line(settings: TuneSettings, choice: ModelChoice, tokens: float, needed: float) -> str:
-    least_seconds = (needed * choice.training_seconds + choice.finishing_seconds) / _SHARE_FOR_TRAINING
+def _too_little_time_line(
+    settings: TuneSettings, choice: ModelChoice, affordable: float, needed: float
+) -> str:
+    training_seconds = needed * choice.training_seconds_per_token + choice.finishing_seconds
+    least_seconds = training_seconds / _SHARE_FOR_TRAINING
     minutes = math.ceil(_MARGIN * least_seconds / 60)
-    percent = math.floor(100 * max(tokens, 0) / needed)
+    percent = math.floor(100 * max(affordable, 0) / needed)
     return (
         f"Nothing is trained, because --time {settings.time} allows {percent}% of {count_text(int(needed))} tokens, "
         f"which is too little to matter. --time {minutes}m would train them all."

@@ -25,7 +25,7 @@ from codetune.tune.training import train_round
 
 log = logging.getLogger(__name__)
 
-# Of the time. A tuned model reads the same files, but types them once and not twice.
+# The time to score a tuned model, over that for the base model, which types each line in two ways.
 _TUNED_AGAINST_BASE = 0.8
 _SECONDS_TO_CONCLUDE = 5
 _SECONDS_TO_A_FIRST_RESULT = 60
@@ -60,6 +60,7 @@ def play(
     seconds_for_tuned = _TUNED_AGAINST_BASE * scorer.seconds
     del base
 
+    # The run that is shown as tuned: the earlier one, until a new one replaces it.
     run = run_of(out, current.parents[-1]) if current.parents else None
     if run:
         ways += scorer.score(load(run), "earlier" if plan.training else "tuned", retrievals=[True], until=end)
@@ -73,16 +74,20 @@ def play(
         new_run = run_of(out, current.number)
         (tuned,) = scorer.score(load(new_run), "tuned", retrievals=[True], until=end)
         current.is_kept = run is None or verdict.scores_as_well(tuned, ways[verdict.TUNED])
-        if run and current.is_kept:
-            notes.append(f"{new_run.name} scores as well as {run.name}, and takes its place.")
-        elif run:
-            notes.append(f"{new_run.name} scores below {run.name}, which stays and is shown as tuned.")
+        if run:
+            notes.append(_update_note(new_run, run, current.is_kept))
         if current.is_kept:
             ways = [*ways[: verdict.TUNED], tuned]
             run = new_run
-    elif plan.left_out:
+    elif plan.left_out:  # Say why files were left untrained.
         notes.append(plan.choices["training"])
     return _result(current, on_the_same_lines(ways), notes, run)
+
+
+def _update_note(new_run: Path, old_run: Path, is_kept: bool) -> str:
+    if is_kept:
+        return f"{new_run.name} scores as well as {old_run.name}, and takes its place."
+    return f"{new_run.name} scores below {old_run.name}, which stays and is shown as tuned."
 
 
 def _deadline_for_the_base(current: Round, clock: Clock, end: float) -> float:
@@ -95,6 +100,7 @@ def _deadline_for_the_base(current: Round, clock: Clock, end: float) -> float:
 
 
 def _result(current: Round, ways: list[Scored], notes: list[str], run: Path | None) -> TuneResult:
+    """Sum up the scores. `run` is the tuned model's folder, if one was scored."""
     cells = verdict.cells_of(ways)
     best = cells[verdict.best_of(ways)]
     gaps = ways[verdict.BASE].reporting.gaps

@@ -1,4 +1,7 @@
-"""Has the test typed with each model, for as long as the clock allows. checks.json keeps that over a kill."""
+"""Types the test with each model while time allows. The results go to checks.json, so a killed run can resume.
+
+The first model that is scored settles which files and lines the test has. Later models may stop sooner.
+"""
 
 import hashlib
 import itertools
@@ -27,10 +30,10 @@ GREEDY = Sampling(max_new_tokens=64)
 
 _FEWEST_RIGHT = 0.5  # Of the suggestions.
 _SHARE_FOR_CHOOSING = 0.2  # Of the lines, and of the first model's time.
-_SAFE_LEAD = 0.15  # Of the time. Only with so much in hand is a long file read again for its later lines.
+_SAFE_LEAD = 0.15  # Of the time. Only so far ahead of schedule are all the gaps of a long file typed.
 _FEWEST_FILES = 2  # In each part.
-_TIMED_FILES = 6  # The last line of so many is also typed as in an editor, to learn the wait.
-_CHOOSING = "choosing"  # The key under which the first model leaves the count of those files.
+_TIMED_FILES = 6  # In so many files, the last gap is also typed as in an editor, to measure the wait.
+_CHOOSING = "choosing"  # The key in checks.json for the number of files in the first part.
 _TYPED = pydantic.TypeAdapter(list[list[TypedGap]])
 
 OnTypings = Callable[[list[Typing]], None]
@@ -53,7 +56,7 @@ class Scorer:
     """Types the test in two parts. The first chooses each way's confidence, and the second gives the figures."""
 
     def __init__(self, gaps: list[Gap], code: str, out: Path, clock: Clock, on_progress: OnProgress) -> None:
-        """Take up what checks.json holds, if it is of the same gaps, policy and `code`, a hash of the source."""
+        """Reuse the results in `out`/checks.json if they are for the same gaps, policy and `code` (a source hash)."""
         self._files = by_file(gaps)
         self._clock = clock
         self._on_progress = on_progress
@@ -61,7 +64,7 @@ class Scorer:
         places = [(gap.path, gap.line) for gap in gaps]
         self._digest = hashlib.sha256(json.dumps([code, places, astuple(policy_of())]).encode()).hexdigest()
         self._stored = read_json(self._file).get(self._digest, {})
-        self.seconds = 0.0  # That typing has taken, also before a kill.
+        self.seconds = 0.0  # The time spent typing, including that of reused results.
 
     def score(
         self,
@@ -71,9 +74,10 @@ class Scorer:
         until: float,
         on_file: OnTypings = lambda typings: None,
     ) -> list[Scored]:
-        """Score a model once for each of `retrievals`, which says whether to retrieve, until the clock shows `until`.
+        """Score a model in one way for each entry of `retrievals`: with retrieval if it is True, else without.
 
-        The test then ends with the last file that was typed. In the first part, `on_file` gets each way's typing.
+        Typing stops when the clock nears `until`. `name` labels the progress. After each file of the first part,
+        `on_file` gets each way's results so far.
         """
         typist = Typist(generator, policy_of(), GREEDY)
         total = sum(map(len, self._files))
@@ -83,9 +87,9 @@ class Scorer:
         def type_file(gaps: list[Gap], ways: list[Way], is_timed: bool) -> list[list[TypedGap]]:
             if self._clock.allowed < math.inf:
                 time_used = self._clock.used - started
-                has_time = time_used < (len(done) / total - _SAFE_LEAD) * (until - started)
-                # In place, so that the caller reports on the same.
-                gaps[:] = self._affordable(typist, gaps, has_time)
+                is_ahead = time_used < (len(done) / total - _SAFE_LEAD) * (until - started)
+                # Changed in place, so that the caller counts only the gaps that are typed.
+                gaps[:] = self._affordable(typist, gaps, is_ahead)
             typed = self._typed(typist, generator.files.id, gaps, ways, is_timed)
             done.extend(gaps)
             self._on_progress(Progress(f"Typing with the {name} model", len(done), total, "lines"))
@@ -105,7 +109,7 @@ class Scorer:
         """Type the first part of the test, and return it at each way's best confidence."""
         ways = [Way(retrieves, CONFIDENCES) for retrieves in retrievals]
         typings = [Typing([], [], MIN_CONFIDENCE) for _ in ways]
-        # The first model settles how many files this part has, and later models type as many, whatever the time.
+        # Only the first model may end this part early. It stores how many files it typed.
         is_settled = _CHOOSING in self._stored
         count = self._stored.get(_CHOOSING, self._files_for_choosing())
         end = self._clock.used + _SHARE_FOR_CHOOSING * (until - self._clock.used)
@@ -140,11 +144,14 @@ class Scorer:
             seconds_of_a_file = self._clock.used - started
         return typings
 
-    def _affordable(self, typist: Typist, gaps: list[Gap], has_time: bool) -> list[Gap]:
-        """Return a file's gaps, or without time only those that share one reading. The first model picks for all."""
+    def _affordable(self, typist: Typist, gaps: list[Gap], is_ahead: bool) -> list[Gap]:
+        """Return all of a file's gaps if typing is ahead of schedule, or else the quick ones that share a cache.
+
+        The choice is stored, so later models get the same gaps.
+        """
         key = json.dumps(["lines", gaps[0].path])
         if key not in self._stored:
-            picked = gaps if has_time else typist.most_with_one_start(gaps)
+            picked = gaps if is_ahead else typist.most_with_one_start(gaps)
             self._stored[key] = [gap.line for gap in picked]
         return [gap for gap in gaps if gap.line in self._stored[key]]
 
@@ -183,7 +190,7 @@ def _extend(typings: list[Typing], gaps: list[Gap], typed: list[list[TypedGap]])
 def _at_the_best_confidence(typing: Typing) -> Typing:
     """Return the typing at the confidence that saves most while at least half of the suggestions are right.
 
-    Of equals, the one nearest to the usual confidence is taken. If none is right so often, the highest is.
+    A tie goes to the confidence nearest the default. If none gets half right, the highest confidence is taken.
     """
     options = [typing._replace(min_confidence=least) for least in CONFIDENCES]
     sound = [option for option in options if (right := option.right()) is None or right >= _FEWEST_RIGHT]

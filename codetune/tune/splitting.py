@@ -49,24 +49,33 @@ def split(
 ) -> Replay:
     """Return a test of up to `count` lines that are in none of the `trained` texts.
 
-    They are the newest lines since the commit `oldest`. If too few files have such lines, whole files are drawn.
+    They are the newest lines, from no further back than the commit `oldest` if that is given. If too few files have
+    such lines, whole files are drawn.
     """
     commits = history.commits_of(folder)
     if oldest in commits:
         commits = commits[: commits.index(oldest) + 1]
     age, added = _newest_lines(folder, documents, commits, count)
     if added:
-        extensions = {PurePosixPath(path).suffix for path in added}
-        reverted = Runs(history.replaced_until(folder, commits[age], sorted(extensions)), MOVED)
-        added = _outside(reverted, added, documents)
-        copied = Runs(_texts(_without(added, documents)), COPIED)
-        added = _outside(copied, added, documents)
-        del copied  # It holds a hash for each word of the checkout.
+        added = _not_restored_or_copied(added, documents, folder, commits[age])
         added = _untrained(added, documents, trained)
         newest = _split_at(added, documents, count, is_replayed=True)
         if len(newest.paths) >= FEWEST_FILES:
             return replace(newest, since=commits[age])
+    return _split_by_files(documents, trained, count)
 
+
+def _not_restored_or_copied(added: Added, documents: list[Document], folder: Path, commit: str) -> Added:
+    """Drop the added lines that bring back code deleted up to `commit`, or that copy the older code."""
+    extensions = {PurePosixPath(path).suffix for path in added}
+    reverted = Runs(history.replaced_until(folder, commit, sorted(extensions)), MOVED)
+    added = _outside(reverted, added, documents)
+    copied = Runs(_texts(_without(added, documents)), COPIED)
+    return _outside(copied, added, documents)
+
+
+def _split_by_files(documents: list[Document], trained: list[str], count: int) -> Replay:
+    """Hold out whole files as the test, and keep copies of them out of the older code."""
     drawn = _drawn_files(documents, set(trained), count)
     whole = {document.location: frozenset(range(document.text.count("\n") + 1)) for document in drawn}
     without_copies = [*drawn, *apart_from(drawn, documents)] if drawn else documents
@@ -74,7 +83,7 @@ def split(
 
 
 def apart_from(held_out: list[Document], documents: list[Document]) -> list[Document]:
-    """Return the documents that are neither held out, nor copies of such files as --decontaminate finds them."""
+    """Return the documents without the `held_out` ones and their copies, which are found as by --decontaminate."""
     shingles = [shingles_of(document.text) for document in held_out]
     keys = np.array([text_key(str(document.content_hash)) for document in held_out], np.uint64)
     index = HeldOut(np.sort(keys), NearSet.of(signatures_of(shingles)), np.sort(runs_of(shingles)))
@@ -88,9 +97,9 @@ def apart_from(held_out: list[Document], documents: list[Document]) -> list[Docu
 def _newest_lines(
     folder: Path, documents: list[Document], commits: list[str], count: int
 ) -> tuple[int, Added]:
-    """Return the index of a commit, and the lines that were added since, without those that were only moved.
+    """Return an index into `commits`, newest first, and the lines added since that commit, except moved ones.
 
-    The search goes back until enough files have enough such lines, or until they would be too much of the code.
+    The search goes back until the lines suffice for a test of `count` gaps, or would be too much of the code.
     """
     texts = {document.location: document.text for document in documents}
     room = _LARGEST_SHARE * sum(map(len, texts.values()))
@@ -134,7 +143,7 @@ def _ages_to_try(commits: int) -> Iterator[int]:
 
 
 def _drawn_files(documents: list[Document], trained: set[str], count: int) -> list[Document]:
-    """Draw untrained files by their paths, and pass over one that would take too much of the code."""
+    """Pick untrained files for `count` gaps, by a hash of their paths. Skip short ones, and any too large."""
     room = _LARGEST_SHARE * sum(document.characters for document in documents)
     drawn = []
     for document in sorted(documents, key=lambda document: draw(0, "validation", document.location.encode())):
@@ -145,7 +154,7 @@ def _drawn_files(documents: list[Document], trained: set[str], count: int) -> li
 
 
 def _untrained(added: Added, documents: list[Document], trained: list[str]) -> Added:
-    """Return the added lines that were not trained on. Runs that the older code has too count as boilerplate."""
+    """Drop the added lines that the `trained` texts have. A match that is also in the older code does not count."""
     if not trained:
         return added
     runs = Runs(trained, MOVED)
@@ -175,7 +184,10 @@ def _without(added: Added, documents: list[Document]) -> list[Document]:
 
 
 def _split_at(added: Added, documents: list[Document], count: int, is_replayed: bool) -> Replay:
-    """Hold out all the added lines, and make up to `count` of them gaps, which retrieve only from the rest."""
+    """Hold out all the added lines, and make up to `count` of them gaps, which retrieve only from the other lines.
+
+    With `is_replayed`, added lines below a gap are hidden too, as if they were not yet written.
+    """
     older = _without(added, documents)
     repository = tuple(CodeFile(path_in_repository(document), document.text) for document in older)
     files = [

@@ -34,7 +34,7 @@ _LEAST_SECONDS = 1
 
 
 def make_shards(current: Round, older: list[Document], out: Path, on_progress: OnProgress) -> None:
-    """Preprocess a copy of the round's files that lacks the lines of the test."""
+    """Preprocess the round's training files. Their text comes from `older`, the code without the test's lines."""
     plan = current.plan
     root = checkout_of(Path(current.folder)) or Path(current.folder)
     texts = {path_in_repository(document): document.text for document in older}
@@ -107,7 +107,7 @@ def _settings_of(current: Round, out: Path) -> TrainSettings:
 
 @contextmanager
 def _in_tunes_words() -> Iterator[None]:
-    """Keep a stage from advising flags that `tune` does not have."""
+    """Hide the notes of `preprocess` or `train`, and strip their errors of advice on flags that `tune` lacks."""
     try:
         with quietly():
             yield
@@ -118,7 +118,7 @@ def _in_tunes_words() -> Iterator[None]:
 
 
 def _without_other_flags(message: str) -> str:
-    """Return a message's first sentence, and those of the others that name only flags of `tune`."""
+    """Drop each sentence, except the first, that names a flag which `tune` does not have."""
     own = {flag(field.name) for field in fields(TuneSettings)}
     first, *others = re.split(r"(?<=\.) ", message)
     kept = [sentence for sentence in others if own.issuperset(re.findall(r"--[\w-]+", sentence))]

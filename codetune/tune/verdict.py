@@ -36,9 +36,9 @@ def cells_of(ways: list[Scored]) -> list[Cell]:
 
 
 def best_of(ways: list[Scored]) -> int:
-    """Return the number of the way to recommend, which is the one that saves most in the test's first part.
+    """Return the number of the way to recommend: the one that saves most in the test's `choosing` part.
 
-    If the second part does not confirm its lead over the best cheaper way, that one is judged in its place.
+    Its lead over the best cheaper way must be sure in the `reporting` part. If not, that way faces the same check.
     """
 
     def leader_below(end: int) -> int:
@@ -73,7 +73,7 @@ def sentence(cell: Cell) -> str:
 
 
 def notes_on(ways: list[Scored], has_more_lines: bool = True) -> list[str]:
-    """Say what each dearer way adds to the one before it."""
+    """Say what each way adds to the one before it. `has_more_lines` is whether a larger test is possible."""
     subjects = {WITH_REPOSITORY: "Drawing on the repository", TUNED: "On top of that, tuning"}
     notes = []
     for number in range(1, len(ways)):
@@ -107,7 +107,7 @@ def points(figure: Figure) -> str:
 
 
 def comparisons(typings: dict[str, Typing]) -> tuple[Comparison, ...]:
-    """Return sample lines on which the last way wins or loses against the one before it, filled up with ties."""
+    """Return sample lines on which the last way beats the one before it, then some where it loses, then ties."""
     *_, cheaper, dearer = typings.values()
     gains = [ours - theirs for ours, theirs in zip(dearer.saved, cheaper.saved, strict=True)]
     wins = _spread([number for number, gain in enumerate(gains) if gain > 0], _COMPARISONS // 2)
