@@ -30,11 +30,12 @@ _ROW_STEP = 64
 class CorpusStats:
     """Counts over some records of the map phase. Those of several parts can be added up."""
 
+    # How many were kept, filtered, unnamed (kept, with no repository) and known (to a previous folder).
     documents: Counter[str] = field(default_factory=Counter)
     languages: Counter[str] = field(default_factory=Counter)  # Kept tokens.
     lengths: Counter[int] = field(default_factory=Counter)  # Conversations, by their whole length.
     opted_out_by: set[str] = field(default_factory=set)  # The hashes of the opt-outs that matched.
-    removed: Removed = Removed()
+    removed: Removed = Removed()  # Hashes that identify the documents that opted out.
 
     def count(self, records: pa.Table, is_kept: Array) -> None:
         """Add records to the counts. `is_kept` tells for each of them whether it is in a split."""
@@ -100,15 +101,15 @@ def warn_of_unread(sources: list[Source], last_read: tuple[str, str], amounts: S
     """Say what --max-tokens or --limit left unread, given the source and location of the last document."""
     source_name, location = last_read
     names = [source.description.name for source in sources]
-    number = len(names) - 1 - names[::-1].index(source_name)  # The last source of that name.
-    files = sources[number].code_files
+    last_source = len(names) - 1 - names[::-1].index(source_name)  # The last source of that name.
+    files = sources[last_source].code_files  # In reading order; empty for a source of records.
     unread = []
     if location in files:
         end = files.index(location) + 1
-        if end == len(files) and number == len(sources) - 1:
+        if end == len(files) and last_source == len(sources) - 1:  # Nothing was left.
             return
         unread = _unread_folders(location, files[end:])
-    unread += names[number + 1 :]
+    unread += names[last_source + 1 :]
 
     log.warning(
         "%s ended the reading after %s, so what follows it is left out%s. --sample takes from all of a source.",
@@ -119,7 +120,7 @@ def warn_of_unread(sources: list[Source], last_read: tuple[str, str], amounts: S
 
 
 def _unread_folders(last_read: str, unread: tuple[str, ...]) -> list[str]:
-    """Return the outermost folders of which no file was read."""
+    """Return the outermost folders of which no file was read: after a/b/x.py, an unread a/c/d/y.py gives a/c/."""
     # Files are read folder by folder, so only those above the last one can have been read in part.
     folders: dict[str, None] = {}
     for name in unread:

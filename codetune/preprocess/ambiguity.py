@@ -16,7 +16,7 @@ class AmbiguousCorpusError(CodetuneError):
 
 
 class Consents(NamedTuple):
-    """What the user has said is meant. It changes no token, so it is no part of the recipe."""
+    """Which of the questions the user has answered with a flag. It changes no token, so it is not in the recipe."""
 
     control_tokens: bool
     unlisted_tools: bool
@@ -34,6 +34,7 @@ def count_doubts(records: pa.Table) -> Counter[str]:
 
 
 def refuse_ambiguous(doubts: Counter[str], consents: Consents) -> None:
+    """Raise an error if the counts from `count_doubts` leave a question that no flag in `consents` answers."""
     if doubts["spelled"] > _SHARE_THAT_ONLY_MENTIONS * doubts["kept"] and not consents.control_tokens:
         raise AmbiguousCorpusError(
             f"{doubts['spelled'] / doubts['kept']:.0%} of the documents open or end with one of the tokenizer's "

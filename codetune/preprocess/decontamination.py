@@ -20,12 +20,12 @@ from codetune.sources.open import read_records
 class Avoided:
     passages: set[str] = field(default_factory=set)  # Of benchmarks.
     folders: list[str] = field(default_factory=list)  # Shard folders, for their validation.
-    digests: dict[str, str] = field(default_factory=dict)  # Of each of both, by a name that finds it again.
+    digests: dict[str, str] = field(default_factory=dict)  # Of each benchmark and folder, by name.
 
     def add(self, name: str) -> set[str]:
-        """Read a benchmark or note a shard folder, and return the digests that it stands for.
+        """Add a benchmark's passages or a shard folder, and return the digests that are now avoided through it.
 
-        A folder that `remove` made stands for its parent too.
+        A folder's digest is its fingerprint. One that `remove` made also counts as the folder that it was made from.
         """
         path = Path(name).expanduser()
         stored_name = str(path.resolve()) if path.exists() else redact_url(name)
@@ -60,7 +60,7 @@ def read_avoided(names: Iterable[str], previous: list[Previous]) -> Avoided:
 
 
 def _read_again(name: str, avoided: Avoided) -> set[str]:
-    """Add what a manifest names to `avoided`, and return its digests, or none if it cannot be read.
+    """Add a benchmark or folder that a manifest names, and return its digests, or none if it cannot be read.
 
     The manifest may be a stranger's, so no URL is fetched and no error is quoted.
     """

@@ -15,6 +15,7 @@ from codetune.preprocess.execution.workers import Workers
 from codetune.preprocess.job import Job, open_inputs, prepare_job, worker_count
 from codetune.preprocess.phases.map import Mapper
 from codetune.preprocess.phases.plan import FATES, MAPPED_OUT, TRAIN, VALIDATION, Planner
+from codetune.preprocess.recipe import Splitting
 from codetune.preprocess.results import Forecast
 from codetune.preprocess.settings import PreprocessSettings
 from codetune.progress import OnProgress, Progress
@@ -35,14 +36,14 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Forecast:
     samples, fates = _take_samples(job, on_progress)
     records = pa.concat_tables(sample.records for sample in samples)
     stats = advice.CorpusStats()
-    stats.count(records, is_kept=fates <= VALIDATION)
+    stats.count(records, is_kept=fates <= VALIDATION)  # The two lowest fates are the splits.
     advice.warn(stats, job.recipe)
     refuse_ambiguous(count_doubts(records), job.consents)
     return _scaled_up(job, samples, fates, workers)
 
 
 def _take_samples(job: Job, on_progress: OnProgress) -> tuple[list[_Sample], Array]:
-    """Map a few units of each source, and return them with each record's fate in a plan that has no limits."""
+    """Tokenize a few units of each source. Also return each record's fate (split or drop) in a plan without limits."""
     recipe = job.recipe
     amounts = recipe.splitting
     mapper = Mapper(
@@ -74,7 +75,6 @@ def _take_samples(job: Job, on_progress: OnProgress) -> tuple[list[_Sample], Arr
 
 def _scaled_up(job: Job, samples: list[_Sample], fates: Array, workers: int) -> Forecast:
     """Scale the samples' counts to the whole sources, and then to the share that --limit and --max-tokens leave."""
-    amounts = job.recipe.splitting
     documents = Counter[str]()  # This and the next are by outcome: a split, or the reason for dropping.
     tokens = Counter[str]()
     languages = Counter[str]()
@@ -83,17 +83,14 @@ def _scaled_up(job: Job, samples: list[_Sample], fates: Array, workers: int) -> 
         columns = sample.records.select(["dropped", "tokens", "language"]).to_pydict().values()
         for reason, count, language in zip(*columns, strict=True):
             fate = next(remaining_fates)
+            # MAPPED_OUT means that the record was dropped before planning, and holds the reason itself.
             outcome = reason if fate == MAPPED_OUT else str(FATES[fate])
             documents[outcome] += sample.scale  # type: ignore[assignment]
             tokens[outcome] += count * sample.scale
             if fate in (TRAIN, VALIDATION):
                 languages[language or UNKNOWN_LANGUAGE] += count * sample.scale
     read = documents.total()
-    train_tokens = max(tokens[str(FATES[TRAIN])], 1)
-    held_out_tokens = (amounts.validation_size or 0) * train_tokens / max(documents[str(FATES[TRAIN])], 1)
-    share_by_limit = (amounts.limit or read) / read
-    share_by_budget = ((amounts.max_tokens or train_tokens) + held_out_tokens) / train_tokens
-    share = min(1, share_by_limit, share_by_budget)
+    share = _share_read(read, documents[str(FATES[TRAIN])], tokens[str(FATES[TRAIN])], job.recipe.splitting)
     splits = [str(FATES[split]) for split in (TRAIN, VALIDATION)]
     stored = sum(tokens[split] for split in splits) * share
     return Forecast(
@@ -108,3 +105,12 @@ def _scaled_up(job: Job, samples: list[_Sample], fates: Array, workers: int) -> 
         share_read=share,
         languages={name: round(count * share) for name, count in languages.most_common() if count > 0},
     )
+
+
+def _share_read(documents: float, train_documents: float, train_tokens: float, amounts: Splitting) -> float:
+    """Return the share of sources of this size that is read before --limit or --max-tokens is reached."""
+    train_tokens = max(train_tokens, 1)
+    held_out_tokens = (amounts.validation_size or 0) * train_tokens / max(train_documents, 1)
+    share_by_limit = (amounts.limit or documents) / documents
+    share_by_budget = ((amounts.max_tokens or train_tokens) + held_out_tokens) / train_tokens
+    return min(1, share_by_limit, share_by_budget)

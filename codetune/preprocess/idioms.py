@@ -40,7 +40,7 @@ _UNUSUAL = re.compile(r"[^\n\t -~]+")
 
 @dataclass(frozen=True)
 class _Tokens:
-    ids: Array
+    ids: Array  # Of all the sample's documents, end to end.
     ends: Array  # Of each token, in the characters of the whole sample.
     lengths: list[int]  # Of each document.
 
@@ -52,24 +52,24 @@ def learn_idioms(
     documents = _sample(sources, exclusions, recipe)
     texts = [_UNUSUAL.sub("", document.text[:_FROM_ONE_DOCUMENT]) for document in documents]
     tokenizer = tokenizer.without_stray_spaces(opening="never")
-    pieces = _pieces(TextEncoder(tokenizer, fast=False), tokenizer.size)
+    token_texts = _token_texts(TextEncoder(tokenizer, fast=False), tokenizer.size)
 
     def tokenize(idioms: list[str]) -> _Tokens:
         encoder = TextEncoder(tokenizer.with_tokens(idioms, special=False), fast=True)
         encoded = encoder.encode(texts, sampled=False)
         ids = np.concatenate([np.empty(0, np.int64), *encoded], dtype=np.int64)
-        characters_by_id = np.array(list(map(len, [*pieces, *idioms])))
+        characters_by_id = np.array(list(map(len, [*token_texts, *idioms])))
         return _Tokens(ids, ends=characters_by_id[ids].cumsum(), lengths=list(map(len, encoded)))
 
     def is_usable(text: str) -> bool:
         """Accept a short, new text with no stray `<`, which could take the start of a placeholder or control token."""
         return len(text) <= _LONGEST and text not in tokenizer.ids and "<" not in _PLACEHOLDER.sub("", text)
 
-    stock = tokenize([])
+    stock = tokenize([])  # With the model's own tokens only.
     wanted = max(recipe.encoding.idioms * _CANDIDATES_FOR_EACH, _FEWEST_CANDIDATES)
-    idioms = _candidates(stock, _owners(documents), pieces, wanted, is_usable)
+    idioms = _candidates(stock, _owners(documents), token_texts, wanted, is_usable)
     while idioms:
-        scores = _scores(tokenize(idioms), stock, len(pieces), len(idioms))
+        scores = _scores(tokenize(idioms), stock, len(token_texts), len(idioms))
         survivors = max(len(idioms) * 2 // 3, recipe.encoding.idioms)
         best = np.argsort(-scores, kind="stable")[:survivors]
         idioms = [idioms[index] for index in best if scores[index] > 0]
@@ -83,9 +83,17 @@ def learn_idioms(
 
 
 def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> list[Document]:
-    """Plan the start of each source as the run will, and return training documents in a seeded order.
+    """Return about _SAMPLE characters of training documents, in a seeded order."""
+    training = {document.key: document for document in _first_training(sources, exclusions, recipe)}
+    ranked = sorted(training.values(), key=lambda document: -document.validation_draw)
+    sizes = np.cumsum([min(len(document.plain_text), _FROM_ONE_DOCUMENT) for document in ranked])
+    return ranked[: np.searchsorted(sizes, _SAMPLE) + 1]
 
-    More documents can only lower the threshold for validation, so none of these will be held out.
+
+def _first_training(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> list[Document]:
+    """Curate and split the start of each source as the real run will, and return the training documents.
+
+    The run holds none of them out, since reading more can only make the cut-off for validation stricter.
     """
     planner = Planner(recipe)
     characters_each = _READ // sum(source.description.split == "train" for source in sources)
@@ -96,7 +104,7 @@ def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> li
             documents = unit.documents()
             characters += sum(len(document.text) for document in documents)
             for document in curate(documents, recipe.curation, recipe.splitting, exclusions, unit.held_out):
-                document.lengths = (len(document.text) // 3 + 1,)  # On the high side, for --max-tokens.
+                document.lengths = (len(document.text) // 3 + 1,)  # Tokens, guessed high for --max-tokens.
             planner.add(records_of(documents), unit.held_out)
             # Blanks stand for held-out documents, so that an index in `read` is an id in the plan.
             read += [Document("")] * len(documents) if unit.held_out else documents
@@ -106,13 +114,10 @@ def _sample(sources: list[Source], exclusions: Exclusions, recipe: Recipe) -> li
                 break
         if planner.is_full:
             break
-    training = {read[n].key: read[n] for n in np.flatnonzero(planner.finish().fates == TRAIN)}
-    ranked = sorted(training.values(), key=lambda document: -document.validation_draw)
-    sizes = np.cumsum([min(len(document.plain_text), _FROM_ONE_DOCUMENT) for document in ranked])
-    return ranked[: np.searchsorted(sizes, _SAMPLE) + 1]
+    return [read[n] for n in np.flatnonzero(planner.finish().fates == TRAIN)]
 
 
-def _pieces(encoder: TextEncoder, size: int) -> list[str]:
+def _token_texts(encoder: TextEncoder, size: int) -> list[str]:
     """Return the text of every token. Each is decoded after an "a", since a decoder may strip a leading space."""
     before = encoder.encode(["a"])[0].tolist()
     sequences = [[*before, token] for token in range(size)]
@@ -120,29 +125,29 @@ def _pieces(encoder: TextEncoder, size: int) -> list[str]:
 
 
 def _owners(documents: list[Document]) -> Array:
-    """Return a number for each document's repository, or for each document if there are too few of those."""
+    """Number each document by its repository, or give each its own number if there are too few repositories."""
     repos = np.unique([document.repo or "" for document in documents], return_inverse=True)[1]
     return repos if repos.max(initial=0) + 1 >= _WIDESPREAD else np.arange(len(documents))
 
 
 def _candidates(
-    stock: _Tokens, owners: Array, pieces: list[str], count: int, is_usable: Callable[[str], bool]
+    stock: _Tokens, owners: Array, token_texts: list[str], count: int, is_usable: Callable[[str], bool]
 ) -> list[str]:
     """Propose about `count` idioms as BPE would, by merging neighbouring tokens again and again.
 
-    `stock` is the sample under the model's own tokenizer, `pieces` the text of each of its tokens, and `owners` the
-    repository of each document. For speed, a round merges many of the commonest pairs, none of which overlaps another.
+    `stock` is the sample under the model's own tokenizer, `token_texts` the text of each id, and `owners` the
+    repository of each document. For speed, a round merges many of the commonest pairs, no two of which overlap.
     """
     ids = stock.ids
-    texts = list(pieces)
-    documents = np.repeat(np.arange(len(owners)), stock.lengths)
+    texts = list(token_texts)
+    document_at = np.repeat(np.arange(len(owners)), stock.lengths)  # For each token.
     for _ in range(_MOST_ROUNDS):
-        in_one_document = documents[:-1] == documents[1:]
+        in_one_document = document_at[:-1] == document_at[1:]
         pairs = np.where(in_one_document, ids[:-1] << _ID_BITS | ids[1:], _NO_PAIR)
         merged: dict[int, int] = {}  # The new id of each pair.
         lefts: set[int] = set()
         rights: set[int] = set()
-        commonest = _by_use(pairs, owners[documents[:-1]])[: count // 4]
+        commonest = _by_use(pairs, owners[document_at[:-1]])[: count // 4]
         for pair in commonest.tolist():
             left, right = divmod(pair, 1 << _ID_BITS)
             may_overlap = left in rights or right in lefts
@@ -153,7 +158,7 @@ def _candidates(
                 rights.add(right)
                 if len(merged) >= count / _ROUNDS:
                     break
-        if not merged or len(texts) - len(pieces) >= count:
+        if not merged or len(texts) - len(token_texts) >= count:
             break
         positions = np.flatnonzero(np.isin(pairs, list(merged)))
         # In a run of one token the pairs overlap, so only the first is merged. The -2 lets position 0 pass.
@@ -161,27 +166,30 @@ def _candidates(
         ids = ids.copy()
         ids[positions] = list(map(merged.__getitem__, pairs[positions].tolist()))
         ids = np.delete(ids, positions + 1)
-        documents = np.delete(documents, positions + 1)
-    return list(dict.fromkeys(texts[len(pieces) :]))
+        document_at = np.delete(document_at, positions + 1)
+    return list(dict.fromkeys(texts[len(token_texts) :]))
 
 
 def _by_use(pairs: Array, owners: Array) -> Array:
-    """Return the pairs that enough owners use, most used first. Each owner adds the square root of its count."""
+    """Return the distinct pairs that occur in at least _WIDESPREAD repositories, most used first.
+
+    `owners` has the repository of each of `pairs`. A repository adds only the square root of its count to a pair's use.
+    """
     keys, counts = np.unique(pairs << _ID_BITS | owners, return_counts=True)
-    distinct, firsts, spread = np.unique(keys >> _ID_BITS, return_index=True, return_counts=True)
+    distinct, firsts, owner_counts = np.unique(keys >> _ID_BITS, return_index=True, return_counts=True)
     use = np.add.reduceat(np.sqrt(counts), firsts) if len(firsts) else counts
-    wanted = (spread >= _WIDESPREAD) & (distinct > _NO_PAIR)
+    wanted = (owner_counts >= _WIDESPREAD) & (distinct > _NO_PAIR)
     return np.asarray(distinct[wanted][np.argsort(-use[wanted], kind="stable")])
 
 
-def _scores(tokens: _Tokens, stock: _Tokens, first: int, count: int) -> Array:
-    """Score each idiom by its matches that respect the stock tokens' bounds, less those that cut a token.
+def _scores(tokens: _Tokens, stock: _Tokens, first_id: int, count: int) -> Array:
+    """Score each idiom: +1 for each match that covers whole tokens of `stock`, and -1 for each that cuts one.
 
-    The `count` idioms have the ids from `first` on. `tokens` is the sample with them, and `stock` without them.
+    The `count` idioms have the ids from `first_id` on. `tokens` is the sample with them, and `stock` without them.
     """
     is_boundary = np.zeros(max(stock.ends[-1], tokens.ends[-1]) + 1, bool)
     is_boundary[0] = is_boundary[stock.ends] = True
-    positions = np.flatnonzero(tokens.ids >= first)
+    positions = np.flatnonzero(tokens.ids >= first_id)
     starts = np.append(0, tokens.ends)
     fits = is_boundary[tokens.ends[positions]] & is_boundary[starts[positions]]
-    return np.bincount(tokens.ids[positions] - first, weights=np.where(fits, 1, -1), minlength=count)
+    return np.bincount(tokens.ids[positions] - first_id, weights=np.where(fits, 1, -1), minlength=count)

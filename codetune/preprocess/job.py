@@ -55,9 +55,9 @@ class Job:
     consents: Consents
 
     def identity(self) -> dict[str, Any]:
-        """Return the manifest's fields that are known before any work.
+        """Return the manifest's fields that are known before any work. A rerun is recognised by them.
 
-        Files that options name count by their content.
+        A template or a benchmark is given by a hash of its content, so its file may move but not change.
         """
         template = self.vocabulary.template
         fingerprints = {ShardFolder(name).manifest().fingerprint for name in self.avoided.folders}
@@ -65,22 +65,22 @@ class Job:
         summaries = [
             f"{len(lines)} {what} ({hash_lines(lines):.12})" for what, lines in avoided.items() if lines
         ]
-        by_content = {
+        resolved_settings = {
             "eos_token": self.vocabulary.tokenizer.config["eos_token"],
             "bos_in_each_piece": self.sources[0].kind == "code" and bool(self.vocabulary.tokenizer.bos),
             "idioms": len(self.vocabulary.idioms),
             "template": template and f"{template.name} ({hash_lines([template.jinja]):.12})",
             "decontaminate": ", ".join(summaries) or None,
         }
-        if self.previous:  # Its tokenizer holds the template that these settings made.
+        if self.previous:  # An update inherits the template, so it repeats how the last folder described it.
             stored = self.previous[-1].manifest.settings
-            by_content |= {name: stored.get(name, []) for name in ("template", "template_arg")}
+            resolved_settings |= {name: stored.get(name, []) for name in ("template", "template_arg")}
         return {
             "kind": self.sources[0].kind,
             "model": self.model,
             "seq_length": self.recipe.packing.seq_length,
             "tokenizer": self.vocabulary.info(),
-            "settings": self.recipe.stored() | by_content,
+            "settings": self.recipe.stored() | resolved_settings,
             "sources": [source.description for source in self.sources],
             "previous": [folder.manifest.fingerprint for folder in self.previous],
             "without": sorted(self.exclusions.opt_outs),
@@ -96,7 +96,7 @@ def worker_count(settings: PreprocessSettings, sources: list[Source]) -> int:
 def open_inputs(
     settings: PreprocessSettings, on_progress: OnProgress, *, checksums: bool
 ) -> tuple[list[Source], list[Previous]]:
-    """Open the folders of --previous, and then the sources, which may be read with settings of theirs."""
+    """Open --previous, and the sources with its newest folder's settings. `checksums` has their content hashed."""
     previous = open_previous(settings)
     newest = previous[-1] if previous else None
     reading = Recipe.of(settled_values(settings, newest)).source
@@ -125,9 +125,9 @@ def prepare_job(
 ) -> Job:
     """Resolve the settings, prepare the tokenizer, gather what must be left out, and learn any idioms."""
     if previous:
-        resolved, model, vocabulary = _as_previous(settings, sources, previous[-1])
+        resolved, model, vocabulary = _resolve_update(settings, sources, previous[-1])
     else:
-        resolved, model, vocabulary = _for_the_model(settings, sources)
+        resolved, model, vocabulary = _resolve_afresh(settings, sources)
     recipe = resolved.recipe
     avoided = read_avoided(settings.decontaminate, previous)
     without = read_opt_outs(settings.without, sources, [folder.manifest for folder in previous])
@@ -162,7 +162,7 @@ def prepare_job(
     )
 
 
-def _as_previous(
+def _resolve_update(
     settings: PreprocessSettings, sources: list[Source], newest: Previous
 ) -> tuple[Resolved, Model, Vocabulary]:
     """Resolve the settings of an update, which takes its model and tokenizer from the newest previous folder."""
@@ -176,8 +176,10 @@ def _as_previous(
     return resolved, model, vocabulary
 
 
-def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple[Resolved, Model, Vocabulary]:
-    """Resolve the settings of a run without --previous. A rerun keeps the choices that --out has stored."""
+def _resolve_afresh(
+    settings: PreprocessSettings, sources: list[Source]
+) -> tuple[Resolved, Model, Vocabulary]:
+    """Return the settings, model and tokenizer of a run without --previous. A rerun keeps the choices in --out."""
     model_name = settings.model or DEFAULT_MODEL
     model = find_model(model_name, with_weights=False)
     tokenizer_name = settings.tokenizer or model_name
@@ -206,6 +208,7 @@ def _for_the_model(settings: PreprocessSettings, sources: list[Source]) -> tuple
 
 
 def _skills(files: ModelFiles, vocabulary: Vocabulary, context: int | None) -> ModelSkills:
+    """Tell what the model can read. It reads SPy if its folder says so, or failing that, if it has SPy's tokens."""
     traits = read_traits(files.folder)
     has_placeholders = PLACEHOLDERS.keys() <= vocabulary.tokenizer.ids.keys()
     return ModelSkills(

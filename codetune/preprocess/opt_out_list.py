@@ -51,14 +51,18 @@ class OptOutList:
 
 
 def read_opt_outs(file: Path | None, sources: list[Source], previous: list[Manifest]) -> OptOutList:
-    """Hash the names in `file`, and add the previous folders' opt-outs and the files that have moved since."""
+    """Return the hashes of all that must be left out: the names in `file` and the previous folders' opt-outs.
+
+    A file that opted out under a shorter path than it now has (a.py, now app/a.py) is added under its new path.
+    """
     names = read_list(file) if file else []
     if patterns := [name for name in names if "*" in name.removesuffix("/*")]:
         raise UsageError(
             f"{file} lists the pattern {patterns[0]}, and takes only names. Pass that as --exclude."
         )
+    # The list does not say what kind each name is, so it is hashed as every kind.
     hashes = hashed(wanted_values(repos=names, paths=names, hashes=names))
-    if any(source.code_files for source in sources):  # Among records, `name/` is an owner.
+    if any(source.code_files for source in sources):  # Without files, `name/` can only mean an owner.
         hashes |= hashed_folders(names)
     earlier_sources: set[str] = set()
     for manifest in previous:

@@ -31,8 +31,9 @@ def run(settings: PreprocessSettings, on_progress: OnProgress) -> Manifest:
     """Start the workers, prepare the job, claim --out, and make the folder."""
     sources, previous = open_inputs(settings, on_progress, checksums=True)
     with _leaving_no_empty_folder(settings.out), ExitStack() as stack:
-        # Local workers do their imports while the tokenizer is fetched. They end before the lock is given up.
+        # The lock on --out goes on this inner stack, so that it is released only after the workers have ended.
         locking = stack.enter_context(ExitStack())
+        # Local workers start early, to do their imports while the tokenizer is fetched.
         count = 1 if settings.cluster else worker_count(settings, sources)
         workers = stack.enter_context(local_workers(count, imports=(map_unit.__module__, "pandas")))
         job = prepare_job(settings, sources, previous, workers, on_progress)
@@ -80,9 +81,10 @@ def _make_folder(
 
     plan = map_and_plan(context, job.sources, workers, on_progress)
     shard_size = job.recipe.packing.shard_size
+    # A window is the documents of one shard.
     windows = [*plan.windows(VALIDATION, shard_size), *plan.windows(TRAIN, shard_size)]
     if lost := units_to_redo(context, plan, windows):
-        # These units' tokens are needed but gone. Without its records, a unit is mapped again.
+        # These units' token files are needed but gone. Deleting a unit's records makes map_and_plan redo it.
         for unit in lost:
             context.scratch.records(unit).unlink()
         map_and_plan(context, job.sources, workers, on_progress)
@@ -130,9 +132,10 @@ def _write_context(job: Job, out: AnyPath, scratch: Scratch) -> WorkerContext:
 
 
 def _check_disk(job: Job, out: Path, workers: int) -> None:
+    """Refuse a job that will not fit on the disk. If an update seems too large, only its new text is counted."""
     vocab_size = job.vocabulary.tokenizer.size
     needed = disk_needed(job.sources, job.recipe, vocab_size, workers)
-    if job.exclusions.known and needed > room_in(out):  # Only then is it worth finding how much is new.
+    if job.exclusions.known and needed > room_in(out):
         share = unknown_share(job.sources, job.exclusions.known, job.recipe.splitting.limit)
         needed = disk_needed(job.sources, job.recipe, vocab_size, workers, share)
     check_disk(needed, out)

@@ -1,7 +1,8 @@
 """Turns what the user said into a recipe, once, and makes the automatic choices.
 
 A setting comes from the first of these that has it: the user, --previous, the choices that --out has stored, a rule
-in this file, and the recipe's default.
+in this file, and the recipe's default. A rule, `_choose_*`, gets the `values` that are set so far and the training
+sources. It returns None where the default needs no explanation.
 """
 
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class ModelSkills(NamedTuple):
 
     has_fim_tokens: bool
     reads_spy: bool
-    context: int | None
+    context: int | None  # The most tokens that it takes at once, if that is known.
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,15 @@ def resolve(
     previous: Previous | None,
     existing: Manifest | None,
 ) -> Resolved:
-    """Fill in every setting. `existing` describes the folder in --out, if that is to stay."""
-    _refuse_unused_flags(Recipe.of(settings.given()), sources)
+    """Fill in every setting. `existing` is the manifest in --out, if this run is to repeat its choices."""
+    asked = Recipe.of(settings.given())
+    _refuse_unused_flags(asked, sources)
+    _refuse_flags_for_other_content(asked, sources[0].kind)
     values = settled_values(settings, previous)
     training = [source for source in sources if source.description.split == "train"]
     choices = {}
     if previous:
-        # An update holds out only a share of what is new, since the earlier folders have enough to score.
+        # Keep the previous folder's explanations, unless a flag overrules one. An update adds no validation_files.
         overruled = {*settings.given(), "validation_files"}
         choices = {name: line for name, line in previous.manifest.choices.items() if name not in overruled}
     # A rule sees what the rules before it chose.
@@ -90,7 +93,7 @@ def resolve(
             values[name] = choice.value
             choices[name] = choice.line
     recipe = Recipe.of(values)
-    _refuse_conflicts(recipe, Recipe.of(settings.given()), sources[0].kind)
+    _refuse_conflicts(recipe, asked, sources[0].kind)
     return Resolved(recipe, choices)
 
 
@@ -165,7 +168,7 @@ def _choose_hold_out_by(values: dict[str, Any], sources: list[Source], skills: M
 def _choose_validation_files(
     values: dict[str, Any], sources: list[Source], skills: ModelSkills
 ) -> _Choice | None:
-    """Choose how many files a small corpus holds out, unless a setting already says what validation gets."""
+    """Choose how many files to hold out if the default share gives fewer, unless a setting decides validation."""
     if values.keys() & {"validation_fraction", "validation_size", "validation_dataset", "hold_out"}:
         return None
     share = f"Validation gets {Recipe.of(values).splitting.validation_fraction:.1%} of the documents"
@@ -177,7 +180,7 @@ def _choose_validation_files(
 
 
 def _choose_seq_length(values: dict[str, Any], sources: list[Source], skills: ModelSkills) -> _Choice | None:
-    """Double the row until long conversations fit, since one that exceeds a row is lost. Code is simply cut."""
+    """Double the row length until long conversations fit, since one that exceeds a row is lost. Code is just cut."""
     if sources[0].kind != "conversations":
         return None
     needed = max(source.sample.long_document for source in sources) / _FEWEST_CHARACTERS_PER_TOKEN
@@ -232,7 +235,7 @@ def _python_tokens(recipe: Recipe, sources: list[Source]) -> float:
 
 
 def _refuse_unused_flags(asked: Recipe, sources: list[Source]) -> None:
-    """Refuse the user's own flags where passing over them would give other data than they expect."""
+    """Refuse flags for what the sources lack, such as columns or splits. `asked` has only the user's own flags."""
     training = [source for source in sources if source.description.split == "train"]
     if not any(source.is_on_the_hub for source in training):
         refuse_unused(asked.source, "subset", "revision", where="without a Hub dataset")
@@ -252,7 +255,9 @@ def _refuse_unused_flags(asked: Recipe, sources: list[Source]) -> None:
             "Add such a column, or leave the option out."
         )
 
-    kind = sources[0].kind
+
+def _refuse_flags_for_other_content(asked: Recipe, kind: str) -> None:
+    """Refuse the user's flags for code, conversations or Python if the sources hold something else."""
     if kind != "code":
         where = f"on {kind}"
         refuse_unused(asked.curation, *_THRESHOLDS, "require_syntax", "spy_check", where=where)
@@ -292,7 +297,7 @@ def _refuse_conflicts(recipe: Recipe, asked: Recipe, kind: str) -> None:
         ("--fim-rate", encoding.fim_rate, _SHORTEST_ROW_FOR_FIM),
         ("--repo-context", encoding.repo_context, _SHORTEST_ROW_FOR_REPOSITORIES),
     ):
-        # A cut could fall inside a control token, or a file could open another.
+        # FIM could cut a kept control token in two, and a file's text could spell the token that starts a file.
         if is_on and encoding.control_tokens == "keep":
             raise ConflictError(["--control-tokens", name])
         if is_on and _obstacle_to_whole_pieces(recipe, shortest_row):

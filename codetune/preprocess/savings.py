@@ -45,7 +45,7 @@ def run(
 
 
 def saving_in_folder(folder: Path) -> Saving | None:
-    """Return what SPy would save on the first Python files of a folder that was made without it."""
+    """Return what SPy would save on the first Python files of a folder made without it, or None if none parses."""
     stored = StoredDocuments(str(folder), held_out_for=None)
     texts = []
     characters = 0
@@ -75,7 +75,7 @@ def _encoders(vocabulary: Vocabulary, name: str, fast: bool = True) -> list[Text
 
 
 def _pairs(names: tuple[str, ...], limit: int | None, on_progress: OnProgress) -> Iterator[tuple[str, str]]:
-    """Yield each Python document of the sources, as it is and as SPy."""
+    """Yield each Python document among the first `limit` of the sources, as it is and as SPy."""
     sources = open_sources(SourceSettings(dataset=names), on_progress, checksums=False)
     total = sum(source.size for source in sources)
     done = 0

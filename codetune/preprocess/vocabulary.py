@@ -70,13 +70,16 @@ def read_vocabulary(files: ModelFiles, name: str) -> Vocabulary:
 
 
 def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind: str) -> Vocabulary:
-    """Add the tokens and the template that the settings need, and check that the result gives code back unchanged."""
+    """Add the tokens and the template that the settings need, and check that the result gives code back unchanged.
+
+    Errors call the tokenizer `name`. `kind` is what the sources hold: code, conversations, or gaps (FIM examples).
+    """
     vocabulary = _with_eos(vocabulary, settings.eos_token, name)
     if settings.spy:
         # Ordinary tokens, not special ones, which `skip_special_tokens` would delete from a model's output.
         vocabulary = vocabulary.adding(PLACEHOLDERS, special=False)
     has_gaps = settings.fim_rate or kind == "gaps"
-    # A tokenizer keeps its own format for gaps and for repositories. One that has none gets the first.
+    # A tokenizer keeps its own tokens for FIM and for repositories. One that has none gets those of FORMATS[0].
     if has_gaps:
         form = fim_format(vocabulary.tokenizer) or FORMATS[0]
         vocabulary = vocabulary.adding(dict(zip(form.tokens, _SENTINEL_TEXTS, strict=False)), special=True)
@@ -93,14 +96,14 @@ def vocabulary_from(vocabulary: Vocabulary, settings: Encoding, name: str, kind:
 
 
 def _with_template(vocabulary: Vocabulary, settings: Encoding) -> Vocabulary:
-    """Give the tokenizer its template, and the names of the tokens that end an answer and a turn of calls."""
+    """Set the chat template, and the tokens that end an answer (`eot_token`) and tool calls (`eoc_token`)."""
     encoder = TextEncoder(vocabulary.tokenizer, fast=False)
     bos = "".join(str(encoder.reference.id_to_token(number)) for number in encoder.bos)
     template = choose_template(settings.template, vocabulary.tokenizer.chat_template, bos)
     template = with_arguments(template, settings.template_arg)
     if template.name == "chatml":
-        texts = ("\n\n", f"\n{vocabulary.tokenizer.config['eos_token']}")
-        vocabulary = vocabulary.adding(dict(zip(CHATML_TOKENS, texts, strict=True)), special=True)
+        stand_for = ("\n\n", f"\n{vocabulary.tokenizer.config['eos_token']}")
+        vocabulary = vocabulary.adding(dict(zip(CHATML_TOKENS, stand_for, strict=True)), special=True)
     tokenizer = replace(vocabulary.tokenizer, chat_template=template.jinja)
     vocabulary = replace(vocabulary, template=template)
     chat = ChatEncoder(tokenizer, str(vocabulary.template_name))

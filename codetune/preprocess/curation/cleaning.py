@@ -34,20 +34,23 @@ def clean_answers(document: Document) -> str | None:
 
 
 def clean(answer: str, language: str | None = None) -> str:
-    """Return an answer with its Python cleaned. `language` is that of code which no fence names, if it is known."""
-    usual = language or PYTHON
-    if usual == PYTHON and is_python(answer):
+    """Clean the Python in an answer: the whole answer if it is code, and else each fenced block.
+
+    A block that ends up empty is removed. Code that no fence labels is taken to be in `language`, or else Python.
+    """
+    default_language = language or PYTHON
+    if default_language == PYTHON and is_python(answer):
         return _cleaned(answer, is_labelled=False)
 
-    def block(found: re.Match[str]) -> str:
-        if canonical(found["language"] or usual) != PYTHON:
+    def cleaned_block(found: re.Match[str]) -> str:
+        if canonical(found["language"] or default_language) != PYTHON:
             return found[0]
         code = _cleaned(found["code"], is_labelled=bool(found["language"]))
         is_emptied = code != found["code"] and not code.strip()
         return "" if is_emptied else found["open"] + code + found["close"]
 
-    cleaned, block_count = _FENCED.subn(block, answer)
-    if block_count or usual != PYTHON:
+    cleaned, block_count = _FENCED.subn(cleaned_block, answer)
+    if block_count or default_language != PYTHON:
         return cleaned
     return _cleaned(answer, is_labelled=False)  # It may be an indented body, which does not parse by itself.
 
@@ -59,7 +62,8 @@ def _cleaned(code: str, is_labelled: bool) -> str:
     """
     if not _WORTH_PARSING.search(code) or not (is_labelled or _SURELY_CODE.search(code)):
         return code
-    wrapper = _BLOCK if _INDENTED.match(code) else ""  # A function's body, or a block inside a list.
+    # Indented code, such as a function's body, parses only under a header.
+    wrapper = _BLOCK if _INDENTED.match(code) else ""
     module = parse_by_libcst(wrapper + code) if is_python(wrapper + code) else None
     try:
         return code if module is None else str(module.visit(_cleaner()).code).removeprefix(wrapper)

@@ -16,7 +16,8 @@ from codetune.sources.document import Document
 
 SHORTEST = 40  # Characters, without white space. Anyone might write a shorter one, such as `return x + y`.
 
-# A run of shingles: its lowest, how many come before that, its length, and their sum.
+# A shingle is the hash of five words in a row. A RUN summarises all the shingles of one document: the lowest, how many
+# come before the lowest, how many there are, and their sum.
 RUN = np.dtype([("lowest", "<u8"), ("before", "<i8"), ("length", "<i8"), ("sum", "<u8")])
 
 _FEWEST_SHINGLES = 8
@@ -39,19 +40,19 @@ class HeldOut:
     """The validation documents of other folders. They are compared by their words, which SPy keeps."""
 
     keys: Array  # The sorted keys of their texts.
-    near: NearSet
-    runs: Array  # Sorted.
+    near: NearSet  # Finds near copies of them.
+    runs: Array  # Their RUNs, sorted.
 
     def found_in(self, documents: list[Document]) -> list[bool]:
-        """Tell for each document whether it is held out, is a near copy of such a one, or holds one whole."""
+        """Tell for each document whether it is a near or exact copy of a held-out one, or contains one whole."""
         shingles = [shingles_of(document.text) for document in documents]
-        others = self.near.find(signatures_of(shingles))
+        near_matches = self.near.find(signatures_of(shingles))
         lowest = np.ascontiguousarray(self.runs["lowest"])
         return [
-            other != NONE
+            near_match != NONE
             or standing_of(self.keys, text_key(str(document.content_hash))) is not None
             or self._holds(its_shingles, lowest)
-            for document, its_shingles, other in zip(documents, shingles, others, strict=True)
+            for document, its_shingles, near_match in zip(documents, shingles, near_matches, strict=True)
         ]
 
     def _holds(self, shingles: Array, lowest: Array) -> bool:
@@ -81,7 +82,7 @@ def runs_of(shingles: list[Array]) -> Array:
 
 
 def passages_of(records: Iterable[dict[str, Any]], name: str) -> set[str]:
-    """Return each prompt and solution, and each prompt's docstring, which a copy keeps when it renames the function."""
+    """Return the benchmark `name`'s prompts and solutions, and the prompts' docstrings, which a renamed copy keeps."""
     texts = []
     for record in records:
         fields = {key.strip().lower(): value for key, value in record.items() if isinstance(value, str)}

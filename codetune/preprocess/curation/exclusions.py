@@ -1,4 +1,7 @@
-"""What a run must leave out, beside what its filters drop. Workers get it through files, and map the large ones."""
+"""What a run must leave out, beside what its filters drop. Workers read it from files.
+
+An index, `known` or `held_out`, is a dataclass of arrays. Its field `near` is itself a tuple of arrays.
+"""
 
 import functools
 from dataclasses import dataclass, field
@@ -24,7 +27,7 @@ class Exclusions:
     held_out: HeldOut | None = None  # From the shard folders that it names.
     opt_outs: frozenset[str] = frozenset()
     patterns: list[StoredPattern] = field(default_factory=list)  # Those that `remove` was given.
-    known: PreviousIndex | None = None
+    known: PreviousIndex | None = None  # What the folders of --previous hold.
 
     @functools.cached_property
     def benchmarks(self) -> Benchmarks | None:
@@ -35,7 +38,7 @@ class Exclusions:
         present = [name for name in _INDEXES if getattr(self, name)]
         for name in present:
             arrays = dict(vars(getattr(self, name)))
-            near = arrays.pop("near")  # The one field that is itself a group of arrays.
+            near = arrays.pop("near")
             arrays |= {f"near_{part}": array for part, array in near._asdict().items()}
             for part, array in arrays.items():
                 with written_whole(folder / name / part) as temporary, temporary.open("wb") as file:

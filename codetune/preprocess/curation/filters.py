@@ -19,22 +19,23 @@ _LITERAL = re.compile(r'(^[ \t]*[rRuU]?"(?=[ \t]*(?:#|\r?$))|#)|"', re.MULTILINE
 def low_quality(document: Document, settings: Curation) -> str | None:
     """Return the reason to drop a document for long lines or few letters, or None.
 
-    Long lines are judged again, more mildly: a source file by its bulk, and other code without its long comments.
+    Long lines get a second, milder test: a source file (not a record) may have some, unless the user changed the
+    limits, and other code may have long comments.
     """
     text = document.text
     reason = _long_lines(text, settings)
     if reason and document.path_in_source and _has_usual_limits(settings):
-        reason = _long_lines_of_own_file(text, settings)
+        reason = _mostly_long_lines(text, settings)
     elif reason and document.is_code:
         reason = _long_lines(_without_long_comments(text, settings), settings)
     return reason or _few_letters(text, settings)
 
 
 def comment_share(python: str, settings: Curation) -> str | None:
-    """Judge Python by the share of its characters in comments, and in strings on lines of their own."""
+    """Return the reason to drop Python with too little or too much in comments and docstrings, or None."""
     if (settings.min_comment_share, settings.max_comment_share) == (0, 1):
         return None
-    lifted = lift(python)
+    lifted = lift(python)  # Takes the comments and strings out, and leaves a mark for each.
     marks = _LITERAL.findall(lifted.skeleton)
     comments = (text for text, is_comment in zip(lifted.literals, marks, strict=True) if is_comment)
     share = sum(map(len, comments)) / len(python)
@@ -77,8 +78,9 @@ def _has_usual_limits(settings: Curation) -> bool:
     return limits == (Curation.max_line_length, Curation.max_mean_line_length)
 
 
-def _long_lines_of_own_file(text: str, settings: Curation) -> str | None:
-    """Judge a file of the team's own by its bulk, so that a paragraph or one long literal does not lose all of it."""
+def _mostly_long_lines(text: str, settings: Curation) -> str | None:
+    """Return the reason to drop a file that is mostly over-long lines, or whose others are long on average, or None."""
+    # Long lines of prose are ignored.
     lines = [
         line for line in text.split("\n") if len(line) <= settings.max_mean_line_length or not _is_prose(line)
     ]

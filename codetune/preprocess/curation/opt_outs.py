@@ -51,7 +51,7 @@ def read_list(file: Path) -> list[str]:
 def wanted_values(
     repos: Iterable[str], paths: Iterable[str], hashes: Iterable[str]
 ) -> dict[str, dict[str, str]]:
-    """Return, for each kind of name, the values that match and the names that they were asked by."""
+    """Map each kind's normalised values to the names as given: {"repo": {"me/app": "github.com/Me/App"}, ...}."""
     return {
         "repo": {printable(_repository_of(name)): name for name in repos},
         "path": {printable(name): name for name in paths},
@@ -67,7 +67,10 @@ def _repository_of(address: str) -> str:
 
 
 def names_of(documents: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    """Yield each kind of name with a column of every document's value. A kind comes once for each of its forms."""
+    """Yield each form of name that an opt-out may use, as its kind and a column with a value for each document.
+
+    A kind comes several times: me/app is also matched as me, and its path a.py also as me/app/a.py.
+    """
     repos = pc.utf8_lower(documents["repo"])
     for pattern, replacement in _ADDRESS_STEPS:
         repos = pc.replace_substring_regex(repos, pattern, replacement)
@@ -111,10 +114,10 @@ def within_limit(hashes: set[str]) -> list[str]:
 def moved_paths(
     files: tuple[str, ...], listed: list[str], hashes: set[str], earlier_sources: set[str]
 ) -> dict[str, str]:
-    """Find the files that opted out under a shorter path, and return each with the name that opted out.
+    """Find the `files` that opted out under a shorter path, and return each with the name that opted out.
 
-    A file `app/a.py` was `a.py` while `app` was itself the source, so it is found if `app` is among `earlier_sources`
-    and `hashes` has that path or that repository. A `listed` path that names no file matches below any folder.
+    `app/a.py` is found if `app` is among `earlier_sources`, and the opt-outs' `hashes` have the path `a.py` or the
+    repository `app`. It is also found if the user has `listed` `a.py`, and no file has exactly that path.
     """
     unmatched = set(listed) - set(files)
     moved = {}
@@ -138,18 +141,21 @@ def drop_opted_out(
     hashes: frozenset[str],
     matches_a_pattern: Callable[[str | None, str | None], bool],
 ) -> None:
-    """Drop the documents that have opted out under any of their names."""
-    owners = []  # The document of each row.
+    """Drop each document that has a name or a folder among the `hashes`, or for which `matches_a_pattern` holds.
+
+    `matches_a_pattern` takes a repository and a path. A document is checked under each such pair that it has.
+    """
+    row_documents = []
     rows = []  # One for each name of each document.
     for document in documents:
         names = {(document.repo, document.path), *document.other_names}
         if document.path_in_source:
             names.add((document.repo, document.path_in_source))
         for repo, path in names:
-            owners.append(document)
+            row_documents.append(document)
             rows.append({"repo": repo, "path": path, "content_hash": document.content_hash})
     listed_folders = functools.cache(lambda folder: _listed_folders(folder, hashes))
-    for document, row in zip(owners, rows, strict=True):
+    for document, row in zip(row_documents, rows, strict=True):
         if matches_a_pattern(row["repo"], row["path"]):
             _drop(document, hashes=[])
         folder = posixpath.dirname(f"{row['repo'] or ''}/{row['path'] or ''}")
@@ -158,14 +164,14 @@ def drop_opted_out(
     for kind, column in names_of(pa.Table.from_pylist(rows, _NAMES)):
         values = column.to_pylist()
         listed = {value for value in set(values) if value and hash_of(kind, value) in hashes}
-        for document, value in zip(owners, values, strict=True):
+        for document, value in zip(row_documents, values, strict=True):
             if value in listed:
                 _drop(document, [hash_of(kind, value)])
 
 
 def _drop(document: Document, hashes: list[str]) -> None:
-    """Drop a document so that, as after `remove`, the ledger does not name it."""
-    if document.dropped != OPTED_OUT:
+    """Drop a document, note the `hashes` that matched, and erase its names, so that the ledger does not show them."""
+    if document.dropped != OPTED_OUT:  # Keep a hash, to recognise a model that was trained on the document.
         document.forgotten_name = surest_name(document.content_hash, document.repo, document.path)
     document.dropped = OPTED_OUT
     document.opted_out_by = (*document.opted_out_by, *hashes)
@@ -177,9 +183,9 @@ def _drop(document: Document, hashes: list[str]) -> None:
 
 
 def _listed_folders(folder: str, hashes: frozenset[str]) -> list[str]:
-    """Return the opted-out hashes among those of all runs of consecutive folders in `folder`.
+    """Return the opted-out `hashes` that match a part of `folder`. For a/b, those of a, a/b and b are tried.
 
-    A run may begin at any depth, since the source in which it opted out may have had another root.
+    A part may begin at any depth, since the source in which it opted out may have had another root.
     """
     parts = [part for part in folder.split("/") if part]
     runs = (

@@ -18,13 +18,14 @@ def is_pattern(name: str) -> bool:
 
 def matches(pattern: str, repo: str | None, path: str | None) -> bool:
     """Tell whether a path matches a pattern as in .gitignore, which may also start with the repository's name."""
+    # In the repository me/app, the pattern me/app/src/*.py is also tried as /src/*.py.
     inner = pattern.removeprefix(f"{repo}/") if repo else pattern
     lines = (pattern, f"/{inner}") if inner not in ("", pattern) else (pattern,)
     return path is not None and _compiled(lines).match_file(path)
 
 
 def with_stored(earlier: list[StoredPattern], patterns: list[str]) -> list[StoredPattern]:
-    """Return the earlier patterns and the new ones, each split into its hashed leading folders and the rest.
+    """Return the `earlier` patterns and the new ones as stored: a/b/*.py as the hash of a/b/ and the rest, /*.py.
 
     A pattern that is nothing but folders is left out, because the folder's hash among the opt-outs covers it.
     """
@@ -52,7 +53,7 @@ def matches_stored(patterns: list[StoredPattern], repo: str | None, path: str | 
     """Tell whether a path, with or without its repository before it, matches one of a manifest's patterns."""
     if not (path and patterns):
         return False
-    # For the hash of each run of leading folders, what follows it. Patterns without such a start are under None.
+    # a/b/c.py gives {None: "a/b/c.py", hash of a/: "b/c.py", hash of a/b/: "c.py"}. A pattern's `start` is the key.
     rests: dict[str | None, str] = {None: path}
     for name in (path, f"{repo}/{path}"):
         for slash in re.finditer("/", name):
@@ -65,5 +66,5 @@ def matches_stored(patterns: list[StoredPattern], repo: str | None, path: str | 
 
 @functools.cache
 def _compiled(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
-    """Brackets are plain characters, as in pages/[id].tsx."""
+    """Compile .gitignore lines, but with brackets, backslashes, ! and # as plain characters: pages/[id].tsx."""
     return pathspec.GitIgnoreSpec.from_lines(re.sub(r"[][\\!#]", r"\\\g<0>", line) for line in lines)

@@ -10,9 +10,10 @@ from codetune.spy.syntax import MAX_CHARACTERS, SourceError, is_python
 
 def rewrite(document: Document, settings: Curation) -> str | None:
     """Turn Python into SPy, or only check its syntax, and return the reason to drop the document, if any."""
-    if document.gap:
+    if document.gap:  # A ready-made FIM example, whose parts do not parse alone.
         return None
-    if document.language != PYTHON:  # Text of no known language has failed to parse.
+    if document.language != PYTHON:
+        # An earlier step labels unknown code as Python if it parses, so no language means a syntax error.
         return "syntax_error" if settings.require_syntax and document.language is None else None
     if len(document.text) > MAX_CHARACTERS and (settings.spy or settings.require_syntax):
         return "too_large"

@@ -18,17 +18,17 @@ _SETTINGS = frozenset(["yaml", "ini", "properties", "cfg", "conf", "env", "toml"
 
 
 def handle(documents: list[Document], mode: str) -> list[Document]:
-    """Redact or drop the documents that have a secret, and return those that stay. Addresses are always redacted."""
-    # A gap's parts are joined without their separator, so that a secret which the gap cuts through is seen.
+    """Redact secrets and e-mail addresses, and return the documents that stay. Mode "drop" drops any with a secret."""
+    # A gap record is code in parts, for FIM. Without their separator, a secret that spans two parts is seen.
     texts = [document.text.replace("\x1e", "") if document.gap else document.text for document in documents]
     may_hold_shaped = _may_hold_shaped(texts)
-    for document, has_shaped in zip(documents, may_hold_shaped, strict=True):
+    for document, maybe_shaped in zip(documents, may_hold_shaped, strict=True):
         if document.conversation:
-            _redact_conversation(document, document.conversation, has_shaped)
+            _redact_conversation(document, document.conversation, maybe_shaped)
         elif document.gap:
-            _redact_gap(document, document.gap, has_shaped)
+            _redact_gap(document, document.gap, maybe_shaped)
         else:
-            document.change(_without_secrets(document.text, document, has_shaped), "secret_redacted")
+            document.change(_without_secrets(document.text, document, maybe_shaped), "secret_redacted")
             document.change(redact_emails(document.text), "email_redacted")
         if mode == "drop" and "secret_redacted" in document.changes:
             document.dropped = "secret"
@@ -38,25 +38,25 @@ def handle(documents: list[Document], mode: str) -> list[Document]:
 def redact_origins(documents: list[Document]) -> None:
     """Redact the names that the ledger keeps, since a repository may be named by a URL with a token in it."""
     names = [f"{named.repo} {named.path} {named.location}" for named in documents]
-    for document, name, has_shaped in zip(documents, names, _may_hold_shaped(names), strict=True):
-        if has_shaped or ("=" in name and redact_named(name) != name):
+    for document, name, maybe_shaped in zip(documents, names, _may_hold_shaped(names), strict=True):
+        if maybe_shaped or ("=" in name and redact_named(name) != name):
             document.repo = document.repo and redact(document.repo)
             document.path = document.path and redact(document.path)
             document.location = redact(document.location)
 
 
-def _without_secrets(text: str, document: Document, has_shaped: bool) -> str:
-    if has_shaped:
+def _without_secrets(text: str, document: Document, maybe_shaped: bool) -> str:
+    if maybe_shaped:
         text = redact_shaped(text)
     return redact_named(text, is_settings=document.language in _SETTINGS)
 
 
-def _redact_conversation(document: Document, conversation: Conversation, has_shaped: bool) -> None:
+def _redact_conversation(document: Document, conversation: Conversation, maybe_shaped: bool) -> None:
     """Redact each string of a conversation.
 
     Secrets are first looked for in the whole text, since a tool call has a secret and its name in separate strings.
     """
-    if has_shaped or redact_named(document.text) != document.text:
+    if maybe_shaped or redact_named(document.text) != document.text:
         secrets = secrets_in(document.text)
         conversation = conversation.edited(lambda text: REDACTED if text in secrets else redact(text))
         document.change(conversation, "secret_redacted")
@@ -64,13 +64,13 @@ def _redact_conversation(document: Document, conversation: Conversation, has_sha
         document.change(conversation.edited(redact_emails), "email_redacted")
 
 
-def _redact_gap(document: Document, gap: GapRecord, has_shaped: bool) -> None:
+def _redact_gap(document: Document, gap: GapRecord, maybe_shaped: bool) -> None:
     """Redact each part of a gap record, and drop the record if redacting it as one text gives another result.
 
-    That happens where the gap cuts through a secret or parts it from its name, so that no part shows it.
+    The results differ if a secret spans two parts, or lies in another part than its name, so that it would be missed.
     """
-    whole = redact_emails(_without_secrets("".join(gap), document, has_shaped))
-    gap = gap.edited(lambda text: _without_secrets(text, document, has_shaped))
+    whole = redact_emails(_without_secrets("".join(gap), document, maybe_shaped))
+    gap = gap.edited(lambda text: _without_secrets(text, document, maybe_shaped))
     document.change(gap, "secret_redacted")
     gap = gap.edited(redact_emails)
     document.change(gap, "email_redacted")

@@ -34,7 +34,10 @@ def curate(
     exclusions: Exclusions,
     held_out: bool,
 ) -> list[Document]:
-    """Run every step in order. Each document that is dropped is marked, and the others are returned."""
+    """Run every step in order. Each document that is dropped is marked, and the others are returned.
+
+    `held_out` says that the documents come from --validation-dataset. `exclusions.known` is what --previous holds.
+    """
 
     def passing(step: Callable[[Document, Curation], str | None]) -> list[Document]:
         """Run a step on the documents that `kept` holds by now, and return those that it does not drop."""
@@ -49,7 +52,7 @@ def curate(
         kept = _staying(kept)
     if known := exclusions.known:
         kept = passing(lambda document, _: known.drop_if_stored(document))
-    kept = passing(_screen)
+    kept = passing(_set_language_and_filter)
     if exclusions.held_out:
         for document in itertools.compress(kept, exclusions.held_out.found_in(kept)):
             document.dropped = "contaminated"
@@ -77,7 +80,7 @@ def _staying(documents: list[Document]) -> list[Document]:
 
 
 def _identify(document: Document, settings: Curation) -> str | None:
-    """Remove the line of metadata with which starcoderdata opens half of its files, and hash the rest."""
+    """Remove starcoderdata's opening line of metadata, note the text's hash and size, and drop it if too large."""
     if found := _METADATA_LINE.match(document.text):
         document.change(document.text[found.end() :], "metadata_line_removed")
         named = dict(re.findall(r"<(\w+)>([^<\n]+)", found[0]))
@@ -91,19 +94,12 @@ def _identify(document: Document, settings: Curation) -> str | None:
     return "too_large" if len(data) > settings.max_document_bytes else None
 
 
-def _screen(document: Document, settings: Curation) -> str | None:
+def _set_language_and_filter(document: Document, settings: Curation) -> str | None:
     """Settle a document's language, and apply the filters that need nothing but the document."""
-    wanted = settings.languages
-    label = document.language
-    # The source's label comes before the file's extension, and a match with --language before both.
-    named = canonical(label or "") or language_of_path(document.path or "")
-    matched = among(wanted, label, document.path)
-    if wanted and not (named or matched):
-        matched = among(wanted, _assumed_language(document, wanted), path=None)
-    document.language = matched or named
+    is_wanted_language = _set_language(document, settings.languages)
     if not document.text or document.text.isspace():
         return "empty"
-    if wanted and not matched:
+    if not is_wanted_language:
         return "other_language"
     path = document.path_in_source or document.path
     if settings.exclude and path and matcher(settings.exclude)(path):
@@ -113,8 +109,8 @@ def _screen(document: Document, settings: Curation) -> str | None:
     if document.conversation or document.gap:
         return None
     if settings.filters == "default":
-        is_wanted = settings.keep_generated or document.may_be_generated
-        if not is_wanted and says_generated(document.text, document.is_code):
+        allows_generated = settings.keep_generated or document.may_be_generated
+        if not allows_generated and says_generated(document.text, document.is_code):
             return GENERATED
         reason = filters.low_quality(document, settings)
         if reason:
@@ -124,18 +120,31 @@ def _screen(document: Document, settings: Curation) -> str | None:
     return filters.comment_share(document.text, settings) if document.language == PYTHON else None
 
 
+def _set_language(document: Document, wanted: tuple[str, ...]) -> bool:
+    """Set a document's language, and tell whether it is among the `wanted` ones, or `wanted` is empty."""
+    label = document.language
+    # The source's label comes before the file's extension, and a match with --language before both.
+    named = canonical(label or "") or language_of_path(document.path or "")
+    matched = among(wanted, label, document.path)
+    if wanted and not (named or matched):
+        matched = among(wanted, _assumed_language(document, wanted), path=None)
+    document.language = matched or named
+    return bool(matched) or not wanted
+
+
 def _assumed_language(document: Document, wanted: tuple[str, ...]) -> str:
-    """Guess the language of a document whose label and path name none. The result is empty if there is no guess."""
+    """Guess an unlabelled document's language: the only `wanted` one, or else Python if it parses. It may be empty."""
     if len(wanted) == 1:
         assumed = wanted[0]
     else:
         assumed = PYTHON if is_python(document.text) else ""
-    if document.path_in_source and not _may_be(assumed, document.text):  # Such as a checkout's LICENSE.
+    # A source file must also look like that language, or a checkout's LICENSE would count as code.
+    if document.path_in_source and not _may_be(assumed, document.text):
         return ""
     return assumed
 
 
-def _name(document: Document, settings: Splitting) -> str | None:
+def _split_name(document: Document, settings: Splitting) -> str | None:
     """Return the name that --hold-out-by hashes in the place of the text, or None if the text itself is hashed."""
     kind = settings.hold_out_by
     if kind == "text" or (kind == "file" and not document.path):
@@ -160,22 +169,18 @@ def _may_be(language: str, text: str) -> bool:
 def _assign_draws(
     document: Document, settings: Splitting, held_out: bool, known: PreviousIndex | None
 ) -> str | None:
-    """Set a document's key and its draws for the split and the sample, and return any reason to drop it.
+    """Set a document's key for dedup and its seeded draws for the split and --sample. Return any reason to drop it.
 
-    The draws come from the curated text, so that files that differ only in a secret are copies and share them.
-    `held_out` says that the document comes from --validation-dataset.
+    The text is hashed as curated, so files that differ only in a secret count as copies. `held_out` says that the
+    document comes from --validation-dataset. `known` is what --previous holds.
     """
     digest = bytes.fromhex(str(document.content_hash))
     if document.text is not document.plain_text:  # A step has changed the text since it was hashed.
         digest = hashlib.sha256(document.text.encode()).digest()
         document.plain_text = document.text
     document.key = int.from_bytes(digest[:8])
-    name = None if held_out else _name(document, settings)
-    # The previous folders may fix the split, or else --hold-out. None leaves it to chance.
-    must_be_held_out = known.must_be_held_out(document, name) if known else None
-    if must_be_held_out is None and settings.hold_out:
-        path = document.location if document.path_in_source else document.path
-        must_be_held_out = bool(path) and matcher(settings.hold_out)(str(path))
+    name = None if held_out else _split_name(document, settings)
+    must_be_held_out = _must_be_held_out(document, name, settings, known)
     if held_out and known and known.was_trained(document):
         return "trained_before"
     if held_out or must_be_held_out is not None:
@@ -183,5 +188,17 @@ def _assign_draws(
     else:
         document.validation_draw = draw(settings.seed, "validation", name.encode() if name else digest)
     document.sampled = settings.sample == 1 or draw(settings.seed, "sample", digest) < settings.sample
+    # --sample thins only the training split, so a document that may be held out stays.
     may_validate = settings.validation_size or document.validation_draw < settings.held_out_share
     return None if document.sampled or may_validate else "not_sampled"
+
+
+def _must_be_held_out(
+    document: Document, split_name: str | None, settings: Splitting, known: PreviousIndex | None
+) -> bool | None:
+    """Tell whether --previous, or else --hold-out, holds a document out. None means that neither decides."""
+    must_be_held_out = known.must_be_held_out(document, split_name) if known else None
+    if must_be_held_out is None and settings.hold_out:
+        path = document.location if document.path_in_source else document.path
+        return bool(path) and matcher(settings.hold_out)(str(path))
+    return must_be_held_out

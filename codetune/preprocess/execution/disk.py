@@ -36,10 +36,10 @@ def disk_needed(
 
 
 def disk_for(documents: float, tokens: float, settings: Packing, vocab_size: int, workers: int) -> int:
-    """Return the bytes on disk at the peak. Scratch files go as they are packed, so few tokens exist twice."""
+    """Return the bytes on disk at the peak: the shards, the scratch tokens not yet deleted, records and tokenizer."""
     shards_in_flight = 2 * workers + 1  # As many as `Workers.in_order` runs ahead.
     at_peak = tokens + min(tokens, shards_in_flight * settings.shard_size)
-    if settings.repo_context:  # Any window may need any unit, so all stay to the end.
+    if settings.repo_context:  # Any shard may need any scratch file, so none is deleted before the end.
         at_peak = 2 * tokens
     stored = at_peak * token_type(vocab_size).itemsize + documents * _BYTES_PER_RECORD
     return int(stored + 2 * vocab_size * _BYTES_PER_ENTRY)

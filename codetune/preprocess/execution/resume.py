@@ -28,7 +28,7 @@ Identity = dict[str, Any]  # The manifest's fields that are known before any wor
 
 
 def finished_already(out: AnyPath, identity: Identity) -> Manifest | None:
-    """Return the manifest if this very run is complete, and refuse a folder that another run made."""
+    """Return the manifest in `out`, or None if there is none. Refuse a folder that is damaged or another run's."""
     if not (out / MANIFEST).exists():
         return None
     try:
@@ -55,9 +55,10 @@ def finished_already(out: AnyPath, identity: Identity) -> Manifest | None:
 
 
 def start_or_resume(work: AnyPath, identity: Identity, overwrite: bool) -> Scratch:
-    """Return the run's scratch folder, with its unfinished work if it has any, even with `overwrite`.
+    """Return the run's scratch folder. Unfinished work of the same identity is kept, even with `overwrite`.
 
-    The folder is named by the run, so that a cluster's task that outlives another run cannot write into it.
+    Other unfinished work is discarded, which takes `overwrite` if this version of codetune made it. The folder is named
+    by the identity, so that a cluster's task left over from another run cannot write into it.
     """
     wanted = _plain(identity) | {"codetune version": [__version__, SCRATCH_FORMAT]}
     note = work / "run.json"
@@ -67,7 +68,7 @@ def start_or_resume(work: AnyPath, identity: Identity, overwrite: bool) -> Scrat
     with suppress(FileNotFoundError, ValueError):  # Without its note, nobody can use the work.
         before = json.loads(note.read_bytes())
     finished = Scratch(work / _folder_name(before)).finished()
-    # Either no unit was finished, or the note is damaged and names the wrong folder.
+    # There is nothing to resume if no unit was finished, or if a damaged note leads to the wrong folder.
     if not any(path.name.endswith(".records") for path in finished):
         before = None
     if before == wanted:
@@ -99,7 +100,7 @@ def _plain(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_change(out: AnyPath, state: str, before: Identity, now: Identity) -> None:
-    """Raise an error that names the first difference between two identities, if there is one."""
+    """Raise an error that names one difference between two identities, if any. `state` is, say, "was made with"."""
     others = [
         name
         for name in now
@@ -108,7 +109,7 @@ def _refuse_change(out: AnyPath, state: str, before: Identity, now: Identity) ->
     if change := first_change(before.get("settings", {}), now["settings"]):
         _, difference = change
     elif others:
-        # A difference that has words of its own is named before any other.
+        # Prefer a field that _DIFFERENCES has a description for.
         name = next((name for name in _DIFFERENCES if name in others), others[0])
         difference = _DIFFERENCES.get(name, f"another {name}")
     else:

@@ -1,4 +1,8 @@
-"""Runs phases one and two together: units are mapped a little ahead, and the plan takes them in order."""
+"""Runs the map and plan phases together.
+
+Workers map (curate and tokenize) units, which are batches of documents, a little ahead. The planner takes them in
+order, and gives each document its fate: a split, or a reason to drop it.
+"""
 
 import importlib
 import logging
@@ -52,29 +56,30 @@ def map_and_plan(
     context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> CorpusPlan:
     """Map every unit and return the plan. If the fast tokenizer proves wrong, all is done again without it."""
-    distrusted = context.scratch.folder / "reference-tokenizer-only"
-    if not distrusted.exists():
+    slow_marker = context.scratch.folder / "reference-tokenizer-only"  # Kept for a resumed run.
+    if not slow_marker.exists():
         try:
             return _in_order(context, sources, workers, on_progress)
-        except AmbiguousCorpusError:  # The cure may change the settings, which unfinished work would refuse.
+        except AmbiguousCorpusError:
+            # The user may rerun with other settings, which is refused while unfinished work is there.
             destination.discard_work(context.out)
             raise
         except FastTokenizerDiffersError:
             log.warning("The fast tokenizer disagreed with `tokenizers`. Starting again with the slower one.")
             remove_tree(context.scratch.records(0).parent)
-            write_text(distrusted, "")
+            write_text(slow_marker, "")
     return _in_order(replace(context, fast=False), sources, workers, on_progress)
 
 
 def _in_order(
     context: WorkerContext, sources: list[Source], workers: Workers, on_progress: OnProgress
 ) -> CorpusPlan:
-    """Have the workers map the units, and feed their records to the planner in order, until it is full."""
+    """Have the workers map the units, feed the records to the planner until a limit is reached, and check the plan."""
     settings = context.recipe.splitting
     planner = Planner(context.recipe, context.is_update)
     doubts: Counter[str] = Counter()
-    total = sum(source.size for source in sources)
-    done = 0
+    total_bytes = sum(source.size for source in sources)
+    bytes_done = 0
     units_done = 0
 
     def tasks() -> Iterator[tuple[tuple[int, Unit], Task]]:
@@ -87,7 +92,7 @@ def _in_order(
     def share_done() -> float:
         """Return the progress towards whichever ends the reading first: the sources, --limit or --max-tokens."""
         amounts = [
-            (done, total),
+            (bytes_done, total_bytes),
             (planner.read, settings.limit),
             (planner.tokens_so_far, settings.max_tokens),
         ]
@@ -109,21 +114,26 @@ def _in_order(
             planner.add(records, unit.held_out)
             doubts.update(count_doubts(records))
             refuse_ambiguous(doubts, context.consents)
-            done += unit.size
+            bytes_done += unit.size
             units_done += 1
-            expected = done if planner.is_full or not share_done() else int(done / share_done())
-            on_progress(Progress("Tokenizing", done, expected, "bytes", f"{planner.read:,} documents"))
+            expected = bytes_done if planner.is_full or not share_done() else int(bytes_done / share_done())
+            on_progress(Progress("Tokenizing", bytes_done, expected, "bytes", f"{planner.read:,} documents"))
             if planner.is_full:
                 break
     plan = planner.finish()
+    _check_plan(context, plan, sources, was_cut_short=planner.is_full)
+    return plan
+
+
+def _check_plan(context: WorkerContext, plan: CorpusPlan, sources: list[Source], was_cut_short: bool) -> None:
+    """Refuse a plan with nothing to train on, and say if a limit left documents unread or nothing is held out."""
     if not (plan.fates == TRAIN).any():
         _refuse_empty(context, plan)
-    if planner.is_full:
-        warn_of_unread(sources, _last_read(context, plan), settings)
+    if was_cut_short:
+        warn_of_unread(sources, _last_read(context, plan), context.recipe.splitting)
     # An update needs no validation, since the previous folders may have all of it.
     if not context.is_update and not (plan.fates == VALIDATION).any():
         _report_no_validation(context)
-    return plan
 
 
 def _report_no_validation(context: WorkerContext) -> None:
@@ -156,10 +166,11 @@ def _last_read(context: WorkerContext, plan: CorpusPlan) -> tuple[str, str]:
 
 
 def _refuse_empty(context: WorkerContext, plan: CorpusPlan) -> NoReturn:
-    """Raise an error that says why no document is left to train on."""
+    """Discard the work, and raise an error that counts the reasons for dropping and names a cure for the commonest."""
+    # The plan's own reasons. Those of the map phase (MAPPED_OUT) are in the records.
     reasons: Counter[str | None] = Counter(FATES[fate] for fate in plan.fates.tolist() if fate != MAPPED_OUT)
     first_location = ""
-    stats = CorpusStats()
+    stats = CorpusStats()  # Only for the lengths of conversations.
     for unit, count in enumerate(np.diff(plan.unit_starts).tolist()):
         records = context.scratch.read_records(unit).slice(0, count)
         reasons.update(records["dropped"].drop_null().to_pylist())

@@ -31,16 +31,20 @@ class Workers:
     count: Callable[[], int]  # A cluster may grow while the run goes on.
 
     def in_order(
-        self, tasks: Iterable[tuple[Label, Task]], wanted: Callable[[], float] = lambda: float("inf")
+        self, tasks: Iterable[tuple[Label, Task]], still_needed: Callable[[], float] = lambda: float("inf")
     ) -> Generator[tuple[Label, Any], None, None]:
-        """Yield each task's label and result, in order. At most two for each worker, or `wanted()`, run ahead."""
+        """Run the tasks, and yield each one's label and result in order. A task that is None has the result None.
+
+        At most two tasks for each worker, and one more, run ahead; fewer if `still_needed()` estimates that the caller
+        will stop sooner.
+        """
         running: deque[tuple[Label, Future[Any] | None]] = deque()
 
         def oldest() -> tuple[Label, Any]:
             """Wait for the task that was submitted first, and return its label and result."""
             label, future = running.popleft()
             while future and not future.done() and wait([future], _SECONDS_BETWEEN_COUNTS).not_done:
-                self.count()  # A cluster says so if it has no workers left.
+                self.count()  # Called only for its warning, if a cluster has no workers left.
             return label, future.result() if future else None
 
         try:
@@ -49,7 +53,7 @@ class Workers:
                     yield label, task() if task else None
                     continue
                 running.append((label, self.executor.submit(task) if task else None))
-                while running and len(running) >= min(2 * self.count() + 1, wanted()):
+                while running and len(running) >= min(2 * self.count() + 1, still_needed()):
                     yield oldest()
             while running:
                 yield oldest()

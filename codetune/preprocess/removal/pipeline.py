@@ -1,4 +1,8 @@
-"""Honours an opt-out: writes a folder again without some documents, from the stored tokens alone."""
+"""Honours an opt-out: writes a folder again without some documents, from the stored tokens alone.
+
+A piece is a run of tokens in a row of a shard. The ledger lists every document with a placement (shard, row, start and
+length) for each of its pieces.
+"""
 
 import itertools
 import logging
@@ -64,23 +68,19 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
     selection = select(folder, manifest, settings)
     without = within_limit({*manifest.without, *selection.opt_outs})
     by_shard = _placements(folder, manifest)
-    in_training = (old["id"] for (split, _), old in by_shard.items() if split == "train")
+    in_training = (placements["id"] for (split, _), placements in by_shard.items() if split == "train")
     if all(np.isin(ids, selection.ids).all() for ids in in_training):
         raise CodetuneError("That would remove every training document. Delete the folder instead.")
-    if not place.folder:
+    if not place.folder:  # It is not local, so `folder` is a download.
         log.warning(
             "The old shards are also in %s now. Delete that folder when you no longer need them.", folder
         )
 
     with destination.claim(out) as work:
-        note = work / "removing"  # It marks unfinished work as a removal's, which may be replaced.
-        if (out / MANIFEST).exists():
-            is_free = _is_result(out, folder, manifest, selection)
-        else:
-            is_free = note.exists() or not destination.holds_work(out)
-        if not (is_free or settings.overwrite):
+        marker = work / "removing"
+        if not (_may_replace(out, marker, folder, manifest, selection) or settings.overwrite):
             raise CodetuneError(f"{out} holds other shards. Pass --overwrite, or choose another --out.")
-        note.touch()
+        marker.touch()
         staged = work / "staged"
         shutil.rmtree(staged, ignore_errors=True)
         try:
@@ -115,8 +115,10 @@ def run(name: str, settings: RemoveSettings, on_progress: OnProgress) -> Removal
     )
 
 
-def _is_result(out: Path, folder: Path, manifest: Manifest, selection: Selection) -> bool:
-    """Tell whether this very removal made `out`, as when it was killed at its last moment."""
+def _may_replace(out: Path, marker: Path, folder: Path, manifest: Manifest, selection: Selection) -> bool:
+    """Tell whether `out` holds no work, an unfinished removal (which left `marker`), or this removal's result."""
+    if not (out / MANIFEST).exists():
+        return marker.exists() or not destination.holds_work(out)
 
     def ids(folder: Path, manifest: Manifest) -> Array:
         return np.concatenate([ledger["id"].to_numpy() for ledger in _ledgers(folder, manifest, ["id"])])
@@ -137,7 +139,11 @@ def _write_shards(
     out: Path,
     on_progress: OnProgress,
 ) -> tuple[list[Shard], Array]:
-    """Write every shard again, and return them with the new placement of each piece that stays."""
+    """Write every shard again, and return them with the new placement of each piece that stays.
+
+    `by_shard` has the old placements by split and shard number, and is emptied. A shard of which nothing stays is left
+    out, so the later ones are renumbered.
+    """
     shards: list[Shard] = []
     tokenizer = checked_tokenizer(folder, manifest)
     moved = [np.empty(0, PLACEMENT)]
@@ -146,7 +152,8 @@ def _write_shards(
         in_earlier_splits = len(shards)
         for number, shard in enumerate(manifest.splits[split].shards):
             old = by_shard.pop((split, number), np.empty(0, PLACEMENT))
-            window = ShardWindow(split, len(shards) - in_earlier_splits, old["id"])
+            new_number = len(shards) - in_earlier_splits
+            window = ShardWindow(split, new_number, old["id"])
             stays = ~np.isin(old["id"], selection.ids)
             if written := _rewrite(folder, manifest, shard, old, stays, window, out, tokenizer):
                 new_shard, new_placements = written
@@ -173,8 +180,8 @@ def _rewrite(
 ) -> tuple[Shard, Array] | None:
     """Write one shard with only the pieces that stay, and return it with their placements, or None if none stays.
 
-    `old` has the ledger's placements in this shard, which are first checked against the shard itself. `stays` tells
-    for each of them whether its document stays.
+    `old` has the ledger's placements in this shard, which are first checked against the shard itself. `stays` tells for
+    each of them whether its document stays. `window` has the new shard's split and number.
     """
     batches = map_shard(folder, manifest, shard)
     row_starts = offsets(np.concatenate([np.diff(batch.rows.row_ends) for batch in batches]))
@@ -191,7 +198,7 @@ def _rewrite(
         return None
 
     tokens = np.concatenate([batch.rows.tokens for batch in batches])
-    if manifest.shares_pieces:
+    if manifest.shares_pieces:  # Several files of a repository may lie in one piece.
         return rewrite_shared(manifest, tokenizer, tokens, lengths, starts, old, stays, window, out)
     bos = tuple(tokenizer.bos) if manifest.settings.get("bos_in_each_piece") else ()
     kept_starts = starts[stays]
@@ -201,7 +208,7 @@ def _rewrite(
     mask = joined(np.concatenate(masks), kept_starts, kept_lengths) if masks else None
     owners = old["id"][stays]
     mode = str(manifest.settings.get("packing"))
-    if mode == "concat":  # Its cuts fall where rows end, so its documents are made whole and cut again.
+    if mode == "concat":  # Documents were cut at the old rows' ends, so they are joined, to be cut anew.
         sequences = _whole_documents(tokens, mask, kept_lengths, owners, len(bos))
     else:
         sequences = Sequences(tokens, mask, kept_lengths, owners)
@@ -224,7 +231,7 @@ def _describes(starts: Array, lengths: Array, piece_lengths: Array, *, shares_pi
 def _whole_documents(
     tokens: Array, mask: Array | None, lengths: Array, owners: Array, bos_length: int
 ) -> Sequences:
-    """Join the pieces that have one owner, without the BOS tokens that open each piece after the first."""
+    """Join adjacent pieces of one document (its id is in `owners`), without the BOS tokens of the later pieces."""
     is_later = np.append(False, owners[1:] == owners[:-1])
     later_starts = offsets(lengths)[:-1][is_later]
     bos_positions = (later_starts[:, None] + np.arange(bos_length)).ravel()
@@ -234,7 +241,7 @@ def _whole_documents(
 
 
 def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array]:
-    """Return, for each shard, its pieces in the order of the documents."""
+    """Return the ledger's placements by split and shard number, each shard's in the order of the documents."""
     found = defaultdict(list)
     ledgers = _ledgers(folder, manifest, ["id", "split", "pieces"])
     for ledger, split in ((ledger, split) for ledger in ledgers for split in SPLITS):
@@ -250,18 +257,18 @@ def _placements(folder: Path, manifest: Manifest) -> dict[tuple[str, int], Array
 
 
 def _write_ledger(folder: Path, manifest: Manifest, selection: Selection, moved: Array, out: Path) -> Tally:
-    """Write the ledger without the removed documents. The others keep their ids, so that `duplicate_of` stays true."""
+    """Write the ledger's remaining rows under their old ids. `moved` has their new placements, sorted by id."""
     tally = Tally()
     gone = pa.array(selection.ids)
     for path, ledger in zip(manifest.ledger_files, _ledgers(folder, manifest, columns=None), strict=True):
         ledger = ledger.filter(pc.invert(pc.is_in(ledger["id"], gone)))
         ids = ledger["id"].to_numpy()
-        first = ledger["duplicate_of"]
+        originals = ledger["duplicate_of"]
         # The placements of this file's documents. The range is empty if none of them is left.
         start, end = np.searchsorted(moved["id"], [ids.min(initial=_ABOVE_ALL_IDS), ids.max(initial=0) + 1])
         changed = {
             "pieces": pieces_column(moved[start:end], ids),
-            "duplicate_of": pc.if_else(pc.is_in(first, gone), None, first),
+            "duplicate_of": pc.if_else(pc.is_in(originals, gone), None, originals),
         }
         ledger = pa.table({name: ledger[name] for name in ledger.column_names} | changed)
         write_ledger(out / path, ledger)

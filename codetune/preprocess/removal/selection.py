@@ -47,49 +47,13 @@ class Selection:
     copies: dict[str, int]  # Stored copies by repository. They are among `ids` only with --with-copies.
     unmatched: list[str]
     opt_outs: set[str]  # Hashes of the names that keep all this out of later folders.
-    patterns: list[StoredPattern]  # As do these, with the folder's earlier ones.
+    patterns: list[StoredPattern]  # The folder's earlier patterns and the new ones, for the same purpose.
     removed: Removed
 
 
 def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Selection:
-    """Find the ledger's rows that the settings name, and the hashes that keep them out of later folders."""
-    listed = read_list(settings.list) if settings.list else []
-    wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
-    value_sets = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
-    patterns = [name for name in settings.path if is_pattern(name)]
-    opt_outs = hashed(wanted) | hashed_folders(patterns)
-    selected = []
-    matched: set[str] = set()
-    without_repo = 0
-    for path in manifest.ledger_files:
-        ledger = read_ledger(folder, path, _COLUMNS)
-        without_repo += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
-        names = _under_every_name(ledger, manifest)
-        hits = np.zeros(len(names), bool)
-        for kind, values in names_of(names):
-            found = pc.is_in(values, value_sets[kind])
-            matched.update(wanted[kind][value] for value in values.filter(found).unique().to_pylist())
-            hits |= found.to_numpy()
-        for pattern in patterns:
-            found = _matching(names, pattern)
-            if found.any():
-                matched.add(pattern)
-            opt_outs |= _hashed_paths(names.filter(found))  # These stay out if they move to another source.
-            hits |= found
-        hit_ids = names["id"].filter(hits).combine_chunks()
-        selected.append(ledger.filter(pc.field("id").isin(hit_ids)))
-
-    if without_repo and wanted["repo"]:
-        log.warning("%d stored documents name no repository, so they could not be checked.", without_repo)
-    asked = (*settings.repo, *settings.path, *settings.hash, *listed)
-    unmatched = [name for name in asked if name not in matched]
-    if not matched:
-        which = unmatched[0] if len(unmatched) == 1 else f"any of the {len(unmatched):,} names"
-        raise CodetuneError(
-            f"No document in {folder} matches {which}. See the names in its documents/ ledger."
-        )
-
-    rows = pa.concat_tables(selected)
+    """Select the documents that the settings name, with their copies if asked, and the opt-outs to store."""
+    rows, unmatched, opt_outs = _find_named(folder, manifest, settings)
     # A document with several names also opts out by its own path, since a later source may lack the others.
     opt_outs |= _hashed_paths(rows.filter(pc.field("also_in").is_valid()))
     copies = _copies(folder, manifest, rows)
@@ -104,13 +68,55 @@ def select(folder: Path, manifest: Manifest, settings: RemoveSettings) -> Select
         copies=dict(by_repo.most_common()),
         unmatched=unmatched,
         opt_outs=opt_outs,
-        patterns=with_stored(manifest.without_patterns, patterns),
+        patterns=with_stored(manifest.without_patterns, list(filter(is_pattern, settings.path))),
         removed=manifest.removed.joined(_removed(rows, manifest)),
     )
 
 
+def _find_named(
+    folder: Path, manifest: Manifest, settings: RemoveSettings
+) -> tuple[pa.Table, list[str], set[str]]:
+    """Return the ledger's rows that the settings name, the unmatched names, and the opt-outs. One name must match."""
+    listed = read_list(settings.list) if settings.list else []
+    wanted = wanted_values([*settings.repo, *listed], [*settings.path, *listed], [*settings.hash, *listed])
+    value_sets = {kind: pa.array(values, pa.string()) for kind, values in wanted.items()}
+    patterns = [name for name in settings.path if is_pattern(name)]
+    opt_outs = hashed(wanted) | hashed_folders(patterns)
+    selected = []
+    matched: set[str] = set()
+    without_repo = 0
+    for path in manifest.ledger_files:
+        ledger = read_ledger(folder, path, _COLUMNS)
+        without_repo += len(ledger.filter(pc.field("repo").is_null() & pc.field("dropped").is_null()))
+        aliases = _under_every_name(ledger, manifest)
+        hits = np.zeros(len(aliases), bool)
+        for kind, values in names_of(aliases):
+            found = pc.is_in(values, value_sets[kind])
+            matched.update(wanted[kind][value] for value in values.filter(found).unique().to_pylist())
+            hits |= found.to_numpy()
+        for pattern in patterns:
+            found = _matching(aliases, pattern)
+            if found.any():
+                matched.add(pattern)
+            opt_outs |= _hashed_paths(aliases.filter(found))  # So these files stay out in any source.
+            hits |= found
+        hit_ids = aliases["id"].filter(hits).combine_chunks()
+        selected.append(ledger.filter(pc.field("id").isin(hit_ids)))
+
+    if without_repo and wanted["repo"]:
+        log.warning("%d stored documents name no repository, so they could not be checked.", without_repo)
+    asked = (*settings.repo, *settings.path, *settings.hash, *listed)
+    unmatched = [name for name in asked if name not in matched]
+    if not matched:
+        which = unmatched[0] if len(unmatched) == 1 else f"any of the {len(unmatched):,} names"
+        raise CodetuneError(
+            f"No document in {folder} matches {which}. See the names in its documents/ ledger."
+        )
+    return pa.concat_tables(selected), unmatched, opt_outs
+
+
 def _removed(rows: pa.Table, manifest: Manifest) -> Removed:
-    """Return what would show that a model has learned from these rows."""
+    """Return what a model that learned from these rows would have recorded: their hashes, and the folder's."""
     names = map(surest_name, *(rows[name].to_pylist() for name in ("content_hash", "repo", "path")))
     were_trained = "train" in rows["split"].unique().to_pylist()
     folders = Removed(folders=[manifest.fingerprint] if were_trained else [])
@@ -118,18 +124,18 @@ def _removed(rows: pa.Table, manifest: Manifest) -> Removed:
 
 
 def _under_every_name(ledger: pa.Table, manifest: Manifest) -> pa.Table:
-    """Return a row for each document, and one more for each other repository that has it."""
+    """Return a row for each name of each document: its own, those in `also_in`, and its checkout's Git address."""
     columns = ["id", "repo", "path", "content_hash"]
     also_in = ledger["also_in"].combine_chunks()
     owners = ledger.take(pc.list_parent_indices(also_in))
     repos, paths = pc.list_flatten(also_in).flatten()
     others = pa.table([owners["id"], repos, paths, owners["content_hash"]], columns)
     tables = [ledger.select(columns), others]
-    # A checkout is known by its address too, which only the manifest has in older folders.
+    # In older folders, only the manifest has a checkout's address.
     origins = {source.name: source.repository for source in manifest.sources if source.repository}
     for source, origin in origins.items():
         full_paths = pc.binary_join_element_wise(ledger["repo"], ledger["path"], "/")
-        is_nested = pc.equal(full_paths, ledger["location"])  # In another checkout inside the source.
+        is_nested = pc.equal(full_paths, ledger["location"])  # It is in a nested checkout.
         own = ledger.filter(pc.and_not(pc.equal(ledger["source"], source), is_nested)).select(columns)
         tables.append(own.set_column(columns.index("repo"), "repo", pa.repeat(origin, len(own))))
     return pa.concat_tables(tables)
@@ -141,13 +147,14 @@ def _hashed_paths(rows: pa.Table) -> set[str]:
 
 
 def _copies(folder: Path, manifest: Manifest, rows: pa.Table) -> pa.Table:
-    """Return the other documents that have the content of `rows`, or that dedup found to be copies of them."""
-    ids, firsts, hashes = (rows[name].drop_null().unique() for name in ("id", "duplicate_of", "content_hash"))
-    originals = pa.concat_arrays([ids, firsts])
+    """Return the other documents that have the content of `rows`, or are in one group of duplicates with them."""
+    columns = ("id", "duplicate_of", "content_hash")
+    ids, originals, hashes = (rows[name].drop_null().unique() for name in columns)
+    ids_and_originals = pa.concat_arrays([ids, originals])
     is_copy = (
-        pc.field("id").isin(firsts)
+        pc.field("id").isin(originals)
         | pc.field("content_hash").isin(hashes)
-        | pc.field("duplicate_of").isin(originals)
+        | pc.field("duplicate_of").isin(ids_and_originals)
     )
     wanted = is_copy & ~pc.field("id").isin(ids)
     return pa.concat_tables(

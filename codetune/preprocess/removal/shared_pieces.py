@@ -1,4 +1,8 @@
-"""Takes files, with their headers, out of pieces that several of them share."""
+"""Takes files, with their headers, out of pieces that several of them share.
+
+Such a piece is an opening (such as the repository's name), then a part of each file, and an EOS unless its last file
+goes on in another piece. Each part starts with a separator token.
+"""
 
 from pathlib import Path
 
@@ -27,8 +31,8 @@ def rewrite_shared(
 ) -> tuple[Shard, Array]:
     """Write a shard again with only the files that stay, and return it with their placements.
 
-    A part is what one file has in one piece, and opens with a separator token. `old` has each part's placement in the
-    ledger's order, which the result keeps. `starts` has where each begins in `tokens`, and `stays` whether it stays.
+    `tokens` and `piece_lengths` are the old shard's. `old` has each part's placement in the ledger's order, which the
+    result keeps. `starts` has where each begins in `tokens`, and `stays` whether it stays.
     """
     layout = repo_format(tokenizer)
     eos = tokenizer.ids[tokenizer.config["eos_token"]]
@@ -39,20 +43,21 @@ def rewrite_shared(
     bounds = offsets(piece_lengths)
     pieces = []
     first_parts = np.searchsorted(starts[order], bounds[1:-1])  # Of each piece after the first.
-    for members in np.split(np.arange(len(old)), first_parts):
-        placed = order[members]  # The numbers that this piece's parts have in `old`.
-        ends = starts[placed] + old["length"][placed]
+    # One piece at a time. `in_shard` numbers its parts by position, and `in_ledger` by their index in `old`.
+    for in_shard in np.split(np.arange(len(old)), first_parts):
+        in_ledger = order[in_shard]
+        ends = starts[in_ledger] + old["length"][in_ledger]
         has_eos = tokens[ends[-1] - 1] == eos
         if has_eos:
             ends[-1] -= 1
         parts = [
             Part(int(number), tokens[separator:end])
-            for number, separator, end in zip(placed, separators[members], ends, strict=True)
+            for number, separator, end in zip(in_ledger, separators[in_shard], ends, strict=True)
             if stays[number]
         ]
         if parts:
-            opening = tokens[starts[placed[0]] : separators[members[0]]]
-            is_cut = not has_eos and stays[placed[-1]]  # Its last file goes on in another piece.
+            opening = tokens[starts[in_ledger[0]] : separators[in_shard[0]]]
+            is_cut = not has_eos and stays[in_ledger[-1]]
             pieces.append(closed(parts, opening, None if is_cut else eos))
     mode = "none" if manifest.settings.get("packing") == "none" else "best-fit"
     shard, placements = write_shared_pieces(out, window, pieces, manifest.seq_length, mode)
