@@ -89,7 +89,7 @@ class RemotePath:
         self._call(lambda store, path: store.get_file(path, str(file)))
 
     def upload(self, file: Path, before_each_try: Callable[[], None] = lambda: None) -> None:
-        """Store a local file here. An object appears whole or not at all."""
+        """Store a local file here, whole or not at all. `before_each_try` may raise an error to stop the upload."""
 
         def put(store: Any, path: str) -> None:
             before_each_try()
@@ -128,14 +128,14 @@ class RemotePath:
             self.unlink()
 
     def _call(self, action: Callable[[Any, str], T]) -> T:
-        """Run `action(store, path)` with retries. Any failure but a missing file or a full disk is explained."""
+        """Run `action(store, path)` with retries. All but a missing file or a full disk fail as CodetuneError."""
         store, path = filesystem_of(self.url, use_listings_cache=False)
 
         def attempt() -> T:
             try:
                 return action(store, path)
             except FileNotFoundError:
-                raise FileNotFoundError from None  # Whatever its cause, it is no passing fault.
+                raise FileNotFoundError from None  # Dropping the cause keeps it from being retried.
 
         try:
             return with_retries(attempt)
@@ -189,13 +189,13 @@ def on_this_machine(path: AnyPath) -> Path:
 
 @functools.lru_cache(256)
 def _downloaded(path: RemotePath) -> tuple[Path, object]:
-    """Return the copy, and its temporary folder, which is removed once this cache forgets it."""
+    """Download a file or a folder. Return the copy and its TemporaryDirectory, which the cache thus keeps alive."""
     temporary = tempfile.TemporaryDirectory(prefix="codetune-")
     copy = Path(temporary.name, path.name)
     names = list(filter(is_safe_name, path.files()))
     for name in names:
         (path / name).download(copy / name)
-    if not names:
+    if not names:  # Nothing lies below the path, so it is a single file.
         path.download(copy)
     return copy, temporary
 

@@ -25,7 +25,7 @@ def root() -> Path:
 
 
 def entry(name: str) -> Path:
-    """Return a folder in the cache, which is safe from eviction until this process ends."""
+    """Return a folder in the cache, safe from eviction until this process ends. Its first use also trims the cache."""
     import filelock  # Late, so that `--help` need not wait for asyncio.
 
     folder = root() / name
@@ -87,6 +87,7 @@ def _is_in_use(folder: Path) -> bool:
         return True
     before = folder.stat()
     try:
+        # A lock that can be taken has no holder. One that is held raises Timeout.
         for file in folder.glob(f"{_USER}*"):
             with filelock.FileLock(file, blocking=False):
                 file.unlink(missing_ok=True)

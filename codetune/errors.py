@@ -14,7 +14,7 @@ class NothingNewError(CodetuneError):
 
 
 def first_line(error: BaseException) -> str:
-    """Return a library's complaint, short enough to quote inside one of ours."""
+    """Return an error's first line, to quote in a message of ours. A mere heading comes with the next two lines."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__

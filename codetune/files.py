@@ -74,7 +74,7 @@ def set_aside(path: Path) -> None:
 
 
 def follow_umask(folder: Path) -> None:
-    """Give the weights the usual permissions, which the folder's mode shows. safetensors writes for the owner alone."""
+    """Give weight files their folder's read and write permissions, since safetensors lets only the owner read."""
     for path in folder.rglob("*.safetensors"):
         with suppress(OSError):  # Some file systems have no modes.
             path.chmod(folder.stat().st_mode & 0o666)
@@ -97,7 +97,7 @@ def locked(folder: Path, lock: str) -> Iterator[None]:
 
 
 def ignore_in_git(folder: Path, our_names: re.Pattern[str]) -> None:
-    """Keep a folder out of git and out of later sources, unless it also holds files of the user's."""
+    """Write a .gitignore that hides the whole folder, unless it has one or holds a name outside `our_names`."""
     ignore_file = folder / GITIGNORE
     if ignore_file.is_symlink() or (ignore_file.exists() and ignore_file.stat().st_size):
         return

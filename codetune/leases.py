@@ -20,7 +20,7 @@ from codetune.files import write_text
 log = logging.getLogger(__name__)
 
 SECONDS_OF_SILENCE = 30.0  # After so long, a writer counts as dead.
-_RENEWALS = 6  # In that time.
+_RENEWALS = 6  # How often a live writer changes its file in that time.
 _PREFIX = "lock-"
 
 
@@ -36,7 +36,7 @@ class Lease:
         self._work = work
         self._file = work / f"{_PREFIX}{os.urandom(8).hex()}"
         self._is_over = threading.Event()
-        self._renewed = 0.0  # When the last renewal that arrived was sent.
+        self._renewed = 0.0  # The time at which the last successful write of the file began.
 
     @contextmanager
     def held(self) -> Iterator["Lease"]:
@@ -48,13 +48,13 @@ class Lease:
         finally:
             self._is_over.set()
             renewing.join(SECONDS_OF_SILENCE)
-            with suppress(CodetuneError):  # It will fall silent.
+            with suppress(CodetuneError):  # A file that is left behind expires by itself.
                 self._file.unlink()
 
     def check(self) -> None:
-        """Refuse to go on if another writer has taken this one for dead, as it may during an outage.
+        """Raise an error if the lease is lost, as when another writer took this one for dead during an outage.
 
-        That takes no request while the last renewal is recent, so a writer checks before each file.
+        The store is asked only if the last renewal is old, so the check is cheap enough to precede each file.
         """
         if time.monotonic() - self._renewed < SECONDS_OF_SILENCE / 2:
             return
@@ -73,7 +73,7 @@ class Lease:
             self._wait_for(others)
 
     def _wait_for(self, others: dict[RemotePath, bytes]) -> None:
-        """Return once other writers have gone or fallen silent. Refuse if one of them lives."""
+        """Wait for the lease files `others` to go, and delete them if time runs out. Raise an error if one changes."""
         log.info(
             "Waiting up to %d s to learn if another run writes %s.", SECONDS_OF_SILENCE, self._work.parent
         )

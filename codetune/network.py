@@ -96,16 +96,16 @@ def _fill_in_timeouts(request: Any) -> None:
 
 
 def with_retries(call: Callable[[], T], only_if_limited: bool = False, also_if_explained: bool = False) -> T:
-    """Repeat a call after errors that may be temporary.
+    """Repeat a call after errors that may be temporary, or with `only_if_limited` only after a rate limit.
 
-    With `only_if_limited`, only a server's rate limit is retried. A CodetuneError is final, unless
-    `also_if_explained` is set and the error wraps a client's error that may be temporary.
+    A CodetuneError is not retried. With `also_if_explained`, one that was raised from another error is judged by
+    that cause instead.
     """
 
     def may_pass(error: BaseException) -> bool:
-        is_judged_by_cause = also_if_explained and error.__cause__
-        is_final = isinstance(error, CodetuneError) and not is_judged_by_cause
-        if is_final or _is_lasting(error):
+        if isinstance(error, CodetuneError) and not (also_if_explained and error.__cause__):
+            return False
+        if _is_lasting(error):
             return False
         return _status(error) == HTTPStatus.TOO_MANY_REQUESTS or not only_if_limited
 
@@ -124,7 +124,7 @@ def retried(
     pauses: Sequence[float],
     wait: Callable[[Exception, float], None],
 ) -> T:
-    """Repeat a call once after each of the pauses, for as long as its error may pass."""
+    """Try a call once, and again after each of the pauses, while `may_pass` says that its error is temporary."""
     for pause in pauses:
         try:
             return call()
@@ -173,9 +173,9 @@ def explained(name: str, error: Exception) -> CodetuneError:
 
 
 def _is_lasting(error: BaseException) -> bool:
-    """Tell whether trying again is useless.
+    """Tell whether trying again is useless, as after most 4xx statuses, a missing file or a full disk.
 
-    fsspec calls any failure of a web server a missing file, so causes decide.
+    fsspec reports any failure of a web server as FileNotFoundError, so the status or the root cause decides.
     """
     if _lacks_credentials(error) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         return True
@@ -194,14 +194,14 @@ def _status(error: BaseException) -> int | None:
     """Return the first HTTP error status among an error's causes. Each client keeps it in another place."""
     for link in _causes(error):
         response = getattr(link, "response", None)
-        if isinstance(response, dict):  # As botocore gives it.
+        if type(link).__name__ == "HttpError":  # gcsfs, for most statuses.
+            status = getattr(link, "code", None)
+        elif type(link) is OSError and str(link).startswith("Forbidden"):  # gcsfs, for 403.
+            status = 403
+        elif isinstance(response, dict):  # botocore.
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
             status = getattr(response, "status_code", None) or getattr(link, "status", None)
-        if type(link).__name__ == "HttpError":  # As gcsfs gives most statuses.
-            status = getattr(link, "code", None)
-        elif type(link) is OSError and str(link).startswith("Forbidden"):  # As gcsfs gives this one.
-            status = 403
         if isinstance(status, int) and status >= 400:
             return status
     return None

@@ -161,7 +161,7 @@ def choice_line(choice: str, reason: str, flags: str) -> str:
 
 
 def first_change(before: dict[str, Any], now: dict[str, Any]) -> tuple[str, str] | None:
-    """Return the name of the first stored setting that differs, and words that say how."""
+    """Return the first setting that differs, if any, as ("seed", "--seed 1, and now has --seed 2")."""
     for name, value in now.items():
         if before.get(name) != value:
             return name, f"{as_typed(name, before.get(name))}, and now has {as_typed(name, value)}"

@@ -67,6 +67,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def duration_text(seconds: float) -> str:
+    """Return a time in the largest unit of which it has at least 1.5, such as "80.0 min" or "2.5 h"."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 1.5 * length:
             return f"{seconds / length:,.1f} {unit}"

@@ -60,14 +60,8 @@ def _before_the_command(
 
 def main() -> None:
     """Run the command line. A failure becomes one line and an exit status, unless --debug is given."""
-    # The libraries' own bars and advice would bury ours. Set before they are imported, and inherited by workers.
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     debug = "--debug" in sys.argv
-    if not debug:
-        for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
-            os.environ.setdefault(name, "error")
-        for name in ("distributed", "distributed.client", "distributed.batched", "tornado.application"):
-            logging.getLogger(name).disabled = True
+    _quiet_libraries(debug)
     # The deepspeed launcher puts --local_rank=N first, and sets LOCAL_RANK to the same.
     words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
     command = _built_command(has_own_options=not words or words[0].startswith("-"))
@@ -80,6 +74,16 @@ def main() -> None:
 
         say(f"Error: {_explain(error)}", logging.ERROR)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _quiet_libraries(debug: bool) -> None:
+    """Turn off other libraries' bars and, unless `debug`, their logs. They read these variables when imported."""
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not debug:
+        for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+            os.environ.setdefault(name, "error")
+        for name in ("distributed", "distributed.client", "distributed.batched", "tornado.application"):
+            logging.getLogger(name).disabled = True
 
 
 @functools.cache

@@ -19,8 +19,9 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
         print(dumps(list(map(dataclasses.asdict, scores)), indent=2, default=str))
         return
     rows = []
-    for of_model in scores:
-        rows += _completion_rows(of_model) if of_model.gaps else [_cells(of_model)]
+    for model_scores in scores:
+        completed_lines = model_scores.gaps
+        rows += _completion_rows(model_scores) if completed_lines else [_cells(model_scores)]
     print_table(list(rows[0]), [list(row.values()) for row in rows])
     if scores[0].files:
         files = counted(scores[0].files, "file")
@@ -32,10 +33,10 @@ def command(settings: EvaluateSettings, json: Json = False) -> None:
 
 
 def _completion_rows(scores: Scores) -> list[dict[str, str]]:
-    """Return a model's two rows of the table: without retrieval, and with it."""
+    """Return a model's two rows of line-completion scores: without code retrieved from other files, and with it."""
 
     def cell(name: str) -> str:
-        """Return a score as a percentage, then its gain in points with the interval, if it has one."""
+        """Return a score with its gain over the first row, if it has one: "31.0% +2.1 (+0.5 to +3.7)"."""
         gain = (scores.gains or {}).get(name)
         change = " {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in gain)) if gain else ""
         share = getattr(scores, name)
@@ -50,7 +51,7 @@ def _completion_rows(scores: Scores) -> list[dict[str, str]]:
             "Characters saved": cell(f"characters_saved{ending}"),
             "Right": cell(f"right{ending}"),
             "Exact match": cell(f"exact_match{ending}"),
-            "Edit similarity": cell(f"edit_similarity{ending}").partition(" ")[0],
+            "Edit similarity": cell(f"edit_similarity{ending}").partition(" ")[0],  # Without the gain.
             "Verdict": (scores.verdicts or {}).get(f"characters_saved{ending}", "the baseline"),
         }
         # The name of a score without retrieval ends in "_alone".

@@ -57,7 +57,10 @@ class GroupedCommand(TyperCommand):
 
 
 def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turn `run(settings, **other_flags)`, or `run(**other_flags)`, into a typer command."""
+    """Turn `run(settings, **other_flags)` into a typer command, with a flag for each field of `settings_type`.
+
+    Without a `settings_type`, it takes `run(**other_flags)`. Either command also gets --config and --debug.
+    """
     fields = list(dataclasses.fields(settings_type) if settings_type else ())
     # A command's inherited options come first in its class, but not in the order in which one reads them.
     fields.sort(key=_position_in_help)
@@ -72,26 +75,17 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
 
             show_log()
             other_values = {parameter.name: values.pop(parameter.name) for parameter in other_flags}
-            sources: Any = {name: context.get_parameter_source(name) for name in values}
-            given = {name: value for name, value in values.items() if sources[name].name != "DEFAULT"}
             if settings_type:
-                run(_settings(settings_type, given, context), **other_values)
+                run(_settings(settings_type, _given(values, context), context), **other_values)
             else:
                 run(**other_values)
 
-        config = typer.Option(
-            help="A TOML file with any of these options. Flags win.",
-            metavar="<path>",
-            rich_help_panel="General",
-            callback=_read_config,
-            is_eager=True,
-        )
         # Typer reads the flags from a function's signature, so `command` is given one that lists them all.
         parameters = [
             _keyword("context", typer.Context, inspect.Parameter.empty),
             *map(_parameter, fields),
             *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in other_flags),
-            _keyword("config", Annotated[Path | None, config], None),
+            _config_parameter(),
             _keyword("debug", Debug, False),
         ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -102,19 +96,35 @@ def with_flags_of(settings_type: Any = None) -> Callable[[Callable[..., None]], 
     return decorate
 
 
+def _config_parameter() -> inspect.Parameter:
+    option = typer.Option(
+        help="A TOML file with any of these options. Flags win.",
+        metavar="<path>",
+        rich_help_panel="General",
+        callback=_read_config,
+        is_eager=True,
+    )
+    return _keyword("config", Annotated[Path | None, option], None)
+
+
+def _given(values: dict[str, Any], context: Any) -> dict[str, Any]:
+    """Return the values that the user set, by a flag or in the --config file."""
+    return {name: values[name] for name in values if context.get_parameter_source(name).name != "DEFAULT"}
+
+
 def _position_in_help(field: dataclasses.Field[Any]) -> int:
     group = field.metadata["group"]
     return _GROUPS.index(group if group in _GROUPS else "others")
 
 
 def _settings(settings_type: Any, given: dict[str, Any], context: Any) -> Any:
-    """Build the settings. A flag also wins over a value in the file that excludes it, as --max-steps does `epochs`."""
+    """Build the settings. A --config value that conflicts with a flag, as `epochs` with --max-steps, is dropped."""
     try:
         return settings_type(**given)
     except ConflictError as conflict:
-        names = [name for name in given if flag(name) in conflict.flags]
-        from_file = [name for name in names if context.get_parameter_source(name).name == "DEFAULT_MAP"]
-        is_flag_against_file = 0 < len(from_file) < len(names)
+        at_odds = [name for name in given if flag(name) in conflict.flags]
+        from_file = [name for name in at_odds if context.get_parameter_source(name).name == "DEFAULT_MAP"]
+        is_flag_against_file = 0 < len(from_file) < len(at_odds)
         if not is_flag_against_file:
             raise
     return _settings(settings_type, {name: given[name] for name in given.keys() - from_file}, context)
@@ -142,13 +152,13 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         details |= {"metavar": "<name>", "help": f"{details['help']} One of {', '.join(choices)}."}
     elif kind is Count:
         annotation = int | None
-        details = details | {"parser": _count, "metavar": "<count>"}
+        details |= {"parser": _count, "metavar": "<count>"}
     elif kind is Place:
         annotation = str
-        details = details | {"metavar": "<path>"}
+        details |= {"metavar": "<path>"}
     elif kind is Interval:
         annotation = str | None
-        details = details | {"metavar": "<steps>"}
+        details |= {"metavar": "<steps>"}
     elif kind is bool:
         name += f"/--no-{name.removeprefix('--')}"
     return _keyword(field.name, Annotated[annotation, typer.Option(name, **details)], default)
@@ -195,13 +205,20 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
             close = difflib.get_close_matches(name, known, n=1)
             cure = f"Did you mean {close[0]}?" if close else "See --help for its options."
             raise UsageError(f"{path} sets {key}, which `codetune {context.info_name}` does not have. {cure}")
-        values = value if isinstance(value, list) else [value]
-        is_nested = any(isinstance(item, dict | list) for item in values)
-        is_repeatable = known[name].multiple
-        if is_nested or (len(values) != 1 and not is_repeatable):
+        text = _as_flag_text(value, is_repeatable=known[name].multiple)
+        if text is None:
             raise UsageError(
                 f"{path} gives {key} a table or a list. Write it as you would after {flag(name)}."
             )
-        texts = [str(item) for item in values]  # As text, so that they are checked exactly as flags are.
-        defaults[str(known[name].name)] = texts if is_repeatable else texts[0]
+        defaults[str(known[name].name)] = text
     context.default_map = defaults
+
+
+def _as_flag_text(value: object, is_repeatable: bool) -> str | list[str] | None:
+    """Return a TOML value as text, to be checked exactly as a flag is, or None if the flag cannot take its shape."""
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict | list) for item in items):
+        return None
+    if is_repeatable:
+        return [str(item) for item in items]
+    return str(items[0]) if len(items) == 1 else None

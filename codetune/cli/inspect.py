@@ -44,8 +44,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Show what a shard folder holds, or how a run went."""
-    from codetune.cli.summary import contents, origins
-    from codetune.cli.terminal import harmless, print_facts, progress_bar, say
+    from codetune.cli.terminal import print_facts, progress_bar, say
 
     if color is not None and (json or not show):
         raise UsageError("--color has no effect without --show, or with --json. Leave it out.")
@@ -69,21 +68,23 @@ def command(
     elif show and json:
         print(dumps([_as_json(example) for example in read_examples(folder, show)], indent=2))
     elif show:
-        examples = read_examples(folder, show)
-        if color is None:
-            color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        _print_examples(examples, color)
+        _print_examples(read_examples(folder, show), color)
     elif json:
         print(inspect_folder(folder).model_dump_json(indent=2))
     else:
-        manifest = inspect_folder(folder)
-        settings = [
-            (f"  {name}", value) for name, value in manifest.settings.items() if value not in (None, [])
-        ]
-        print_facts([*origins(manifest), *contents(manifest), ("Settings", ""), *settings])
-        if manifest.choices:
-            print("", *map(harmless, manifest.choices.values()), sep="\n")
-        _print_first_files(folder, manifest)
+        _print_summary(folder)
+
+
+def _print_summary(folder: str) -> None:
+    from codetune.cli.summary import contents, origins
+    from codetune.cli.terminal import harmless, print_facts
+
+    manifest = inspect_folder(folder)
+    settings = [(f"  {name}", value) for name, value in manifest.settings.items() if value not in (None, [])]
+    print_facts([*origins(manifest), *contents(manifest), ("Settings", ""), *settings])
+    if manifest.choices:
+        print("", *map(harmless, manifest.choices.values()), sep="\n")
+    _print_first_files(folder, manifest)
 
 
 def _as_json(example: "Example") -> dict[str, object]:
@@ -101,7 +102,7 @@ def _print_files(folder: str, as_json: bool) -> None:
 
 
 def _print_first_files(folder: str, manifest: "Manifest") -> None:
-    """Count the documents that are not trained on, and list the first, unless the ledger would have to be fetched."""
+    """Print how many documents are not trained on. If the folder is local, list the first few of them too."""
     from codetune.shards.folder import ShardFolder
     from codetune.shards.listing import untrained_documents
 
@@ -111,7 +112,7 @@ def _print_first_files(folder: str, manifest: "Manifest") -> None:
         return
     shown = []
     if place.folder:
-        with suppress(CodetuneError):  # The manifest alone is enough here, and --files names the fault.
+        with suppress(CodetuneError):  # A damaged list is left out here. --files reports the damage.
             shown = list(itertools.islice(untrained_documents(place, manifest), _FILES_SHOWN))
     print(
         f"\nNot trained on: {counted(count, 'document')}.",
@@ -122,7 +123,11 @@ def _print_first_files(folder: str, manifest: "Manifest") -> None:
 
 
 def _file_line(document: dict[str, str | None]) -> str:
-    """Return why a document is not trained on, and its name: its path or location, or both if they differ."""
+    """Return why a document is not trained on, and its name.
+
+    `location` is where it was read, and `path` its place in its repository. If one ends with the other, the longer
+    is the name. Otherwise both are shown.
+    """
     from codetune.cli.terminal import harmless
 
     location = document["location"] or ""
@@ -137,9 +142,12 @@ def _file_line(document: dict[str, str | None]) -> str:
     return harmless(f"{document['reason']:<18} {name}".replace("\n", "\\n").rstrip())
 
 
-def _print_examples(examples: "list[Example]", color: bool) -> None:
+def _print_examples(examples: "list[Example]", color: bool | None) -> None:
+    """Print examples, with the trained text green if `color` and else in brackets. None means green on a terminal."""
     from codetune.cli.terminal import harmless
 
+    if color is None:
+        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     start, end = (_GREEN, _RESET) if color else ("⟦", "⟧")
     print(f"Tokens that are {start}trained{end} are marked. The others are only read.")
     if any(example.spelled for example in examples):

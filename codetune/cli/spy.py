@@ -48,7 +48,7 @@ def decode(
     with _errors_named(file):
         text = _read(file).decode("utf-8-sig")
         decoded = spy.decode_leniently(text) if lenient else spy.Decoded(spy.decode(text), problem=None)
-        # A coding line came through as a comment, and Python will read the file by it.
+        # If the code declares an encoding, as in "# coding: latin-1", the file must be written in that one.
         encoding, _ = tokenize.detect_encoding(io.BytesIO(decoded.python.encode()).readline)
         _write(decoded.python.encode(encoding), out)
     if decoded.problem:

@@ -77,7 +77,7 @@ def _source(source: SourceInfo) -> str:
 def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
     """Yield the template and the encodings that were used, which the user may want to overrule."""
     if template := manifest.settings.get("template"):
-        name = str(template).rpartition(" (")[0]
+        name = str(template).rpartition(" (")[0]  # It is stored as "name (hash)".
         yield "Template", _TEMPLATE_TITLES.get(name, name)
     files = defaultdict(list)
     for source in manifest.sources:
@@ -88,7 +88,7 @@ def _choices(manifest: Manifest) -> Iterator[tuple[str, object]]:
 
 
 def rewriting_note(manifest: Manifest) -> str | None:
-    """Return a note on what SPy and idioms saved, and what they cost."""
+    """Return a note on what rewriting Python as SPy or with idioms saved and cost, or None if neither was measured."""
     is_spy = manifest.holds_spy
     idioms = manifest.settings.get("idioms")
     if not manifest.savings or not (is_spy or idioms):
@@ -110,7 +110,7 @@ def rewriting_note(manifest: Manifest) -> str | None:
     if idioms:
         notes.append("Idioms are harder to learn than SPy, and pay only from scratch or in a very long run.")
     lines = textwrap.wrap(" ".join(notes), width=100, break_on_hyphens=False)
-    user_chose_spy = is_spy and "spy" not in manifest.choices
+    user_chose_spy = is_spy and "spy" not in manifest.choices  # `choices` has only the automatic ones.
     if user_chose_spy and manifest.splits["train"].tokens < SPY_FROM_TOKENS:
         lines.append("This corpus may be too small to teach SPy. Expect a better model with --no-spy.")
     return "\n".join(lines)

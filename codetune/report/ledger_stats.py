@@ -24,16 +24,17 @@ class LedgerStats:
     tokens_by: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     def count(self, ledger: pa.Table) -> None:
+        """Add the kept documents among some ledger rows. A tally with too many names keeps only its largest."""
         kept = ledger.filter(pc.is_null(ledger["dropped"])).combine_chunks()
         tokens = tokens_of(kept)
         histogram, _ = np.histogram(tokens, LENGTH_EDGES)
         self.lengths += histogram
-        names = {
+        columns = {
             "Repository": kept["repo"],
             "Language": kept["language"],
             "Licence": pc.binary_join(kept["licenses"], ", "),
         }
-        for title, column in names.items():
+        for title, column in columns.items():
             counts = self.tokens_by[title]
             for name, count in zip(column.to_pylist(), tokens.tolist(), strict=True):
                 counts[name or "not stated"] += count

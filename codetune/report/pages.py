@@ -38,13 +38,8 @@ class _Chart(NamedTuple):
 def shards_page(name: str, on_progress: OnProgress) -> str:
     """Return the HTML page about the shard folder at a path or a URL."""
     place = ShardFolder(name)
-    stats = LedgerStats()
     manifest = place.manifest()
-    for done, path in enumerate(manifest.ledger_files):
-        on_progress(Progress("Reading the ledger", done, len(manifest.ledger_files), "files"))
-        folder = local_files(place, manifest, [path])
-        check_file(folder, path, manifest.files[path])
-        stats.count(read_ledger(folder, path, COLUMNS))
+    stats = _ledger_stats(place, manifest, on_progress)
     documents = manifest.documents
     splits = manifest.splits
     tokens = manifest.tokens
@@ -75,6 +70,16 @@ def shards_page(name: str, on_progress: OnProgress) -> str:
         sources=manifest.sources,
         settings={"fingerprint": manifest.fingerprint, "parent": manifest.parent, **manifest.settings},
     )
+
+
+def _ledger_stats(place: ShardFolder, manifest: Manifest, on_progress: OnProgress) -> LedgerStats:
+    stats = LedgerStats()
+    for done, path in enumerate(manifest.ledger_files):
+        on_progress(Progress("Reading the ledger", done, len(manifest.ledger_files), "files"))
+        folder = local_files(place, manifest, [path])
+        check_file(folder, path, manifest.files[path])
+        stats.count(read_ledger(folder, path, COLUMNS))
+    return stats
 
 
 def _savings_bars(manifest: Manifest) -> dict[str, list[Bar]]:

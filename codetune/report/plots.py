@@ -49,7 +49,7 @@ def lengths(counts: Array, edges: Array, seq_length: int) -> Markup:
 
 
 def curves(unit: str, series: dict[str, list[tuple[int, float]]], from_zero: bool = False) -> Markup:
-    """Plot series against steps. A long series is drawn as the means of its stretches."""
+    """Plot each named series of (step, value). A long one is thinned by averaging neighbouring points."""
     with _axes("step", unit) as axes:
         for (name, points), colour in zip(series.items(), _COLOURS, strict=False):
             if points:
@@ -67,7 +67,7 @@ def curves(unit: str, series: dict[str, list[tuple[int, float]]], from_zero: boo
 def bars_with_intervals(
     unit: str, names: list[str], figures: Sequence[Sequence[float]], marked: list[bool]
 ) -> Markup:
-    """Plot a bar for each name. Its figures are a value and its interval's low and high end. Marked bars stand out."""
+    """Plot a bar with an interval for each name, from its (value, low, high). `marked` bars get another colour."""
     values, lows, highs = np.array(figures).T
     colours = [_COLOURS[1] if is_marked else _COLOURS[0] for is_marked in marked]
     with _axes(unit, "") as axes:

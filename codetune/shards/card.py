@@ -20,9 +20,9 @@ def data_card(manifest: Manifest, licenses: dict[str, int]) -> str:
     documents = manifest.documents
     splits = [(name, split) for name, split in manifest.splits.items() if split.shards]
     data_files = "".join(f"\n  - split: {name}\n    path: {name}/*.arrow" for name, _ in splits)
-    counts = [
-        (name, f"{part.documents:,}", f"{part.rows:,}", f"{part.tokens:,}", len(part.shards))
-        for name, part in splits
+    split_sizes = [
+        (name, f"{split.documents:,}", f"{split.rows:,}", f"{split.tokens:,}", len(split.shards))
+        for name, split in splits
     ]
     fates = [("read", f"{documents.read:,}"), ("kept", f"{documents.kept:,}")]
     fates += [(f"dropped: {code(reason)}", f"{count:,}") for reason, count in documents.dropped.items()]
@@ -48,7 +48,7 @@ configs:
 Rows of up to {manifest.seq_length:,} tokens, made by codetune for {code(manifest.model.id)}.
 The fingerprint is `{manifest.fingerprint}`.{lineage}
 {_SPY if manifest.holds_spy else ""}
-{table(["Split", "Documents", "Rows", "Tokens", "Shards"], counts)}
+{table(["Split", "Documents", "Rows", "Tokens", "Shards"], split_sizes)}
 
 ## Use
 

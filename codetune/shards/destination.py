@@ -20,7 +20,10 @@ _THREADS = 16  # In a bucket, each move is two requests.
 
 @contextmanager
 def claim(folder: Path) -> Iterator[Path]:
-    """Lock `folder` and yield its work folder, which is removed at the end unless it holds unfinished work."""
+    """Lock `folder`, hide it from git, and yield its work folder as `working_in` does.
+
+    The folder is refused if writing there could replace something that codetune did not write.
+    """
     if folder.exists() and not folder.is_dir():
         raise CodetuneError(f"{folder} is a file. Name a folder to write into.")
     for name in (*FOLDERS, WORK):
@@ -32,16 +35,23 @@ def claim(folder: Path) -> Iterator[Path]:
         try:
             yield work
         finally:
-            # A run that wrote nothing takes its own .gitignore back.
-            ignore_file = folder / GITIGNORE
-            is_unused = not holds_work(folder) and set(folder.iterdir()) == {work, ignore_file}
-            if is_unused and ignore_file.read_bytes() == IGNORE_ALL.encode():
-                ignore_file.unlink()
+            _unignore_if_unused(folder)
+
+
+def _unignore_if_unused(folder: Path) -> None:
+    """Remove codetune's own .gitignore from a folder into which nothing else was written."""
+    ignore_file = folder / GITIGNORE
+    is_unused = not holds_work(folder) and set(folder.iterdir()) == {folder / WORK, ignore_file}
+    if is_unused and ignore_file.read_bytes() == IGNORE_ALL.encode():
+        ignore_file.unlink()
 
 
 @contextmanager
 def claim_anywhere(folder: AnyPath) -> Iterator[Callable[[], None]]:
-    """Claim a folder on a disk or in a bucket. Yields a function that fails if the claim has been lost since."""
+    """Keep other writers out of a folder on a disk or in a bucket, and clear its work folder after success.
+
+    Yields a function that raises an error if another writer has taken over, which can happen only in a bucket.
+    """
     if isinstance(folder, Path):
         with claim(folder):
             yield lambda: None
@@ -54,13 +64,13 @@ def claim_anywhere(folder: AnyPath) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def working_in(folder: Path) -> Iterator[Path]:
-    """Lock any folder and yield its work folder. That is removed at the end, unless a failure left work."""
+    """Lock a folder and yield its work subfolder, which is removed at the end unless a failure left work to resume."""
     work = folder / WORK
     with locked(folder, f"{WORK}/{_LOCK}"):
         try:
             yield work
         except BaseException:
-            # Without a manifest, only the work folder says that files with our names are ours.
+            # Until there is a manifest, the work folder is the next run's only proof that codetune wrote the files.
             has_manifest = (folder / MANIFEST).exists()
             is_half_written = not has_manifest and any((folder / name).exists() for name in FOLDERS)
             if not (is_half_written or has_unfinished_work(folder)):
@@ -85,13 +95,14 @@ def empty_work_folder(folder: AnyPath) -> None:
 def install(
     folder: AnyPath, staged: AnyPath, paths: list[str], check_claim: Callable[[], None] = lambda: None
 ) -> None:
-    """Move staged files into the folder, in the place of all that codetune wrote there before.
+    """Move `paths` from `staged` into the folder, in the place of all that codetune wrote there before.
 
     The old manifest is removed first, so that a half-replaced folder never looks whole. After a crash this can be
-    repeated, so each of `paths` may be either still staged or already moved.
+    repeated, so each of `paths` may be either still staged or already moved. `check_claim` raises an error if
+    another writer has taken the folder over.
     """
-    waiting = our_files(staged)
-    if missing := sorted(set(paths) - waiting - our_files(folder)):
+    still_staged = our_files(staged)
+    if missing := sorted(set(paths) - still_staged - our_files(folder)):
         raise CodetuneError(
             f"{missing[0]} was deleted from the unfinished work in {folder}. Run the same command again."
         )
@@ -104,7 +115,7 @@ def install(
     (folder / MANIFEST).unlink(missing_ok=True)
     _remove_files(folder, keeping=set(paths))
     with ThreadPoolExecutor(_THREADS if isinstance(folder, RemotePath) else 1) as threads:
-        list(threads.map(move, sorted(waiting.intersection(paths))))
+        list(threads.map(move, sorted(still_staged.intersection(paths))))
 
 
 def holds_work(folder: Path) -> bool:

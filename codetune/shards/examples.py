@@ -38,7 +38,7 @@ def first_examples(place: ShardFolder, count: int) -> list[Example]:
 
 
 def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[Example]:
-    """Yield the pieces of every `step`th training row."""
+    """Yield an Example for each piece of every `step`th training row. Only their shards are fetched and checked."""
     folder = local_files(place, manifest, manifest.tokenizer_files)
     stored = checked_tokenizer(folder, manifest)
     tokenizer = stored.build()
@@ -58,6 +58,7 @@ def examples(place: ShardFolder, manifest: Manifest, step: int = 1) -> Iterator[
 def _pieces(
     row: Row, number: int, tokenizer: tokenizers.Tokenizer, control: re.Pattern[str]
 ) -> Iterator[Example]:
+    """Decode each of the sequences that are packed into row `number`. `control` matches a control token's text."""
     trained = np.ones(len(row.tokens), bool) if row.mask is None else row.mask
     for start, end in itertools.pairwise(offsets(row.piece_lengths).tolist()):
         texts = _texts(row.tokens[start:end].tolist(), tokenizer)
@@ -66,7 +67,7 @@ def _pieces(
 
 
 def _spelled(texts: list[str], control: re.Pattern[str]) -> tuple[int, ...]:
-    """Return the indexes of the tokens that start in the middle of a control token's text."""
+    """Return the indexes of the tokens that continue a control token's text: (1, 2) for ["<|", "end", "|>"]."""
     starts = offsets(np.array(list(map(len, texts))))
     indexes: list[int] = []
     for found in control.finditer("".join(texts)):
@@ -76,14 +77,17 @@ def _spelled(texts: list[str], control: re.Pattern[str]) -> tuple[int, ...]:
 
 
 def _texts(ids: list[int], tokenizer: tokenizers.Tokenizer) -> list[str]:
-    """Return each token's text. It is decoded after the one before, because SentencePiece drops an opening space."""
+    """Return each token's text. Where several tokens make up one character, the last has it and the others are "".
+
+    A token is decoded together with the text before it, because SentencePiece drops a space that comes first.
+    """
     texts = []
-    context_start = 0  # The first token of the last text that was given out.
-    start = 0  # The first token whose text has not been given out.
+    context_start = 0  # Where the tokens of the previous text start.
+    start = 0  # Where the tokens of the next text start.
     for end in range(1, len(ids) + 1):
         text = tokenizer.decode(ids[context_start:end], skip_special_tokens=False)
-        # The replacement character shows half a character, whose text goes to the token that completes it.
-        if text.endswith("\ufffd") and end - start < _MOST_TOKENS_IN_A_CHARACTER and end < len(ids):
+        ends_mid_character = text.endswith("\ufffd")
+        if ends_mid_character and end - start < _MOST_TOKENS_IN_A_CHARACTER and end < len(ids):
             texts.append("")
         else:
             context = tokenizer.decode(ids[context_start:start], skip_special_tokens=False)

@@ -22,7 +22,11 @@ from codetune.shards.tally import Tally
 def finish_folder(
     folder: AnyPath, shards: list[Shard], files: list[str], tally: Tally, **fields: Any
 ) -> Manifest:
-    """Write the card and then the manifest. `fields` are those of the manifest that cannot be told from the files."""
+    """Write the card (README.md) and then the manifest, which is returned.
+
+    `files` are the paths of the ledger and the tokenizer, `tally` has the ledger's totals, and `fields` are the
+    manifest's remaining fields.
+    """
     splits = {name: _split(name, shards, tally) for name in SPLITS}
     kept = sum(split.documents for split in splits.values())
     manifest = Manifest(

@@ -123,7 +123,7 @@ class ShardFolder:
         return digest.hexdigest()
 
     def fetch(self, path: str, expected: Expected, target: Path) -> None:
-        """Copy a file to `target`, which appears only if it has the expected checksum or, lacking one, size."""
+        """Copy a file to `target`, which appears only if the checksum is right or, if none is known, the size."""
         sha256, size = expected
         most_bytes = size or _LARGEST_OTHER_FILE
         digest = hashlib.sha256()
@@ -163,7 +163,8 @@ class ShardFolder:
         if self.folder:
             return inside(self.folder, path).open("rb")
         filesystem, root = self.remote
-        # Given a size, fsspec does not ask for one, which is when it would take any failure for a missing file.
+        # The dummy size keeps fsspec from asking a web server for the real one. It would report any failure of that
+        # request as a missing file.
         streaming = {"block_size": 0, "size": 1} if is_web_url(self.name) else {"cache_type": "none"}
         return filesystem.open(f"{root}/{path}", "rb", **streaming)
 
@@ -174,7 +175,7 @@ def local_files(
     """Return a local folder that has `paths`: the folder itself, or its copy in a cache that runs may share."""
     if place.folder:
         return place.folder
-    # Two folders of one fingerprint may still differ in their bytes or their chat template.
+    # The fingerprint alone cannot name the copy: folders that share one may differ in bytes or chat template.
     listing_hash = hashlib.sha256(repr(sorted(manifest.listing.items())).encode()).hexdigest()
     folder = cache.entry(f"{manifest.fingerprint}-{listing_hash:.16}")
     paths = list(paths)
@@ -183,8 +184,8 @@ def local_files(
         sha256, _ = manifest.listing[path]
         with cache.naming_a_full_disk(), cache_lock(folder, path):
             if not (folder / path).exists() or sha256_of(folder / path) != sha256:
-                for stale in folder.glob(f"{path}.*"):  # Of a run that was killed.
-                    stale.unlink()
+                for partial_download in folder.glob(f"{path}.*"):  # Left by a run that was killed.
+                    partial_download.unlink()
                 place.fetch_with_retries(path, manifest.listing[path], folder / path)
 
     with ThreadPool(FETCHING_THREADS) as threads:  # Its threads do not hold up an exit.

@@ -119,14 +119,14 @@ class Savings(_Record, frozen=True):
 
 
 class StoredPattern(_Record, frozen=True):
-    """A pattern that has opted out. The folders that it opens with may name who asked, so only their hash is kept."""
+    """A glob of paths that have opted out. Its leading folders may name who asked, so they are stored as a hash."""
 
-    start: ShortHash | None
+    start: ShortHash | None  # That hash, or None if no plain folder leads.
     rest: Annotated[str, Field(min_length=1, max_length=LONGEST_PATTERN)]
 
 
 class Removed(_Record, frozen=True):
-    """What has opted out of this folder or its forerunners, so that a model which learned from it can be told."""
+    """What has opted out of this folder or its forerunners. It shows whether a model has learned from such data."""
 
     folders: list[Sha256] = []  # The fingerprints of those from which training documents were removed.
     # Names as in a model's codetune_documents.bin. Of many, the lowest are kept.
@@ -202,7 +202,7 @@ class Manifest(_Record, frozen=True):
 
     @property
     def holds_plain_python(self) -> bool:
-        """Tell whether there is Python that is not SPy. If the languages were not counted, --language decides."""
+        """Tell whether there is Python code not rewritten as SPy. Without counts by language, --language decides."""
         asked_for = str(self.settings.get("language") or "python").lower().split(",")
         languages = self.languages or asked_for
         has_python = not {"python", "python3", "py"}.isdisjoint(languages)
@@ -280,12 +280,12 @@ def read_manifest(folder: AnyPath) -> Manifest:
             raise CodetuneError(f"{folder} has no manifest.json. Check the URL.")
         return parse_manifest((folder / MANIFEST).read_bytes(0, MAX_MANIFEST_BYTES), str(folder / MANIFEST))
     if not (folder / MANIFEST).exists():
-        raise CodetuneError(f"{folder} {_what_else(folder)}")
+        raise CodetuneError(f"{folder} {_why_no_manifest(folder)}")
     with inside(folder, MANIFEST).open("rb") as file:
         return parse_manifest(file.read(MAX_MANIFEST_BYTES), str(folder / MANIFEST))
 
 
-def _what_else(folder: Path) -> str:
+def _why_no_manifest(folder: Path) -> str:
     """Say what a folder without a manifest seems to be, and what to do."""
     signs = {
         folder / WORK: "is unfinished. Run the command that was writing it again, to carry on.",
@@ -308,7 +308,8 @@ def parse_manifest(content: bytes, name: str) -> Manifest:
         _refuse_manifest(error.errors()[0], name)
     fields = upgraded_fields(manifest.format_version, manifest.settings)
     if manifest.parent and manifest.format_version < 4:
-        # These formats do not record what `remove` took, so the parent counts as having lost training documents.
+        # `codetune remove` made this folder from the parent. Older formats do not record what it took out, so
+        # assume that it took training documents.
         fields["removed"] = Removed(folders=[manifest.parent])
     return manifest.model_copy(update=fields)
 

@@ -20,6 +20,8 @@ _DATA_BUFFER = 1  # An Arrow array's first buffer marks its nulls, and its secon
 
 @dataclass(frozen=True)
 class Row:
+    """Sequences, called pieces, that are packed end to end. `mask` marks the trained tokens, and None means all."""
+
     tokens: Array
     piece_lengths: Array
     mask: Array | None
@@ -50,11 +52,11 @@ class SplitReader:
 
     def row(self, shard: int, number: int) -> Row:
         """Return a row by its number within one shard."""
-        first_rows, batches = self._mapped(shard)
-        index = bisect.bisect_right(first_rows, number) - 1
+        batch_starts, batches = self._mapped(shard)
+        index = bisect.bisect_right(batch_starts, number) - 1
         batch = batches[index]
         rows = batch.rows
-        in_batch = number - first_rows[index]
+        in_batch = number - batch_starts[index]
         start, end = rows.row_ends[in_batch : in_batch + 2].tolist()
         pieces = rows.piece_lengths[rows.piece_ends[in_batch] : rows.piece_ends[in_batch + 1]]
         return Row(rows.tokens[start:end], pieces, batch.mask(start, end))
@@ -103,13 +105,16 @@ def map_shard(folder: Path, manifest: Manifest, shard: Shard) -> list[MappedBatc
 
 
 def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
-    """Return a batch as NumPy views of its memory, or raise ValueError if its layout is wrong."""
+    """Return a batch as NumPy views of its memory, or raise ValueError if its layout is wrong.
+
+    Each row has its tokens, the lengths of the pieces that are packed into it, and perhaps a mask bit for each token.
+    """
     batch.validate(full=True)
     if any(column.null_count or column.values.null_count for column in batch.columns):
         raise ValueError("it has nulls")
     row_ends, tokens = _list_view(batch.column("input_ids"))
-    piece_ends, pieces = _list_view(batch.column("seq_lengths"))
-    if not pieces.all() or not np.array_equal(offsets(pieces)[piece_ends], row_ends):
+    piece_ends, piece_lengths = _list_view(batch.column("seq_lengths"))
+    if not piece_lengths.all() or not np.array_equal(offsets(piece_lengths)[piece_ends], row_ends):
         raise ValueError("a row's pieces do not add up to its length")
     if not all(0 < length <= seq_length for length in np.unique(np.diff(row_ends))):
         raise ValueError("a row is empty or longer than seq_length")
@@ -119,7 +124,7 @@ def _view(batch: pa.RecordBatch, seq_length: int) -> MappedBatch:
         if not np.array_equal(_numbers(mask.offsets), row_ends):
             raise ValueError("a row's mask is not as long as the row")
         bits = np.frombuffer(mask.values.buffers()[_DATA_BUFFER], np.uint8)
-    return MappedBatch(Rows(tokens, row_ends, pieces, piece_ends, mask=None), bits)
+    return MappedBatch(Rows(tokens, row_ends, piece_lengths, piece_ends, mask=None), bits)
 
 
 def _list_view(column: pa.ListArray) -> tuple[Array, Array]:

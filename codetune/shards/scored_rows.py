@@ -20,10 +20,11 @@ class ScoredRows(SplitReader):
     def __init__(self, folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> None:
         super().__init__(folder, manifest, "validation")
         self._tokenizer = tokenizer
+        # Names are masked only if several files of a repository may be joined into one sequence.
         layout = repo_format(tokenizer) if manifest.shares_pieces else None
         opening_tokens = [layout.repo, layout.file] if layout else []  # A name follows each of these.
         self._openers = [tokenizer.ids[token] for token in opening_tokens if token]
-        self._ends_a_name = functools.cache(self._is_line_end)
+        self._ends_a_name = functools.cache(self._has_newline)
 
     def row(self, shard: int, number: int) -> Row:
         row = super().row(shard, number)
@@ -53,5 +54,5 @@ class ScoredRows(SplitReader):
     def _built(self) -> tokenizers.Tokenizer:
         return self._tokenizer.build()
 
-    def _is_line_end(self, token: int) -> bool:
+    def _has_newline(self, token: int) -> bool:
         return "\n" in self._built.decode([token])

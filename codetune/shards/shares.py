@@ -14,27 +14,34 @@ _MOST_DOCUMENTS = 500_000  # A larger ledger takes too long to read for a summar
 
 
 def outsize_shares(folder: Path, manifest: Manifest) -> dict[str, float]:
-    """Return the share of the tokens in the deepest folder that has over half, and in each outsize file.
-
-    A file is outsize with over a tenth, and either three times the mean or half. What holds all tokens is left out.
-    """
+    """Return each outsize source folder or file with its share of the tokens: {"vendor/": 0.6, "a.py": 0.2}."""
     if manifest.kind != "code" or manifest.documents.read > _MOST_DOCUMENTS:
         return {}
     files = _tokens_by_file(folder, manifest)
+    total = manifest.tokens
+    outsize = _outsize_folder(files, total) | _outsize_files(files, total, manifest.documents.kept)
+    return {name: tokens / total for name, tokens in outsize.items()}
+
+
+def _outsize_folder(files: Counter[str], total: int) -> dict[str, int]:
+    """Return the deepest folder that has over half of the tokens but not all, if there is one, with its tokens."""
     folders = Counter[str]()
     for location, tokens in files.items():
         ancestor = location
         while ancestor := posixpath.dirname(ancestor).strip("/"):
             folders[f"{ancestor}/"] += tokens
+    large = [name for name, tokens in folders.items() if _SHARE_OF_A_FOLDER * total < tokens < total]
+    return {name: folders[name] for name in sorted(large, key=len)[-1:]}
 
-    total = manifest.tokens
-    large_folders = [name for name, tokens in folders.items() if _SHARE_OF_A_FOLDER * total < tokens < total]
-    well_above_the_mean = min(_TIMES_THE_MEAN / manifest.documents.kept, _SHARE_OF_A_FOLDER)
-    least = max(_SHARE_OF_A_FILE, well_above_the_mean) * total
-    large_files = [name for name, tokens in files.most_common() if least < tokens < total]
-    deepest = sorted(large_folders, key=len)[-1:]
-    tokens_in = {**files, **folders}
-    return {name: tokens_in[name] / total for name in [*deepest, *large_files]}
+
+def _outsize_files(files: Counter[str], total: int, documents: int) -> dict[str, int]:
+    """Return the outsize files with their tokens, the largest first. A file that has all tokens is left out.
+
+    A file is outsize with over half of the tokens, or with over a tenth and three times a document's mean.
+    """
+    well_above_the_mean = min(_TIMES_THE_MEAN / documents, _SHARE_OF_A_FOLDER)
+    threshold = max(_SHARE_OF_A_FILE, well_above_the_mean) * total
+    return {name: tokens for name, tokens in files.most_common() if threshold < tokens < total}
 
 
 def _tokens_by_file(folder: Path, manifest: Manifest) -> Counter[str]:
@@ -45,7 +52,7 @@ def _tokens_by_file(folder: Path, manifest: Manifest) -> Counter[str]:
         locations = ledger["location"].to_pylist()
         paths = ledger["path"].to_pylist()
         for location, path, tokens in zip(locations, paths, tokens_of(ledger).tolist(), strict=True):
-            # A source file's location is its path, where a record's is its line.
+            # A source file's location ends in its own name. A record's location is its place in a dataset.
             if tokens and path and posixpath.basename(location) == posixpath.basename(path):
                 files[location] += tokens
     return files

@@ -12,7 +12,7 @@ from codetune.shards.manifest import SPLITS, UNKNOWN_LANGUAGE, Manifest
 
 _AMOUNTS = ("documents", "characters", "source_bytes", "tokens")
 _PIECES = ("", "pieces")  # The key in `amounts` for the pieces, which are counted over both splits.
-# A setting that is off, and what no document can then have had done to it.
+# Settings, each with the change that it makes to documents. No document may have the change if the setting is off.
 _CHANGES = {"spy": "spy", "fim_rate": "fim"}
 
 
@@ -27,12 +27,16 @@ class Tally:
     amounts: Counter[tuple[str, str]] = field(default_factory=Counter)  # By split and the name of the amount.
 
     def count(self, ledger: pa.Table) -> None:
-        """Add some rows of the ledger to the totals."""
+        """Add ledger rows, one for each document, to the totals. A dropped document counts only under its reason."""
         kept = ledger.filter(pc.is_null(ledger["dropped"]))
         self.dropped.update(_counts(ledger["dropped"].drop_null()))
         self.changed.update(_counts(pc.list_flatten(kept["changes"])))
-        for names, count in _counts(pc.binary_join(kept["licenses"], ", ")).items():
-            self.licenses[names or "not stated"] += count
+        for licenses, count in _counts(pc.binary_join(kept["licenses"], ", ")).items():
+            self.licenses[licenses or "not stated"] += count
+        self._count_amounts(kept)
+
+    def _count_amounts(self, kept: pa.Table) -> None:
+        """Add the sizes of kept documents to `amounts`, and their tokens to `languages`."""
         self.amounts[_PIECES] += len(pc.list_flatten(kept["pieces"]))
         sizes = kept.select(["split", "language", "characters", "source_bytes"])
         sizes = sizes.append_column("tokens", [tokens_of(kept)])

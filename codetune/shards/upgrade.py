@@ -28,7 +28,10 @@ _OLD_DEFAULTS: dict[str, Any] = {
 
 
 def upgraded_fields(version: int, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the `settings` of a manifest, and its `choices` if its format has none."""
+    """Return the manifest's fields to replace: `settings`, with those added that did not exist yet.
+
+    An old format also gets `choices`, which has a line of explanation for each setting that the user did not choose.
+    """
     settings = settings | {name: value for name, value in _MISSING_SETTINGS.items() if name not in settings}
     if version >= _FIRST_VERSION_WITH_CHOICES:
         return {"settings": settings}

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from codetune.errors import CodetuneError
@@ -27,13 +28,34 @@ _THREADS = 8  # Hashing releases the interpreter, so these keep a fast disk busy
 def problems_of(
     place: ShardFolder, on_progress: OnProgress, manifest: Manifest | None = None
 ) -> dict[str, str]:
-    """Return a message for each file that is wrong, by the given manifest or else the folder's own.
+    """Return a message, by path, for each file that is damaged, missing or not in the manifest.
 
-    A remote folder is fetched a file at a time, and none is kept.
+    `manifest` defaults to the folder's own. An edited card (README.md) is only warned of.
     """
     manifest = manifest or place.manifest()
+    problems, tallies = _check_listed_files(place, manifest, on_progress)
+    for path in sorted(place.names() - manifest.listing.keys()):
+        problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
+    is_ledger_whole = len(tallies) == len(manifest.ledger_files)
+    if is_ledger_whole and (contradiction := _contradiction(str(place), manifest, tallies)):
+        problems[MANIFEST] = contradiction
+    card_problem = problems.pop(CARD, "")
+    if "checksum" in card_problem:
+        log.warning("%s/%s has been edited, so trust the manifest over it.", place, CARD)
+    elif card_problem:  # Put back last, since it matters least.
+        problems[CARD] = card_problem
+    return problems
+
+
+def _check_listed_files(
+    place: ShardFolder, manifest: Manifest, on_progress: OnProgress
+) -> tuple[dict[str, str], list[Tally]]:
+    """Return a message, by path, for each listed file that is wrong, and the totals of each sound ledger file.
+
+    A remote folder's files are fetched, checked and deleted one by one.
+    """
     shards = {shard.path: shard for shard in manifest.shards}
-    tallies: list[Tally] = []  # One for each ledger file that passes its check.
+    tallies: list[Tally] = []
 
     def check(folder: Path, path: str) -> None:
         if path in shards:
@@ -43,34 +65,22 @@ def problems_of(
         if path.startswith("documents/"):
             tallies.append(_tally_of(folder, path))
 
+    def check_remote(folder: Path, path: str) -> None:
+        place.fetch(path, manifest.listing[path], folder / path)
+        check(folder, path)
+        if path not in manifest.tokenizer_files:  # Those stay, to be loaded together below.
+            (folder / path).unlink()
+
     with tempfile.TemporaryDirectory() as temporary:
         folder = place.folder or Path(temporary)
-
-        def fetch_and_check(path: str) -> None:
-            if not place.folder:
-                place.fetch(path, manifest.listing[path], folder / path)
-            check(folder, path)
-            # The tokenizer's files stay until they have been checked together.
-            if not place.folder and path not in manifest.tokenizer_files:
-                (folder / path).unlink()
-
-        problems = _failures(fetch_and_check, list(manifest.listing), on_progress)
-        if not problems.keys() & set(manifest.tokenizer_files):
+        check_path = partial(check if place.folder else check_remote, folder)
+        problems = _failures(check_path, list(manifest.listing), on_progress)
+        if problems.keys().isdisjoint(manifest.tokenizer_files):
             problems |= _failures(
                 lambda _: checked_tokenizer(folder, manifest), ["tokenizer"], ignore_progress
             )
-        problems = {path: text.replace(str(folder), str(place)) for path, text in problems.items()}
-    for path in sorted(place.names() - manifest.listing.keys()):
-        problems[path] = f"{place}/{path} is not in the manifest, and other tools would read it. Remove it."
-    is_ledger_whole = len(tallies) == len(manifest.ledger_files)
-    if is_ledger_whole and (edit := _contradiction(str(place), manifest, tallies)):
-        problems[MANIFEST] = edit
-    card_problem = problems.pop(CARD, "")
-    if "checksum" in card_problem:
-        log.warning("%s/%s has been edited, so trust the manifest over it.", place, CARD)
-    elif card_problem:  # Put back last, since it matters least.
-        problems[CARD] = card_problem
-    return problems
+    # Messages name the user's folder, not the temporary one.
+    return {path: text.replace(str(folder), str(place)) for path, text in problems.items()}, tallies
 
 
 def check_totals(place: ShardFolder, manifest: Manifest) -> None:
@@ -84,8 +94,8 @@ def check_totals(place: ShardFolder, manifest: Manifest) -> None:
     except CodetuneError as error:
         log.warning("The manifest cannot be checked against the ledger: %s", error)
         return
-    if edit := _contradiction(str(place), manifest, tallies):
-        raise CodetuneError(edit)
+    if contradiction := _contradiction(str(place), manifest, tallies):
+        raise CodetuneError(contradiction)
 
 
 def _tally_of(folder: Path, path: str) -> Tally:
@@ -115,7 +125,7 @@ def damaged_shards(
 ) -> dict[str, str]:
     """Return a message, by path, for each shard whose checksum, layout or ids are wrong.
 
-    By default all shards are checked. Their tokens are not hashed for the fingerprint, as only `verify` needs.
+    It checks the `chosen` shards, or else all. Unlike `codetune verify`, it does not hash their tokens.
     """
     shards = {shard.path: shard for shard in chosen or manifest.shards}
     return _failures(

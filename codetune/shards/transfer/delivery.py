@@ -1,7 +1,7 @@
 """The one way in which shards and models are copied between any two places.
 
-A file that is already right is kept. The marker, without which nothing opens the folder, is removed first and written
-last, so that a half-replaced folder never looks whole.
+A file that is already right is kept. The marker is the file without which nothing opens the folder: manifest.json, or
+a model's config.json. It is removed first and written last, so that a half-replaced folder never looks whole.
 """
 
 import hashlib
@@ -66,7 +66,7 @@ def require_two_places(source: ShardFolder, target: ShardFolder) -> None:
 
 
 def deliver(parcel: Parcel, target: ShardFolder, public: bool, on_progress: OnProgress) -> None:
-    """Copy a parcel to a local or a remote target, while other writers are kept out."""
+    """Copy a parcel to a target, while other writers are kept out. `public` allows a public Hub repository."""
     if target.folder:
         with parcel.claim(target.folder) as work:
             _to_folder(parcel, target.folder, work, on_progress)
@@ -98,6 +98,7 @@ def _compare(
 
 def _to_folder(parcel: Parcel, folder: Path, work: Path, on_progress: OnProgress) -> None:
     """Copy to a local folder. All new files are staged in the work folder before any old one is touched."""
+    # The staging folder is named after the parcel, so that a second try at the same copy finds the first one's files.
     digest = hashlib.sha256(repr(parcel.listing).encode()).hexdigest()
     staged = work / f"copy-{digest:.16}"
     is_begun = staged.exists() and not (folder / parcel.marker).exists()
@@ -138,24 +139,41 @@ def _to_remote(
     check_alone: Callable[[], None],
     on_progress: OnProgress,
 ) -> None:
-    """Upload in one commit if that is possible, and otherwise in batches, each of which is read back and checked."""
+    """Upload what the target lacks and remove what is outdated. `check_alone` fails if another writer has come."""
     new, old = _compare(parcel, target, is_begun=False, on_progress=on_progress)
     if not new:
         return
     if theirs := parcel.made_by_users.intersection(old):
         raise CodetuneError(f"{target}/{min(theirs)} was made from the earlier model. Move it away first.")
     if uploader.replaces_at_once:
-        with tempfile.TemporaryDirectory() as staged:
-            local_source = parcel.source.folder
-            if not local_source:
-                local_source = Path(staged)
-                _fetch(parcel, new, local_source)
-            on_progress(Progress("Copying", 0, len(new), "files"))
-            uploader.replace(local_source, new, old)
-        return
+        _replace_in_one_commit(parcel, new, old, uploader, on_progress)
+    else:
+        check_alone()
+        uploader.remove(old)
+        _upload_in_batches(parcel, new, target, uploader, check_alone, on_progress)
 
-    check_alone()
-    uploader.remove(old)
+
+def _replace_in_one_commit(
+    parcel: Parcel, new: list[str], old: list[str], uploader: Uploader, on_progress: OnProgress
+) -> None:
+    with tempfile.TemporaryDirectory() as staged:
+        local_source = parcel.source.folder
+        if not local_source:
+            local_source = Path(staged)
+            _fetch(parcel, new, local_source)
+        on_progress(Progress("Copying", 0, len(new), "files"))
+        uploader.replace(local_source, new, old)
+
+
+def _upload_in_batches(
+    parcel: Parcel,
+    new: list[str],
+    target: ShardFolder,
+    uploader: Uploader,
+    check_alone: Callable[[], None],
+    on_progress: OnProgress,
+) -> None:
+    """Upload the paths `new`, and read each batch back to check it. The marker goes last, in a batch of its own."""
     done = 0
     *contents, marker = new
     for batch in [*_batches(contents, parcel), [marker]]:
@@ -163,11 +181,11 @@ def _to_remote(
         with tempfile.TemporaryDirectory() as staged:
             _fetch(parcel, batch, Path(staged))
             uploader.put(Path(staged), batch, check_alone)
-            lost = [path for path in batch if target.sha256(path) != sha256_of(Path(staged, path))]
+            damaged = [path for path in batch if target.sha256(path) != sha256_of(Path(staged, path))]
         check_alone()
-        if lost:
-            uploader.remove(lost)
-            raise CodetuneError(f"{target}/{lost[0]} did not arrive whole. Run the same command again.")
+        if damaged:
+            uploader.remove(damaged)
+            raise CodetuneError(f"{target}/{damaged[0]} did not arrive whole. Run the same command again.")
         done += len(batch)
 
 

@@ -1,4 +1,4 @@
-"""Copies a run's final/. config.json is its marker, since nothing loads a model without it."""
+"""Copies a run's final/. config.json is written last, as the marker of a whole copy: nothing loads without it."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ _GGUF = "model.gguf"
 
 
 def find_run(place: ShardFolder) -> ShardFolder | None:
-    """Return where the model of a run or a model folder is, or None if the place is neither."""
+    """Return the folder with the model that a training run or a model folder holds, or None if `place` is neither."""
     if is_web_url(place.name) or place.manifest_bytes() is not None:
         return None
     if place.folder and checkpoints_in(place.folder):
@@ -56,7 +56,7 @@ def copy(
         raise CodetuneError(f"{target} is a run or a checkpoint. Choose another place.")
     sizes = _files_to_copy(source)
     _require_whole(source, sizes)
-    # The traits come first, so that a copy that was cut short is known as codetune's. The marker comes last.
+    # Only codetune writes a TRAITS file. It goes first, so that even a copy that was cut short is known as ours.
     order = sorted(sizes, key=lambda path: (path == _CONFIG, path != TRAITS, path))
     listing: dict[str, Expected] = {path: (None, sizes[path]) for path in order}
     deliver(_Model(source, listing, overwrite), target, public, on_progress)
@@ -82,13 +82,17 @@ class _Model(Parcel):
         }
 
     def outdated(self, target: ShardFolder, present: set[str], right: set[str], is_begun: bool) -> set[str]:
+        """Return the target's files that differ from the source, or raise an error if they may not be replaced.
+
+        `right` are the `present` files that match. `is_begun` says that this same copy was cut short there.
+        """
         wrong = present - right
         weights_differ = any(path.endswith(".safetensors") for path in wrong)
         if _GGUF not in self.listing and not weights_differ:
-            wrong.discard(_GGUF)  # It was made from these very weights.
+            wrong.discard(_GGUF)  # The user's GGUF export stays, since its weights are unchanged.
         if not wrong or is_begun:
             return wrong
-        if TRAITS not in present:
+        if TRAITS not in present:  # Only codetune writes that file.
             raise CodetuneError(
                 f"{target}/{min(wrong)} is in the way, and codetune did not write it. "
                 "Remove it, or choose another place."
@@ -101,7 +105,7 @@ class _Model(Parcel):
 
 
 def _files_to_copy(source: ShardFolder) -> dict[str, int]:
-    """Return the size of each of the model's files. A script is part of it only if its config names code."""
+    """Return the size of each of the model's files, and warn of the rest. Scripts count if the config has auto_map."""
     has_code = b'"auto_map"' in b"".join(source.blocks(_CONFIG))
     listing = _listing(source)
     sizes = {
@@ -157,23 +161,22 @@ def _of_a_model(sizes: dict[str, int]) -> dict[str, int]:
 
 def _listing(place: ShardFolder) -> dict[str, int]:
     """Return the size of each file in a model's folder and in its adapter/."""
-    sizes: dict[str, int] = {}
-    for folder in ("", "adapter"):
-        if place.folder:
-            found = [
-                (file.name, file.stat().st_size)
-                for file in (place.folder / folder).glob("*")
-                if file.is_file()
-            ]
-        else:
-            filesystem, root = place.remote
-            found = []
-            with suppress(FileNotFoundError), place.errors_named():
-                entries = filesystem.ls(f"{root}/{folder}".rstrip("/"), detail=True)
-                found = [
-                    (posixpath.basename(entry["name"]), entry["size"])
-                    for entry in entries
-                    if entry["type"] == "file"
-                ]
-        sizes |= {posixpath.join(folder, name): size for name, size in found}
-    return sizes
+    return {
+        posixpath.join(subfolder, name): size
+        for subfolder in ("", "adapter")
+        for name, size in _sizes_in(place, subfolder).items()
+    }
+
+
+def _sizes_in(place: ShardFolder, subfolder: str) -> dict[str, int]:
+    """Return the size of each file directly in a subfolder, by name. A missing subfolder has no files."""
+    if place.folder:
+        files = (place.folder / subfolder).glob("*")
+        return {file.name: file.stat().st_size for file in files if file.is_file()}
+    filesystem, root = place.remote
+    with suppress(FileNotFoundError), place.errors_named():
+        entries = filesystem.ls(f"{root}/{subfolder}".rstrip("/"), detail=True)
+        return {
+            posixpath.basename(entry["name"]): entry["size"] for entry in entries if entry["type"] == "file"
+        }
+    return {}

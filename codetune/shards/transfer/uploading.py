@@ -77,7 +77,7 @@ class Uploader:
             yield lease.check
 
     def put(self, folder: Path, paths: list[str], check_alone: Callable[[], None]) -> None:
-        """Upload `paths` from a local folder. Outside the Hub, `check_alone` is called before each try."""
+        """Upload `paths` from a local folder. Outside the Hub, `check_alone`, from `alone`, runs before each try."""
         filesystem, _ = self._place.remote
         with self._place.errors_named():
             if self._hub:
@@ -114,7 +114,7 @@ class Uploader:
             self._commit([*removals, *additions])
 
     def _create_repository(self, name: str, public: bool) -> None:
-        """Make the repository if it is missing, note its latest commit, and refuse it if it is public unasked."""
+        """Make the repository if it is missing, note its latest commit, and refuse a public one unless `public`."""
         from huggingface_hub import HfApi, errors
 
         limit_hub_waits()
@@ -138,7 +138,7 @@ class Uploader:
         return posixpath.join(self._hub["folder"] or "", path)
 
     def _commit(self, operations: list[Any]) -> None:
-        """Make one commit on top of the last that we know, which the Hub refuses if another has come between."""
+        """Commit on top of the last commit that we know. The Hub refuses if someone else has committed since."""
         from huggingface_hub import HfApi, errors, utils
 
         assert self._hub
