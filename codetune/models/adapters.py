@@ -11,7 +11,7 @@ from safetensors import safe_open
 from codetune.errors import CodetuneError, first_line
 from codetune.files import read_json
 from codetune.models.files import ModelFiles
-from codetune.models.peft_compat import trainable_token_layers
+from codetune.models.peft_compat import trainable_token_layers, trained_token_ids
 from codetune.models.tokenizer import load_tokenizer
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -19,13 +19,11 @@ _EMBEDDINGS = ("embed_tokens.", "lm_head.", "wte.", "embed_in.", "embed_out.")
 
 
 def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
-    """Return the model with its adapter on it, and with a row for each of the adapter's tokens."""
+    """Put the adapter in `files` on its base, with a row for each of its tokens. `config` replaces its saved one."""
     token_count = load_tokenizer(files.folder, files.id, ignore_code=True).size
     rows = len(model.get_input_embeddings().weight)
-    trained = read_json(files.weights / "adapter_config.json").get("trainable_token_indices") or []
-    # peft keeps the ids whose rows it trains as one list, or as a list for each layer.
-    id_lists = trained.values() if isinstance(trained, dict) else [trained]
-    if any(max(ids, default=0) >= token_count for ids in id_lists):
+    indices = read_json(files.weights / "adapter_config.json").get("trainable_token_indices")
+    if max(trained_token_ids(indices), default=0) >= token_count:
         raise CodetuneError(
             f"{files.id} trains tokens that its base lacks. Put its own tokenizer's files beside it."
         )
@@ -45,9 +43,9 @@ def with_adapter(model: Any, files: ModelFiles, config: Any = None) -> Any:
 
 
 def with_rows_of_adapter(model: Any, files: ModelFiles) -> Any:
-    """Return the base, with only the embeddings that the adapter has trained."""
+    """Return the base `model` with the adapter's trained token rows merged in, but without its LoRA matrices."""
     config: Any = peft.PeftConfig.from_pretrained(str(files.weights))
-    # PiSSA and its like take their first adapter out of the base's weights, each time that they are loaded.
+    # Initialisations such as PiSSA change the base's weights whenever the adapter is loaded. The default does not.
     config.init_lora_weights = True
     adapted = with_adapter(model, files, config)
     for layer in trainable_token_layers(adapted):
@@ -56,7 +54,10 @@ def with_rows_of_adapter(model: Any, files: ModelFiles) -> Any:
 
 
 def untie_for_merging(adapted: Any) -> None:
-    """Give a tied head its own matrix if the adapter changes it otherwise than the embeddings."""
+    """Copy a head that shares the embeddings' matrix if either has LoRA, or merging one would change both.
+
+    If the adapter changes either, or saves whole layers, the config is updated to say whether they are still tied.
+    """
     ends = (adapted.get_input_embeddings(), adapted.get_output_embeddings())
     is_adapted = any(isinstance(end, peft.tuners.lora.LoraLayer) for end in ends)
     embeddings, head = (getattr(end, "base_layer", end) for end in ends)

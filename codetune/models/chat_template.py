@@ -37,7 +37,7 @@ def render(
     *,
     asking: bool = False,
 ) -> str:
-    """Render as `apply_chat_template` does, in its sandbox. With `asking`, go on to where the next answer starts."""
+    """Render as `apply_chat_template` does, in its sandbox. `asking` appends the text that opens the next answer."""
     tokens: dict[str, Any] = {name: text for name, text in tokenizer.config.items() if isinstance(text, str)}
     try:
         return compat.render_jinja(
@@ -45,7 +45,7 @@ def render(
             tools=tools,
             chat_template=_prepared(str(tokenizer.chat_template)),
             add_generation_prompt=asking,
-            strftime_now="",  # Any call that is left fails, and does not tell the time.
+            strftime_now="",  # `_prepared` replaces the usual calls. Any other fails, rather than read the clock.
             **tokens | (variables or {}),
         )
     except Exception as error:  # A template is a program, and may raise anything.
@@ -54,7 +54,7 @@ def render(
 
 @functools.lru_cache(4)
 def _prepared(jinja: str) -> str:
-    """Return the template with a fixed date, so that the clock changes no shard."""
+    """Return the template with TODAY written in for each `strftime_now("...")`, and with its slow loops cut short."""
     return re.sub(
         r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""",
         lambda found: json.dumps(TODAY.strftime(found[2]), ensure_ascii=False),

@@ -104,9 +104,10 @@ def is_shard_folder(name: str) -> bool:
 def find_model(name: str, revision: str | None = None, with_weights: bool = True) -> ModelFiles:
     """Return the files of a model folder, a LoRA adapter, the --out of a run or of `tune`, a Hub id or a URL.
 
-    Only from a URL are weights fetched here, and only `with_weights`.
+    A model at a URL is downloaded, and `with_weights` says whether its weights are too. Of a model on the Hub, only
+    the small files are fetched, and an adapter's weights.
     """
-    if winner := read_winner(Path(name).expanduser()):
+    if winner := read_winner(Path(name).expanduser()):  # The folder of `tune` stands for its best model.
         name = str(Path(name, winner.model)) if winner.is_tuned else winner.model
     files = _find(name, revision, with_weights)
     if (files.folder / "config.json").exists():
@@ -118,7 +119,7 @@ def find_model(name: str, revision: str | None = None, with_weights: bool = True
 
 
 def _with_base(name: str, files: ModelFiles, adapter: dict[str, Any], with_weights: bool) -> ModelFiles:
-    """Return an adapter's files, with the base that its config, `adapter`, names."""
+    """Return an adapter's files, with the base that its config, `adapter`, names. `folder` is the tokenizer's."""
     if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
         raise CodetuneError(
             f"{name} is not a LoRA adapter that names its base. Merge it with peft, and pass that."
@@ -127,7 +128,8 @@ def _with_base(name: str, files: ModelFiles, adapter: dict[str, Any], with_weigh
         base = _find(str(adapter["base_model_name_or_path"]), adapter.get("revision"), with_weights)
     except CodetuneError as error:
         raise CodetuneError(f"{error} It is the base that {files.folder / _ADAPTER} names.") from error
-    weights = _download(name, files.revision, ["adapter_model.*"]) if files.revision else files.folder
+    is_on_hub = bool(files.revision)
+    weights = _download(name, files.revision, ["adapter_model.*"]) if is_on_hub else files.folder
     with_tokenizer = (
         folder
         for folder in tokenizer_folders(weights)
@@ -149,13 +151,7 @@ def _find(name: str, revision: str | None, with_weights: bool) -> ModelFiles:
         )
     folder = Path(name).expanduser()
     if folder.is_dir():
-        if (folder / "final").is_dir():
-            folder /= "final"
-        elif saved := list(folder.glob("checkpoint-*")):
-            latest = max(saved, key=lambda path: (len(path.name), path))  # A longer number is a later step.
-            raise CodetuneError(
-                f"The run in {name} has not finished. Carry on with `train --resume`, or name {latest}."
-            )
+        folder = _model_in(folder, name)
         return ModelFiles(str(folder.resolve()), None, folder)
     if not looks_like_hub_id(name):
         raise CodetuneError(
@@ -165,6 +161,18 @@ def _find(name: str, revision: str | None, with_weights: bool) -> ModelFiles:
     if not (snapshot / "tokenizer.json").exists():
         snapshot = _download(name, snapshot.name, _OLDER_FILES)
     return ModelFiles(name, revision=snapshot.name, folder=snapshot)
+
+
+def _model_in(folder: Path, name: str) -> Path:
+    """Return a run's final/, or else the folder itself. Refuse an unfinished run, which the user has called `name`."""
+    if (folder / "final").is_dir():
+        return folder / "final"
+    if saved := list(folder.glob("checkpoint-*")):
+        latest = max(saved, key=lambda path: (len(path.name), path))  # A longer number is a later step.
+        raise CodetuneError(
+            f"The run in {name} has not finished. Carry on with `train --resume`, or name {latest}."
+        )
+    return folder
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

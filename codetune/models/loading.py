@@ -33,7 +33,10 @@ def auto_class(config: dict[str, Any]) -> Any:
 
 
 def load_pretrained(files: ModelFiles, merge: bool = True, **options: Any) -> Any:
-    """Load a model. Without `merge`, an adapter gives only its base, with the adapter's rows in the embeddings."""
+    """Load a model. `options` go to `from_pretrained`, and must include `dtype`.
+
+    A LoRA adapter is merged into its base. Without `merge`, the base takes only the adapter's trained token rows.
+    """
     if not files.base:
         return _load_whole(files, **options)
     from codetune.models.adapters import untie_for_merging, with_adapter, with_rows_of_adapter
@@ -52,11 +55,11 @@ def _load_whole(files: ModelFiles, **options: Any) -> PreTrainedModel:
     """Load a model that is no adapter, and refuse one whose files lack some of its weights."""
     config = files.config
     if files.quantization in UNPACKED:
-        # On a GPU it would stay packed, which cannot be trained, and run a kernel from the Hub.
         if "quantization_config" in options:
             raise UsageError(
                 f"{files.id} is stored in {files.quantization}, and is unpacked. Leave out --quantize."
             )
+        # Without `dequantize`, on a GPU the weights would stay packed, be untrainable, and need a kernel from the Hub.
         options["quantization_config"] = UNPACKED[files.quantization](dequantize=True)
     if files.is_quantized:
         require_bitsandbytes()

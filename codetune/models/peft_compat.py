@@ -31,6 +31,13 @@ def trainable_token_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, TrainableTokensLayer)]
 
 
+def trained_token_ids(indices: Any) -> list[int]:
+    """Flatten a config's `trainable_token_indices`, which is None, one list, or a list for each layer."""
+    if isinstance(indices, dict):
+        return [number for of_layer in indices.values() for number in of_layer]
+    return list(indices or [])
+
+
 def adapter_layers(model: Any) -> list[Any]:
     """Return every layer that peft can merge into the one beneath it."""
     from peft.tuners.tuners_utils import BaseTunerLayer

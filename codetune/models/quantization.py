@@ -33,7 +33,7 @@ def compute_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 def dequantized(model: Any, keep: Callable[[torch.Tensor], torch.Tensor] = lambda weight: weight) -> Any:
-    """Return a plain model, unpacked a layer at a time. `keep` may move each matrix out of memory."""
+    """Unpack a quantised model a layer at a time. `keep` may swap each unpacked matrix for a copy on disk."""
     dtype = model.get_input_embeddings().weight.dtype
     for name, layer in list(model.named_modules()):
         if type(layer).__module__.startswith("bitsandbytes"):

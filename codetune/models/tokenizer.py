@@ -66,7 +66,7 @@ class Tokenizer:
 
     @functools.cached_property
     def rules(self) -> Json:
-        """Return all that decides the ids apart from added tokens, spelled the same whichever version saved it."""
+        """Return the rules that cut a text into tokens, in one form whichever version of `tokenizers` saved them."""
         model = dict(self.definition["model"])
         vocab = model.pop("vocab")
         merges = model.pop("merges", [])
@@ -128,7 +128,7 @@ class Tokenizer:
         return replace(self, definition={**self.definition, "added_tokens": added})
 
     def with_later_tokens_of(self, other: "Tokenizer") -> "Tokenizer":
-        """Return this tokenizer with the further tokens of another that has the same ids."""
+        """Return this tokenizer plus the tokens of `other` whose ids lie beyond its own. The lower ids must agree."""
         known = {token["content"]: token for token in other.definition["added_tokens"]}
         later = sorted((number, text) for text, number in other.ids.items() if number >= self.size)
         added = [  # One that `other` has only in its vocabulary becomes a plain added token.
@@ -189,10 +189,11 @@ def _opening_ids(processor: Json | None) -> list[int]:
 
 
 def _adding_bos(tokenizer: Tokenizer) -> Json:
-    """Return the definition with the BOS that only the settings ask for, since runtimes heed only tokenizer.json."""
+    """Return the definition, with a post-processor that adds the BOS if only tokenizer_config.json asks for one."""
     processor = tokenizer.definition.get("post_processor")
     if not tokenizer.bos or _opening_ids(processor):
         return tokenizer.definition
+    # Runtimes read only tokenizer.json. In its templates, A is the text and B the second text of a pair.
     name = tokenizer.config["bos_token"]
     bos = {"SpecialToken": {"id": name, "type_id": 0}}
     first = {"Sequence": {"id": "A", "type_id": 0}}
@@ -208,7 +209,10 @@ class RemoteTokenizerError(CodetuneError):
 
 
 def load_tokenizer(folder: Path, name: str | None = None, *, ignore_code: bool = False) -> Tokenizer:
-    """Read the tokenizer in `folder`. Errors call it `name`. No code that its settings name is ever run."""
+    """Read the tokenizer in `folder`. Errors call it `name`.
+
+    Remote code is never run. A tokenizer that names some is refused, unless `ignore_code` allows its tokenizer.json.
+    """
     try:
         return _load(folder, name or str(folder), ignore_code)
     except CodetuneError:
@@ -220,6 +224,7 @@ def load_tokenizer(folder: Path, name: str | None = None, *, ignore_code: bool =
 
 
 def _load(folder: Path, name: str, ignore_code: bool) -> Tokenizer:
+    """Read a tokenizer's files. With `ignore_code`, a tokenizer.json is used even if the settings name remote code."""
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     definition = _definition(folder, name, config, ignore_code)
     settings = {key: _plain_setting(config[key]) for key in _KEPT_SETTINGS if config.get(key) is not None}
@@ -293,9 +298,9 @@ def _without_stray_spaces(definition: Json, opening: str = "first") -> Json:
     `opening` is "first" to keep the space that they put before a whole text, or "never" to drop that too.
     """
 
-    def first_only(step: Json | None) -> Json | None:
+    def with_new_scheme(step: Json | None) -> Json | None:
         if step and step["type"] == "Sequence":
-            return {**step, "pretokenizers": [first_only(part) for part in step["pretokenizers"]]}
+            return {**step, "pretokenizers": [with_new_scheme(part) for part in step["pretokenizers"]]}
         if step and step["type"] == "Metaspace":
             prepends = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
             return _metaspace(opening if prepends else "never", step.get("split", True))
@@ -305,7 +310,7 @@ def _without_stray_spaces(definition: Json, opening: str = "first") -> Json:
     steps = (definition.get("normalizer") or {}).get("normalizers", [])
     if [step["type"] for step in steps] == ["Prepend", "Replace"] and not definition.get("pre_tokenizer"):
         return {**definition, "normalizer": None, "pre_tokenizer": _metaspace(opening, split=False)}
-    return {**definition, "pre_tokenizer": first_only(definition.get("pre_tokenizer"))}
+    return {**definition, "pre_tokenizer": with_new_scheme(definition.get("pre_tokenizer"))}
 
 
 def _metaspace(prepend_scheme: str, split: bool) -> Json:

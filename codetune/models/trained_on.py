@@ -21,7 +21,7 @@ def names_of(content_hash: str | None, repo: str | None, path: str | None) -> Na
 
 
 def surest_name(content_hash: str | None, repo: str | None, path: str | None) -> int | None:
-    """Return the hash of a document's path, or else of its content, which another repository may have too."""
+    """Return the hash of a document's `repo/path` or, failing that, of its content, which others may share."""
     names = names_of(content_hash, repo, path)
     return names[-1] if names else None
 

@@ -22,14 +22,18 @@ def upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def comparable_identity(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint's identity without the differences that come only from the release that stored it."""
+    """Return `before`, with the values of `now` for KEPT_WAYS and for what an older release did not store.
+
+    Both are identities, the facts that must agree to resume a run: `before` the checkpoint's, and `now` this command's.
+    """
     identity = before | {name: now[name] for name in KEPT_WAYS}
     has_local_weights = not before.get("revision") and not now["revision"]
-    if has_local_weights and not before.get("base"):  # Their digest was not stored.
+    if has_local_weights and not before.get("base"):  # "base" is a digest of those weights.
         identity["base"] = now["base"]
     lacks_config = before["config"] is None
     if lacks_config and Path(str(before.get("model"))).name == Path(now["model"]).name:
-        identity["config"] = now["config"]  # It was not stored, so the name of the model's folder decides.
+        # A model folder of the same name is taken to have the same config.
+        identity["config"] = now["config"]
     return identity
 
 

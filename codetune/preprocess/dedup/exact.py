@@ -35,7 +35,10 @@ class KeyIndex:
         return index
 
     def find(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
-        """Return, for each row of `keys`, the id of the earliest stored copy, or NONE. `ids` are only for `confirm`."""
+        """Return, for each document, the id of its earliest stored copy, or NONE.
+
+        `keys` has a row for each document. `confirm` gets the `ids` of those that match, and the stored ids they match.
+        """
         first = np.full(len(keys), NONE, np.int64)
         for band, (stored, owners) in enumerate(zip(self._keys, self._ids, strict=True)):
             if len(stored):
@@ -54,7 +57,12 @@ class KeyIndex:
     def admit(self, keys: Array, ids: Array, confirm: Confirm = _always) -> Array:
         """Take documents in order and store those that are new. Return the first copy of each, or NONE."""
         first = self.find(keys, ids, confirm)
-        # Those that have no stored copy may still be copies of each other.
+        self._find_among_themselves(keys, ids, first, confirm)
+        self.store(keys[first == NONE], ids[first == NONE])
+        return first
+
+    def _find_among_themselves(self, keys: Array, ids: Array, first: Array, confirm: Confirm) -> None:
+        """Where `first` is NONE, fill in the id of the document's earliest copy in this same batch, if it has one."""
         seen: dict[tuple[int, int], int] = {}  # For a band and a key, the id of the first that had it.
         for row in self._colliding_rows(keys, np.flatnonzero(first == NONE)).tolist():
             band_keys = list(enumerate(keys[row].tolist()))
@@ -64,8 +72,6 @@ class KeyIndex:
                 first[row] = copies[0]
             else:
                 seen.update({key: int(ids[row]) for key in band_keys if key not in seen})
-        self.store(keys[first == NONE], ids[first == NONE])
-        return first
 
     def store(self, keys: Array, ids: Array) -> None:
         """Merge documents into each band, after any equal keys, so that a search finds the earliest."""

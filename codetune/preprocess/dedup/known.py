@@ -1,7 +1,8 @@
 """What the folders of --previous hold: each text, and the split of each file.
 
-Texts and names are 62-bit hashes in a sorted array, each with its standing in the last two bits. A search finds the
-lowest standing, so the split in which a file was really stored wins over the split of its copies.
+Texts and file names are 62-bit hashes in a sorted array. The last two bits of each hold its standing: whether it was
+trained on, held out, or dropped as a copy of either. A search finds the lowest standing, so the split in which a file
+was really stored wins over the split of its copies.
 """
 
 import posixpath
@@ -18,7 +19,7 @@ from codetune.sources.document import ALWAYS, NEVER, Document
 
 KNOWN = "known"
 NEAR_KNOWN = "near_known"
-# This is among the changes of such a document, so that the next folder knows its split too.
+# Added to the `changes` of a held-out document that is dropped as known, so that the next folder knows its split.
 HELD_OUT = "held_out_before"
 
 _STANDING_BITS = 0b11
@@ -86,7 +87,7 @@ class PreviousIndex:
         standing = standing_of(self.keys, text_key(str(document.content_hash)))
         if standing is None:
             return None
-        self._mark(document, standing.is_held_out)
+        self._mark_if_held_out(document, standing.is_held_out)
         return KNOWN
 
     def drop_near_copies(self, documents: list[Document]) -> None:
@@ -95,7 +96,7 @@ class PreviousIndex:
         for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
             if other != NONE and not self._is_like_its_earlier_version(document, signature["sketch"]):
                 document.dropped = NEAR_KNOWN
-                self._mark(document, bool(self.is_held_out[other]))
+                self._mark_if_held_out(document, bool(self.is_held_out[other]))
 
     def _is_like_its_earlier_version(self, document: Document, sketch: Array) -> bool:
         for key in map(np.uint64, _keys_of(document)):
@@ -107,7 +108,10 @@ class PreviousIndex:
         return False
 
     def place_near_copies(self, documents: list[Document]) -> None:
-        """Put a document that no name identifies in the split of the earlier one that it was edited from."""
+        """Give each document that resembles a stored one that one's split, unless it is known by its file name.
+
+        Without a path, a looser likeness is enough. A document that is already fixed as held out stays so.
+        """
         signatures = _signatures_of(documents)
         for document, signature, other in zip(documents, signatures, self.near.find(signatures), strict=True):
             if other == NONE and not document.path:
@@ -124,13 +128,16 @@ class PreviousIndex:
         return standing is not None and not standing.is_held_out
 
     def must_be_held_out(self, document: Document, group: str | None) -> bool | None:
-        """Tell whether the file, or else its --hold-out-by `group`, was held out. Return None if chance may decide."""
+        """Tell whether the file, or else its --hold-out-by `group`, was held out. Return None if chance may decide.
+
+        An unknown document with a redacted secret and no group is never held out. Stored texts were hashed before
+        redaction, so it may have a trained copy that differs only in the secret.
+        """
         standing = self._standing(document)
         if standing is None and group:
             standing = standing_of(self.keys, name_key(group))
         if standing is not None:
             return standing.is_held_out
-        # A ledger hashes a text before its secrets are redacted, so a trained copy with another secret goes unnoticed.
         may_be_trained_copy = "secret_redacted" in document.changes and not group
         return False if may_be_trained_copy else None
 
@@ -139,8 +146,8 @@ class PreviousIndex:
         standings = [standing_of(self.keys, key) for key in _keys_of(document)]
         return min((standing for standing in standings if standing is not None), default=None)
 
-    def _mark(self, document: Document, is_copy_of_held_out: bool) -> None:
-        """Note a dropped document's split for the next folder. Its file's own split wins over its copy's."""
+    def _mark_if_held_out(self, document: Document, is_copy_of_held_out: bool) -> None:
+        """Mark a dropped document as HELD_OUT if its file was held out or, for an unknown file, if its copy was."""
         standing = self._standing(document)
         is_held_out = is_copy_of_held_out if standing is None else standing.is_held_out
         if is_held_out:
@@ -156,6 +163,6 @@ def _keys_of(document: Document) -> list[int]:
     if not document.path_in_source:  # It is a row of a data file.
         return file_keys(document.repo, document.path, source_location=None)
     keys = file_keys(document.repo, document.path, f"{document.source}/{document.location}")
-    # A run on `src/` alone knew src/a.py by the source `src` and the location `a.py`, which spell its path.
+    # An earlier run on `src/` alone stored src/a.py as source `src` and location `a.py`. Joined, they equal the path.
     as_source_and_location = name_key(str(document.path))
     return [*keys, as_source_and_location]

@@ -55,7 +55,8 @@ def signatures_of(shingles: list[Array]) -> Array:
     signatures = np.empty(len(shingles), SIGNATURE)
     bands = minima[:, : BANDS * _ROWS].reshape(-1, BANDS, _ROWS)
     band_hashes = _combined([bands[:, :, row] for row in range(_ROWS)])
-    signatures["keys"] = band_hashes >> 32  # The upper half.
+    signatures["keys"] = band_hashes >> 32  # 32 bits for each band.
+    # The sketch packs a two-bit hash of each minimum into 64-bit words.
     top_two_bits = _combined([minima]) >> 62
     pairs_by_word = top_two_bits.reshape(len(shingles), -1, len(_PAIR_SHIFTS))
     signatures["sketch"] = (pairs_by_word << _PAIR_SHIFTS).sum(axis=2)
@@ -95,7 +96,7 @@ def shingles_of(text: str) -> Array:
 
 
 def _word_hashes(data: bytes) -> Array:
-    """Hash each word by its length and its first, middle and last eight bytes, which is all of it up to 24."""
+    """Hash each word by its length and its first, middle and last eight bytes. They cover a word of up to 24 bytes."""
     padded = b" " + data.translate(_ONLY_WORDS) + b" " * 8
     is_word = np.frombuffer(padded, np.uint8) != _SPACE
     edges = np.flatnonzero(is_word[1:] != is_word[:-1]) + 1  # The words' starts and ends, by turns.

@@ -34,16 +34,16 @@ def pieces_with_bos(ids: Array, bos: Array, seq_length: int) -> list[Array]:
     return [np.concatenate([bos, piece]) for piece in np.split(ids, offsets(lengths)[1:-1])]
 
 
-def concat_cuts(lengths: Array, opening: int, seq_length: int) -> Array:
-    """Return where `concat` will cut documents, if `opening` more tokens go in at each cut."""
+def concat_cuts(lengths: Array, bos_length: int, seq_length: int) -> Array:
+    """Return where rows will end inside documents that are laid end to end, if a BOS is inserted at each such cut."""
     cuts = []
-    position = seq_length  # Where the current row ends, among the tokens as they are before any go in.
+    position = seq_length  # Where the current row ends, counted without the inserted tokens.
     boundaries = offsets(lengths)
     while position < boundaries[-1]:
         is_inside = boundaries[np.searchsorted(boundaries, position)] != position
         if is_inside:
             cuts.append(position)
-            position -= opening
+            position -= bos_length
         position += seq_length
     return np.array(cuts, np.int64)
 

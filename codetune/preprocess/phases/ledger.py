@@ -80,20 +80,24 @@ def write_parts(
         stats.add(totals.stats)
         savings.update(totals.savings)
         unreadable = totals.first_unreadable | unreadable  # An earlier part's location wins.
-    for reason, location in unreadable.items():
+    _warn_of_lost_text(tally, unreadable)
+    advice.warn(stats, context.recipe)
+    measured = Savings(**savings) if savings["plain_tokens"] else None
+    return WrittenLedger(files, tally, measured, stats)
+
+
+def _warn_of_lost_text(tally: Tally, first_unreadable: dict[str, str]) -> None:
+    for reason, location in first_unreadable.items():
         cure = _CURES.get(reason, "`codetune inspect --files` lists them all")
         log.warning("Dropped as %s: %d, first at %s. %s.", reason, tally.dropped[reason], location, cure)
     if count := tally.changed["altered_by_template"]:
         log.warning(
             "The template leaves out a part of %d conversations. See them with `inspect --show`.", count
         )
-    advice.warn(stats, context.recipe)
-    measured = Savings(**savings) if savings["plain_tokens"] else None
-    return WrittenLedger(files, tally, measured, stats)
 
 
 def ledger_parts(plan: CorpusPlan, windows: list[ShardWindow], scratch: Scratch) -> Iterator[LedgerPart]:
-    """Yield runs of whole units, each of which becomes one file of the ledger."""
+    """Yield a part for each file of the ledger: consecutive whole units, until they reach _DOCUMENTS_IN_A_FILE."""
     starts = plan.unit_starts
     unit_count = len(starts) - 1
     first_unit = 0
@@ -159,7 +163,7 @@ def _first_unreadable(ledger: pa.Table, tally: Tally) -> dict[str, str]:
 
 
 def pieces_column(placements: Array, ids: Array) -> pa.ListArray:
-    """Return the pieces of each of `ids`, which are in order. `placements` may also hold those of other documents."""
+    """Return, for each of the sorted document `ids`, the list of its rows in `placements`. Other rows are ignored."""
     placements = placements[np.isin(placements["id"], ids)]
     placements = placements[np.argsort(placements["id"], kind="stable")]
     first_of_each = np.searchsorted(placements["id"], ids)
@@ -180,7 +184,7 @@ def _pieces(context: WorkerContext, part: LedgerPart, ids: Array) -> pa.ListArra
 
 
 def _placements_between(path: AnyPath, first_id: int, end_id: int) -> Array:
-    """Read only a stretch of a file that is sorted by id. With --repo-context, every part may need every file."""
+    """Read the placements of only these ids from a file sorted by id. It may be large, and needed by every part."""
     file = on_this_machine(path)
     mapped = np.memmap(file, PLACEMENT, "r", shape=file.stat().st_size // PLACEMENT.itemsize)
     first = bisect.bisect_left(mapped["id"], first_id)

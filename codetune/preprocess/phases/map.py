@@ -1,6 +1,7 @@
 """Phase one, in a worker: curates and tokenizes a unit, into a file of tokens and a record for each document."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -52,6 +53,10 @@ class Mapper:
         first_idiom: int | None,
         fast: bool,
     ) -> None:
+        """Build the encoders for a `kind` of document: "code", "gaps", or conversations, which have a `template_name`.
+
+        Idioms are tokens added for common phrases, with ids from `first_idiom` on. `fast` allows `fastokens`.
+        """
         settings = recipe.encoding
         self._recipe = recipe
         self._kind = kind
@@ -60,7 +65,7 @@ class Mapper:
         self._encoder = TextEncoder(
             tokenizer, fast=fast and not template_name, keep_control=self._keeps_control
         )
-        # The savings of SPy and idioms are measured against this encoder.
+        # The tokens that SPy and idioms save are measured against this encoder. It is None if neither is used.
         self._plain_encoder = self._encoder if settings.spy else None
         if first_idiom and kind == "code":
             self._plain_encoder = TextEncoder(_without_idioms(tokenizer, first_idiom), fast=fast)
@@ -82,13 +87,15 @@ class Mapper:
         kept = curate(
             documents, self._recipe.curation, self._recipe.splitting, self._exclusions, unit.held_out
         )
+        masks: list[Array] | None = None
         if self._chat:
             tokens, masks = self._conversations(kept, self._chat)
         elif self._infiller and self._kind == "gaps":
             tokens, masks = self._gaps(kept, self._infiller)
+        elif files := self._repo_context:
+            tokens = [files.stored(document, ids) for document, ids in _tokenized(kept, files.encoder)]
         else:
             tokens = self._code(kept)
-            masks = None
         if not self._keeps_control:
             for document in kept:
                 document.spells_control = self._spells_control(document)
@@ -102,24 +109,11 @@ class Mapper:
         )
 
     def _code(self, documents: list[Document]) -> list[Array]:
-        """Return the documents' token sequences in order, note their lengths, and drop what cannot be tokenized.
-
-        With --repo-context, a document gives the bytes of a `StoredFile` instead, which the pack phase joins.
-        """
-        encoder = self._repo_context.encoder if self._repo_context else self._encoder
+        """Return the documents' token sequences in order, note their lengths, and drop what cannot be tokenized."""
         parts: list[Array] = []
-        bos = np.array(encoder.bos, encoder.dtype)
-        eos = np.array([encoder.eos], encoder.dtype)
-        encoded = encoder.encode([document.text for document in documents])
-        for document, ids in zip(documents, encoded, strict=True):
-            if not len(ids) or encoder.has_control(ids):
-                document.dropped = "untokenizable"
-                continue
-            if encoder.alters(document.text):
-                document.changes.append("altered_by_tokenizer")
-            if self._repo_context:
-                parts.append(self._repo_context.stored(document, ids))
-                continue
+        bos = np.array(self._encoder.bos, self._encoder.dtype)
+        eos = np.array([self._encoder.eos], self._encoder.dtype)
+        for document, ids in _tokenized(documents, self._encoder):
             sequences: list[Array] | None = None
             if self._infiller:  # Only some documents draw fill-in-the-middle examples.
                 sequences = self._infiller.examples(document.text, len(ids), document.key, self._fim)
@@ -137,7 +131,7 @@ class Mapper:
         With `concat` the cuts are not known yet, so the pack phase adds the BOS at each.
         """
         packing = self._recipe.packing
-        if self._keeps_control:  # The text may bring its own.
+        if self._keeps_control:  # The text may already spell out a BOS and an EOS.
             ids = _without_bos_and_eos(ids, bos, int(eos[0]))
         is_too_long = len(bos) + len(ids) + len(eos) > packing.seq_length
         if len(bos) and is_too_long and packing.packing != "concat":
@@ -187,7 +181,7 @@ class Mapper:
         return tokens, masks
 
     def _gaps(self, documents: list[Document], infiller: Infiller) -> tuple[list[Array], list[Array]]:
-        """Return the tokens and the masks of the gaps that fit a row, and drop the others."""
+        """Return the tokens and masks of ready-made fill-in-the-middle records that fit a row, and drop the others."""
         tokens = []
         masks = []
         for document in documents:
@@ -217,6 +211,18 @@ class Mapper:
         plain = plain_encoder.encode([document.plain_text for document in sample], sampled=False)
         for document, ids in zip(sample, plain, strict=True):
             document.plain_tokens = len(self._encoder.bos) + len(ids) + 1  # With its EOS.
+
+
+def _tokenized(documents: list[Document], encoder: TextEncoder) -> Iterator[tuple[Document, Array]]:
+    """Yield each document with its ids. Drop what cannot be tokenized, and note what the tokenizer alters."""
+    encoded = encoder.encode([document.text for document in documents])
+    for document, ids in zip(documents, encoded, strict=True):
+        if not len(ids) or encoder.has_control(ids):
+            document.dropped = "untokenizable"
+            continue
+        if encoder.alters(document.text):
+            document.changes.append("altered_by_tokenizer")
+        yield document, ids
 
 
 @functools.lru_cache(1)

@@ -1,4 +1,8 @@
-"""Phase three, in a worker: packs a window of kept documents into one shard."""
+"""Phase three, in a worker: packs a window, which is the documents of one shard, into that shard.
+
+The map phase has left the tokens in a scratch file for each unit, a portion of the source. A document has one or more
+sequences, which are cut into pieces that fit a row. A placement says in which shard and row a piece went.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -65,7 +69,10 @@ class _Spans(NamedTuple):
 
 
 def units_to_redo(context: WorkerContext, plan: CorpusPlan, windows: list[ShardWindow]) -> set[int]:
-    """Forget an earlier attempt's shards that are not whole, and return the units whose tokens are needed but gone."""
+    """On resuming, return the units to tokenize again: those of unfinished shards whose scratch files are gone.
+
+    If a shard was noted as packed but is not whole, the note is deleted, so that the shard is packed again.
+    """
     scratch = context.scratch
     finished = scratch.finished()
     needed: set[int] = set()
@@ -85,7 +92,7 @@ def _is_whole(context: WorkerContext, shard: Shard) -> bool:
     for folder in (context.scratch.staged, context.out):
         file = folder / shard.path
         if file.exists():
-            # Only the staged object is sure to be this run's.
+            # In a bucket, a staged file is sure to be this run's, so it is not downloaded to be hashed.
             is_trusted = isinstance(file, RemotePath) and folder == context.scratch.staged
             return is_trusted or sha256_of(file) == shard.sha256
     return False
@@ -104,7 +111,8 @@ def pack_windows(
 ) -> list[Shard]:
     """Pack every window, and delete each unit's tokens once they are packed.
 
-    The windows of validation must come first, because its documents lie in all units.
+    Windows that an earlier attempt has packed are skipped. The validation windows must come first, because their
+    documents lie in all units.
     """
     scratch = context.scratch
     shards = []
@@ -120,8 +128,8 @@ def pack_windows(
     tasks = ((window, task(window)) for window in windows)
     for window, _ in workers.in_order(tasks):
         shards.append(_shard_of(context, window))
-        # Training windows follow the order of the units, except with --repo-context, whose windows have spans.
-        if window.split == "train" and window.spans is None:
+        follows_order_of_units = window.split == "train" and window.spans is None  # Not with --repo-context.
+        if follows_order_of_units:
             last_unit = int(containing(window.ids[-1:], plan.unit_starts)[0])  # The next window may need it.
             for unit in range(first_unfreed, last_unit):
                 for path in finished & {scratch.tokens(unit), scratch.mask(unit)}:
@@ -141,11 +149,11 @@ def pack_window(context: WorkerContext, window: ShardWindow, unit_starts: Array)
         shard, placements = write_sequences(
             staged, window, sequences, settings.seq_length, settings.packing, context.bos
         )
-    else:  # --repo-context, for which the ledger bisects the placements by id.
+    else:  # Only --repo-context gives a window spans.
         files = list(read_files(context.scratch, window.spans, token_type(context.vocab_size)))
         pieces = list(joined_files(window.ids, files, settings.seq_length, context.eos))
         shard, placements = write_shared_pieces(staged, window, pieces, settings.seq_length, settings.packing)
-        placements = placements[np.argsort(placements["id"], kind="stable")]
+        placements = placements[np.argsort(placements["id"], kind="stable")]  # The ledger searches by id.
     write_array(context.scratch.placements(window.split, window.number), placements)
     write_checked(context.scratch.packed(window.split, window.number), shard.model_dump_json().encode())
 
@@ -158,7 +166,7 @@ def write_sequences(
     mode: str,
     bos: tuple[int, ...],
 ) -> tuple[Shard, Array]:
-    """Pack and write a shard, and return it with where each piece went."""
+    """Pack and write a shard, and return it with the PLACEMENT of each piece. `mode` is that of --packing."""
     if bos and mode == "concat":  # In the other modes, the map phase has given each piece its BOS.
         sequences = _with_bos_at_cuts(sequences, bos, seq_length)
     pieces = pack(sequences.lengths, seq_length, mode)
@@ -209,7 +217,7 @@ def _batches(sequences: Sequences, layout: _Layout, seq_length: int) -> Iterator
 def write_shared_pieces(
     folder: AnyPath, window: ShardWindow, pieces: list[list[Part]], seq_length: int, mode: str
 ) -> tuple[Shard, Array]:
-    """Write a shard whose pieces hold several documents, and return it with where each of their parts went."""
+    """Write a shard whose pieces each hold parts of several documents. Return it with the PLACEMENT of each part."""
     parts = [part for piece in pieces for part in piece]
     parts_in_each = np.array([len(piece) for piece in pieces])
     part_lengths = np.array([len(part.tokens) for part in parts])
@@ -233,7 +241,7 @@ def write_shared_pieces(
 
 
 def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences:
-    """Read the tokens of these documents from their units' scratch files."""
+    """Read the tokens of the documents with these sorted `ids`. `unit_starts` has the first id of each unit."""
     units = containing(ids, unit_starts)
     spans: list[_Spans] = []
     lengths = []
@@ -243,9 +251,9 @@ def _gather(context: WorkerContext, ids: Array, unit_starts: Array) -> Sequences
         unit_ids = ids[first:end]
         records = context.scratch.read_records(unit)
         rows = unit_ids - unit_starts[unit]
-        sizes = records["tokens"].to_numpy()
+        document_lengths = records["tokens"].to_numpy()
         sequence_lengths = records["lengths"].take(rows)  # A list for each document.
-        spans.append(_Spans(unit, starts=offsets(sizes)[rows], lengths=sizes[rows]))
+        spans.append(_Spans(unit, starts=offsets(document_lengths)[rows], lengths=document_lengths[rows]))
         lengths.append(pc.list_flatten(sequence_lengths).to_numpy())
         sequence_counts = pc.list_value_length(sequence_lengths).to_numpy()
         owners.append(np.repeat(unit_ids, sequence_counts))

@@ -3,7 +3,7 @@
 The result is that of looking at one document after another. Records are gathered into blocks only for speed.
 
 A document's draw is a seeded hash between 0 and 1, and the lowest draws are held out. One whose split is already
-fixed has the draw ALWAYS or NEVER instead. The first of some copies is the earliest document with their text.
+fixed has the draw ALWAYS or NEVER instead. Among copies, the earliest document is called the original.
 """
 
 import heapq
@@ -109,29 +109,27 @@ def _point_at_documents_that_stay(duplicate_of: Array, fates: Array) -> None:
 def _share_splits(draws: Array, originals: Array) -> Array:
     """Change `draws` so that copies share a split, and return the ids of the documents that cannot share theirs.
 
-    `originals` has the id of each document's first, or NONE if it is no copy.
-    An earlier folder may have fixed the split of some. Validation then wins, so a file that was trained on and is now
-    a copy of a held-out one can be in neither split.
+    `originals` has the id of each document's original, or NONE if it is no copy. A free draw may change, and a fixed
+    one may not. So a document that is fixed for training, but has a copy fixed for validation, goes in neither split.
     """
     copies = np.flatnonzero(originals != NONE)
     if not len(copies):
         return copies
-    firsts = originals[copies]
+    their_originals = originals[copies]
     is_free = (draws != ALWAYS) & (draws != NEVER)
 
-    # A first that is free takes the split of a fixed copy, and then each free copy takes the draw of its first.
-    with_trained_copy = firsts[draws[copies] == NEVER]
-    with_held_out_copy = firsts[draws[copies] == ALWAYS]
-    for of_copies, fixed_draw in ((with_trained_copy, NEVER), (with_held_out_copy, ALWAYS)):
-        free_firsts = of_copies[is_free[of_copies]]
-        draws[free_firsts] = fixed_draw
+    # A free original takes the draw of a fixed copy. ALWAYS is set last, so validation wins.
+    with_trained_copy = their_originals[draws[copies] == NEVER]
+    with_held_out_copy = their_originals[draws[copies] == ALWAYS]
+    draws[with_trained_copy[is_free[with_trained_copy]]] = NEVER
+    draws[with_held_out_copy[is_free[with_held_out_copy]]] = ALWAYS
+    # Each free copy then takes the draw of its original.
     free_copies = copies[is_free[copies]]
     draws[free_copies] = draws[originals[free_copies]]
 
-    # Among copies of which any is held out, find those that were trained on.
-    firsts_of_held_out = np.union1d(with_held_out_copy, firsts[draws[firsts] == ALWAYS])
-    their_copies = copies[np.isin(firsts, firsts_of_held_out)]
-    members = np.union1d(firsts_of_held_out, their_copies)
+    # Gather each family, an original and its copies, in which any member is fixed for validation.
+    held_out_originals = np.union1d(with_held_out_copy, their_originals[draws[their_originals] == ALWAYS])
+    members = np.union1d(held_out_originals, copies[np.isin(their_originals, held_out_originals)])
     return np.asarray(members[draws[members] == NEVER])
 
 
@@ -139,7 +137,7 @@ class _KeptCopies(NamedTuple):
     """Copies that --dedup none keeps."""
 
     ids: Array
-    firsts: Array  # For each, the id of the first document with its text.
+    originals: Array
 
 
 class _HeldOutSoFar(NamedTuple):
@@ -150,6 +148,8 @@ class _HeldOutSoFar(NamedTuple):
 
 
 class Planner:
+    """Takes each unit's records with `add`, and settles them a block at a time. `is_update` means --previous."""
+
     def __init__(self, recipe: Recipe, is_update: bool = False) -> None:
         self.is_full = False  # The limit or the budget is reached, so no more units are wanted.
         self.read = 0  # Documents, apart from those of --validation-dataset.
@@ -169,8 +169,8 @@ class Planner:
         self._columns: dict[str, list[Array]] = {
             name: [] for name in ("fates", "duplicate_of", "tokens", "validation_draw", "sampled", "is_code")
         }
-        self._by_repo = ("repo_key", "stored_bytes") if recipe.packing.repo_context else ()
-        self._columns |= {name: [] for name in self._by_repo}
+        self._repo_columns = ("repo_key", "stored_bytes") if recipe.packing.repo_context else ()
+        self._columns |= {name: [] for name in self._repo_columns}
         self._lowest_draws: list[_HeldOutSoFar] = []  # A heap, which only --validation-size fills.
 
     @property
@@ -199,7 +199,7 @@ class Planner:
 
     def _columns_of(self, records: pa.Table) -> dict[str, Array]:
         """Return what the plan needs of a unit's records. Each document that is not dropped starts as trained."""
-        names = ("key", "tokens", "validation_draw", "sampled", "is_code", *self._by_repo)
+        names = ("key", "tokens", "validation_draw", "sampled", "is_code", *self._repo_columns)
         unit = {name: np.array(records[name].to_numpy()) for name in names}
         is_dropped = records["dropped"].is_valid().to_numpy()
         unit["fates"] = np.where(is_dropped, MAPPED_OUT, TRAIN).astype(np.uint8)
@@ -233,7 +233,7 @@ class Planner:
         # The budget may have ended the corpus before the last units.
         starts = [start for start in self._unit_starts[:-1] if start < len(fates)]
         unit_starts = np.array([*starts, len(fates)])
-        repo_columns = [self._whole_column(name) for name in self._by_repo]
+        repo_columns = [self._whole_column(name) for name in self._repo_columns]
         return CorpusPlan(fates, duplicate_of, tokens, unit_starts, *repo_columns)
 
     def _whole_column(self, name: str) -> Array:
@@ -241,13 +241,13 @@ class Planner:
         return np.concatenate([np.empty(0, np.uint8), *self._columns.pop(name)])
 
     def _originals(self, duplicate_of: Array) -> Array:
-        """Return the first copy of each document that has one, whether the document is dropped or kept."""
+        """Return `duplicate_of`, with the originals of the copies that --dedup none keeps filled in too."""
         if not self._kept_copies:
             return duplicate_of
         originals = duplicate_of.copy()
         for copies in self._kept_copies:
             is_within_budget = copies.ids < len(originals)
-            originals[copies.ids[is_within_budget]] = copies.firsts[is_within_budget]
+            originals[copies.ids[is_within_budget]] = copies.originals[is_within_budget]
         return originals
 
     def _settle(self) -> None:
@@ -273,13 +273,13 @@ class Planner:
         rows = np.flatnonzero(fates == TRAIN)
         if self._dedup != "none":
             duplicate_of[rows] = self._exact.admit(keys[rows], ids[rows])
-        else:  # Even so, a copy of a document in --validation-dataset is never trained on.
+        else:  # Copies are kept, except those of a document that is always held out, as in --validation-dataset.
             is_held_out = block["validation_draw"][rows] == ALWAYS
             held_out = rows[is_held_out]
             others = rows[~is_held_out]
             self._exact.store(keys[held_out], ids[held_out])
             duplicate_of[others] = self._exact.find(keys[others], others)
-            self._give_copies_one_draw(block, rows[duplicate_of[rows] == NONE])
+            self._note_kept_copies(block, rows[duplicate_of[rows] == NONE])
         fates[duplicate_of != NONE] = DUPLICATE
         if self._dedup == "near":
             distinct = np.flatnonzero(fates == TRAIN)
@@ -287,21 +287,24 @@ class Planner:
             near_duplicates = distinct[duplicate_of[distinct] != NONE]
             fates[near_duplicates] = NEAR_DUPLICATE
 
-    def _give_copies_one_draw(self, block: dict[str, Array], rows: Array) -> None:
-        """Give each copy the draw of the first, and with it its split, since copies may have different names."""
+    def _note_kept_copies(self, block: dict[str, Array], rows: Array) -> None:
+        """For --dedup none, record the copies among the block's `rows`, and give each its original's draw.
+
+        A draw may be hashed from a file's name, so copies could otherwise land in different splits.
+        """
         originals = self._copies.admit(block["key"][rows, None], rows + self._settled)
         is_copy = originals != NONE
         if not is_copy.any():
             return
         self._kept_copies.append(_KeptCopies(rows[is_copy] + self._settled, originals[is_copy]))
-        # The budget needs the draws now. Those that an earlier folder fixed are settled at the end.
+        # The budget needs the draws now. Copies with a fixed draw are left to `_share_splits`.
         draws = np.concatenate([*self._columns["validation_draw"], block["validation_draw"]])
         is_free = ~np.isin(block["validation_draw"][rows], (ALWAYS, NEVER))
-        follows_its_first = is_copy & is_free
-        block["validation_draw"][rows[follows_its_first]] = draws[originals[follows_its_first]]
+        is_free_copy = is_copy & is_free
+        block["validation_draw"][rows[is_free_copy]] = draws[originals[is_free_copy]]
 
     def _spend_budget(self, block: dict[str, Array]) -> int:
-        """Return how many of the block's documents come before the one that would exceed --max-tokens.
+        """Add up the block's training tokens, and return how many of its documents fit before --max-tokens is exceeded.
 
         With --validation-size, the lowest draws so far are held out, and cost nothing until a lower one displaces them.
         """
@@ -318,7 +321,7 @@ class Planner:
             if is_filling_validation and draw < NEVER:
                 heapq.heappush(lowest, _HeldOutSoFar(-draw, tokens))
                 continue
-            # A lower draw sends the highest held-out one, `lowest[0]`, to training in its own stead.
+            # `lowest[0]` is the held-out document with the highest draw. A lower draw displaces it into training.
             displaces = lowest and draw < -lowest[0].negated_draw
             spent = lowest[0].tokens if displaces else tokens
             if budget and self._train_tokens + spent > budget:
@@ -330,17 +333,24 @@ class Planner:
         return len(block["fates"])
 
     def _hold_out_files(self, fates: Array, kept: Array, draws: Array, tokens: Array, is_code: Array) -> None:
-        """Hold out enough files of code to score a model on, even where the share would give fewer."""
+        """Hold out enough files of code to score a model on, even where --validation-fraction would give fewer.
+
+        `kept` marks the documents that may be held out, which include those that --sample leaves out of training.
+        """
         settings = self._settings
         held_out = held_out_files(kept, draws, tokens, is_code, is_sampled=fates == TRAIN, settings=settings)
         fates[held_out] = VALIDATION
-        # The budget has not counted those whose low draw promised them to validation.
+        # --max-tokens did not count the low draws. Any that stayed in training are dropped if the total exceeds it.
         uncounted = (fates == TRAIN) & (draws < settings.held_out_share)
         if settings.max_tokens and tokens[fates == TRAIN].sum() > settings.max_tokens:
             fates[uncounted] = NOT_SAMPLED
 
     def _held_out(self, draws: Array, kept: Array) -> Array:
-        """Return a mask of the draws below a threshold, so that copies, whose draws are equal, share a split."""
+        """Return a mask of the draws to hold out: the --validation-size lowest, or those below --validation-fraction.
+
+        If none is below the fraction, a corpus of _ALWAYS_VALIDATE_FROM documents or more holds out its lowest draw,
+        unless `validation_files` is set.
+        """
         if self._lowest_draws:  # With --validation-size, the threshold is the heap's highest draw.
             return np.asarray(draws <= -self._lowest_draws[0].negated_draw)
         share = self._settings.held_out_share
@@ -349,6 +359,6 @@ class Planner:
         if share and has_many and not self._settings.validation_files:
             lowest = draws[eligible].min()
             highest = draws[eligible].max()
-            if share <= lowest < highest:  # No draw is low enough, so the lowest is held out all the same.
+            if share <= lowest < highest:  # If all draws were equal, nothing would be left to train on.
                 return np.asarray(draws <= lowest)
         return draws < share

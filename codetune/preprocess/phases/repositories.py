@@ -1,6 +1,8 @@
 """--repo-context: the map phase stores each file so that it can be read alone, and the pack phase joins them.
 
-A repository's files may lie in any units, so a window reads only its own files, each with its own checksum.
+A piece is up to one row of one repository: an opening that names it, then files, each after a header with its path.
+A window is the documents of one shard. Its files may lie in the scratch file of any unit of the source, so each file
+is read alone and has its own checksum.
 """
 
 import functools
@@ -64,7 +66,6 @@ class FileEncoder:
         self._headers = Headers(tokenizer, encoder, fim.seq_length)
         # A file follows its header, so it must not get an opening space.
         self.encoder = self._headers.encoder
-        # The ids that open a piece, which name its repository.
         self._opening = functools.lru_cache(_OPENINGS_CACHED)(
             lambda repo: self._headers.opening(repo).tolist()
         )
@@ -73,7 +74,10 @@ class FileEncoder:
         self._bos_length = len(encoder.bos)
 
     def stored(self, document: Document, ids: Array) -> Array:
-        """Return a file's facts, tokens and checksum as bytes, and note on the document what the plan needs."""
+        """Return a file as bytes: a line of JSON, its tokens and a checksum. Set the document's `repo_key` and sizes.
+
+        The tokens are `ids`, unless the file is drawn for fill-in-the-middle, whose examples then replace them.
+        """
         # Without a repository, a file's source stands in for one. A document that also lacks a path stands alone.
         repo = document.repo or (document.source if document.path else None)
         document.repo_key = xxhash.xxh3_64_intdigest(repo.encode()) if repo else document.key
@@ -100,19 +104,19 @@ class FileEncoder:
         return np.frombuffer(data + xxhash.xxh3_64_digest(data), np.uint8)
 
     def _examples(self, document: Document, length: int) -> list[Array]:
-        """Return a file's fill-in-the-middle examples if it draws any, without the BOS and EOS that a piece has."""
+        """Return the fill-in-the-middle examples of a file of `length` tokens, if any, without their BOS and EOS."""
         if not self._infiller:
             return []
-        _, lead = self._headers.of_file(document.path, has_gap=True)
-        # Half a row at most, so that a gap has other files before it.
+        _, path_in_prefix = self._headers.of_file(document.path, has_gap=True)
+        # An example takes half a row at most, which leaves room for other files before it.
         options = self._fim._replace(seq_length=self._fim.seq_length // 2, as_editors=True)
-        examples = self._infiller.examples(document.text, length, document.key, options, lead)
+        examples = self._infiller.examples(document.text, length, document.key, options, path_in_prefix)
         end = -1 if self._infiller.ends_with_eos else None
         return [example[self._bos_length : end] for example in examples or []]
 
 
 def read_files(scratch: Scratch, spans: Array, dtype: np.dtype[np.generic]) -> Iterator[StoredFile]:
-    """Yield the stored files in these spans, which are in the order of their units."""
+    """Yield the file at each span. Spans are sorted by unit. A damaged scratch file is deleted, to be redone."""
     changes_of_unit = np.flatnonzero(np.diff(spans["unit"])) + 1
     for in_unit in np.split(spans, changes_of_unit):
         path = scratch.tokens(int(in_unit["unit"][0]))
@@ -142,30 +146,31 @@ def joined_files(ids: Array, files: list[StoredFile], seq_length: int, eos: int)
 def _pieces(files: list[_NumberedFile], seq_length: int, eos: int) -> Iterator[list[Part]]:
     """Yield pieces that fill rows with one repository's files. A piece ends with EOS unless it cuts a file.
 
-    `rest` is what is left to place of a file or of one of its examples, and `used` counts the open piece's tokens.
+    A file that does not fit is cut at the row's end, and goes on in the next piece under its header again. It moves
+    whole to the next piece instead if little room is left, as does a fill-in-the-middle example.
     """
     dtype = files[0].file.tokens.dtype
     opening = np.array(files[0].file.opening, dtype)
     piece: list[Part] = []
     for number, file in files:
         header = np.array(file.header, dtype)
-        for rest in file.sequences():
-            while len(rest):
+        for unplaced in file.sequences():
+            while len(unplaced):
                 if not piece:
-                    used = len(opening)
-                room = seq_length - used - len(header)
-                fits_with_eos = len(rest) < room
+                    piece_length = len(opening)
+                room = seq_length - piece_length - len(header)
+                fits_with_eos = len(unplaced) < room
                 may_be_cut_here = not file.gaps and room >= _LEAST_START
                 if piece and not fits_with_eos and not may_be_cut_here:
                     yield closed(piece, opening, eos)
                     piece = []
                     continue
                 # A cut leaves at least one token to stand before the EOS.
-                count = len(rest) if fits_with_eos else min(room, len(rest) - 1)
-                piece.append(Part(number, np.concatenate([header, rest[:count]])))
-                used += len(header) + count
-                rest = rest[count:]
-                if len(rest):
+                count = len(unplaced) if fits_with_eos else min(room, len(unplaced) - 1)
+                piece.append(Part(number, np.concatenate([header, unplaced[:count]])))
+                piece_length += len(header) + count
+                unplaced = unplaced[count:]
+                if len(unplaced):
                     yield closed(piece, opening, eos=None)
                     piece = []
     if piece:

@@ -13,7 +13,11 @@ _FEWEST_TOKENS = 100  # A shorter file, such as an __init__.py that only imports
 def held_out_files(
     is_kept: Array, draws: Array, tokens: Array, is_code: Array, is_sampled: Array, settings: Splitting
 ) -> Array:
-    """Return a mask of the documents to hold out. Those with equal draws, such as copies, go together."""
+    """Return a mask of the kept documents to hold out. `draws` are their seeded hashes between 0 and 1.
+
+    The draws below --validation-fraction are taken if they give enough files of code within _LARGEST_SHARE of the
+    tokens. Otherwise files are picked by lowest draw, long ones if any fit. Equal draws, as of copies, go together.
+    """
     # The share is of the whole corpus, of which --sample has kept only a part.
     most_tokens = _LARGEST_SHARE * tokens[is_sampled].sum(dtype=np.int64) / settings.sample
     if not (is_kept & is_code).any():  # Prose or conversations are then what there is to score.
@@ -22,14 +26,19 @@ def held_out_files(
     drawn_files = int((is_drawn & is_code).sum())
     if drawn_files >= settings.validation_files and tokens[is_drawn].sum() <= most_tokens:
         return np.asarray(is_drawn)
+    wanted = max(settings.validation_files, drawn_files)
+    return _picked_files(is_kept, draws, tokens, is_code, wanted, most_tokens)
 
-    # Too few or too many were drawn, so groups of equal draws are chosen one by one.
+
+def _picked_files(
+    is_kept: Array, draws: Array, tokens: Array, is_code: Array, wanted: int, most_tokens: float
+) -> Array:
+    """Return a mask of about `wanted` files of code within `most_tokens`. A group of equal draws is taken whole."""
     kept = np.flatnonzero(is_kept)
     group_draws, group_of = np.unique(draws[kept], return_inverse=True)
     group_tokens = np.bincount(group_of, weights=tokens[kept])
     code_files = np.bincount(group_of, weights=is_code[kept])
     long_files = np.bincount(group_of, weights=is_code[kept] & (tokens[kept] >= _FEWEST_TOKENS))
-    wanted = max(settings.validation_files, drawn_files)
     chosen = _first_that_fit(long_files, group_tokens, wanted, most_tokens)
     if not chosen:
         chosen = _first_that_fit(code_files, group_tokens, wanted, most_tokens)

@@ -38,7 +38,9 @@ def index_previous(
             builder.add(row, standing)
         builder.drop_repeated_keys()
     folders = [(folder.place, folder.manifest) for folder in previous]
-    signed = sign_stored(folders, workers, on_progress, only_held_out=not builder.signs_all, with_runs=False)
+    signed = sign_stored(
+        folders, workers, on_progress, only_held_out=not builder.signs_trained, with_runs=False
+    )
     return builder.finish(signed.signatures)
 
 
@@ -62,19 +64,21 @@ class _IndexBuilder:
         self._source_names = [source.description.name for source in training]
         self._hold_out_by = recipe.splitting.hold_out_by
         self._drops_near_copies = recipe.curation.dedup == "near"
-        # Without paths, only its likeness shows that a document is a trained one after an edit.
-        self.signs_all = self._drops_near_copies or not all(source.sample.has_paths for source in training)
+        # Held-out documents always get a MinHash signature. Trained ones need one too for --dedup near, and when a
+        # source has no paths, since an edited document can then be recognised only by its similar text.
+        has_paths = (source.sample.has_paths for source in training)
+        self.signs_trained = self._drops_near_copies or not all(has_paths)
         self._keys = array.array("Q")
-        # The documents that get a MinHash signature are numbered in the order in which they are added.
+        # The documents that get a signature are numbered in the order in which they are added.
         self._is_held_out = array.array("B")  # By that number.
         # Pairs of a file's key and such a number, by which an edited file finds its own earlier versions.
         self._version_keys = array.array("Q")
         self._version_numbers = array.array("I")
 
     def add(self, row: StoredRow, standing: Standing) -> None:
-        """Index a document under its names, its group and its text."""
-        keys = file_keys(row.repo, row.path, row.place(self._source_names))
-        is_signed = standing is Standing.HELD_OUT or (standing is Standing.TRAINED and self.signs_all)
+        """Index a document under its file's names, its --hold-out-by group and, if that is still stored, its text."""
+        keys = file_keys(row.repo, row.path, row.source_location(self._source_names))
+        is_signed = standing is Standing.HELD_OUT or (standing is Standing.TRAINED and self.signs_trained)
         if is_signed:
             self._add_signed(keys, standing)
         if self._hold_out_by in ("folder", "repo"):
@@ -98,7 +102,7 @@ class _IndexBuilder:
         del self._keys[distinct:]
 
     def finish(self, signatures: Array) -> PreviousIndex:
-        """Return the index. Held-out documents come first, because a search finds the first near copy."""
+        """Return the index, with held-out documents renumbered to come first, so that a search prefers them."""
         is_held_out = np.asarray(self._is_held_out)
         held_out_first = np.argsort(is_held_out == 0, kind="stable")
         new_number_of = np.argsort(held_out_first).astype(np.uint32)

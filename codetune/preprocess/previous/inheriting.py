@@ -21,7 +21,7 @@ from codetune.sources.settings import CHAT_COLUMNS
 
 log = logging.getLogger(__name__)
 
-# A model would learn two ways of writing, or be judged on rows of two lengths.
+# These may not differ from the folder's, or a model would learn two ways of writing, or be judged on two row lengths.
 _FIXED = ("spy", "idioms", "repo_context", "control_tokens", "eos_token", "template_arg", "seq_length")
 # A group is inherited only if the user sets none of it. Revision and limit are not inherited, because they
 # would skip new files. The folder's tokenizer already holds its end token, idioms and template.
@@ -113,11 +113,10 @@ def _refuse_unknown_exclusions(folder: Previous, settings: PreprocessSettings) -
 
 
 def _warn_of_missing_folders(folders: list[Previous]) -> None:
-    """Warn of an update that is passed without a folder that it adds to."""
+    """Warn of each folder that was itself made with --previous, if one of its earlier folders is not passed now."""
     fingerprints = {folder.manifest.fingerprint for folder in folders}
-    parents = {
-        folder.manifest.parent for folder in folders
-    }  # A folder that `remove` made stands in for its parent.
+    # `codetune remove` copies a folder, its parent, without some documents. Passing the copy counts as passing both.
+    parents = {folder.manifest.parent for folder in folders}
     for folder in folders:
         missing = [earlier for earlier in folder.manifest.previous if earlier not in fingerprints | parents]
         if missing:
@@ -135,7 +134,11 @@ def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str
             _refuse_flag(newest, name, given[name])
     if settings.fim_rate and newest.setting("spy"):
         _refuse_flag(newest, "fim_rate", settings.fim_rate)
+    return _values_left_open(given, newest)
 
+
+def _values_left_open(given: dict[str, Any], newest: Previous) -> dict[str, Any]:
+    """Return the folder's value of each inheritable setting that is not among those that the user has `given`."""
     names: list[str] = []
     for group in _INHERITED_TOGETHER:
         if given.keys().isdisjoint(group):
@@ -145,7 +148,7 @@ def inherited_values(settings: PreprocessSettings, newest: Previous) -> dict[str
     if "validation_size" in values:
         values |= _validation_share(newest.manifest)
     data_dir = PurePosixPath(values.get("data_dir") or "")
-    # A stranger's folder must not lead out of the source.
+    # The manifest may be a stranger's, so a --data-dir that points outside the source is not inherited.
     if data_dir.is_absolute() or ".." in data_dir.parts:
         del values["data_dir"]
     return {name: value for name, value in values.items() if value is not None}
@@ -183,7 +186,7 @@ def announce_inherited(settings: PreprocessSettings, newest: Previous) -> None:
 def inherited_vocabulary(
     given: PreprocessSettings, encoding: Encoding, newest: Previous
 ) -> tuple[Model, Vocabulary]:
-    """Return the newest folder's model and tokenizer.
+    """Return the newest folder's model and tokenizer, and refuse flags that would need another tokenizer.
 
     --model may name another model that has the same tokenizer, such as the run that the folder trained.
     """
@@ -205,7 +208,7 @@ def inherited_vocabulary(
 
 
 def _model_for(given: PreprocessSettings, newest: Previous) -> Model:
-    """Return the folder's model, or that of --model if its ids are the folder's."""
+    """Return --model, or else the folder's model. Without --tokenizer, refuse a model whose token ids differ."""
     if not given.model or given.model == newest.manifest.model.id:
         return newest.manifest.model
     files = find_model(given.model, with_weights=False)
@@ -222,7 +225,7 @@ def _has_template(folder: Previous, name: str) -> bool:
     # A manifest names its template as `name (hash)`.
     if asked.name == "chatml" and str(folder.setting("template")).startswith("chatml ("):
         return True
-    # A stored template may open with a BOS and with the values of --template-arg.
+    # Only the end is compared, because a BOS and the values of --template-arg may have been put before the template.
     return str(folder.tokenizer.chat_template).endswith(asked.jinja)
 
 

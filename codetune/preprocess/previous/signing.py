@@ -31,7 +31,7 @@ class Signed(NamedTuple):
 def sign_stored(
     folders: Folders, workers: Workers, on_progress: OnProgress, *, only_held_out: bool, with_runs: bool
 ) -> Signed:
-    """Return the signatures of the stored documents, in the order of the ledgers."""
+    """Return the stored documents' signatures in ledger order. `with_runs` adds the hashes of their runs of words."""
     if only_held_out:
         folders = [
             (place, manifest) for place, manifest in folders if manifest.splits["validation"].documents

@@ -34,7 +34,7 @@ class StoredRow(NamedTuple):
         """Tell whether this was dropped as a copy of a document that `remove` has since taken out."""
         return self.dropped in _DUPLICATES and self.duplicate_of is None
 
-    def place(self, current_sources: list[str]) -> str | None:
+    def source_location(self, current_sources: list[str]) -> str | None:
         """Return the `source/location` under which this run would read the file, or None for a row of a data file."""
         if not self.path:
             return None
@@ -42,8 +42,8 @@ class StoredRow(NamedTuple):
         is_whole_file = self.path.endswith(self.location) or self.location.endswith(self.path)
         if not is_whole_file:
             return None
-        # A source that has its repository's name is a checkout. This run's only source is taken to be that checkout,
-        # even if it has been renamed.
+        # A source named like its repository was a checkout. If this run has just one source, assume that it is the
+        # same checkout, perhaps in a renamed folder, and use its present name.
         is_same_checkout = len(current_sources) == 1 and self.source == self.repo
         source = current_sources[0] if is_same_checkout else self.source
         return f"{source}/{self.location}"
@@ -52,7 +52,7 @@ class StoredRow(NamedTuple):
 def stored_rows(
     shards: ShardFolder, manifest: Manifest, on_progress: OnProgress
 ) -> Iterator[tuple[StoredRow, Standing]]:
-    """Yield the documents that are stored: here, under another name, or in an earlier folder."""
+    """Yield each document that is in a split, or was dropped as a copy of one in this or an earlier folder."""
     held_out_ids: set[int] = set()
     for ledger in _stored_parts(shards, manifest, on_progress):
         held_out_ids.update(ledger.filter(pc.field("split") == "validation")["id"].to_pylist())

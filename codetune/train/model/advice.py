@@ -39,7 +39,10 @@ def _first_that_fits(shape: ModelShape, setups: Iterable[Setup], memory: int) ->
 
 
 def estimate_fit(plan: TrainPlan, has_failed: bool = False) -> Verdict:
-    """Return the verdict. With `has_failed` the run is known not to fit, so only what takes clearly less is advised."""
+    """Return the fastest setup that fits a card, or else the smallest, with advice on flags that would fit.
+
+    `has_failed` says that the run has already run out of memory, whatever the estimate is.
+    """
     shape = ModelShape.of(plan)
     setup = Setup.of(plan)
     memory = plan.hardware.memory
@@ -51,7 +54,7 @@ def estimate_fit(plan: TrainPlan, has_failed: bool = False) -> Verdict:
         return Verdict(best, shape.peak_bytes(best), fits=True, ways=())
     smallest = choices[-1]
     needed = shape.peak_bytes(smallest)
-    if has_failed:  # The estimate may be too low, so advise for a card on which clearly less would just fit.
+    if has_failed:  # The estimate may be too low, so advise only what needs at most _CLEARLY_LESS of it.
         smaller_card = int(_CLEARLY_LESS * needed / _USABLE + _CONTEXT_BYTES)
         memory = min(memory, smaller_card)
     advice = tuple(f"{way.flags}: {way.cost}." for way in _ways_from(plan, shape, smallest, memory))
@@ -60,7 +63,7 @@ def estimate_fit(plan: TrainPlan, has_failed: bool = False) -> Verdict:
 
 def _setups_to_try(plan: TrainPlan, setup: Setup) -> list[Setup]:
     """Return the setups among which the run would choose, from the fastest to the smallest."""
-    if not plan.fits_itself:
+    if not plan.fits_itself:  # The run does not search for its batch size.
         return [setup]
     return [
         replace(setup, tokens=size * plan.inputs.seq_length, checkpointing=checkpointing)
@@ -70,15 +73,18 @@ def _setups_to_try(plan: TrainPlan, setup: Setup) -> list[Setup]:
 
 
 def _ways_from(plan: TrainPlan, shape: ModelShape, smallest: Setup, memory: int) -> list[Way]:
-    """Return the ways to fit a run that cannot make itself smaller than `smallest`."""
+    """Return the ways to fit a run. `smallest` is the least setup that its present flags let it choose."""
     one_row = replace(smallest, tokens=plan.inputs.seq_length, checkpointing=True)
     global_batch = plan.order.global_batch
     if one_row == smallest:
         # The global batch may change if codetune chose it, unless a run is resumed.
         is_batch_free = "global_batch" in plan.choices and not plan.settings.resume
         return list(_ways(shape, one_row, memory, None if is_batch_free else global_batch))
+    return _ways_after_shrinking(shape, one_row, memory, global_batch)
 
-    # Flags that were given keep the run from shrinking to one row by itself.
+
+def _ways_after_shrinking(shape: ModelShape, one_row: Setup, memory: int, global_batch: int) -> list[Way]:
+    """Advise a batch of one row with checkpointing, alone if that fits, and else together with each further way."""
     batch_flag = f" --global-batch {global_batch}"
     shrinking = f"--batch-size 1{batch_flag} --gradient-checkpointing"
     if fits(shape, one_row, memory):
@@ -88,7 +94,10 @@ def _ways_from(plan: TrainPlan, shape: ModelShape, smallest: Setup, memory: int)
 
 
 def _ways(shape: ModelShape, setup: Setup, memory: int, global_batch: int | None) -> Iterator[Way]:
-    """Yield the ways to fit a `setup` of one row with checkpointing. Those that keep the result come first."""
+    """Yield the ways to fit a `setup` of one row with checkpointing. Those that keep the result come first.
+
+    `global_batch` is the rows of a step that the advice must keep, or None if they may change.
+    """
     yield from _by_offload(shape, setup, memory)
     yield from _by_more_cards(shape, setup, memory, global_batch)
     yield from _by_training_less(shape, setup, memory)

@@ -3,11 +3,7 @@
 from typing import Any, cast
 
 import torch
-from transformers import (
-    AutoConfig,
-    PreTrainedModel,
-    set_seed,
-)
+from transformers import AutoConfig, PreTrainedModel, set_seed
 
 from codetune.errors import CodetuneError, UsageError
 from codetune.models.loading import UNPACKED, auto_class, cannot_load, load_pretrained
@@ -30,18 +26,21 @@ def load_config(settings: TrainSettings, inputs: Inputs) -> Any:
 def load_model(
     settings: TrainSettings, inputs: Inputs, dtype: torch.dtype, device: torch.device | None = None
 ) -> PreTrainedModel:
-    """Load the model, straight onto `device` if one is given. An adapter that LoRA will carry on is not merged."""
+    """Load the model, straight onto `device` if one is given, or build it anew for --from-scratch.
+
+    If --model is an adapter, it is merged into its base, unless --lora-rank is given to go on training it.
+    """
     set_seed(settings.seed)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    if not settings.from_scratch:
-        if device:
-            options["device_map"] = {"": device}
-        if settings.quantize == "4bit" and not inputs.model.is_quantized:
-            options["quantization_config"] = nf4(dtype)
-        model: PreTrainedModel = load_pretrained(inputs.model, merge=not settings.lora_rank, **options)
-        grow_embeddings(model, inputs)
-        return model
-    return _with_random_weights(settings, inputs, options)
+    if settings.from_scratch:
+        return _with_random_weights(settings, inputs, options)
+    if device:
+        options["device_map"] = {"": device}
+    if settings.quantize == "4bit" and not inputs.model.is_quantized:
+        options["quantization_config"] = nf4(dtype)
+    model: PreTrainedModel = load_pretrained(inputs.model, merge=not settings.lora_rank, **options)
+    grow_embeddings(model, inputs)
+    return model
 
 
 def _with_random_weights(settings: TrainSettings, inputs: Inputs, options: dict[str, Any]) -> PreTrainedModel:
@@ -64,7 +63,7 @@ def is_quantized(settings: TrainSettings, inputs: Inputs) -> bool:
 
 
 def check_quantization(settings: TrainSettings, inputs: Inputs, zero: int) -> None:
-    """Refuse at the start what could not be trained or exported."""
+    """Refuse at the start a quantised model that could not be trained or exported. `zero` is the stage of ZeRO."""
     model = inputs.model
     if not settings.from_scratch and model.quantization not in (None, "bitsandbytes", *UNPACKED):
         raise CodetuneError(

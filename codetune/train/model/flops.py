@@ -60,7 +60,7 @@ class Flops:
         return self.per_token + self.per_target + self._attention(np.array([length])) / length
 
     def _attention(self, piece_lengths: Array) -> float:
-        """Count the pairs of tokens in each piece and layer. Each token sees one more, until the window is full."""
+        """Return attention's operations in all layers. A piece's nth token sees n tokens, or at most the window."""
         lengths = piece_lengths[:, None]
         most_seen = np.minimum(lengths, self.windows)
         while_filling = most_seen * (most_seen + 1) / 2

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from codetune.errors import UsageError
-from codetune.models.peft_compat import trainable_token_layers
+from codetune.models.peft_compat import trainable_token_layers, trained_token_ids
 from codetune.models.tokenizer import load_tokenizer
 from codetune.train import compat
 from codetune.train.data.inputs import Inputs
@@ -33,7 +33,7 @@ def with_adapters(
     elif starts_from_adapter:
         config = _continued_config(model, settings, inputs)
     else:
-        config = _config(model, settings, inputs)
+        config = _new_config(model, settings, inputs)
     base = inputs.model.base or inputs.model  # A model that is no adapter is its own base.
     model.name_or_path = base.id
     config.base_model_name_or_path = base.id
@@ -42,12 +42,18 @@ def with_adapters(
     config.lora_dropout = 0.0  # peft refuses dropout if any layer cannot have it, so it is added below.
     # peft warns of things that it then handles, such as gpt2's transposed layers and the grown vocabulary.
     warnings.filterwarnings("ignore", category=UserWarning, module="peft")
-    # Loading draws random numbers, so without a new seed the adapters would start otherwise under each ZeRO stage.
+    # Loading draws random numbers, differently in each ZeRO stage. Seeding again makes the adapters start alike.
     torch.manual_seed(settings.seed)
     with partitions.gathered(*(layer.weight for layer in embedding_layers(model))):
         adapted: Any = peft.get_peft_model(model, config)
     if starts_from_adapter:
         _load_earlier(adapted, inputs.model.weights)
+    _adjust_layers(adapted, inputs, settings.lora_dropout)
+    return adapted
+
+
+def _adjust_layers(adapted: Any, inputs: Inputs, dropout: float) -> None:
+    """Change how peft's layers save the embeddings, write new tokens' rows and cast their input, and add dropout."""
     # An adapter saves new tokens' rows but not their bias, so a head that has one must be saved whole.
     has_new_bias = bool(inputs.new_ids) and _head_has_bias(adapted)
     compat.save_embeddings_whole(adapted, has_new_bias)
@@ -56,16 +62,15 @@ def with_adapters(
     layers = [layer for layer in adapted.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
     for layer in layers:
         compat.keep_input_type(layer)
-    if settings.lora_dropout:
-        _add_dropout(adapted, layers, settings.lora_dropout)
-    return adapted
+    if dropout:
+        _add_dropout(adapted, layers, dropout)
 
 
 def _head_has_bias(model: Any) -> bool:
     return getattr(embedding_layers(model)[-1], "bias", None) is not None
 
 
-def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
+def _new_config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
     """Return the config of new adapters on every matrix that text passes through."""
     assert settings.lora_rank
     text_parts = text_modules(model) or [model]  # All of a model that reads only text.
@@ -81,12 +86,15 @@ def _config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,  # type: ignore[arg-type]
         target_modules="all-linear",
         exclude_modules=others or None,
-        trainable_token_indices=_rows(model, inputs.untaught_ids),
+        trainable_token_indices=_ids_by_layer(model, inputs.untaught_ids),
     )
 
 
 def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> Any:
-    """Return the config that trains --model's own adapter on, so that the result again needs only the base."""
+    """Return the config to go on training the adapter that --model names. Refuse another rank or alpha.
+
+    The embedding rows that it trained stay trainable, along with those of every token that its base lacks.
+    """
     files = inputs.model
     config = peft.LoraConfig.from_pretrained(str(files.weights))
     asks_other_alpha = settings.lora_alpha and settings.lora_alpha != config.lora_alpha
@@ -102,19 +110,11 @@ def _continued_config(model: Any, settings: TrainSettings, inputs: Inputs) -> An
             )
         return config
     assert files.base
-    earlier = _trained_ids(config)
+    earlier = trained_token_ids(config.trainable_token_indices)
     base_size = load_tokenizer(files.base.folder, ignore_code=True).size
     added = range(base_size, inputs.model_tokenizer.size)  # The adapter's tokens that its base lacks.
-    config.trainable_token_indices = _rows(model, sorted({*earlier, *added, *inputs.untaught_ids}))
+    config.trainable_token_indices = _ids_by_layer(model, sorted({*earlier, *added, *inputs.untaught_ids}))
     return config
-
-
-def _trained_ids(config: Any) -> list[int]:
-    """Return the tokens whose rows an adapter trains. peft keeps them as one list, or as a list for each layer."""
-    ids = config.trainable_token_indices or []
-    if isinstance(ids, dict):
-        return [number for of_layer in ids.values() for number in of_layer]
-    return list(ids)
 
 
 def _load_earlier(adapted: Any, folder: Path) -> None:
@@ -134,7 +134,7 @@ def _load_earlier(adapted: Any, folder: Path) -> None:
     peft.set_peft_model_state_dict(adapted, kept | fresh_rows)
 
 
-def _rows(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
+def _ids_by_layer(model: Any, ids: list[int]) -> dict[str, list[int]] | None:
     """Return the ids whose rows peft is to train, under the name of each embedding layer."""
     layers = embedding_layers(model)
     return {name: ids for name, module in model.named_modules() if module in layers} if ids else None

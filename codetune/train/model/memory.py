@@ -189,7 +189,11 @@ class ModelShape:
         return 0 if setup.offload_optimizer else (_FP32 + _ADAM_MOMENTS) * trained * setup.share_of_a_rank
 
     def passing_bytes(self, setup: Setup) -> float:
-        """Return the most that a forward and backward pass, or the optimiser's step, adds."""
+        """Return the most that a forward and backward pass, or the optimiser's step, adds to the lasting bytes."""
+        return max(self._forward_and_backward_bytes(setup), self.step_bytes(setup))
+
+    def _forward_and_backward_bytes(self, setup: Setup) -> float:
+        """Return a pass's peak: kept activations, the larger of one layer's work and the loss, and ZeRO's buffers."""
         layer = self._layer_bytes(setup)
         cast_weights = _HALF * self.linear if setup.autocasts else 0
         if setup.checkpointing:  # Only each layer's input is kept, and one layer at a time is computed again.
@@ -201,10 +205,10 @@ class ModelShape:
             recomputed = 0
         in_the_layers = recomputed + _BACKWARD_LAYERS * layer
         in_a_pass = kept + max(in_the_layers, self._loss_bytes(setup)) + self.reducing_bytes(setup)
-        if setup.zero == 3:
+        if setup.zero == 3:  # It gathers the whole embeddings and a few whole layers at a time.
             gathered = self.vocabulary * self.hidden + _LAYERS_GATHERED * self.linear / self.layers
             in_a_pass += setup.width * gathered
-        return max(in_a_pass, self.step_bytes(setup))
+        return in_a_pass
 
     def _layer_bytes(self, setup: Setup) -> float:
         """Return what one layer keeps for the backward pass: its matrices' inputs and outputs, and its norms'."""
@@ -223,11 +227,11 @@ class ModelShape:
         head_input = _HEAD_INPUT_BYTES * setup.tokens * self.hidden
         head_gradient = 0 if setup.lora_rank else in_both_precisions * head
         is_padded = setup.gpu and self.vocabulary % HEAD_ALIGNMENT > 0
-        head_copy = setup.width * head if setup.autocasts or is_padded else 0
+        head_copy = setup.width * head if setup.autocasts or is_padded else 0  # Cast, or padded.
         return logits + head_input + head_gradient + head_copy
 
     def reducing_bytes(self, setup: Setup) -> float:
-        """Return DeepSpeed's buckets, and at stage 2 a batch's gradients beside the sum of the earlier ones."""
+        """Return what summing gradients takes: DeepSpeed's buckets, and under ZeRO-2 one batch's gradients."""
         trained = self.trained(setup)
         buckets = min(_GPU_BUCKETS, _FP32 * trained) if setup.gpu and setup.zero else 0
         if setup.zero == 2 and not setup.offload_optimizer:

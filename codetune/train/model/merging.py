@@ -22,19 +22,10 @@ _SHARD = "5GB"
 
 @torch.no_grad()
 def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs: Inputs) -> None:
-    """Save the merged model in fp32, which keeps a small change, or after QLoRA in the base's own type.
+    """Save the merged model in fp32, in which small updates are not rounded away, or after QLoRA in the base's type.
 
     The base is mapped from its files, and each finished tensor from a temporary one, so the system may page both out.
     """
-
-    def on_disk(tensor: torch.Tensor) -> torch.Tensor:
-        """Return an equal tensor that is mapped from a temporary file. The mapping outlives the file's name."""
-        as_bytes = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        with tempfile.NamedTemporaryFile(dir=folder) as file:
-            file.write(as_bytes.numpy().data)
-            file.flush()
-            return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
-
     model = load_pretrained(
         inputs.model,
         merge=False,
@@ -43,25 +34,39 @@ def save_merged(checkpoint: Path, folder: Path, settings: TrainSettings, inputs:
         **_on_cpu(inputs),
     )
     if inputs.model.is_quantized:
-        model = dequantized(model, on_disk)
+        model = dequantized(model, keep=lambda weight: _on_disk(weight, folder))
     dtype = model.dtype if is_quantized(settings, inputs) else torch.float32
     grow_embeddings(model, inputs)
     with warnings.catch_warnings(action="ignore"):  # peft warns of tied layers, which are handled here.
         adapted = peft.PeftModel.from_pretrained(model, checkpoint, torch_device="cpu")
         untie_for_merging(adapted)
         for layer in adapter_layers(adapted):
-            weights = list(layer.get_base_layer().parameters(recurse=False))
-            for weight in weights:
-                weight.data = weight.data.float()
-            layer.merge()
-            for weight in weights:
-                weight.data = on_disk(weight.data.to(dtype))
+            _merge_in_fp32(layer, dtype, folder)
         model = adapted.merge_and_unload()
     if dtype == torch.float32:  # The weights that had no adapter are still in the base's type.
         for weight in model.parameters():
             if weight.is_floating_point() and weight.dtype != dtype:
-                weight.data = on_disk(weight.data.float())
+                weight.data = _on_disk(weight.data.float(), folder)
     model.save_pretrained(folder, max_shard_size=_SHARD)
+
+
+def _merge_in_fp32(layer: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Merge one layer's adapter in fp32, then move the layer's weights to disk as `dtype`."""
+    weights = list(layer.get_base_layer().parameters(recurse=False))
+    for weight in weights:
+        weight.data = weight.data.float()
+    layer.merge()
+    for weight in weights:
+        weight.data = _on_disk(weight.data.to(dtype), folder)
+
+
+def _on_disk(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+    """Return an equal tensor that is mapped from a temporary file. The mapping outlives the file's name."""
+    as_bytes = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        file.write(as_bytes.numpy().data)
+        file.flush()
+        return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
 def _on_cpu(inputs: Inputs) -> dict[str, Any]:

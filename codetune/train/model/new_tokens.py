@@ -25,7 +25,8 @@ _STEP_BETWEEN_SAMPLED_ROWS = 8
 def grow_embeddings(model: Any, inputs: Inputs) -> None:
     """Add a row for each new token: the mean of the rows of the text that it stands for. Old rows are not touched.
 
-    The text counts once as it is and once without its outer spaces, since SPy has none around its placeholders.
+    Two spellings are averaged, the text with and without its outer spaces, since SPy (compacted Python) writes its
+    placeholder tokens without spaces around them.
     """
     if model.get_input_embeddings().num_embeddings < inputs.tokenizer.size:
         model.resize_token_embeddings(inputs.tokenizer.size, mean_resizing=False)
@@ -67,7 +68,7 @@ def embedding_layers(model: Any) -> list[Any]:
 
 
 class NewTokenRate:
-    """Gives new rows their own rate. It is made from the base's weights, so that a resumed run gets the same rate."""
+    """Gives new rows their own rate. Create it before a checkpoint is loaded, since the rate depends on the weights."""
 
     def __init__(self, model: Any, plan: TrainPlan) -> None:
         new_ids = plan.inputs.new_ids
@@ -104,13 +105,13 @@ class NewTokenRate:
 
 
 def _rate(model: Any, plan: TrainPlan) -> float:
-    """Return --new-token-rate, or else a rate that suits the size of the old rows."""
+    """Return --new-token-rate, or else a share of the old rows' standard deviation, but at least the usual rate."""
     if plan.settings.new_token_rate is not None:
         return plan.settings.new_token_rate
-    sizes = []
+    deviations = []
     for layer in embedding_layers(model):
         with partitions.gathered(layer.weight):
             old_rows = layer.weight.detach()[: plan.inputs.new_ids.start]
-            sizes.append(float(old_rows[::_STEP_BETWEEN_SAMPLED_ROWS].float().std()))
-    to_one_digit = float(f"{_RATE_BY_SIZE * min(sizes):.1g}")
+            deviations.append(float(old_rows[::_STEP_BETWEEN_SAMPLED_ROWS].float().std()))
+    to_one_digit = float(f"{_RATE_BY_SIZE * min(deviations):.1g}")
     return max(to_one_digit, plan.learning_rate)
