@@ -68,6 +68,7 @@ def extra_arguments(pairs: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _refuse_if_taken(key: str) -> None:
+    """Refuse a field of TrainingArguments that codetune sets itself or would ignore."""
     if key == "push_to_hub" or key.startswith("hub_"):
         raise UsageError(
             f"Training publishes nothing, so --trainer-arg {key} cannot act. Afterwards, `hf upload` final/."
@@ -90,7 +91,8 @@ def training_arguments(plan: TrainPlan, deepspeed: dict[str, Any] | None) -> Tra
     settings = plan.settings
     hardware = plan.hardware
     if plan.fits_itself:
-        # The Trainer counts the run's batches at its start. Every later choice divides this count.
+        # The batch size is found only after the Trainer has counted the run's batches. A size of 1 gives the highest
+        # count, which is a multiple of the count for any other size.
         plan = dataclasses.replace(plan, batch_size=1)
     schedule_shapes = {
         "cosine_with_min_lr": {"min_lr_rate": 0.1},

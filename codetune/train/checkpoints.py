@@ -116,6 +116,7 @@ def find_start(settings: TrainSettings) -> Start | None:
 
 
 def _has_lost_best(checkpoint: Path, state: RunState) -> bool:
+    """Tell whether `state` names an earlier checkpoint as the best, and that one is gone or damaged."""
     if state.best_step is None or state.best_step == state.step:
         return False
     return not intact_state(checkpoint_of(checkpoint.parent, state.best_step), model_only=True)
@@ -136,7 +137,7 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
     earlier = comparable_identity(before.identity, now.identity)
     if _has_moved(earlier, now.identity):
         earlier["model"] = now.identity["model"]
-    # The config only identifies a model that has moved. The user may edit it between runs.
+    # The user may edit the model's config between runs, so only `_has_moved` compares it.
     earlier["config"] = now.identity["config"]
     if change := first_change(earlier, now.identity):
         name, difference = change
@@ -160,15 +161,18 @@ def check_same_run(checkpoint: Path, before: RunState, now: RunState) -> None:
 
 
 def _has_moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Tell whether a local model has left its place."""
+    """Tell whether a local model has only moved: its config is the same, and its old folder has no config.json."""
     old = Path(str(before.get("model")))
     new = Path(now["model"])
-    is_same = before["config"] == now["config"]
-    return is_same and old.is_absolute() and new.is_absolute() and not (old / "config.json").exists()
+    are_local = old.is_absolute() and new.is_absolute()
+    return before["config"] == now["config"] and are_local and not (old / "config.json").exists()
 
 
 def in_the_way(settings: TrainSettings, model: Path, start: Start | None) -> list[Path]:
-    """Return what this run will remove from --out. Refuse to lose finished work without --overwrite."""
+    """Return what this run will remove from --out: checkpoints after `start` if that lies there, else all output.
+
+    Refuse to lose finished work without --overwrite. Always refuse to remove `model`, the base weights' folder.
+    """
     out = settings.out
     continues_here = start is not None and start.checkpoint.resolve().parent == out.resolve()
     found = checkpoints_in(out)
@@ -176,17 +180,17 @@ def in_the_way(settings: TrainSettings, model: Path, start: Start | None) -> lis
     if start and continues_here:
         stale = [path for step, path in found.items() if step > start.state.step]
     results = [out / name for name in (FINAL, METRICS) if (out / name).exists() and not continues_here]
-    if settings.resume:  # It may drop half-written checkpoints, but not an unknown run's.
+    if settings.resume:
+        # Broken checkpoints may go. But if none can be resumed, one that looks whole may be another run's.
         lost = [path for path in stale + results if path.name == FINAL or (not start and _looks_whole(path))]
-    elif continues_here:
+        cure = "Pass --overwrite in place of --resume to start again"
+    elif continues_here:  # --resume-from names a checkpoint in --out.
         lost = [path for path in stale if _looks_whole(path)]
+        cure = "Pass --overwrite to replace it"
     else:
         lost = stale + [path for path in results if path.name == FINAL or _has_steps(path)]
+        cure = "Pass --overwrite to replace it" if start else "Pass --resume or --overwrite"
     if lost and not settings.overwrite:
-        if settings.resume:
-            cure = "Pass --overwrite in place of --resume to start again"
-        else:
-            cure = "Pass --overwrite to replace it" if start else "Pass --resume or --overwrite"
         raise CodetuneError(f"{lost[-1]} is from an earlier run. {cure}, or choose another --out.")
     replaced = [*stale, out / FINAL, out / EARLIER_FINAL]
     if any(model.resolve().is_relative_to(path.resolve()) for path in replaced):
@@ -195,7 +199,7 @@ def in_the_way(settings: TrainSettings, model: Path, start: Start | None) -> lis
 
 
 def prepare_folder(out: Path, stale: list[Path], start: Start | None) -> None:
-    """Remove `stale`, but keep an earlier model aside, and the metrics up to the checkpoint."""
+    """Remove the `stale` paths, of which final/ is only renamed. Restart metrics.jsonl with the lines up to `start`."""
     metrics = read_metrics(start.checkpoint.resolve().parent) if start else []
     for path in [*stale, *out.glob(f"{FINAL}*{PARTIAL}")]:
         if path.name == FINAL:

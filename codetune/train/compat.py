@@ -92,7 +92,7 @@ class HookedTrainer(Trainer):
 
     @contextmanager
     def only_adding_to_gradient(self, model: Any) -> Iterator[None]:
-        """Keep the passes inside from ending the step, even in its last batch."""
+        """Let backward passes in this block only accumulate gradients, even in the batch that ends a step."""
         accelerator = self.accelerator
         ends_step = accelerator.sync_gradients
         steps_before = model.global_steps if self.is_deepspeed_enabled else None
@@ -104,9 +104,9 @@ class HookedTrainer(Trainer):
             raise _unsupported("accelerate", "takes a step in the middle of a batch")
 
     def follow_present_schedule(self, furthest: int, steps_to_skip: int = 0) -> None:
-        """Move the schedule back to step `furthest` if it is beyond, then on by `steps_to_skip`, and set the rate.
+        """Put the schedule at step `min(its step, furthest) + steps_to_skip`, and compute the learning rate there.
 
-        A resumed run needs this, since a checkpoint holds the next rate of its own curve, which at a run's end is 0.
+        A resumed run needs this, since its checkpoint has the earlier schedule's rate, which is 0 at the end.
         """
         scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
@@ -156,7 +156,7 @@ def needs_no_dense_mask(model: Any) -> bool:
 
 
 def takes_flash_package(model: Any, name: str) -> bool:
-    """Tell whether a model takes this package. If not, transformers would fetch a kernel from the Hub in its place."""
+    """Tell whether a model accepts the flash attention `name`. If not, transformers would fetch one from the Hub."""
     return name in (_required(model, "_compatible_flash_implementations", "transformers") or [name])
 
 
@@ -172,6 +172,8 @@ def _forward_in(module: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> A
 
 
 class _WithCastWeights:
+    """Stands in for a module, as `self` in its forward, with copies of its weights in `dtype`."""
+
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
         self._module = module
         for name, weight in module.named_parameters(recurse=False):
@@ -218,25 +220,28 @@ def trainable_token_rows(model: Any) -> list[Any]:
 
 
 def write_rows_in_place(layer: Any) -> None:
-    """Make peft write the trained rows into the frozen matrix, whose own rows there are never read.
+    """Patch a peft layer that trains a few rows of a frozen embedding matrix, so that it overwrites them in place.
 
-    It would otherwise copy the whole matrix, and the rows' ids from a list, which waits for the device.
+    In each pass peft would copy the whole matrix, and wait for the device to receive the rows' ids. The layer also
+    gains the method `weight_ids_and_rows`, which the fused loss calls.
     """
     _required(layer, "get_merged_weights", "peft")
     ids = _required(layer, "token_indices", "peft")["default"]
     on_device = functools.cache(lambda device: torch.tensor(ids, device=device))
 
-    def parts() -> tuple[Any, Any, Any]:
+    def write_rows() -> tuple[Any, Any, Any]:
         weight = layer.base_layer.weight
         rows = layer.trainable_tokens_delta["default"]
         weight.data.index_copy_(0, on_device(weight.device), rows.detach().to(weight))
         return weight, on_device(weight.device), rows
 
-    layer.weight_ids_and_rows = parts
-    layer.get_merged_weights = lambda active_adapters: _WithRows.apply(*parts())  # type: ignore[no-untyped-call]
+    layer.weight_ids_and_rows = write_rows
+    layer.get_merged_weights = lambda active_adapters: _WithRows.apply(*write_rows())  # type: ignore[no-untyped-call]
 
 
 class _WithRows(torch.autograd.Function):
+    """Returns `weight`, which already holds `rows` at `ids`, and passes the gradient at `ids` back to `rows`."""
+
     @staticmethod
     def forward(context: Any, weight: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         context.ids = ids

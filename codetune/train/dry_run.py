@@ -49,16 +49,16 @@ def estimate(plan: TrainPlan) -> Needs:
             )
 
     offload_ram = shape.host_bytes(verdict.setup)
-    if offload_ram > ram_bytes() and not plan.settings.gpu_memory:
+    is_for_this_machine = not plan.settings.gpu_memory
+    if offload_ram > ram_bytes() and is_for_this_machine:
         fits = False
         ways.append(
             f"This machine has {size_text(ram_bytes())} of RAM. Try --lora-rank 16 in the place of --offload."
         )
 
     disk = disk_needed(plan, shape)
-    # With --gpu-memory the run is for another machine, and a resumed run holds some of its disk already.
-    is_new_here = not (plan.settings.gpu_memory or plan.settings.resume)
-    if is_new_here and disk > (free := free_disk(plan.settings.out)):
+    # A resumed run has written part of `disk` already, so the free space says too little.
+    if is_for_this_machine and not plan.settings.resume and disk > (free := free_disk(plan.settings.out)):
         fits = False
         ways.append(f"The disk has {size_text(free)} free. Try --keep-checkpoints 1, or another --out.")
     seconds = _seconds(plan, verdict.setup.checkpointing)
@@ -74,8 +74,9 @@ def _seconds(plan: TrainPlan, checkpointing: bool) -> float:
     """Estimate the time of all steps and evaluations from their floating-point operations."""
     model = empty_model(plan)
     length = plan.inputs.seq_length
+    # Flops counts forward plus backward, and with all weights frozen the two cost the same.
     model.requires_grad_(False)
-    forward = Flops.of(model).for_each_token(length) / 2  # With frozen weights, backward costs as much again.
+    forward = Flops.of(model).for_each_token(length) / 2
     model.requires_grad_(not plan.settings.lora_rank)
     training = Flops.of(model).for_each_token(length)
     if checkpointing:
@@ -101,18 +102,16 @@ def disk_needed(plan: TrainPlan, shape: ModelShape) -> int:
     checkpoint = _checkpoint_size(plan, shape)
     saves = math.ceil(plan.steps / plan.steps_between(settings.save_every))
     kept = settings.keep_checkpoints + 1 if settings.keep_best else settings.keep_checkpoints
-    if settings.lora_rank:  # Merging holds the result twice.
+    if settings.lora_rank:  # While the adapter is merged, the model is on disk twice.
         final = 2 * shape.parameters * (_HALF_BYTES if is_quantized(settings, plan.inputs) else _FP32_BYTES)
     else:
-        final = shape.parameters * (setup.width if setup.zero else _FP32_BYTES)
+        bytes_per_weight = setup.width if setup.zero else _FP32_BYTES  # ZeRO saves in the run's precision.
+        final = shape.parameters * bytes_per_weight
     while_saving = min(saves, kept + 1) * checkpoint
     at_the_end = min(saves, kept) * checkpoint + final
     return max(while_saving, at_the_end)
 
 
-def _existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-
-
 def free_disk(out: Path) -> int:
-    return shutil.disk_usage(_existing(out)).free
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    return shutil.disk_usage(existing).free

@@ -21,7 +21,7 @@ class StepTotals:
     started: float = field(default_factory=time.monotonic)  # Moved on by the time of evaluating and saving.
     steps: int = 0
     loss: float = 0.0
-    trained: float = 0
+    trained: float = 0  # The tokens that the loss is summed over.
     tokens: float = 0
     flops: float = 0.0
 
@@ -37,6 +37,7 @@ class StepTotals:
         self.flops += flops
 
     def means(self, hardware: Hardware) -> dict[str, float]:
+        """Return the loss, the speed and, if the cards' peak FLOP/s is known, the share of it in use ("mfu")."""
         means = {"loss": self.loss / max(self.trained, 1), "tokens_per_second": self.tokens / self.seconds}
         if hardware.card and (peak := hardware.card.peak_flops) and hardware.precision != "fp32":
             means["mfu"] = self.flops / self.seconds / (peak * hardware.devices)

@@ -14,10 +14,11 @@ _FEWEST_TIMED = 3
 
 class Pace:
     def __init__(self, allowed: str | None, planned: int) -> None:
+        """`allowed` is --time, such as "2h", or None for no limit. `planned` is the run's number of steps."""
         self._deadline = time.monotonic() + (parse_duration(allowed) if allowed else math.inf)
         self._planned = planned
         self._ends: deque[float] = deque(maxlen=_STEPS_TIMED + 1)
-        self._fraction = 0.0  # Of a step of the schedule, which was too little to be skipped yet.
+        self._fraction = 0.0  # Skipping that is due but not yet done, since only whole steps can be skipped.
 
     def affordable_steps(self) -> float:
         """Note that a step has ended, and return how many more the time allows, up to the planned number."""
@@ -31,12 +32,15 @@ class Pace:
         return min((self._deadline - now) / max(seconds, 1e-9), self._planned)
 
     def steps_to_skip(self, left: int, affordable: int) -> int:
-        """Return how many of the schedule's `left` steps to pass over now, so that the skipping is spread evenly."""
+        """Return how many steps of the schedule to skip now, if it has `left` to go and time for `affordable`.
+
+        The skipping is spread evenly. With 10 left and time for 4, the 6 too many are shared among 5 moments: now,
+        and after each of the 4.
+        """
         if left <= affordable:
             return 0
         if not affordable:
             return left
-        # The surplus is shared among the gap after this step and those after each affordable one.
         self._fraction += (left - affordable) / (affordable + 1)
         skipped = min(int(self._fraction), left - 1)
         self._fraction -= skipped

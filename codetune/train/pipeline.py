@@ -56,7 +56,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
     deepspeed = zero.deepspeed_config(plan, universal=must_convert) if hardware.uses_deepspeed else None
     check_quantization(settings, inputs, hardware.zero)
     check_trackers(settings.trackers)
-    if not settings.gpu_memory:  # With that, the run is for another machine.
+    if not settings.gpu_memory:  # --gpu-memory plans for another machine.
         make_room(inputs.folders, plan.windows, settings.cache_bytes, may_evict=not settings.dry_run)
     announce(plan)
     if settings.dry_run:
@@ -87,13 +87,15 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
         _wait_for_all()
 
         def clear_the_way() -> None:
-            """Remove the earlier run, once every rank has good shards and a model that has passed the probe."""
+            """Remove the earlier run, but only once every rank has sound shards and a model that runs."""
             _wait_for_all()
             if is_first:
                 tracking.start(state.step)
                 checkpoints.prepare_folder(settings.out, stale, start)
 
-        if state.step < plan.steps:
+        if state.step >= plan.steps:  # The resumed run lacks only its export.
+            clear_the_way()
+        else:
             readers = [
                 _reader(plan, number, keeps_cache, stop, state.step, stack)
                 for number in range(len(inputs.folders))
@@ -113,9 +115,7 @@ def run(settings: TrainSettings, inputs: Inputs, hardware: Hardware, on_progress
             trainer.train(resume_from_checkpoint=str(start.checkpoint) if start else None)
             plan = replace(plan, steps=state.steps)  # --time may have shortened it.
             tracking.plan = plan
-        else:
-            clear_the_way()
-        if state.step < plan.steps:
+        if state.step < plan.steps:  # The trainer, which advances `state`, was stopped early.
             # A launcher may kill all ranks once one ends, and the first has yet to seal the checkpoint.
             _wait_for_all()
             _raise_stop(stop, runs.checkpoint_of(settings.out, state.step))
@@ -132,7 +132,7 @@ def _raise_stop(stop: StopRequest, saved: Path) -> NoReturn:
 
 
 def _dry_run(plan: TrainPlan) -> TrainResult:
-    extra_arguments(plan.settings.trainer_arg)
+    extra_arguments(plan.settings.trainer_arg)  # Only to refuse a wrong --trainer-arg.
     needs = dry_run.estimate(plan)
     return _result(
         plan,
@@ -187,7 +187,7 @@ def _fetch_and_verify(plan: TrainPlan, on_progress: OnProgress) -> None:
 def _reader(
     plan: TrainPlan, number: int, keeps_cache: bool, stop: StopRequest, step: int, stack: ExitStack
 ) -> SplitReader:
-    """Return the reader of a folder's training rows. One that streams begins to fetch at once."""
+    """Return the reader of folder `number`. If it streams, it starts fetching for `step`, and `stack` closes it."""
     folder = plan.inputs.folders[number]
     if not plan.is_streamed(number):
         return SplitReader(folder.path, folder.manifest, "train")
@@ -198,44 +198,53 @@ def _reader(
 
 
 def _build_model(plan: TrainPlan, arguments: Any, start: Start | None) -> Any:
-    """Load the model for this run.
-
-    Weights that are trained stay in fp32, in which small updates are not rounded away.
-    """
-    settings = plan.settings
+    """Load the model for full training or with adapters. Under ZeRO-3 each rank loads only its part, if it can."""
     hardware = plan.hardware
     disable_progress_bar()
     if not hardware.gpu:
         keep_freed_memory()
-    is_whole = hardware.zero < 3 or not can_load_in_parts(settings, plan.inputs)
-    if is_whole:
-        unset_hf_deepspeed_config()  # Under ZeRO-3 it makes transformers load only this rank's part.
+    in_parts = hardware.zero == 3 and can_load_in_parts(plan.settings, plan.inputs)
+    if not in_parts:
+        unset_hf_deepspeed_config()  # While a ZeRO-3 config is set, transformers loads in parts.
     device = arguments.device if hardware.gpu and hardware.zero < 3 else None
-    if not settings.lora_rank:
-        # DeepSpeed makes its fp32 copy from the weights as it has cast them.
-        dtype = hardware.dtype if hardware.zero in (1, 2) else torch.float32
-        model = load_model(settings, plan.inputs, dtype, device)
-        if not start or start.state.identity["text_only"]:
-            freeze_all_but_text(model)
-        if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
-            compat.compute_experts_in(model, hardware.dtype)
+    if plan.settings.lora_rank:
+        model = _lora_model(plan, device, start, in_parts)
     else:
-        from codetune.train.model.lora import with_adapters
-
-        model = load_model(settings, plan.inputs, hardware.dtype, device)
-        unset_hf_deepspeed_config()  # peft would gather the embeddings in a way that needs CUDA.
-        model = with_adapters(model, settings, plan.inputs, start.checkpoint if start else None)
-        if not is_whole:  # DeepSpeed casts no model that was loaded in parts.
-            for weight in model.parameters():
-                if weight.requires_grad:
-                    weight.data = weight.data.to(hardware.dtype)
+        model = _full_model(plan, device, start)
     if hardware.uses_deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return model
 
 
+def _full_model(plan: TrainPlan, device: torch.device | None, start: Start | None) -> Any:
+    """Load a model whose own weights are trained. They are updated in fp32, so small updates are not rounded away."""
+    hardware = plan.hardware
+    # ZeRO 1 and 2 cast the weights before they make their own fp32 copy, so loading in fp32 would gain nothing.
+    dtype = hardware.dtype if hardware.zero in (1, 2) else torch.float32
+    model = load_model(plan.settings, plan.inputs, dtype, device)
+    if not start or start.state.identity["text_only"]:  # Runs of older releases train a vision tower too.
+        freeze_all_but_text(model)
+    if hardware.precision != "fp32" and not hardware.uses_deepspeed:  # DeepSpeed casts the whole model.
+        compat.compute_experts_in(model, hardware.dtype)
+    return model
+
+
+def _lora_model(plan: TrainPlan, device: torch.device | None, start: Start | None, in_parts: bool) -> Any:
+    """Load the base model in the run's precision, and add adapters. With `in_parts`, ZeRO-3 splits it on loading."""
+    from codetune.train.model.lora import with_adapters
+
+    model = load_model(plan.settings, plan.inputs, plan.hardware.dtype, device)
+    unset_hf_deepspeed_config()  # Or peft would gather the embeddings in a way that needs CUDA.
+    model = with_adapters(model, plan.settings, plan.inputs, start.checkpoint if start else None)
+    if in_parts:  # DeepSpeed does not cast such a model, so the adapters are cast here.
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.to(plan.hardware.dtype)
+    return model
+
+
 def _finish(plan: TrainPlan, state: RunState, start: Start | None, is_first: bool) -> TrainResult:
-    """Export the last or the best checkpoint, and return the run's result."""
+    """Return the run's result. The first rank (`is_first`) also exports the last or the best checkpoint."""
     out = plan.settings.out
     step = state.best_step or state.step  # Only --keep-best sets a best step.
     evaluations = {line["step"]: line for line in runs.read_metrics(out) if "eval_loss" in line}

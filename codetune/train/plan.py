@@ -81,7 +81,7 @@ class TrainPlan:
 
     @property
     def eval_every(self) -> Interval:
-        """Return the interval of evaluations, by default so that they take a tenth of the time at most."""
+        """Return --eval-every, else the lowest multiple of 500 steps that keeps evaluating to 10% of the time."""
         if self.settings.eval_every:
             return self.settings.eval_every
         rows = sum(folder.manifest.splits["validation"].rows for folder in self.inputs.folders)
@@ -91,7 +91,7 @@ class TrainPlan:
 
     @property
     def warmup_steps(self) -> int:
-        """Return the steps of warm-up. A share is rounded down, because the first of them has a rate of 0."""
+        """Return --warmup in steps. A share of the run is rounded down, since warm-up's first step has rate 0."""
         amount = self.settings.warmup_amount
         return int(amount * (self.steps if amount < 1 else 1))
 

@@ -50,13 +50,9 @@ def resolve(
         global_batch = resumed.identity["global_batch"]
     if global_batch is None:
         global_batch, choices["global_batch"] = _choose_global_batch(settings, hardware, sum(draws))
-    if resumed and global_batch % hardware.devices and not settings.global_batch:
-        candidates = range(1, _MOST_DEVICES_SUGGESTED + 1)
-        counts = ", ".join(str(count) for count in candidates if global_batch % count == 0)
-        raise UsageError(
-            f"The run has {counted(global_batch, 'row')} in a step, which {hardware.devices} devices cannot share. "
-            f"Resume it with one of these as --devices: {counts}."
-        )
+    if resumed and not settings.global_batch:
+        _check_devices_can_share(global_batch, hardware.devices)
+
     if resumed:
         windows = resumed.identity["windows"]
     else:
@@ -68,17 +64,9 @@ def resolve(
             choice, "the remote shards do not fit in the cache", "--cache-size"
         )
 
-    if settings.max_steps:
-        steps = settings.max_steps
-    elif settings.epochs:
-        steps = math.ceil(settings.epochs * order.steps_per_epoch)
-    elif resumed:
-        steps = resumed.steps
-    else:
+    steps = _given_steps(settings, order, resumed)
+    if steps is None:
         steps, choices["epochs"] = _choose_steps(order)
-    # If --time ended this very schedule early, the run is finished, and the skipped steps are not made up for.
-    if resumed and resumed.step == resumed.steps == steps - resumed.skipped_steps:
-        steps = resumed.steps
     _check_warmup(settings, steps)
 
     learning_rate = settings.learning_rate
@@ -104,10 +92,34 @@ def resolve(
     )
 
 
-def _shuffles(inputs: Inputs, windows: list[int], seed: int) -> dict[int, WindowedShuffle]:
-    """Return a shuffle for each folder that has a window, by the folder's number.
+def _check_devices_can_share(global_batch: int, devices: int) -> None:
+    if global_batch % devices:
+        candidates = range(1, _MOST_DEVICES_SUGGESTED + 1)
+        counts = ", ".join(str(count) for count in candidates if global_batch % count == 0)
+        raise UsageError(
+            f"The run has {counted(global_batch, 'row')} in a step, which {devices} devices cannot share. "
+            f"Resume it with one of these as --devices: {counts}."
+        )
 
-    A window of 0 means none, and a resumed run without any has an empty list.
+
+def _given_steps(settings: TrainSettings, order: Order, resumed: RunState | None) -> int | None:
+    """Return the run's length from the flags, else from the resumed run, else None."""
+    if settings.max_steps:
+        steps = settings.max_steps
+    elif settings.epochs:
+        steps = math.ceil(settings.epochs * order.steps_per_epoch)
+    else:
+        return resumed.steps if resumed else None
+    # A run of this length that --time ended early is finished: the steps that it skipped are not made up for.
+    if resumed and resumed.step == resumed.steps == steps - resumed.skipped_steps:
+        return resumed.steps
+    return steps
+
+
+def _shuffles(inputs: Inputs, windows: list[int], seed: int) -> dict[int, WindowedShuffle]:
+    """Return a shuffle for each streamed folder, by the folder's number.
+
+    `windows` has how many shards of each folder are shuffled together, or 0 if it is not streamed. It may be empty.
     """
     shuffles = {}
     for number, (folder, window) in enumerate(zip(inputs.folders, windows, strict=False)):
@@ -126,7 +138,7 @@ def _given_global_batch(settings: TrainSettings, hardware: Hardware) -> int | No
 def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int) -> tuple[int, str]:
     """Return the rows in a step, and a line that says why.
 
-    A small corpus gets many small steps, which cost no more time than a few large ones.
+    `rows` is the size of an epoch. The usual batch is halved, if it can be, until the run has _WANTED_STEPS steps.
     """
     usual = (settings.batch_size or _BATCH_SIZE) * hardware.devices * _ACCUMULATION
     smallest = (settings.batch_size or 1) * hardware.devices

@@ -149,6 +149,13 @@ class TrainSettings(Options):
                     parse(getattr(self, name))
             except ValueError as error:
                 raise UsageError(f"{flag(name)}: {error}") from error
+        self._check_schedule()
+        if self.trust_remote_code and not self.model:
+            raise UsageError(
+                "--trust-remote-code needs --model, so that you choose whose code runs, not a manifest."
+            )
+
+    def _check_schedule(self) -> None:
         if self.lr_scheduler == "constant" and self.warmup:
             refuse_unused(self, "warmup", where="with --lr-scheduler constant, unlike constant_with_warmup")
         shape = _SHAPES.get(self.lr_scheduler)
@@ -160,10 +167,6 @@ class TrainSettings(Options):
             refuse_unused(self, "new_token_rate", where="with --learning-rate 0")
         if self.warmup_amount > 1 and self.warmup_amount % 1:
             raise UsageError(f"--warmup takes whole steps or a share below 1, not {self.warmup}.")
-        if self.trust_remote_code and not self.model:
-            raise UsageError(
-                "--trust-remote-code needs --model, so that you choose whose code runs, not a manifest."
-            )
 
     @property
     def cache_bytes(self) -> int | None:
@@ -178,7 +181,7 @@ class TrainSettings(Options):
         return _WARMUP if self.warmup is None else self.warmup
 
 
-# Without these, the one never restarts and the other is linear.
+# Examples of lr_scheduler_kwargs, without which cosine_with_restarts never restarts and polynomial is linear.
 _SHAPES = {"cosine_with_restarts": '{"num_cycles": 3}', "polynomial": '{"power": 2}'}
 _EXCLUSIVE = [
     ("epochs", "max_steps"),

@@ -30,7 +30,7 @@ class Tracking:
     """The trackers of the first rank."""
 
     def __init__(self, plan: TrainPlan, checkpoint: Path | None) -> None:
-        """`checkpoint` is the one that the run resumes from."""
+        """`checkpoint` is the one that the run resumes from. Its run's id in each tracker is read from beside it."""
         self.plan = plan  # --time may shorten it.
         self._trackers: list[Tracker] = []
         self._file = plan.settings.out / TRACKING
@@ -40,7 +40,7 @@ class Tracking:
         """Open the trackers, in the resumed run if there is one, and store their ids. `step` is the last one done."""
         names = self.plan.settings.trackers
         if "mlflow" in names:
-            # A job that is requeued during an outage of the server must go on.
+            # An error stops a new run, but not a resumed one, which may have been requeued while the server is down.
             with _not_stopping_the_run() if "mlflow" in self._ids else nullcontext():
                 tracker = _MLflow(self.plan, self._ids.get("mlflow"))
                 self._ids["mlflow"] = tracker.run_id
@@ -92,7 +92,8 @@ class _MLflow:
                 tags = json.loads(os.environ.get("MLFLOW_TAGS", "{}"))
                 mlflow.start_run(run_name=plan.settings.run_name, tags=tags)
                 mlflow.log_params(_settings_of(plan))
-            mlflow.set_tags(_length_of(plan))  # A resume may change it, and a parameter cannot be changed.
+            # A resume may change the length, and MLflow lets tags change but not parameters.
+            mlflow.set_tags(_length_of(plan))
         except mlflow.MlflowException as error:
             raise CodetuneError(
                 f"MLflow refuses the run ({error.error_code}). Check MLFLOW_TRACKING_URI."
@@ -111,6 +112,7 @@ class _MLflow:
 
 class _TensorBoard:
     def __init__(self, plan: TrainPlan, step: int) -> None:
+        """`step` is the last one done: that of the resumed checkpoint, or 0."""
         from torch.utils.tensorboard import SummaryWriter
 
         folder = os.environ.get("TENSORBOARD_LOGGING_DIR") or plan.settings.out / TENSORBOARD

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
@@ -39,7 +39,20 @@ from codetune.units import duration_text
 log = logging.getLogger(__name__)
 
 _DAY = 86_400
-_MOST_SKIPPED = 32  # In a row. By then the scale has fallen to nothing.
+_MOST_SKIPPED = 32  # Steps in a row that fp16 may skip. By then its loss scale has fallen to nothing.
+
+
+class _StepFigures(NamedTuple):
+    """One step, over all ranks."""
+
+    mean_loss: float
+    grad_norm: float
+    must_stop: float  # 1 if any rank was asked to stop or could not fetch its rows, else 0.
+    peak_memory: float
+    affordable_steps: float  # How many more --time allows.
+    trained: float  # The tokens that the loss counts.
+    tokens: float
+    flops: float
 
 
 class ShardTrainer(compat.HookedTrainer):
@@ -61,9 +74,10 @@ class ShardTrainer(compat.HookedTrainer):
         on_ready: Callable[[], None],
         on_progress: OnProgress,
     ) -> None:
+        """`run` is advanced in place. `on_ready` is called once the model is known to work, before the first step."""
         super().__init__(model=model, args=args, callbacks=[_Hooks(self)])
         self.remove_callback(PrinterCallback)
-        self.loss_is_scaled_for_ga = True
+        self.loss_is_scaled_for_ga = True  # So the Trainer does not divide the loss by the batches in a step.
         self.plan = plan
         self._readers = readers
         self.run = run
@@ -96,7 +110,7 @@ class ShardTrainer(compat.HookedTrainer):
     # Batches and loss
 
     def get_train_dataloader(self) -> Any:
-        """Yield the batches. As a generator, it takes the batch size that the probe has left."""
+        """Yield the batches. Being lazy, this sees the batch size that `before_first_step` chooses later."""
         yield from self.loader.training(self._readers, self.plan.order, self.run.step)
 
     def get_batch_samples(
@@ -131,16 +145,16 @@ class ShardTrainer(compat.HookedTrainer):
         self._fetched_step = step
 
     def _stop_unless_rows_arrive(self, step: int) -> None:
-        """Fetch the next step's rows now, so that after a failure the run can still save the step just done."""
+        """Fetch the next step's rows early. A failure only asks the run to stop, so that it can still save."""
         try:
             self._fetch_rows_of(step)
-        except StoppedError:
+        except StoppedError:  # A stop has been requested already.
             return
         except CodetuneError as error:
             self.stop.failure = error
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
-        """Run a batch's passes. All but the last only add to the gradient."""
+        """Run forward and backward on a batch, which may be split into parts. Only the last part can end the step."""
         *firsts, last = self.objective.passes(inputs["batch"])
         step = super().training_step
         loss: Any = 0.0
@@ -175,9 +189,9 @@ class ShardTrainer(compat.HookedTrainer):
         return metrics
 
     def _evaluate_folder(self, folder: Folder, started: float) -> ValidationSums | None:
-        """Return a folder's sums over all ranks, or None if it has no validation rows."""
+        """Return a folder's sums over all ranks, or None without validation rows. Warn if the run will be long."""
         reader: SplitReader = ScoredRows(folder.path, folder.manifest, folder.tokenizer)
-        # An older run scored the names of files too, and its losses must compare with those that it has stored.
+        # ScoredRows leaves file names out of the loss. A run begun by an older release goes on counting them.
         if self.run.identity["scores_names"]:
             reader = SplitReader(folder.path, folder.manifest, "validation")
         loss: Any = 0.0
@@ -218,7 +232,7 @@ class ShardTrainer(compat.HookedTrainer):
     # The course of the run
 
     def before_first_step(self) -> None:
-        """Mend what a resume has loaded, let the probe choose how steps run, and evaluate if the run is new."""
+        """Mend what a resume has loaded, choose how steps run, call `on_ready`, and evaluate if the run is new."""
         hardware = self.plan.hardware
         if hardware.uses_deepspeed:
             zero.check_engine(self.model_wrapped, hardware.zero)
@@ -226,6 +240,19 @@ class ShardTrainer(compat.HookedTrainer):
                 compat.repair_after_loading(self.model_wrapped, self._decays)
         if self.run.step:
             self.follow_present_schedule(self.run.step + self.run.skipped_steps)
+        self._choose_execution()
+        self._on_ready()
+        self._new_token_rate.start()
+        if hardware.gpu:
+            torch.cuda.reset_peak_memory_stats(self.args.device)
+        if self.run.step == 0:
+            self.run.first_losses = self._sample_losses()
+            self.evaluate()
+        self._totals = StepTotals()
+        self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
+
+    def _choose_execution(self) -> None:
+        """Find by trial passes how to compute the loss and which batch size fits. Record the choices and apply them."""
         self.objective, self.plan = choose_objective(
             self.model_wrapped, self.model, self.plan, self.args.device, self._compiled
         )
@@ -240,15 +267,6 @@ class ShardTrainer(compat.HookedTrainer):
         }
         self.change_accumulation(self.plan.accumulation)
         self.loader = replace(self.loader, batch_size=self.plan.batch_size)
-        self._on_ready()
-        self._new_token_rate.start()
-        if hardware.gpu:
-            torch.cuda.reset_peak_memory_stats(self.args.device)
-        if self.run.step == 0:
-            self.run.first_losses = self._sample_losses()
-            self.evaluate()
-        self._totals = StepTotals()
-        self.on_progress(Progress("Training", self.run.step, self.plan.steps, "steps"))
 
     def end_step(self, loss: torch.Tensor, grad_norm: Any, learning_rate: float) -> None:
         """Check a step's figures, log them when due, and tell the Trainer whether to evaluate, save or stop."""
@@ -258,33 +276,30 @@ class ShardTrainer(compat.HookedTrainer):
         totals = self._totals
         if step < self.plan.steps:
             self._stop_unless_rows_arrive(step)
-        mean_loss, norm, stopping, memory, affordable, trained, tokens, flops = self._figures(loss, grad_norm)
-        self._keep_pace(step, int(affordable))
-        plan = self.plan
+        figures = self._figures(loss, grad_norm)
+        self._keep_pace(step, int(figures.affordable_steps))
+        plan = self.plan  # `_keep_pace` may have shortened it.
 
         self.run.step = step
         self.state.epoch = step / plan.order.steps_per_epoch
-        self.run.tokens += int(tokens)
-        self._require_finite(mean_loss, "loss")
-        self._check_gradient(norm)
+        self.run.tokens += int(figures.tokens)
+        self._require_finite(figures.mean_loss, "loss")
+        self._check_gradient(figures.grad_norm)
         control.should_evaluate = plan.is_due(plan.eval_every, step)
-        control.should_save = bool(stopping) or plan.is_due(plan.settings.save_every, step)
-        control.should_training_stop |= bool(stopping) or step == plan.steps
+        control.should_save = bool(figures.must_stop) or plan.is_due(plan.settings.save_every, step)
+        control.should_training_stop |= bool(figures.must_stop) or step == plan.steps
 
-        totals.add(mean_loss, trained, tokens, flops)
-        note = f"loss {mean_loss:.3f}, {totals.tokens / totals.seconds:,.0f} tokens/s"
+        totals.add(figures.mean_loss, figures.trained, figures.tokens, figures.flops)
+        note = f"loss {figures.mean_loss:.3f}, {totals.tokens / totals.seconds:,.0f} tokens/s"
         self.on_progress(Progress("Training", step, plan.steps, "steps", note))
         self._warn_if_long(totals.seconds / totals.steps * (plan.steps - step))
         if control.should_save or control.should_evaluate or plan.is_due(plan.settings.log_every, step):
-            last = {"grad_norm": norm, "learning_rate": learning_rate, "tokens": self.run.tokens}
-            self._record(totals.means(plan.hardware) | last | {"peak_memory": int(memory)})
+            last = {"grad_norm": figures.grad_norm, "learning_rate": learning_rate, "tokens": self.run.tokens}
+            self._record(totals.means(plan.hardware) | last | {"peak_memory": int(figures.peak_memory)})
             self._totals = StepTotals()
 
-    def _figures(self, loss: torch.Tensor, grad_norm: Any) -> list[float]:
-        """Combine a step's figures over the ranks, and append `_step_counts`.
-
-        They are fetched together, because this is the step's one wait for the device.
-        """
+    def _figures(self, loss: torch.Tensor, grad_norm: Any) -> _StepFigures:
+        """Combine a step's figures over the ranks, in one tensor, so that the step waits for the device only once."""
         device = self.args.device
         averaged = [loss, 0.0 if grad_norm is None else grad_norm]
         highest = [self.stop.is_set or bool(self.stop.failure), peak_memory(device)]
@@ -292,10 +307,10 @@ class ShardTrainer(compat.HookedTrainer):
         by_rank = of_all_ranks(device, *averaged, *highest, *lowest)
         for_mean, for_max, for_min = torch.split(by_rank, [len(averaged), len(highest), len(lowest)], dim=1)
         combined = [for_mean.mean(dim=0), for_max.amax(dim=0), for_min.amin(dim=0)]
-        return torch.cat([*combined, self._step_counts]).tolist()
+        return _StepFigures(*torch.cat([*combined, self._step_counts]).tolist())
 
     def _keep_pace(self, step: int, affordable: int) -> None:
-        """Skip steps of the schedule for which there is no time, and end the run where the schedule does."""
+        """Skip ahead in the schedule so that it ends within `affordable` more steps. End the run once it is used up."""
         left = max(self.plan.steps - step - self.run.skipped_steps, 0)
         if skipped := self._pace.steps_to_skip(left, affordable):
             self.follow_present_schedule(step + self.run.skipped_steps, skipped)
@@ -347,9 +362,9 @@ class ShardTrainer(compat.HookedTrainer):
         super().log(dict(metrics))
 
     def _check_gradient(self, norm: float) -> None:
-        """Stop at a gradient that is not finite.
+        """Stop the run if the gradient is not finite.
 
-        In fp16 that only skips a step, unless lowering the scale never helps.
+        fp16 skips such a step and lowers its loss scale, so there the run stops only after many of them in a row.
         """
         self._bad_gradients = 0 if 0 <= norm < math.inf else self._bad_gradients + 1
         is_hopeless = self._bad_gradients >= min(_MOST_SKIPPED, self.plan.steps)

@@ -51,10 +51,10 @@ class Inputs:
 
     @property
     def untaught_ids(self) -> list[int]:
-        """Return the new tokens, and the control tokens of a chat template that the model was not tuned on.
+        """Return the ids of new tokens, and of the control tokens of any chat template that the model has not learned.
 
-        A base model may ship a template that it has hardly seen, as Qwen's do. The sign is that the model does not
-        stop at the template's end token.
+        A folder's template counts as learned if it is the model's own and the model stops at its end token. The second
+        test is for base models, such as Qwen's, that ship a template on which they were hardly trained.
         """
         of_model = self.model_tokenizer
         stops = {*self.model_tokenizer.stops, *self.model.stops}
@@ -70,7 +70,7 @@ class Inputs:
 
 
 def open_inputs(settings: TrainSettings) -> Inputs:
-    """Open the folders and the model, and refuse them unless their tokenizers, lengths and use of SPy agree."""
+    """Open the folders and the model, and refuse them unless their tokenizers, lengths and forms of Python agree."""
     folders = _open_folders(settings)
     earlier = earlier_identity(settings)  # A resumed run stays at its commit of a Hub model.
     revision = earlier.get("revision") if earlier.get("model") == settings.model else None
@@ -79,32 +79,15 @@ def open_inputs(settings: TrainSettings) -> Inputs:
         raise CodetuneError(
             f"{model.id} has no config.json. Pass --model with a whole model, such as a run's final/."
         )
-    longest = max(folders, key=lambda folder: folder.tokenizer.size)  # By its vocabulary.
-    tokenizer = longest.tokenizer
-    for folder in folders:
-        if not tokenizer.extends(folder.tokenizer):
-            raise CodetuneError(
-                f"The tokenizers of {folder.place} and {longest.place} do not fit. "
-                f"Make the first again with `codetune preprocess --tokenizer {longest.place}`."
-            )
+    leading = _folder_with_all_tokens(folders)
     # Random weights know no tokenizer, so from scratch any will do.
-    model_tokenizer = tokenizer if settings.from_scratch else _tokenizer_of(model, longest)
-    shorter, longer = sorted([tokenizer, model_tokenizer], key=lambda candidate: candidate.size)
-    if not longer.has_ids_of(shorter):
-        raise CodetuneError(
-            f"The tokenizer of {longest.place} does not fit {model.id}: the same ids would mean other text. "
-            f"Make the shards again with `codetune preprocess --tokenizer {model.id}`."
-        )
-    if tokenizer.rules != model_tokenizer.rules:
-        log.warning(
-            f"The tokenizer of {model.id} has the ids of {longest.place}'s, but cuts text by other rules, as it may "
-            "once transformers has saved it again. The trained model gets the shards' tokenizer."
-        )
+    model_tokenizer = leading.tokenizer if settings.from_scratch else _tokenizer_of(model, leading)
+    _check_tokenizer_fits(leading, model_tokenizer, model.id)
     inputs = Inputs(
         folders,
         model,
         model_tokenizer,
-        tokenizer=tokenizer.with_later_tokens_of(model_tokenizer),
+        tokenizer=leading.tokenizer.with_later_tokens_of(model_tokenizer),
         learned_removed=not settings.from_scratch and _learned_removed(model, folders),
     )
     if model.context and inputs.seq_length > model.context:
@@ -116,8 +99,38 @@ def open_inputs(settings: TrainSettings) -> Inputs:
     return inputs
 
 
+def _folder_with_all_tokens(folders: list[Folder]) -> Folder:
+    """Return the folder with the largest vocabulary, and refuse unless its tokenizer extends those of the others."""
+    largest = max(folders, key=lambda folder: folder.tokenizer.size)
+    for folder in folders:
+        if not largest.tokenizer.extends(folder.tokenizer):
+            raise CodetuneError(
+                f"The tokenizers of {folder.place} and {largest.place} do not fit. "
+                f"Make the first again with `codetune preprocess --tokenizer {largest.place}`."
+            )
+    return largest
+
+
+def _check_tokenizer_fits(folder: Folder, model_tokenizer: Tokenizer, model_id: str) -> None:
+    """Refuse if an id means other text to the folder than to the model. Warn if they only cut text differently."""
+    shorter, longer = sorted([folder.tokenizer, model_tokenizer], key=lambda candidate: candidate.size)
+    if not longer.has_ids_of(shorter):
+        raise CodetuneError(
+            f"The tokenizer of {folder.place} does not fit {model_id}: the same ids would mean other text. "
+            f"Make the shards again with `codetune preprocess --tokenizer {model_id}`."
+        )
+    if folder.tokenizer.rules != model_tokenizer.rules:
+        log.warning(
+            f"The tokenizer of {model_id} has the ids of {folder.place}'s, but cuts text by other rules, as it may "
+            "once transformers has saved it again. The trained model gets the shards' tokenizer."
+        )
+
+
 def _check_spy(folders: list[Folder], model: ModelFiles, is_resumed: bool) -> None:
-    """Warn of plain Python beside SPy. A new run is refused if preprocessing, not the user, chose plain Python."""
+    """Warn if a folder has plain Python while the model or a folder uses SPy, a form of Python in fewer tokens.
+
+    A new run is refused instead, if plain Python was an automatic choice of preprocessing and not the user's.
+    """
     has_spy = (
         any(folder.manifest.holds_spy for folder in folders)
         or (read_traits(model.folder) or ModelTraits()).spy

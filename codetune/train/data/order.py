@@ -51,7 +51,8 @@ class Order:
         folders, numbers = self._interleaved(positions) if self.windowed else self._mixed(positions, epoch)
         rows = np.empty_like(positions)
         for folder, (size, draws) in enumerate(zip(self.rows, self.draws, strict=True)):
-            # A lap is one pass over a folder. Laps run on through the epochs, so rows are drawn equally often.
+            # A lap is one shuffled pass over a folder. With weights, a lap may span epochs: if an epoch draws 60 of
+            # 100 rows, the second takes the other 40 before it starts a new lap.
             drawn = np.flatnonzero(folders == folder)
             laps, offsets_in_lap = np.divmod(epoch * draws + numbers[drawn], size)
             for lap in np.unique(laps).tolist():
@@ -77,9 +78,9 @@ class Order:
         return folders, slots - starts[folders]
 
     def _interleaved(self, positions: Array) -> tuple[Array, Array]:
-        """Return what `_mixed` does, but with folders in even turns and draws in order, as a sliding window needs."""
+        """Return each position's folder and its number among that folder's draws, in order, as streaming needs."""
         before = self._counts(positions)
-        folders = (self._counts(positions + 1) - before).argmax(axis=0)
+        folders = (self._counts(positions + 1) - before).argmax(axis=0)  # The one whose count goes up.
         return folders, before[folders, np.arange(len(positions))]
 
     def _counts(self, positions: Array) -> Array:

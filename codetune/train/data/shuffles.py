@@ -48,7 +48,9 @@ class WindowedShuffle:
     """
 
     def __init__(self, shard_rows: list[int], window: int, key: str) -> None:
+        """`shard_rows` has the number of rows in each shard, and `key` seeds every shuffle."""
         self.shard_rows = shard_rows
+        self._shard_starts = offsets(np.array(shard_rows))
         self.window = window
         self.key = key
         self.shards = functools.lru_cache(_CACHED_LAPS)(self._spread_shards)
@@ -57,31 +59,35 @@ class WindowedShuffle:
         self._round_starts = functools.lru_cache(_CACHED_LAPS)(self._starts_of_rounds)
 
     def rows(self, lap: int, positions: Array) -> Array:
-        """Return the rows at these positions of a pass over the folder."""
-        shards = self.shards(lap)
-        starts = offsets(np.array(self.shard_rows))
+        """Return the folder's row numbers at these positions of a lap."""
         round_starts = self._round_starts(lap)
         rounds = np.searchsorted(round_starts, positions, side="right") - 1
         rows = np.empty_like(positions)
         for number in np.unique(rounds).tolist():
-            live = np.arange(max(number - self.window + 1, 0), number + 1)
-            # A round is the live shards' slices end to end. `firsts` says where each slice starts in its shard.
-            firsts = self._taken_before(number, live, lap)
-            slice_starts = offsets(self._taken_before(number + 1, live, lap) - firsts)
-            round_size = int(slice_starts[-1])
             chosen = np.flatnonzero(rounds == number)
-            unshuffled = positions[chosen] - round_starts[number]
-            in_round = permute(unshuffled, round_size, f"{self.key} {lap} round {number}")
-            slices = np.searchsorted(slice_starts, in_round, side="right") - 1
-            for index in np.unique(slices).tolist():
-                is_in_slice = slices == index
-                shard = int(shards[live[index]])
-                in_shard = firsts[index] + in_round[is_in_slice] - slice_starts[index]
-                rows[chosen[is_in_slice]] = starts[shard] + self._rows_of(lap, shard)[in_shard]
+            rows[chosen] = self._rows_in_round(lap, number, positions[chosen] - round_starts[number])
+        return rows
+
+    def _rows_in_round(self, lap: int, number: int, positions: Array) -> Array:
+        """Return the rows at these positions of round `number`: the live shards' slices, end to end, then shuffled."""
+        live = np.arange(max(number - self.window + 1, 0), number + 1)
+        already_taken = self._taken_before(number, live, lap)
+        slice_starts = offsets(self._taken_before(number + 1, live, lap) - already_taken)
+        shuffled = permute(positions, int(slice_starts[-1]), f"{self.key} {lap} round {number}")
+        slices = np.searchsorted(slice_starts, shuffled, side="right") - 1
+        rows = np.empty_like(positions)
+        for index in np.unique(slices).tolist():
+            is_in_slice = slices == index
+            shard = int(self.shards(lap)[live[index]])
+            in_shard = already_taken[index] + shuffled[is_in_slice] - slice_starts[index]
+            rows[is_in_slice] = self._shard_starts[shard] + self._rows_of(lap, shard)[in_shard]
         return rows
 
     def live_at(self, draw: int) -> range:
-        """Return the places of the shards that are live at the `draw`-th row drawn. Both count on through the laps."""
+        """Return the places of the shards that are live once the run has drawn `draw` rows from the folder.
+
+        Here places go on counting from lap to lap: with 10 shards, the second lap starts at place 10.
+        """
         lap, position = divmod(draw, sum(self.shard_rows))
         number = int(np.searchsorted(self._round_starts(lap), position, side="right")) - 1
         passed = lap * len(self.shard_rows)
@@ -94,7 +100,7 @@ class WindowedShuffle:
     def _spread_shards(self, lap: int) -> Array:
         """Order the shards in steps of the golden ratio, so that any window of them covers the source evenly.
 
-        Shards follow the source, where like lies beside like. A random window would often hold too much of one kind.
+        Neighbouring shards hold similar documents, so a random window would often hold too much of one kind.
         """
         start = draw(0, self.key, str(lap).encode())  # The key already holds the seed.
         points = (start + _GOLDEN_RATIO * np.arange(len(self.shard_rows))) % 1
@@ -117,7 +123,8 @@ class WindowedShuffle:
     def _taken_before(self, number: int, places: Array, lap: int) -> Array:
         """Return how many rows the rounds before round `number` have taken from each of the shards at `places`.
 
-        The first rounds are joined, and so are the last, so that no step comes from one shard alone.
+        A round takes 1/window of each live shard, with two exceptions, so that no step comes from one shard alone:
+        the first few rounds are empty and the next one catches up, and the lap's last round takes all that is left.
         """
         rows = self._sizes(lap)[places]
         if number >= len(self.shard_rows):

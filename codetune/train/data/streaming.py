@@ -32,7 +32,11 @@ Mapped = tuple[list[int], list[MappedBatch]]
 
 
 class StreamedReader(SplitReader):
-    """The training rows of folder `number` in `order`. WindowedShuffle defines a shard's place, and when it is live."""
+    """The training rows of folder `number`, whose shards are fetched as `order` comes to them.
+
+    A shard's place is its index in the sequence in which the run takes up shards. It is live while steps draw on it.
+    Shard 0 was fetched before training, into another folder, and always stays.
+    """
 
     def __init__(
         self,
@@ -43,13 +47,12 @@ class StreamedReader(SplitReader):
         keeps_cache: bool,
         waiting: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """Only a rank that `keeps_cache` fetches ahead and evicts. `waiting` surrounds each wait for a shard."""
-        # Other commands count on what they have fetched, so shards that may be evicted lie apart.
+        """Only a rank that `keeps_cache` fetches ahead and evicts. A signal may cut short a wait inside `waiting()`."""
+        # These shards get a folder of their own, so that evicting one never takes a file from another command.
         super().__init__(folder.path / "streamed", folder.manifest, "train")
         (self._folder / "train").mkdir(parents=True, exist_ok=True)
-        # The probe has fetched the first shard.
         self._maps = {0: SplitReader(folder.path, folder.manifest, "train")._map(0)}
-        self._place = folder.place
+        self._remote = folder.place
         self._number = number
         self._order = order
         self._shuffle = order.windowed[number]
@@ -58,10 +61,10 @@ class StreamedReader(SplitReader):
         self._keeps_cache = keeps_cache
         self._waiting = waiting
         self._live = range(0)
-        self._mapped: Any = self._open
+        self._mapped: Any = self._open  # SplitReader gets each shard through this.
         self._checked: set[int] = set()  # Shards whose files are known to be sound.
         self._asked = {0}  # Shards that need not be fetched ahead again.
-        # These threads do not hold up an exit, and the main one only waits for them, so that it can take a signal.
+        # Even an urgent fetch runs in a pool, so the main thread can take a signal. These pools do not delay an exit.
         self._ahead = ThreadPool(FETCHING_THREADS)
         self._urgent = ThreadPool(1)
         self._is_closed = threading.Event()
@@ -92,14 +95,14 @@ class StreamedReader(SplitReader):
         self._urgent.terminate()
 
     def _make_room(self, wanted: set[int], slots: int) -> None:
-        """Evict only as much as is needed, since the next epoch may use the rest."""
+        """Evict just enough shards for the `wanted` ones to fit in `slots` files. The next epoch may use the rest."""
         present = {f"train/{file.name}" for file in (self._folder / "train").iterdir()}
         spare = [
             number
             for number, shard in enumerate(self._shards)
             if shard.path in present and number not in wanted
         ]
-        needed = len(wanted - {0})  # The first shard lies in the probe's folder, and takes no slot.
+        needed = len(wanted - {0})  # Shard 0 takes no slot.
         surplus = max(len(spare) + needed - slots, 0)
         for number in spare[:surplus]:
             with self._waiting(), cache_lock(self._folder, self._shards[number].path):
@@ -133,7 +136,7 @@ class StreamedReader(SplitReader):
         for stale in self._folder.glob(f"{shard.path}.*"):  # Of a run that was killed.
             stale.unlink()
         with cache.naming_a_full_disk():
-            self._place.fetch(shard.path, (shard.sha256, shard.bytes), file)
+            self._remote.fetch(shard.path, (shard.sha256, shard.bytes), file)
         check_shard(self._folder, self._manifest, shard, fingerprint=False)
         self._checked.add(number)
 

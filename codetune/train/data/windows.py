@@ -16,7 +16,7 @@ _SMALLEST_WINDOW = 4  # With fewer, training would follow the order of the sourc
 def choose_windows(folders: list[Folder], cache_size: int | None) -> list[int]:
     """Return how many shards of each folder are shuffled together: the most that fit the cache, else the minimum.
 
-    0 stands for all, which are then fetched at once and trained on in the order of a local folder.
+    A window of 0 means that the folder is not streamed: it is local, or is fetched whole and shuffled as a local one.
     """
     counts = [len(folder.manifest.splits["train"].shards) if folder.is_remote else 0 for folder in folders]
     smallest = _SMALLEST_WINDOW if cache_size else _SMALLEST_USUAL_WINDOW
@@ -30,7 +30,7 @@ def choose_windows(folders: list[Folder], cache_size: int | None) -> list[int]:
 
 
 def slots_needed(window: int) -> int:
-    """Return the shards to hold: the window, and as many ahead as the next epoch starts with."""
+    """Return how many shards the cache holds: the window, and as many ahead as the next epoch starts with."""
     return window + min(window, FIRST_SHARDS)
 
 
@@ -41,7 +41,10 @@ def cache_needed(folders: list[Folder], windows: list[int]) -> int:
 
 
 def make_room(folders: list[Folder], windows: list[int], cache_size: int | None, may_evict: bool) -> None:
-    """Evict what earlier runs have left, and refuse a cache or a disk that is too small for this one."""
+    """Refuse a --cache-size that is too small. With `may_evict`, also evict what other runs left, and check the disk.
+
+    `windows` has how many shards of each folder are shuffled together, or 0 if the folder is fetched whole.
+    """
     needed = cache_needed(folders, windows)
     if not needed:
         return
@@ -72,7 +75,7 @@ def _bytes_with(folder: Folder, slots: int) -> int:
     manifest = folder.manifest
     if not slots:
         return manifest.shard_bytes
-    # These are never evicted. The probe reads the first training shard.
+    # These are never evicted, and take no slot. The trial passes before training read the first training shard.
     staying = [*manifest.splits["validation"].shards, manifest.splits["train"].shards[0]]
     return min(sum(shard.bytes for shard in staying) + slots * _largest_shard(folder), manifest.shard_bytes)
 

@@ -45,10 +45,13 @@ class Hardware:
 
 
 def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: dict[str, Any]) -> Hardware:
-    """Choose the devices, ZeRO stage and precision. `resumed` is the identity of the run to resume, or empty."""
+    """Choose the devices, ZeRO stage and precision, for this machine or for the cards that --gpu-memory describes.
+
+    `launched_ranks` is None unless a launcher started the ranks. `resumed` has the settings of a resumed run, if any.
+    """
     resumed_zero = resumed.get("zero")
     gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if settings.gpu_memory:  # Cards that are not here.
+    if settings.gpu_memory:
         gpu_count = settings.devices or 1
     has_gpu = gpu_count > 0
     devices = _devices(settings, launched_ranks, gpu_count, resumed)
@@ -81,6 +84,15 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
         return Hardware(
             devices, gpu=True, card=None, precision=precision, zero=zero, own_deepspeed=deepspeed, memory=size
         )
+    card, memory = _card_and_memory(settings, has_gpu)
+    return Hardware(devices, has_gpu, card, _precision(settings, has_gpu), zero, deepspeed, memory)
+
+
+def _card_and_memory(settings: TrainSettings, has_gpu: bool) -> tuple[gpus.Card | None, int | None]:
+    """Return this rank's card and its memory, or None for both on a CPU. Refuse a card that torch cannot use.
+
+    A dry run only warns of such a card, and for a usable one counts only the memory that is free.
+    """
     card = gpus.find_card()
     if problem := gpus.why_unusable(card):
         if not settings.dry_run:
@@ -88,10 +100,9 @@ def find_hardware(settings: TrainSettings, launched_ranks: int | None, resumed: 
                 f"{problem}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
             )
         log.warning("%s.", problem)
-    memory = card.memory if card else None
-    if has_gpu and settings.dry_run and not problem:
-        memory = free_memory(0)
-    return Hardware(devices, has_gpu, card, _precision(settings, has_gpu), zero, deepspeed, memory)
+    elif has_gpu and settings.dry_run:
+        return card, free_memory(0)
+    return card, card.memory if card else None
 
 
 def _devices(
@@ -111,7 +122,7 @@ def _devices(
             )
         return settings.devices
     available = max(gpu_count, 1)
-    if resumed:  # As many as can share the run's steps.
+    if resumed:  # Its rows in a step must divide evenly among the devices.
         return max(number for number in range(1, available + 1) if resumed["global_batch"] % number == 0)
     return available
 

@@ -1,4 +1,7 @@
-"""Reads and writes a parameter that ZeRO has partitioned. Every rank must make each call."""
+"""Reads and writes a parameter that ZeRO has partitioned. Every rank must make each call.
+
+`zero` is ZeRO's stage, or 0 without it. A fragment is one rank's stretch of a parameter's flattened fp32 weights.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -61,12 +64,14 @@ def _own_part(parameter: Any, rows: slice, zero: int) -> tuple[torch.Tensor, sli
         fragment, offset = compat.fp32_fragment(parameter)
     height, width = compat.full_shape(parameter)
     first_row, end_row, _ = rows.indices(height)
-    first, last = first_row * width, end_row * width
-    start = max(first, offset)
-    end = min(last, offset + len(fragment))
+    rows_offset = first_row * width
+    start = max(rows_offset, offset)  # The overlap, as positions in the whole flattened matrix.
+    end = min(end_row * width, offset + len(fragment))
     if start >= end:
         return fragment.detach(), slice(0), slice(0)
-    return fragment.detach(), slice(start - offset, end - offset), slice(start - first, end - first)
+    in_fragment = slice(start - offset, end - offset)
+    in_rows = slice(start - rows_offset, end - rows_offset)
+    return fragment.detach(), in_fragment, in_rows
 
 
 def _device() -> str:

@@ -46,7 +46,8 @@ def _be_a_rank(connection: Connection) -> None:
         report = error if is_plain else RuntimeError(f"{type(error).__name__}: {first_line(error)}")
         report.add_note(f"In rank {os.environ['RANK']}: {traceback.format_exc()}")
         connection.send(report)
-    watcher.join()  # Staying alive keeps the other ranks from reporting a lost connection instead of the cause.
+    # Stay until the parent ends the run, or the other ranks would report a lost connection instead of this one's error.
+    watcher.join()
 
 
 if __name__ == "__main__":

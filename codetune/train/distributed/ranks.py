@@ -66,7 +66,7 @@ def _environment(count: int) -> dict[str, str]:
 
 
 def _relay(ranks: dict[Any, subprocess.Popen[bytes]], on_progress: OnProgress) -> TrainResult:
-    """Pass on the ranks' progress and logs until each has sent its result, and raise the first error that comes."""
+    """Pass on the ranks' progress and logs, and raise the first error. Once all are done, return rank 0's result."""
     results: dict[Any, TrainResult] = {}
     while running := [connection for connection in ranks if connection not in results]:
         ready: list[Any] = wait(running)

@@ -16,10 +16,11 @@ _WHILE_WAITING = "SIGTERM stopped the run while it waited for shards. Carry on w
 
 class StopRequest:
     def __init__(self, pass_on: Callable[[], None] = lambda: None) -> None:
+        """`pass_on` is called at each request, so that a parent can forward it to its ranks."""
         self.is_set = False
         self.is_ctrl_c = False
-        self.failure: CodetuneError | None = None  # That of fetching, if it is why the run stops.
-        self._has_work = False
+        self.failure: CodetuneError | None = None  # Set by the trainer if a shard does not arrive.
+        self._is_training = False
         self._is_waiting = False
         self._pass_on = pass_on
 
@@ -28,7 +29,7 @@ class StopRequest:
 
         def watch(progress: Progress) -> None:
             if progress.unit == "steps":
-                self._has_work = progress.done < (progress.total or 0)
+                self._is_training = progress.done < (progress.total or 0)
             on_progress(progress)
 
         return watch
@@ -59,9 +60,9 @@ class StopRequest:
             self._is_waiting = False
 
     def _handle(self, number: int, frame: object) -> None:
-        """Note a request to stop. A second Ctrl-C, or one with nothing to save, interrupts at once."""
+        """Note a request to stop, and cut short any `waiting`. Ctrl-C raises at once if repeated or not training."""
         if number == signal.SIGINT:
-            if self.is_ctrl_c or not self._has_work:
+            if self.is_ctrl_c or not self._is_training:
                 raise KeyboardInterrupt
             self.is_ctrl_c = True
             log.warning("Saving a checkpoint after this step. Ctrl-C again stops at once.")

@@ -69,7 +69,8 @@ def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
                 f'{file} sets {key} to {config[key]}, and the flags make it {value}. Set it to "auto".'
             )
     if not plan.hardware.zero and precision != "fp32":
-        # There DeepSpeed unscales an fp16 loss that nothing scaled, and hides the weights that new tokens need.
+        # At stage 0 DeepSpeed unscales an fp16 loss that nothing scaled, and gives no access to its fp32 weights,
+        # which are needed to train new tokens.
         raise UsageError(f"{file} has no ZeRO stage, which {precision} needs. Set the stage to 1 or more.")
     for name in ("bf16", "fp16"):
         if config.get(name, {}).get("enabled", "auto") not in ("auto", precision == name):
@@ -78,7 +79,10 @@ def _checked(config: dict[str, Any], plan: TrainPlan) -> dict[str, Any]:
 
 
 def start_deepspeed(config: dict[str, Any], gpu: bool) -> None:
-    """Import and start DeepSpeed. This must come before TrainingArguments, which comes before the model is loaded."""
+    """Import DeepSpeed, check `config`, and on CPUs connect the ranks. Call this before making TrainingArguments.
+
+    If offload would use DeepSpeed's CPU Adam and that does not compile, it is turned off in `config`.
+    """
     if importlib.util.find_spec("deepspeed") is None:
         raise CodetuneError("DeepSpeed is not installed. Install it, or pass --zero 0.")
     os.environ.pop("ACCELERATE_USE_CPU", None)  # It would turn ZeRO into plain DDP without a word.

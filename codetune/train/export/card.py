@@ -104,37 +104,19 @@ def model_card(
 ) -> str:
     """Return the text of README.md. `earlier` has the fingerprints of the folders that earlier runs trained on."""
     model = plan.inputs.model
-    total = sum(plan.tokens_per_epoch)
     is_from_hub = bool(model.revision)
     base = f"base_model: {model.id}\n" if is_from_hub and not plan.settings.from_scratch else ""
     name = model.id if is_from_hub else Path(model.id).name
-    data = [
-        (
-            code(folder.label),
-            ", ".join(code(source.name) for source in folder.manifest.sources),
-            f"{tokens / total:.1%}",
-            f"`{folder.manifest.fingerprint}`",
-        )
-        for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
-    ]
-    data += [("An earlier run's", "", "", f"`{fingerprint}`") for fingerprint in earlier]
-    facts: dict[str, Any] = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
-    facts |= {
-        key: value
-        for key, value in (evaluation | run.identity).items()
-        if key not in ("step", "shards", "model", "base", "config", *KEPT_WAYS)
-    }
     start = "with the architecture of" if plan.settings.from_scratch else "from"
-    verdict = ""
+    warnings = ""
     if evaluation.get("eval_loss", 0) > evaluation.get("eval_loss_before", math.inf):
-        verdict = (
+        warnings = (
             f"**Tuning did not help.** The validation loss rose from {evaluation['eval_loss_before']:.4f} to "
             f"{evaluation['eval_loss']:.4f}, so prefer the base model.\n\n"
         )
     if plan.inputs.learned_removed:
-        verdict += _LEARNED_REMOVED
+        warnings += _LEARNED_REMOVED
     sources = [source for folder in plan.inputs.folders for source in folder.manifest.sources]
-    fact_rows = [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])]
     return f"""---
 library_name: transformers
 {base}tags:
@@ -143,16 +125,40 @@ library_name: transformers
 
 # {code(plan.settings.run_name or name)}, trained with codetune
 
-{verdict}Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
+{warnings}Trained {start} {code(name)}. The licences and terms of the data below may apply to these weights.
 
 {usage}
 ## Data
 
-{table(["Folder", "Sources", "Share of tokens", "Fingerprint"], data)}
+{_data_table(plan, earlier)}
 
 {sources_table(sources)}
 
 ## Training
 
-{table(["Name", "Value"], fact_rows)}
+{_training_table(run, evaluation)}
 """
+
+
+def _data_table(plan: TrainPlan, earlier_fingerprints: tuple[str, ...]) -> str:
+    total = sum(plan.tokens_per_epoch)
+    rows = [
+        (
+            code(folder.label),
+            ", ".join(code(source.name) for source in folder.manifest.sources),
+            f"{tokens / total:.1%}",
+            f"`{folder.manifest.fingerprint}`",
+        )
+        for folder, tokens in zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
+    ]
+    rows += [("An earlier run's", "", "", f"`{fingerprint}`") for fingerprint in earlier_fingerprints]
+    return table(["Folder", "Sources", "Share of tokens", "Fingerprint"], rows)
+
+
+def _training_table(run: RunState, evaluation: dict[str, Any]) -> str:
+    """Return the run's length, figures and settings, without those that are internal or shown elsewhere in the card."""
+    left_out = ("step", "shards", "model", "base", "config", *KEPT_WAYS)
+    facts: dict[str, Any] = {"steps": run.step, "tokens": run.tokens, "best_step": run.best_step}
+    facts |= {key: value for key, value in (evaluation | run.identity).items() if key not in left_out}
+    rows = [(code(key), code(value)) for key, value in facts.items() if value not in (None, [])]
+    return table(["Name", "Value"], rows)

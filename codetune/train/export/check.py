@@ -54,7 +54,7 @@ def check_predictions(folder: Path, checkpoint: Path, plan: TrainPlan) -> None:
     else:
         tolerance = _IN_FP32 if plan.hardware.precision == "fp32" else _IN_HALF_PRECISION
     from_trained = _distance(found, state.sample_losses)
-    # Rounding moves the export away from both alike, so this comparison needs no tolerance of its own.
+    # `first_losses` are from before training. Rounding adds to both distances alike, so a small margin is enough.
     is_untrained = (
         bool(state.first_losses) and from_trained > 2 * _distance(found, state.first_losses) + _IN_FP32
     )

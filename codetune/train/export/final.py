@@ -87,7 +87,7 @@ def _replace_final(final: Path, folder: Path) -> None:
 
 
 def _keep_users_files(old: Path, new: Path) -> None:
-    """Copy over files such as a licence. A GGUF keeps its name only beside the weights that it was made from."""
+    """Copy the user's own files, such as a licence, to `new`. If the weights have changed, rename any GGUF first."""
     is_gguf_stale = any(old.glob("*.gguf")) and not all(
         (old / file.name).is_file() and filecmp.cmp(old / file.name, file, shallow=False)
         for file in new.glob("*.safetensors")
@@ -110,10 +110,10 @@ def _keep_users_files(old: Path, new: Path) -> None:
 
 
 def _copy_adapter(checkpoint: Path, folder: Path, plan: TrainPlan, run: RunState) -> None:
-    """Copy the adapter with the tokenizer, by which peft grows the base's embeddings."""
+    """Copy the adapter, and add the tokenizer, from which peft learns how far to grow the base model's embeddings."""
     write_companions(folder, plan, run)
     shutil.copyfile(checkpoint / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    # If --model is an adapter itself, its base is named. That may have moved since the checkpoint.
+    # The base model may have moved since the checkpoint named it. If --model is an adapter, the base is that one's.
     base = plan.inputs.model.base or plan.inputs.model
     config = read_json(checkpoint / "adapter_config.json") | {
         "base_model_name_or_path": base.id,
@@ -133,7 +133,7 @@ def write_companions(folder: Path, plan: TrainPlan, run: RunState) -> None:
 def _traits(plan: TrainPlan, run: RunState) -> ModelTraits:
     """Return the model's traits. It is a chat model if at least half of the trained tokens were conversations.
 
-    Where the shards hold no code or name no language, the model keeps the SPy or the language that it had.
+    The model that the run started from supplies `spy` if the shards hold no code, and `language` if they name none.
     """
     shares = zip(plan.inputs.folders, plan.tokens_per_epoch, strict=True)
     code = [(folder.manifest, tokens) for folder, tokens in shares if folder.manifest.kind != "conversations"]
@@ -182,7 +182,7 @@ def _fim_training(plan: TrainPlan, run: RunState, before: ModelTraits) -> int | 
 
 
 def _training_documents(plan: TrainPlan) -> Iterator[Array]:
-    """Yield the hashed names of all files that the model and its earlier runs trained on."""
+    """Yield the hashed names of the files that earlier runs trained on, then of each folder's training files."""
     if not plan.settings.from_scratch:
         yield read_trained_on(plan.inputs.model.folder)
     for number, folder in enumerate(plan.inputs.folders):
@@ -216,15 +216,15 @@ def _earlier_shards(plan: TrainPlan) -> tuple[str, ...]:
 
 
 def _exported_tokenizer(inputs: Inputs) -> Tokenizer:
-    """Return the longest vocabulary, with the settings and the template that the data was made with.
+    """Return the run's tokenizer, with the config and the chat template of one leading folder.
 
-    The first folder of conversations leads, else the first folder. If it has no template, the vocabulary's or the
-    model's is kept.
+    That is the first folder of conversations, else the first folder. If it has no template, that of the run's
+    tokenizer or of the model is kept.
     """
     chats = [folder for folder in inputs.folders if folder.manifest.kind == "conversations"]
     leading = (chats[0] if chats else inputs.folders[0]).tokenizer
     config: Json = {}
-    for folder in inputs.folders:  # Any folder may supply this token, but the leading one's settings win.
+    for folder in inputs.folders:  # The leading folder may lack an eof_token that another has.
         if "eof_token" in folder.tokenizer.config:
             config["eof_token"] = folder.tokenizer.config["eof_token"]
     template = leading.chat_template or inputs.tokenizer.chat_template or inputs.model_tokenizer.chat_template

@@ -61,9 +61,10 @@ def _gap(form: FimFormat) -> str:
 
 
 def _chat(tokenizer: Tokenizer) -> str | None:
-    """Return the chat template in Go's syntax, or None if the texts between turns depend on their place.
+    """Return the chat template in Go's syntax, from the fixed texts that it puts around the turns of sample chats.
 
-    Ollama joins turns of one role, so they always alternate.
+    Return None if it rejects the samples, or if a longer chat gets other texts. Only alternating turns are tried,
+    since Ollama joins consecutive turns of one role.
     """
     try:
         opening, before_answer, after_answer, asking = _between(tokenizer, "user", "assistant", "user")
@@ -85,7 +86,7 @@ def _chat(tokenizer: Tokenizer) -> str | None:
 
 
 def _between(tokenizer: Tokenizer, *roles: str) -> list[str]:
-    """Return the texts around turns of these roles, without the BOS that Ollama adds itself."""
+    """Render a chat of these roles. Return the texts before, between and after its turns, without Ollama's own BOS."""
     messages = [{"role": role, "content": _MARK.format(number)} for number, role in enumerate(roles)]
     parts = re.split(r"codetune-turn-(\d)\.", render(tokenizer, messages, asking=True))
     texts, turn_numbers = parts[::2], parts[1::2]

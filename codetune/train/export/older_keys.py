@@ -39,6 +39,7 @@ def with_older_keys(config: Json) -> Json:
 def _rope_keys(rope: Json, kind: str) -> Json:
     """Translate `rope_parameters` into the top-level keys that transformers 4 reads for the model type `kind`."""
     keys = {}
+    # These types have one set of parameters for each kind of attention. The full kind's go to the top level.
     if kind.startswith(("gemma3", "olmo3")) and "full_attention" in rope:
         if kind.startswith("gemma3"):
             keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
@@ -49,7 +50,7 @@ def _rope_keys(rope: Json, kind: str) -> Json:
     scaling = {key: value for key, value in rope.items() if key not in plain}
     if scaling.get("rope_type", "default") == "default" and "mrope_section" not in scaling:
         return keys | plain
-    if kind == "phi3":  # It refuses any other field.
+    if kind == "phi3":  # Its config in transformers 4 refuses any other field.
         scaling = {
             "type": rope["rope_type"],
             "short_factor": rope["short_factor"],
