@@ -37,7 +37,7 @@ def listed_by_git(folder: Path) -> list[str] | None:
     paths = paths_in(listing)
     if not _is_ignored(folder):
         return paths
-    # The user named a folder that git ignores. If most of it is tracked all the same, git's list holds.
+    # The user named a folder that git ignores, so its files are added, unless most of them are tracked anyway.
     unhidden = _listed_as_its_own_checkout(folder)
     if 2 * len(paths) > len(unhidden):
         return paths
@@ -51,7 +51,7 @@ def _is_ignored(folder: Path) -> bool:
 
 
 def _listed_as_its_own_checkout(folder: Path) -> list[str]:
-    """Return what git would list if the rule that hides this very folder were gone, and all others stayed."""
+    """List an ignored folder as if it were the checkout's root: a rule such as `*.log` still hides files in it."""
     checkout = checkout_of(folder) or folder
     rules = [above / ".gitignore" for above in reversed(folder.parents) if above.is_relative_to(checkout)]
     options = [f"--exclude-from={file}" for file in rules if file.is_file()]
@@ -126,7 +126,7 @@ def git(
         for name, value in os.environ.items()
         if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     }
-    environment["LC_ALL"] = "C"  # Its complaints are read.
+    environment["LC_ALL"] = "C"  # Callers match git's error messages in English.
     environment["GIT_NO_LAZY_FETCH"] = "1"  # A partial clone would reach for its server.
     if index:
         environment["GIT_INDEX_FILE"] = str(index)

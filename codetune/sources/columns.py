@@ -39,6 +39,7 @@ class Columns:
 
     @property
     def layout(self) -> Layout:
+        """Return the kind of the records, and for gaps and conversations a note on which columns are read."""
         if "text" in self.roles or self.settings.text_column == WHOLE_RECORD:
             return Layout("code")
         used = ", ".join(
@@ -61,17 +62,9 @@ class Columns:
         """Return a record as a document, with the reason if it is dropped. `location` is its file and line or row."""
         if self.settings.text_column == WHOLE_RECORD:
             return Document(location, orjson.dumps(record, default=str).decode())
-        roles = with_details(tuple(self.roles.items()), tuple(record))  # In JSON, a field may turn up late.
-        values = {
-            role: _filled(name, record) if name in self.patterns else record.get(name)
-            for role, name in roles.items()
-        }
-        if _names_a_file_of_records(values.get("path"), roles.get("path", ""), values.get("text")):
-            del values["path"]  # It says where a tool found the record, not where the code lies.
-        for role, value in _details_in(values.get("metadata"), values.get("text")).items():
-            if values.get(role) is None:
-                values[role] = value
-
+        # Roles are looked for again in each record, since in JSON a later one may have more keys.
+        roles = with_details(tuple(self.roles.items()), tuple(record))
+        values = self._values_by_role(record, roles)
         repo, path, licenses, language = map(values.get, DETAILS)
         document = Document(location, repo=_text(repo), path=_text(path), language=_text(language))
         document.licenses = _licenses(licenses)
@@ -86,10 +79,26 @@ class Columns:
             document.dropped = "too_large"
         return document
 
+    def _values_by_role(self, record: Mapping[str, Any], roles: dict[str, str]) -> dict[str, Any]:
+        """Return a record's cell for each role. What the columns lack is filled in from its `metadata`."""
+        values = {
+            role: _filled(name, record) if name in self.patterns else record.get(name)
+            for role, name in roles.items()
+        }
+        if _names_a_file_of_records(values.get("path"), roles.get("path", ""), values.get("text")):
+            del values["path"]  # It says where a tool found the record, not where the code lies.
+        for role, value in _details_in(values.get("metadata"), values.get("text")).items():
+            if values.get(role) is None:
+                values[role] = value
+        return values
+
     def _why_unwanted(
         self, record: Mapping[str, Any], values: dict[str, Any], roles: dict[str, str]
     ) -> str | None:
-        """Return the reason that --where or a record's own marks give to drop it."""
+        """Return why a record is dropped, if it is: by --where, or by a mark such as `passed` or `is_vendor`.
+
+        For each role, `values` has the record's cell and `roles` has the column's name.
+        """
         if not all(is_among(_cell(record, keys), wanted) for keys, wanted in self.conditions.items()):
             return "not_selected"
         # --where overrules the mark in a column that it names.
@@ -154,13 +163,13 @@ def _as_mapping(cell: Any) -> dict[str, Any]:
 
 
 def _details_in(cell: Any, text: Any) -> dict[str, Any]:
-    """Return what a column of metadata says of a document, by role."""
+    """Return the details in a cell of metadata, such as the path and licence, by role. `text` is the record's."""
     metadata = {str(key): value for key, value in _as_mapping(cell).items()}
     if not metadata:
         return {}
     if "language_score" in metadata:  # Then datatrove has put a natural language there.
         metadata.pop("language", None)
-    # A nameless text column is given as known, so that only the details of code are looked for.
+    # Claiming a text column keeps `with_details` from looking for a conversation's details, such as `tools`.
     roles = with_details((("text", ""),), tuple(metadata))
     details = {role: metadata[key] for role, key in roles.items() if key}
     if _names_a_file_of_records(details.get("path"), roles.get("path", ""), text):
@@ -173,8 +182,9 @@ def _names_a_file_of_records(path: Any, column: str, text: Any) -> bool:
     """Tell whether a path is that of the file in which a tool found the record, as datatrove's `file_path` is."""
     if not isinstance(path, str) or not format_of(path):
         return False
-    if not path.lower().endswith((".json", ".jsonl", ".csv", ".tsv")):  # Only these may be documents too.
+    if not path.lower().endswith((".json", ".jsonl", ".csv", ".tsv")):
         return True
+    # Such a file may be the document itself, as package.json is. Its column and its text decide.
     is_json = isinstance(text, str) and text.lstrip().startswith(("{", "["))
     return key_of(column) == "file_path" and not is_json
 

@@ -76,7 +76,7 @@ class DataFile:
 
     @contextmanager
     def text(self) -> Iterator[tuple[io.BufferedReader, Any]]:
-        """Yield the text in UTF-8 without a BOM, and the stored file, whose position is the progress."""
+        """Yield two streams: the text in UTF-8 without a BOM, and the raw file under it, whose `tell` is progress."""
         # Arrow decompresses 64 kB at a time, and each read of a remote file is a request.
         ahead = 1 if self.is_local else _REMOTE_BUFFER
         with self.errors_named(), io.BufferedReader(self._from_the_start(), ahead) as stored:
@@ -89,7 +89,7 @@ class DataFile:
                 yield text, stored
 
     def with_encoding(self, chosen: str | None) -> "DataFile":
-        """Return the file with the encoding that the user named, or else the Unicode one that its first bytes show."""
+        """Return the file with the `chosen` encoding, or else the one its first bytes show. Refuse an LFS pointer."""
         self._refuse_lfs_pointer()
         if not self.is_text:
             return self
@@ -101,7 +101,7 @@ class DataFile:
             return replace(self, encoding=json.detect_encoding(text.read(4)).removesuffix("-sig"))
 
     def undecodable(self, location: str) -> Document:
-        """Return the dropped document for a record that is not in the file's encoding, or refuse the file."""
+        """Return a dropped document for an undecodable record if the user named the encoding, or else raise."""
         if not self.is_encoding_named:
             raise CodetuneError(
                 f"{location} is not Unicode. Name the file's --encoding, such as cp1252 or gb18030. "

@@ -1,4 +1,4 @@
-"""Lists the files that a glob matches, with the guards of a folder."""
+"""Lists the files that a glob matches, without those that would be skipped in a folder, such as ignored ones."""
 
 import functools
 import glob
@@ -20,10 +20,10 @@ def split_glob(path: Path) -> tuple[Path, str]:
 
 
 def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile]:
-    """Return the files that match and that reading `root` as a folder would find.
+    """Return the matching files, and those in matching folders. Warn of matches that `walk` hides, and skip them.
 
-    Files of records are often ignored by git, or are links into a cache. So if only such files match, they are all
-    read. A pattern with `**` gets this exception only if the folder shows none of them.
+    Files of records are often ignored by git, or are links into a cache. So if only such files match, none is
+    skipped; with `**` in the pattern, that holds only if `walk` hides them all. `out` is the output folder.
     """
     if not root.is_dir():
         return []
@@ -37,8 +37,8 @@ def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile
         return _as_named(records, root)
 
     names = {_name_of(path, root) for path in files}
-    starts = tuple(f"{_name_of(path, root)}/".removeprefix("./") for path in folders)
-    found = [file for file in walk(root, out) if file.name in names or file.name.startswith(starts)]
+    prefixes = tuple(f"{_name_of(path, root)}/".removeprefix("./") for path in folders)
+    found = [file for file in walk(root, out) if file.name in names or file.name.startswith(prefixes)]
     if are_all_records and not found:
         return _as_named(records, root)
     if hidden := sorted(names - {file.name for file in found}):
@@ -50,7 +50,7 @@ def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile
 
 
 def _matches(root: Path, pattern: str) -> list[Path]:
-    """Return the files and folders that match, except those inside codetune's own output."""
+    """Return the files and folders that match, except hidden ones and those inside codetune's own output."""
     # Unlike the glob module, pathlib follows no link for `**`, so it cannot go round in circles.
     matches = sorted(root.glob(pattern))
     is_output = functools.cache(lambda folder: written_by_codetune(root / folder))

@@ -42,7 +42,7 @@ def ages_of(folder: Path) -> dict[str, int]:
 
 
 def versions_at(folder: Path, commit: str, is_wanted: Callable[[str], bool]) -> dict[str, str]:
-    """Return the text that each file had at a commit, if it has changed since. That of a new file is empty.
+    """Return, for each wanted file that has changed since a commit, its text at that commit, or "" if it is new.
 
     Files that were deleted elsewhere in the checkout count too, since they may have been moved into the folder.
     """
@@ -50,7 +50,7 @@ def versions_at(folder: Path, commit: str, is_wanted: Callable[[str], bool]) -> 
     then = _blobs(paths_in(git(folder, "ls-tree", "-r", "-z", commit, "--", root)), id_field=2)
     now = _blobs(paths_in(git(folder, "ls-files", "--stage", "-z", "--", ":/")), id_field=1)
     changed = {path for path in then.keys() | now.keys() if then.get(path) != now.get(path)}
-    changed -= {path for path in now if path.startswith("../")}
+    changed -= {path for path in now if path.startswith("../")}  # These still exist outside the folder.
     paths = sorted(filter(is_wanted, changed.union(_uncommitted(folder))))
     known = [path for path in paths if path in then]
     texts = _contents(folder, [then[path] for path in known])

@@ -50,6 +50,7 @@ _ALSO_PLAIN_WORDS = {
 
 
 def open_hub(name: str, split: str, settings: SourceSettings) -> Source:
+    """Open a dataset for use as `split`, "train" or "validation", and turn the Hub's errors into advice."""
     page = f"https://huggingface.co/datasets/{name}"
     try:
         return with_retries(partial(_open, name, split, page, settings), only_if_limited=True)
@@ -80,19 +81,18 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
     api.auth_check(name, repo_type="dataset")
     info = api.dataset_info(name, revision=settings.revision, expand=["sha", "gated", "cardData"])
     commit = str(info.sha)
-    folders = [] if settings.data_dir or settings.subset else _language_folders(api, name, commit, settings)
+    folders = _language_folders(api, name, commit, settings)
     configs: Iterable[Any] = ()  # The subsets that the dataset's card declares.
     if info.card_data and not settings.data_dir:
         configs = info.card_data.get("configs") or ()
+    data_dirs: list[str | None] = [*folders] if folders else [settings.data_dir]
     wanted = path_filter(settings)
     groups = []  # The files of each folder.
-    data_dirs: list[str | None] = [*folders] if folders else [settings.data_dir]
     for folder in data_dirs:
         part = _part_to_load(folder, settings.subset, configs)
-        found = [
-            file for file in _files(name, commit, part, folder, split, settings.split) if wanted(file.name)
-        ]
-        groups.append([file.with_encoding(settings.encoding or "utf-8") for file in found])
+        found = _files(name, commit, part, folder, split, settings.split)
+        selected = [file for file in found if wanted(file.name)]
+        groups.append([file.with_encoding(settings.encoding or "utf-8") for file in selected])
     files = [file for group in groups for file in group]
     if not files:
         raise CodetuneError(f"No file of {name} is left to read. Check --include and --exclude.")
@@ -117,21 +117,15 @@ def _open(name: str, split: str, page: str, settings: SourceSettings) -> Source:
         chunks = partial(_by_language, folders, groups, settings)
     else:
         chunks = partial(formats.chunks, files, settings)
-    return Source(
-        description,
-        size,
-        chunks,
-        has_splits=True,
-        is_on_the_hub=True,
-        has_text=formats.has_text(files),
-    )
+    has_text = formats.has_text(files)
+    return Source(description, size, chunks, has_splits=True, is_on_the_hub=True, has_text=has_text)
 
 
 def _part_to_load(folder: str | None, subset: str | None, configs: Iterable[Any]) -> dict[str, str | None]:
-    """Return the arguments with which `datasets` loads a folder or a subset."""
+    """Return the arguments with which `datasets` loads a folder or a subset. `configs` are the card's subsets."""
     part = {"name": subset, "data_dir": folder}
     if folder:
-        # Given a folder, `datasets` ignores the card's splits. So a language's own subset is taken in its place.
+        # Given a folder, `datasets` ignores the card's splits. So a subset named like the folder is loaded instead.
         language = folder_name(posixpath.basename(folder))
         for config in configs:
             if folder_name(str(config.get("config_name"))) == language:
@@ -140,7 +134,12 @@ def _part_to_load(folder: str | None, subset: str | None, configs: Iterable[Any]
 
 
 def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettings) -> list[str]:
-    """Return the folders to read of a dataset that has one for each language, at its top or under data/."""
+    """Return the folders of the wanted languages, by default Python's, from the dataset's top or from data/.
+
+    There are none if --data-dir or --subset makes the choice, or if the dataset is not laid out by language.
+    """
+    if settings.data_dir or settings.subset:
+        return []
 
     def folders(path: str | None) -> dict[str, str]:
         entries = api.list_repo_tree(name, path, revision=commit, repo_type="dataset")
@@ -153,7 +152,7 @@ def _language_folders(api: HfApi, name: str, commit: str, settings: SourceSettin
     found = folders(None)
     if "data" in found:
         found = folders(found["data"]) or found
-    # A folder's own name wins over what it is short for: data/jsx is JavaScript too, but it is not data/javascript.
+    # data/js serves for `javascript`, but only if there is no data/javascript.
     by_language = {canonical(key): path for key, path in found.items()} | found
     offered = sorted({canonical(key) for key in by_language} & known_languages().keys() - _ALSO_PLAIN_WORDS)
     if len(offered) < 2:
@@ -194,7 +193,10 @@ def _labelled(read: Callable[[], Iterable[Document]], language: str) -> Iterator
 def _files(
     name: str, commit: str, part: dict[str, str | None], folder: str | None, role: str, asked: str
 ) -> list[DataFile]:
-    """Return the files that `datasets` would load with the arguments in `part`. `choose_split` picks the split."""
+    """Return one split's files, as `datasets` lists them given the arguments in `part`. Warn of omitted formats.
+
+    `role` is "train" or "validation", and `asked` is --split. `folder` only matters for a dataset with a script.
+    """
     import datasets
 
     try:
@@ -227,7 +229,10 @@ def _files(
 def _files_beside_script(
     name: str, commit: str, folder: str | None, subset: str | None, role: str, asked: str
 ) -> list[DataFile]:
-    """Return a scripted dataset's records, which lie under data/ or in a subset's folder. Its script is never run."""
+    """Return one split's files of records for a dataset with a loading script, which is never run.
+
+    They lie in `folder`, else in the subset's folder, else in data/ or anywhere. `role` and `asked` pick the split.
+    """
     entries = HfApi().list_repo_tree(name, folder, revision=commit, repo_type="dataset", recursive=True)
     sizes = {
         entry.path: entry.size
@@ -256,5 +261,5 @@ def _files_beside_script(
     files = [DataFile(f"hf://datasets/{name}@{commit}/{path}", path, sizes[path]) for path in paths]
     of_split = files_of_split(name, files, role, asked)
     if of_split is None:
-        choose_split(name, ["train"], role, asked)  # Refuses any other.
+        choose_split(name, ["train"], role, asked)  # Raises unless --split is train or all.
     return of_split or files

@@ -13,7 +13,7 @@ _SCRIPTS = (".ts", ".tsx", ".js", ".jsx", ".mjs", ".cjs", ".mts", ".cts")
 def imports_of(path: str, text: str) -> list[str]:
     """Return the paths that a file may import, without extensions.
 
-    Those that open with / count from the root, and the rest from any folder of packages.
+    "/a/b" is from the repository's root. "a/b" comes from Python's `import a.b`, and may lie under a folder like src/.
     """
     folder = posixpath.dirname(f"/{path}")
     found = []
@@ -21,19 +21,25 @@ def imports_of(path: str, text: str) -> list[str]:
         targets = [posixpath.normpath(f"{folder}/{name}").lstrip("/") for name in _SCRIPT.findall(text)]
         found = [f"/{_module(target)}" for target in targets]
     elif path.endswith((".py", ".pyi")):
-        # The three forms are `from module import (bracketed)`, `from module import bare` and `import plain`.
-        for module, bracketed, bare, plain in _PYTHON.findall(f"\n{text}"):
-            names = [part.split()[0] for part in (bracketed or bare or plain).split(",") if part.strip()]
-            if plain:
-                found += [name.replace(".", "/") for name in names]
-                continue
-            dots = len(module) - len(module.lstrip("."))
-            base = module[dots:].replace(".", "/")
-            if dots:
-                base = posixpath.normpath(posixpath.join(folder, *[".."] * (dots - 1), base))
-            # An imported name may be a module itself, or only something that `base` defines.
-            found += [base, *(posixpath.join(base, name) for name in names)]
+        found = _python_imports(folder, text)
     return list(dict.fromkeys(found))
+
+
+def _python_imports(folder: str, text: str) -> list[str]:
+    """Return the paths that a Python file in `folder` may import: `from a import b` gives "a" and "a/b"."""
+    found = []
+    # The three forms are `from module import (bracketed)`, `from module import bare` and `import plain`.
+    for module, bracketed, bare, plain in _PYTHON.findall(f"\n{text}"):
+        names = [part.split()[0] for part in (bracketed or bare or plain).split(",") if part.strip()]
+        if plain:
+            found += [name.replace(".", "/") for name in names]
+            continue
+        dots = len(module) - len(module.lstrip("."))
+        base = module[dots:].replace(".", "/")
+        if dots:
+            base = posixpath.normpath(posixpath.join(folder, *[".."] * (dots - 1), base))
+        found += [base, *(posixpath.join(base, name) for name in names)]
+    return found
 
 
 def resolve(paths: list[str], imports: list[list[str]]) -> list[list[int]]:

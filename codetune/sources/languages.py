@@ -111,7 +111,7 @@ def language_of_path(path: str) -> str | None:
 
 
 def among(wanted: tuple[str, ...], label: str | None, path: str | None) -> str | None:
-    """Return which of the wanted languages a document is in, by its `label` or, if it has none, by its path.
+    """Return which wanted language a document is in, if any: by `label`, its stated language, or else by its path.
 
     An extension may belong to several languages, as `.m` does. Then the first that is wanted wins.
     """

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -50,7 +50,10 @@ def is_local(name: str) -> bool:
 def open_local(
     name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
-    """Open a file, a glob or a folder. Checksums are taken only if there is an `on_checksums` to report to."""
+    """Open a file, a glob or a folder, as records or as code, for use as `split` ("train" or "validation").
+
+    Checksums are taken only if there is an `on_checksums` to report to. `out` is the output folder, which is skipped.
+    """
     path = Path(name).expanduser()
     if kind := written_by_codetune(path):
         flag = "--shards" if kind == "a shard folder" else "--model"
@@ -74,7 +77,7 @@ def _source_of_code(
     path: Path, split: str, files: list[LocalFile], settings: SourceSettings, on_checksums: OnProgress | None
 ) -> Source:
     """Return a source in which each file is one document."""
-    content_hash = _content_hash(files, settings, on_checksums, are_data=False) if on_checksums else None
+    content_hash = _hash_of_code(files, settings, on_checksums) if on_checksums else None
     origin = origin_of(path) if path.is_dir() else {}
     fields = {"name": _name_of(path), "split": split, "content_hash": content_hash, **origin}
     return Source(
@@ -95,16 +98,15 @@ def _source_of_records(
     """Return a source of the records in these files. If they are named for splits, only one split is read."""
     path = Path(name).expanduser()
     data = [DataFile(file.path, file.name, file.size, version=file.stamp) for file in files]
-    has_splits = _is_saved_with_splits(
-        path / (settings.data_dir or "")
-    )  # Then `_list` has already chosen one.
+    # Of a dataset that `save_to_disk` wrote with splits, `files` holds only the chosen split already.
+    has_splits = _is_saved_with_splits(path / (settings.data_dir or ""))
     if not has_splits and (of_split := files_of_split(name, data, role=split, asked=settings.split)):
         data = of_split
         has_splits = True
     decoded = [file.with_encoding(settings.encoding) for file in data]
     names = {file.name for file in data}
     read = [file for file in files if file.name in names]
-    content_hash = _content_hash(read, settings, on_checksums, are_data=True) if on_checksums else None
+    content_hash = _hash_of_records(read, on_checksums) if on_checksums else None
     fields = {"name": _name_of(path), "split": split, "content_hash": content_hash}
     return Source(
         description=manifest.SourceInfo.model_validate(fields | {"encodings": formats.encodings(decoded)}),
@@ -170,7 +172,10 @@ def _is_saved_with_splits(folder: Path) -> bool:
 
 
 def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[LocalFile]:
-    """Return the files that `save_to_disk` wrote, in its order."""
+    """Return the files that `save_to_disk` wrote to `folder`, in its order, with names relative to `root`.
+
+    Of several splits, one is chosen by `role` ("train" or "validation") and `asked`, the value of --split.
+    """
     if _is_saved_with_splits(folder):
         splits = read_json(folder / "dataset_dict.json")["splits"]
         split = choose_split(str(folder), splits, role, asked)
@@ -186,7 +191,7 @@ def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[Loca
 
 
 def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> list[LocalFile]:
-    """Return the files of a folder, a file or a glob."""
+    """Return the files of a folder, a file or a glob, except those in `out`. `role` picks a saved dataset's split."""
     if path.is_dir():
         folder = path / (settings.data_dir or "")
         if not folder.is_dir():
@@ -218,7 +223,7 @@ def _judged(
 
 
 def _with_origins(files: list[LocalFile]) -> list[LocalFile]:
-    """Give each file the name that its checkout was cloned by, which is the one that an opt-out would use."""
+    """Set each file's `origin` to the `owner/name` that its checkout was cloned from, by which authors opt out."""
     origins: dict[str | None, str | None] = {}
     for file in files:
         if file.repo not in origins:
@@ -227,36 +232,52 @@ def _with_origins(files: list[LocalFile]) -> list[LocalFile]:
     return [file._replace(origin=origins[file.repo]) for file in files]
 
 
-def _content_hash(
-    files: list[LocalFile], settings: SourceSettings, on_progress: OnProgress, *, are_data: bool
-) -> str:
-    """Return a hash of every byte that can matter, so that an edit is noticed even if size and time stay the same."""
+def _hash_of_records(files: list[LocalFile], on_progress: OnProgress) -> str:
+    return _hash(
+        files,
+        lambda file: sha256_of(Path(file.path)),
+        on_progress,
+        batch_size=1,
+        thread_count=_CHECKSUM_THREADS,
+    )
 
-    def describe_file(file: LocalFile) -> str:
-        """Return a file's part of the hash. It includes the verdict on the file, which other files may change."""
-        if are_data:
-            return sha256_of(Path(file.path))
+
+def _hash_of_code(files: list[LocalFile], settings: SourceSettings, on_progress: OnProgress) -> str:
+    """Hash the files' contents and also why each is left out or kept, since an edit of another file can change that."""
+
+    def fingerprint(file: LocalFile) -> str:
         if file.left_out not in (None, DATA):
             return str(file.left_out)
         is_read = file.size <= code_files.largest_file(file, settings)
         content = sha256_of(Path(file.path)) if is_read else str(file.size)
         return ",".join([content, *sorted(file.waived)])
 
+    # Source files are small, so several threads would only fight over the interpreter.
+    return _hash(files, fingerprint, on_progress, _CODE_FILES_PER_BATCH, thread_count=1)
+
+
+def _hash(
+    files: list[LocalFile],
+    fingerprint: Callable[[LocalFile], str],
+    on_progress: OnProgress,
+    batch_size: int,
+    thread_count: int,
+) -> str:
+    """Return one hash of every file's fingerprint and name, so that an edit shows even if size and time stay."""
+
     def describe(batch: list[LocalFile]) -> list[str]:
         try:
-            return [f"{describe_file(file)} {file.name}" for file in batch]
+            return [f"{fingerprint(file)} {file.name}" for file in batch]
         except OSError as error:
             raise CodetuneError(
                 f"{error.filename} cannot be read ({error.strerror}). Skip it with --exclude."
             ) from error
 
     def lines() -> Iterator[str]:
-        step = 1 if are_data else _CODE_FILES_PER_BATCH
         done = 0
         total = sum(file.size for file in files)
-        batches = [files[start : start + step] for start in range(0, len(files), step)]
-        # Source files are small, so several threads would only fight over the interpreter.
-        threads = ThreadPoolExecutor(_CHECKSUM_THREADS if are_data else 1)
+        batches = [files[start : start + batch_size] for start in range(0, len(files), batch_size)]
+        threads = ThreadPoolExecutor(thread_count)
         try:
             for batch, described in zip(batches, threads.map(describe, batches), strict=True):
                 yield from described

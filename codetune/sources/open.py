@@ -37,9 +37,10 @@ def open_sources(
     role: str = "train",
     out: Path | None = None,
 ) -> list[Source]:
-    """Open every source. That for validation comes first, so that its documents are the copies that stay.
+    """Open and log every source, and refuse a mix of kinds, such as code and conversations.
 
-    `role` is the split that --dataset is for. `out` is the output folder, which is skipped if it lies in a source.
+    Validation sources come first, so that deduplication keeps their copy of a document. `role` is what --dataset is
+    for, "train" or "validation". `out` is the output folder, which is skipped if it lies in a source.
     """
     names = [name for entry in settings.dataset for name in _separated(entry)]
     if not names:
@@ -49,7 +50,7 @@ def open_sources(
     sources = []
     on_checksums = on_progress if checksums else None
     for name, split in named:
-        its_settings = settings if name in names else _apart(name, settings)
+        its_settings = settings if name in names else _validation_settings(name, settings)
         sources.append(_measured(_open(name, split, its_settings, on_checksums, out), its_settings))
     kinds = {source.kind: source for source in sources if source.documents}
     if len(kinds) > 1:
@@ -93,7 +94,7 @@ def _separated(entry: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _apart(name: str, settings: SourceSettings) -> SourceSettings:
+def _validation_settings(name: str, settings: SourceSettings) -> SourceSettings:
     """Return the settings for a validation source, without the options that choose a part of --dataset."""
     settings = replace(settings, data_dir=None, subset=None, revision=None, split="train")
     return replace(settings, include=(), exclude=()) if format_of(redact_url(name)) else settings
@@ -102,6 +103,7 @@ def _apart(name: str, settings: SourceSettings) -> SourceSettings:
 def _open(
     name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
+    """Open a path, a URL or a Hub id for use as `split`. Files are hashed only if `on_checksums` is given."""
     if is_local(name):
         return open_local(name, split, settings, on_checksums, out)
     if is_url(name):
@@ -116,7 +118,7 @@ def _open(
 
 
 def _measured(source: Source, settings: SourceSettings) -> Source:
-    """Return the source with what its first unit shows of it."""
+    """Return the source with its kind and its `sample` of statistics, both taken from its first readable chunk."""
     chunk = next((chunk for chunk in source.chunks() if chunk.layout), None)
     if not (chunk and chunk.layout):
         return source

@@ -52,7 +52,7 @@ def _copy(place: RemotePath, folder: Path, largest: int) -> None:
 
     def copy_file(name: str) -> None:
         checkout, in_git, _ = f"/{name}".partition("/.git/")
-        if in_git:  # It still marks a repository, but git must not run on a stranger's settings.
+        if in_git:  # An empty .git still marks a repository, and gives git no stranger's settings to run.
             (folder / checkout.lstrip("/") / ".git").mkdir(parents=True, exist_ok=True)
         elif sizes[name] > largest:  # Only its size counts, by which it is dropped.
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -79,7 +79,10 @@ def with_details(known: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> 
 
 
 def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
-    """Return the columns of the text, the gap, the conversation or the pair. Refuse a file that is ambiguous."""
+    """Return the columns that hold the content, by role, such as {"text": "code"}. Refuse a file that is ambiguous.
+
+    The layouts are tried in turn: a named text, a gap, named messages, a preference, what the names suggest, a pair.
+    """
     if settings.text_column:
         return {"text": header.named(settings.text_column)}
     if not settings.messages_column and (gap := _gap_roles(header, settings)):
@@ -95,13 +98,9 @@ def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
     texts, messages, prompts, responses = _candidates(header)
     has_only_texts = texts and not (messages or prompts)
     if chosen and not settings.response_column and not has_only_texts:
-        if settings.prompt_column:
-            return {"prompt": header.named_or_pattern(settings.prompt_column), "chosen": chosen[0]}
-        if messages:
-            return {"messages": messages[0], "chosen": chosen[0]}
-        return {"prompt": prompts[0], "chosen": chosen[0]} if prompts else {"chosen": chosen[0]}
+        return _request_of_preference(header, settings, messages, prompts) | {"chosen": chosen[0]}
 
-    if not changed(settings, *CHAT_COLUMNS):
+    if not changed(settings, *CHAT_COLUMNS):  # No option names a column.
         layouts = {"--text-column": texts, "--messages-column": messages}
         layouts["--prompt-column and --response-column"] = prompts if responses else []
         flags = [flag for flag, found in layouts.items() if found]
@@ -111,20 +110,36 @@ def content_roles(header: Header, settings: SourceSettings) -> dict[str, str]:
             return {"messages": header.only(messages, "conversations", "--messages-column")}
         if not (prompts and responses):
             return {"text": _text_column(header, texts, is_request=bool(prompts or header.find("role")))}
+    prompt, response = _pair_columns(header, settings, prompts, responses)
+    return {"prompt": prompt, "chosen" if response in preferences else "response": response}
 
+
+def _request_of_preference(
+    header: Header, settings: SourceSettings, messages: list[str], prompts: list[str]
+) -> dict[str, str]:
+    """Return the role and column of what a preference's answers reply to, or nothing if it has no such column."""
+    if settings.prompt_column:
+        return {"prompt": header.named_or_pattern(settings.prompt_column)}
+    if messages:
+        return {"messages": messages[0]}
+    return {"prompt": prompts[0]} if prompts else {}
+
+
+def _pair_columns(
+    header: Header, settings: SourceSettings, prompts: list[str], responses: list[str]
+) -> tuple[str, str]:
+    """Return the prompt's and the answer's column: the one that an option names, or else the only candidate."""
     if settings.prompt_column:
         prompts = [header.named_or_pattern(settings.prompt_column)]
     if settings.response_column:
         responses = [header.named_or_pattern(settings.response_column)]
     # The column that holds the answer cannot be the prompt too.
     prompt = header.only([name for name in prompts if [name] != responses], "prompts", "--prompt-column")
-    response = header.only(responses, "answers", "--response-column")
-    answer_role = "chosen" if response in preferences else "response"
-    return {"prompt": prompt, answer_role: response}
+    return prompt, header.only(responses, "answers", "--response-column")
 
 
 def _gap_roles(header: Header, settings: SourceSettings) -> dict[str, str] | None:
-    """Return the columns of a gap, if there is a suffix beside what would otherwise be a prompt and its answer."""
+    """Return the columns of a fill-in-the-middle record's prefix, middle and suffix, or None if any is missing."""
     suffixes = header.find("suffix input_suffix")
     prefixes = header.find("prefix input_prefix prompt")
     middles = header.find("middle completion suggestion response output")
@@ -132,7 +147,7 @@ def _gap_roles(header: Header, settings: SourceSettings) -> dict[str, str] | Non
         prefixes = [header.named_or_pattern(settings.prompt_column)]
     if settings.response_column:
         middles = [header.named_or_pattern(settings.response_column)]
-    # A pattern that names the suffix has its own layout for it.
+    # With a --prompt-column such as '{prefix} {suffix}', the user has made a pair of the record.
     if not (suffixes and prefixes and middles) or suffixes[0] in FIELD.findall(prefixes[0]):
         return None
     if header.find(_CONTENT["text"]) and not changed(settings, *CHAT_COLUMNS):
@@ -166,7 +181,7 @@ def _candidates(header: Header) -> _Candidates:
         texts = []
         prompts = prompts or header.find("text")
         responses = header.find("code")
-    # Beside another prompt, `input` is joined to that one.
+    # `input` is the prompt only if no other column is. Otherwise it is appended to the prompt later.
     prompts = [name for name in prompts if key_of(name) != "input"] or prompts
     if header.find("instruction") and responses:  # Alpaca's `text` repeats its other columns.
         texts = [name for name in texts if key_of(name) != "text"]

@@ -22,7 +22,7 @@ def holds_records(name: str) -> bool:
 def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> str:
     """Return which of the splits that the source `name` offers is read. `asked` is the value of --split.
 
-    That option is for training, so a source whose `role` is validation gives its own held-out split, if it has one.
+    `role` is "train" or "validation". For validation, the source's own validation or test split wins over `asked`.
     """
     held_out = [split for split in ("validation", "test") if split in offered]
     if role == "validation" and held_out:
@@ -36,7 +36,10 @@ def choose_split(name: str, offered: Collection[str], role: str, asked: str) -> 
 
 
 def files_of_split(name: str, files: list[DataFile], role: str, asked: str) -> list[DataFile] | None:
-    """Return a split's files by their names, such as train.jsonl or dev/a.csv. None means that they show no splits."""
+    """Return the files of the split to read, going by names such as dev/a.csv, or None if all are of one split.
+
+    `name` is the source's, `role` is "train" or "validation", and `asked` is the value of --split.
+    """
     splits: dict[str, list[DataFile]] = {}
     for file in files:
         splits.setdefault(_split_in_name(file.name), []).append(file)

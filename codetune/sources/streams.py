@@ -47,7 +47,10 @@ class RemoteFile(io.RawIOBase):
     """A remote file that resumes after a dropped connection."""
 
     def __init__(self, url: str, name: str, size: int, version: Version) -> None:
-        """`size` is 0 if the server does not say. `version` is empty if the URL names a commit."""
+        """`name` is for messages, and `size` is 0 if the server does not say.
+
+        `version` is the ETag or the like from when the file was listed. It is empty if the URL names a commit.
+        """
         self._url = url
         self._name = name
         self._size = size
@@ -78,6 +81,7 @@ class RemoteFile(io.RawIOBase):
         self._held_from = start
 
     def readinto(self, buffer: Any) -> int:
+        """Copy from the prefetched bytes if they cover the whole read, and otherwise ask the server."""
         start = self._position - self._held_from
         if 0 <= start <= len(self._held) - len(buffer):
             buffer[:] = memoryview(self._held)[start : start + len(buffer)]
@@ -93,7 +97,7 @@ class RemoteFile(io.RawIOBase):
             buffer[: len(data)] = data
             self._position += len(data)
             return len(data)
-        # Raised outside `except`, because the cause holds the token, and Dask would send it over the network.
+        # Raised outside `except`, or Dask would send the original error, with its access token, over the network.
         raise failure
 
     def close(self) -> None:
@@ -127,7 +131,7 @@ class RemoteFile(io.RawIOBase):
                     f"{self._name} changed while it was being read. Start again with --overwrite, or download it."
                 )
         if self.seekable():
-            # Without a size, s3fs asks for the ETag too, and makes each read depend on it.
+            # When given no size, s3fs looks up the ETag, and then fails any read after the file has changed.
             return filesystem.open(path, "rb", cache_type="none", size=None if self._version else self._size)
         file = filesystem.open(path, "rb", block_size=0, size=self._size or 1)
         skipped = 0

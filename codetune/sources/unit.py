@@ -103,9 +103,9 @@ class Source:
             yield Unit(self.description.name, held_out=self.description.split == "validation", chunk=chunk)
 
     def spread_units(self, limit: int | None) -> list[Unit]:
-        """Return a few units at even steps through as much of the source as can be listed in a moment.
+        """Return a few units, evenly spaced over those that can be listed in a few seconds or up to `limit` documents.
 
-        Listing also ends after about `limit` documents. Whenever too many units are held, every other one is dropped.
+        The total is unknown in advance, so whenever too many are held, half are dropped and the spacing doubles.
         """
         units: list[Unit] = []
         step = 1

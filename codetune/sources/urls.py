@@ -88,7 +88,7 @@ def _is_folder_of_code(url: str, files: list[DataFile], is_checkout: bool) -> bo
 
 
 def _list(url: str) -> tuple[list[DataFile], str | None]:
-    """Return the files, and on the Hub the commit at which they are read."""
+    """Return a URL's files, named from their common folder, and for a dataset on the Hub the commit they are at."""
     filesystem, path = filesystem_of(url)
     filesystem.invalidate_cache()
     if is_web_url(url):

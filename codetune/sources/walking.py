@@ -126,7 +126,10 @@ class _Visible:
 def _walk(
     folder: Path, prefix: str, visible: _Visible, repo: str, name_in_repo: int, out: Path | None
 ) -> Iterator[LocalFile]:
-    """Yield the files under a folder, whose own path in the source is `prefix`. That is empty for the source itself."""
+    """Yield the visible files under `folder`, but not those in `out`. `prefix` opens their names: "" or like "a/b/".
+
+    `repo` names the repository that holds the folder, and `name_in_repo` is the length of that repository's prefix.
+    """
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
     if prefix and (folder == out or "pyvenv.cfg" in entries or written_by_codetune(folder)):

@@ -34,14 +34,15 @@ _ANY_FILE_OF_A_TYPE = re.compile(r"\*+(?:\.[^.]+)?")
 
 
 def judged(files: list[LocalFile], root: Path, settings: SourceSettings, glob: str = "") -> list[LocalFile]:
-    """Return the files of `root`, each with the reason to leave it out and with the reasons that cannot apply to it.
+    """Return the files of `root` with `left_out` and `waived` filled in. `glob` is the pattern that chose them, if any.
 
-    `glob` is the pattern that chose them, if one did.
+    `left_out` is the first reason against a file that is not overruled. `waived` has the reasons that the user's
+    options or .gitattributes overrule, for the later check of the file's text.
     """
     root = root.resolve()
     attributes = Attributes(checkout_of(root) or root)
     marks = [attributes.marks_of(file.path) for file in files]
-    if all(mark.reasons for mark in marks):  # The user has named a marked folder.
+    if all(mark.reasons for mark in marks):  # The user chose a wholly marked folder, so ignore the marks.
         marks = [Marks(reasons=[], cleared=set())] * len(files)
     vendored = vendored_places(files, root)
     compiled = set(_compiled(files))
@@ -64,7 +65,7 @@ def judged(files: list[LocalFile], root: Path, settings: SourceSettings, glob: s
 
 
 def _compiled(files: list[LocalFile]) -> Iterator[str]:
-    """Yield the names of the files that were compiled from another of these files."""
+    """Yield the names of the files that seem compiled from another, as a.js does if a.ts lies beside it."""
     names = {file.name for file in files}
     stylesheet_sizes = defaultdict(list)
     for file in files:
@@ -97,33 +98,34 @@ class _Asked:
         ]
         self._paths = set(map(spelled_path, patterns))
         self._patterns = [pattern for pattern in patterns if not spelled_path(pattern)]
-        self._with_folder = functools.cache(self._patterns_with_folder)
+        self._patterns_naming = functools.cache(self._find_patterns_naming)
 
     def waived_for(self, name: str, vendored_folder: str | None) -> frozenset[str]:
-        """Return the reasons to leave a file out that the user's options overrule."""
+        """Return the reasons against a file that the user's options overrule. It lies in `vendored_folder`, if any."""
         waived = self._for_all
         if name in self._paths:
             return reasons.ALL
+        # --language asks for this type of data or prose.
         if (
             self._languages
             and among(self._languages, None, name)
             and language_of_path(name) not in code_languages()
         ):
             waived |= reasons.OF_FILE_TYPES
-        if vendored_folder and matcher(self._with_folder(posixpath.basename(vendored_folder)))(name):
+        if vendored_folder and matcher(self._patterns_naming(posixpath.basename(vendored_folder)))(name):
             waived |= {reasons.VENDORED}
         for pattern in self._patterns:
             last_part = posixpath.basename(pattern)
             if not last_part or not matcher((pattern,))(name):
                 continue
-            if not matcher((last_part,))(posixpath.basename(name)):  # It only matches a folder above.
+            if not matcher((last_part,))(posixpath.basename(name)):  # It matches a parent folder only.
                 continue
-            if not _ANY_FILE_OF_A_TYPE.fullmatch(last_part):  # It names the file itself.
+            if not _ANY_FILE_OF_A_TYPE.fullmatch(last_part):  # `api_*.go`, as opposed to `*.go`.
                 return reasons.ALL
             if pattern == "*" or ("." in last_part and language_of_path(name) not in PROGRAMMING_LANGUAGES):
                 waived |= reasons.OF_FILE_TYPES
         return waived
 
-    def _patterns_with_folder(self, folder: str) -> tuple[str, ...]:
+    def _find_patterns_naming(self, folder: str) -> tuple[str, ...]:
         patterns = [*self._patterns, *(f"/{path}" for path in self._paths if path)]
         return tuple(pattern for pattern in patterns if folder in pattern.split("/"))

@@ -37,11 +37,12 @@ class Attributes:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._rules_for = functools.cache(self._read_rules)
-        self._private = _rules_in(root / ".git/info/attributes", root)
+        self._git_info_rules = _rules_in(root / ".git/info/attributes", root)
 
     def marks_of(self, path: str) -> Marks:
+        """Return the marks of the file at an absolute path. For each attribute, the last matching rule wins."""
         values: dict[str, bool | None] = {}
-        for rule in (*self._rules_for(path.rpartition("/")[0]), *self._private):
+        for rule in (*self._rules_for(path.rpartition("/")[0]), *self._git_info_rules):
             if rule.pattern.match_file(path.removeprefix(f"{rule.folder}/")):
                 values |= rule.values
         marks = Marks([reason for reason in (VENDORED, GENERATED) if values.get(reason)], set())

@@ -94,7 +94,10 @@ def _opening_comments(head: str) -> Iterator[str]:
 
 
 def reasons_in_text(text: str, name: str, repo: str) -> Iterator[str]:
-    """Yield each reason that a source file's text gives to leave it out. Callers check GENERATED separately."""
+    """Yield each reason that a file's text gives to leave it out, except GENERATED, which `says_generated` finds.
+
+    `repo` is the project's name or `owner/name`. A release's banner that has neither part marks another's library.
+    """
     language = language_of_path(name)
     head = text[:HEAD]
     if language in ("javascript", "css"):

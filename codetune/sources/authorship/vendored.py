@@ -28,7 +28,7 @@ _LIKELY = re.compile(
     re.IGNORECASE,
 )
 _POSSIBLE = re.compile(r"lib|ext|contrib|plugins|assets|static|public|subprojects", re.IGNORECASE)
-_NAMES_OTHERS = re.compile(r"vendor|(?:3rd|third)[-_ ]?party", re.IGNORECASE)
+_VENDOR_WORD = re.compile(r"vendor|(?:3rd|third)[-_ ]?party", re.IGNORECASE)
 _PARTS_OF_A_PROJECT = frozenset(
     ["src", "app", "pages", "components", "package.json", "pom.xml", "pubspec.yaml"]
 )
@@ -47,8 +47,8 @@ _NEARLY_ALL = 0.95  # Of the files of code. Such a folder is the project itself.
 
 
 def vendored_places(files: list[LocalFile], root: Path) -> dict[str, str]:
-    """Return the name of each file that is vendored, with that of the folder or file which shows it."""
-    repositories = defaultdict(list)
+    """Map each vendored file's name to the folder of other people's code that holds it."""
+    repositories = defaultdict(list)  # By the folder of a nested checkout, such as "libs/a/", or else by "".
     for file in files:
         repositories[file.name[: file.name_in_repo]].append(file)
     places: dict[str, str] = {}
@@ -61,7 +61,7 @@ def vendored_places(files: list[LocalFile], root: Path) -> dict[str, str]:
 
 
 def _is_anothers_submodule(folder: Path, root: Path) -> bool:
-    """Tell whether a nested checkout is a submodule from another owner, or else lies where such ones are kept."""
+    """Tell whether `folder` is a submodule from another owner. If a remote is unknown, a path like deps/ decides."""
     if not (folder / ".git").is_file() or not (root / ".gitmodules").is_file():
         return False
     theirs = remote_of(folder)
@@ -75,16 +75,17 @@ class _Repository:
     """Weighs the folders of one repository. A `head` is a file's start, and `holders` the names in its copyrights."""
 
     def __init__(self, files: list[LocalFile], prefix: str, folder: Path) -> None:
+        """`folder` is the repository's root on disk, and `prefix`, such as "libs/a/", opens its files' names."""
         self._folder = folder
         self._files = {file.name: file for file in files}
-        self._prefix = prefix  # Of its files' names.
-        self._under: dict[str, list[LocalFile]] = defaultdict(list)  # By folder, the outer ones first.
+        self._prefix = prefix
+        self._under: dict[str, list[LocalFile]] = defaultdict(list)  # At any depth; outer folders come first.
         for file in files:
             for slash in re.finditer("/", file.name[len(prefix) :]):
                 self._under[file.name[: len(prefix) + slash.start()]].append(file)
 
     def vendored(self) -> dict[str, str]:
-        """Return the name of each vendored file, with the outermost folder that shows it to be so."""
+        """Map each vendored file's name to the outermost folder in which it was judged vendored."""
         places: dict[str, str] = {}
         for folder, files in self._under.items():
             if all(file.name in places for file in files):
@@ -106,7 +107,7 @@ class _Repository:
         return files if self._is_signed_by_others(files) else []
 
     def _is_signed_by_others(self, files: list[LocalFile]) -> bool:
-        """Tell whether a folder of any name has only other people's notices, in a project that signs its files."""
+        """Tell whether most sampled files have a copyright notice and none names the project, which signs its own."""
         code = _code(files)
         if len(code) < _FEWEST_FILES or not self._signature:
             return False
@@ -120,14 +121,15 @@ class _Repository:
     def _vendored_in_likely(
         self, folder: str, files: list[LocalFile], is_at_the_top: bool
     ) -> list[LocalFile]:
-        """Return the vendored files of a folder such as vendor/, in which each entry is judged as one package.
+        """Return the vendored files of a folder such as vendor/ or libs/, in which each entry is judged as one package.
 
-        If most of the code is other people's, then the packages that name no owner count as theirs too.
+        Packages that name no owner count as vendored too if most of the code is, or if the folder has another's
+        licence. A vendor/ or third_party/ at the repository's top needs no such evidence, unless it seems the team's.
         """
         if any(f"{folder}/{record}" in self._files for record in _MANAGERS_RECORDS):
             return files
-        names_others = _NAMES_OTHERS.fullmatch(posixpath.basename(folder))
-        if not names_others and len(_code(files)) > _NEARLY_ALL * len(self._all_code):
+        is_called_vendor = _VENDOR_WORD.fullmatch(posixpath.basename(folder))
+        if not is_called_vendor and len(_code(files)) > _NEARLY_ALL * len(self._all_code):
             return []
         packages = defaultdict(list)
         for file in files:
@@ -138,13 +140,9 @@ class _Repository:
         theirs, undecided = by_verdict[True], by_verdict[None]
         if 2 * len(_code(theirs)) > len(_code(files)) or self._has_anothers_licence(folder, files):
             return theirs + undecided
-        if theirs or not (is_at_the_top and names_others):
+        if theirs or not (is_at_the_top and is_called_vendor):
             return theirs
-        # A module of the team's has code of its own beside its subfolders, or speaks of what it is named for.
-        has_own_code = any(posixpath.dirname(file.name) == folder for file in _code(files))
-        is_a_project = not _PARTS_OF_A_PROJECT.isdisjoint(packages)
-        is_its_subject = any(_NAMES_OTHERS.search(head) for head in _heads(_code(files), _FILES_READ))
-        return [] if has_own_code or is_a_project or is_its_subject else files
+        return [] if _seems_own_module(folder, files, packages) else files
 
     def _is_anothers(self, package: list[LocalFile]) -> bool | None:
         """Tell whether a package is another's, by its licence or by most of its notices. None means no evidence."""
@@ -158,10 +156,14 @@ class _Repository:
         return 2 * notices_of_others > len(holders)
 
     def _has_anothers_licence(self, folder: str, files: list[LocalFile]) -> bool:
+        """Tell whether another's licence lies directly in a folder.
+
+        A folder with half or more of the code may be the project itself. Its licence counts only if the team is known
+        by some name besides that of the remote's owner.
+        """
         licences = [file for file in files if posixpath.dirname(file.name) == folder and _is_licence(file)]
-        # A folder that is most of the repository is its subject, unless the team signs with more than the owner's name.
-        is_a_part = 2 * len(_code(files)) < len(self._all_code) or bool(self._own_holders - self._owner)
-        return bool(licences) and is_a_part and self._are_anothers_licences(licences)
+        can_tell = 2 * len(_code(files)) < len(self._all_code) or bool(self._own_holders - self._owner)
+        return bool(licences) and can_tell and self._are_anothers_licences(licences)
 
     def _are_anothers_licences(self, licences: list[LocalFile]) -> bool:
         """Tell whether licences name none of the team or, if they name nobody, all differ from the project's own."""
@@ -193,7 +195,7 @@ class _Repository:
 
     @functools.cached_property
     def _own_holders(self) -> set[str]:
-        """Return the words that name the team: in its licence, in the headers of its surest files, and as its owner."""
+        """Return the words that name the team: the remote's owner, and the holders in its own licences and code."""
 
         def is_surely_own(file: LocalFile) -> bool:
             folders = file.name[len(self._prefix) :].split("/")[:-1]
@@ -209,6 +211,14 @@ class _Repository:
         checkout = checkout_of(self._folder)
         remote = remote_of(checkout) if checkout else None
         return _words(posixpath.basename(posixpath.dirname(remote or "")))
+
+
+def _seems_own_module(folder: str, files: list[LocalFile], entries: Iterable[str]) -> bool:
+    """Tell whether a folder called vendor/ is the team's own, as a shop's module about its vendors would be."""
+    has_code_at_its_top = any(posixpath.dirname(file.name) == folder for file in _code(files))
+    is_a_project = not _PARTS_OF_A_PROJECT.isdisjoint(entries)
+    speaks_of_vendors = any(_VENDOR_WORD.search(head) for head in _heads(_code(files), _FILES_READ))
+    return has_code_at_its_top or is_a_project or speaks_of_vendors
 
 
 def _is_licence(file: LocalFile) -> bool:

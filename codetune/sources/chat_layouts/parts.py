@@ -53,7 +53,7 @@ def function_tool(spec: dict[str, Any], parameters: Any) -> dict[str, Any]:
 
 
 def parsed(value: Any, name: str) -> Any:
-    """Parse a table's cell that holds JSON, or what pandas printed of a Python list or a NumPy array."""
+    """Parse the cell `name` if it is text: JSON, or a list or array as pandas prints it. An empty cell gives None."""
     if not isinstance(value, str) or not value.strip():
         return value or None
     try:

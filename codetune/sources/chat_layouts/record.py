@@ -22,7 +22,10 @@ _ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']: ?["'](?:user|assistant|sys
 
 
 def read_conversation(values: dict[str, Any]) -> Conversation:
-    """Return the conversation in a record's values, which are named by role, or raise UnreadableError."""
+    """Return a record's conversation, or raise UnreadableError.
+
+    `values` has its cells by what each column is for, such as "prompt", "tools" or "kto" (KTO's good-or-bad label).
+    """
     for role in ("images", "videos", "audios"):
         value = values.get(role)
         # A plain name, such as that of a container's image, is not media.
@@ -35,7 +38,7 @@ def read_conversation(values: dict[str, Any]) -> Conversation:
         request = values.get("prompt")
         if isinstance(request, dict) and "messages" in request:  # OpenAI's preferences.
             values = values | {"prompt": request["messages"], "tools": request.get("tools")}
-        messages = _with_answer(values)
+        messages = _messages_of(values)
         system = text_of(values.get("system"))
         if system and messages and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
@@ -62,36 +65,37 @@ def _variables(values: dict[str, Any]) -> dict[str, Any] | None:
     return {name: value for name, value in variables.items() if value is not None} or None
 
 
-def _with_answer(values: dict[str, Any]) -> list[Message]:
-    """Return a record's request followed by its answer, which is `chosen` if that is filled, or else `response`.
+def _messages_of(values: dict[str, Any]) -> list[Message]:
+    """Return a record's turns. The answer is `chosen` if filled, else one that ends `messages`, else `response`."""
+    has_chosen = values.get("chosen") not in (None, "", [])
+    answer = values.get("chosen" if has_chosen else "response")
+    if "messages" not in values:
+        return _with_answer(_request(values), answer, values)
+    turns = read_turns(values["messages"], "messages")
+    if not has_chosen and turns and turns[-1]["role"] == "assistant":
+        is_preference = values.get("rejected") is not None  # ms-swift's chosen answer is the last turn.
+        return [*_untrained(turns[:-1]), turns[-1]] if is_preference else turns
+    has_separate_answer = answer is not None or "chosen" in values
+    return _with_answer(turns, answer, values) if has_separate_answer else turns
 
-    As in TRL, the assistant's turns inside a prompt or before `chosen` are not trained.
+
+def _with_answer(asked: list[Message], answer: Any, values: dict[str, Any]) -> list[Message]:
+    """Return the turns `asked` followed by those in the cell `answer`. Both come from the record `values`.
+
+    The assistant's turns in `asked` are not trained for a preference or a listed prompt (as in TRL), or a blank answer.
     """
     chosen = values.get("chosen")
-    has_chosen = chosen not in (None, "", [])
-    answer = chosen if has_chosen else values.get("response")
-    asked = read_turns(values["messages"], "messages") if "messages" in values else _request(values)
-    if "messages" in values and not has_chosen:
-        is_answered = bool(asked) and asked[-1]["role"] == "assistant"
-        if is_answered and values.get("rejected") is not None:  # ms-swift's chosen answer is the last turn.
-            return [*_untrained(asked[:-1]), asked[-1]]
-        lacks_separate_answer = answer is None and "chosen" not in values
-        if is_answered or lacks_separate_answer:
-            return asked
     # Gemini's preferences give each candidate a score.
     if isinstance(answer, list) and all(isinstance(item, dict) and "score" in item for item in answer):
-        chosen = max(answer, key=lambda candidate: candidate["score"])["completion"]
-        answer = chosen
-
+        answer = chosen = max(answer, key=lambda candidate: candidate["score"])["completion"]
     turns = _as_turns(answer)
     if chosen is not None:
         asked, turns = _without_overlap(asked, turns)
     is_preference = "chosen" in values or chosen is not None
     if is_preference or isinstance(values.get("prompt"), list):
         return _untrained(asked) + turns
-    if any(turn.get("content") or turn.get("tool_calls") for turn in turns):
-        return asked + turns
-    return _untrained(asked)
+    is_blank = not any(turn.get("content") or turn.get("tool_calls") for turn in turns)
+    return _untrained(asked) if is_blank else asked + turns
 
 
 def _as_turns(answer: Any) -> list[Message]:
@@ -110,7 +114,7 @@ def _without_overlap(asked: list[Message], chosen: list[Message]) -> tuple[list[
         has_lost_system = bool(asked) and asked[0]["role"] == "system" and chosen[0]["role"] != "system"
         system = asked[:1] if has_lost_system else []
         return system + chosen[:end], chosen[end:]
-    if asked and asked[-1]["role"] == "assistant":
+    if asked and asked[-1]["role"] == "assistant":  # The chosen answer takes this one's place.
         return asked[:-1], chosen
     return asked, chosen
 
@@ -141,10 +145,10 @@ def _exchange(pair: Any) -> list[Message]:
 
 
 def _with_turns_parsed(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the values with turns in place of the prompt, response and chosen cells that hold them as text.
+    """Parse the prompt, response and chosen cells that spell out turns as text, such as '[{"role": "user", ...}]'.
 
-    If any of these stays a text, the others may only be quoting turns, so nothing is replaced. Only a preference's
-    prompt may be a text beside turns.
+    If one of these cells is plain text, the others may only be quoting turns, so none is parsed. The exception is a
+    plain prompt in a record with `chosen`.
     """
     found = {
         role: _turns_or_text(values[role]) for role in ("prompt", "response", "chosen") if role in values

@@ -17,7 +17,7 @@ ROLES = {
 }
 CALLING_ROLES = ("function_call", "tool_call")  # Their text is the JSON of a call, or of several.
 
-_TRAINS = (
+_TRUE_IF_TRAINED = (
     "weight",
     "loss",
     "loss_weight",
@@ -31,9 +31,9 @@ _TRAINS = (
     "learn",
     "label",
 )
-_MASKS = ("masked", "is_demo", "ignore")
+_TRUE_IF_UNTRAINED = ("masked", "is_demo", "ignore")
 _IN_PARTS = ("train_detail", "training_detail")
-FLAGS = (*_TRAINS, *_MASKS, *_IN_PARTS, "mask")
+FLAGS = (*_TRUE_IF_TRAINED, *_TRUE_IF_UNTRAINED, *_IN_PARTS, "mask")
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -56,22 +56,31 @@ def read_calls(text: Any) -> list[Part]:
 def is_trained(turn: dict[str, Any], content: Any, untrained_mask: bool | None) -> bool:
     """Tell whether the flags on a turn and on its parts let it be trained. Refuse one that is trained in part.
 
-    Datasets use the key `mask` in opposite senses, so `untrained_mask` gives the value that the user's turns have.
+    Datasets use the key `mask` in opposite senses. `untrained_mask` is the value that means untrained, if known.
     """
     if "mask" in turn and untrained_mask is None:
         raise UnreadableError("the key 'mask' may mean trained or not trained; call it 'train'")
-    verdicts = [is_true(turn[key]) for key in _TRAINS if key in turn]
-    verdicts += [not is_true(turn[key]) for key in _MASKS if key in turn]
+    verdicts = [is_true(turn[key]) for key in _TRUE_IF_TRAINED if key in turn]
+    verdicts += [not is_true(turn[key]) for key in _TRUE_IF_UNTRAINED if key in turn]
     if "mask" in turn:
         verdicts.append(is_true(turn["mask"]) != untrained_mask)
     for key in (*_IN_PARTS, "content"):
         parts = content if key == "content" else turn.get(key)
-        flagged = [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-        of_parts = {is_trained(part, None, untrained_mask) for part in flagged}
-        leaves_text_out = key in _IN_PARTS and of_parts == {True} and not _covers(flagged, content)
-        if len(of_parts) > 1 or leaves_text_out:
-            raise UnreadableError(f"{key!r} trains only a part of a turn")
-        verdicts += of_parts
+        if isinstance(parts, list):
+            verdicts.append(_are_parts_trained(key, parts, content, untrained_mask))
+    return all(verdicts)
+
+
+def _are_parts_trained(key: str, parts: list[Any], content: Any, untrained_mask: bool | None) -> bool:
+    """Tell whether the `parts` under a turn's `key` are trained, which is so if there are none.
+
+    Refuse the turn if only some are, or if they are axolotl's trained ranges and miss some of its `content`.
+    """
+    flagged = [part for part in parts if isinstance(part, dict)]
+    verdicts = {is_trained(part, None, untrained_mask) for part in flagged}
+    leaves_text_out = key in _IN_PARTS and verdicts == {True} and not _covers(flagged, content)
+    if len(verdicts) > 1 or leaves_text_out:
+        raise UnreadableError(f"{key!r} trains only a part of a turn")
     return all(verdicts)
 
 

@@ -28,7 +28,11 @@ _READ_KEYS = (*_ROLE_KEYS, *_CONTENT_KEYS, *sharegpt.FLAGS, "tool_calls", "funct
 
 
 def read_turns(value: Any, name: str) -> list[Message]:
-    """Return the messages in a cell of turns, with the pieces of one answer joined. `name` is for error messages."""
+    """Return the messages in a cell of turns. `name` is for error messages.
+
+    Two assistant messages in a row are joined if they have the same weight, and the second is only a piece of an
+    answer or the first has neither text nor calls.
+    """
     turns = [turn for record in as_list(value, name) for turn in _turns_in(record, name)]
     if turns and isinstance(turns[-1].get("candidates"), list):
         turns = _with_preferred_candidate(turns)
@@ -40,9 +44,9 @@ def read_turns(value: Any, name: str) -> list[Message]:
         is_piece = is_bare_part or _speaker(turn) in sharegpt.CALLING_ROLES
         for message in _messages(turn, untrained_mask):
             last = messages[-1] if messages else {}
-            is_unfinished = is_piece or not (last.get("content") or last.get("tool_calls"))
+            continues_last = is_piece or not (last.get("content") or last.get("tool_calls"))
             are_answers = message["role"] == last.get("role") == "assistant"
-            if are_answers and is_unfinished and last.get("weight") == message.get("weight"):
+            if are_answers and continues_last and last.get("weight") == message.get("weight"):
                 _join(last, message)
             else:
                 messages.append(message)
@@ -51,7 +55,7 @@ def read_turns(value: Any, name: str) -> list[Message]:
 
 
 def _with_preferred_candidate(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Amazon Nova's preferences end with candidates. Only the preferred one is trained."""
+    """Replace the candidates that end Amazon Nova's preferences by the preferred one, and train no earlier answer."""
     *earlier, last = turns
     preferred = [answer for answer in last["candidates"] if answer.get("preferenceLabel") == "preferred"]
     untrained = [turn | {"weight": 0} if _speaker(turn) == "assistant" else turn for turn in earlier]
@@ -59,7 +63,7 @@ def _with_preferred_candidate(turns: list[dict[str, Any]]) -> list[dict[str, Any
 
 
 def _mask_of_the_user(turns: list[dict[str, Any]]) -> bool | None:
-    """Return the value of `mask` on the user's turns, if they agree on one. It then means untrained."""
+    """Return the value of `mask` that means untrained, which is the one on the user's turns, or None if unclear."""
     users = [turn for turn in turns if _speaker(turn) in ("user", "human")]
     masks = {sharegpt.is_true(turn["mask"]) for turn in users if "mask" in turn}
     return masks.pop() if len(masks) == 1 else None
@@ -96,7 +100,7 @@ def without_nulls(record: Any, depth: int = 1) -> Any:
 
 
 def _turns_in(record: Any, name: str) -> list[dict[str, Any]]:
-    """Return a record as one turn, or as several if its keys are roles, as in ms-swift. The assistant goes last."""
+    """Return a record as one turn, or ms-swift's {"human": ..., "assistant": ...} as several, the assistant's last."""
     record = without_nulls(parsed(record, name))
     if not isinstance(record, dict):
         raise UnreadableError(f"{name!r} holds a {type(record).__name__} where a turn belongs")
@@ -112,7 +116,10 @@ def _speaker(turn: dict[str, Any]) -> str:
 
 
 def _messages(turn: dict[str, Any], untrained_mask: bool | None) -> list[Message]:
-    """Return a turn's message, with one more for each tool's result that it holds."""
+    """Return a turn's message, with one more for each tool's result that it holds.
+
+    An assistant's turn that its flags exclude gets a weight of 0. `untrained_mask` is the `mask` that excludes one.
+    """
     speaker = _speaker(turn)
     content = next((turn[key] for key in _CONTENT_KEYS if turn.get(key) not in (None, "")), None)
     if not speaker and "parts" in turn:  # Gemini may leave out the user's role.

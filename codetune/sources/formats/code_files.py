@@ -30,7 +30,7 @@ _LOCK_FILE = re.compile(
 
 
 def chunks(files: list[LocalFile], settings: SourceSettings) -> Iterator[Chunk]:
-    """Group files into chunks. Only those that are read count towards its size, so the first is a fair sample."""
+    """Group files into chunks. Files that are dropped unread do not fill one, so the first chunk is a fair sample."""
     start = 0
     count = 0
     size = 0
@@ -58,12 +58,13 @@ def _read_all(files: list[LocalFile], settings: SourceSettings) -> list[Document
 
 
 def read_file(file: LocalFile, settings: SourceSettings) -> Document:
-    """Return a file as a document, which has the reason if it is dropped."""
+    """Return a file as a document. If the file's name, size or text rules it out, `dropped` has the reason."""
     inner = file.name[file.name_in_repo :]
+    # `above` has the folders between the checkout's root and the source.
     document = Document(file.name, repo=file.repo, path=file.above + inner)
     document.path_in_source = file.name if file.is_named else inner
     document.may_be_generated = GENERATED in file.waived
-    if file.origin:
+    if file.origin:  # The `owner/name` that it was cloned from.
         document.other_names = ((file.origin, document.path),)
     document.dropped = _why_unread(file, settings)
     if document.dropped:
@@ -109,16 +110,11 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
         document.dropped = "lfs_pointer"
         return
     # --encoding comes last, since most files of a checkout that needs it are Unicode all the same.
-    detected = _declared(data, document) or json.detect_encoding(data)
-    for name in filter(None, [detected, chosen]):
-        with contextlib.suppress(UnicodeError, LookupError):
-            encoding = codecs.lookup(name).name.removesuffix("-sig")
-            text = data.decode(encoding).removeprefix("\ufeff")
-            text.encode()  # Raises on a lone surrogate.
-            break
-    else:
+    decoded = _first_decoding(data, [_declared(data, document) or json.detect_encoding(data), chosen])
+    if decoded is None:
         document.dropped = "binary" if b"\0" in data else "undecodable"
         return
+    text, encoding = decoded
     has_wide_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
     is_named_wide = chosen is not None and codecs.lookup(chosen).name.startswith(("utf-16", "utf-32"))
     may_be_wide = has_wide_bom or is_named_wide  # Text in UTF-16 or UTF-32 is full of zero bytes.
@@ -130,6 +126,17 @@ def _decode(data: bytes, document: Document, chosen: str | None) -> None:
         document.changes.append(f"read_as_{encoding}")
     if "\r" in text:
         document.change(text.replace("\r\n", "\n").replace("\r", "\n"), "line_endings")
+
+
+def _first_decoding(data: bytes, encodings: list[str | None]) -> tuple[str, str] | None:
+    """Return the text and the encoding's standard name, for the first of the encodings that fits, if any does."""
+    for name in filter(None, encodings):
+        with contextlib.suppress(UnicodeError, LookupError):
+            encoding = codecs.lookup(name).name.removesuffix("-sig")
+            text = data.decode(encoding).removeprefix("\ufeff")
+            text.encode()  # Raises on a lone surrogate.
+            return text, encoding
+    return None
 
 
 def _declared(data: bytes, document: Document) -> str | None:

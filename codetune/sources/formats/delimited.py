@@ -39,9 +39,10 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
         if found := _find_header(start, file, settings):
             header, columns = found
             rest: Iterator[str] = itertools.chain(start[header.line :], lines)
-            is_bare = '"' not in start[header.line - 1] and not header.dialect["skipinitialspace"]
-            if is_bare and header.dialect["delimiter"] == "\t" and ".tsv" in file.name.lower():
-                rest = _with_quotes_settled(rest, file, len(header.names))
+            is_bare_header = '"' not in start[header.line - 1] and not header.dialect["skipinitialspace"]
+            if is_bare_header and header.dialect["delimiter"] == "\t" and ".tsv" in file.name.lower():
+                # The cells may have been only joined with tabs, and then their quotes are text.
+                rest = _with_csv_quoting(rest, file, len(header.names))
             yield from in_chunks(_documents(rest, file, header, columns), columns.layout, stored.tell)
 
 
@@ -60,8 +61,9 @@ def _find_header(
 ) -> tuple[_HeaderLine, Columns] | None:
     """Return the header among a file's first lines with its columns, or None if they are all blank.
 
-    A title may stand above the header, padded to the table's width and even named like a column. So the line with the
-    most names wins. If no line has usable columns, the refusal of the first with several names is raised.
+    A title may stand above the header, and its one cell may even be a column's usual name. So of the lines that have
+    usable columns, the one with the most names wins. If none has, the error raised is that of the first line with
+    several names, or else of the first line.
     """
     found = []
     refusals = []
@@ -79,9 +81,9 @@ def _find_header(
     if refusals and not found:
         if _UNDECODED.search("".join(lines)):
             file.undecodable(file.name)  # Raises, unless the user has named the encoding.
-        of_wide_lines = [refusal for refused, refusal in refusals if refused.filled > 1]
+        of_several_names = [refusal for refused, refusal in refusals if refused.filled > 1]
         _, first_refusal = refusals[0]
-        raise of_wide_lines[0] if of_wide_lines else first_refusal
+        raise of_several_names[0] if of_several_names else first_refusal
     return max(found, key=lambda pair: pair[0].filled, default=None)
 
 
@@ -97,10 +99,10 @@ def _as_header(number: int, line: str, file: DataFile) -> _HeaderLine:
     return _HeaderLine(number, [name.strip() for name in next(csv.reader([line], **dialect), [])], dialect)
 
 
-def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
-    """Yield a TSV's lines with CSV's quoting.
+def _with_csv_quoting(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
+    """Yield the lines of a TSV of `width` columns, quoted as the csv module expects.
 
-    Its quotes already are CSV's if a library wrote it, and are text if its cells were only joined with tabs.
+    A sample from the first quote on shows whether a library quoted the cells, or the quotes are part of their text.
     """
     for line in lines:
         if '"' not in line:
@@ -108,16 +110,23 @@ def _with_quotes_settled(lines: Iterator[str], file: DataFile, width: int) -> It
             continue
         ahead = [line, *itertools.islice(lines, _LINES_FOR_QUOTES)]
         sample = "".join(ahead)
-        if not _quotes_are_text(sample, file):
-            rest = itertools.chain(ahead, lines)
-            is_settled = width == 1 and _has_doubled_quotes(sample)
-            yield from rest if is_settled else _refusing_joined_rows(rest, file, width)
-            return
-        for row in itertools.chain(ahead, lines):
-            for field in row.split("\t"):
-                if field[:1] == '"' and field.count('"') % 2:  # This may open a quoted cell after all.
-                    raise _ambiguous(file, field)
-            yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', row)
+        rest = itertools.chain(ahead, lines)
+        if _quotes_are_text(sample, file):
+            yield from _with_cells_quoted(rest, file)
+        elif width == 1 and _has_doubled_quotes(sample):
+            yield from rest
+        else:
+            yield from _refusing_joined_rows(rest, file, width)
+        return
+
+
+def _with_cells_quoted(lines: Iterator[str], file: DataFile) -> Iterator[str]:
+    """Quote every cell, so that its own quotes stay text. Refuse a cell that opens a quote and does not close it."""
+    for line in lines:
+        for field in line.split("\t"):
+            if field[:1] == '"' and field.count('"') % 2:
+                raise _ambiguous(file, field)
+        yield _BARE_CELL.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', line)
 
 
 def _has_doubled_quotes(sample: str) -> bool:
@@ -126,43 +135,44 @@ def _has_doubled_quotes(sample: str) -> bool:
 
 
 def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
-    """Yield the lines, but refuse a quoted cell of several lines if each would also be a whole row by itself."""
-    record: list[str] = []
-    is_open = False
+    """Yield the lines, but refuse a record of several lines if each has `width` cells, and so may be a row itself."""
+    record: list[str] = []  # The current record's lines.
+    in_quotes = False
     for line in lines:
         record.append(line)
         if line.count('"') % 2:
-            is_open = not is_open
-        if not is_open:
+            in_quotes = not in_quotes
+        if not in_quotes:
             if len(record) > 1 and all(part.count("\t") == width - 1 for part in record):
                 raise _ambiguous(file, record[0][record[0].index('"') :])
             record = []
         elif line.count("\t") != width - 1:
-            record = ["", ""]  # It can only be one record, so its lines need not be kept.
+            record = ["", ""]  # This line is no row, so blanks replace the lines, to save memory.
         yield line
 
 
 def _quotes_are_text(sample: str, file: DataFile) -> bool:
     """Tell whether a sample's quotes belong to its text, and refuse it if that cannot be told.
 
-    A library leaves no quote in a bare cell, and quotes either all cells or only those that need it.
+    A library leaves no quote in a bare (unquoted) cell, and quotes either all cells or only those that need it. A cell
+    in triple quotes proves nothing: it may be a docstring, or a library's spelling of a text in quotes.
     """
     cells = _CELL.findall(sample)
     has_bare_cells = any(bare for _, bare in cells)
     has_stray_quote = any('"' in bare for _, bare in cells)
     quoted = [cell for cell, _ in cells if len(cell) > len('""')]
     docstrings = [cell for cell in quoted if _DOCSTRING.fullmatch(cell)]
-    is_needed = any(_NEEDS_QUOTES.search(cell[1:-1]) for cell in quoted if not _DOCSTRING.fullmatch(cell))
-    if has_stray_quote and not is_needed:
+    needs_quotes = any(_NEEDS_QUOTES.search(cell[1:-1]) for cell in quoted if not _DOCSTRING.fullmatch(cell))
+    if has_stray_quote and not needs_quotes:
         return True
-    is_needless = any(
+    has_needless_quotes = any(
         cell[1:-1].strip() == cell[1:-1] and not _MAY_NEED_QUOTES.search(cell[1:-1]) for cell in quoted
     )
-    if is_needless and has_bare_cells:
+    if has_needless_quotes and has_bare_cells:
         raise _ambiguous(file, quoted[0])
     if not quoted or not has_bare_cells:
         return False
-    if is_needed and not (has_stray_quote and docstrings):
+    if needs_quotes and not (has_stray_quote and docstrings):
         return False
     raise _ambiguous(file, (docstrings or quoted)[0])
 
@@ -178,26 +188,25 @@ def _documents(
     lines: Iterator[str], file: DataFile, header: _HeaderLine, columns: Columns
 ) -> Iterator[Document]:
     """Yield a document for each row under the header. A row of the wrong width, or a repeated header, is dropped."""
-    above = header.line
     names = header.names
     rows = csv.reader(lines, strict=True, **header.dialect)
     width = len(_trimmed(names))
     while True:
-        first = above + rows.line_num + 1
+        first_line = header.line + rows.line_num + 1
         try:
             cells = next(rows, None)
         except csv.Error as error:
-            # In a cell of several lines nobody can tell where the next record starts.
-            if above + rows.line_num > first or "expected after" not in str(error):
+            # Only a misplaced quote in a one-line record is recoverable. Otherwise the next record's start is unknown.
+            if header.line + rows.line_num > first_line or "expected after" not in str(error):
                 raise CodetuneError(
-                    f"{file.name} is broken in the record at line {first} ({error}). Check the quotes there."
+                    f"{file.name} is broken in the record at line {first_line} ({error}). Check the quotes there."
                 ) from error
             cells = ["?"] * (len(names) + 1)  # One cell too many, so that it is dropped below.
         if cells is None:
             return
         if not any(map(str.strip, cells)):
             continue
-        location = f"{file.name}:{first}"
+        location = f"{file.name}:{first_line}"
         if len(cells) < width or len(_trimmed(cells)) > len(names) or cells == names:
             yield Document(location, dropped="bad_record")
         elif any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):

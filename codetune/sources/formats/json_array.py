@@ -16,12 +16,12 @@ _STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
 
 
 def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tuple[int, bytes | None]]:
-    """Yield each record's line and text, or None for the text of one that is longer than `longest`.
+    """Yield each record's line number and text. The text is None if it outgrew `longest` bytes. `name` is the file's.
 
     The scan jumps from one mark (a quote, a bracket or a comma) to the next, and keeps count of the depth.
     """
     is_array = stream.peek(1).lstrip().startswith(b"[")
-    outside = 1 if is_array else 0  # The depth between two records.
+    depth_between_records = 1 if is_array else 0
     depth = 0
     line = 1  # The line at `start`.
     start = 0  # Where the current record starts in `buffer`.
@@ -32,7 +32,7 @@ def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tup
     is_closed = False  # Whether the array has ended.
 
     def take(end: int) -> Iterator[tuple[int, bytes | None]]:
-        """Yield the current record up to `end`, unless it is blank, and start the next."""
+        """Yield the record from `start` to `end`, unless it is blank, and start the next at `position`."""
         nonlocal line, start, is_cut
         text = buffer[start:end]
         if is_cut or text.strip():
@@ -67,10 +67,10 @@ def elements(stream: io.BufferedReader, name: str, longest: int) -> Iterator[tup
             in_string = mark == b'"'
             depth += _DEPTH_CHANGES.get(mark, 0)
             ends_array = is_array and bool(mark) and depth == 0
-            if ends_array or (mark in (b",", b"[") and depth == outside):
+            if ends_array or (mark in (b",", b"[") and depth == depth_between_records):
                 is_closed = ends_array
                 yield from take(position - 1)
-            elif mark == b"}" and not depth:
+            elif mark == b"}" and not depth:  # Without an array, a record ends at its closing brace.
                 yield from take(position)
     if depth or in_string:
         line += buffer.count(b"\n", start, len(buffer) - len(buffer[start:].lstrip()))

@@ -29,7 +29,7 @@ _LONE_CR = re.compile(rb"\r\{")
 def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
     longest = 6 * settings.max_document_bytes + UNIT_BYTES  # JSON spells a byte in up to six.
     with file.text() as (text, stored):
-        if not _SPANS_LINES.match(text.peek(1)):
+        if not _SPANS_LINES.match(text.peek(1)):  # `peek` gives the whole buffer, not one byte.
             yield from _of_lines(text, stored, file, longest, settings)
             return
         records = elements(text, file.name, longest)
@@ -42,28 +42,31 @@ def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
 def _of_lines(
     text: io.BufferedReader, stored: Any, file: DataFile, longest: int, settings: SourceSettings
 ) -> Iterator[Chunk]:
-    """Yield JSON Lines in chunks. A plain local file is only cut here, and each worker reads its own range."""
+    """Yield JSON Lines in chunks. A line of over `longest` bytes may be dropped unread, in a chunk of its own.
+
+    For a local, uncompressed UTF-8 file, a chunk is a range that a worker reads. Otherwise it carries its bytes.
+    `stored` is the raw file under `text`, and its position measures progress.
+    """
     columns = None
     line = 1
     reported = 0  # The stored bytes that earlier chunks account for.
     ends_by_cr = _LONE_CR.search(text.peek(1))
-    is_plain = file.is_plain and not ends_by_cr
-    offset = text.tell() if is_plain else 0
-    for block, skipped in _blocks(_AnyNewline(text) if ends_by_cr else text, longest):
-        size = stored.tell() - reported
+    in_ranges = file.is_plain and not ends_by_cr
+    offset = text.tell() if in_ranges else 0
+    for block, skipped_bytes in _blocks(_AnyNewline(text) if ends_by_cr else text, longest):
+        stored_size = stored.tell() - reported
         reported = stored.tell()
         if block and not block.isspace():
             if columns is None:
                 columns = _columns(_lines(block, first=1), file, settings)
-            if is_plain:
-                yield Chunk(
-                    partial(_read_range, file, offset, len(block), columns, line), len(block), columns.layout
-                )
+            if in_ranges:
+                read = partial(_read_range, file, offset, len(block), columns, line)
+                yield Chunk(read, len(block), columns.layout)
             else:
-                yield Chunk(partial(_parse, block, file, columns, line), size, columns.layout)
-        line = line + block.count(b"\n")
-        offset = offset + len(block) + skipped
-        if skipped:
+                yield Chunk(partial(_parse, block, file, columns, line), stored_size, columns.layout)
+        line += block.count(b"\n")
+        offset += len(block) + skipped_bytes
+        if skipped_bytes:
             yield preloaded_chunk([Document(f"{file.name}:{line}", dropped="too_large")], 0, None)
             line += 1
 
@@ -84,12 +87,12 @@ class _AnyNewline:
 def _blocks(stream: io.BufferedReader | _AnyNewline, longest_line: int) -> Iterator[tuple[bytes, int]]:
     """Yield runs of whole lines, each with the size of an overlong line after it that was skipped, or else 0."""
     while block := stream.read(UNIT_BYTES):
-        rest = stream.readline(longest_line)
+        rest = stream.readline(longest_line)  # Of the line in which the block ends.
         skipped = 0
         if len(rest) == longest_line and not rest.endswith(b"\n"):
-            whole = block.rfind(b"\n") + 1
-            skipped = len(block) - whole + len(rest)
-            block = block[:whole]
+            last_line_start = block.rfind(b"\n") + 1
+            skipped = len(block) - last_line_start + len(rest)
+            block = block[:last_line_start]
             while not rest.endswith(b"\n") and (rest := stream.readline(UNIT_BYTES)):
                 skipped += len(rest)
             rest = b""

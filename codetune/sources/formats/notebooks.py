@@ -20,7 +20,7 @@ def is_notebook(name: str) -> bool:
 
 
 def read_notebook(document: Document) -> None:
-    """Replace the document's JSON by its code."""
+    """Replace the document's JSON by its code and set its language, or drop it if it is no valid notebook."""
     try:
         notebook = json.loads(document.text)
         about = notebook.get("metadata", {})
@@ -42,16 +42,16 @@ def _plain(cell: str) -> str:
     if cell.lstrip().startswith("%%") and not cell.lstrip().startswith(_RUNS_PYTHON):
         return "".join(f"# {line}" for line in cell.splitlines(keepends=True))
     lines: list[str] = []
-    start = 0  # The first line after the last command.
-    goes_on = False  # Whether that command ended in a backslash.
+    start = 0  # The first line after the latest command.
+    is_continued = False  # Whether the previous line was a command that ended in a backslash.
     for line in cell.splitlines(keepends=True):
         found = _COMMAND.fullmatch(line)
-        if goes_on or (found and _is_between_statements("".join(lines[start:]))):
-            indent = found[1] if found and not goes_on else ""
+        if is_continued or (found and _is_between_statements("".join(lines[start:]))):
+            indent = found[1] if found and not is_continued else ""
             filler = "pass  " if indent else ""  # A block may not be left empty.
             line = f"{indent}{filler}# {line[len(indent) :]}"
             start = len(lines) + 1
-            goes_on = line.rstrip().endswith("\\")
+            is_continued = line.rstrip().endswith("\\")
         lines.append(line)
     return "".join(lines)
 

@@ -23,37 +23,38 @@ BATCH_ROWS = 64
 
 
 def chunks(file: DataFile, settings: SourceSettings) -> Iterator[Chunk]:
-    """Yield runs of row groups of about a unit's size. A worker reads each by itself, unless it is too large."""
+    """Yield a chunk for each run of row groups, which a worker reads. A large run, or one on the web, is read here."""
     with file.errors_named():
         metadata = _metadata(file)
         columns = columns_of(metadata.schema.to_arrow_schema(), file, settings)
-        groups: list[int] = []
         first_row = 0
-        rows = 0
-        size = 0
-        for number in range(metadata.num_row_groups):
-            group = metadata.row_group(number)
-            file.check_expansion(file.size, group.total_byte_size)
-            groups.append(number)
-            rows += group.num_rows
-            size += group.total_byte_size
-            is_last = number + 1 == metadata.num_row_groups
-            if size < UNIT_BYTES and rows < UNIT_DOCUMENTS and not is_last:
-                continue
+        for groups, rows, size in _runs(file, metadata):
             stored = file.size * rows // max(metadata.num_rows, 1)  # These rows' share of the file.
             if size <= _LARGEST_GROUP and rows <= _MOST_ROWS and not file.is_on_the_web:
-                yield Chunk(
-                    functools.partial(_read, file, columns, groups, first_row), stored, columns.layout
-                )
+                read = functools.partial(_read, file, columns, groups, first_row)
+                yield Chunk(read, stored, columns.layout)
             else:
                 documents = _read(file, columns, groups, first_row, whole=False)
                 for part in in_chunks(documents, columns.layout, position=lambda: 0):
                     rows_in_part = len(list(part.read()))
                     yield replace(part, size=stored * rows_in_part // rows)
-            groups = []
             first_row += rows
-            rows = 0
-            size = 0
+
+
+def _runs(file: DataFile, metadata: pq.FileMetaData) -> Iterator[tuple[list[int], int, int]]:
+    """Yield runs of row groups of about a unit's size, each as its groups' numbers, its rows and its expanded bytes."""
+    groups: list[int] = []
+    rows = size = 0
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        file.check_expansion(file.size, group.total_byte_size)
+        groups.append(number)
+        rows += group.num_rows
+        size += group.total_byte_size
+        if size >= UNIT_BYTES or rows >= UNIT_DOCUMENTS or number + 1 == metadata.num_row_groups:
+            yield groups, rows, size
+            groups = []
+            rows = size = 0
 
 
 def columns_of(schema: pa.Schema, file: DataFile, settings: SourceSettings) -> Columns:
