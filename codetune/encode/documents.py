@@ -34,9 +34,9 @@ class StoredDocuments:
     def __init__(
         self, name: str, held_out_for: str | None = "--dataset", ledger_files: list[str] | None = None
     ) -> None:
-        """Open the folder `name`. Given `ledger_files`, only those parts of its ledger are read.
+        """Open the folder `name`. Given `ledger_files`, only those files of its ledger, or document list, are read.
 
-        Unless `held_out_for` is None, the folder must have a validation split, and the error names that flag.
+        A folder without a validation split is refused, by an error that names the flag `held_out_for`. None allows it.
         """
         self.place = ShardFolder(name)
         manifest = self.place.manifest()
@@ -75,7 +75,7 @@ class StoredDocuments:
         return pieces
 
     def scored_pieces(self) -> list[Piece]:
-        """Return all pieces of the validation split, as training scores them."""
+        """Return the ids and mask of each piece (a document, or its part in one row) of the validation split."""
         for shard in self.manifest.splits["validation"].shards:
             self._fetch(shard)
         rows = ScoredRows(self._folder, self.manifest, self.tokenizer)
@@ -98,7 +98,7 @@ class StoredDocuments:
         return self._text(parts, has_gaps=has_gaps, has_path=bool(record["path"]))
 
     def words(self, record: Record) -> str:
-        """Return a text with the document's words as it was curated: without SPy, a template or a system prompt."""
+        """Return a text with the words that the document had before SPy or a chat template, less any system prompt."""
         if self.manifest.kind == "conversations":
             return self._conversation([ids for ids, _ in self.pieces(record)])
         text = self.text(record)

@@ -14,7 +14,7 @@ from codetune.models.fim_formats import FORMATS, fim_format
 from codetune.models.tokenizer import Tokenizer
 
 _SHARE_OF_THE_SUFFIX = 0.25  # Of the room beside a middle, where both sides must be cut.
-_LEAST_CONTEXT = 0.125  # Of a row. A middle that leaves less would be trained without its grounds.
+_LEAST_CONTEXT = 0.125  # Of a row. A gap whose middle leaves less room for its context is dropped.
 _MARKS = 4  # An example has a token before its prefix, its suffix and its middle, and one at its end.
 _SPARE_PARTS = 1.1  # A long text is cut into a tenth more parts than it would fill rows.
 
@@ -26,8 +26,8 @@ class RecordedGap(NamedTuple):
 
 
 class FimOptions(NamedTuple):
-    rate: float
-    spm_rate: float
+    rate: float  # The share of documents that get gaps.
+    spm_rate: float  # The share of examples in the order suffix, prefix, middle.
     seed: int
     seq_length: int
     as_editors: bool = False  # Most gaps are then lines and blocks.
@@ -78,10 +78,10 @@ class Infiller:
     def examples(
         self, text: str, tokens: int, key: int, options: FimOptions, lead: str = ""
     ) -> list[Array] | None:
-        """Return a document's examples with gaps, or None if it is not chosen and stays as it is.
+        """Return a document's examples with gaps, or None if it is not drawn or cannot be cut to fit a row.
 
         A long document becomes several, so that each lies whole in a row. `tokens` is the text's length in tokens,
-        `key` is the document's own seed for the draws, and `lead` opens each prefix.
+        `key` is the document's own seed for the draws, and `lead` is text to open each prefix, such as the file's path.
         """
         room = max(options.seq_length - len(self._bos) - _MARKS, 1)
         if draw(options.seed, "fim", key.to_bytes(8)) >= options.rate:
@@ -113,7 +113,7 @@ class Infiller:
     def _laid_out(self, prefix: str, middle: str, suffix: str, spm: bool) -> Array:
         """Return an example's ids in the model's own order. `spm` asks for the suffix before the prefix."""
         if not self._format.middle or (spm and not self._format.suffix_first):
-            # No token parts these two, so they are one text.
+            # No control token will stand between prefix and middle, so they are tokenized as one text.
             prefix = prefix + middle
             middle = ""
         return self._joined(*self._encoded(prefix, middle, suffix), spm=spm)

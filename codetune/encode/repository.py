@@ -11,6 +11,8 @@ _LONGEST_NAME = 200
 
 
 class Headers:
+    """Builds the tokens that name a repository and each of its files. A name gets an eighth of a row at most."""
+
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, seq_length: int) -> None:
         self.format = repo_format(tokenizer) or FORMATS[0]
         self.encoder = inner_encoder(tokenizer, encoder)
@@ -28,7 +30,7 @@ class Headers:
     def of_file(self, path: str | None, has_gap: bool = False) -> tuple[Array, str]:
         """Return the ids that come before a file's text, and the text that opens the prefix of its gap."""
         ids = self._ids(f"{_one_line(path)}\n") if path else []
-        if has_gap and self.format.path_in_prefix:
+        if has_gap and self.format.path_in_prefix:  # Then the path is given as that text, not in the ids.
             most_characters = 2 * self._most_name_tokens
             lead = f"{_one_line(path)}\n"[-most_characters:] if path else ""
             return np.array([self.separator], self.encoder.dtype), lead

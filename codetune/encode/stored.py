@@ -15,6 +15,7 @@ _CONTENT = "\uf8f0"  # A private character, which shows where a template puts a 
 
 class StoredText:
     def __init__(self, tokenizer: Tokenizer, has_headers: bool) -> None:
+        """`has_headers` says that each file's text follows a header: a separator token and perhaps the file's path."""
         self._built = tokenizer.build()
         self._ids = tokenizer.ids
         self._fim = fim_format(tokenizer)
@@ -22,7 +23,7 @@ class StoredText:
         self._letter = self._built.encode("a", add_special_tokens=False).ids
 
     def __call__(self, parts: list[Array], has_gaps: bool, has_path: bool) -> str:
-        """Return the text of a document's pieces. With `has_path`, a piece's header holds a line with the path."""
+        """Return the text of a document's stored parts. With `has_path`, each header has a path line to drop."""
         if not (has_gaps or self._layout):
             return str(self._built.decode(np.concatenate(parts).tolist(), skip_special_tokens=True))
         texts = []
@@ -64,7 +65,7 @@ class StoredText:
         return prefix + self._text(parts["middle"]) + self._text(parts["suffix"])
 
     def _text(self, ids: list[int]) -> str:
-        """Decode ids after a letter, because SentencePiece drops the space that opens a text."""
+        """Decode ids. A letter is put first and cut off again, because SentencePiece drops a text's opening space."""
         return str(self._built.decode(self._letter + ids, skip_special_tokens=True))[1:]
 
 
@@ -74,6 +75,7 @@ class StoredConversation:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._built = tokenizer.build()
+        # The template's own text: before the first question, after a question, after an answer, and at the end.
         self._opening, self._after_user, self._after_answer, *_, self._ending = self._around(
             "user", "assistant", "user", "assistant"
         )

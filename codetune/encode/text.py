@@ -31,6 +31,7 @@ class TextEncoder:
     """Encodes plain text. A control token that a text spells stays text, unless `keep_control` is set."""
 
     def __init__(self, tokenizer: Tokenizer, *, fast: bool, keep_control: bool = False) -> None:
+        """With `fast`, `fastokens` is used if it passes the probe. The `reference` is the one from `tokenizers`."""
         controls = tokenizer.control_tokens
         added = [
             token | {"special": token["content"] in controls}
@@ -53,9 +54,9 @@ class TextEncoder:
         return self._fast is not None
 
     def encode(self, texts: list[str], *, sampled: bool = True) -> list[Array]:
-        """Return each text's ids, with no BOS or EOS. Pass `sampled=False` for parts of a batch that was checked.
+        """Return each text's ids, with no BOS or EOS. The reference redoes any that the fast tokenizer may get wrong.
 
-        Raises FastTokenizerDiffersError if the two tokenizers disagree on a sample of the texts.
+        With `sampled`, both tokenizers encode a sample, and FastTokenizerDiffersError is raised if they disagree.
         """
         if self._fast is None or not texts:
             return self._by_reference(texts)
@@ -79,7 +80,7 @@ class TextEncoder:
         return not all(map(self._survives, _unusual_characters(text)))
 
     def has_control(self, ids: Array) -> bool:
-        """Tell whether text became a control token all the same, as where a vocabulary has `</s>` as a plain piece."""
+        """Tell whether plain text became a control token, as it can if `</s>` is also an ordinary vocabulary entry."""
         return self._is_control is not None and bool(self._is_control[ids].any())
 
     def _reachable_control(self, size: int) -> Array | None:
@@ -112,7 +113,7 @@ class TextEncoder:
         return bool(self.reference.decode(ids, skip_special_tokens=False) == text)
 
     def _checked_fast(self, definition: Json) -> Any:
-        """Return the fast tokenizer if it agrees with the reference on a probe, and else None."""
+        """Set `_fast` to the fast tokenizer, and return it if it agrees with the reference on a probe. Else None."""
         added = definition["added_tokens"][-_PROBED_ADDED_TOKENS:]
         probes = [_PROBE, "x".join(token["content"] for token in added)]
         try:

@@ -24,17 +24,17 @@ _PLACEHOLDER = re.compile(
     r"|^\^[(\[]|\|\w+:|^[A-Za-z_.]+\(.*\)$"  # A rule or a call.
 )
 _WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z]))[0-9]*+[_.:/-]?)++")
-# A key is random, so its letters and digits take turns, where a name has at most a number or two.
-_TURN = re.compile(r"[0-9][A-Za-z]|[A-Za-z][0-9]|[a-z][A-Z](?![a-z]{2})")
-_TURNS_OF_A_KEY = 3
+# A switch between letters and digits, or to a capital that opens no word. A random key has many, and a name few.
+_SWITCH = re.compile(r"[0-9][A-Za-z]|[A-Za-z][0-9]|[a-z][A-Z](?![a-z]{2})")
+_SWITCHES_OF_A_KEY = 3
 _SHORTEST_KEY = 10
 _SHORTEST_TOKEN = 16
 _SHORTEST_PASSWORD = 6  # Unless it is one word.
 
 _PASSWORD = re.compile(r"pass|pwd", re.IGNORECASE)
-_OF_A_PLACE = re.compile(r"(?:[_-]?(?:prod|production|dev|staging|live|local|\d+))?", re.IGNORECASE)
+_ENVIRONMENT = re.compile(r"(?:[_-]?(?:prod|production|dev|staging|live|local|\d+))?", re.IGNORECASE)
 _ONE_WORD = re.compile(r"[A-Za-z]{4,}|[0-9]{6,}|[A-Za-z]+[_-][A-Za-z]+")
-_NO_ONES_WORD = re.compile(
+_NOT_A_PASSWORD = re.compile(
     r".*(?:pass|pwd|secret|wrong|hash).*|(?:foo|bar|baz|[_-])+|test.*|.*[_-]test|(.)\1+|0?1234\d*|abcd\w*|asdf\w*|(?-i:[A-Z]+_[A-Z]+)"
     r"|none|null|nil|true|false|empty|blank|unset|unknown|undefined|default|todo|value|other|some\w*|any\w*|whatever"
     r"|string|text|char|varchar|bytes|number|boolean|hidden|enabled|disabled|mandatory|credentials|required|optional|nullable|confirmed|auto|plain(?:text)?"
@@ -60,7 +60,7 @@ _OPENS_AN_ELEMENT = re.compile(
 
 
 def looks_real(value: str, before: str, name: str, suffix: str, position: Position) -> bool:
-    """Tell whether a value is a real secret: a random one under any name, or a chosen one under a password's.
+    """Tell whether a value is a real secret: a random key under any name, or a password under a password's name.
 
     In `DB_PASSWORD_PROD = ...`, `before` ends with "DB_", `name` is "PASSWORD" and `suffix` is "_PROD".
     """
@@ -74,7 +74,7 @@ def looks_real(value: str, before: str, name: str, suffix: str, position: Positi
         return False
     if _is_random(value, shortest=_SHORTEST_TOKEN if name.lower() == "token" else _SHORTEST_KEY):
         return True
-    if not (_PASSWORD.match(name) and _OF_A_PLACE.fullmatch(suffix)):
+    if not (_PASSWORD.match(name) and _ENVIRONMENT.fullmatch(suffix)):
         return False
     if position is Position.PASSED:
         return _TAKES_A_VALUE.search(before) is not None and _is_password(value, may_be_code=False)
@@ -87,22 +87,22 @@ def _is_random(value: str, shortest: int) -> bool:
     """Tell whether a value looks generated, by its mix of capitals, small letters and digits."""
     if len(value) < shortest:
         return False
-    # Half of random letters are capitals, where a name has one to a word, or only capitals.
+    # About half of random letters are capitals. A name has far fewer (camelCase), or nothing else (CONSTANT).
     if len(value) >= 20 and value.isalpha() and 0.28 < sum(map(str.isupper, value)) / len(value) < 0.85:
         return True
-    return len(_TURN.findall(value)) >= _TURNS_OF_A_KEY and not _WORDS.fullmatch(value)
+    return len(_SWITCH.findall(value)) >= _SWITCHES_OF_A_KEY and not _WORDS.fullmatch(value)
 
 
 def _is_password(value: str, may_be_code: bool) -> bool:
-    """Tell whether a person may have chosen a value as a password. One that `may_be_code` needs stronger signs."""
+    """Tell whether a person may have chosen a value as a password. One that `may_be_code` needs more evidence."""
     if _ONE_WORD.fullmatch(value):
-        return not may_be_code and not _NO_ONES_WORD.fullmatch(value)
+        return not may_be_code and not _NOT_A_PASSWORD.fullmatch(value)
     if len(value) < _SHORTEST_PASSWORD or not re.search("[A-Za-z]", value):
         return False
-    turns = len(_TURN.findall(value))
+    switches = len(_SWITCH.findall(value))
     if may_be_code:
-        return value[0].isalnum() and (bool(re.search("[!@#]", value)) or turns >= 2)
+        return value[0].isalnum() and (bool(re.search("[!@#]", value)) or switches >= 2)
     has_sign = re.search("[!@#$%^&*]", value) is not None
     words = re.findall("[a-z]+", value.lower())
     is_phrase = len(words) >= 3 and not re.search(r"(?i)pass|pwd|secret|\.", value)
-    return has_sign or is_phrase or turns >= 1
+    return has_sign or is_phrase or switches >= 1

@@ -113,7 +113,7 @@ def redact_named(text: str, is_settings: bool = False) -> str:
 def named_secrets(text: str, is_settings: bool = False) -> Iterator[tuple[int, int]]:
     """Yield the start and the end of each secret that is known by its name, in order."""
     done = 0  # The end of the last secret. A name inside a secret is passed over.
-    # Each character stays one byte, so that the places are those in the text.
+    # A character outside ASCII becomes one `?`, so offsets in the bytes are offsets in the text.
     for _, start, end in _NAMES.find_matches_as_indexes(text.encode("ascii", "replace").lower()):
         is_pass = end - start == len("pass")
         if start < done or (is_pass and not _PASS_AS_A_NAME.match(text, start)):
@@ -127,7 +127,7 @@ def named_secrets(text: str, is_settings: bool = False) -> Iterator[tuple[int, i
 
 def _secret_after(text: str, start: int, suffix: re.Match[str], is_settings: bool) -> list[tuple[int, int]]:
     """Return the spans of the secret after the name at `start`: none, one, or several if its literal is cut up."""
-    name = text[start : suffix.start()]
+    name = text[start : suffix.start()]  # Such as `PASSWORD`, and `suffix` is then `_PROD` or empty.
     before = text[max(start - _LOOK_BACK, 0) : start]
     for pattern, position in _WAYS:
         found = pattern.match(text, suffix.end())
@@ -145,7 +145,7 @@ def _secret_after(text: str, start: int, suffix: re.Match[str], is_settings: boo
 
 
 def _is_a_setting(before: str, name: str, after: str) -> bool:
-    """Tell whether a name without quotes is a shell's variable or part of a connection string."""
+    """Tell whether a name, with the text around it, is a shell's variable or part of a connection string."""
     if after not in "=:":
         return False
     is_a_variable = name.isupper() and _OF_A_SHELL.search(before) is not None

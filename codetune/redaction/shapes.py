@@ -57,7 +57,7 @@ def redact_shaped(text: str) -> str:
 
 
 def shaped_secrets(text: str) -> set[str]:
-    """Return the secrets that are long enough to be known again without what stands around them."""
+    """Return the secrets that are long enough to be searched for alone, in other texts."""
     secrets = {found[found.lastindex or 0] for found in _TOKEN.finditer(text)}
     if _AWS_ID.search(text):
         secrets.update(_AWS_SECRET.findall(text))

@@ -5,6 +5,7 @@ once no later SPy can change it.
 """
 
 import re
+from collections.abc import Iterator
 
 from codetune.spy.decoder import BOUNDARY, VALID
 from codetune.spy.fragments import width_of
@@ -49,7 +50,7 @@ class Continuation:
         self._is_import = self._typed.startswith("from") and "(" in self._typed
 
     def feed(self, spy: str, has_ended: bool = False) -> str:
-        """Take the model's next piece of SPy, and return the Python that it makes certain."""
+        """Take the model's next piece of SPy, and return the Python that it makes certain. Bad SPy sets `fault`."""
         if self.fault:
             return ""
         lifted = lift(self._spy + spy)
@@ -58,23 +59,13 @@ class Continuation:
         whole = lifted.skeleton_with_open_string
         skeleton = whole[: VALID.match(whole).end()]  # type: ignore[union-attr]
         out = []
-        start = 0
+        start = 0  # Of the statement that is not whole yet.
         used_literals = 0
-        for boundary in BOUNDARY.finditer(skeleton):
-            statement = skeleton[start : boundary.start()]
-            mark = boundary[0]
-            is_opener = mark.endswith("_stmt>")
-            if mark.startswith("#"):
-                is_unfinished = mark == "#"  # It has no line break yet.
-                if is_unfinished or not self._ends_at_comment(statement):
-                    continue
-                statement += "#"
-            elif is_opener and not statement:
-                continue
+        for statement, mark, next_start in self._whole_statements(skeleton):
             end = used_literals + literal_count(statement)
             out.append(self._write(statement, literals[used_literals:end], mark))
             used_literals = end
-            start = boundary.start() if is_opener else boundary.end()
+            start = next_start
             if self.fault:
                 return "".join(out)
 
@@ -90,6 +81,23 @@ class Continuation:
                 self.fault = "the model stopped inside a statement"
         return "".join(out)
 
+    def _whole_statements(self, skeleton: str) -> Iterator[tuple[str, str, int]]:
+        """Yield each statement that has ended, the placeholder or comment that ended it, and where the next starts."""
+        start = 0
+        for boundary in BOUNDARY.finditer(skeleton):
+            statement = skeleton[start : boundary.start()]
+            mark = boundary[0]
+            is_opener = mark.endswith("_stmt>")
+            if mark.startswith("#"):
+                is_unfinished = mark == "#"  # It has no line break yet.
+                if is_unfinished or not self._ends_at_comment(statement):
+                    continue
+                statement += "#"
+            elif is_opener and not statement:
+                continue
+            start = boundary.start() if is_opener else boundary.end()
+            yield statement, mark, start
+
     def _ends_at_comment(self, statement: str) -> bool:
         """Tell whether a comment after this text ends the statement, or only stands inside its brackets."""
         if self._has_open_import() and ")" not in statement:
@@ -101,7 +109,7 @@ class Continuation:
         return self._is_import and depth_change(self._typed) > 0
 
     def _write(self, statement: str, literals: list[str], mark: str | None) -> str:
-        """Return the statement's Python that has not been given out yet. `mark` is what ended it, if it is whole."""
+        """Return the statement's unsent Python. If a `mark` (placeholder or comment) ended it, move on to the next."""
         python = self._python(statement, mark)
         text = ""
         if python and self._typed:
@@ -115,55 +123,53 @@ class Continuation:
         self._sent += new
         if not mark or self.fault:
             return new
-        return new + self._end_statement(python, mark)
+        line_break = self._end_statement(python, mark) if python else ""
+        if mark == BLOCK_END and len(self._blocks) > 1:
+            line_break = self._end_block() or line_break
+        return new + line_break
 
     def _end_statement(self, python: str, mark: str) -> str:
-        """Move on to the next statement, and return the line break that this one needs, if any."""
-        line_break = ""
-        if python:
-            if self._sent:
-                self._follows_semicolon = False
-            self._sent = ""
-            self._margin = None
-            self._previous = python
-            self._left_definition = False
-            stays_inline = self._is_inline and not python.endswith("#")
-            starts_inline = mark == BLOCK_START and bool(self._typed)
-            self._is_inline = stays_inline or starts_inline
-            if not (self._typed or self._is_inline):
-                line_break = "\n"
-        if mark == BLOCK_START and python:
+        """Move on to the next statement, in a new block after a header. Return a line break unless the line goes on."""
+        if self._sent:
+            self._follows_semicolon = False
+        self._sent = ""
+        self._margin = None
+        self._previous = python
+        self._left_definition = False
+        stays_inline = self._is_inline and not python.endswith("#")
+        starts_inline = mark == BLOCK_START and bool(self._typed)  # The user has typed past the colon.
+        self._is_inline = stays_inline or starts_inline
+        if mark == BLOCK_START:
             self._blocks.append(Block(self._blocks[-1].indent + self._window.step, python))
-        elif mark == BLOCK_END and len(self._blocks) > 1:
-            if self._blocks.pop().header.startswith(DEFINITION):
-                self._left_definition = True
-            if self._is_inline:
-                line_break = "\n"
-            self._is_inline = False
-        return line_break
+        return "" if self._typed or self._is_inline else "\n"
+
+    def _end_block(self) -> str:
+        """Leave the innermost block, and return a line break if the block stood on its header's line."""
+        if self._blocks.pop().header.startswith(DEFINITION):
+            self._left_definition = True
+        was_inline = self._is_inline
+        self._is_inline = False
+        return "\n" if was_inline else ""
 
     def _python(self, statement: str, mark: str | None) -> str:
         """Return the skeleton of a statement's Python, as far as no later SPy can change it."""
         opener = _opener_of(statement)
         body = statement[len(opener) :].replace("#\n", "#")
         is_def = opener.endswith("<def_stmt>")
-        # A comment among the parameters has brought back their brackets.
+        # Parameters that hold a comment keep their brackets, so the space after the name should have been a `(`.
         if is_def and depth_change(body) < 0:
             body = body.replace(" ", "(", 1)
         has_comment = body.endswith("#") and depth_change(body) <= 0  # A comment ends the statement.
-        is_unfinished_def = is_def and mark is None
-        if is_unfinished_def and has_comment and depth_change(self._typed) > 0:
-            body = body[:-1]  # The user's bracket is open, so the comment may yet prove to be inside it.
-            has_comment = False
-        elif is_unfinished_def and not has_comment and re.match(r"\w+\[", body):
-            # A signature with type parameters is held back until it is whole.
-            return ""
-        elif has_comment and not _is_header(statement):
+        if is_def and mark is None:
+            # While the user's bracket is open, the comment may yet prove to be inside it.
+            if has_comment and depth_change(self._typed) > 0:
+                return _certain_start(opener, body[:-1])
+            if not has_comment and re.match(r"\w+\[", body):  # Type parameters wait for the whole signature.
+                return ""
+        if has_comment and not _is_header(statement):
             has_comment = self._ends_at_comment(statement.removesuffix("\n")[:-1])
         if mark is None and not has_comment:
-            # A made-up name stands for what is still to come, and the line is cut where that name lands.
-            python = python_line(opener, _UNDECIDED.sub("", body) + CURSOR)
-            return python[: python.rindex(CURSOR)].rstrip(" ")
+            return _certain_start(opener, body)
         python = python_line(opener, body[:-1] if has_comment else body)
         if self._has_open_import() and ")" not in body:
             python += ")"
@@ -174,7 +180,10 @@ class Continuation:
         return python
 
     def _after_typed(self, python: str, literals: list[str], mark: str | None) -> tuple[str, str]:
-        """Return what `python` adds to the user's text, and what is left of that text for the next statement."""
+        """Return what `python` adds to the user's text, and what is left of that text for the next statement.
+
+        The two are compared without regard to spacing. If they differ, `fault` and `contradicts` are set.
+        """
         typed = self._typed
         position = 0  # How much of `python` the user's characters have matched.
         # The user's text may have these characters where `python` has not.
@@ -187,7 +196,7 @@ class Continuation:
                 following += 1
             if python.startswith(character, following):
                 position = following + 1
-            elif following >= len(python) and not mark:
+            elif following >= len(python) and not mark:  # The model has not caught up with the user yet.
                 return "", typed
             elif character not in optional or (character == ";" and typed[index:].strip("; \t")):
                 # The user's line may hold a further statement, after a semicolon or a header.
@@ -202,21 +211,23 @@ class Continuation:
             text = literals[used - 1][len(self._window.typed.literals[-1]) :]
         return text + self._laid_out(python, position, literals[used:], typed), ""
 
-    def _lead(self, python: str) -> str:
-        """Return the blank lines and the indentation before a statement."""
-        if self._is_inline:
-            return " " if self._follows_semicolon else "; "
-        indent = self._indentation(self._blocks[-1].indent)
+    def _blanks_before(self, python: str) -> int:
+        """Return how many blank lines belong before a statement: around definitions, and around the imports."""
         is_outer = len(self._blocks) == 1
         before = self._previous.rstrip(" #")
         # A definition gets no blank lines at the text's start, or after a decorator or a header.
         leads_up = not before or before.startswith("@") or before.endswith(":")
         starts_definition = python.startswith((*DEFINITION, "@")) and not leads_up
-        blanks = 0
         if self._left_definition or starts_definition:
-            blanks = 2 if is_outer else 1
-        elif is_outer and before and python.startswith(IMPORT) != before.startswith(IMPORT):
-            blanks = 1
+            return 2 if is_outer else 1
+        return 1 if is_outer and before and python.startswith(IMPORT) != before.startswith(IMPORT) else 0
+
+    def _lead(self, python: str) -> str:
+        """Return what goes before a statement: blank lines and indentation, or a separator on its header's line."""
+        if self._is_inline:
+            return " " if self._follows_semicolon else "; "
+        indent = self._indentation(self._blocks[-1].indent)
+        blanks = self._blanks_before(python)
         if self._margin is None:
             return "\n" * blanks + indent
         # On the cursor's own line, the user has already typed some of the blank lines and the indentation.
@@ -231,24 +242,25 @@ class Continuation:
         """Return `python` from `start` on, with its literals and with line breaks inside its brackets.
 
         A line breaks after a comment, when it is full, and after each item if the user's own items have a line each.
+        `typed` is the user's own text of the statement, which the result follows. It is empty for a new statement.
         """
         outer_indent = self._blocks[-1].indent
         *earlier_rows, last_row = f"{' ' * outer_indent}{typed}".split("\n")
         inner_indent = _indent_inside_brackets(earlier_rows, last_row, outer_indent + self._window.step)
         depth = depth_change(typed)
-        item_depth = _depth_of_items(earlier_rows, last_row, depth)
+        item_depth = _depth_of_items(earlier_rows, last_row, depth)  # Of a bracket with an item a line.
         column = len(last_row)
         unused_literals = iter(literals)
         out = ["\n"] if typed.endswith("\\") else []
         needs_break = typed.endswith("#")
-        follows_space = typed[-1:].isspace()
+        follows_typed_space = typed[-1:].isspace()
         for part in _PART.findall(python, start):
-            if follows_space or needs_break:
+            if follows_typed_space or needs_break:
                 part = part.lstrip(" ")
                 if not part:
                     continue
             elif part == " " and depth > 0 and (depth == item_depth or column > _FULL_LINE):
-                needs_break = True
+                needs_break = True  # In the place of this space after a comma.
                 continue
             closes_items = part in CLOSERS and depth == item_depth
             previous = out[-1] if out else typed[-1:]
@@ -260,13 +272,13 @@ class Continuation:
             elif needs_break:  # A comment stays beside the item before it.
                 follows_item = bool(out) and not previous.startswith("#")
                 out.append("  " if follows_item else f"\n{self._indentation(inner_indent)}")
-            elif follows_space and typed.endswith("\n") and not closes_items:
+            elif follows_typed_space and typed.endswith("\n") and not closes_items:
                 out.append(self._indentation(inner_indent))
             depth += DEPTH_CHANGES.get(part, 0)
             if closes_items:
                 item_depth = None
             needs_break = part == "#"
-            follows_space = False
+            follows_typed_space = False
             out.append(next(unused_literals) if part in '"#' else part)
             column += len(out[-1])
         return "".join(out)
@@ -274,6 +286,12 @@ class Continuation:
     def _indentation(self, width: int) -> str:
         tabs, spaces = divmod(width, TAB_WIDTH)
         return "\t" * tabs + " " * spaces if self._window.has_tabs else " " * width
+
+
+def _certain_start(opener: str, body: str) -> str:
+    """Return the Python of an unfinished statement. A made-up name stands for the rest, and the line is cut there."""
+    python = python_line(opener, _UNDECIDED.sub("", body) + CURSOR)
+    return python[: python.rindex(CURSOR)].rstrip(" ")
 
 
 def _opener_of(statement: str) -> str:

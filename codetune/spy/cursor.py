@@ -3,6 +3,7 @@
 import keyword
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from codetune.spy import grammar
 from codetune.spy.encoder import TOKEN, LazyImportError, encode_line, header_colon
@@ -39,15 +40,68 @@ _OPENINGS = (
 )
 
 
+class _Reading(NamedTuple):
+    """A line up to the cursor, with its last token settled."""
+
+    line: str
+    tokens: list[str]
+    first: str  # The first token, not counting `async`.
+    is_soft: bool  # Whether `first` is the soft keyword `match` or `case`.
+    colon: int | None  # The index of a header's colon, or len(tokens) until it is typed. None if no header.
+
+    def spelled_as_whole(self) -> list[str]:
+        """If the line may be whole already, return its SPy with each mark that may follow. Else return nothing."""
+        line, tokens, first, is_soft, colon = self
+        is_closed = not depth_change(line)
+        if line[-1] == "#" and is_closed:
+            has_inline_body = colon is not None and colon < len(tokens) - 2  # As in `if a: b  # c`.
+            return [encode_line(line, in_match=is_soft and has_inline_body).rpartition("#")[0] + "#"]
+        if colon == len(tokens) - 1:
+            header = encode_line(line.rstrip(), in_match=False).removesuffix(BLOCK_START)
+            marks = [BLOCK_START, "#", ":="] if line.endswith(" :") else [BLOCK_START, "#"]
+            return [header + mark for mark in marks]
+        if first == "def" and is_closed and tokens[-1] == ")" and "->" not in tokens and colon == len(tokens):
+            header = encode_line(f"{line}:", in_match=False).removesuffix(BLOCK_START)
+            return [header + mark for mark in (BLOCK_START, "<arrow>", "#")]
+        if first == "from" and tokens[-1] == ")":
+            statement = encode_line(line.rstrip(), in_match=False).removesuffix(LINE_SEP)
+            return [statement + mark for mark in (*STATEMENT_FOLLOWS, BLOCK_END, "#")]
+        return []
+
+    def spelled_as_unfinished(self) -> list[str]:
+        """Complete the line with made-up text, encode it, and cut the result at the cursor."""
+        line, tokens, first, is_soft, colon = self
+        ending = _closers(tokens)
+        if first == "def" and colon is not None and "(" not in tokens:
+            ending += "()"
+        if first == "from" and line != first and "import" not in tokens:
+            ending += " import _"
+        if colon == len(tokens):
+            ending += ":"
+        is_in_word = _OPERAND.fullmatch(tokens[-1]) and line[-1] != " "
+        ends_with_function_name = first == "def" and len(tokens) == tokens.index("def") + 2
+        if ends_with_function_name:
+            line = line.rstrip()
+        space = "" if is_in_word or ends_with_function_name else " "
+        encoded = encode_line(f"{line}{space}{CURSOR}{ending}", in_match=is_soft)
+        spy = encoded[: encoded.rindex(CURSOR)]
+        is_lone_keyword = is_soft and len(tokens) == 1
+        if line[-1] == " " and _is_operand(tokens[-1]) and not is_lone_keyword and not spy.endswith(">"):
+            # SPy drops the space after this operand, so the model must be kept from making the operand longer.
+            return [spy + mark for mark in _NO_NAME_FOLLOWS]
+        return [spy]
+
+
 def spellings(line: str, in_match: bool) -> list[str]:
     """Return the ways in which SPy may spell the skeleton of a logical line up to the cursor.
 
     The model's text must start with one of them. There are none if no statement starts that way.
+    `in_match` says that the line stands directly in a match statement.
     """
     found = []
     for reading in _readings(line):
         with suppress(LookupError, ValueError, LazyImportError):  # The encoder fails on what is no Python.
-            spelled = _up_to_cursor(reading, in_match)
+            spelled = _spell_reading(reading, in_match)
             found += [spy for spy in spelled if reading == line or not _BARE_KEYWORD.search(spy)]
     return list(dict.fromkeys(found))
 
@@ -63,71 +117,33 @@ def _readings(line: str) -> list[str]:
         return [line, *readings]
     word = _HALF_A_WORD.search(line[-_LONGEST_KEYWORD - 1 :])
     if word:
-        half = word[0]
+        unfinished = word[0]
     else:
-        half = ".." if line.endswith("..") else tokens[-1]
-    before = line[: -len(half)]
-    previous = "".join(TOKEN.findall(before[-_LOOK_BACK:])[-1:])
+        unfinished = ".." if line.endswith("..") else tokens[-1]
+    before = line[: -len(unfinished)]
+    previous = "".join(TOKEN.findall(before[-_LOOK_BACK:])[-1:])  # The token before, if any.
     follows_operand = _is_operand(previous) or previous in CLOSERS
-    cannot_be_keyword = not word and half[0].isalnum()
-    if previous in ("def", "class") or (half == "." and follows_operand) or cannot_be_keyword:
+    cannot_be_keyword = not word and unfinished[0].isalnum()
+    if previous in ("def", "class") or (unfinished == "." and follows_operand) or cannot_be_keyword:
         return [line, *readings]
-    if word and previous in ('"', "#") and re.fullmatch(grammar.STRING, f'{half}"'):
+    if word and previous in ('"', "#") and re.fullmatch(grammar.STRING, f'{unfinished}"'):
         readings.append(f'{line}"{CURSOR}')  # The word may be the prefix of a further string.
     # Neither a lone `!` nor a name straight after an operand is Python, so these must grow.
-    as_it_is = [] if half == "!" or (word and follows_operand) else [line]
-    completed = [f"{before}{token} " for token in _WHOLE_TOKENS if token.startswith(half)]
+    as_it_is = [] if unfinished == "!" or (word and follows_operand) else [line]
+    completed = [f"{before}{token} " for token in _WHOLE_TOKENS if token.startswith(unfinished)]
     return [*as_it_is, *completed, *readings]
 
 
-def _up_to_cursor(line: str, in_match: bool) -> list[str]:
-    """Return the spellings of one reading. The line is completed with made-up text, encoded, and cut at the cursor."""
+def _spell_reading(line: str, in_match: bool) -> list[str]:
+    """Return the SPy spellings of a line whose last token is settled."""
     if line.endswith(f'"{CURSOR}'):  # A string's prefix, which needs <concat> before it.
-        return [text[:-1] for text in _up_to_cursor(line[:-1], in_match)]
+        return [text[:-1] for text in _spell_reading(line[:-1], in_match)]
     tokens = TOKEN.findall(line)
-    is_async = tokens[0] == "async" and len(tokens) > 1
-    first = tokens[1] if is_async else tokens[0]
-    is_closed = not depth_change(line)
+    first = tokens[1] if tokens[0] == "async" and len(tokens) > 1 else tokens[0]
     is_soft = first in ("match", "case") and _opens_with_keyword(line, first, tokens, in_match)
     is_header = (first in COMPOUND and line != first) or is_soft
-    colon = header_colon(tokens) if is_header else None
-    lacks_colon = colon == len(tokens)
-
-    # These lines may be whole already, so they are encoded as they stand.
-    if line[-1] == "#" and is_closed:
-        has_inline_body = colon is not None and colon < len(tokens) - 2  # More than the comment follows it.
-        return [encode_line(line, in_match=is_soft and has_inline_body).rpartition("#")[0] + "#"]
-    if colon == len(tokens) - 1:
-        header = encode_line(line.rstrip(), in_match=False).removesuffix(BLOCK_START)
-        marks = [BLOCK_START, "#", ":="] if line.endswith(" :") else [BLOCK_START, "#"]
-        return [header + mark for mark in marks]
-    if first == "def" and is_closed and tokens[-1] == ")" and "->" not in tokens and lacks_colon:
-        header = encode_line(f"{line}:", in_match=False).removesuffix(BLOCK_START)
-        return [header + mark for mark in (BLOCK_START, "<arrow>", "#")]
-    if first == "from" and tokens[-1] == ")":
-        statement = encode_line(line.rstrip(), in_match=False).removesuffix(LINE_SEP)
-        return [statement + mark for mark in (*STATEMENT_FOLLOWS, BLOCK_END, "#")]
-
-    ending = _closers(tokens)
-    if first == "def" and is_header and "(" not in tokens:
-        ending += "()"
-    if first == "from" and line != first and "import" not in tokens:
-        ending += " import _"
-    is_in_word = _OPERAND.fullmatch(tokens[-1]) and line[-1] != " "
-    tokens_up_to_name = 3 if is_async else 2
-    if first == "def" and len(tokens) == tokens_up_to_name:
-        line = line.rstrip()
-        is_in_word = True
-    if lacks_colon:
-        ending += ":"
-    space = "" if is_in_word else " "
-    whole = f"{line}{space}{CURSOR}{ending}"
-    encoded = encode_line(whole, in_match=is_soft)
-    spy = encoded[: encoded.rindex(CURSOR)]
-    is_lone_keyword = is_soft and len(tokens) == 1
-    if line[-1] == " " and _is_operand(tokens[-1]) and not is_lone_keyword and not spy.endswith(">"):
-        return [spy + mark for mark in _NO_NAME_FOLLOWS]  # Without its space, a name would run into the next.
-    return [spy]
+    reading = _Reading(line, tokens, first, is_soft, colon=header_colon(tokens) if is_header else None)
+    return reading.spelled_as_whole() or reading.spelled_as_unfinished()
 
 
 def _opens_with_keyword(line: str, word: str, tokens: list[str], in_match: bool) -> bool:

@@ -82,7 +82,7 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
         check_syntax(python, 2 * MAX_CHARACTERS)
     except SourceError as error:
         index = _piece_at_line(pieces, literals, error.line)
-        # The earlier fault wins. One that was found while reading is at the last line.
+        # Of two faults the earlier is reported. A fault from `_read_statements` counts as one in the last line.
         if not fault or index < len(lines) - 1:
             fault = _Fault(lines[index].offset, f"this statement is not valid: {error.reason}")
             python = restore("".join(pieces[: index + 1]), literals)
@@ -94,7 +94,7 @@ def _decode(text: str) -> tuple[str, SourceError | None]:
 
 
 def _without_false_coding_line(python: str) -> str:
-    """Move down a comment such as `# Huffman coding: ...` that has risen to where Python reads an encoding."""
+    """Push a comment such as `# Huffman coding: ...` out of the first two lines, where it would name an encoding."""
     lines = python.split("\n", 2)
     if not python.startswith("#") or not any(line.startswith("#") and "coding" in line for line in lines[:2]):
         return python
@@ -107,7 +107,7 @@ def _without_false_coding_line(python: str) -> str:
 
 
 def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
-    """Append each statement to `lines`, which after a fault hold all that came before it."""
+    """Append each statement's Python to `lines`. At a fault, append the unfinished one too and raise _FaultError."""
     skeleton = lifted.skeleton if lifted.unclosed else lifted.skeleton.rstrip("\r\n")
     valid_end = VALID.match(skeleton).end()  # type: ignore[union-attr]
     parts = BOUNDARY.split(skeleton[:valid_end])  # Code and the marks that end it take turns.
@@ -115,24 +115,24 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
     brackets = 0  # The brackets that were open at the statement's last comment.
     offset = 0  # How far the skeleton has been read.
     start = 0  # Where the current statement starts.
-    opener = ""
-    body: list[str] = []
-    comment = ""  # A header's comment, which comes before its block starts.
+    opener = ""  # The `_stmt` placeholder of the current statement, if it has one.
+    body: list[str] = []  # The rest of the current statement.
+    header_comment = ""  # As in `if a:  # b`, where SPy puts the comment before <block_start>.
 
     def end_statement(ending: str = "") -> None:
-        nonlocal opener, comment
+        nonlocal opener, header_comment
         if text := python_line(opener, "".join(body)) + ending:
             lines.append(OutputLine(depth, text, start))
         opener = ""
-        comment = ""
+        header_comment = ""
         body.clear()
 
     def fail(reason: str) -> _FaultError:
-        end_statement(comment)
+        end_statement(header_comment)
         return _FaultError(offset, reason)
 
     for code, mark in itertools.zip_longest(parts[::2], parts[1::2], fillvalue=""):
-        if code and comment:
+        if code and header_comment:
             raise fail(f"{BLOCK_START} must follow this header")
         if code:
             body.append(code)
@@ -142,14 +142,14 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
         is_header = bool(opener) and opener not in SIMPLE_STATEMENTS
         if mark[0] == "#":
             brackets += depth_change(code)
-            if brackets > 0:
+            if brackets > 0:  # A comment inside brackets does not end the statement.
                 body.append("#")
                 offset += len(mark)
                 continue
-            if comment:
+            if header_comment:
                 raise fail(f"{BLOCK_START} must follow this header")
             if is_header:
-                comment = "  #"
+                header_comment = "  #"
             else:
                 end_statement("  #" if opener or body else "#")
         elif is_header != (mark == BLOCK_START):
@@ -157,18 +157,18 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
         elif brackets + depth_change(code) > 0:
             raise fail("a bracket is still open")
         elif mark == BLOCK_START:
-            end_statement(":" + comment)
+            end_statement(":" + header_comment)
             depth += 1
             if depth > MAX_DEPTH:
                 raise fail(f"more than {MAX_DEPTH} blocks are open")
-        else:
+        else:  # The mark is <line_sep>, <block_end>, or the next statement's opener.
             end_statement()
             if mark == BLOCK_END:
                 depth -= 1
             if depth < 0:
                 raise fail(f"{mark} ends no block")
             opener = "" if mark in (BLOCK_END, LINE_SEP) else mark
-        if not comment:
+        if not header_comment:
             start = offset if opener else offset + len(mark)
         brackets = 0
         offset += len(mark)
@@ -185,7 +185,7 @@ def _read_statements(lifted: Lifted, lines: list[OutputLine]) -> None:
 
 
 def _piece_at_line(pieces: list[str], literals: list[str], line: int) -> int:
-    """Return the index of the statement that holds a line of the Python text."""
+    """Return the index of the piece in which a line (counted from 1) lies once the literals are put back."""
     breaks = iter(map(count_lines, literals))
     counts = (piece.count("\n") + sum(itertools.islice(breaks, literal_count(piece))) for piece in pieces)
     last_lines = list(itertools.accumulate(counts))

@@ -69,6 +69,7 @@ def encode(text: str) -> str:
     """Return the SPy form of a Python program. Raises a ValueError, with a position, if it does not parse."""
     text = text.removeprefix("\ufeff")
     check_text(text)
+    # The compiled encoder gives None for a text that it leaves to the one in Python.
     spy, is_surely_valid = compiled.encode(text) if IS_COMPILED else (None, False)
     if not is_surely_valid:
         check_syntax(text)
@@ -95,7 +96,7 @@ def finish(skeleton: str, literals: list[str]) -> str:
 
 
 def encode_lines(lines: Iterable[tuple[int, str]]) -> tuple[str, int]:
-    """Return the SPy skeleton, and how many blocks are still open at its end."""
+    """Return the SPy skeleton of (indentation, text) pairs, and how many blocks are still open at its end."""
     out: list[str] = []
     headers: list[int] = []  # The indentation of each header whose block is open.
     in_match = [False]  # For the file and each open block, whether it is the body of a match statement.
@@ -146,7 +147,8 @@ def logical_lines(skeleton: str) -> Iterator[tuple[int, str]]:
         code = line.lstrip()
         if not code and not parts:
             continue
-        if not parts or (not indent and parts == ["\\"]):  # After a lone backslash at the margin, count on.
+        # A logical line starts here. If its first row is a lone backslash in column 0, the next gives the indentation.
+        if not parts or (not indent and parts == ["\\"]):
             parts.clear()
             indent = len(line) - len(code)
             if not only_spaces:
@@ -174,9 +176,9 @@ def encode_line(line: str, in_match: bool) -> str:
 
 
 def _encode_runs(line: str) -> str | None:
-    """Encode a line the quick way, which serves four lines in five.
+    """Encode a line the quick way, in runs of names and brackets instead of tokens. That serves four lines in five.
 
-    The result is None where a token's spelling depends on its place.
+    The result is None if the line needs `_encode_tokens`, as where a token's spelling depends on its place.
     """
     runs = _RUN_OR_TOKEN.findall(line)
     if not _NEED_ALL_TOKENS.isdisjoint(runs) or line.startswith(("type", "match", "case")):
@@ -191,10 +193,11 @@ def _encode_runs(line: str) -> str | None:
         text = _ADJACENT_STRINGS.sub(_with_concat, text)
     if first not in COMPOUND:
         return opener + text + LINE_SEP
-    if text[-1] != ":":
+    if text[-1] != ":":  # The body stands on the header's line.
         return None
     if first != "def":
         return opener + text[:-1] + BLOCK_START
+    # `f(a b)` becomes `f a b`, unless it has type parameters.
     signature, arrow, result = text[:-1].partition("<arrow>")
     name, _, parameters = signature.partition("(")
     if "[" in name or parameters[-1:] != ")":
@@ -323,7 +326,7 @@ def _with_concat(found: re.Match[str]) -> str:
 
 
 def _spell_in_context(tokens: list[str]) -> Iterator[str]:
-    """Yield each token's spelling, where stars, commas and `in` depend on what stands around them."""
+    """Yield each token's spelling. `for a, b in c` is `<for>a,b c`, and only a binary star gets a placeholder."""
     depth = 0
     previous = ""
     targets: list[int] = []  # The depth of each `for` that still waits for its `in`.

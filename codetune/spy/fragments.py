@@ -80,7 +80,8 @@ def is_doubtful(text: str, lifted: Lifted) -> bool:
     if any(map(_CODE_BETWEEN_STRINGS.search, long_strings)):
         return True
     quotes = _TRIPLE_QUOTES.search(text)
-    # The first triple quotes may close a string if they end their line and follow nothing that leads up to one.
+    # The first triple quotes were read as opening a string. They may close one instead if they end their line and
+    # follow nothing like `=`, `(` or `return`.
     if quotes and long_strings and text.startswith(long_strings[0], quotes.start()):
         ends_its_line = re.match(r"[ \t]*\n", text[quotes.end() :])
         before = _COMMENT.sub("", text[: quotes.start()])
@@ -115,12 +116,12 @@ def _lift_whole_lines(text: str) -> Lifted:
 
 
 def language_of(skeleton: str) -> str:
-    """Return "python", "other" or "prose", by what most lines show.
+    """Return "python", "other" or "prose", by the share of lines that look like each. In doubt it is "python".
 
-    The first line counts for less, since it may be the end of a comment.
+    The first line may be the end of a comment, so it does not count as a script's, or as prose unless it is alone.
     """
     first, *later = (line[-_LINE_END:] for line in skeleton.split("\n"))
-    if later and later[0].strip() == "#":
+    if later and later[0].strip() == "#":  # A comment follows, so the first line probably ends one.
         first = ""
     lines = [line for line in (first, *later) if line.strip(" \t#")]
     python = sum(1 for line in lines if _ONLY_PYTHON.match(line))
@@ -144,9 +145,9 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
     if len(rows) > 1 and NO_PYTHON.search(f"{rows[0]} "):  # The first row may be the end of a comment.
         literals = literals[literal_count(rows[0]) :]
         rows[0] = ""
-    unseen = _unseen_brackets(rows)
+    unseen = _unseen_brackets(rows)  # They opened before the fragment, and are added to its first line.
     depths = list(itertools.accumulate(map(depth_change, rows), initial=unseen))  # Before each row.
-    lowest_later = list(itertools.accumulate(reversed(depths), min))[::-1]  # From each row on.
+    least_depth_from = list(itertools.accumulate(reversed(depths), min))[::-1]  # From each row to the end.
 
     def end_of_line(start: int) -> int:
         """Return the index of the row after the logical line that begins in row `start`.
@@ -165,7 +166,8 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
                 return end
             starts_with_code = row.strip()[:1] not in ("", "#", *CLOSERS)
             is_outdented = starts_with_code and width_of(row) <= width_of(rows[start])
-            if is_outdented and lowest_later[end] > base and not is_inside_unseen:
+            never_closes = least_depth_from[end] > base
+            if is_outdented and never_closes and not is_inside_unseen:
                 return end
         return len(rows)
 
@@ -191,7 +193,8 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
 def _unseen_brackets(rows: list[str]) -> int:
     """Count the brackets that opened before the fragment did.
 
-    They are those that close before any sure statement, and one more if the text never leaves a list of items.
+    Each unmatched closer counts, up to the first row that must be a statement. If there is no such row and the last
+    finished row outside brackets ends in a comma, the whole fragment lies inside one more.
     """
     leading = [rows[0], *itertools.takewhile(lambda row: not _STATEMENT.match(f"{row} "), rows[1:])]
     depths = list(itertools.accumulate(map(depth_change, leading)))  # After each row.

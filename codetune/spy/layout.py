@@ -42,7 +42,7 @@ def lay_out(lines: list[OutputLine], literals: list[str]) -> list[str]:
     for (depth, text, _), blank in zip(lines, _blank_lines(lines), strict=True):
         indent = INDENT * depth
         strings = text.count('"')
-        if "#" in text:  # Never broken elsewhere, so that each comment still speaks of all that it did.
+        if "#" in text:  # It is not wrapped to fit, since that would part a comment from its code.
             used += text.count("#")
             if "#" in text[:-1]:
                 text = _broken_at_comments(text, indent)
@@ -60,13 +60,13 @@ def _blank_lines(lines: list[OutputLine]) -> list[str]:
     """Return the blank lines to put before each line: around definitions, and after the imports."""
     blanks = [""] * len(lines)
     latest: dict[int, str] = {}  # The last statement at each depth.
-    start = 0  # Of the decorators and comments that lead up to this line.
+    start = 0  # Where blank lines would go: before the statement's decorators and comments, if any.
     for index, (depth, text, _) in enumerate(lines):
         if lines[start].depth != depth:
             start = index
         if text[0] in "@#":
             continue
-        if start and lines[start - 1].depth >= depth:  # It is not the first of the file or of its block.
+        if start and lines[start - 1].depth >= depth:  # Not the first statement of the file or its block.
             before = latest.get(depth, "")
             if text.startswith(DEFINITION) or before.startswith(DEFINITION):
                 blanks[start] = "\n" if depth else "\n\n"
@@ -83,7 +83,7 @@ def _broken_at_comments(text: str, indent: str) -> str:
     out = [first]
     depth = depth_change(first)
     for index, part in enumerate(rest, 1):
-        if index == len(rest) and not part:
+        if index == len(rest) and not part:  # This comment ends the statement.
             out.append("#")
             break
         part = part.lstrip()
@@ -95,7 +95,7 @@ def _broken_at_comments(text: str, indent: str) -> str:
 
 
 def _wrapped(text: str, indent: str, strings: list[str]) -> str:
-    """Break a statement that is too wide, with its strings counted at their real width."""
+    """Break a statement that is too wide, with its strings at their real width. An import gets brackets for that."""
     if text.startswith("from ") and "," in text and "(" not in text:
         text = text.replace(" import ", " import (", 1) + ")"
     if not _BRACKET.search(text):
@@ -140,7 +140,7 @@ def _widest_brackets(text: str) -> tuple[int, int]:
 
 
 def _items(text: str, width: int, breaks: list[re.Pattern[str]]) -> Iterator[str]:
-    """Yield the parts of a text that fit the width, cut by the first of `breaks` that is enough."""
+    """Cut a too wide text at `breaks[0]` outside brackets, and each part that is still too wide at the next break."""
     if len(text) <= width or not breaks:
         yield text
         return

@@ -26,6 +26,10 @@ _IN_RAW_TEXT = re.compile(r"""\\\r\n|\\[^{}]|[{}"'\r\n]""")
 _IN_FIELD = re.compile(r"""["'#:()\[\]{}]""")
 _STAND_IN = re.compile(r'["#]')
 _UNCLOSED = -1  # In the place of a string's end.
+# What can be open inside an f-string. In f"{a[0]:>4}", `a` is in a field, `0` in a bracket and `>4` in a format spec.
+_FIELD = "field"
+_BRACKET = "bracket"
+_FORMAT_SPEC = "format spec"
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def lift(text: str) -> Lifted:
     literals = parts[1::2]
     code = parts[:-1:2]
     for before, literal in zip(code, literals, strict=True):
-        if before[-1:] in _PREFIX_ENDS and "{" in literal and not _is_flat(before[-3:], literal):
+        if before[-1:] in _PREFIX_ENDS and "{" in literal and not _has_true_end(before[-3:], literal):
             return _lift_one_by_one(text)
     # For now a null stands for each string, so that a quote left in the skeleton shows an unclosed one.
     parts[1::2] = ["#" if literal[0] == "#" else "\0" for literal in literals]
@@ -65,8 +69,8 @@ def lift(text: str) -> Lifted:
     return Lifted(skeleton.replace("\0", '"'), literals, "")
 
 
-def _is_flat(before: str, literal: str) -> bool:
-    """Tell whether the quick pattern found the true end of a literal that may be an f-string."""
+def _has_true_end(before: str, literal: str) -> bool:
+    """Tell whether the quick pattern found the true end of a literal. `before` may end with an f-string's prefix."""
     text = before + literal
     prefix = _format_prefix(text, len(before))
     return (
@@ -121,8 +125,8 @@ def _format_prefix(text: str, start: int) -> str:
 
 def _formatted_end(text: str, start: int, prefix: str) -> int:
     """Return where the f-string or t-string at `start` ends, or _UNCLOSED."""
-    # One entry for each construct that is open: a quote for a string's text, "{" for a field, ":" for its
-    # format, "(" for any bracket inside a field. Each holds the pattern that scans its string's text.
+    # The constructs that are open: _FIELD, _FORMAT_SPEC, _BRACKET, or a string's opening quote.
+    # Each comes with the pattern that scans the text of the innermost string.
     stack: list[tuple[str, re.Pattern[str]]] = []
 
     def open_string(start: int, prefix: str) -> int:
@@ -133,7 +137,7 @@ def _formatted_end(text: str, start: int, prefix: str) -> int:
     position = open_string(start, prefix)
     while stack:
         inside, pattern = stack[-1]
-        in_code = inside in ("{", "(")
+        in_code = inside in (_FIELD, _BRACKET)
         scanner = _IN_FIELD if in_code else pattern
         if position == _UNCLOSED or not (found := scanner.search(text, position)):
             return _UNCLOSED
@@ -145,22 +149,22 @@ def _formatted_end(text: str, start: int, prefix: str) -> int:
                 prefix = _format_prefix(text, start)
                 position = open_string(start, prefix) if prefix else _flat_end(text, start)
             elif mark in "([{":
-                stack.append(("(", pattern))
+                stack.append((_BRACKET, pattern))
             elif mark != ":":  # It closes a bracket or the field.
                 stack.pop()
-            elif inside == "{":
-                stack[-1] = (":", pattern)
+            elif inside == _FIELD:
+                stack[-1] = (_FORMAT_SPEC, pattern)
         elif mark == "{":
-            if inside != ":" and text.startswith("{", position):  # Doubled, a brace is only text.
+            if inside != _FORMAT_SPEC and text.startswith("{", position):  # Doubled, a brace is only text.
                 position += 1
             else:
-                stack.append(("{", pattern))
-        elif inside == ":":
+                stack.append((_FIELD, pattern))
+        elif inside == _FORMAT_SPEC:
             if mark == "}":
                 stack.pop()
-        elif text.startswith(inside, start):
+        elif text.startswith(inside, start):  # The string's closing quote.
             stack.pop()
             position = start + len(inside)
-        elif mark in "\r\n" and len(inside) == 1:
+        elif mark in "\r\n" and len(inside) == 1:  # Only triple quotes may span lines.
             return _UNCLOSED
     return position

@@ -24,12 +24,12 @@ class State(NamedTuple):
     blocks: int = 0
     brackets: str = ""
     statement: str = ""  # Once it has started: "async", "header" or "simple". "block" in an empty block.
-    # In code: a comma, an opener, a word that may prefix a string, or two quotes just closed.
-    # A space stands for a comma, and for any keyword or operator that no comma may follow.
+    # The last part of code, where it limits the next: a comma, an opening bracket, a word (see `_prefix`), or the two
+    # quotes of an empty string. It is a space after a space, and after a keyword or operator that no comma may follow.
     last: str = ""
     inside: str = ""  # "#" in a comment; in a string, its quote.
-    # In a string: a backslash, a brace that may be doubled, the quotes that may close it, or "start" while it is empty.
-    marks: str = ""
+    # What a string so far ends in: a backslash, a brace that may be doubled, or quotes. "start" while it is empty.
+    pending: str = ""
     fields: int = _NO_F_STRING  # In an f-string, the braces that are open.
 
     @property
@@ -85,28 +85,28 @@ def _prefix(word: str) -> str:
 def _in_string(state: State, part: str) -> State | None:
     """Return the state after a word, placeholder or character in a string, or None if it may not stand there."""
     quote = state.inside
-    marks = state.marks
+    pending = state.pending
     fields = state.fields
     is_field_brace = fields != _NO_F_STRING and part in "{}"
-    if marks == "\\" and not is_field_brace:  # The part is escaped. After \r, so is the \n.
-        return state._replace(marks="\\" if part == "\r" else "")
+    if pending == "\\" and not is_field_brace:  # The part is escaped. After \r, so is the \n.
+        return state._replace(pending="\\" if part == "\r" else "")
     if is_field_brace:
-        if part == "{" and marks == "{":  # Doubled, a brace is only text.
-            return state._replace(marks="", fields=0)
+        if part == "{" and pending == "{":  # Doubled, a brace is only text.
+            return state._replace(pending="", fields=0)
         if part == "{":
-            return state._replace(marks="" if fields else "{", fields=fields + 1)
-        return state._replace(marks="", fields=max(fields - 1, 0))
-    if fields > 0:
-        return state._replace(marks="")
+            return state._replace(pending="" if fields else "{", fields=fields + 1)
+        return state._replace(pending="", fields=max(fields - 1, 0))
+    if fields > 0:  # The code in an f-string's field is not checked.
+        return state._replace(pending="")
     if part == quote[0]:
-        if marks == "start":  # The string is empty, unless a third quote follows.
-            return state._replace(inside="", marks="", last=quote * 2)
-        if len(marks) + 1 == len(quote):
-            return state._replace(inside="", marks="", last="", fields=_NO_F_STRING)
-        return state._replace(marks=marks + part)
+        if pending == "start":  # The string is empty, unless a third quote follows.
+            return state._replace(inside="", pending="", last=quote * 2)
+        if len(pending) + 1 == len(quote):  # This is the last of the closing quotes.
+            return state._replace(inside="", pending="", last="", fields=_NO_F_STRING)
+        return state._replace(pending=pending + part)
     if part in "\r\n" and len(quote) == 1:
         return None
-    return state._replace(marks="\\" if part == "\\" else "")
+    return state._replace(pending="\\" if part == "\\" else "")
 
 
 def _in_code(state: State, part: str) -> State | None:
@@ -125,7 +125,7 @@ def _in_code(state: State, part: str) -> State | None:
         return state._replace(inside="#", statement="" if ends_statement else statement)
     if statement == "async":
         return None
-    if part in " ,":
+    if part in " ,":  # SPy writes most commas as spaces.
         follows_item = last not in ("(", "[", "{", " ") and last + part != ",,"
         return state._replace(last=part) if statement in ("header", "simple") and follows_item else None
     state = state._replace(statement="header" if statement == "header" else "simple")
@@ -137,7 +137,7 @@ def _in_code(state: State, part: str) -> State | None:
         return state._replace(brackets=state.brackets[:-1])
     if part in "\"'":
         fields = 0 if last in _FORMAT_PREFIXES else _NO_F_STRING
-        return state._replace(inside=part, marks="start", fields=fields)
+        return state._replace(inside=part, pending="start", fields=fields)
     if _is_word(part):
         return state._replace(last=_prefix(last + part if last.isalpha() else part))
     if part not in PLACEHOLDERS and part not in _SYMBOLS:

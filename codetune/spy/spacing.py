@@ -30,18 +30,12 @@ def _line(opener: str, body: str) -> str:
         return "async " + _line(opener.removeprefix("<async_keyword>"), body)
     keyword = grammar.STATEMENTS[opener]
     if opener == "<import_from_stmt>":
-        module, space, names = body.partition(" ")
-        module = module.replace("<ellipsis>", "...")
-        if "<" in module:  # This is no valid module, but even wrong Python must show no placeholder.
-            module = _line("", module)
-        return f"from {module} import {_line('', names)}" if space else f"from {module}"
+        return _import_from(body)
     tokens = _TOKEN.findall(body.removeprefix(" ") if opener == "<import_from_future_stmt>" else body)
     if opener in ("<def_stmt>", "<class_stmt>", "<type_stmt>") and tokens[1:2] == ["["]:
         end = grammar.after_bracket(tokens, 1)
-        if tokens[end - 1] == "]":  # Type parameters are spaced as a statement is, not as a slice.
-            name = _expression(tokens[:1])
-            type_parameters = _expression(tokens[2 : end - 1])
-            tokens[:end] = [f"{name}[{type_parameters}]"]
+        if tokens[end - 1] == "]":  # `f[T: int]` becomes one token, so that it is not spaced as a slice.
+            tokens[:end] = [f"{_expression(tokens[:1])}[{_expression(tokens[2 : end - 1])}]"]
     if opener == "<for_stmt>":
         return _expression(["<for>", *tokens])
     text = _expression(_with_brackets(tokens) if opener == "<def_stmt>" else tokens)
@@ -49,6 +43,15 @@ def _line(opener: str, body: str) -> str:
 
 
 _recent_line = functools.lru_cache(4096)(_line)
+
+
+def _import_from(body: str) -> str:
+    """Turn `os path sep` into `from os import path, sep`."""
+    module, space, names = body.partition(" ")
+    module = module.replace("<ellipsis>", "...")
+    if "<" in module:  # This is no valid module, but even wrong Python must show no placeholder.
+        module = _line("", module)
+    return f"from {module} import {_line('', names)}" if space else f"from {module}"
 
 
 def _with_brackets(tokens: list[str]) -> list[str]:
@@ -62,7 +65,7 @@ def _with_brackets(tokens: list[str]) -> list[str]:
 
 
 def _expression(tokens: list[str]) -> str:
-    """Join tokens with the spaces that PEP 8 would put between them."""
+    """Spell SPy's tokens as Python, spaced by PEP 8. A space token is a comma, or the `in` after a `for`."""
     out: list[str] = []
     # What is open: a bracket, "for" until its `in`, "lambda" until its colon, ":" after a parameter's colon.
     inside = [""]
@@ -114,7 +117,7 @@ def _expression(tokens: list[str]) -> str:
                 inside.append(":")
             after_operand = False
             gap = "" if is_slice else " "
-        elif token in _SYMBOLS:
+        elif token in _SYMBOLS:  # Binary after an operand, as in `a - b`, and else unary.
             out.append((" " if after_operand else gap) + token)
             gap = " " if after_operand else ""
             after_operand = False
@@ -123,7 +126,7 @@ def _expression(tokens: list[str]) -> str:
         elif token == CONCAT:
             after_operand = False
             gap = " "
-        else:
+        else:  # A keyword or an operator.
             out.append((" " if after_operand else gap) + _WORDS[token])
             if token in ("<for>", "<lambda>"):
                 inside.append(_WORDS[token])

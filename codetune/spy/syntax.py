@@ -63,7 +63,7 @@ def check_text(text: str, limit: int = MAX_CHARACTERS) -> None:
 def check_syntax(text: str, limit: int = MAX_CHARACTERS) -> None:
     """Raise a SourceError unless `text` parses."""
     check_text(text, limit)
-    # Skipped bodies are only left out of the tree, which is not used. They are parsed all the same.
+    # `skip_function_bodies` only leaves them out of the tree, which is not used. Their errors are still reported.
     _tree, errors, *_ = with_stack_for(
         text, lambda: ast_serialize.parse("<text>", text, skip_function_bodies=True, python_version=(3, 14))
     )

@@ -80,24 +80,12 @@ def encode_window(text: str) -> Window:
     if typed.text:
         known, starts = _up_to_cursor(typed, separator, writer.in_match)
     else:
-        is_docstring = (
-            above and writer.blocks[-1].header.startswith(("def", "async")) and _is_docstring(above[-2:])
-        )
         known = ""
-        if not separator:
-            starts = ()
-        elif is_docstring:  # A function does not end with it.
-            starts = STATEMENT_FOLLOWS
-        else:
-            starts = (*STATEMENT_FOLLOWS, BLOCK_END)
+        starts = _starts_after_statement(above, writer.blocks[-1]) if separator else ()
 
     spelled = _restored(known, typed)
-    if separator:
-        statement = "simple"
-    else:
-        statement = "block" if before.endswith(BLOCK_START) else ""
-    ending = re.search(r"\n[ \t\n]*\Z", skeleton[-_LOOK_BACK:])
-    state_before = State(blocks=len(writer.blocks) - 1, statement=statement)
+    trailing_blanks = re.search(r"\n[ \t\n]*\Z", skeleton[-_LOOK_BACK:])
+    state_before = State(blocks=len(writer.blocks) - 1, statement=_statement_state(written))
     return Window(
         spy=finish(before, writer.literals) + spelled.replace("(" * typed.unseen, "", 1),
         starts=starts,
@@ -108,15 +96,30 @@ def encode_window(text: str) -> Window:
         step=step,
         has_tabs=has_tabs,
         previous=above[-1].text if above else "",
-        blanks=ending[0].count("\n") - 1 if ending else 0,
+        blanks=trailing_blanks[0].count("\n") - 1 if trailing_blanks else 0,
         is_doubtful=is_doubtful(text, lifted),
     )
 
 
-def _up_to_cursor(typed: Line, separator: str, in_match: bool) -> tuple[str, tuple[str, ...]]:
-    """Return the start that all SPy spellings of the line share, and the rest of each.
+def _statement_state(written: str) -> str:
+    """Return the lexer's `State.statement` after the whole lines, whose last <line_sep> is held back."""
+    if written.endswith(LINE_SEP):
+        return "simple"
+    return "block" if written.endswith(BLOCK_START) else ""
 
-    There are no rests if one would be empty, since then any text may follow.
+
+def _starts_after_statement(above: list[Line], block: Block) -> tuple[str, ...]:
+    """Return the marks that may follow the last statement. A function may not end right after its docstring."""
+    if above and block.header.startswith(("def", "async")) and _is_docstring(above[-2:]):
+        return STATEMENT_FOLLOWS
+    return (*STATEMENT_FOLLOWS, BLOCK_END)
+
+
+def _up_to_cursor(typed: Line, separator: str, in_match: bool) -> tuple[str, tuple[str, ...]]:
+    """Return the start that all SPy spellings of the cursor's line share, and how each of them goes on.
+
+    For `x = No` that is `x=`, then `No` or `<none>`. If a spelling ends there, any text may follow and none is listed.
+    `separator` is put before each spelling that does not open with a statement's placeholder.
     """
     line = _BREAKS.sub(" ", typed.text)
     if not line.strip() or NO_PYTHON.search(line):
@@ -147,7 +150,7 @@ def _is_docstring(lines: list[Line]) -> bool:
 def _step(lines: list[Line], has_tabs: bool) -> int:
     """Return the columns by which the user indents a block.
 
-    The first line may have lost some of its indentation, and the cursor's may not have all of it yet.
+    That is the commonest step from a header to the code after it. The first line is not trusted, as it may be cut.
     """
     code = [line for line in lines if line.text != "#"]
     steps = {  # By the index of each header: how much further in the line after it stands.
@@ -161,14 +164,20 @@ def _step(lines: list[Line], has_tabs: bool) -> int:
         return sure_steps.most_common(1)[0][0]
     if has_tabs:
         return TAB_WIDTH
-    # Without a sure step, take four columns unless the indentations speak against it.
+    bodies = [code[index + 1].indent for index in with_body]
+    return _guessed_step(code, bodies, last_step=steps[max(steps)] if steps else 0)
+
+
+def _guessed_step(code: list[Line], bodies: list[int], last_step: int) -> int:
+    """Return four columns, unless the lines' indentations point to two or three.
+
+    `bodies` are the indentations of the code right after each header. `last_step` is the step after the last header.
+    """
     indents = [line.indent for line in code[1:] if line.text and line.indent]
     if not indents:
         indents = [code[-1].indent if code else 0]
-    last_step = steps[max(steps)] if steps else 0
     if last_step in (2, 3) and all(indent % 4 != 0 for indent in indents):
         return last_step
-    bodies = [code[index + 1].indent for index in with_body]
     return 2 if any(indent % 4 == 2 for indent in [*indents[:-1], *bodies]) else 4
 
 
@@ -176,7 +185,8 @@ def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
     """Infer the first line's indentation from the next, since a text may start in the middle of a line."""
     first = lines[0]
     following = next((line for line in lines[1:] if line.text != "#"), None)
-    if first.unseen and depth_change(first.text) > 0:  # Only its items were seen, which stand further in.
+    # The text starts inside a bracket that is still open, so its rows are items, a step right of their statement.
+    if first.unseen and depth_change(first.text) > 0:
         level = max(first.indent - step, 0) // step
         return [first._replace(indent=level * step), *lines[1:]]
     opening, _, inside = first.text.partition("\n")
@@ -227,25 +237,29 @@ class _Writer:
             self.literals += line.literals
 
     def reach(self, typed: Line) -> None:
-        """Open or close blocks up to the cursor's line.
-
-        Without code on that line, the cursor may not have all its indentation yet. Then the model decides.
-        """
+        """Open or close blocks up to the cursor's line."""
         if typed.text not in ("", "#"):
             self._move_to(typed.indent)
         elif self._is_empty:
             self._move_to(max(typed.indent, self.blocks[-1].indent))
+        elif self.out or len(self.blocks) > 1:
+            self._move_to(self._open_level_for(typed))
+        elif self._comments and not typed.text:
+            self._move_to(max(self._comments[-1].indent, typed.indent))
+        else:  # Nothing comes before, so only the cursor tells the level.
+            self._move_to(typed.indent)
+
+    def _open_level_for(self, typed: Line) -> int:
+        """Return the indentation of the open block to which a blank line or a comment at the cursor belongs.
+
+        A blank line may not have all its indentation yet. Unless comments lead up to it, it closes no block.
+        """
+        innermost = self.blocks[-1].indent
+        if typed.text:
+            level = typed.indent
         else:
-            is_first = not self.out and len(self.blocks) == 1
-            if typed.text:
-                level = typed.indent
-            elif self._comments:
-                level = max(self._comments[-1].indent, typed.indent)
-            else:
-                level = typed.indent if is_first else self.blocks[-1].indent
-            deep_enough = (block.indent for block in self.blocks if block.indent >= level)
-            nearest = next(deep_enough, self.blocks[-1].indent)
-            self._move_to(level if is_first else nearest)
+            level = max(self._comments[-1].indent, typed.indent) if self._comments else innermost
+        return next((block.indent for block in self.blocks if block.indent >= level), innermost)
 
     def _move_to(self, indent: int) -> None:
         """Write the waiting comments, and close or make up blocks until the innermost has this indentation."""

@@ -15,9 +15,9 @@ _BEFORE_IMPORT = re.compile(r"<import_from_stmt>(?:[^ <]|<ellipsis>)*+ ")
 
 
 def words_of(spy: str) -> str:
-    """Return the words in their order, with any signs between them.
+    """Return a text with the Python's words in their order. The punctuation between them may be wrong.
 
-    A short text is really decoded, since signs may be all that it has.
+    A short text is decoded in full, since it may hold nothing but punctuation.
     """
     if len(spy) < _SHORT:
         return decode_leniently(spy).python

@@ -19,7 +19,7 @@ from codetune.encode.chat.tool_calls import ARGUMENT, RESULT, CallForm, example_
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.chat_template import RejectedError, render
-from codetune.models.tokenizer import Tokenizer
+from codetune.models.tokenizer import Json, Tokenizer
 
 # From Unicode's last private plane: a stand-in for each control token of a template, and of a message.
 _REAL = 0x100000
@@ -35,8 +35,8 @@ class MaskedTokens(NamedTuple):
     ids: Array
     mask: Array
     source_bytes: int  # The size of its trained answers.
-    characters: int
-    changes: list[str]
+    characters: int  # Of the rendered text that the ids cover.
+    changes: list[str]  # Such as "truncated".
     whole_length: int  # In tokens, before any cut.
 
 
@@ -53,6 +53,27 @@ _NO_ENDING = _Ending("", None)
 def _stand_ins(spellings: list[str], first_character: int) -> dict[str, str]:
     """Give each spelling a private character of its own, repeated to the same length."""
     return {text: chr(first_character + index) * len(text) for index, text in enumerate(spellings)}
+
+
+def _mask(offsets: Array, spans: list[Span], train_on_eos: bool) -> Array:
+    """Mark each token that overlaps an answer. `offsets` holds each token's start and end in the text."""
+    starts, stops = offsets.T
+    mask = np.zeros(len(offsets), bool)
+    for span in spans:
+        first = np.searchsorted(stops, span.start, side="right")
+        after_last = np.searchsorted(starts, span.end_of_turn if train_on_eos else span.end)
+        mask[first:after_last] = True
+    return mask
+
+
+def _shows_all(marked: Marked, conversation: Conversation) -> bool:
+    """Tell whether the rendered text holds the content and the reasoning of every message."""
+    return all(
+        marked.shows(index, part)
+        for index, message in enumerate(conversation.messages)
+        for key in _SAID
+        if (part := str(message.get(key) or "").strip())
+    )
 
 
 class ChatEncoder:
@@ -76,6 +97,11 @@ class ChatEncoder:
         self._unspelled = {stand_in: text for text, stand_in in self._spelled.items()}
         self._control = tokenizer.control_pattern
         self._either = re.compile("|".join([self._control.pattern, *self._unspelled]))
+        self._model_ids = self._add_stand_ins(controls)
+        self.ending = self._find_ending()
+
+    def _add_stand_ins(self, controls: list[Json]) -> Array:
+        """Teach the tokenizer each control token's stand-in, and return the table from its ids to the model's."""
         flags = ("lstrip", "rstrip", "normalized", "single_word")
         built = self._text.reference
         built.add_tokens(
@@ -84,11 +110,10 @@ class ChatEncoder:
                 for control in controls
             ]
         )
-        # For each id of the tokenizer with stand-ins, the model's id.
-        self._model_ids = np.arange(built.get_vocab_size() + len(controls))
+        model_ids = np.arange(built.get_vocab_size() + len(controls))
         for token in controls:
-            self._model_ids[built.token_to_id(self._real[token["content"]])] = token["id"]
-        self.ending = self._find_ending()
+            model_ids[built.token_to_id(self._real[token["content"]])] = token["id"]
+        return model_ids
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """Return the ids after which a model writes its answer."""
@@ -101,13 +126,14 @@ class ChatEncoder:
     ) -> MaskedTokens | str:
         """Return a conversation's tokens, cut to `row` of them, or else the reason to drop it.
 
-        Raises RejectedError if the template does. `location` names the conversation in errors.
+        Raises RejectedError if the template rejects the conversation, which `location` names in other errors.
+        With `train_on_eos`, the token that ends each answer's turn is trained too.
         """
         written = conversation.text()
         if _PRIVATE.search(written):  # It could be taken for a stand-in.
             return "untokenizable"
-        said = self._protected(conversation)
-        formed, hides_tools = self._with_tools(said, location)
+        protected = self._protected(conversation)
+        formed, hides_tools = self._with_tools(protected, location)
         text = render(self._tokenizer, *formed)
         try:
             marked = Marked(formed, text, self._rendered)
@@ -125,31 +151,21 @@ class ChatEncoder:
             return "untokenizable"
         whole_length = len(ids)
         ids = ids[:row]
-        starts, stops = offsets[:row].T
-        mask = np.zeros(len(ids), bool)
-        characters = int(stops[-1])
-        source_bytes = 0
-        for start, end, end_of_turn, _ in spans:
-            # Each token that overlaps the span is trained.
-            first = np.searchsorted(stops, start, side="right")
-            after_last = np.searchsorted(starts, end_of_turn if train_on_eos else end)
-            mask[first:after_last] = True
-            source_bytes += len(self._as_written(text[start : min(end, characters)]).encode())
-        parts = (
-            (index, str(message.get(key) or "").strip())
-            for index, message in enumerate(said.messages)
-            for key in _SAID
+        offsets = offsets[:row]
+        characters = int(offsets[-1, 1])
+        source_bytes = sum(
+            len(self._as_written(text[span.start : min(span.end, characters)]).encode()) for span in spans
         )
         changes = {
             "truncated": whole_length > row,
             "tools_not_listed": hides_tools,
-            "altered_by_template": not all(marked.shows(index, part) for index, part in parts if part),
+            "altered_by_template": not _shows_all(marked, protected),
             "altered_by_tokenizer": self._text.alters(written.replace("\x1e", "")),
         }
         applied = [name for name, applies in changes.items() if applies]
         return MaskedTokens(
             self._model_ids[ids].astype(self._text.dtype),
-            mask,
+            _mask(offsets, spans, train_on_eos),
             source_bytes,
             characters,
             applied,
@@ -177,7 +193,7 @@ class ChatEncoder:
     def _with_tools(self, conversation: Conversation, location: str) -> tuple[Conversation, bool]:
         """Return the conversation in the template's form, and whether its list of tools is lost, as in DeepSeek's.
 
-        Many templates pass over tools in silence, and an answer would be trained without its grounds.
+        Many templates silently leave out calls or results. That raises an error, since the answers depend on them.
         """
         most_calls = max(len(message.get("tool_calls", ())) for message in conversation.messages)
         has_results = any(message["role"] == "tool" for message in conversation.messages)
@@ -229,14 +245,16 @@ class ChatEncoder:
             return ""
         answered = self._call_form.apply(example_with_calls())
         # What follows a call's argument when the call is the last message, and when its result comes after it.
-        last, inner = (
+        when_last, when_answered = (
             self._rendered(answered._replace(messages=answered.messages[:count])).rpartition(ARGUMENT)[2]
             for count in (2, 3)
         )
         if self.ending.opens_next_turn:
-            following = self._control.findall(inner, len(last.rstrip()))
+            following = self._control.findall(when_answered, len(when_last.rstrip()))
             return str(following[0]) if following else ""
-        shared = self._control.findall(shared_start(last, inner) if last else inner.partition(RESULT)[0])
+        # The call's turn ends where the two texts part, or else before the result.
+        turn = shared_start(when_last, when_answered) if when_last else when_answered.partition(RESULT)[0]
+        shared = self._control.findall(turn)
         if self.ending.token in shared:
             return str(self.ending.token)
         return str(shared[-1]) if shared else ""
@@ -304,10 +322,8 @@ class ChatEncoder:
         return self._either.sub(lambda found: self._unspelled.get(found[0], found[0]), text)
 
     def _encode(self, text: str) -> tuple[Array, Array]:
-        """Return the ids and their offsets.
-
-        Stand-ins are as long as their tokens, so the offsets are those of `text`.
-        """
+        """Return the ids, still to be mapped by `_model_ids`, and the start and end of each in `text`."""
+        # The template's control tokens become stand-ins, and the spellings hidden in messages become text again.
         text = self._either.sub(lambda found: self._real.get(found[0]) or self._unspelled[found[0]], text)
         encoding = self._text.reference.encode(text, add_special_tokens=False)
         return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)

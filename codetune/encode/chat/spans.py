@@ -35,6 +35,8 @@ class Endings(NamedTuple):
 
 
 class Span(NamedTuple):
+    """An answer in the rendered text. Between `end` and `end_of_turn` stands the token that stops the model."""
+
     start: int
     end: int
     end_of_turn: int
@@ -45,6 +47,7 @@ class Marked:
     """Knows where each message of a conversation ends in its rendered text."""
 
     def __init__(self, conversation: Conversation, text: str, render: RenderOrAsk) -> None:
+        """`text` is the conversation as `render` gives it. Raises UnmarkableError if marking changes the rest."""
         self._conversation = conversation
         self._text = text
         self._render = render
@@ -67,26 +70,34 @@ class Marked:
                 is_asked = True
             else:
                 if is_asked and message.get("weight") != 0:
-                    yield from self._spans(index, self._start(index, last_answer), endings)
+                    start = self._start(index, last_answer)
+                    if message.get("tool_calls") or index not in self.ends:
+                        yield from self._spans_up_to_stop(index, start, endings.after_calls)
+                    else:
+                        yield self._span_up_to_mark(index, start, endings)
                 last_answer = index
 
-    def _spans(self, index: int, start: int, endings: Endings) -> Iterator[Span]:
-        """Yield the spans of the answer at `index`, which begins at `start`."""
+    def _spans_up_to_stop(self, index: int, start: int, stops: tuple[str, ...]) -> Iterator[Span]:
+        """Yield the spans of an answer with tool calls or without a mark, whose end only a stop token shows."""
         message, *following = self._conversation.messages[index : index + 2]
         text = self._text
         mark = self.ends.get(index)
         next_mark = self.ends.get(index + 1, len(text))
-        if message.get("tool_calls") or mark is None:  # No mark shows the end of this turn, so a stop must.
-            if following and (following[0]["role"] == "assistant" or index + 1 not in self.ends):
-                yield self._up_to_first(endings.after_calls, index, start)
-            else:
-                yield _up_to_last(endings.after_calls, text, start, next_mark)
-            if mark and mark > next_mark:  # Gemma 4 puts a call's text after its results.
-                content = message["content"].strip()
-                if text.endswith(content, 0, mark):
-                    stop = next((stop for stop in endings.after_calls if text.startswith(stop, mark)), "")
-                    yield Span(mark - len(content), mark, mark + len(stop))
-            return
+        if following and (following[0]["role"] == "assistant" or index + 1 not in self.ends):
+            yield self._up_to_first(stops, index, start)
+        else:
+            yield _up_to_last(stops, text, start, next_mark)
+        if mark and mark > next_mark:  # Gemma 4 puts a call's text after its results.
+            content = message["content"].strip()
+            if text.endswith(content, 0, mark):
+                stop = next((stop for stop in stops if text.startswith(stop, mark)), "")
+                yield Span(mark - len(content), mark, mark + len(stop))
+
+    def _span_up_to_mark(self, index: int, start: int, endings: Endings) -> Span:
+        """Return the span of a plain answer. Its closing white space is part of it if the turn's ending follows."""
+        text = self._text
+        mark = self.ends[index]
+        following = self._conversation.messages[index + 1 : index + 2]
         end = self._after_blanks(index, text, mark)
         ending = endings.after_text.match(text, end)
         if not ending:
@@ -96,10 +107,10 @@ class Marked:
             raise UnmarkableError
         # Some templates join two answers in a row.
         goes_on = any(later["role"] == "assistant" for later in following)
-        yield Span(start, end, ending.end() if ending else end, is_open=not ending and not goes_on)
+        return Span(start, end, ending.end() if ending else end, is_open=not ending and not goes_on)
 
     def _up_to_first(self, stops: tuple[str, ...], index: int, start: int) -> Span:
-        """Return the span of a turn that no mark bounds: up to the first stop after its thought, text and calls."""
+        """Return the span of the answer at `index`, up to the first stop token after its thought, text and calls."""
         messages = self._conversation.messages
         text = self._text
         position = start
@@ -121,7 +132,7 @@ class Marked:
         return Span(start, end, end + len(stop))
 
     def shows(self, index: int, said: str) -> bool:
-        """Tell whether `said`, a part of that message, is in the text: as it is, or as JSON."""
+        """Tell whether `said`, a part of the message at `index`, is in the text: as it is, or as JSON."""
         # The search starts at the message's end, or failing that the next one's, only because that is quicker.
         near = self.ends.get(index) or self.ends.get(index + 1, len(self._text))
         forms = (said, json.dumps(said, ensure_ascii=False)[1:-1])
@@ -151,15 +162,11 @@ class Marked:
     def _start(self, index: int, last_answer: int | None) -> int:
         """Return where the answer at `index` begins, which is after what the template writes to ask for it.
 
-        A few messages usually show that. Where they do not, all messages before the answer are rendered.
+        That is learned by rendering a prompt: first from a few messages, which is quick, and failing that from all.
         """
         messages = self._messages
         before = index - 1
-        # The few are the system prompt, a question, and the message before, which for a result includes its call.
-        first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
-        system = messages[:1] if first and messages[0]["role"] == "system" else []
-        question = [] if messages[first]["role"] == "user" else [_QUESTION]
-        few = [*system, *question, *messages[first:index]]
+        few = self._few_before(index, last_answer)
         for shown in (
             Conversation(few, variables=self._conversation.variables),
             self._conversation._replace(messages=messages[:index]),
@@ -173,11 +180,20 @@ class Marked:
             else:  # The message before has no mark, so the two texts are compared from their start.
                 asking = prompt
                 start = 0
-            # A prompt may open a thought that a stored answer does not have.
+            # The prompt may end in a tag, such as `<think>`, that the stored answer lacks.
             length = _shared_length(asking, self._text, start)
             if _OPTIONAL.match(asking, length) and (length or start):
                 return start + length
         raise UnmarkableError
+
+    def _few_before(self, index: int, last_answer: int | None) -> list[Message]:
+        """Return the system prompt, a question, and the message before `index`. A tool's result comes with its call."""
+        messages = self._messages
+        before = index - 1
+        first = last_answer if messages[before]["role"] == "tool" and last_answer is not None else before
+        system = messages[:1] if first and messages[0]["role"] == "system" else []
+        question = [] if messages[first]["role"] == "user" else [_QUESTION]
+        return [*system, *question, *messages[first:index]]
 
     def _after_blanks(self, index: int, text: str, end: int) -> int:
         """Return the position past a message's closing white space, which a template may keep, trim or escape."""

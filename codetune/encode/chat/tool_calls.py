@@ -17,14 +17,14 @@ class CallForm(NamedTuple):
     # Whether each call and result needs an id of nine characters, and a result its tool's name.
     has_ids: bool = False
     has_string_arguments: bool = False
-    no_content: tuple[Any, ...] = ()  # What stands for a call's missing text: no key, "" or None.
+    no_content: tuple[Any, ...] = ()  # The content for a call without text: ("",), (None,), or () for no key.
     takes_text: bool = True  # If not, text beside a call would hide the call.
 
     def apply(self, conversation: Conversation) -> Conversation:
         """Return the conversation with its calls and their results in this form."""
         messages: list[Message] = []
         ids = (f"call{number:05d}" for number in itertools.count(1))
-        waiting: list[tuple[Any, Message]] = []  # Each call without a result yet, after its original id.
+        waiting: list[tuple[Any, Message]] = []  # (Original id, formed call) of each call without a result.
         for message in conversation.messages:
             if calls := message.get("tool_calls"):
                 formed = [self._call(call) | ({"id": next(ids)} if self.has_ids else {}) for call in calls]
