@@ -70,9 +70,13 @@ class Reader:
         repeated = min(len(text), len(self._healed))
         new_text = text[repeated:]
         self._healed = self._healed[repeated:]
-        self._has_strayed = has_ended and bool(self._healed)
+        self._has_strayed = has_ended and bool(self._healed)  # It stopped before it had repeated all.
         self.raw += new_text
-        pending = self._held + (self._spy.feed(new_text, has_ended) if self._spy else new_text)
+        decoded = self._spy.feed(new_text, has_ended) if self._spy else new_text
+        return self._up_to_a_stop(self._held + decoded, is_last)
+
+    def _up_to_a_stop(self, pending: str, is_last: bool) -> str:
+        """Return what comes before a stop text, or before what may become one, and hold back the rest."""
         stop_positions = [pending.index(stop) for stop in self._stops if stop in pending]
         self.has_stopped = bool(stop_positions or self.fault)
         if stop_positions:
@@ -101,7 +105,7 @@ def answer(
     stop: Sequence[str],
     on_text: Callable[[str, float], object],
 ) -> Answer:
-    """Generate an answer.
+    """Generate an answer, up to any of the `stop` texts.
 
     `on_text` gets each token's text, which may be empty, and its chance. It ends the answer by returning True.
     """
@@ -110,12 +114,12 @@ def answer(
     token_times: list[float] = []
 
     def attempt(request: Request, given: str) -> tuple[Reader, Ending]:
-        """Stream one request. `given` is the start of the answer, if the request already holds it."""
+        """Stream one request. If its ids end with the start of the answer, `given` is that start."""
         reader = Reader(prompt, stop)
 
         def take(text: str, chance: float, *, is_last: bool = False, has_ended: bool = False) -> bool:
             shown = reader.feed(text, is_last=is_last, has_ended=has_ended)
-            shown_chance = 1.0 if reader.contradicts else chance
+            shown_chance = 1.0 if reader.contradicts else chance  # A false start must not count as doubt.
             steps.append((shown, shown_chance))
             return on_text(shown, shown_chance) is True or reader.has_stopped
 

@@ -13,9 +13,8 @@ _SHARE_OF_PREFIX = 0.5
 _SHARE_OF_SUFFIX = 0.125
 _MOST_OF_ONE_FILE = 0.25
 _LINE_TOKENS = 64  # The cursor's line gets its room in such steps, so that typing it moves no cut.
-_MOST_FOR_THE_LINE = (
-    0.125  # Of the prefix's room. A line that needs more is cut together with the text above.
-)
+# Of the prefix's room. A line that needs more is cut together with the text above.
+_MOST_FOR_THE_LINE = 0.125
 _WHOLE_LINE = re.compile(r"(?<=\n)(?P<indent>[ \t]*+)(?P<first>\S).*\n")
 
 
@@ -54,7 +53,7 @@ def cleaned(code: Code) -> Code:
 
 
 def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens) -> Code:
-    """Return what fits of the code. The earliest of the other files give way first, and the cursor's lines last.
+    """Return what fits of the code in `room` tokens. The other files take theirs first, then suffix, then prefix.
 
     `count_header` gives the tokens that introduce a file of some path.
     """
@@ -72,7 +71,7 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
     suffix_share = min(suffix_tokens, int(_SHARE_OF_SUFFIX * room))
     reserved = suffix_share + min(prefix_tokens, int(_SHARE_OF_PREFIX * room))
     others: list[tuple[str, str]] = []
-    left = room  # The other files take their tokens from it first, then the suffix, then the prefix.
+    left = room
     for path, text in reversed(code.others):
         shown = _start_within(text, int(_MOST_OF_ONE_FILE * room), count)
         tokens = count_header(path) + count(shown)
@@ -81,20 +80,25 @@ def fitted(code: Code, room: int, count: CountTokens, count_header: CountTokens)
         others.insert(0, (path, shown))
         left -= tokens
 
-    # The suffix takes what the prefix leaves in whole shares, so that its end does not move at each keystroke.
+    # The suffix gets what the prefix leaves, rounded down to steps so that its end does not move at each keystroke.
     step = max(int(_SHARE_OF_SUFFIX * room), 1)
     spare = left - prefix_tokens
     suffix_room = suffix_tokens if suffix_tokens <= spare else max(spare // step * step, suffix_share)
     suffix = code.suffix and _start_within(code.suffix, suffix_room, count)
-    left -= count(suffix or "")
-    line_room = _LINE_TOKENS * (line_tokens // _LINE_TOKENS + 1)
-    if prefix_tokens <= left and len(code.prefix) <= longest:
-        prefix = code.prefix
-    elif line_room <= _MOST_FOR_THE_LINE * left:
-        prefix = _end_within(above, left - line_room, count) + code.cursor_line
-    else:
-        prefix = _end_within(code.prefix, left, count)
+
+    prefix_room = left - count(suffix or "")
+    is_whole = prefix_tokens <= prefix_room and len(code.prefix) <= longest
+    prefix = code.prefix if is_whole else _shortened_prefix(code, prefix_room, line_tokens, count)
     return replace(code, prefix=prefix, suffix=suffix, others=others)
+
+
+def _shortened_prefix(code: Code, room: int, line_tokens: int, count: CountTokens) -> str:
+    """Return an end of the prefix that fits in `room`. The cursor's line has `line_tokens`."""
+    line_room = _LINE_TOKENS * (line_tokens // _LINE_TOKENS + 1)
+    if line_room > _MOST_FOR_THE_LINE * room:
+        return _end_within(code.prefix, room, count)
+    above = code.prefix.removesuffix(code.cursor_line)
+    return _end_within(above, room - line_room, count) + code.cursor_line
 
 
 def newest_within(
@@ -118,8 +122,8 @@ def newest_within(
 def end_of(text: str, most: int, fewest: int) -> str:
     """Return the end of a text, of between `fewest` and `most` characters. A text within `most` is returned whole.
 
-    It starts at the least indented line that it can, and among those the line's own text decides. The start thus stays
-    where it is while the text grows, and a model's cache of it stays good.
+    The first line is chosen by its content and not by its position. The start thus stays on the same line while the
+    user types, and the model's cache stays good.
     """
     if len(text) <= most:
         return text

@@ -53,7 +53,7 @@ class Completer:
         self.context = generator.files.context or USUAL_CONTEXT
         self.room = min(policy.prompt_tokens, self.context)
         self.takes_suffix = self.prompter.takes_suffix(policy.suffix)
-        # A backend does not let its next token be changed, so it gets no counts.
+        # A repository's token counts are mixed into the model's scores, which a remote backend does not allow.
         encode = RepositoryEncoder(generator).encode if self.is_in_process else None
         self.indexing = Indexing(searches=policy.retrieval_tokens > 0, encode=encode)
         self._nearby_table = functools.lru_cache(16)(self._table_of)
@@ -67,7 +67,10 @@ class Completer:
         limits: Limits,
         send: Callable[[str], bool] = lambda text: False,
     ) -> Answer:
-        """Return the suggestion. `send` gets it piece by piece, and stops it by returning True."""
+        """Return the suggestion. `send` gets it piece by piece, and stops it by returning True.
+
+        Nothing is suggested in code that SPy may have misread, or inside a word whose end the model cannot see.
+        """
         self._last = (code, limits.sampling)
         prompt = self.prompt(code, index, limits.sampling)
         min_confidence = (
@@ -99,7 +102,10 @@ class Completer:
         return replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
 
     def read_ahead(self, code: Code, index: Index | None, is_dropped: Callable[[], bool]) -> None:
-        """Read the likely next prompt into the cache: an editor's other files, and the text last asked about."""
+        """Read the likely next prompt into the model's cache, in steps that are skipped once `is_dropped` says so.
+
+        If `code` has only other files, they are combined with the text of the last completion.
+        """
         sampling = Sampling()
         if not (code.prefix or code.others):
             return
@@ -114,39 +120,46 @@ class Completer:
 
     def prompt(self, code: Code, index: Index | None, sampling: Sampling) -> Prompt:
         """Return the prompt for some code. With a suffix it is for a completion, and without for a continuation."""
-        is_completion = code.suffix is not None
         answer_room = min(sampling.max_new_tokens, self.context // 2)
         room = self.context - answer_room
         clean = cleaned(code)
         shown = code
-        has_counts = bool(index and is_completion and self.is_in_process)
-        if is_completion:
+        uses_counts = False
+        if code.suffix is not None:
             room = min(room, self.room)
-            others = []
-            # Each new file of the editor's has the prompt read again. Where the policy will not wait for snippets,
-            # those files are therefore only counted.
-            if self.policy.retrieval_tokens or not has_counts:
-                others = newest_within(clean.others, room, self.prompter.count, self.prompter.count_header)
-            shown = replace(code, others=others)
+            uses_counts = bool(index and self.is_in_process)
+            shown = replace(code, others=self._editor_files(clean, room, uses_counts))
         edited = index.edited_files(clean.prefix, clean.suffix or "", code.path) if index else []
         if index:
-            tokens = self.policy.retrieval_tokens
-            found = self.prompter.within(index.search(clean.prefix, edited), tokens) if tokens else []
-            saved_path = edited[0].path if edited else None
-            # The index supplies the names that the editor did not send.
-            path = code.path or saved_path
-            shown = replace(shown, others=[*shown.others, *found], path=path, repo=code.repo or index.name)
+            shown = self._with_snippets(shown, clean.prefix, index, edited)
         is_spy = self.generator.traits.spy and is_surely_python(shown)
         if not self.takes_suffix:
             shown = replace(shown, suffix=None)
         prompt = self.prompter.code(shown, room, spy=is_spy)
-        if not (index and has_counts):
+        if not (index and uses_counts):
             return prompt
         memory = self._memory(clean, index, edited, prompt)
         return replace(prompt, request=replace(prompt.request, memory=memory))
 
+    def _editor_files(self, code: Code, room: int, uses_counts: bool) -> list[tuple[str, str]]:
+        """Return the editor's other files that go into the prompt."""
+        # Each new file has the whole prompt read again. A policy without snippets avoids that, if counts can stand in.
+        if uses_counts and not self.policy.retrieval_tokens:
+            return []
+        return newest_within(code.others, room, self.prompter.count, self.prompter.count_header)
+
+    def _with_snippets(self, code: Code, query: str, index: Index, edited: list[CodeFile]) -> Code:
+        """Add the index's snippets for `query`, and the path and repository if the editor did not name them."""
+        tokens = self.policy.retrieval_tokens
+        snippets = self.prompter.within(index.search(query, edited), tokens) if tokens else []
+        path = code.path or (edited[0].path if edited else None)
+        return replace(code, others=[*code.others, *snippets], path=path, repo=code.repo or index.name)
+
     def _memory(self, code: Code, index: Index, edited: list[CodeFile], prompt: Prompt) -> RepositoryMemory:
-        """Return the memory that counts tokens in the repository, with the editor's text instead of the saved file."""
+        """Return the token counts of the repository, in which the editor's text replaces the `edited` files.
+
+        Those are the saved version of the cursor's file, and then its copies.
+        """
         above = code.prefix.removesuffix(code.cursor_line)
         below = (code.suffix or "").partition("\n")[2]
         texts = [above[-_NEARBY:], below[:_NEARBY], *(text[:_NEARBY] for _, text in code.others)]
@@ -156,7 +169,7 @@ class Completer:
         nearby = self._nearby_table(tuple(texts), is_spy)
         counts = Counts([(nearby, nearby.mask_of(left_out=[])), *index.tables_without(edited)])
         context = prompt.request.ids
-        if prompt.sees_suffix:  # Then the prompt does not end as the file does.
+        if prompt.sees_suffix:  # Then the prompt's last ids are not the text before the cursor.
             context = self.prompter.ids(code.prefix[-_CONTEXT_CHARACTERS:].removesuffix(prompt.healed))
         return RepositoryMemory(counts, context, self.generator.ends_of_code)
 

@@ -22,7 +22,7 @@ class CompletionFilter:
     """
 
     def __init__(self, code: Code, lexer: Lexer, least_indent: int = 0, seconds: float | None = None) -> None:
-        """No later line has less than `least_indent`, and none is begun more than `seconds` after the first text."""
+        """End before a later line indented by less than `least_indent`, or at a line's end once `seconds` are up."""
         self.is_over = False
         self._lexer = lexer
         self._least_indent = least_indent
@@ -32,7 +32,7 @@ class CompletionFilter:
         self._is_inside_line = bool(rest_of_line.strip())
         self._next_line = next((line.rstrip() for line in below.split("\n") if line.strip()), "")
         self._has_body = indent_of(self._next_line) > indent_of(code.cursor_line)
-        # An editor that closes brackets puts them on the next line, once the user breaks the line between them.
+        # After Enter inside `f()`, the `)` stands on the next line, so the model need not close that bracket.
         closes_a_bracket = self._next_line.lstrip().startswith((")", "]")) and not self._has_body
         self._brackets_closed_below = 1 if closes_a_bracket else 0
         self._starts_in_docstring = code.prefix.removesuffix(code.cursor_line).count('"""') % 2 == 1
@@ -50,7 +50,7 @@ class CompletionFilter:
         return "".join(self._take(character) for character in text if not self.is_over)
 
     def finish(self, is_cut_short: bool) -> str:
-        """Return the text that was held back. If its line is cut short or unwanted, only the line break is left."""
+        """Return the held-back text. Of an unwanted line, or a cut one after other text, only the line break stays."""
         is_half_a_line = is_cut_short and self._has_written
         if not (self.is_over or is_half_a_line or self._is_unwanted(self._line)):
             return self._held
@@ -89,8 +89,8 @@ class CompletionFilter:
         self._is_first = False
 
         is_late = self._seconds is not None and time.monotonic() - (self._started or 0) > self._seconds
-        is_whole = not (self._takes_block or self._is_unfinished())
-        self.is_over = self._is_inside_line or (self._has_written and (is_whole or is_late))
+        statement_is_done = not (self._takes_block or self._is_unfinished())
+        self.is_over = self._is_inside_line or (self._has_written and (statement_is_done or is_late))
         return given
 
     def _is_outside(self, line: str) -> bool:
@@ -111,9 +111,12 @@ class CompletionFilter:
         return _ends_in_a_loop([*self._lines, line])
 
     def _is_unfinished(self) -> bool:
-        """Tell whether the lines so far cannot stand by themselves. An open brace can, if its body follows already."""
+        """Tell whether the lines so far need another: a string or bracket is open, or they end in a backslash.
+
+        So does a decorator, if a block is wanted. A `{` needs none if the file already has its body below the cursor.
+        """
         text = "\n".join(self._lines)
-        if text.count('"""') % 2:
+        if text.count('"""') % 2:  # These quotes open a string, unless they close the one around the cursor.
             return not self._starts_in_docstring
         last = self._lines[-1] if self._lines else ""
         if last.endswith("\\") or (last.startswith("@") and self._takes_block):

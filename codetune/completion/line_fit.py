@@ -12,23 +12,25 @@ _QUOTE = re.compile(r"""(?<!\\)["'`]""")
 
 def fitted_to_line(before: str, suggestion: str, after: str, lexer: Lexer) -> str:
     """Return the part of a suggestion that fits between `before` and `after`, the two parts of the cursor's line."""
+    # An outline is a text with its strings and comments blanked out, so that their brackets do not count.
     line = outline(before + after, lexer)
     code = outline(before + suggestion + after, lexer)[len(before) :]
     if quote := _quote_around_cursor(before, after):
-        inside = re.split(rf"(?<!\\){quote}", suggestion)[0]
-        return _without_overlap(inside, after, code=inside)
+        up_to_the_quote = re.split(rf"(?<!\\){quote}", suggestion)[0]
+        return _without_overlap(up_to_the_quote, after, code=up_to_the_quote)
+    code = _up_to_a_surplus_bracket(line[: len(before)], code[: len(suggestion)], line[len(before) :])
+    return _without_overlap(suggestion[: len(code)], after, code)
 
-    # It may close only the brackets before the cursor that the rest of the line does not.
-    open_at_cursor = open_brackets(line[: len(before)])
-    rest_of_line = line[len(before) :]
-    depths = itertools.accumulate(map(open_brackets, rest_of_line), initial=open_at_cursor)
-    may_close = max(min(depths), 0)
-    if any(sign in rest_of_line for sign in ")]}"):
+
+def _up_to_a_surplus_bracket(before: str, suggestion: str, after: str) -> str:
+    """Cut a suggestion where it closes a bracket that `after` closes too. All three texts are outlines."""
+    depths = itertools.accumulate(map(open_brackets, after), initial=open_brackets(before))
+    never_closed = max(min(depths), 0)  # Of the brackets that are open at the cursor.
+    if any(sign in after for sign in ")]}"):
         for end in range(len(suggestion)):
-            if open_brackets(code[: end + 1]) < -may_close:
-                suggestion = suggestion[:end]
-                break
-    return _without_overlap(suggestion, after, code[: len(suggestion)])
+            if open_brackets(suggestion[: end + 1]) < -never_closed:
+                return suggestion[:end]
+    return suggestion
 
 
 def _quote_around_cursor(before: str, after: str) -> str | None:
@@ -44,9 +46,10 @@ def is_inside_word(before: str, after: str) -> bool:
 
 
 def _without_overlap(suggestion: str, after: str, code: str) -> str:
-    """Drop the suggestion's end if the line goes on with it, unless that closes a bracket or a string of its own.
+    """Drop the longest end of the suggestion with which `after` starts: before `;`, `x + 1;` becomes `x + 1`.
 
-    Brackets are counted in `code`, which is the suggestion's outline, or inside a string the suggestion itself.
+    An end stays if the cut would split a word, lose a space, or leave a bracket or string of the suggestion open.
+    `code` is the suggestion, with any strings and comments blanked out whose brackets must not count.
     """
     suggestion = suggestion.rstrip()
     for start in range(len(suggestion)):

@@ -33,28 +33,32 @@ def features(followers: Followers, chances: torch.Tensor) -> list[float]:
 
 class RepositoryMemory:
     def __init__(self, counts: Counts, context: list[int], stops: list[int]) -> None:
-        """`context` has the file's last ids before the answer. `stops` are those that end it."""
+        """`context` has the file's last ids before the answer. `stops` are the ids that end an answer."""
         self.counts = counts
         self._context = context[-LONGEST_CONTEXT:]
         self._stops = stops
 
     def mixed(self, written: list[int], scores: torch.Tensor) -> torch.Tensor:
-        """Return the next token's log-chances. A token whose score is minus infinity stays ruled out."""
+        """Return the next token's scores: a weighted mean of the model's chances and the counts', as logarithms.
+
+        `written` has the answer's ids so far. A token whose score is minus infinity stays ruled out.
+        """
         followers = self.counts.followers([*self._context, *written], np.isfinite(scores.numpy()))
         if not len(followers.tokens):
             return scores
         chances = scores.softmax(0)
         weighted = zip(WEIGHTS, features(followers, chances), strict=True)
         odds = math.exp(sum(weight * feature for weight, feature in weighted))
-        share = odds / (1 + odds)  # That of the counts in the mixture.
-        own = scores.log_softmax(0)
-        mixed = own + math.log1p(-share)
-        # Only the model knows where a gap is filled, so its chance of stopping stays as it is.
-        mixed[self._stops] = own[self._stops]
-        going_on = (1 - chances[self._stops].sum()).clamp(min=0)
-        counted = share * going_on * torch.from_numpy(followers.counts / followers.counts.sum()).float()
+        share_of_counts = odds / (1 + odds)
+        log_chances = scores.log_softmax(0)
+        mixed = log_chances + math.log1p(-share_of_counts)
+        # Only the model knows when the answer is complete, so its chance of stopping stays as it is.
+        mixed[self._stops] = log_chances[self._stops]
+        chance_to_go_on = (1 - chances[self._stops].sum()).clamp(min=0)
+        frequencies = torch.from_numpy(followers.counts / followers.counts.sum()).float()
+        from_counts = share_of_counts * chance_to_go_on * frequencies
         tokens = torch.from_numpy(followers.tokens).long()
-        mixed[tokens] = torch.logaddexp(mixed[tokens], counted.log())
+        mixed[tokens] = torch.logaddexp(mixed[tokens], from_counts.log())
         return mixed
 
     def state(self, written: list[int]) -> Hashable:

@@ -1,6 +1,7 @@
 """Turns code or a conversation into the request that a model expects.
 
 A prompt is *healed*: its last tokens are taken back, and the model must begin by writing their text again.
+*SPy* is a shorter spelling of Python that some models write, with *placeholders* such as <if_stmt> for its syntax.
 """
 
 import functools
@@ -91,7 +92,7 @@ class Prompter:
     def chat(self, messages: list[Message]) -> Prompt:
         """Return the prompt for a conversation.
 
-        In training, a template's last space or an idiom's start was joined to the answer, so that is taken back.
+        A last space, or the start of an added token, is healed: in training it formed one token with the answer.
         """
         generator = self.generator
         try:
@@ -108,7 +109,7 @@ class Prompter:
         return Prompt(Request(ids[:kept], _healing(healed, hidden), is_chat=True), healed, hidden=hidden)
 
     def within(self, snippets: Sequence[tuple[str, str]], tokens: int) -> list[tuple[str, str]]:
-        """Take snippets, the best first, while they fit. Return them with the best last, nearest to the cursor."""
+        """Choose the snippets, given best first, that fit in `tokens`. Return the best last, nearest to the cursor."""
         chosen = []
         for path, text in snippets:
             size = len(self._other_file(path, text, is_spy=False))
@@ -130,7 +131,7 @@ class Prompter:
         if room is None:
             return replace(self._code(whole, is_spy), newline=newline)
 
-        # The texts are counted first. The tokens around them and SPy change the count, which further rounds allow for.
+        # `fitted` counts plain text, without control tokens or SPy, so a prompt that is too long gets another round.
         budget = room
         while True:
             shown = fitted(whole, budget, self.count, self.count_header)
@@ -144,7 +145,7 @@ class Prompter:
         return replace(prompt, request=request, newline=newline, is_shortened=shown != whole)
 
     def _code(self, code: Code, spy: bool) -> Prompt:
-        """Return the prompt for all of some code. In SPy, the model is never shown the suffix."""
+        """Return the prompt for some code, unshortened. In SPy, the model is never shown the suffix."""
         window = _window_of(code.prefix) if spy else None
         hidden = self._unknown_placeholders(code.prefix)
         if self._infiller and code.suffix is not None and not window:
@@ -154,43 +155,41 @@ class Prompter:
     def _gap_prompt(self, code: Code, infiller: Infiller, hidden: frozenset[str]) -> Prompt:
         """Return the prompt that asks for the text between the prefix and the suffix."""
         suffix = code.suffix or ""
-        ids, lead = self._opening(code, has_gap=True, is_spy=False)
-        # As in llama.cpp, the cursor's line opens the middle, so that typing leaves a long suffix in the cache.
-        is_costly = not infiller.puts_suffix_first and len(suffix) > _SHORT_SUFFIX
-        line = code.cursor_line if is_costly else ""
-        gap = infiller.prompt(lead + code.prefix.removesuffix(line), suffix)
+        ids, path_line = self._opening(code, has_gap=True, is_spy=False)
+        # A suffix that follows the prefix is read again whenever the prefix grows. If it is long, the cursor's line
+        # therefore moves from the prefix to the start of the answer, as in llama.cpp.
+        moves_line = not infiller.puts_suffix_first and len(suffix) > _SHORT_SUFFIX
+        moved_line = code.cursor_line if moves_line else ""
+        gap = infiller.prompt(path_line + code.prefix.removesuffix(moved_line), suffix)
         ids += gap[len(self.generator.encoder.bos) :]
-        line_ids = self.ids(line)
+        line_ids = self.ids(moved_line)
         kept = self._before_healing(line_ids)
         healed = self.generator.text_after(line_ids[kept:])
-        # Between the prefix and the middle, a suffix is read again whenever the prefix grows.
-        lasting = None if infiller.puts_suffix_first else max(len(ids) - self.count(suffix), 1)
-        request = Request(ids + line_ids[:kept], _healing(healed, hidden), lasting=lasting)
+        before_suffix = None if infiller.puts_suffix_first else max(len(ids) - self.count(suffix), 1)
+        request = Request(ids + line_ids[:kept], _healing(healed, hidden), lasting=before_suffix)
         return Prompt(request, healed, hidden=hidden, sees_suffix=True)
 
     def _prefix_prompt(self, code: Code, window: Window | None, hidden: frozenset[str]) -> Prompt:
         """Return the prompt that asks for what follows the prefix. `window` has that prefix as SPy, if it is used."""
         opening, _ = self._opening(code, has_gap=False, is_spy=window is not None)
+        # SentencePiece puts a space before a text. The inner encoder, for a file that follows others, does not.
         encoder = self.generator.encoder if opening == self.generator.encoder.bos else self._inner
         file_ids = encoder.encode([window.spy if window else code.prefix])[0].tolist()
         kept = self._before_healing(file_ids)
         if kept or encoder is self._inner:
             healed = self.generator.text_after(file_ids[kept:])
-        else:  # All is taken back, so these ids open the text.
+        else:  # All ids are taken back, and `text_of` drops the space that was put before them.
             healed = self.generator.text_of(file_ids)
-        constraint = _healing(healed, hidden)
-        if window:
-            starts = tuple(healed + text for text in window.starts) if window.starts else constraint.starts
-            # Without a state, strings cannot be told from code, where placeholders belong.
-            banned = hidden if window.state else frozenset()
-            constraint = Constraint(starts, window.state, len(healed), banned)
-            # A string may hold a placeholder that looks like a word, such as <lambda>.
-            hidden = frozenset(name for name in hidden if "_" in name)
         ids = [*opening, *file_ids[:kept]] or [encoder.eos]  # A model needs at least one token to go on from.
-        return Prompt(Request(ids, constraint), healed, window, hidden)
+        if window:
+            return _spy_prompt(ids, healed, window, hidden)
+        return Prompt(Request(ids, _healing(healed, hidden)), healed, hidden=hidden)
 
     def _opening(self, code: Code, has_gap: bool, is_spy: bool) -> tuple[list[int], str]:
-        """Return the ids that come before the file's text, and the text that opens the prefix of its gap."""
+        """Return the ids before the cursor's file: the other files, and a header or comment that names this one.
+
+        With a gap, some formats want the path inside the prefix instead. The second result is that line, or empty.
+        """
         headers = self._headers
         ids = list(self.generator.encoder.bos)
         if not (code.others or (code.path and headers)):
@@ -201,8 +200,8 @@ class Prompter:
             ids += self._other_file(path, text, is_spy)
         if not headers:
             return ids + self.ids(_path_comment(code.path) if code.path else ""), ""
-        header, lead = headers.of_file(code.path, has_gap)
-        return ids + header.tolist(), lead
+        header, path_line = headers.of_file(code.path, has_gap)
+        return ids + header.tolist(), path_line
 
     def count(self, text: str) -> int:
         return len(self._cached_ids(text))
@@ -229,8 +228,8 @@ class Prompter:
     def _before_healing(self, ids: list[int]) -> int:
         """Return how many ids stay. The last word or token is taken back, and the model writes its text again.
 
-        A text that ends in a newline or half a word is tokenized as no text in training was: there the newline and the
-        next line's indentation are one token, and a lone newline means that the file ends.
+        Otherwise the prompt would end in tokens that mislead. In training, for example, a newline and the next line's
+        indentation are one token, so a lone newline means that the file ends.
         """
         text_of = self.generator.text_of
         if not text_of(ids[-1:]).isascii():  # A token may hold half of another character.
@@ -242,10 +241,7 @@ class Prompter:
         return kept
 
     def unhealed(self, prompt: Prompt) -> tuple[Request, str]:
-        """Return a request that ends in the text with which the answer had to start, and that text.
-
-        It is for a backend that ignores constraints.
-        """
+        """For a backend that ignores constraints, append the answer's required start to the request. Return both."""
         text = prompt.healed
         if prompt.window and prompt.window.starts and _must_choose(prompt.window):
             text += prompt.window.starts[0]
@@ -263,6 +259,16 @@ def _healing(healed: str, banned: frozenset[str]) -> Constraint:
     return Constraint(starts=(healed,) if healed else (), healed=len(healed), banned=banned)
 
 
+def _spy_prompt(ids: list[int], healed: str, window: Window, hidden: frozenset[str]) -> Prompt:
+    """Return the prompt whose answer must repeat the healed text, and then go on in valid SPy."""
+    starts = tuple(healed + text for text in window.starts) or _healing(healed, hidden).starts
+    # Placeholders are banned only inside strings and comments, and it takes the lexer's state to find those.
+    banned = hidden if window.state else frozenset()
+    request = Request(ids, Constraint(starts, window.state, len(healed), banned))
+    # A placeholder without an underscore, such as <lambda>, may be a string's real text, and so is shown.
+    return Prompt(request, healed, window, hidden=frozenset(name for name in hidden if "_" in name))
+
+
 def _path_comment(path: str) -> str:
     """Return the line that names a file to a model without tokens for that."""
     mark = "//" if language_of_path(path) in _SLASH_COMMENTS else "#"
@@ -270,10 +276,7 @@ def _path_comment(path: str) -> str:
 
 
 def _must_choose(window: Window) -> bool:
-    """Tell whether a window's starts are real alternatives.
-
-    After white space inside a line they only rule out a name.
-    """
+    """Tell whether the starts are real alternatives. A list with a bare `<` only says that no name follows."""
     return "<" not in window.starts
 
 
@@ -285,7 +288,7 @@ def _window_of(text: str) -> Window | None:
 
 
 def _may_merge(pair: str, rest: str) -> bool:
-    """Tell whether two tokens lie in the prompt's last run of letters, signs or spaces, which more text may cut anew.
+    """Tell whether two tokens lie in the prompt's last run of letters, signs or spaces, which typing may retokenize.
 
     `pair` is their text, and `rest` is the text from the second one to the prompt's end.
     """

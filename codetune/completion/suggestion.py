@@ -22,7 +22,10 @@ class Suggestion:
     def __init__(
         self, code: Code, min_confidence: float, least_indent: int = 0, seconds: float | None = None
     ) -> None:
-        """No later line has less than `least_indent`, or is begun more than `seconds` after the first text."""
+        """The suggestion ends where the chance that all of it is right falls below `min_confidence`.
+
+        It also ends before a line indented by less than `least_indent`, or at a line's end once `seconds` have passed.
+        """
         self._code = code
         self._lexer = lexer_for(language_of(code), code.path)
         self._filter = CompletionFilter(code, self._lexer, least_indent, seconds)
@@ -40,7 +43,7 @@ class Suggestion:
     @property
     def sure_start(self) -> str:
         """Return text with which the suggestion will start, whatever the model writes next."""
-        start = _up_to_a_stop(self._text, "") if self._min_confidence else self._text
+        start = _whole_words(self._text, "") if self._min_confidence else self._text
         may_be_cut = self._code.rest_of_line.strip() or self._is_too_short(start)
         return "" if may_be_cut else start
 
@@ -49,7 +52,7 @@ class Suggestion:
         if self.is_over:
             return ""
         self._confidence *= chance
-        is_first_word = self._is_too_short(_up_to_a_stop(self._written, text))
+        is_first_word = self._is_too_short(_whole_words(self._written, text))
         share = _SHARE_FOR_A_FIRST_WORD if is_first_word else 1
         if self._confidence < self._min_confidence * share:
             self._doubted = text
@@ -59,7 +62,7 @@ class Suggestion:
             self._doubted = text
             return ""
         self._text += self._filter.feed(text)
-        # The filter gives out a later line only when it is whole, and the first is whole by then.
+        # Once the filter has let a line break through, `_text` consists of whole lines.
         if "\n" not in self._text or self._is_too_short(self._text):
             return ""
         lines = self._text[self._given :]
@@ -68,20 +71,19 @@ class Suggestion:
 
     def finish(self, is_cut_short: bool) -> str:
         """Return what was not given out yet, cut where the doubt began and fitted to the rest of the cursor's line."""
-        rest = self._filter.finish(is_cut_short or self._doubted is not None)
+        held_back = self._filter.finish(is_cut_short or self._doubted is not None)
         text = self._text
         if self._doubted is not None:
-            is_on_first_line = "\n" not in text + rest
+            is_on_first_line = "\n" not in text + held_back
             if is_on_first_line:
-                text = _up_to_a_stop(text, self._doubted)
-            elif not text.strip():
-                rest = ""
+                text = _whole_words(text, self._doubted)
+            elif not text.strip():  # All that there is to show would be half of a later line.
+                held_back = ""
         if self._code.rest_of_line.strip():
-            text = fitted_to_line(self._code.cursor_line, text, self._code.rest_of_line, self._lexer)
-            rest = ""
-        if self._is_too_short(text + rest):
-            return ""
-        return (text + rest)[self._given :]
+            suggestion = fitted_to_line(self._code.cursor_line, text, self._code.rest_of_line, self._lexer)
+        else:
+            suggestion = text + held_back
+        return "" if self._is_too_short(suggestion) else suggestion[self._given :]
 
     def _is_lost_in_spaces(self) -> bool:
         """A model that wanted less indentation than the cursor has would write spaces up to its limit."""
@@ -99,11 +101,11 @@ def suggestion_in(answer: Answer, code: Code, min_confidence: float) -> str:
     return lines + suggestion.finish(answer.is_cut_short and not suggestion.is_over)
 
 
-def _up_to_a_stop(text: str, doubted: str) -> str:
-    """Return `text` without its trailing spaces, and without its last word if the `doubted` text may continue that.
+def _whole_words(text: str, following: str) -> str:
+    """Return `text` without its trailing spaces, and without its last word if the `following` text may continue that.
 
-    An empty `doubted` may too, since a SPy model's token can be doubted before it has any text to show.
+    An empty `following` may do so too: it stands for a token that is yet to come, or that has no text to show yet.
     """
-    if not doubted or re.match(r"\w", doubted):
+    if not following or re.match(r"\w", following):
         text = _LAST_WORD.sub("", text)
     return text.rstrip()

@@ -15,7 +15,8 @@ _SLOTS = 3
 # For the texts that are not in use. Qwen2.5-Coder-7B takes 0.44 GiB for 8,192 tokens.
 _SPARE_BYTES = 2 * 2**30
 _WORTH_KEEPING = 128  # Tokens.
-_SHARE_WORTH_REUSING = 0.1  # Behind any cache, attention needs a mask, which doubles its work.
+# Reusing less of a text is not worth it: with a cache, attention needs a mask, which doubles its work.
+_SHARE_WORTH_REUSING = 0.1
 
 
 def can_reuse_cache(model: Any) -> bool:
@@ -100,7 +101,7 @@ class CachedModel:
         return max(self._slots, key=lambda slot: slot.known(ids))
 
     def _slot_for(self, ids: list[int]) -> _Slot:
-        """Return the slot to go on from, which is a copy if much of it would be lost. Drop the oldest that overflow."""
+        """Return the nearest slot, or a copy if `ids` would overwrite much of use. Drop old slots that overflow."""
         slot = self._nearest(ids)
         if slot.lasting - slot.known(ids) > _WORTH_KEEPING:
             slot = _Slot(slot.ids, _copy_of(slot.cache))

@@ -27,11 +27,11 @@ class Constraint:
 
 class TokenFilter:
     def __init__(self, texts: list[str], stops: list[int]) -> None:
-        """`texts` has the text of each id; it is empty for a control token, and for a row that no token has."""
+        """`texts` has the text of each id, which is empty for control tokens and unused ids. `stops` end an answer."""
         self.texts = texts
         self._stops = stops
         self._in_state = functools.lru_cache(1024)(self._allowed_in_state)
-        # After a space, half of all tokens must be looked at.
+        # This is cached because half of all tokens fit a start that is a space, and each must be checked.
         self._with_starts = functools.lru_cache(128)(self._allowed_with_starts)
         self._by_text = sorted(range(len(texts)), key=texts.__getitem__)
 
@@ -43,12 +43,8 @@ class TokenFilter:
         state = constraint.state
         if state:  # A token that SPy does not allow leaves the state as it was.
             state = advance(state, text[constraint.healed :]) or state
-        return replace(
-            constraint,
-            starts=() if is_met else starts,
-            state=state,
-            healed=max(constraint.healed - len(text), 0),
-        )
+        healed = max(constraint.healed - len(text), 0)
+        return replace(constraint, starts=() if is_met else starts, state=state, healed=healed)
 
     @functools.cached_property
     def _shapes(self) -> tuple[list[str], Array]:
@@ -64,16 +60,19 @@ class TokenFilter:
         return self._with_starts(constraint)
 
     def _allowed_with_starts(self, constraint: Constraint) -> torch.Tensor:
-        """Allow the tokens that fit a start and are sound. Failing that, allow all that fit, or else only a stop."""
-        fits = self._fitting(constraint.starts)
+        """Allow the tokens that fit a start, show no banned placeholder, and are valid SPy if there is a state.
+
+        If there are none, allow all that fit a start, or else only the stops.
+        """
+        fitting = self._fitting(constraint.starts)
         state = constraint.state
-        rests = {token: self.texts[token][constraint.healed :] for token in fits}
+        new_texts = {token: self.texts[token][constraint.healed :] for token in fitting}
         if state:
-            sound = [token for token, rest in rests.items() if advance(state, rest, constraint.banned)]
+            valid = [token for token, text in new_texts.items() if advance(state, text, constraint.banned)]
         else:
-            sound = [token for token, rest in rests.items() if not _holds(rest, constraint.banned)]
+            valid = [token for token, text in new_texts.items() if not _holds(text, constraint.banned)]
         allowed = torch.zeros(len(self.texts), dtype=torch.bool)
-        allowed[sound or fits or self._stops] = True
+        allowed[valid or fitting or self._stops] = True
         return allowed
 
     def starting_with(self, text: str) -> list[int]:
@@ -84,7 +83,8 @@ class TokenFilter:
         prefixes = {start[:end] for start in starts for end in range(1, min(len(start), _LONGEST))}
         parts = {prefix for prefix in prefixes if self._between(prefix, prefix)}  # Those that are a token.
         if len(starts) == 1 and starts[0].isspace() and parts:
-            # A shorter token would be the model's wish for less indentation, after which it must write stray spaces.
+            # Of an indentation, allow only the longest parts. A model that picks a short one wants to indent less,
+            # and would then be forced to add stray spaces.
             fewest = min(len(starts[0]) - 1, max(map(len, parts)))
             parts = {part for part in parts if len(part) >= fewest}
         shorter = [token for part in parts for token in self._between(part, part)]
@@ -97,8 +97,10 @@ class TokenFilter:
         return order[bisect.bisect_left(order, low, key=key) : bisect.bisect_right(order, high, key=key)]
 
     def _allowed_in_state(self, state: State | None, banned: frozenset[str]) -> torch.Tensor:
+        """Return a mask of the tokens that are valid in a state of SPy's lexer, and show no banned placeholder."""
         if state is None:
             return torch.tensor([not _holds(text, banned) for text in self.texts])
+        # Tokens that differ only in their words share a shape, and one check serves them all.
         shapes, of_token = self._shapes
         by_shape = np.array([bool(text) and advance(state, text, banned) is not None for text in shapes])
         allowed = by_shape[of_token]
@@ -120,9 +122,8 @@ class ConstrainedLogits(LogitsProcessor):
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
         if self._has_started:
-            self._constraints = list(
-                map(self._token_filter.after, self._constraints, input_ids[:, -1].tolist())
-            )
+            last_tokens = input_ids[:, -1].tolist()
+            self._constraints = list(map(self._token_filter.after, self._constraints, last_tokens))
         self._has_started = True
         allowed = torch.stack([self._token_filter.allowed(constraint) for constraint in self._constraints])
         scores.masked_fill_(~allowed.to(scores.device), -torch.inf)

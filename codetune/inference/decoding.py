@@ -2,6 +2,7 @@
 
 A pass over a few tokens costs little more than one over a single token. Code repeats itself, and while a user types
 what was suggested, the last answer is the next one too. A wrong guess costs time, but never changes the answer.
+A *rehearsal* holds logits that were computed in advance. A *memory* holds a repository's token counts.
 """
 
 from collections.abc import Iterable, Iterator
@@ -35,7 +36,7 @@ class NextToken(LogitsProcessor):
     def __init__(self, request: Request, token_filter: TokenFilter) -> None:
         self._request = request
         self._token_filter = token_filter
-        self._constraints = [request.constraint]  # That after each count of tokens.
+        self._constraints = [request.constraint]  # At index n, the constraint after n written tokens.
         self._scores = torch.zeros(0)
         self._known_chance: float | None = None
 
@@ -56,9 +57,10 @@ class NextToken(LogitsProcessor):
         return self._known_chance
 
     def likeliest(self, ids: torch.LongTensor, logits: torch.Tensor, rehearsal: Rehearsal) -> int:
-        """Return the likeliest token after `ids`. The rehearsal, which gave the logits, keeps the choice for reuse."""
+        """Return the likeliest token after `ids`, and note its chance. Both are cached in the rehearsal."""
         written = ids[0, len(self._request.ids) :].tolist()
         memory = self._request.memory
+        # The rehearsal keeps `logits` alive, so their `id` stands for them.
         key = (id(logits), self._constraint_after(written), memory.state(written) if memory else None)
         if key not in rehearsal.choices:
             scores = self(ids, logits[None].clone())  # type: ignore[arg-type]
@@ -73,7 +75,7 @@ class NextToken(LogitsProcessor):
         return self._constraints[len(written)]
 
     def remembered(self, written: list[int]) -> list[int]:
-        """Return the memory's guess at the next tokens."""
+        """Return the memory's guess at the next tokens. Only a guess at the answer's start heeds the constraint."""
         if not self._request.memory:
             return []
         allowed = self._token_filter.allowed(Constraint() if written else self._request.constraint)
@@ -87,7 +89,8 @@ def decode(
     processors = _processors(next_token, sampling)
     ids = list(request.ids)
     end = len(ids) + limit
-    as_tensor: Any = torch.from_numpy(np.array([ids + [0] * limit]))  # So that ids are converted only once.
+    # The same ids for the processors, with room for the answer, so that the prompt is converted only once.
+    as_tensor: Any = torch.from_numpy(np.array([ids + [0] * limit]))
     last_text = model.nearest(ids)[-2 * limit :]  # The end of the cached text, which holds the last answer.
     is_greedy = not sampling.temperature and sampling.repetition_penalty == 1
     rehearsal = model.rehearsal
@@ -98,9 +101,7 @@ def decode(
 
     def tokens_of_a_pass() -> Iterator[int]:
         """Run the model once, and yield its tokens up to and with the first that differs from the guess."""
-        guess = next_token.remembered(ids[len(request.ids) :])
-        if not guess:
-            guess = _guess(ids, last_text)
+        guess = next_token.remembered(ids[len(request.ids) :]) or _guess(ids, last_text)
         guess = guess[: end - len(ids) - 1]  # A pass gives one token more than was guessed.
         logits = model.logits([*ids, *guess], len(guess) + 1, request.lasting).float().cpu()
         for row, guessed in zip(logits, [*guess, None], strict=True):

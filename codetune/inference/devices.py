@@ -33,7 +33,7 @@ _SHARE_FOR_WEIGHTS = 0.85  # Of a card's free memory. The rest is for the cache 
 
 @contextmanager
 def running(name: str) -> Iterator[None]:
-    """Surround every use of a model's weights."""
+    """Run the model called `name` without cuDNN's attention, and turn a lack of GPU memory into advice."""
     try:
         with without_cudnn_attention():
             yield
@@ -80,7 +80,7 @@ def _load_on_the_cpu(files: ModelFiles, trust_remote_code: bool, sample: list[in
     """
     is_large = count_parameters(files, trust_remote_code) >= _FEWEST_WEIGHTS_FOR_16_BITS
     if is_large:
-        # Otherwise transformers copies the cache for every head, as CUDA's kernels need. That is a third of a pass.
+        # Without this, transformers copies the cache for every head, which only CUDA needs. It takes a third of a pass.
         os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     if is_large and has_native_bf16(gpu=False):
         model = load_pretrained(files, dtype=torch.bfloat16, trust_remote_code=trust_remote_code).eval()
@@ -112,13 +112,20 @@ def _load_on_cards(files: ModelFiles, dtype: torch.dtype, trust_remote_code: boo
 
     if not in_four_bits:
         log.warning("%s is too large for the GPU in %d bits, and runs in 4.", files.id, 8 * dtype.itemsize)
+    return _load_in_four_bits(files, options)
+
+
+def _load_in_four_bits(files: ModelFiles, options: dict[str, Any]) -> Any:
+    """Load a model in 4 bits. If its folder also holds the adapter that was merged into it, load base and adapter.
+
+    Rounding the merged weights would round away much of what the adapter has learned.
+    """
     require_bitsandbytes()
-    # Rounding merged weights would round away much of what an adapter has learned.
     if (files.folder / "adapter").is_dir():
-        with suppress(CodetuneError):  # Its base is out of reach.
+        with suppress(CodetuneError):  # The adapter's base is out of reach.
             files = find_model(str(files.folder / "adapter"))
     if not files.quantization:
-        options["quantization_config"] = nf4(dtype)
+        options["quantization_config"] = nf4(options["dtype"])
     model = load_pretrained(files.base or files, **options)
     if files.base:
         from codetune.models.adapters import with_adapter

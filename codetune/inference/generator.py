@@ -1,4 +1,7 @@
-"""A loaded model and tokenizer, and whether it expects SPy or chat prompts."""
+"""A loaded model and tokenizer, and whether it expects chat prompts or SPy, a shorter spelling of Python.
+
+An *idiom* is a frequent run of code that was added to the tokenizer as one token.
+"""
 
 import functools
 import logging
@@ -53,7 +56,7 @@ class Generator:
             raise CodetuneError(
                 f"The tokenizer of {files.id} has no token that ends a text. Pass another --model."
             )
-        # A model that was saved again by other tools has lost its note, but not its tokens.
+        # Other tools that save a model drop the traits that training recorded, so those may have to be guessed.
         self.knows_spy = PLACEHOLDERS.keys() <= self.tokenizer.ids.keys()
         guessed = ModelTraits(self.knows_spy, chat=self._seems_tuned_for_chat() and not self.knows_spy)
         self.traits = read_traits(files.folder) or guessed
@@ -84,18 +87,16 @@ class Generator:
 
     @functools.cached_property
     def _cached_model(self) -> CachedModel | None:
-        """Return the model for lone requests. A repository's own code may keep its state in any way, and gets none."""
-        return (
-            CachedModel(self.model) if not self._trust_remote_code and can_reuse_cache(self.model) else None
-        )
+        """Return the model with a cache that lasts between requests, or None if its state may not be reusable."""
+        is_reusable = not self._trust_remote_code and can_reuse_cache(self.model)
+        return CachedModel(self.model) if is_reusable else None
 
     @functools.cached_property
     def idioms(self) -> dict[str, int]:
         """Return the ordinary tokens that were added to the tokenizer, apart from SPy's."""
         added = {token["content"]: token["id"] for token in self.tokenizer.definition["added_tokens"]}
-        return {
-            text: added[text] for text in added.keys() - self.encoder.control.keys() - PLACEHOLDERS.keys()
-        }
+        ordinary = added.keys() - self.encoder.control.keys() - PLACEHOLDERS.keys()
+        return {text: added[text] for text in ordinary}
 
     def before_open_idiom(self, ids: list[int]) -> int:
         """Return how many of `ids` come before any unfinished idiom, which more text could turn into one token."""
@@ -144,7 +145,6 @@ class Generator:
         its own `next_token`, from which the caller can read each token's chance.
         """
         longest = max(len(request.ids) for request in requests)
-        pad = self.stops[0]
         room = self.files.context - longest if self.files.context else sampling.max_new_tokens
         if room < 1:
             raise CodetuneError(
@@ -162,10 +162,21 @@ class Generator:
                         break
             return [self._reply(new_ids)]
 
-        # A batch, or a model whose cache cannot be reused, goes through transformers' own loop.
-        constrained = next_token or ConstrainedLogits(
-            self._token_filter, [request.constraint for request in requests]
-        )
+        constraints = [request.constraint for request in requests]
+        constrained = next_token or ConstrainedLogits(self._token_filter, constraints)
+        return self._generate_with_transformers(requests, sampling, limit, constrained, is_done)
+
+    def _generate_with_transformers(
+        self,
+        requests: list[Request],
+        sampling: Sampling,
+        limit: int,
+        constrained: NextToken | ConstrainedLogits,
+        is_done: Callable[[int, list[int]], bool],
+    ) -> list[Reply]:
+        """Generate up to `limit` tokens in transformers' own loop, which takes batches and any kind of cache."""
+        longest = max(len(request.ids) for request in requests)
+        pad = self.stops[0]
         drawing = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
         config = self.model.generation_config = GenerationConfig(
             max_new_tokens=limit,
@@ -180,10 +191,8 @@ class Generator:
 
         def finished(so_far: torch.Tensor, scores: Any) -> torch.Tensor:
             rows = enumerate(so_far[:, longest:].tolist())
-            return torch.tensor(
-                [new_ids[-1] in self.stops or is_done(row, new_ids) for row, new_ids in rows],
-                device=so_far.device,
-            )
+            are_over = [new_ids[-1] in self.stops or is_done(row, new_ids) for row, new_ids in rows]
+            return torch.tensor(are_over, device=so_far.device)
 
         with running(self.files.id):
             written = self.model.generate(
@@ -197,9 +206,10 @@ class Generator:
 
     @contextmanager
     def rehearsing(self, first: Request, text: list[int], branches: bool) -> Iterator[Callable[[], None]]:
-        """Read `text`, which starts with the prompt `first`. An answer needs no pass of its own while it follows it.
+        """Compute the logits along `text` in one pass, so that answers which follow it need no pass of their own.
 
-        With `branches`, one that strays raises NotRehearsedError, until the function that is yielded has been called.
+        `first` is the shortest prompt, with which `text` starts. With `branches`, an answer that strays raises
+        NotRehearsedError. Call the yielded function to compute what such answers wait for, and then ask again.
         """
         model = self._cached_model
         if not model:
@@ -213,15 +223,15 @@ class Generator:
                 model.rehearsal = None
 
     def predict(self, request: Request, truth: list[int], text: str) -> Prediction:
-        """Return how likely the model finds `text` as its answer. The ids of `truth` spell that text, and may go on.
+        """Return the loss of `text` as the answer, and how greedy decoding would start. `truth` has the text's ids.
 
-        Any token that finishes the text counts, whatever else it holds. With Qwen's tokenizer, the choice between `)`
-        and `)\\n` would otherwise be scored, which says nothing of the text.
+        The chances of all tokens that finish the text are added up, whatever else they hold. If the text ends in `)`,
+        then `)\\n` counts too, since the choice between the two says nothing about the text.
         """
         constraint = request.constraint
         greedy: list[int] = []
-        so_far = 0.0  # The log-chance of the true tokens.
-        endings = []  # That of each way to finish.
+        log_chance_so_far = 0.0
+        log_chances_to_finish = []  # For each place, that of coming so far and then finishing the text in one token.
         for place, logits in enumerate(self._logits_along(request, truth)):
             token = truth[place]
             scores = logits.masked_fill(~self._token_filter.allowed(constraint), -torch.inf)
@@ -234,18 +244,19 @@ class Generator:
             written = self.text_after(truth[:place])
             rest = text[len(written) :]
             finishing = self._token_filter.starting_with(rest) if rest and text.startswith(written) else []
+            # `truth` may go on beyond the text.
             is_last = place == len(truth) - 1 or self.text_after(truth[: place + 1]).startswith(text)
             if is_last:
                 finishing = list({*finishing, token})
-            endings.append(so_far + float(scores[finishing].logsumexp(0)))
+            log_chances_to_finish.append(log_chance_so_far + float(scores[finishing].logsumexp(0)))
             if is_last:
                 break
-            so_far += float(scores[token])
+            log_chance_so_far += float(scores[token])
             constraint = self._token_filter.after(constraint, token)
-        return Prediction(greedy, -float(torch.tensor(endings).logsumexp(0)))
+        return Prediction(greedy, nats=-float(torch.tensor(log_chances_to_finish).logsumexp(0)))
 
     def _logits_along(self, request: Request, truth: list[int]) -> list[torch.Tensor]:
-        """Return the logits from which each true token would be chosen."""
+        """Return the logits before each token of `truth`: from `rehearsing` if it has them all, or else from a pass."""
         if rehearsal := self._cached_model and self._cached_model.rehearsal:
             rows = [rehearsal.logits([*request.ids, *truth[:place]]) for place in range(len(truth))]
             rehearsed = [row for row in rows if row is not None]
@@ -258,7 +269,8 @@ class Generator:
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]) -> Ending:
         """Call `on_text` after each token, with the text that it adds and its chance, until that returns True."""
         next_token = NextToken(request, self._token_filter)
-        sent = 0
+        sent = 0  # Characters.
+        # In code, any control token ends the answer.
         control = set() if request.is_chat else set(self.encoder.control.values())
 
         def is_done(row: int, ids: list[int]) -> bool:
@@ -286,10 +298,8 @@ class Generator:
 
     def warm_up(self) -> None:
         """Generate one token, so that the first request need not wait for the weights."""
-        self.generate(
-            [Request(self._letter, Constraint(state=State() if self.traits.spy else None))],
-            Sampling(max_new_tokens=1),
-        )
+        constraint = Constraint(state=State() if self.traits.spy else None)
+        self.generate([Request(self._letter, constraint)], Sampling(max_new_tokens=1))
 
     def _reply(self, ids: list[int]) -> Reply:
         end = next((index for index, token in enumerate(ids) if token in self.stops), None)

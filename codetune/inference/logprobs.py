@@ -9,13 +9,13 @@ _LARGEST_EXPONENT = 50  # It keeps math.exp from overflowing.
 
 
 class Chances:
-    """Both servers give a token's chance before any constraint, so what was ruled out is taken off here."""
+    """Both servers give a token's chance among all tokens. This gives its chance among those that were allowed."""
 
     def __init__(self, starts: tuple[str, ...]) -> None:
         self._starts = starts  # The text must go on with one of these.
 
     def of(self, choice: dict[str, Any]) -> float:
-        """Return the chance of the next piece of a stream."""
+        """Return the chance of the next piece of a stream, and shorten the required starts by that piece."""
         chance = 1.0
         for token, logprob, top in _tokens_in(choice.get("logprobs") or {}):
             chance *= self._among_allowed(token, logprob, top) if self._starts else math.exp(logprob)
@@ -36,10 +36,7 @@ class Chances:
 def _tokens_in(logprobs: dict[str, Any]) -> Iterator[tuple[str, float, dict[str, float]]]:
     """Yield each token with its log-chance, and with those of the likeliest tokens in its place."""
     for step in logprobs.get("content") or []:  # llama-server's.
-        yield (
-            step["token"],
-            step["logprob"],
-            {rival["token"]: rival["logprob"] for rival in step["top_logprobs"]},
-        )
+        top = {rival["token"]: rival["logprob"] for rival in step["top_logprobs"]}
+        yield step["token"], step["logprob"], top
     if logprobs.get("tokens"):  # vLLM's.
         yield from zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)

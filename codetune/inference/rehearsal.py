@@ -49,7 +49,10 @@ class Rehearsal:
     def __init__(
         self, model: Any, ids: list[int], cache: DynamicCache, logits: torch.Tensor, branches: bool
     ) -> None:
-        """`cache` holds `ids`, and `logits` are those after the last of them. Without `branches`, no answer waits."""
+        """`ids` is the known text, and `cache` holds it. `logits` has a row for each of its last few ids.
+
+        `branches` tells whether an answer that strays waits for `catch_up`, instead of running the model itself.
+        """
         self._model = model
         self._ids = ids
         self._cache = cache

@@ -49,27 +49,31 @@ class RemoteBackend:
         self._code_ends = [number for text, number in control.items() if re.search("fim|file|repo", text)]
 
     def check(self) -> None:
-        """Refuse a backend to which the ids would mean other text."""
+        """Refuse a backend with another tokenizer. It must decode a sample, and our highest added id, as we do."""
         generator = self._generator
-        # A tuned model differs from its base in the highest of these ids.
+        # Tuning adds tokens at the end, so the highest id tells a tuned model from its base.
         added = [*self._code_ends, *generator.idioms.values(), *generator.stops]
         if generator.knows_spy:
             added.append(generator.tokenizer.size - 1)
         ids = [*generator.encoder.encode([_PROBE])[0].tolist(), max(added)]
-        try:
-            with self._request("/detokenize", {"tokens": ids}) as response:
-                found = json.loads(response.read())
-                text = found.get("content", found.get("prompt"))  # llama-server's field, or else vLLM's.
-        except BackendError as error:
-            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):  # It cannot be checked.
-                return
-            if error.status != HTTPStatus.INTERNAL_SERVER_ERROR:
-                raise
-            text = ""  # For an id that it does not have.
+        text = self._detokenized(ids)
         if isinstance(text, str) and _without_spaces(text) != _without_spaces(generator.text_of(ids)):
             raise UsageError(
                 f"{redact_url(self._url)} has another tokenizer than --model. Start it with that model."
             )
+
+    def _detokenized(self, ids: list[int]) -> object:
+        """Return the backend's text for the ids. It is empty if one is unknown, and None if the backend cannot tell."""
+        try:
+            with self._request("/detokenize", {"tokens": ids}) as response:
+                found = json.loads(response.read())
+                return found.get("content", found.get("prompt"))  # llama-server's field, or else vLLM's.
+        except BackendError as error:
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+                return None
+            if error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                return ""
+            raise
 
     def stream(self, request: Request, sampling: Sampling, on_text: Callable[[str, float], bool]) -> Ending:
         """Call `on_text` with each piece of the answer and its chance, until it returns True.

@@ -56,6 +56,7 @@ class Checkout:
     def __init__(
         self, folder: Path, exclude: tuple[str, ...] = (), indexing: Indexing = _FOR_SNIPPETS
     ) -> None:
+        """`exclude` has patterns of paths to leave out. `indexing` says whether to prepare searches, counts or both."""
         root = checkout_of(folder.resolve()) or folder.resolve()  # Outside git, the folder is its own root.
         self.index = Index.of([], indexing, printable(root.name))
         self._folder = folder

@@ -32,14 +32,13 @@ class TokenTable:
 
     def __init__(self, files: dict[str, Array]) -> None:
         gap = np.full(LONGEST_CONTEXT, _BETWEEN_FILES, np.int32)
-        self.ids = np.concatenate(
-            [gap, *(part for ids in files.values() for part in (ids, gap))], dtype=np.int32
-        )
+        files_with_gaps = [part for ids in files.values() for part in (ids, gap)]
+        self.ids = np.concatenate([gap, *files_with_gaps], dtype=np.int32)
         self._numbers = {path: number for number, path in enumerate(files)}
         self._ends = np.cumsum([len(gap) + len(ids) for ids in files.values()])
         # Here and below, adding 1 turns _BETWEEN_FILES into 0, since neither a bin nor a key can be negative.
         self.totals = np.bincount(self.ids + 1)[1:]  # How often each token occurs.
-        # A place's key packs the ids before it into one number, with the nearest in the highest bits.
+        # Places are sorted by a key, which packs the ids before the place, with the nearest in the highest bits.
         keys = np.zeros(len(self.ids), np.int64)
         for distance in range(1, _SORTED_BY + 1):
             keys <<= _BITS
@@ -124,7 +123,7 @@ class Counts:
         return Followers(length=0, tokens=tokens, counts=totals[tokens], is_only_nearby=False)
 
     def continuation(self, context: Sequence[int], allowed: Array, most: int) -> list[int]:
-        """Return up to `most` tokens, each the one that most often came next in the first table that matches best."""
+        """Guess up to `most` tokens. From the places that match the context best, follow the majority at each step."""
         matches = self._longest(context, allowed)
         if not matches:
             return []

@@ -14,9 +14,10 @@ _LINES = 40  # The nearest on each side.
 _PROBES = 3  # The longest of them, by which the files are searched.
 _SHORTEST_LINE = 8  # Characters. A line such as `}` is in every file.
 _MOST_CANDIDATES = 50
-_SHARE = 0.5  # Of those lines.
+# A file must hold this share of the nearest lines, or the larger share if there are none below the cursor.
+_SHARE = 0.5
 _SHARE_OF_ONE_SIDE = 0.75
-# With nothing below the cursor, a file must end about here, or else share all of so many lines.
+# With no lines below the cursor, a file must also end within a few lines, or else hold all of many lines.
 _LINES_TO_THE_END = 5
 _MANY_LINES = 10
 _LONG_COMMENT = re.compile(r'/\*.*?\*/|""".*?"""|<!--.*?-->', re.DOTALL)
@@ -34,22 +35,25 @@ def edited_files(prefix: str, suffix: str, files_with: Callable[[str], list[Code
     below = _telling(suffix[:_NEAR].partition("\n")[2])[:_LINES]
     probes = sorted(below if below else above, key=len)[-_PROBES:]
     candidates = dict.fromkeys(file for probe in probes for file in files_with(probe)[:_MOST_CANDIDATES])
-    fewest = _SHARE * (len(above) + len(below)) if below else _SHARE_OF_ONE_SIDE * len(above)
-    shared = {}
-    for file in candidates:
-        shared_above = _lines_in(file, above)
-        shared_lines = len(shared_above) + len(_lines_in(file, below))
-        if shared_lines < fewest:
-            continue
-        shares_all_of_many = len(shared_above) == len(above) and len(above) >= _MANY_LINES
-        if below or _ends_after(file, shared_above[-1]) or shares_all_of_many:
-            shared[file] = shared_lines
+    shared = {file: _count_shared(file, above, below) for file in candidates}
     most = max(shared.values(), default=0)
-    return [file for file, count in shared.items() if count == most]
+    return [file for file, count in shared.items() if most and count == most]
+
+
+def _count_shared(file: CodeFile, above: list[str], below: list[str]) -> int:
+    """Return how many of the lines around the cursor a file holds, or 0 if it cannot be the edited file."""
+    shared_above = _lines_in(file, above)
+    count = len(shared_above) + len(_lines_in(file, below))
+    if below:
+        return count if count >= _SHARE * (len(above) + len(below)) else 0
+    if count < _SHARE_OF_ONE_SIDE * len(above):
+        return 0
+    holds_all_of_many = count == len(above) and count >= _MANY_LINES
+    return count if _ends_after(file, shared_above[-1]) or holds_all_of_many else 0
 
 
 def parts_not_sent(file: CodeFile, prefix: str, suffix: str) -> list[str]:
-    """Return the saved text above what the editor sent, and that below it. Neither can hold what was replaced."""
+    """An editor may send only part of a file. Return the saved text above that part, and the saved text below it."""
     above = _telling(prefix.rpartition("\n")[0][:_NEAR])
     below = _telling(suffix.partition("\n")[2][-_NEAR:])
     parts = []

@@ -39,13 +39,13 @@ class Index:
     """
 
     def __init__(self, name: str | None, files: dict[str, CodeFile], indexing: Indexing, main: _Part) -> None:
+        """`files` are the current ones, by path. `main` was built earlier, and may lack some or hold old versions."""
         self.name = name  # The repository's.
         self.files = files
         self._indexing = indexing
         self._main = main
-        self._recent = _Part(
-            (file for path, file in files.items() if main.files.get(path) is not file), indexing
-        )
+        changed = (file for path, file in files.items() if main.files.get(path) is not file)
+        self._recent = _Part(changed, indexing)
         self._outdated = [path for path, file in main.files.items() if files.get(path) is not file]
         self._found: dict[str, list[CodeFile]] = {}
 
@@ -62,9 +62,9 @@ class Index:
         return Index(self.name, files, self._indexing, self._main)
 
     def edited_files(self, prefix: str, suffix: str, path: str | None) -> list[CodeFile]:
-        """Return the saved file that an editor is showing, and then its copies."""
+        """Return the saved file that an editor shows, found by `path` or else by its text, and then its copies."""
         found = edited_files(prefix, suffix, self._files_with)
-        # An editor's path may count from another root, but a file of another name is only a sibling.
+        # The editor's path may start at another root, so only names are compared. If none agrees, the match is false.
         if path and _name_of(path) not in {_name_of(file.path) for file in found}:
             found = []
         if path not in self.files:

@@ -96,7 +96,10 @@ def _lined_up(windows: list[Place], query: list[list[str]], rarity: Callable[[st
         return set(words_in([place.file.lines[place.line]])) if place.line >= 0 else set()
 
     def likeness(place: Place) -> float:
-        """Compare the lines up to `place` with the query's. Shared words count by their rarity and their share."""
+        """Compare the lines up to `place` with the query's, pair by pair, going back from the cursor.
+
+        A pair scores the summed rarity of its shared words, times the fraction of its words that are shared.
+        """
         total = 0.0
         for distance, words in enumerate(wanted):
             others = words_at(Place(place.file, place.line - distance))
@@ -114,8 +117,8 @@ def _lined_up(windows: list[Place], query: list[list[str]], rarity: Callable[[st
 def _query(prefix: str) -> list[list[str]]:
     """Return the words of some lines above the cursor, line by line.
 
-    A new query brings new snippets, which have the whole prompt read again. So unless the file is short, the query
-    ends at that one of the last few lines whose hash is lowest, and stays there while some more are typed.
+    A new query brings new snippets, and the model must then read the whole prompt again. So in a longer file, the
+    query ends at the recent line with the lowest hash, which tends to stay the same while a few more lines are typed.
     """
     above = prefix.rpartition("\n")[0]
     lines = code_lines(above[-_LONGEST_QUERY:])

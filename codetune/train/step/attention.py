@@ -53,8 +53,9 @@ class AttentionBackend:
 
     def inputs(self, batch: Batch, device: torch.device) -> tuple[Arguments, Any]:
         """Return the arguments for the model, and the labels in the same shape, which stay on the host."""
-        rows = 1 if self.piece_inputs else len(batch.row_lengths)
-        if not self.piece_inputs:
+        rows = 1
+        if not self.piece_inputs:  # The model's own attention takes rows side by side, padded to one length.
+            rows = len(batch.row_lengths)
             batch = batch.filled(rows, int(batch.row_lengths.max()))
         inputs: Arguments = {
             "input_ids": to_device(batch.tokens.reshape(rows, -1), device),
@@ -73,7 +74,7 @@ def features_in(arguments: dict[str, Any]) -> set[str]:
 def _varlen_inputs(batch: Batch, device: torch.device) -> Arguments:
     """Return the arguments that tell a flash kernel where each piece starts."""
     starts = compat.mark_dynamic(to_device(offsets(batch.piece_lengths).astype(np.int32), device))
-    # An upper bound will do, and in filled batches this one never changes.
+    # The kernel needs only an upper bound on a piece's length. The longest row is one that stays fixed when compiled.
     longest = int(batch.row_lengths.max())
     return {
         "cu_seq_lens_q": starts,
@@ -189,7 +190,7 @@ class Survey:
 def _take_survey(
     module: torch.nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
-    """Note what a layer asks of its attention, and compute nothing."""
+    """Note what a layer asks of its attention, and return zeros. Refuse a layer that has a mask or is not causal."""
     is_causal = kwargs.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)

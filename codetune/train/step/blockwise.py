@@ -32,7 +32,8 @@ class _BlockwiseAttention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         output = value.new_empty(*query.shape[:3], value.shape[2])
-        # Each row's highest score, which `_scores` takes off. fp32 is fine enough to leave them at 0.
+        # In half precision, scores are computed twice: first to find each row's peak, then with the peak subtracted,
+        # so that they round less. In fp32 the peaks stay 0.
         peaks = query.new_zeros(*query.shape[:3], 1)
         for block in _blocks(query):
             if query.dtype != torch.float32:

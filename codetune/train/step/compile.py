@@ -29,7 +29,7 @@ def has_router_loss(model: Any) -> bool:
 
 
 def fixed_shape(model: Any, plan: TrainPlan) -> tuple[int, int] | None:
-    """Return the shape to fill batches to, or None if padding is too dear or would count in the balance of experts."""
+    """Return the rows and length to pad every batch to, or None if padding is too dear or would skew a router loss."""
     tokens_per_row = sum(plan.tokens_per_epoch) / sum(plan.order.draws)
     fill = tokens_per_row / plan.inputs.seq_length
     if fill < _LEAST_FILL or has_router_loss(model):
@@ -49,11 +49,9 @@ def why_not_compile(model: Any, plan: TrainPlan) -> str | None:
     if not layers_of(model):
         return "the model has no layers that codetune knows"
     if not fixed_shape(model, plan):
-        return (
-            "padding would count in the router's loss"
-            if has_router_loss(model)
-            else "the rows are far from full"
-        )
+        if has_router_loss(model):
+            return "padding would count in the router's loss"
+        return "the rows are far from full"
     # The run takes as many seconds as the slower of these: the card's arithmetic, or the launching of its kernels.
     computing = Flops.of(model).per_token * plan.tokens / expected_speed(hardware)
     launching = plan.steps * plan.accumulation * len(layers_of(model)) * _SECONDS_TO_LAUNCH_A_LAYER
@@ -81,7 +79,7 @@ def _needing_gradient(module: Any, arguments: Any, output: torch.Tensor) -> torc
 
 
 def after_the_probe(dynamic: bool) -> AbstractContextManager[Any]:
-    """Return the context for the run. With one shape, whatever the probe has not compiled and tested runs eagerly."""
-    return (
-        compat.eager_where_compiling_fails() if dynamic else torch.compiler.set_stance("eager_on_recompile")
-    )
+    """Return the context in which to train. It runs eagerly what fails to compile, or with one shape, anything new."""
+    if dynamic:
+        return compat.eager_where_compiling_fails()
+    return torch.compiler.set_stance("eager_on_recompile")

@@ -1,6 +1,7 @@
 """Finds the largest batch that the GPU holds. The global batch stays as it is, and so does the result."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -28,30 +29,19 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
     if has_router_loss(trials.model):  # That loss is of each batch as a whole, so its size must not vary.
         sizes = [plan.batch_size]
     shape = ModelShape.of(plan)
-    ways = (
-        plan.checkpointing_choices() if trials.model.supports_gradient_checkpointing else [plan.checkpointing]
-    )
-    for checkpointing in ways:
+    can_checkpoint = trials.model.supports_gradient_checkpointing
+    choices = plan.checkpointing_choices() if can_checkpoint else [plan.checkpointing]
+    for checkpointing in choices:
         if checkpointing and not plan.checkpointing:
             trials.model.activation_checkpointing_enable({"use_reentrant": False})
-        best = None
-        for size in sizes:
-            candidate = replace(plan, batch_size=size, checkpointing=checkpointing)
-            is_too_large = not _fits(trials, objective, candidate, shape)
-            if of_all_ranks(trials.device, is_too_large).any():
-                break
-            best = candidate
-        if best:
+        candidates = (replace(plan, batch_size=size, checkpointing=checkpointing) for size in sizes)
+        if best := _last_that_fits(trials, objective, candidates, shape):
             how = ", with gradient checkpointing" if best.checkpointing else ""
-            log.info(
-                "Batches of %s fit%s; %d make a step.",
-                counted(best.batch_size, "row"),
-                how,
-                best.accumulation,
-            )
+            rows = counted(best.batch_size, "row")
+            log.info("Batches of %s fit%s; %d make a step.", rows, how, best.accumulation)
             return best
-    least = replace(plan, batch_size=sizes[0], checkpointing=ways[-1])
-    if plan.hardware.zero < 3:
+    least = replace(plan, batch_size=sizes[0], checkpointing=choices[-1])
+    if plan.hardware.zero < 3:  # Under ZeRO-3, a rank that ran out of memory would leave the others waiting.
         trials.worst_pass(objective, least.batch_size)
     log.warning(
         "By the estimate, which assumes AdamW, not even the smallest batch fits. The run tries it all the same."
@@ -59,8 +49,24 @@ def fit(trials: Trials, objective: Objective) -> TrainPlan:
     return least
 
 
+def _last_that_fits(
+    trials: Trials, objective: Objective, plans: Iterable[TrainPlan], shape: ModelShape
+) -> TrainPlan | None:
+    """Try ever larger plans until one is too large for some rank. Return the one before it, if any."""
+    best = None
+    for plan in plans:
+        is_too_large = not _fits(trials, objective, plan, shape)
+        if of_all_ranks(trials.device, is_too_large).any():
+            break
+        best = plan
+    return best
+
+
 def _fits(trials: Trials, objective: Objective, plan: TrainPlan, shape: ModelShape) -> bool:
-    """Tell whether the plan fits this rank's card. Lasting bytes stay between steps, and passing ones are a pass's."""
+    """Tell whether this rank's card holds the `lasting` bytes, which stay between steps, plus a step's peak.
+
+    The peak is measured in a real pass, except under ZeRO-3, where it is estimated.
+    """
     setup = Setup.of(plan)
     device = trials.device
     room, in_use = _room_and_use(device)

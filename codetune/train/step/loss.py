@@ -39,7 +39,7 @@ def own_loss(forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.T
     """Return the model's own summed loss, which needs all the logits at once."""
     trained = int(np.count_nonzero(labels != IGNORED))
     ids = inputs["input_ids"]
-    # The model returns a mean, which over no tokens is NaN. The ids then stand in as labels, and count 0 times.
+    # The model returns a mean, which is NaN without trained tokens. Then the ids stand in, and the result is 0.
     loss: torch.Tensor = forward(**inputs, labels=to_device(labels, ids.device) if trained else ids).loss
     return loss.float() * trained
 
@@ -68,8 +68,11 @@ class FusedLoss:
     compiled_for: int | None = None  # The most tokens in a batch. Then every chunk has one shape.
 
     def __call__(self, forward: Forward, inputs: dict[str, Any], labels: Array) -> torch.Tensor:
-        """Return the batch's summed loss. For this one pass, the head computes it in the place of the logits."""
-        # Each row opens with an ignored label, so none crosses a row's end.
+        """Return the batch's summed loss. For this one pass, the head computes it in the place of the logits.
+
+        A model may scale or cap what its head returns. So one hook sets the loss aside, and another puts it back.
+        """
+        # Each position predicts the next label. A row's first label is ignored, so no row predicts the next row.
         following = np.roll(labels.ravel(), -1)
         positions = np.flatnonzero(following != IGNORED)
         device = inputs["input_ids"].device
@@ -78,15 +81,7 @@ class FusedLoss:
         losses: list[torch.Tensor] = []
 
         def loss_of(hidden: torch.Tensor) -> Any:
-            head = self.head
-            if hasattr(head, "weight_ids_and_rows"):  # LoRA trains only these rows.
-                (weight, ids, rows) = head.weight_ids_and_rows()
-                bias = head.base_layer.bias
-            else:
-                weight = head.weight
-                ids = None
-                rows = None
-                bias = head.bias
+            weight, bias, rows, ids = _weights_of(self.head)
             hidden = hidden.flatten(0, -2).index_select(0, trained)
             training = torch.is_grad_enabled()
             arguments = (hidden, weight, bias, rows, ids, targets, training, self)
@@ -108,6 +103,14 @@ class FusedLoss:
         ):
             total: torch.Tensor = forward(**inputs).logits
         return total
+
+
+def _weights_of(head: Any) -> tuple[Any, Any, Any, Any]:
+    """Return a head's weight and bias. If LoRA trains only some rows, also return those and their ids, or else None."""
+    if not hasattr(head, "weight_ids_and_rows"):
+        return head.weight, head.bias, None, None
+    weight, ids, rows = head.weight_ids_and_rows()
+    return weight, head.base_layer.bias, rows, ids
 
 
 def _cross_entropy(
@@ -166,8 +169,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         training: bool,
         fused: FusedLoss,
     ) -> torch.Tensor:
+        """Return the summed loss, and leave the gradients in `context`. `hidden` has a row for each target."""
         device = hidden.device.type
-        size = len(weight)
+        vocabulary = len(weight)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         gradients = context.gradients = [
             torch.zeros_like(tensor, dtype=torch.float32)
@@ -177,7 +181,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ]
         for_hidden, for_weight, for_bias, for_rows = gradients
         is_aligned = fused.compiled_for or device == "cuda"
-        width = math.ceil(size / HEAD_ALIGNMENT) * HEAD_ALIGNMENT if is_aligned else size
+        width = math.ceil(vocabulary / HEAD_ALIGNMENT) * HEAD_ALIGNMENT if is_aligned else vocabulary
         hidden = hidden.to(dtype)
         weight = _padded(weight, width, dtype)
         bias = None if bias is None else _padded(bias, width, dtype)
@@ -188,15 +192,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + step)
             count = min(step, len(targets) - start)
             # The compiled kernel takes one shape, so a short last chunk is filled with ignored rows.
-            logits = hidden.new_empty(step if fused.compiled_for else count, width)
-            logits[count:].zero_()
-            torch.mm(hidden[chunk], weight.T, out=logits[:count])
-            if bias is not None:
-                logits += bias
-            correct = functional.pad(targets[chunk], (0, len(logits) - count), value=IGNORED)
-            part, slope = kernel(logits, correct, size, fused.transform, training)
-            loss += part
-            del logits  # Or two chunks' would exist at once.
+            height = step if fused.compiled_for else count
+            logits = _chunk_logits(hidden[chunk], weight, bias, height)
+            chunk_targets = functional.pad(targets[chunk], (0, height - count), value=IGNORED)
+            chunk_loss, slope = kernel(logits, chunk_targets, vocabulary, fused.transform, training)
+            loss += chunk_loss
+            del logits  # Otherwise the logits of two chunks would exist at once.
             if slope is None:
                 continue
             slope = slope[:count]
@@ -207,7 +208,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if for_rows is not None:
                 _add_product(for_rows, slope.index_select(1, ids), hidden[chunk])
             if for_bias is not None:
-                for_bias += slope.sum(dim=0, dtype=torch.float32)[:size]
+                for_bias += slope.sum(dim=0, dtype=torch.float32)[:vocabulary]
             del slope
         return loss
 
@@ -219,10 +220,22 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return (*scaled, None, None, None, None)  # `ids`, `targets`, `training` and `fused` have none.
 
 
-def _add_product(total: torch.Tensor, slope: torch.Tensor, hidden: torch.Tensor) -> None:
-    """Add the gradient of the head's weights, which is a sum over the chunk's tokens.
+def _chunk_logits(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, height: int
+) -> torch.Tensor:
+    """Apply the head to `hidden`, and fill the result up to `height` rows as if from states of zeros."""
+    logits = hidden.new_empty(height, len(weight))
+    logits[len(hidden) :].zero_()
+    torch.mm(hidden, weight.T, out=logits[: len(hidden)])
+    if bias is not None:
+        logits += bias
+    return logits
 
-    Loss scaling comes too late to keep that sum within fp16, so the states are divided by a power of two that does.
+
+def _add_product(total: torch.Tensor, slope: torch.Tensor, hidden: torch.Tensor) -> None:
+    """Add `slope.T @ hidden`, a chunk's gradient of the head's weights, to `total`, without the rows of padding.
+
+    In fp16 the product could overflow, so `hidden` is divided by a power of two, and the result multiplied by it.
     """
     if hidden.dtype != torch.float16:
         total += (slope.T @ hidden)[: len(total)]

@@ -21,9 +21,9 @@ class Objective:
     is_compiled: bool = False
 
     def passes(self, batch: Batch) -> list[Batch]:
-        """Return one batch for each pass: the batch itself, or several if it is unpacked.
+        """Return one batch for each forward pass: the batch itself, or several if each piece needs its own row.
 
-        Ranks interact in every pass, so one that has fewer than another makes up the number with fillers.
+        All ranks must make equally many passes, so a rank with fewer adds filler batches, whose loss counts as 0.
         """
         if not self.unpack_to:
             return [batch]

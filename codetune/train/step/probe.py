@@ -30,14 +30,18 @@ log = logging.getLogger(__name__)
 def choose_objective(
     wrapped: Any, model: Any, plan: TrainPlan, device: torch.device, stack: ExitStack
 ) -> tuple[Objective, TrainPlan]:
-    """Run the probe. `wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes."""
+    """Return the fastest sound objective, and the plan, with its batch size fitted to the GPU if that was left open.
+
+    `wrapped` is `model` inside DeepSpeed or DDP. The layers stay compiled until `stack` closes.
+    """
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         trials = Trials(wrapped, model, plan, device)
+        _refuse_unusable_logits(trials)
         objective = _choose_attention(trials)
         objective = _choose_loss(trials, objective)
         if plan.fits_itself:
             trials.plan = plan = fit(trials, objective)
-            if objective.unpack_to:  # It follows the size of the batch.
+            if objective.unpack_to:  # This limit was derived from the old batch size.
                 objective = replace(objective, unpack_to=plan.batch_size * plan.inputs.seq_length)
         return _choose_compiling(trials, objective, stack), plan
 
@@ -58,9 +62,7 @@ def _objection(trials: Trials, check: Callable[[], str | None], memory_too: bool
     return reason or ("it failed on another rank" if on_any_rank else None)
 
 
-def _choose_attention(trials: Trials) -> Objective:
-    """Take the first back end that passes every check, or else the model's own, and log why the others did not."""
-    model = trials.model
+def _refuse_unusable_logits(trials: Trials) -> None:
     plan = trials.plan
     if not torch.isfinite(trials.logits).all():
         raise CodetuneError(
@@ -71,7 +73,12 @@ def _choose_attention(trials: Trials) -> Objective:
             f"The logits of {plan.inputs.model.id} are so large that bf16 would round them to noise. "
             "Pass --precision fp32, or on a GPU fp16."
         )
-    missing = {backend: backend.why_unavailable(model, plan.hardware) for backend in attention.BACKENDS}
+
+
+def _first_sound_backend(trials: Trials) -> tuple[AttentionBackend, dict[str, list[str]]]:
+    """Return the first back end that passes every check, or else the model's own, and the rejected names by reason."""
+    hardware = trials.plan.hardware
+    missing = {backend: backend.why_unavailable(trials.model, hardware) for backend in attention.BACKENDS}
     survey = _survey(trials)
 
     def check(backend: AttentionBackend) -> str | None:
@@ -85,30 +92,33 @@ def _choose_attention(trials: Trials) -> Objective:
             return "its sliding window is not sdpa's"
         return trials.leak(backend) or trials.difference(Objective(backend, None, trials.device))
 
-    chosen = trials.own
-    passed_over = defaultdict(list)
+    passed_over: dict[str, list[str]] = defaultdict(list)
     for backend in attention.BACKENDS:
         if not (reason := _objection(trials, lambda: check(backend))):  # noqa: B023 - it is called at once.
-            chosen = backend
-            break
+            return backend, passed_over
         passed_over[reason].append(backend.name)
+    return trials.own, passed_over
+
+
+def _choose_attention(trials: Trials) -> Objective:
+    """Switch the model to the fastest sound back end, and log the choice."""
+    chosen, passed_over = _first_sound_backend(trials)
     must_unpack = chosen is trials.own and _must_unpack(trials)
-    model.set_attn_implementation(chosen.name)
-    reasons = "".join(f" Not {', '.join(names)}: {reason}." for reason, names in passed_over.items())
+    trials.model.set_attn_implementation(chosen.name)
     if must_unpack:
-        how = ", with each piece as its own sequence"
-    else:
-        how = " with a dense mask" if chosen is trials.own else ""
-    log.info("Attention: %s%s.%s", chosen.name, how, "" if must_unpack else reasons)
-    tokens = plan.batch_size * plan.inputs.seq_length
-    return Objective(chosen, None, trials.device, unpack_to=tokens if must_unpack else None)
+        log.info("Attention: %s, with each piece as its own sequence.", chosen.name)
+        tokens = trials.plan.batch_size * trials.plan.inputs.seq_length
+        return Objective(chosen, None, trials.device, unpack_to=tokens)
+    reasons = "".join(f" Not {', '.join(names)}: {reason}." for reason, names in passed_over.items())
+    log.info("Attention: %s%s.%s", chosen.name, " with a dense mask" if chosen is trials.own else "", reasons)
+    return Objective(chosen, None, trials.device)
 
 
 @torch.no_grad()
 def _survey(trials: Trials) -> attention.Survey | None:
-    """Return what the layers ask of their attention, or None if only the mask knows it, as with some windows."""
+    """Return the features and windows that the layers ask of their attention, or None if they need a dense mask."""
     model = trials.model
-    config = trials.model.config.get_text_config()
+    config = model.config.get_text_config()
     if not compat.needs_no_dense_mask(model):
         return None
     inputs = attention.SURVEY.inputs(trials.batch, trials.device)[0]
@@ -117,7 +127,7 @@ def _survey(trials: Trials) -> attention.Survey | None:
     except (attention.PiecesLostError, TypeError, ValueError):
         return None
     survey: attention.Survey = inputs["survey"]
-    # The config may limit how far a token sees. If that matters in a row and no layer named it, only the mask has it.
+    # A window that is in the config, but that no layer passed to its attention, is applied only through the mask.
     reach = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
     layer_types = getattr(config, "layer_types", None) or []
     is_limited = set(layer_types) != {"full_attention"}
@@ -127,13 +137,13 @@ def _survey(trials: Trials) -> attention.Survey | None:
 
 
 def _must_unpack(trials: Trials) -> bool:
-    """Tell whether pieces need rows of their own, as where recurrent layers carry state across a row.
+    """Tell whether packed documents need rows of their own, as they do if recurrent layers carry state along a row.
 
     The probe's batch is joined or unpacked here, so that later trials see the layout that the run will have.
     """
     plan = trials.plan
-    are_alone = all(folder.manifest.settings.get("packing") == "none" for folder in plan.inputs.folders)
-    if plan.settings.cross_document_attention or are_alone:
+    is_one_to_a_row = all(folder.manifest.settings.get("packing") == "none" for folder in plan.inputs.folders)
+    if plan.settings.cross_document_attention or is_one_to_a_row:
         trials.join_pieces()
         return False
     if _objection(trials, lambda: trials.leak(trials.own)) is None:
@@ -145,7 +155,7 @@ def _must_unpack(trials: Trials) -> bool:
 def _choose_loss(trials: Trials, objective: Objective) -> Objective:
     """Return the objective with the fused loss if that agrees with the model's own, and otherwise unchanged."""
     model = trials.model
-    head = linear_head(trials.model)
+    head = linear_head(model)
     fused = objective
 
     def check() -> str | None:
@@ -169,7 +179,7 @@ def _choose_loss(trials: Trials, objective: Objective) -> Objective:
 
 @torch.no_grad()
 def _logit_transform(trials: Trials, backend: AttentionBackend, head: Any) -> LogitTransform | None:
-    """Measure how the model scales and caps its logits, since each config names these otherwise.
+    """Measure how the model scales and caps its logits, since each family's config has its own names for that.
 
     The head is made to return known values. None means that no scale and cap explain what the model makes of them.
     """

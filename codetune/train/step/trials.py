@@ -35,6 +35,7 @@ class Trials:
     """
 
     def __init__(self, wrapped: Any, model: Any, plan: TrainPlan, device: torch.device) -> None:
+        """Prepare the inputs, and run the model to get the yardstick. `wrapped` is `model` inside DeepSpeed or DDP."""
         self.model = model
         self.plan = plan
         self.device = device
@@ -46,10 +47,10 @@ class Trials:
         vocabulary = plan.inputs.model_tokenizer.size
         random_pieces = np.random.default_rng(0).integers(vocabulary, size=(3, self._length))
         self._first, self._other, self._second = random_pieces
-        # What seeing another piece does to the logits is the yardstick for "no difference".
+        # The yardstick is how far a real leak moves the logits. A far smaller difference counts as none.
         self.logits = self._second_logits(self.own, self._first, apart=False)
         self._yardstick = _distance(self.logits, self._second_logits(self.own, self._other, apart=False))
-        # Real text, on which half precision is steadier. Its pieces are longer than a kernel's tile.
+        # `batch` has real text, on which half precision is steadier, in pieces longer than a kernel's tile.
         length = min(plan.inputs.seq_length // 2, _LONGER_THAN_A_TILE)
         folder = plan.inputs.folders[0]
         first_row = SplitReader(folder.path, folder.manifest, "train").row(shard=0, number=0)
@@ -88,7 +89,7 @@ class Trials:
 
     @torch.no_grad()
     def keeps_to_window(self, backend: AttentionBackend) -> bool:
-        """Tell whether a kernel heeds a sliding window. It is tried alone, since a model's window exceeds the probe."""
+        """Tell whether a kernel heeds a sliding window. It is called directly, as real windows exceed our batch."""
         assert backend.piece_inputs and PER_PIECE.piece_inputs
         module: Any = torch.nn.Module()
         module.config = self.model.config.get_text_config()
@@ -107,7 +108,8 @@ class Trials:
         return _is_near(found, expected, tolerance=0.05)
 
     def _second_logits(self, backend: AttentionBackend, start: Any, apart: bool) -> torch.Tensor:
-        """Return the logits of `_second` behind `start`, in two rows, since some back ends are right only for one."""
+        """Return the logits of `_second` behind the tokens of `start`, which it may see unless `apart` is set."""
+        # The row comes twice, since some back ends are right only for a batch of one row.
         batch = _batch_of(np.concatenate([start, self._second]), pieces=2, rows=2, apart=apart)
         by_row_and_piece = self._logits(backend, batch).reshape(2, 2, self._length, -1)
         return by_row_and_piece[:, 1]
@@ -172,16 +174,17 @@ class Trials:
         """Run forward and backward, and return the loss with samples of some matrices' gradients."""
         layers = layers_of(self.model)
         runner = self.using(objective.attention, training)
+        # A batch padded to full size may fit only with checkpointing, which layers do only in training mode.
         if objective.shape and self.plan.checkpointing:
-            for layer in layers:  # It recomputes only in training, and a filled batch may not fit otherwise.
+            for layer in layers:
                 layer.training = True
         weights = self._compared_weights(layers)
-        # Asking for the first trained weights too takes the pass through every layer.
+        # The first trained weight's gradient is asked for only so that the backward pass goes through every layer.
         first = [weight for weight in self.model.parameters() if weight.requires_grad][:1]
         outputs: list[Any] = []
 
         def keep(model: Any, arguments: Any, output: Any) -> tuple[()]:
-            """Take the output away from DeepSpeed, which would take the backward pass for a step of the run."""
+            """Hide the output from DeepSpeed, which would mistake a backward pass from it for a step of the run."""
             outputs.append(output)
             return ()
 
