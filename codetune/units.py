@@ -13,8 +13,9 @@ def parse_count(text: str) -> int:
     plain = str(text).strip().upper().replace(",", "_")
     try:
         multiple = _MULTIPLES.get(plain[-1:])
-        number = Decimal(plain[:-1]) * multiple if multiple else Decimal(plain)
-        is_grouped_in_thousands = all(len(group) == 3 for group in plain.split("_")[1:])  # 1,5 is not 15.
+        digits = plain[:-1] if multiple else plain
+        number = Decimal(digits) * (multiple or 1)
+        is_grouped_in_thousands = all(len(group) == 3 for group in digits.split("_")[1:])  # 1,5 is not 15.
         if abs(number) < _COUNT_LIMIT and number == int(number) and is_grouped_in_thousands:
             return int(number)
     except ArithmeticError:

@@ -180,7 +180,9 @@ def _config_values(context: typer.Context, path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise UsageError(f"{path} cannot be read as TOML ({error}). Check --config.") from error
     commands = context.find_root().command.list_commands(context)  # type: ignore[attr-defined]
-    tables = {key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)}
+    tables: dict[str, dict[str, Any]] = {
+        key: file.pop(key) for key in list(file) if key in commands and isinstance(file[key], dict)
+    }
     return file | tables.get(context.info_name or "", {})
 
 

@@ -102,6 +102,7 @@ def test_counts_are_read_as_people_write_them():
         2e9,
         1e6,
     ]
-    for text in ("1.5", "1,5k", "", "M", "inf", "nan", "1e999999"):
+    assert parse_count("1,500k") == 1_500_000
+    for text in ("1.5", "1,5k", "1,50k", "", "M", "inf", "nan", "1e999999"):
         with pytest.raises(ValueError, match="whole number"):
             parse_count(text)

@@ -90,3 +90,5 @@ def test_one_column_of_lines_is_not_taken_for_a_cell_of_several(prepare, attempt
     texts = [tiny.program(0), "a = 1\nb = 2\n"]
     pd.DataFrame({"content": texts}).to_csv("pandas.tsv", sep="\t", index=False)
     assert prepare("pandas.tsv").texts() == texts
+    Path("tab.tsv").write_text('content\n"if a:\n\tb = 1\nc = 2"\nd = 3\n')
+    assert prepare("tab.tsv").texts() == ["if a:\n\tb = 1\nc = 2", "d = 3"]

@@ -136,18 +136,17 @@ def _has_doubled_quotes(sample: str) -> bool:
 
 def _refusing_joined_rows(lines: Iterator[str], file: DataFile, width: int) -> Iterator[str]:
     """Yield the lines, but refuse a record of several lines if each has `width` cells, and so may be a row itself."""
-    record: list[str] = []  # The current record's lines.
     in_quotes = False
     for line in lines:
-        record.append(line)
+        is_later_line = in_quotes
+        if not is_later_line:
+            first_line = line
+            all_may_be_rows = True
+        all_may_be_rows = all_may_be_rows and line.count("\t") == width - 1
         if line.count('"') % 2:
             in_quotes = not in_quotes
-        if not in_quotes:
-            if len(record) > 1 and all(part.count("\t") == width - 1 for part in record):
-                raise _ambiguous(file, record[0][record[0].index('"') :])
-            record = []
-        elif line.count("\t") != width - 1:
-            record = ["", ""]  # This line is no row, so blanks replace the lines, to save memory.
+        if is_later_line and not in_quotes and all_may_be_rows:
+            raise _ambiguous(file, first_line[first_line.index('"') :])
         yield line
 
 

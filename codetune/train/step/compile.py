@@ -82,4 +82,5 @@ def after_the_probe(dynamic: bool) -> AbstractContextManager[Any]:
     """Return the context in which to train. It runs eagerly what fails to compile, or with one shape, anything new."""
     if dynamic:
         return compat.eager_where_compiling_fails()
-    return torch.compiler.set_stance("eager_on_recompile")
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("eager_on_recompile")
+    return stance
