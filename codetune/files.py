@@ -97,7 +97,7 @@ def locked(folder: Path, lock: str) -> Iterator[None]:
 
 
 def ignore_in_git(folder: Path, our_names: re.Pattern[str]) -> None:
-    """Write a .gitignore that hides the whole folder, unless it has one or holds a name outside `our_names`."""
+    """Write a .gitignore that hides the whole folder, unless it has a filled one or a name outside `our_names`."""
     ignore_file = folder / GITIGNORE
     if ignore_file.is_symlink() or (ignore_file.exists() and ignore_file.stat().st_size):
         return

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -14,6 +15,7 @@ os.environ.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
 # Many processes start, and none should compile the source again or try out the C++ compiler.
 os.environ.update(PYTHONDONTWRITEBYTECODE="", TORCHINDUCTOR_VEC_ISA_OK="1")
 
+import fastokens
 import pytest
 
 from codetune import cli
@@ -63,6 +65,16 @@ def run_process(*arguments, env=None, input=None, command=(COMMAND,)):
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CODETUNE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_small_runs():
+    """A third of a small run's time would go to loading the same tokenizer again, and to waiting for the disk."""
+    load = functools.lru_cache(4)(fastokens.Tokenizer.from_json_str)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=load))
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

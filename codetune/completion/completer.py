@@ -69,7 +69,8 @@ class Completer:
     ) -> Answer:
         """Return the suggestion. `send` gets it piece by piece, and stops it by returning True.
 
-        Nothing is suggested in code that SPy may have misread, or inside a word whose end the model cannot see.
+        Nothing is suggested inside a word whose end the model cannot see. Unless the least confidence is 0, nothing is
+        suggested in code that SPy may have misread either.
         """
         self._last = (code, limits.sampling)
         prompt = self.prompt(code, index, limits.sampling)

@@ -99,6 +99,7 @@ def _lined_up(windows: list[Place], query: list[list[str]], rarity: Callable[[st
         """Compare the lines up to `place` with the query's, pair by pair, going back from the cursor.
 
         A pair scores the summed rarity of its shared words, times the fraction of its words that are shared.
+        Pairs further from the cursor count less.
         """
         total = 0.0
         for distance, words in enumerate(wanted):

@@ -51,13 +51,21 @@ def matching_files(root: Path, pattern: str, out: Path | None) -> list[LocalFile
 
 def _matches(root: Path, pattern: str) -> list[Path]:
     """Return the files and folders that match, except hidden ones and those inside codetune's own output."""
+    is_output = functools.cache(written_by_codetune)
+    allows_hidden = _has_hidden_part(pattern)  # As in a shell.
+    matches = []
     # Unlike the glob module, pathlib follows no link for `**`, so it cannot go round in circles.
-    matches = sorted(root.glob(pattern))
-    is_output = functools.cache(lambda folder: written_by_codetune(root / folder))
-    matches = [path for path in matches if not any(map(is_output, path.relative_to(root).parents[:-1]))]
-    if "/." in f"/{pattern}":  # As in a shell, hidden entries match only if the pattern names one.
-        return matches
-    return [path for path in matches if "/." not in f"/{path.relative_to(root).as_posix()}" or path == root]
+    for path in sorted(root.glob(pattern)):
+        parts = path.relative_to(root).parts
+        folders_on_the_way = [root.joinpath(*parts[:depth]) for depth in range(1, len(parts))]
+        is_hidden = _has_hidden_part("/".join(parts))
+        if not any(map(is_output, folders_on_the_way)) and (allows_hidden or not is_hidden):
+            matches.append(path)
+    return matches
+
+
+def _has_hidden_part(path: str) -> bool:
+    return any(part.startswith(".") for part in path.split("/"))
 
 
 def _as_named(paths: list[Path], root: Path) -> list[LocalFile]:

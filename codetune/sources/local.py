@@ -191,7 +191,7 @@ def _saved_dataset(folder: Path, root: Path, role: str, asked: str) -> list[Loca
 
 
 def _list(path: Path, role: str, settings: SourceSettings, out: Path | None) -> list[LocalFile]:
-    """Return the files of a folder, a file or a glob, except those in `out`. `role` picks a saved dataset's split."""
+    """Return the files of a folder, a file or a glob. A walk skips `out`. `role` picks a saved dataset's split."""
     if path.is_dir():
         folder = path / (settings.data_dir or "")
         if not folder.is_dir():

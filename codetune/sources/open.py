@@ -49,9 +49,9 @@ def open_sources(
     named += [(name, role) for name in names]
     sources = []
     on_checksums = on_progress if checksums else None
-    for name, split in named:
+    for name, its_role in named:
         its_settings = settings if name in names else _validation_settings(name, settings)
-        sources.append(_measured(_open(name, split, its_settings, on_checksums, out), its_settings))
+        sources.append(_measured(_open(name, its_role, its_settings, on_checksums, out), its_settings))
     kinds = {source.kind: source for source in sources if source.documents}
     if len(kinds) > 1:
         holdings = " and ".join(f"{kinds[kind].description.name} holds {kind}" for kind in sorted(kinds))
@@ -75,7 +75,7 @@ def _announce(name: str, source: Source) -> None:
 def read_records(name: str, split: str = "all") -> list[dict[str, Any]]:
     """Return every record of a small source, such as a benchmark. An unreadable one is an error."""
     settings = SourceSettings(dataset=(name,), text_column=WHOLE_RECORD, split=split)
-    source = _open(name, "train", settings, on_checksums=None, out=None)
+    source = _open(name, role="train", settings=settings, on_checksums=None, out=None)
     records = []
     for document in (document for unit in source.units() for document in unit.documents()):
         if document.dropped:
@@ -101,20 +101,20 @@ def _validation_settings(name: str, settings: SourceSettings) -> SourceSettings:
 
 
 def _open(
-    name: str, split: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
+    name: str, role: str, settings: SourceSettings, on_checksums: OnProgress | None, out: Path | None
 ) -> Source:
-    """Open a path, a URL or a Hub id for use as `split`. Files are hashed only if `on_checksums` is given."""
+    """Open a path, a URL or a Hub id for use as `role`. Files are hashed only if `on_checksums` is given."""
     if is_local(name):
-        return open_local(name, split, settings, on_checksums, out)
+        return open_local(name, role, settings, on_checksums, out)
     if is_url(name):
         from codetune.sources.urls import open_url
 
-        return open_url(name, split, settings, on_checksums)
+        return open_url(name, role, settings, on_checksums)
     if format_of(name) or not looks_like_hub_id(name):
         raise CodetuneError(f"There is no file or folder at {name}. Check the path.")
     from codetune.sources.hub import open_hub  # Its libraries take a second to import.
 
-    return open_hub(name, split, settings)
+    return open_hub(name, role, settings)
 
 
 def _measured(source: Source, settings: SourceSettings) -> Source:

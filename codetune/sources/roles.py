@@ -170,12 +170,14 @@ class _Candidates(NamedTuple):
 
 def _candidates(header: Header) -> _Candidates:
     """Return the columns that could hold a text, a conversation, a prompt and a response."""
-    texts, messages, prompts, responses = map(header.find, _CONTENT.values())
+    messages = header.find(_CONTENT["messages"])
+    prompts = header.find(_CONTENT["prompt"])
+    responses = header.find(_CONTENT["response"])
     transcripts = [name for name in header.find(_TRANSCRIPTS) if name in header.lists]
-    texts = [name for name in texts if name not in transcripts]
+    texts = [name for name in header.find(_CONTENT["text"]) if name not in transcripts]
+    if not (texts or messages or prompts or responses):  # Only then is an agent's transcript the content.
+        messages = transcripts[:1]
     if not (texts or responses):
-        if not (messages or prompts):
-            messages = transcripts[:1]
         responses = header.find("canonical_solution")  # As in HumanEval.
     elif header.find("test_list") and header.find("code") and not responses:  # As in MBPP.
         texts = []

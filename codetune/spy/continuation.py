@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from codetune.spy.decoder import BOUNDARY, VALID
-from codetune.spy.fragments import width_of
+from codetune.spy.fragments import indent_width
 from codetune.spy.grammar import (
     BLOCK_END,
     BLOCK_START,
@@ -300,11 +300,14 @@ def _opener_of(statement: str) -> str:
 
 
 def _indent_inside_brackets(earlier_rows: list[str], last_row: str, default: int) -> int:
-    """Return the indentation of the user's own continuation lines, if there are any."""
+    """Return the indentation of the user's own continuation lines, if there are any.
+
+    The first row opens the statement, so it is none. The cursor's, `last_row`, counts even if it holds only spaces.
+    """
     if earlier_rows and last_row:
-        return width_of(last_row)
+        return indent_width(last_row)
     filled_rows = [row for row in earlier_rows[1:] if row.strip()]
-    return width_of(filled_rows[-1]) if filled_rows else default
+    return indent_width(filled_rows[-1]) if filled_rows else default
 
 
 def _depth_of_items(earlier_rows: list[str], last_row: str, depth: int) -> int | None:

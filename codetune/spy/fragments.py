@@ -165,7 +165,7 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
             if _STATEMENT.match(f"{row} " if end < len(rows) - 1 else row):
                 return end
             starts_with_code = row.strip()[:1] not in ("", "#", *CLOSERS)
-            is_outdented = starts_with_code and width_of(row) <= width_of(rows[start])
+            is_outdented = starts_with_code and indent_width(row) <= indent_width(rows[start])
             never_closes = least_depth_from[end] > base
             if is_outdented and never_closes and not is_inside_unseen:
                 return end
@@ -177,11 +177,11 @@ def logical_lines(skeleton: str, literals: list[str]) -> list[Line]:
     while start < len(rows):
         end = end_of_line(start)
         text = "\n".join(rows[start:end]).lstrip(" \t\f")
-        indent = width_of(rows[start])
+        indent = indent_width(rows[start])
         added_brackets = unseen if start == 0 else 0
         if added_brackets:
             text = "(" * added_brackets + text
-            indent = min((width_of(row) for row in rows[1:end] if row.strip()), default=indent)
+            indent = min((indent_width(row) for row in rows[1:end] if row.strip()), default=indent)
         if text or end == len(rows):
             count = literal_count(text)
             lines.append(Line(indent, text, literals[used_literals : used_literals + count], added_brackets))
@@ -205,7 +205,7 @@ def _unseen_brackets(rows: list[str]) -> int:
     return closed + 1 if is_all_items else closed
 
 
-def width_of(row: str) -> int:
+def indent_width(row: str) -> int:
     """Return a row's indentation in columns, as Python counts it."""
     code = row.lstrip(" \t\f")
     margin = row[: len(row) - len(code)]

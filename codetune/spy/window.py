@@ -16,11 +16,11 @@ from codetune.spy.encoder import LazyImportError, encode_line, finish
 from codetune.spy.fragments import (
     NO_PYTHON,
     Line,
+    indent_width,
     is_doubtful,
     language_of,
     lift_fragment,
     logical_lines,
-    width_of,
 )
 from codetune.spy.grammar import BLOCK_END, BLOCK_START, LINE_SEP, OPENERS, depth_change
 from codetune.spy.prefix_state import State, advance
@@ -192,7 +192,7 @@ def _with_first_placed(lines: list[Line], step: int) -> list[Line]:
     opening, _, inside = first.text.partition("\n")
     # A lone statement whose first row opens a bracket stands one step left of its second row.
     if not following and inside.strip() and opening.rstrip(" #").endswith(tuple(OPENERS)):
-        return [first._replace(indent=max(first.indent, width_of(inside) - step)), *lines[1:]]
+        return [first._replace(indent=max(first.indent, indent_width(inside) - step)), *lines[1:]]
     if first.text == "#" or not following:
         return lines
     indent = following.indent - step if _is_header(first.text) else following.indent

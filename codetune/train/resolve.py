@@ -138,7 +138,8 @@ def _given_global_batch(settings: TrainSettings, hardware: Hardware) -> int | No
 def _choose_global_batch(settings: TrainSettings, hardware: Hardware, rows: int) -> tuple[int, str]:
     """Return the rows in a step, and a line that says why.
 
-    `rows` is the size of an epoch. The usual batch is halved, if it can be, until the run has _WANTED_STEPS steps.
+    `rows` is the size of an epoch. The usual batch is halved, if it can be, until --epochs, or else one epoch, has
+    _WANTED_STEPS steps.
     """
     usual = (settings.batch_size or _BATCH_SIZE) * hardware.devices * _ACCUMULATION
     smallest = (settings.batch_size or 1) * hardware.devices

@@ -77,9 +77,10 @@ def notes_on(ways: list[Scored], has_more_lines: bool = True) -> list[str]:
     subjects = {WITH_REPOSITORY: "Drawing on the repository", TUNED: "On top of that, tuning"}
     notes = []
     for number in range(1, len(ways)):
-        typing = ways[number].reporting
-        gain = typing.gain_over(ways[number - 1].reporting)
-        lines = len(typing.gaps) + len(ways[number].choosing.gaps)
+        way = ways[number]
+        gain = way.reporting.gain_over(ways[number - 1].reporting)
+        # Both parts of the test count here, because --gaps is advised for the whole.
+        lines = len(way.choosing.gaps) + len(way.reporting.gaps)
         notes.append(f"{subjects[number]} saves {points(gain)} points{_meaning(gain, lines, has_more_lines)}")
     return notes
 

@@ -35,6 +35,7 @@ def test_wrong_usage_exits_with_two(attempt, codetune):
         PreprocessSettings(dataset="a", out="b", packing="tight")
 
 
+@pytest.mark.slow
 def test_a_traceback_comes_only_with_debug():
     arguments = ("train", "--shards", "nowhere")
     run_process(*arguments).refused("nowhere", "does not exist")
@@ -65,6 +66,7 @@ def test_a_config_file_holds_any_option_and_flags_win(codetune, tokenizer):
     assert [settings[name] for name in ("seq_length", "max_tokens", "spy", "seed")] == [32, 2000, False, 0]
 
 
+@pytest.mark.slow
 def test_flags_also_overrule_a_switch_and_what_excludes_them(codetune, shards):
     Path("run.toml").write_text("epochs = 2\noffload = true\ndry-run = true\n")
     arguments = ("train", "--shards", shards, "--config", "run.toml", "--json", "--max-steps", 7)

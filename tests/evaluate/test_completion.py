@@ -69,6 +69,7 @@ def test_held_out_files_come_back_from_any_folder(make_shards, codetune, model, 
         assert "Bits per byte" in codetune("evaluate", "--model", model, "--dataset", folder).ok().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [FORMS[0], FORMS[3], FORMS[2]])
 def test_the_true_continuation_scores_one(codetune, make_shards, learn, monkeypatch, form):
     final = learn(make_shards(RECORDS[:8], **HELD_OUT, **form), steps=1)

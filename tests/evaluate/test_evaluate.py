@@ -122,6 +122,7 @@ def test_pass_at_k_is_the_mean_over_all_draws():
         assert pass_at(k, 6, passed) == pytest.approx(sum(map(any, draws)) / len(draws))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program",
     [
@@ -219,6 +220,7 @@ def test_a_model_with_a_template_converses_only_if_it_stops_where_a_turn_ends(
     assert evaluate(*flags)[0]["chat"] is is_chat
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", [{"repo_context": True}, {"packing": "concat"}, {"spy": True}, {"fim_rate": 0.5}]
 )

@@ -19,6 +19,7 @@ KINDS = {name: ARCHITECTURES[name] for name in ("qwen2", "gemma3", "longrope", "
 KINDS |= {"sliding": ("starcoder2", {"sliding_window": 16}), "hybrid": ("lfm2", _HYBRID)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_the_cache_changes_no_answer(name, tokenizer, tmp_path):
     kind, changes = KINDS[name]

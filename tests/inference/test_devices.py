@@ -49,6 +49,7 @@ def test_half_precision_on_as_few_cards_as_hold_it(load_on, model, cards, has_bf
     assert not getattr(loaded, "is_quantized", False)
 
 
+@pytest.mark.slow
 def test_a_lora_run_that_is_too_large_runs_as_its_adapter_on_four_bits(load_on, learn, shards):
     loaded, _ = load_on(learn(shards, steps=1, lora_rank=2), [1])
     layer = loaded.model.layers[0].mlp.up_proj

@@ -31,6 +31,7 @@ def test_the_rest_follows_wherever_the_prompt_ends(codetune, tuned, prompt):
     assert "Incomplete" not in outcome.err
 
 
+@pytest.mark.slow
 def test_the_prompt_may_be_a_file_or_a_pipe(codetune, tuned, monkeypatch):
     Path("prompt.py").write_bytes(b"\xef\xbb\xbf" + SIGNATURE.replace("\n", "\r\n").encode())
     assert codetune("generate", "--model", tuned.parent, "--prompt-file", "prompt.py").ok().out == PROGRAM

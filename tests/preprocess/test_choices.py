@@ -125,6 +125,7 @@ def test_a_flag_that_is_left_out_of_a_rerun_is_a_change(attempt):
     attempt(TEXTS).refused("made with --spy, and now has --no-spy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("count", [9, 40, 400])
 def test_a_small_corpus_holds_out_real_code_within_a_tenth(prepare, count, seed):
@@ -142,6 +143,7 @@ def test_a_small_corpus_holds_out_real_code_within_a_tenth(prepare, count, seed)
         assert len(held_out(folder)) == 10
 
 
+@pytest.mark.slow
 def test_a_large_corpus_holds_out_its_share(prepare):
     texts = [f"value = {number}\n" for number in range(5000)]
     by_share = prepare(texts, "--validation-fraction", 0.005, out="share")
@@ -192,6 +194,7 @@ def test_a_budget_names_the_folders_that_it_left_unread(attempt):
     assert "Warning" not in attempt("src", "--max-tokens", "1M", "--overwrite").ok().err
 
 
+@pytest.mark.slow
 def test_our_folders_in_a_checkout_are_neither_in_git_nor_a_source(codetune, model, attempt, monkeypatch):
     license_text = "MIT License\n\nPermission is hereby granted.\n"
     tiny.write_tree(FILES | {"LICENSE": license_text}, "project")

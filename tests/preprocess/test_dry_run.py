@@ -8,6 +8,7 @@ from tests import tiny
 TEXTS = [tiny.program(n) if n % 5 else f"x{n} = '{'a' * 1200}'" for n in range(1500)]
 
 
+@pytest.mark.slow
 def test_a_dry_run_is_close_to_the_real_one_and_writes_nothing(attempt, prepare, small_units):
     expected = json.loads(attempt(TEXTS, "--dry-run", "--json").ok().out)
     assert [path.name for path in Path().iterdir()] == ["corpus.jsonl"]

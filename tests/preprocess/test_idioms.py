@@ -46,6 +46,7 @@ def test_no_idiom_is_one_repositorys_own_or_held_out_or_a_secret(prepare):
     assert not [part for part in ("Qz", "zz", "qq") if part in learned]
 
 
+@pytest.mark.slow
 def test_with_one_repository_files_are_counted_and_workers_change_nothing(prepare):
     texts = [record["content"] for record in RECORDS]
     one, two = (prepare(texts, "--idioms", 20, "--workers", count, out=f"out{count}") for count in (1, 2))
@@ -53,6 +54,7 @@ def test_with_one_repository_files_are_counted_and_workers_change_nothing(prepar
     assert one.files() == two.files()
 
 
+@pytest.mark.slow
 def test_a_model_with_idioms_still_answers_in_python(codetune, make_shards, learn):
     body = "def total(data):\n    if data is not None:\n        return data\n"
     folder = make_shards([f"# File {n}\n{body}" for n in range(20)], idioms=3, spy=True)

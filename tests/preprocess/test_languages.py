@@ -33,7 +33,7 @@ def test_several_languages_mean_all_of_them(checkout, prepare, flags):
         ["python", "javascript"],
         {"spy": 1},
     )
-    assert PreprocessSettings(dataset="a", out="b", language="go").language == "go"
+    assert PreprocessSettings(dataset="a", out="b", language="go").language == ("go",)
 
 
 def test_every_language_of_the_stack_is_found_by_its_extensions(prepare):

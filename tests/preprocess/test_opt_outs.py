@@ -82,6 +82,7 @@ def test_a_removed_pattern_keeps_out_files_that_come_two_updates_later(codetune,
     assert [row["path"] for row in week3.kept] == [path for path in later if path not in gone]
 
 
+@pytest.mark.slow
 def test_training_on_from_a_model_that_learned_removed_documents_says_so(codetune, make_shards, model):
     records = [{"content": tiny.program(n), "repo": f"r{n % 2}", "path": f"{n}.py"} for n in range(16)]
     week1 = make_shards(records[:12])

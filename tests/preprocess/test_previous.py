@@ -61,6 +61,7 @@ def update(attempt_update, codetune):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -82,6 +83,7 @@ def test_a_folder_holds_what_changed_with_the_settings_and_tokenizer_of_the_firs
     assert first.manifest["fingerprint"] in Path("week2/README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [("--validation-fraction", 0.3), ("--validation-size", 12)])
 @pytest.mark.parametrize(
     "later", [(), ("--validation-size", 30), ("--validation-fraction", 0), ("--seed", 5)]
@@ -162,6 +164,7 @@ def as_released(folder):
     Path(folder, "manifest.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [("app/src", "app/src"), ("app/src", "app"), ("may", "june")])
 def test_source_files_are_known_under_older_paths_and_in_a_folder_of_another_name(
     prepare, update, before, after
@@ -177,6 +180,7 @@ def test_source_files_are_known_under_older_paths_and_in_a_folder_of_another_nam
     assert [row["split"] for row in second.kept] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [("--spy",), ("--fim-rate", 1), ("--spy", "--repo-context", "--idioms", 8)])
 def test_near_copies_of_other_files_go_and_new_versions_stay(prepare, update, small_units, flags):
     prepare(list(map(file, range(20))), "--seq-length", 128, *flags, out="week1")

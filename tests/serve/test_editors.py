@@ -74,6 +74,7 @@ def test_a_template_with_a_line_break_after_it_is_the_models_own(client, backend
     assert backend.requests[0]["cache_prompt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("editor", clients.EDITORS)
 def test_each_editor_gets_its_line_and_what_its_status_shows(client, backend, fim, editor):
     backend.pieces = ["w * h", MORE]
@@ -161,6 +162,7 @@ def vllms(text, chance):
     return text, {"tokens": [text], "token_logprobs": [math.log(chance)], "top_logprobs": [{}]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", [llama_servers, vllms])
 @pytest.mark.parametrize(("least", "wanted"), [(0, "width * height\n"), (0.5, "width *"), (0.95, "width")])
 def test_a_backends_chances_end_a_suggestion(fim, backend, piece, least, wanted):

@@ -100,6 +100,7 @@ def test_a_backend_is_asked_for_the_added_tokens_and_stops_at_a_files_end(model,
     assert tokenizer.ids["<|file_sep|>"] in backend.requests[1]["stop_token_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_closed_connection_stops_the_backend(client, backend, stream):
     backend.pieces = itertools.chain(["<block_start>"], (time.sleep(0.01) or "b" for _ in itertools.count()))
@@ -112,6 +113,7 @@ def test_a_closed_connection_stops_the_backend(client, backend, stream):
     assert backend.closed.wait(30)
 
 
+@pytest.mark.slow
 def test_the_queue_is_bounded_and_a_closed_connection_gives_up_its_place(spy):
     generator, may_end, calls = Generator(find_model(str(spy)), False), threading.Event(), []
 
@@ -133,6 +135,7 @@ def test_the_queue_is_bounded_and_a_closed_connection_gives_up_its_place(spy):
     assert len(refused) <= 2  # The first may not have left yet.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [

@@ -16,6 +16,7 @@ from tests.shards.damage import SHARD, edit_manifest, flip
 TRAIN = ("--out", "run", "--max-steps", 2, "--global-batch", 2)
 
 
+@pytest.mark.slow
 def test_a_local_copy_is_equal_and_replaces_nothing_unasked(codetune, shards, prepare):
     codetune("copy", shards, "copied").ok()
     assert tiny.Folder("copied").files() == shards.files()

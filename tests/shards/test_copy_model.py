@@ -31,6 +31,7 @@ def files(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_run_gives_its_final_model_and_replaces_another_only_if_asked(codetune, final, other):
     assert "a model of" in codetune("copy", final.parent, "there").ok().out
     assert files("there") == files(final)

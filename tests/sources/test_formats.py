@@ -198,6 +198,7 @@ def test_a_file_whose_records_cannot_be_told_apart_is_refused(attempt, name, con
     attempt(name).refused(name, words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", ['{"code": "a"}\n{"code": "%s"}\n{"code": "b"}', '[{"code": "a"}, {"code": "%s"}, {"code": "b"}]']
 )

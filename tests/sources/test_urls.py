@@ -99,6 +99,7 @@ def test_a_url_is_recorded_without_its_credentials(secret):
     assert redact_url("s3://team/c#/v;a.jsonl") == "s3://team/c#/v;a.jsonl"
 
 
+@pytest.mark.slow
 def test_missing_aws_credentials_are_named(attempt, codetune, s3, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)

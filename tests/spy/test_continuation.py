@@ -35,6 +35,7 @@ def tree(text):
     return ast.dump(ast.parse(text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["    ", "  ", "\t"])
 def test_the_true_spy_gives_the_same_tree_from_every_place_and_in_any_pieces(step):
     text = TEXT.replace("    ", step)

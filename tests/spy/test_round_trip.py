@@ -88,6 +88,7 @@ def test_the_papers_spellings_are_read(spy, python):
     assert decode(spy) == python
 
 
+@pytest.mark.slow
 def test_damaged_python_is_refused_or_comes_back():
     came_back = 0
     for seed in range(2500):
@@ -136,6 +137,7 @@ def test_broken_output_is_readable_up_to_the_fault(spy, python, problem):
     assert problem in decoded.problem
 
 
+@pytest.mark.slow
 def test_huge_chains_and_deep_brackets_do_not_stop_a_run(prepare):
     chain, nested = "x = (a" + "\n+ a" * 100_000 + ")\n", "x = " + "[abc,\n" * 500 + "]" * 500 + "\n"
     folder = prepare(

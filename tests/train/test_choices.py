@@ -52,6 +52,7 @@ def test_equal_settings_make_equal_plans(shards):
     assert train(dataclasses.replace(settings, seed=0)) == train(settings)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_choices_when_the_rules_change(codetune, make_shards, monkeypatch):
     command = ("train", "--shards", make_shards(TEXTS[:6]), "--log-every", 1, "--save-every", 2)
     codetune(*command, "--keep-checkpoints", 99, "--out", "whole").ok()
@@ -98,6 +99,7 @@ def test_three_commands_with_no_flags_show_a_gain(codetune, model):
     codetune("evaluate").refused("--model", code=2)
 
 
+@pytest.mark.slow
 def test_the_suffix_is_sent_only_to_a_model_that_has_learned_fim(
     codetune, make_shards, learn, tmp_path, monkeypatch
 ):

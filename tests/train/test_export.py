@@ -116,6 +116,7 @@ def test_a_run_that_made_the_model_worse_says_so(attempt_training):
             assert ("Tuning did not help" in text) == is_worse
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--precision", "bf16"), ("--quantize", "4bit")])
 def test_an_export_that_lost_its_tuning_is_not_made_final(attempt_training, monkeypatch, flags):
     monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *arguments, **more: None)

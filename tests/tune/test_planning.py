@@ -47,6 +47,7 @@ def test_the_time_goes_to_the_latest_changed_files_however_large(project, tune, 
     assert plan["left_out"] > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("speed", "free", "cards", "flags", "size", "rank", "quantize"),
     [

@@ -173,11 +173,12 @@ class ChatEncoder:
         )
 
     def _closed(self, text: str, spans: list[Span], conversation: Conversation, location: str) -> str:
-        """Return the text with a token after each answer, at which the model will learn to stop.
+        """Add the stop token after the last answer, if the template writes it only with the next turn.
 
-        If the token must be added after the last answer, that answer's entry in `spans` is extended over it.
+        That answer's entry in `spans` is then extended over it. Any answer that still has no such token is refused.
         """
-        ends_open = bool(spans) and spans[-1].is_open and not text[spans[-1].end :].strip()
+        ends_with_an_answer = bool(spans) and not text[spans[-1].end :].strip()
+        ends_open = ends_with_an_answer and spans[-1].is_open
         if ends_open and self.ending.opens_next_turn:
             text += self.call_ending if conversation.messages[-1].get("tool_calls") else self.ending.text
             spans[-1] = spans[-1]._replace(end_of_turn=len(text), is_open=False)

@@ -124,7 +124,8 @@ class _Repository:
         """Return the vendored files of a folder such as vendor/ or libs/, in which each entry is judged as one package.
 
         Packages that name no owner count as vendored too if most of the code is, or if the folder has another's
-        licence. A vendor/ or third_party/ at the repository's top needs no such evidence, unless it seems the team's.
+        licence. If no package is known to be another's, a vendor/ or third_party/ at the repository's top is
+        vendored whole, unless it seems the team's.
         """
         if any(f"{folder}/{record}" in self._files for record in _MANAGERS_RECORDS):
             return files

@@ -145,7 +145,8 @@ def convert_to_universal(checkpoint: Path) -> None:
     folders = ["--input_folder", str(checkpoint / tag), "--output_folder", str(target)]
     done = subprocess.run([*command, *folders], capture_output=True, text=True, check=False)
     if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2]
         raise CodetuneError(
             f"{checkpoint} could not be converted for another number of devices "
-            f"({done.stderr.strip().splitlines()[-1:]}). Resume it on as many devices as it had."
+            f"({last_line}). Resume it on as many devices as it had."
         )

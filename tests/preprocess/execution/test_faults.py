@@ -113,6 +113,7 @@ def test_a_dead_worker_or_ctrl_c_ends_the_run_and_leaves_no_process(job, fault):
     assert tiny.Folder("out").files() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [mapping, pack])
 def test_a_full_disk_stops_the_run_and_the_same_command_carries_on(attempt, prepare, small_units, module):
     flags, write, calls = ("--workers", 1, "--shard-size", 2000), module.write_array, iter(range(99))

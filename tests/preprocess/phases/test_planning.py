@@ -26,6 +26,7 @@ def test_the_seed_and_not_the_order_decides_the_split(prepare):
     assert hashes(prepare(TEXTS, "--validation-size", 30, "--seed", 1), "validation") != chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation", [(), ("--validation-size", 25)])
 def test_sampling_leaves_validation_as_it_is(prepare, validation):
     texts = [f"value = {number}\n" for number in range(5000)]
@@ -81,6 +82,7 @@ def test_amounts_that_leave_nothing_to_train_on_are_explained(attempt):
     attempt(TEXTS, "--validation-size", 5, "--validation-fraction", 0.1).refused("exclude", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [(), ("--max-tokens", "9k")])
 def test_one_worker_and_two_give_the_same_bytes(prepare, small_units, budget):
     flags = ("--shard-size", 3000, "--validation-fraction", 0.1, *budget)
@@ -88,6 +90,7 @@ def test_one_worker_and_two_give_the_same_bytes(prepare, small_units, budget):
     assert prepare(TEXTS + TEXTS[:9], "--workers", 2, *flags, out="two").files() == one.files()
 
 
+@pytest.mark.slow
 def test_place_locale_and_hash_seed_change_no_byte(prepare, tokenizer):
     expected = prepare([*TEXTS, "s = 'é'\n"]).files()
     Path("elsewhere").mkdir()

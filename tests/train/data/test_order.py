@@ -35,6 +35,7 @@ def test_an_epoch_has_each_row_once_in_a_new_order():
     assert [pair for step in order.steps(2, 99) for pair in step] == first[8:]
 
 
+@pytest.mark.slow
 def test_weights_are_shares_of_tokens_and_no_row_repeats_early():
     rows, tokens = [1000, 100], [100_000, 2500]
     order = Order(rows, draws_per_epoch(rows, tokens, [1, 3]), global_batch=64, seed=0)
@@ -72,6 +73,7 @@ print(json.dumps([seen, open("/proc/self/maps").read().count(".arrow"), anonymou
     assert kilobytes < 30_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "window"), [(2, 1), (9, 2), (20, 12), (5, 32), (60, 8)])
 def test_a_windowed_shuffle_has_each_row_once_and_needs_only_its_window(count, window):
     sizes = np.random.default_rng(count).integers(1, 90, count).tolist()

@@ -14,6 +14,7 @@ import pytest
 from codetune.train.data import streaming
 from codetune.train.trainer import ShardTrainer
 from tests import tiny
+from tests.conftest import thorough
 from tests.shards.server import serving_folder
 from tests.train.conftest import Run
 
@@ -40,6 +41,7 @@ def cached():
     return list(Path("cache").glob("*/**/train/*"))
 
 
+@pytest.mark.slow
 def test_each_row_is_trained_once_through_a_small_cache_despite_faults(many, train, monkeypatch):
     rows, counts = [], []
     honest = ShardTrainer.training_step
@@ -65,6 +67,7 @@ def test_it_starts_after_the_first_few_shards(many, train):
     assert len([path for path in server.served if path.startswith("train/")]) <= 14
 
 
+@pytest.mark.slow
 def test_a_folder_that_fits_trains_as_a_local_one(many, train):
     with serving_folder(many.path) as server:
         train("--max-steps", 6, data=server.url).assert_like(
@@ -73,7 +76,7 @@ def test_a_folder_that_fits_trains_as_a_local_one(many, train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("outage", ["stall", "refusal"])
+@pytest.mark.parametrize("outage", ["stall", thorough("refusal")])
 def test_an_outage_loses_no_finished_step(many, train, attempt_training, monkeypatch, outage):
     monkeypatch.setattr(streaming, "PAUSES", (0,))
     flags = ("--max-steps", 16, "--global-batch", 16, "--batch-size", 16, *as_flag(size_for(many, 9)))
@@ -131,6 +134,7 @@ def test_it_resumes_exactly_on_two_ranks_that_share_the_cache_and_from_a_local_c
     train(*flags, "--resume", data=many, out="local").assert_like(whole)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_on_a_local_folder_keeps_its_order(many, train, attempt_training):
     flags = ("--max-steps", 4, "--save-every", 2)
     whole = train(*flags, data=many, out="whole")
@@ -142,6 +146,7 @@ def test_a_run_that_began_on_a_local_folder_keeps_its_order(many, train, attempt
         train(*flags, "--resume", data=server.url).assert_like(whole)
 
 
+@pytest.mark.slow
 def test_a_shard_that_stays_damaged_stops_the_run(many, attempt_training, monkeypatch):
     monkeypatch.setattr(streaming, "PAUSES", (0,) * 4)
     damaged = Path(shutil.copytree(many, "damaged"), "train/00007.arrow")
@@ -151,6 +156,7 @@ def test_a_shard_that_stays_damaged_stops_the_run(many, attempt_training, monkey
     assert not Path("run/final").exists()
 
 
+@pytest.mark.slow
 def test_it_streams_from_s3(many, train, codetune, s3):
     codetune("copy", many, "s3://team/many").ok()
     run = train(*as_flag(size_for(many, 9)), "--global-batch", 8, data="s3://team/many")

@@ -83,7 +83,7 @@ def test_a_run_resumes_on_another_number_of_devices(train, stage, before, after)
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_lora_under_zero_3_equals_plain_lora_also_when_resumed(train, attempt_training):
     flags = (*FLAGS, "--lora-rank", 2)
     expected, sharded = train(*flags, out="expected"), (*flags, "--zero", 3, "--devices", 2)
@@ -173,6 +173,7 @@ def test_fewer_rows_than_one_batch_are_trained_on(train, shards):
     assert run.series("tokens") == [shards.manifest["splits"]["train"]["tokens"]]
 
 
+@pytest.mark.slow
 def test_deepspeed_without_a_stage_is_refused_in_half_precision(attempt_training):
     Path("ds.json").write_text("{}")
     attempt_training("--deepspeed", "ds.json", "--precision", "bf16").refused("ZeRO stage", code=2)

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from codetune.spy import encode
 from tests import tiny
-from tests.conftest import run_process
+from tests.conftest import run_process, thorough
 from tests.train.conftest import FROZEN, Run, load, summed_loss
 
 
@@ -61,7 +61,7 @@ def test_a_model_with_missing_weights_is_refused(attempt_training, other_model):
     attempt_training("--model", file.parent).refused("lacks", "layers.1")
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(("--zero", 3, "--devices", 2), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [(), thorough(("--zero", 3, "--devices", 2))])
 def test_from_scratch_starts_at_chance(train, shards, flags):
     train("--epochs", 2, out="first")
     run = train("--model", "first", "--from-scratch", "--max-steps", 1, *flags)
@@ -91,6 +91,7 @@ def test_remote_code_runs_only_when_the_user_names_and_trusts_the_model(
     assert Path("ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_lora_trains_the_new_rows_and_no_old_ones(train, other_model, shards, tied):
     source = other_model(tie_word_embeddings=tied)

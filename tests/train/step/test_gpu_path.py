@@ -14,6 +14,7 @@ from codetune.train import train as train_function
 from codetune.train.distributed import gpus
 from codetune.train.step import attention, compile
 from tests import tiny
+from tests.conftest import thorough
 from tests.train.conftest import Run, execution
 from tests.train.step.flash import Flash
 
@@ -246,9 +247,12 @@ def graphs(monkeypatch):
     return lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.parametrize("builds_kernels", [False, thorough(True)])
 def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
-    h100, long_run, graphs, codetune, shards, monkeypatch
+    h100, long_run, graphs, codetune, shards, monkeypatch, request, builds_kernels
 ):
+    if not builds_kernels:
+        request.getfixturevalue("traced_only")
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     notes = codetune("train", "--shards", shards, "--global-batch", 16).ok().err
     assert "Attention: varlen. Not flash_attention_3: it is not installed." in notes
