@@ -16,6 +16,7 @@ from codetune.evaluate.execution import passes
 from codetune.evaluate.solve import pass_at
 from codetune.evaluate.tasks import Task
 from tests import tiny
+from tests.conftest import thorough
 from tests.repositories import RECORDS
 from tests.train.conftest import Run
 
@@ -66,7 +67,7 @@ def test_plain_and_spy_models_compare_on_one_folder_as_training_judged_them(
     codetune("evaluate", "--model", runs[0], "--dataset", shards).refused("--no-spy")
 
 
-@pytest.mark.parametrize("spy", [True, False])
+@pytest.mark.parametrize("spy", [False, thorough(True)])
 @pytest.mark.slow
 def test_answers_end_with_their_function_and_run_only_when_allowed(
     evaluate, codetune, make_shards, learn, spy

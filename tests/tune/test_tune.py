@@ -105,7 +105,7 @@ def test_a_kill_loses_no_finished_step_and_changes_no_figure(project, tune, code
     assert figures(outcome) == whole
 
 
-@pytest.mark.parametrize("flags", [(), ("--overwrite",)])
+@pytest.mark.parametrize("flags", [("--overwrite",), thorough(())])
 def test_after_a_kill_a_deleted_file_is_not_trained_on(project, tune, monkeypatch, flags):
     assert killed_at(monkeypatch, ShardTrainer, "training_step", 1, tune)[0].code == 1
     Path("project/old/m1 [a].py").unlink()

@@ -110,7 +110,7 @@ def test_an_adapter_stands_alone_and_is_small(train, codetune, base, shards):
     codetune("generate", "--model", adapter.rename("alone"), *flags).refused("tokenizer")
 
 
-@pytest.mark.parametrize("flags", [(), LORA, QLORA])
+@pytest.mark.parametrize("flags", [(), LORA, thorough(QLORA)])
 def test_training_goes_on_from_an_adapter(train, attempt_training, base, shards, make_shards, flags):
     first = train("--model", base, *(flags or LORA), out="first")
     chat = make_shards(

@@ -292,7 +292,7 @@ def test_a_long_run_takes_varlen_and_compiles_once_with_no_flag(
             },
             (),
         ),
-        ("phi", {"tie_word_embeddings": False}, ("--lora-rank", 2, "--gradient-checkpointing")),
+        thorough("phi", {"tie_word_embeddings": False}, ("--lora-rank", 2, "--gradient-checkpointing")),
     ],
 )
 def test_filled_and_compiled_steps_equal_eager_ones(
