@@ -36,20 +36,16 @@ def cells_of(ways: list[Scored]) -> list[Cell]:
 
 
 def best_of(ways: list[Scored]) -> int:
-    """Return the number of the way to recommend: the one that saves most in the test's `choosing` part.
+    """Return the number of the way to recommend. A dearer way must be shown to be better than the best cheaper one.
 
-    Its lead over the best cheaper way must be sure in the `reporting` part. If not, that way faces the same check.
+    Its gain must be sure in the test's `reporting` part, and the smaller `choosing` part must not show a sure loss.
     """
-
-    def leader_below(end: int) -> int:
-        return max(range(end), key=lambda number: sum(ways[number].choosing.saved))
-
-    best = leader_below(len(ways))
-    while best != BASE:
-        cheaper = leader_below(best)
-        if ways[best].reporting.gain_over(ways[cheaper].reporting).is_sure_gain:
-            break
-        best = cheaper
+    best = BASE
+    for number in range(BASE + 1, len(ways)):
+        is_better = ways[number].reporting.gain_over(ways[best].reporting).is_sure_gain
+        is_contradicted = ways[number].choosing.gain_over(ways[best].choosing).is_sure_loss
+        if is_better and not is_contradicted:
+            best = number
     return best
 
 

@@ -29,11 +29,12 @@ def ways_of(choosing, reporting):
     [
         ((100, 200, 300), (100, 200, 300), verdict.TUNED),
         ((100, 200, 300), (100, 200, 203), verdict.WITH_REPOSITORY),
-        ((100, 200, 190), (100, 200, 300), verdict.WITH_REPOSITORY),
+        ((100, 200, 100), (100, 200, 300), verdict.WITH_REPOSITORY),
+        ((100, 200, 197), (100, 200, 300), verdict.TUNED),
         ((100, 200, 300), (100, 102, 104), verdict.BASE),
     ],
 )
-def test_one_part_chooses_and_the_other_must_confirm_or_the_cheaper_way_stays(choosing, reporting, best):
+def test_a_dearer_way_needs_a_sure_gain_that_the_other_part_does_not_contradict(choosing, reporting, best):
     assert verdict.best_of(ways_of(choosing, reporting)) == best
 
 
