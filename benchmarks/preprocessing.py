@@ -12,8 +12,8 @@ from benchmarks.timing import OUT, run, size_of
 ROUNDS = 3
 
 
-def codetune(source, *flags, model=corpus.SMOLLM2, workers=2, watch_disk=False):
-    arguments = ("--dataset", source, "--out", OUT, "--model", model, "--workers", workers, *flags)
+def codetune(source, *flags, model=corpus.SMOLLM2, watch_disk=False):
+    arguments = ("--dataset", source, "--out", OUT, "--model", model, "--workers", 2, *flags)
     return run("codetune", "preprocess", *arguments, watch_disk=watch_disk)
 
 

@@ -11,7 +11,7 @@ from codetune.buckets import AnyPath
 from codetune.errors import CodetuneError
 from codetune.files import sha256_of, write_text
 from codetune.options import first_change
-from codetune.preprocess.execution.scratch import SCRATCH_FORMAT, Scratch
+from codetune.preprocess.execution.scratch import RECORDS, SCRATCH_FORMAT, Scratch
 from codetune.shards import destination
 from codetune.shards.card import CARD
 from codetune.shards.manifest import MANIFEST, Manifest, hash_lines, read_manifest
@@ -60,7 +60,7 @@ def start_or_resume(work: AnyPath, identity: Identity, overwrite: bool) -> Scrat
     Other unfinished work is discarded, which takes `overwrite` if this version of codetune made it. The folder is named
     by the identity, so that a cluster's task left over from another run cannot write into it.
     """
-    wanted = _plain(identity) | {"codetune version": [__version__, SCRATCH_FORMAT]}
+    wanted = _plain(identity) | {"codetune version": [__version__, SCRATCH_FORMAT, *RECORDS.names]}
     note = work / "run.json"
     out = work.parent
     scratch = Scratch(work / _folder_name(wanted))

@@ -14,7 +14,7 @@ from codetune.preprocess.recipe import Recipe
 from codetune.shards.ledger import LEDGER
 
 SCRATCH_FORMAT = 2  # Raise it with any change to these files, so that older unfinished work is begun again.
-_CHECKSUM_BYTES = 8
+CHECKSUM_BYTES = 8
 
 # What the map phase knows of a document: the ledger's columns that need no plan, then what the plan needs.
 RECORDS = pa.schema(
@@ -134,5 +134,5 @@ def _payload(path: AnyPath) -> memoryview | None:
         data = memoryview(path.read_bytes())
     except FileNotFoundError:
         return None
-    payload = data[:-_CHECKSUM_BYTES]
-    return payload if xxhash.xxh3_64_digest(payload) == data[-_CHECKSUM_BYTES:] else None
+    payload = data[:-CHECKSUM_BYTES]
+    return payload if xxhash.xxh3_64_digest(payload) == data[-CHECKSUM_BYTES:] else None

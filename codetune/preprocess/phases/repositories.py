@@ -20,12 +20,11 @@ from codetune.encode.repository import Headers
 from codetune.encode.text import TextEncoder
 from codetune.errors import CodetuneError
 from codetune.models.tokenizer import Tokenizer
-from codetune.preprocess.execution.scratch import Scratch
+from codetune.preprocess.execution.scratch import CHECKSUM_BYTES, Scratch
 from codetune.sources.document import Document
 from codetune.sources.imports import imports_of, in_order
 
 _LEAST_START = 16  # Tokens of a file that are worth starting it with, at the end of a row.
-_CHECKSUM_BYTES = 8
 _OPENINGS_CACHED = 1024
 
 
@@ -100,7 +99,7 @@ class FileEncoder:
         data = orjson.dumps(facts) + b"\n" + ids.tobytes()
         header_count = max(len(gaps), 1)  # Each example has its own.
         document.lengths = (len(ids) + len(header) * header_count,)
-        document.stored_bytes = len(data) + _CHECKSUM_BYTES
+        document.stored_bytes = len(data) + CHECKSUM_BYTES
         return np.frombuffer(data + xxhash.xxh3_64_digest(data), np.uint8)
 
     def _examples(self, document: Document, length: int) -> list[Array]:
@@ -123,8 +122,8 @@ def read_files(scratch: Scratch, spans: Array, dtype: np.dtype[np.generic]) -> I
         with path.open("rb") as file:
             for start, length in in_unit[["start", "length"]].tolist():
                 file.seek(start)
-                data = file.read(length - _CHECKSUM_BYTES)
-                if xxhash.xxh3_64_digest(data) != file.read(_CHECKSUM_BYTES):
+                data = file.read(length - CHECKSUM_BYTES)
+                if xxhash.xxh3_64_digest(data) != file.read(CHECKSUM_BYTES):
                     path.unlink(missing_ok=True)
                     raise CodetuneError(f"{path} was damaged. Run the same command again to redo that part.")
                 facts, _, tokens = data.partition(b"\n")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from codetune.arrays import Array, offsets
+from codetune.arrays import Array, containing, offsets
 from codetune.train.data.shuffles import WindowedShuffle, permute
 
 
@@ -74,7 +74,7 @@ class Order:
         """Return each position's folder, and its number among that folder's draws in the epoch, both at random."""
         starts = offsets(np.array(self.draws))
         slots = permute(positions, sum(self.draws), f"{self.seed} epoch {epoch}")
-        folders = np.searchsorted(starts, slots, side="right") - 1
+        folders = containing(slots, starts)
         return folders, slots - starts[folders]
 
     def _interleaved(self, positions: Array) -> tuple[Array, Array]:

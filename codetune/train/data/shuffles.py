@@ -5,7 +5,7 @@ import hashlib
 
 import numpy as np
 
-from codetune.arrays import Array, offsets
+from codetune.arrays import Array, containing, offsets
 from codetune.draws import draw
 
 FIRST_SHARDS = 8  # Those that a windowed shuffle needs for its first row.
@@ -61,7 +61,7 @@ class WindowedShuffle:
     def rows(self, lap: int, positions: Array) -> Array:
         """Return the folder's row numbers at these positions of a lap."""
         round_starts = self._round_starts(lap)
-        rounds = np.searchsorted(round_starts, positions, side="right") - 1
+        rounds = containing(positions, round_starts)
         rows = np.empty_like(positions)
         for number in np.unique(rounds).tolist():
             chosen = np.flatnonzero(rounds == number)
@@ -74,7 +74,7 @@ class WindowedShuffle:
         already_taken = self._taken_before(number, live, lap)
         slice_starts = offsets(self._taken_before(number + 1, live, lap) - already_taken)
         shuffled = permute(positions, int(slice_starts[-1]), f"{self.key} {lap} round {number}")
-        slices = np.searchsorted(slice_starts, shuffled, side="right") - 1
+        slices = containing(shuffled, slice_starts)
         rows = np.empty_like(positions)
         for index in np.unique(slices).tolist():
             is_in_slice = slices == index
